@@ -1,0 +1,57 @@
+// Facts about a section that every scheduler needs.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/types/span.h"
+#include "crossfuse/device_api/kernel.h"
+
+namespace crossfuse {
+
+// Calls `visit` on each instruction that this one reads: its operands, and the Value variables of
+// its index and guard. A kResult reads none; its stage does.
+void ForEachInput(const Instr& instr, absl::FunctionRef<void(int32_t)> visit);
+void ForEachInput(const Store& store, absl::FunctionRef<void(int32_t)> visit);
+
+struct Dependence {
+  // The axes along which the value varies, through data-dependent indices too. A row stage's result
+  // varies along every parallel axis, a column stage's along every inner one, a scan's along all.
+  uint64_t axes = 0;
+  // How many passes over a row must end before the value is known. Row stages whose operands have
+  // the same number can share that pass, and their results have the next number. Column stages and
+  // scans add nothing: they run in the pass of their operands or any later one.
+  int32_t pass = 0;
+  bool after_column_stage = false;
+  bool after_scan = false;
+};
+
+// One entry for each instruction.
+std::vector<Dependence> AnalyzeDependence(const Section& section);
+
+// The axes along which an index varies, through its Value variables too.
+uint64_t AxesOf(const Expr& index, absl::Span<const Dependence> dependence);
+
+// The instructions that `roots` need, in order, with the roots. It does not look behind a kResult,
+// and leaves out every instruction for which `known` is true, with what only those need.
+std::vector<int32_t> Slice(const Section& section, absl::Span<const int32_t> roots,
+                           absl::FunctionRef<bool(int32_t)> known);
+
+enum class AccessClass : uint8_t {
+  kStrided,       // A base plus a stride for each axis.
+  kStridedInBox,  // The same, under a guard that bounds single axes.
+  kGeneral,       // An axis appears under a division, modulo, minimum or maximum.
+  kIndirect,      // Depends on data.
+};
+
+AccessClass Classify(const Expr& index, const Guard& guard);
+
+// Whether running the section can flag a fault.
+bool CanFault(const Section& section);
+
+// The greatest MagnitudeBound of the section's extents, grid size, indices and guards.
+int64_t MagnitudeBound(const Section& section, absl::Span<const int64_t> symbols);
+
+}  // namespace crossfuse

@@ -1,0 +1,166 @@
+// The kernel description: one fused, unscheduled kernel. It says what to compute and nothing of
+// threads, tiles or vectors. It crosses the ABI as a FlatBuffer (kernel.fbs).
+//
+// A kernel is a list of independent sections. A section is a grid of rows (its parallel axes) by
+// columns (its inner axes), a body of scalar instructions, stages that reduce over the grid, and
+// stores. Softmax is:
+//
+//   parallel i0 < s0, inner i1 < 512
+//   v0 = load b0[i0*512 + i1]
+//   v1 = result 0 of stage 0          stage 0: max of v0 over each row
+//   v2 = sub v0, v1
+//   v3 = exp v2
+//   v4 = result 0 of stage 1          stage 1: sum of v3 over each row
+//   v5 = div v3, v4
+//   store b1[i0*512 + i1] = v5
+//
+// Instructions are pure, so a plugin may compute each where, when and as often as it likes.
+// Indices count elements from a buffer's pointer and are never negative where their guard holds.
+// Any extent may be 0 at run time, and then nothing that depends on that axis is evaluated: with
+// no columns a row stage yields its identity and row stores still happen, and the reverse.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "crossfuse/device_api/dtype.h"
+#include "crossfuse/device_api/expr.h"
+#include "crossfuse/device_api/op.h"
+
+namespace crossfuse {
+
+inline constexpr uint32_t kKernelFormatVersion = 1;
+inline constexpr int kMaxAxes = 32;
+
+// A buffer that is written overlaps no other buffer. If the kernel also loads from it (kReadWrite),
+// then one section does both, at one and the same index, and every load must see the old value:
+// do such a store only after the last time that the element is read for any stage or store. A
+// load that feeds only row stores, or only column stores, needs only to precede those stores.
+enum class Access : uint8_t { kRead = 1, kWrite = 2, kReadWrite = 3 };
+
+struct Buffer {
+  DType dtype = DType::kF32;
+  Access access = Access::kRead;
+};
+
+// Holds where every expression is >= 0; the empty guard always holds. Pads and concatenations make
+// guards that are linear in one axis, so they describe a box.
+using Guard = std::vector<Expr>;
+
+// In a kernel, f16 and bf16 are storage types: they are loaded, stored, selected, bitcast, and cast
+// to and from f32, and nothing else. Every divisor within an index expression is at least 1.
+struct Instr {
+  enum class Kind : uint8_t {
+    kConstant = 1,  // `literal`.
+    kScalar = 2,    // The launch's scalar number `ref`.
+    kIndex = 3,     // The value of `index`, as an i32 (wrapped) or an i64.
+    kTest = 4,      // Whether `guard` holds, as a bool.
+    kLoad = 5,      // Element `index` of buffer `ref`. Where `guard` fails: zero, and no access.
+    kOp = 6,        // `op` of `operands`. A fault counts only where `guard` holds.
+    // The i64 operands[0] if it is in [0, index). Otherwise 0, and a fault is flagged where `guard`
+    // holds. Later expressions refer to the result as Expr::Value(this instruction, index).
+    kCheckIndex = 7,
+    kResult = 8,  // Result number `result` of stage `ref`.
+  };
+
+  Kind kind = Kind::kConstant;
+  DType dtype = DType::kF32;
+  Op op = Op::kCast;
+  std::vector<int32_t> operands;  // Earlier instructions.
+  int32_t ref = 0;
+  int32_t result = 0;
+  Literal literal;
+  Expr index;
+  Guard guard;
+};
+
+// Combines a value over the grid. The operand is any type but f16 and bf16, and result 0 has that
+// type. Float sums must be blocked or pairwise, and no result may vary from run to run or with the
+// number of threads.
+struct Stage {
+  enum class Kind : uint8_t {
+    // Over the columns of each row. Results may feed later stages and any store but a column's.
+    kRow = 1,
+    // Over the rows of each column, in the same pass over memory: keep partial results for blocks
+    // of rows, and finish afterwards. Results feed only column stores. Sum, prod, min and max.
+    kColumn = 2,
+    // An inclusive running value along each row, in row-major order of the inner axes. Results
+    // feed only element stores. Sum, prod, min and max.
+    kScan = 3,
+  };
+
+  Kind kind = Kind::kRow;
+  Combiner combiner = Combiner::kSum;
+  // The value. For argmin and argmax a second one follows, the i64 position, which is a kIndex of
+  // the inner axes; result 1 is then the winner's position. For moments, result 1 is the sum of
+  // squared deviations.
+  std::vector<int32_t> operands;
+};
+
+struct Store {
+  enum class Scope : uint8_t {
+    kElement = 1,  // Once for each row and column. The only scope where there are no inner axes.
+    kRow = 2,      // Once for each row.
+    kColumn = 3,   // Once for each column.
+  };
+  // Different positions write different elements, unless `index` holds a Value variable: a scatter.
+  // Where a scatter's positions collide, kAssign keeps any one value, and kCombine folds each into
+  // what memory holds with `combiner` (sum, prod, min or max), rounding to the buffer's type.
+  enum class Mode : uint8_t { kAssign = 1, kCombine = 2 };
+
+  Scope scope = Scope::kElement;
+  int32_t buffer = 0;
+  Expr index;
+  int32_t value = 0;  // Has the buffer's type.
+  Guard guard;
+  Mode mode = Mode::kAssign;
+  Combiner combiner = Combiner::kSum;
+};
+
+struct Section {
+  // Axis i is Expr::Axis(i, extents[i]). The first `parallel` axes are the parallel ones and the
+  // rest are inner; either group may be empty. Within each group the host orders axes from the
+  // largest stride to the smallest, and merges them where every access allows. The axis that is
+  // contiguous in memory is therefore the last inner axis or the last parallel one.
+  std::vector<Expr> extents;
+  int32_t parallel = 0;
+
+  std::vector<Instr> body;
+  std::vector<Stage> stages;  // A stage's operands come before any instruction that reads it.
+  std::vector<Store> stores;
+
+  int rank() const { return static_cast<int>(extents.size()); }
+  Expr axis(int i) const { return Expr::Axis(i, extents[i]); }
+  // Sets of axes, as Expr::axes() gives them.
+  uint64_t parallel_axes() const { return (uint64_t{1} << parallel) - 1; }
+  uint64_t inner_axes() const { return ((uint64_t{1} << rank()) - 1) & ~parallel_axes(); }
+  Expr rows() const { return Product(absl::MakeConstSpan(extents).first(parallel)); }
+  Expr columns() const { return Product(absl::MakeConstSpan(extents).subspan(parallel)); }
+};
+
+struct Numerics {
+  bool fast = false;           // Contraction and approximations are allowed.
+  bool deterministic = false;  // Scatters too must give the same result on every run.
+  friend bool operator==(const Numerics&, const Numerics&) = default;
+};
+
+struct Kernel {
+  std::vector<Expr> symbols;  // Entry i is Expr::Symbol(i, ...), with its range and divisor.
+  std::vector<Buffer> buffers;
+  std::vector<DType> scalars;
+  std::vector<Section> sections;
+  Numerics numerics;
+};
+
+// Checks types, references and scopes. It does not know how large the buffers are.
+absl::Status Verify(const Kernel& kernel);
+
+// Equal kernels give equal bytes. Deserialize verifies what it reads.
+std::string Serialize(const Kernel& kernel);
+absl::StatusOr<Kernel> Deserialize(absl::string_view bytes);
+
+std::string ToString(const Kernel& kernel);
+
+}  // namespace crossfuse

@@ -1,0 +1,90 @@
+// The C ABI as C++ classes, for plugin authors. Implement the three, and write
+//
+//   XF_DEFINE_PLUGIN(MyPlugin)
+//
+// in one source file. xf_plugin.h has each function's contract. absl::UnimplementedError means
+// "unsupported". Kernels arrive verified.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "crossfuse/device_api/kernel.h"
+#include "crossfuse/xf_plugin.h"
+
+namespace crossfuse::plugin {
+
+struct Compiled {
+  std::string artifact;
+  std::string source;  // May be left empty unless it was asked for.
+  std::vector<std::pair<std::string, int64_t>> report;
+};
+
+struct Prepared {
+  std::string record;
+  int64_t workspace_size = 0;
+  int32_t device_kernels = 1;
+};
+
+class Executable {
+ public:
+  virtual ~Executable() = default;
+  // `symbols` has a value for each of the kernel's.
+  virtual absl::StatusOr<Prepared> Prepare(absl::Span<const int64_t> symbols) const = 0;
+  virtual absl::Status Launch(const xf_launch_args& args) const = 0;
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+  // NotFound for an unknown key.
+  virtual absl::StatusOr<std::string> Query(absl::string_view key) = 0;
+  virtual absl::StatusOr<void*> Alloc(int64_t size) = 0;
+  virtual void Free(void* base) = 0;
+  virtual absl::Status Copy(xf_copy_kind kind, xf_pointer to, xf_pointer from, int64_t size,
+                            xf_stream stream) = 0;
+  virtual absl::StatusOr<std::unique_ptr<Executable>> Load(Kernel kernel, absl::string_view variant,
+                                                           absl::string_view artifact) = 0;
+  virtual absl::Status Synchronize(xf_stream stream) = 0;
+};
+
+// Constructed once, from the host's table, and never destroyed.
+class Plugin {
+ public:
+  virtual ~Plugin() = default;
+  virtual const char* name() const = 0;
+  // An error means no devices, and is shown as the reason.
+  virtual absl::StatusOr<int> DeviceCount() = 0;
+  virtual absl::StatusOr<std::unique_ptr<Device>> Open(int index) = 0;
+  // The compiler's version and the like. The plugin's own build is accounted for by the host.
+  virtual absl::StatusOr<std::string> Fingerprint() = 0;
+  virtual absl::StatusOr<std::string> Select(absl::string_view target, const Kernel& kernel,
+                                             absl::Span<const int64_t> symbols,
+                                             absl::Span<const int32_t> alignments) = 0;
+  virtual absl::StatusOr<Compiled> Compile(absl::string_view target, const Kernel& kernel,
+                                           absl::string_view variant, bool want_source) = 0;
+};
+
+// The bits that kernels set in a device's fault flag, and the error that stands for them.
+inline constexpr uint32_t kFaultIndex = 1;
+inline constexpr uint32_t kFaultDivision = 2;
+absl::Status FaultStatus(uint32_t flag);
+
+// What XF_DEFINE_PLUGIN calls.
+xf_code Export(const xf_host* host, Plugin* (*create)(const xf_host&), const xf_plugin** table,
+               const xf_sink* error);
+
+}  // namespace crossfuse::plugin
+
+#define XF_DEFINE_PLUGIN(Class)                                                              \
+  extern "C" __attribute__((visibility("default"))) xf_code xf_get_plugin(                   \
+      const xf_host* host, const xf_plugin** table, const xf_sink* error) {                  \
+    return ::crossfuse::plugin::Export(                                                      \
+        host, [](const xf_host& h) -> ::crossfuse::plugin::Plugin* { return new Class(h); }, \
+        table, error);                                                                       \
+  }
