@@ -1,0 +1,346 @@
+// Entry points for modules, functions and launches.
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#include "driver/state.h"
+#include "machine/decoder.h"
+#include "machine/warp.h"
+#include "ptx/cubin.h"
+
+namespace crossfuse::cudasim {
+namespace {
+
+void AllocateGlobals(const Syntax& syntax, Module& module) {
+  Memory& memory = TheDriver().memory;
+  for (const Variable& v : syntax.variables) {
+    if (v.space != Space::kGlobal && v.space != Space::kConst) continue;
+    const auto kind = v.space == Space::kConst ? Allocation::kConstant : Allocation::kVariable;
+    const Allocation& allocation = memory.Allocate(kind, module.context->device, v.bytes);
+    module.globals[v.name] = allocation.address;
+    std::memset(allocation.host, 0, v.bytes);
+    char* next = allocation.host;
+    for (const Operand& value : v.initializer) {
+      uint64_t bits = LiteralBits(value, v.type);
+      if (value.kind == Operand::kName && module.globals.contains(value.name)) {
+        bits += module.globals[value.name];
+      } else if (value.kind == Operand::kName || value.kind >= Operand::kAddress) {
+        Fail(CUDA_ERROR_INVALID_PTX, "unknown initializer of %s", std::string(v.name).c_str());
+      }
+      std::memcpy(next, &bits, v.type.bytes());
+      next += v.type.bytes();
+    }
+  }
+}
+
+void Release(const Module& module) {
+  for (const auto& [name, address] : module.globals) TheDriver().memory.Free(address);
+  for (const auto& [name, handle] : module.functions) TheDriver().functions.objects.erase(handle);
+}
+
+CUmodule Load(const void* image) {
+  Driver& driver = TheDriver();
+  auto module = std::make_shared<Module>(Module{&CurrentContext()});
+  Cubin cubin = ReadCubin(&Required(static_cast<const char*>(image)));
+  module->ptx = std::move(cubin.ptx);
+  const Syntax syntax = ParsePtx(module->ptx);
+  const std::string target(syntax.target);
+  if (!driver.model.Runs(target)) {
+    Fail(CUDA_ERROR_NO_BINARY_FOR_GPU, "the cubin is for %s, and the device is sm_%d",
+         target.c_str(), driver.model.architecture);
+  }
+  try {
+    AllocateGlobals(syntax, *module);
+    for (const Function& function : syntax.functions) {
+      if (!function.is_kernel) continue;
+      const std::string name(function.name);
+      auto loaded = std::make_shared<LoadedFunction>(
+          LoadedFunction{.context = module->context,
+                         .kernel = DecodeKernel(module->ptx, syntax, function, module->globals),
+                         .architecture = std::atoi(target.c_str() + 3),
+                         .registers = cubin.resources[name].registers,
+                         .stack_bytes = cubin.resources[name].stack_bytes,
+                         .max_threads = function.max_threads,
+                         .required_threads = function.required_threads,
+                         .required_cluster = function.required_cluster});
+      loaded->max_dynamic_shared_bytes = kDefaultSharedBytes - loaded->kernel.static_shared_bytes;
+      module->functions[name] = reinterpret_cast<uintptr_t>(driver.functions.Add(loaded));
+    }
+  } catch (const Fault&) {
+    Release(*module);
+    throw;
+  }
+  return driver.modules.Add(std::move(module));
+}
+
+LoadedFunction& FindFunction(CUfunction handle) {
+  LoadedFunction& function = *TheDriver().functions.Get(handle);
+  Usable(*function.context);
+  return function;
+}
+
+int MaxThreads(const LoadedFunction& function) {
+  const std::optional<Extent>& bound =
+      function.required_threads ? function.required_threads : function.max_threads;
+  return std::min<uint64_t>(DeviceModel::MaxThreads(function.registers),
+                            bound ? Volume(*bound) : kMaxThreadsPerBlock);
+}
+
+int Occupancy(const LoadedFunction& function, int threads, size_t dynamic_shared_bytes) {
+  if (dynamic_shared_bytes > function.max_dynamic_shared_bytes) return 0;
+  return TheDriver().model.BlocksPerMultiprocessor(
+      threads, function.registers, function.kernel.static_shared_bytes + dynamic_shared_bytes);
+}
+
+std::string Show(const Extent& e) { return Format("(%u,%u,%u)", e[0], e[1], e[2]); }
+
+void CheckLimits(const LoadedFunction& function, const Launch& launch) {
+  const DeviceModel& model = TheDriver().model;
+  const auto require = [&](bool holds, CUresult code, auto explain) {
+    if (holds) return;
+    Fail(code, "kernel %s, grid %s, block %s: %s", function.kernel.name.c_str(),
+         Show(launch.grid).c_str(), Show(launch.block).c_str(), std::string(explain()).c_str());
+  };
+  for (int i = 0; i < 3; ++i) {
+    require(launch.grid[i] >= 1 && launch.grid[i] <= kMaxGrid[i], CUDA_ERROR_INVALID_VALUE,
+            [&] { return Format("the grid's %c must be from 1 to %u", 'x' + i, kMaxGrid[i]); });
+    require(launch.block[i] >= 1 && launch.block[i] <= kMaxBlock[i], CUDA_ERROR_INVALID_VALUE,
+            [&] { return Format("the block's %c must be from 1 to %u", 'x' + i, kMaxBlock[i]); });
+    require(launch.cluster[i] >= 1 && launch.grid[i] % launch.cluster[i] == 0,
+            CUDA_ERROR_INVALID_CLUSTER_SIZE,
+            [&] { return "the cluster " + Show(launch.cluster) + " does not divide the grid"; });
+  }
+  const int threads = static_cast<int>(Volume(launch.block));
+  require(threads <= kMaxThreadsPerBlock, CUDA_ERROR_INVALID_VALUE,
+          [] { return "a block has at most 1024 threads"; });
+  require(!function.max_threads || threads <= Volume(*function.max_threads),
+          CUDA_ERROR_INVALID_VALUE,
+          [&] { return "the block exceeds .maxntid " + Show(*function.max_threads); });
+  require(function.required_threads.value_or(launch.block) == launch.block,
+          CUDA_ERROR_INVALID_VALUE,
+          [&] { return "the block differs from .reqntid " + Show(*function.required_threads); });
+  require(threads <= DeviceModel::MaxThreads(function.registers),
+          CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES,
+          [&] { return Format("too many threads, at %d registers each", function.registers); });
+  require(launch.dynamic_shared_bytes <= function.max_dynamic_shared_bytes,
+          CUDA_ERROR_INVALID_VALUE, [&] {
+            return Format("%u bytes of dynamic shared memory exceed the function's limit of %d",
+                          launch.dynamic_shared_bytes, function.max_dynamic_shared_bytes);
+          });
+  const int largest_cluster = model.architecture < 90 ? 1 : function.allows_large_clusters ? 16 : 8;
+  require(Volume(launch.cluster) <= largest_cluster, CUDA_ERROR_INVALID_CLUSTER_SIZE,
+          [&] { return Format("a cluster has at most %d blocks", largest_cluster); });
+  require(function.required_cluster.value_or(launch.cluster) == launch.cluster,
+          CUDA_ERROR_INVALID_CLUSTER_SIZE,
+          [&] { return "the cluster must be " + Show(*function.required_cluster); });
+  const int resident =
+      Occupancy(function, threads, launch.dynamic_shared_bytes) * model.multiprocessors;
+  require(!launch.cooperative || Volume(launch.grid) <= resident,
+          CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE,
+          [&] { return Format("only %d blocks can be resident together", resident); });
+}
+
+std::vector<char> CopyParameters(const Kernel& kernel, void** parameters, void** extra) {
+  const char* const name = kernel.name.c_str();
+  if (parameters != nullptr && extra != nullptr) {
+    Fail(CUDA_ERROR_INVALID_VALUE, "kernel %s was given both kernelParams and extra", name);
+  }
+  std::vector<char> bytes(kernel.parameter_bytes, static_cast<char>(kPoison));
+  if (parameters != nullptr) {
+    for (const auto [offset, size] : kernel.parameters) {
+      std::memcpy(&bytes[offset], &Required(static_cast<const char*>(*parameters++)), size);
+    }
+    return bytes;
+  }
+  const char* buffer = nullptr;
+  size_t size = 0;
+  for (; extra != nullptr && extra[0] != CU_LAUNCH_PARAM_END; extra += 2) {
+    if (extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER) {
+      buffer = static_cast<const char*>(extra[1]);
+    } else if (extra[0] == CU_LAUNCH_PARAM_BUFFER_SIZE) {
+      size = Required(static_cast<const size_t*>(extra[1]));
+    } else {
+      Fail(CUDA_ERROR_INVALID_VALUE, "kernel %s was given an unknown key in extra", name);
+    }
+  }
+  if (size != bytes.size()) {
+    Fail(size > bytes.size() ? CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES : CUDA_ERROR_INVALID_VALUE,
+         "kernel %s has %zu bytes of parameters, but was given %zu", name, bytes.size(), size);
+  }
+  if (size != 0) std::memcpy(bytes.data(), &Required(buffer), size);
+  return bytes;
+}
+
+void EnqueueLaunch(const CUlaunchConfig& config, CUfunction handle, void** parameters,
+                   void** extra) {
+  Driver& driver = TheDriver();
+  const Context& context = CurrentContext();
+  const std::shared_ptr<LoadedFunction>& function = driver.functions.Get(handle);
+  const std::shared_ptr<Stream> stream = FindStream(config.hStream);
+  if (function->context != &context || stream->context != &context) {
+    Fail(CUDA_ERROR_INVALID_HANDLE,
+         "kernel %s is of device %d and the stream of device %d, but the context is of device %d",
+         function->kernel.name.c_str(), function->context->device, stream->context->device,
+         context.device);
+  }
+  Launch launch{.kernel = &function->kernel,
+                .memory = &driver.memory,
+                .device = context.device,
+                .multiprocessors = driver.model.multiprocessors,
+                .grid = {config.gridDimX, config.gridDimY, config.gridDimZ},
+                .block = {config.blockDimX, config.blockDimY, config.blockDimZ},
+                .cluster = function->required_cluster.value_or(Extent{1, 1, 1}),
+                .dynamic_shared_bytes = config.sharedMemBytes};
+  for (unsigned i = 0; i < config.numAttrs; ++i) {
+    const CUlaunchAttribute& attribute = (&Required(config.attrs))[i];
+    const CUlaunchAttributeValue& value = attribute.value;
+    switch (attribute.id) {
+      case CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION:
+        launch.cluster = {value.clusterDim.x, value.clusterDim.y, value.clusterDim.z};
+        break;
+      case CU_LAUNCH_ATTRIBUTE_COOPERATIVE: launch.cooperative = value.cooperative != 0; break;
+      // These affect only speed.
+      case CU_LAUNCH_ATTRIBUTE_IGNORE:
+      case CU_LAUNCH_ATTRIBUTE_PRIORITY:
+      case CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW:
+      case CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE:
+      case CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: break;
+      default: Fail(CUDA_ERROR_NOT_SUPPORTED, "launch attribute %d is not simulated", attribute.id);
+    }
+  }
+  CheckLimits(*function, launch);
+  launch.parameters = CopyParameters(function->kernel, parameters, extra);
+  Enqueue(stream, [function, launch = std::move(launch)] { Execute(launch); });
+}
+
+int FunctionAttribute(const LoadedFunction& function, CUfunction_attribute attribute) {
+  switch (attribute) {
+    case CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: return MaxThreads(function);
+    case CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: return function.kernel.static_shared_bytes;
+    case CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES: return function.stack_bytes;
+    case CU_FUNC_ATTRIBUTE_NUM_REGS: return function.registers;
+    case CU_FUNC_ATTRIBUTE_PTX_VERSION:
+    case CU_FUNC_ATTRIBUTE_BINARY_VERSION: return function.architecture;
+    case CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: return function.max_dynamic_shared_bytes;
+    case CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT: return function.preferred_carveout;
+    case CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED: return function.allows_large_clusters;
+    case CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH:
+    case CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT:
+    case CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH:
+      return function.required_cluster.value_or(
+          Extent{})[attribute - CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH];
+    default: Fail(CUDA_ERROR_NOT_SUPPORTED, "function attribute %d is not simulated", attribute);
+  }
+}
+
+}  // namespace
+
+extern "C" {
+
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  return Call(__func__, [&] {
+    CUmodule& result = Required(module);
+    result = Load(image);
+  });
+}
+
+// The options are for compiling PTX, and mean nothing for a cubin.
+CUresult cuModuleLoadDataEx(CUmodule* module, const void* image, unsigned, CUjit_option*, void**) {
+  return cuModuleLoadData(module, image);
+}
+
+CUresult cuModuleUnload(CUmodule handle) {
+  return Call(__func__, [&] {
+    const Module& module = *TheDriver().modules.Get(handle);
+    CurrentContext();
+    WaitFor(*module.context);
+    Release(module);
+    TheDriver().modules.Remove(handle);
+  });
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule handle, const char* name) {
+  return Call(__func__, [&] {
+    const Module& module = *TheDriver().modules.Get(handle);
+    Usable(*module.context);
+    const auto found = module.functions.find(&Required(name));
+    if (found == module.functions.end()) Fail(CUDA_ERROR_NOT_FOUND, "there is no kernel %s", name);
+    Required(function) = reinterpret_cast<CUfunction>(found->second);
+  });
+}
+
+CUresult cuModuleGetGlobal(CUdeviceptr* address, size_t* bytes, CUmodule handle, const char* name) {
+  return Call(__func__, [&] {
+    const Module& module = *TheDriver().modules.Get(handle);
+    const auto found = module.globals.find(&Required(name));
+    if (found == module.globals.end()) Fail(CUDA_ERROR_NOT_FOUND, "there is no variable %s", name);
+    const Allocation& allocation = Required(TheDriver().memory.Find(found->second));
+    if (address != nullptr) *address = allocation.address;
+    if (bytes != nullptr) *bytes = allocation.size;
+  });
+}
+
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction handle) {
+  return Call(__func__,
+              [&] { Required(value) = FunctionAttribute(FindFunction(handle), attribute); });
+}
+
+CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute attribute, int value) {
+  return Call(__func__, [&] {
+    LoadedFunction& function = FindFunction(handle);
+    const auto within = [&](int low, int high) {
+      if (value >= low && value <= high) return value;
+      Fail(CUDA_ERROR_INVALID_VALUE, "attribute %d of kernel %s must be from %d to %d, not %d",
+           attribute, function.kernel.name.c_str(), low, high, value);
+    };
+    if (attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) {
+      function.max_dynamic_shared_bytes =
+          within(0, TheDriver().model.max_shared_bytes() - function.kernel.static_shared_bytes);
+    } else if (attribute == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) {
+      function.preferred_carveout = within(-1, 100);
+    } else if (attribute == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED) {
+      function.allows_large_clusters = within(0, 1);
+    } else {
+      Fail(CUDA_ERROR_INVALID_VALUE, "function attribute %d cannot be set", attribute);
+    }
+  });
+}
+
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction handle, int threads,
+                                                     size_t dynamic_shared_bytes) {
+  return Call(__func__, [&] {
+    if (threads <= 0) Fail(CUDA_ERROR_INVALID_VALUE, "the block size is %d", threads);
+    Required(blocks) = Occupancy(FindFunction(handle), threads, dynamic_shared_bytes);
+  });
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
+                          void** extra) {
+  return Call(__func__, [&] { EnqueueLaunch(Required(config), function, parameters, extra); });
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                        unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                        CUstream stream, void** parameters, void** extra) {
+  return Call(__func__, [&] {
+    EnqueueLaunch({grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, stream},
+                  function, parameters, extra);
+  });
+}
+
+CUresult cuLaunchCooperativeKernel(CUfunction function, unsigned grid_x, unsigned grid_y,
+                                   unsigned grid_z, unsigned block_x, unsigned block_y,
+                                   unsigned block_z, unsigned shared_bytes, CUstream stream,
+                                   void** parameters) {
+  return Call(__func__, [&] {
+    CUlaunchAttribute cooperative{.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE};
+    cooperative.value.cooperative = 1;
+    EnqueueLaunch(
+        {grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, stream, &cooperative, 1},
+        function, parameters, nullptr);
+  });
+}
+
+}  // extern "C"
+}  // namespace crossfuse::cudasim

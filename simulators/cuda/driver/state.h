@@ -1,0 +1,163 @@
+// The driver's objects, and the frame around every entry point.
+
+#pragma once
+
+#include <chrono>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "driver/device.h"
+#include "fault.h"
+#include "machine/kernel.h"
+#include "machine/memory.h"
+
+namespace crossfuse::cudasim {
+
+struct Context;
+struct Stream;
+
+// The moment when a stream has done this many pieces of work.
+struct Milestone {
+  std::shared_ptr<Stream> stream;
+  uint64_t count = 0;
+};
+
+// Work runs as late as the rules allow: only when something waits for it, or the queue is full.
+struct Stream {
+  struct Work {
+    std::vector<Milestone> after;
+    std::function<void()> run;
+  };
+
+  Context* context = nullptr;
+  unsigned flags = 0;
+  int priority = 0;
+  std::deque<Work> queue;
+  uint64_t done = 0;
+};
+
+struct Event {
+  using Time = std::chrono::steady_clock::time_point;
+
+  Context* context = nullptr;
+  unsigned flags = 0;
+  Milestone milestone;  // Has no stream until the event is recorded.
+  std::shared_ptr<Time> time;
+};
+
+struct Module {
+  Context* context = nullptr;
+  std::string ptx;
+  std::map<std::string_view, uint64_t> globals;
+  std::map<std::string, uintptr_t, std::less<>> functions;
+};
+
+struct LoadedFunction {
+  Context* context = nullptr;
+  Kernel kernel;
+  int architecture = 0;
+  int registers = 0;
+  int stack_bytes = 0;
+  std::optional<Extent> max_threads, required_threads, required_cluster;
+  int max_dynamic_shared_bytes = 0;
+  int preferred_carveout = -1;
+  bool allows_large_clusters = false;
+};
+
+// A device's primary context.
+struct Context {
+  int device = 0;
+  int references = 0;
+  unsigned flags = 0;
+  std::optional<Fault> sticky_fault;  // After a kernel faults, every call fails the same way.
+  std::shared_ptr<Stream> legacy_stream;
+  std::vector<std::shared_ptr<Stream>> streams;  // Destroyed ones stay until they are idle.
+};
+
+// Handles are numbers that are never reused, so a stale one is always noticed.
+uintptr_t NewHandle();
+
+template <typename Handle, typename T>
+struct HandleTable {
+  const char* noun;
+  std::map<uintptr_t, std::shared_ptr<T>> objects;
+
+  Handle Add(std::shared_ptr<T> object) {
+    return reinterpret_cast<Handle>(objects.emplace(NewHandle(), std::move(object)).first->first);
+  }
+  const std::shared_ptr<T>& Get(Handle handle) const {
+    const auto found = objects.find(reinterpret_cast<uintptr_t>(handle));
+    if (found == objects.end())
+      Fail(CUDA_ERROR_INVALID_HANDLE, "the handle is of no live %s", noun);
+    return found->second;
+  }
+  void Remove(Handle handle) { objects.erase(reinterpret_cast<uintptr_t>(handle)); }
+  void RemoveAllOf(const Context& context) {
+    std::erase_if(objects, [&](const auto& entry) { return entry.second->context == &context; });
+  }
+};
+
+struct Driver {
+  std::recursive_mutex mutex;
+  bool initialized = false;
+  bool has_made_context = false;
+  bool lost_to_fork = false;
+  DeviceModel model;
+  std::deque<Context> contexts;  // One for each device.
+  Memory memory;
+  HandleTable<CUstream, Stream> streams{"stream"};
+  HandleTable<CUevent, Event> events{"event"};
+  HandleTable<CUmodule, Module> modules{"module"};
+  HandleTable<CUfunction, LoadedFunction> functions{"function"};
+};
+
+Driver& TheDriver();
+std::vector<Context*>& ContextStack();  // The calling thread's.
+
+// The calling thread's context, which must be retained and have had no fault.
+Context& CurrentContext();
+Context& Usable(Context& context);
+
+std::shared_ptr<Stream> NewStream(Context& context, unsigned flags);
+// Also understands the default streams' handles.
+std::shared_ptr<Stream> FindStream(CUstream handle);
+Milestone End(const std::shared_ptr<Stream>& stream);
+void Enqueue(const std::shared_ptr<Stream>& stream, std::function<void()> run,
+             std::vector<Milestone> after = {});
+// What work put on this stream now would have to wait for, under the legacy stream's rules.
+std::vector<Milestone> ImplicitWaits(const Stream& stream);
+void WaitFor(const Milestone& milestone);
+void WaitFor(Context& context);
+
+// Prints a fault, unless it has been printed, and returns its code.
+CUresult Report(const char* function, const Fault& fault);
+void RequireInitialized();
+
+// Runs an entry point's body under the driver's lock, and turns a Fault into a result.
+template <typename Body>
+CUresult Call(const char* function, Body body) {
+  const std::lock_guard lock(TheDriver().mutex);
+  try {
+    RequireInitialized();
+    body();
+    return CUDA_SUCCESS;
+  } catch (const Fault& fault) {
+    return Report(function, fault);
+  } catch (const std::bad_alloc&) {
+    return Report(function, {CUDA_ERROR_OUT_OF_MEMORY, "the host is out of memory"});
+  }
+}
+
+// Checks a pointer argument.
+template <typename T>
+T& Required(T* pointer) {
+  if (pointer == nullptr) Fail(CUDA_ERROR_INVALID_VALUE, "a pointer argument is null");
+  return *pointer;
+}
+
+}  // namespace crossfuse::cudasim

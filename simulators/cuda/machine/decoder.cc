@@ -1,0 +1,506 @@
+#include "machine/decoder.h"
+
+#include <algorithm>
+#include <set>
+#include <string>
+
+#include "machine/lanewise.h"
+
+namespace crossfuse::cudasim {
+namespace {
+
+uint32_t AlignUp(uint32_t value, uint32_t alignment) {
+  return (value + alignment - 1) / alignment * alignment;
+}
+
+void MovePredicate(Warp& warp, const Instruction& instruction, Mask lanes) {
+  const Mask value = warp.predicate(instruction.operands[1]) ^ instruction.immediate;
+  WritePredicate(warp.predicate(instruction.operands[0]), value, lanes);
+}
+
+void Trap(Warp& warp, const Instruction& instruction, Mask lanes) {
+  FailAt(warp, instruction, std::countr_zero(lanes), CUDA_ERROR_LAUNCH_FAILED, "trap");
+}
+
+void FailAssertion(Warp& warp, const Instruction& instruction, Mask lanes) {
+  FailAt(warp, instruction, std::countr_zero(lanes), CUDA_ERROR_ASSERT, "an assertion failed");
+}
+
+void BadBranchIndex(Warp& warp, const Instruction& instruction, Mask lanes) {
+  FailAt(warp, instruction, std::countr_zero(lanes), CUDA_ERROR_INVALID_PC,
+         "a branch index is out of range");
+}
+
+}  // namespace
+
+std::string QuoteLine(std::string_view ptx, int line) {
+  for (int i = 1; i < line; ++i) ptx.remove_prefix(ptx.find('\n') + 1);
+  ptx = ptx.substr(0, ptx.find('\n'));
+  std::string text(ptx.substr(std::min(ptx.find_first_not_of(" \t"), ptx.size())));
+  std::replace(text.begin(), text.end(), '\t', ' ');
+  return Format("PTX line %d: %s", line, text.c_str());
+}
+
+Kernel DecodeKernel(std::string_view ptx, const Syntax& syntax, const Function& function,
+                    const GlobalAddresses& globals) {
+  return Decoder(ptx, syntax, function, globals).Finish();
+}
+
+Decoder::Decoder(std::string_view ptx, const Syntax& syntax, const Function& function,
+                 const GlobalAddresses& globals)
+    : syntax_(syntax) {
+  kernel_.name = function.name;
+  kernel_.ptx = ptx;
+  PlaceSharedVariables(function);
+  Scope& module = scopes_.emplace_back();
+  for (const Variable& v : syntax.variables) {
+    if (globals.contains(v.name)) module.symbols[v.name] = {v.space, v.type, globals.at(v.name)};
+    if (shared_variables_.contains(&v)) module.symbols[v.name] = shared_variables_[&v];
+  }
+  Scope parameters;
+  for (const Variable& v : function.parameters) {
+    const uint32_t offset = AlignUp(kernel_.parameter_bytes, v.alignment);
+    kernel_.parameters.push_back({offset, static_cast<uint32_t>(v.bytes)});
+    kernel_.parameter_bytes = offset + v.bytes;
+    parameters.symbols[v.name] = {Space::kParam, v.type, offset};
+  }
+  DecodeBody(function, std::move(parameters));
+}
+
+Kernel Decoder::Finish() && {
+  kernel_.code.push_back({.flow = Flow::kExit});
+  for (Instruction& instruction : kernel_.code) {
+    if (instruction.flow == Flow::kBranch) {
+      instruction.immediate = label_positions_[instruction.immediate];
+    }
+  }
+  return std::move(kernel_);
+}
+
+// Dynamic shared memory follows every static variable that the kernel can reach, so those are
+// laid out before any code is decoded.
+void Decoder::PlaceSharedVariables(const Function& kernel) {
+  std::vector<const Variable*> variables;
+  std::vector<const Function*> functions = {&kernel};
+  std::set<std::string_view> names;
+  for (size_t i = 0; i < functions.size(); ++i) {
+    for (const Statement& statement : functions[i]->body) {
+      if (statement.variable.space == Space::kShared) variables.push_back(&statement.variable);
+      for (const Operand& operand : statement.operands) {
+        if (operand.name.starts_with('%') || !names.insert(operand.name).second) continue;
+        if (const Function* callee = FindFunction(operand.name)) functions.push_back(callee);
+      }
+    }
+  }
+  for (const Variable& v : syntax_.variables) {
+    if (v.space == Space::kShared && names.contains(v.name)) variables.push_back(&v);
+  }
+  uint32_t top = 0, dynamic_alignment = 1;
+  for (const Variable* v : variables) {
+    if (v->is_extern) {
+      dynamic_alignment = std::max(dynamic_alignment, v->alignment);
+      continue;
+    }
+    top = AlignUp(top, v->alignment);
+    shared_variables_[v] = {Space::kShared, v->type, kSharedBase + top};
+    top += v->bytes;
+  }
+  kernel_.static_shared_bytes = kernel_.dynamic_shared_offset = AlignUp(top, dynamic_alignment);
+  for (const Variable* v : variables) {
+    if (!v->is_extern) continue;
+    shared_variables_[v] = {Space::kShared, v->type, kSharedBase + kernel_.dynamic_shared_offset};
+  }
+}
+
+void Decoder::Refuse(const char* why) const {
+  Fail(CUDA_ERROR_INVALID_PTX, "%s in kernel %s, %s", why, kernel_.name.c_str(),
+       QuoteLine(kernel_.ptx, statement_->line).c_str());
+}
+
+bool Decoder::Take(std::string_view modifier) {
+  const auto found = std::find(modifiers_.begin(), modifiers_.end(), modifier);
+  if (found == modifiers_.end()) return false;
+  modifiers_.erase(found);
+  return true;
+}
+
+int Decoder::TakeOneOf(std::initializer_list<std::string_view> modifiers) {
+  for (const std::string_view& modifier : modifiers) {
+    if (Take(modifier)) return static_cast<int>(&modifier - modifiers.begin());
+  }
+  return -1;
+}
+
+void Decoder::IgnoreAll(std::initializer_list<std::string_view> modifiers) {
+  for (std::string_view modifier : modifiers) Take(modifier);
+}
+
+std::optional<Type> Decoder::PeekType() const {
+  for (std::string_view modifier : modifiers_) {
+    if (const auto type = ParseType(modifier)) return type;
+  }
+  return std::nullopt;
+}
+
+Type Decoder::TakeType() {
+  for (std::string_view modifier : modifiers_) {
+    if (const auto type = ParseType(modifier); type && Take(modifier)) return *type;
+  }
+  Refuse();
+}
+
+Space Decoder::TakeSpace() {
+  for (std::string_view modifier : modifiers_) {
+    if (const auto space = ParseSpace(modifier); space && Take(modifier)) return *space;
+  }
+  return Space::kGeneric;
+}
+
+const Operand& Decoder::operand(size_t index) const {
+  if (index >= operand_count()) Refuse("too few operands");
+  return statement_->operands[index];
+}
+
+Slot Decoder::NewSlot(Type type) {
+  const uint32_t size = type == kPred ? sizeof(Mask) : kLanes * (type.bits == 64 ? 8 : 4);
+  const Slot slot = AlignUp(kernel_.register_file_bytes, std::min(size, 64u));
+  kernel_.register_file_bytes = slot + size;
+  return slot;
+}
+
+Slot Decoder::UniformSlot(uint64_t value, Type type, bool is_parameter) {
+  const auto [entry, added] =
+      uniform_slots_.try_emplace({value, type.kind, type.bits, is_parameter});
+  if (added) {
+    entry->second = NewSlot(type);
+    kernel_.uniforms.push_back({entry->second, type, value, is_parameter});
+  }
+  return entry->second;
+}
+
+Slot Decoder::Constant(uint64_t bits, Type type) {
+  if (type == kPred) return bits != 0 ? kTrueSlot : kFalseSlot;
+  return UniformSlot(bits, type.bits == 64 ? kB64 : kB32, false);
+}
+
+Slot Decoder::Temporary() {
+  if (temporaries_used_ == temporaries_.size()) temporaries_.push_back(NewSlot(kB64));
+  return temporaries_[temporaries_used_++];
+}
+
+Decoder::Symbol Decoder::Place(const Variable& v) {
+  if (v.space == Space::kShared) return shared_variables_.at(&v);
+  if (v.space == Space::kRegister) {
+    const auto [entry, added] =
+        register_slots_.try_emplace({calls_.back().function, scopes_.size(), v.name, v.type.bits});
+    if (added) entry->second = NewSlot(v.type);
+    return {Space::kRegister, v.type, entry->second};
+  }
+  if (v.space != Space::kLocal && v.space != Space::kParam) Refuse("unknown declaration");
+  // The arguments of calls live on the stack, beside local arrays.
+  const uint32_t address = AlignUp(local_top_, v.alignment);
+  local_top_ = address + v.bytes;
+  kernel_.local_bytes = std::max(kernel_.local_bytes, local_top_);
+  return {Space::kLocal, v.type, address};
+}
+
+const Function* Decoder::FindFunction(std::string_view name) const {
+  for (const Function& function : syntax_.functions) {
+    if (function.name == name) return &function;
+  }
+  return nullptr;
+}
+
+const Decoder::Symbol* Decoder::FindSymbol(std::string_view name) {
+  const std::string_view family = name.substr(0, name.find_last_not_of("0123456789") + 1);
+  for (auto scope = scopes_.rbegin(); scope != scopes_.rend(); ++scope) {
+    if (const auto s = scope->symbols.find(name); s != scope->symbols.end()) return &s->second;
+    if (const auto f = scope->families.find(family); f != scope->families.end() && family != name) {
+      // The members of a family get slots on first use, since many are never used.
+      const size_t depth = scopes_.rend() - scope;
+      const auto [entry, added] =
+          register_slots_.try_emplace({calls_.back().function, depth, name, f->second.bits});
+      if (added) entry->second = NewSlot(f->second);
+      return &(scope->symbols[name] = {Space::kRegister, f->second, entry->second});
+    }
+  }
+  return nullptr;
+}
+
+const Decoder::Label& Decoder::FindLabel(std::string_view name) const {
+  for (auto scope = scopes_.rbegin(); scope != scopes_.rend(); ++scope) {
+    if (const auto l = scope->labels.find(name); l != scope->labels.end()) return l->second;
+  }
+  Refuse("unknown label");
+}
+
+std::optional<Slot> Decoder::FindSpecial(std::string_view name) {
+  if (name == "WARP_SZ") return Constant(kLanes, kB32);
+  if (special_slots_.contains(name)) return special_slots_[name];
+  const size_t dot = name.find('.');
+  const int axis = dot == std::string_view::npos ? 0 : name.back() - 'x';
+  const SpecialRegister::Fill fill = FindSpecialRegister(name.substr(0, dot));
+  if (fill == nullptr || axis < 0 || axis > 2) return std::nullopt;
+  const Slot slot = NewSlot(kB32);
+  kernel_.special_registers.push_back({slot, fill, axis});
+  return special_slots_[name] = slot;
+}
+
+Slot Decoder::In(const Operand& operand, Type type) {
+  if (operand.kind >= Operand::kAddress) Refuse("unknown form of operand");
+  if (operand.kind != Operand::kName) return Constant(LiteralBits(operand, type), type);
+  const Symbol* symbol = FindSymbol(operand.name);
+  if (symbol == nullptr) {
+    const std::optional<Slot> special = FindSpecial(operand.name);
+    if (!special || type.bits == 64) Refuse("unknown operand");
+    return *special;
+  }
+  if (symbol->space != Space::kRegister) return Constant(symbol->address + operand.value, type);
+  const Slot slot = symbol->address;
+  if ((symbol->type == kPred) != (type == kPred) || (type.bits == 64 && symbol->type.bits != 64)) {
+    Refuse("an operand of the wrong type");
+  }
+  if (operand.negated) {
+    const Slot negation = Temporary();
+    Emit(MovePredicate, {negation, slot}).immediate = kAllLanes;
+    return negation;
+  }
+  if (symbol->type.bits == 64 && type.bits != 64) {
+    return Compute(Lanewise([](uint64_t a) -> uint32_t { return a; }), {slot});
+  }
+  return slot;
+}
+
+Slot Decoder::Out(const Operand& operand, Type type) {
+  if (operand.name == "_") return Temporary();
+  const Symbol* symbol = operand.kind == Operand::kName ? FindSymbol(operand.name) : nullptr;
+  if (symbol == nullptr || symbol->space != Space::kRegister ||
+      (symbol->type == kPred) != (type == kPred) || (type.bits == 64 && symbol->type.bits != 64)) {
+    Refuse("unknown form of destination");
+  }
+  const Slot slot = symbol->address;
+  if (symbol->type.bits == 64 && type.bits != 64) {
+    const Slot narrow = Temporary();
+    epilogue_.push_back({.handler = type.kind == Type::kSigned
+                                        ? Lanewise([](int32_t a) -> int64_t { return a; })
+                                        : Lanewise([](uint32_t a) -> uint64_t { return a; }),
+                         .operands = {slot, narrow}});
+    return narrow;
+  }
+  if (slot == guard_) {
+    // The statement's later steps still need the guard's old value.
+    const Slot copy = Temporary();
+    Instruction& move = Emit(MovePredicate, {copy, guard_});
+    move.guard = kTrueSlot;
+    move.guard_flip = 0;
+    guard_ = copy;
+  }
+  return slot;
+}
+
+Instruction& Decoder::Emit(Instruction instruction) {
+  if (instruction.flow == Flow::kNext && instruction.handler == nullptr) Refuse();
+  instruction.guard = guard_;
+  instruction.guard_flip = guard_flip_;
+  instruction.line = statement_->line;
+  return kernel_.code.emplace_back(instruction);
+}
+
+Instruction& Decoder::Emit(Handler handler, std::initializer_list<Slot> operands) {
+  Instruction& instruction = Emit({.handler = handler});
+  std::copy(operands.begin(), operands.end(), instruction.operands.begin());
+  return instruction;
+}
+
+Instruction& Decoder::EmitFlow(Flow flow, std::initializer_list<Slot> operands) {
+  Instruction& instruction = Emit({.flow = flow});
+  std::copy(operands.begin(), operands.end(), instruction.operands.begin());
+  return instruction;
+}
+
+Slot Decoder::Compute(Handler handler, std::initializer_list<Slot> sources) {
+  const Slot result = Temporary();
+  std::copy(sources.begin(), sources.end(), Emit(handler, {result}).operands.begin() + 1);
+  return result;
+}
+
+void Decoder::EmitSimple(Handler handler, Type type, int sources) {
+  if (operand_count() != sources + 1) Refuse();
+  Instruction instruction{.handler = handler, .operands = {Out(0, type)}};
+  for (int i = 1; i <= sources; ++i) instruction.operands[i] = In(i, type);
+  Emit(instruction);
+}
+
+void Decoder::EmitMove(Slot to, Slot from, Type type) {
+  Emit(type == kPred ? MovePredicate : ForCell(type, LANEWISE([](T a) { return a; })), {to, from});
+}
+
+Instruction Decoder::Access(const Operand& address, Space space) {
+  if (address.kind != Operand::kAddress || !address.parts.empty()) Refuse();
+  Instruction access{.space = space, .immediate = static_cast<int64_t>(address.value)};
+  const Symbol* symbol = address.name.empty() ? nullptr : FindSymbol(address.name);
+  if (symbol == nullptr) {
+    if (!address.name.empty()) Refuse("unknown address");
+    access.operands[0] = Constant(0, kB64);
+  } else if (symbol->space != Space::kRegister) {
+    access.space = symbol->space;
+    access.immediate += symbol->address;
+    access.operands[0] = Constant(0, kB64);
+  } else if (symbol->type.bits == 64) {
+    access.operands[0] = symbol->address;
+  } else {
+    // A 32-bit address wraps together with its offset, and compilers rely on that.
+    access.operands[0] =
+        Compute(Lanewise([](uint32_t a, uint32_t b) -> uint64_t { return a + b; }),
+                {static_cast<Slot>(symbol->address), Constant(address.value, kB32)});
+    access.immediate = 0;
+  }
+  if (access.space == Space::kParam && calls_.size() > 1) access.space = Space::kLocal;
+  return access;
+}
+
+std::optional<Slot> Decoder::ParameterSlot(const Operand& address, uint64_t offset, Type type) {
+  const Symbol* symbol = FindSymbol(address.name);
+  if (symbol == nullptr || symbol->space != Space::kParam) return std::nullopt;
+  offset += symbol->address + address.value;
+  if (!Region{0, kernel_.parameter_bytes}.Holds(offset, type.bytes()) || offset % type.bytes()) {
+    return std::nullopt;
+  }
+  return UniformSlot(offset, type, true);
+}
+
+int Decoder::NewLabel() {
+  label_positions_.push_back(0);
+  return static_cast<int>(label_positions_.size()) - 1;
+}
+
+void Decoder::OpenScope(const std::vector<Statement>& body, size_t start) {
+  Scope& scope = scopes_.emplace_back();
+  scope.local_top = local_top_;
+  for (size_t i = start + 1, depth = 1; depth > 0; ++i) {
+    if (body[i].kind == Statement::kOpenScope) ++depth;
+    if (body[i].kind == Statement::kCloseScope) --depth;
+    if (body[i].kind == Statement::kLabel && depth == 1) {
+      scope.labels[body[i].name] = {NewLabel(), &body[i]};
+    }
+  }
+}
+
+void Decoder::DecodeBody(const Function& function, Scope parameters) {
+  calls_.push_back({&function, NewLabel()});
+  scopes_.push_back(std::move(parameters));
+  for (size_t i = 0; i < function.body.size(); ++i) {
+    const Statement& statement = function.body[i];
+    statement_ = &statement;
+    switch (statement.kind) {
+      case Statement::kInstruction: DecodeInstruction(statement); break;
+      case Statement::kOpenScope: OpenScope(function.body, i); break;
+      case Statement::kCloseScope:
+        local_top_ = scopes_.back().local_top;
+        scopes_.pop_back();
+        break;
+      case Statement::kLabel:
+        label_positions_[FindLabel(statement.name).index] = static_cast<int>(kernel_.code.size());
+        break;
+      case Statement::kDeclaration:
+        if (const Variable& v = statement.variable; v.is_family) {
+          scopes_.back().families[v.name] = v.type;
+        } else {
+          scopes_.back().symbols[v.name] = Place(v);
+        }
+        break;
+    }
+  }
+  label_positions_[calls_.back().return_label] = static_cast<int>(kernel_.code.size());
+  scopes_.pop_back();
+  calls_.pop_back();
+}
+
+void Decoder::DecodeInstruction(const Statement& statement) {
+  std::string_view words = statement.name;
+  opcode_ = words.substr(0, words.find('.'));
+  for (words.remove_prefix(opcode_.size()); !words.empty();) {
+    modifiers_.push_back(words.substr(1, words.find('.', 1) - 1));
+    words.remove_prefix(modifiers_.back().size() + 1);
+  }
+  temporaries_used_ = 0;
+  guard_ = statement.guard ? In(Operand{.name = statement.guard->name}, kPred) : kTrueSlot;
+  guard_flip_ = statement.guard && statement.guard->negated ? kAllLanes : 0;
+
+  const bool known = DecodeControl() || DecodeMemory(*this) || DecodeConvert(*this) ||
+                     DecodeSync(*this) || DecodeFloat(*this) || DecodeInteger(*this);
+  if (!known || !modifiers_.empty()) Refuse();
+  for (const Instruction& instruction : epilogue_) Emit(instruction);
+  epilogue_.clear();
+}
+
+bool Decoder::DecodeControl() {
+  if (opcode_ == "bra") {
+    Take("uni");
+    EmitFlow(Flow::kBranch).immediate = FindLabel(operand(0).name).index;
+  } else if (opcode_ == "brx" && !statement_->guard && Take("idx")) {
+    Take("uni");
+    const Slot index = In(0, kB32), chosen = Temporary();
+    uint32_t position = 0;
+    for (const Operand& target : FindLabel(operand(1).name).statement->operands) {
+      Emit(Lanewise([](uint32_t a, uint32_t b) { return a == b; }),
+           {chosen, index, Constant(position++, kB32)});
+      Instruction& branch = EmitFlow(Flow::kBranch);
+      branch.guard = chosen;
+      branch.immediate = FindLabel(target.name).index;
+    }
+    Emit(BadBranchIndex, {});
+  } else if (opcode_ == "exit" || (opcode_ == "ret" && calls_.size() == 1)) {
+    Take("uni");
+    EmitFlow(Flow::kExit);
+  } else if (opcode_ == "ret") {
+    Take("uni");
+    EmitFlow(Flow::kBranch).immediate = calls_.back().return_label;
+  } else if (opcode_ == "trap") {
+    Emit(Trap, {});
+  } else if (opcode_ == "call") {
+    DecodeCall();
+  } else {
+    return false;
+  }
+  return true;
+}
+
+void Decoder::DecodeCall() {
+  Take("uni");
+  if (!modifiers_.empty()) Refuse();
+  const size_t name_index = operand(0).kind == Operand::kList ? 1 : 0;
+  if (operand(name_index).name == "__assertfail") {
+    Emit(FailAssertion, {});
+    return;
+  }
+  const Function* callee = FindFunction(operand(name_index).name);
+  if (callee == nullptr) Refuse("an indirect or external call");
+  for (const Call& call : calls_) {
+    if (call.function == callee) Refuse("a recursive call");
+  }
+  // The callee's parameters become other names for the caller's arguments.
+  Scope parameters;
+  const auto bind = [&](const std::vector<Variable>& formals, size_t list) {
+    if (formals.empty()) return;
+    if (operand(list).parts.size() != formals.size()) Refuse("the wrong number of arguments");
+    for (size_t i = 0; i < formals.size(); ++i) {
+      const Symbol* argument = FindSymbol(operand(list).parts[i].name);
+      if (argument == nullptr || argument->space != Space::kLocal) Refuse("a register argument");
+      parameters.symbols[formals[i].name] = *argument;
+    }
+  };
+  bind(callee->results, 0);
+  bind(callee->parameters, name_index + 1);
+
+  const int after = NewLabel();
+  if (statement_->guard) {
+    Instruction& skip = EmitFlow(Flow::kBranch);
+    skip.guard_flip = ~skip.guard_flip;
+    skip.immediate = after;
+  }
+  DecodeBody(*callee, std::move(parameters));
+  label_positions_[after] = static_cast<int>(kernel_.code.size());
+}
+
+}  // namespace crossfuse::cudasim

@@ -1,0 +1,148 @@
+// Translates a kernel's syntax to instructions with their handlers and slots resolved. A PTX
+// instruction may become several: modifiers such as .ftz and .sat are steps of their own, which
+// keeps the number of handlers small. Calls are inlined.
+
+#pragma once
+
+#include <initializer_list>
+#include <map>
+#include <optional>
+#include <string_view>
+#include <tuple>
+#include <unordered_map>
+#include <vector>
+
+#include "machine/kernel.h"
+
+namespace crossfuse::cudasim {
+
+// The addresses of a module's global and constant variables.
+using GlobalAddresses = std::map<std::string_view, uint64_t>;
+
+Kernel DecodeKernel(std::string_view ptx, const Syntax& syntax, const Function& function,
+                    const GlobalAddresses& globals);
+
+// What the families of instructions, in ops_*.cc, see of the statement being decoded.
+class Decoder {
+ public:
+  Decoder(std::string_view ptx, const Syntax& syntax, const Function& function,
+          const GlobalAddresses& globals);
+  Kernel Finish() &&;
+
+  // Refuses the statement. So does leaving a modifier untaken, or emitting a null handler.
+  [[noreturn]] void Refuse(const char* why = "unknown instruction") const;
+
+  std::string_view opcode() const { return opcode_; }
+  bool Take(std::string_view modifier);
+  // Takes the first of these that is present, and returns its index or -1.
+  int TakeOneOf(std::initializer_list<std::string_view> modifiers);
+  void IgnoreAll(std::initializer_list<std::string_view> modifiers);
+  Type TakeType();
+  std::optional<Type> PeekType() const;
+  Space TakeSpace();
+
+  size_t operand_count() const { return statement_->operands.size(); }
+  const Operand& operand(size_t index) const;
+
+  Slot In(const Operand& operand, Type type);
+  Slot Out(const Operand& operand, Type type);
+  Slot In(size_t index, Type type) { return In(operand(index), type); }
+  Slot Out(size_t index, Type type) { return Out(operand(index), type); }
+  Slot Constant(uint64_t bits, Type type);
+  Slot Temporary();  // Holds any type, until the end of the statement.
+
+  // The result is valid until the next one is emitted.
+  Instruction& Emit(Handler handler, std::initializer_list<Slot> operands);
+  Instruction& EmitFlow(Flow flow, std::initializer_list<Slot> operands = {});
+  // Emits into a new temporary, and returns it.
+  Slot Compute(Handler handler, std::initializer_list<Slot> sources);
+  // Emits the usual form: a destination and sources, all of one type.
+  void EmitSimple(Handler handler, Type type, int sources);
+  void EmitMove(Slot to, Slot from, Type type);
+
+  // An instruction with its space, address and offset set, for the caller to complete and emit.
+  Instruction Access(const Operand& address, Space space);
+  Instruction& Emit(Instruction instruction);
+  // The slot of a kernel parameter that `address` names directly and that is in bounds.
+  std::optional<Slot> ParameterSlot(const Operand& address, uint64_t offset, Type type);
+
+ private:
+  struct Symbol {
+    Space space;
+    Type type;
+    uint64_t address;  // Or the slot, for a register.
+  };
+  struct Label {
+    int index;
+    const Statement* statement;
+  };
+  struct Scope {
+    std::unordered_map<std::string_view, Symbol> symbols;
+    std::unordered_map<std::string_view, Type> families;
+    std::unordered_map<std::string_view, Label> labels;
+    uint32_t local_top;
+  };
+  struct Call {
+    const Function* function;
+    int return_label;
+  };
+
+  Slot NewSlot(Type type);
+  Slot UniformSlot(uint64_t value, Type type, bool is_parameter);
+  Symbol Place(const Variable& variable);
+  void PlaceSharedVariables(const Function& kernel);
+  const Function* FindFunction(std::string_view name) const;
+  const Symbol* FindSymbol(std::string_view name);
+  const Label& FindLabel(std::string_view name) const;
+  std::optional<Slot> FindSpecial(std::string_view name);
+  int NewLabel();
+
+  void DecodeBody(const Function& function, Scope parameters);
+  void OpenScope(const std::vector<Statement>& body, size_t start);
+  void DecodeInstruction(const Statement& statement);
+  bool DecodeControl();
+  void DecodeCall();
+
+  const Syntax& syntax_;
+  Kernel kernel_;
+  std::vector<Scope> scopes_;
+  std::vector<Call> calls_;
+  std::vector<int> label_positions_;
+  std::map<const Variable*, Symbol> shared_variables_;
+  // All inlined copies of a function use the same slots, as no thread is in two of them at once.
+  std::map<std::tuple<const Function*, size_t, std::string_view, int>, Slot> register_slots_;
+  std::map<std::tuple<uint64_t, int, int, bool>, Slot> uniform_slots_;
+  std::map<std::string_view, Slot> special_slots_;
+  std::vector<Slot> temporaries_;
+  uint32_t local_top_ = 0;
+
+  // The statement being decoded.
+  const Statement* statement_ = nullptr;
+  std::string_view opcode_;
+  std::vector<std::string_view> modifiers_;
+  Slot guard_ = kTrueSlot;
+  Mask guard_flip_ = 0;
+  size_t temporaries_used_ = 0;
+  std::vector<Instruction> epilogue_;
+};
+
+// Each returns false, having taken nothing, if the statement is not of its family.
+bool DecodeInteger(Decoder& d);
+bool DecodeFloat(Decoder& d);
+bool DecodeConvert(Decoder& d);
+bool DecodeMemory(Decoder& d);
+bool DecodeSync(Decoder& d);
+
+// Steps that several families use.
+enum class Rounding { kNearest, kZero, kDown, kUp };
+std::optional<Rounding> TakeRounding(Decoder& d);
+// Makes the instruction, already emitted, round in this direction.
+void SetRounding(Instruction& instruction, Rounding rounding);
+Handler FlushSubnormal(Type type);
+Handler Saturate(Type type);
+// The handler for a comparison of floats, whose modifier it takes.
+Handler TakeFloatComparison(Decoder& d, Type type);
+// The low or high half of a register of 16-bit floats, as a float.
+Slot WidenHalf(Decoder& d, Slot halves, Type type, bool high);
+
+}  // namespace crossfuse::cudasim

@@ -1,0 +1,460 @@
+// Schedules the threads of a launch. The lanes of a warp that are at the same instruction form a
+// path. The path at the lowest instruction runs first, so paths that split meet again, and an
+// instruction that needs other lanes waits for them, so that no result depends on that order.
+
+#include <algorithm>
+#include <cfenv>
+#include <cstring>
+#include <memory>
+
+#include "machine/lanewise.h"
+#include "machine/warp.h"
+
+namespace crossfuse::cudasim {
+namespace {
+
+constexpr int kBarriersPerBlock = 16;
+
+// A path gives way after this many backward branches, so that a spin lock's holder gets to run.
+constexpr int kLoopsPerTurn = 4096;
+
+Extent Unflatten(uint64_t index, const Extent& extent) {
+  return {static_cast<uint32_t>(index % extent[0]),
+          static_cast<uint32_t>(index / extent[0] % extent[1]),
+          static_cast<uint32_t>(index / extent[0] / extent[1])};
+}
+
+struct Path {
+  enum State { kReady, kYielded, kAtCollective, kAtBarrier, kAtClusterBarrier };
+
+  uint32_t pc;
+  Mask lanes;
+  State state = kReady;
+  uint32_t barrier = 0;
+};
+
+struct alignas(64) CacheLine {
+  char bytes[64];
+};
+
+struct WarpState : Warp {
+  std::vector<Path> paths;
+  Mask arrived_at_cluster = 0;  // In the cluster barrier's current phase.
+};
+
+struct Barrier {
+  uint32_t arrived = 0;
+  uint32_t expected = 0;  // Zero stands for all threads that have not exited.
+  uint32_t votes = 0;
+  const Instruction* first = nullptr;
+};
+
+// Runs the blocks that have to be resident together: one cluster, or a whole cooperative grid.
+class Executor {
+ public:
+  explicit Executor(const Launch& launch)
+      : launch_(launch),
+        kernel_(*launch.kernel),
+        threads_(Volume(launch.block)),
+        warps_per_block_((threads_ + kLanes - 1) / kLanes),
+        cluster_size_(Volume(launch.cluster)),
+        blocks_(launch.cooperative ? Volume(launch.grid) : cluster_size_),
+        barriers_(blocks_.size()),
+        warps_(blocks_.size() * warps_per_block_),
+        recent_allocations_(kernel_.code.size()) {}
+
+  void RunGrid() {
+    for (uint64_t first = 0; first < Volume(launch_.grid); first += blocks_.size()) {
+      for (size_t i = 0; i < blocks_.size(); ++i) StartBlock(i, first + i);
+      for (bool progress = true; progress;) {
+        progress = false;
+        for (WarpState& warp : warps_) progress |= RunWarp(warp);
+      }
+      for (const WarpState& warp : warps_) {
+        if (warp.live != 0) ReportDeadlock(warp);
+      }
+    }
+  }
+
+ private:
+  size_t IndexOf(const Block& block) const { return &block - blocks_.data(); }
+  std::span<WarpState> WarpsOf(std::span<const Block> blocks) {
+    return {&warps_[IndexOf(blocks[0]) * warps_per_block_], blocks.size() * warps_per_block_};
+  }
+
+  // Blocks are numbered cluster by cluster.
+  void StartBlock(size_t resident, uint64_t number) {
+    Block& block = blocks_[resident];
+    Extent clusters;
+    for (int i = 0; i < 3; ++i) clusters[i] = launch_.grid[i] / launch_.cluster[i];
+    const Extent cluster = Unflatten(number / cluster_size_, clusters);
+    block.index = Unflatten(number % cluster_size_, launch_.cluster);
+    for (int i = 0; i < 3; ++i) block.index[i] += cluster[i] * launch_.cluster[i];
+    block.launch = &launch_;
+    block.cluster = {&blocks_[resident - resident % cluster_size_], cluster_size_};
+    block.shared.assign(kernel_.dynamic_shared_offset + launch_.dynamic_shared_bytes,
+                        static_cast<char>(kPoison));
+    block.live_threads = threads_;
+    barriers_[resident] = {};
+    uint32_t thread = 0;
+    for (WarpState& warp : WarpsOf({&block, 1})) {
+      warp.block = &block;
+      warp.first_thread = thread;
+      warp.live = kAllLanes >> (kLanes - std::min<uint32_t>(kLanes, threads_ - thread));
+      warp.recent_allocations = recent_allocations_.data();
+      warp.arrived_at_cluster = 0;
+      warp.paths.assign(1, {0, warp.live});
+      thread += kLanes;
+    }
+  }
+
+  char* NewRegisterFile() {
+    const size_t bytes = kernel_.register_file_bytes + size_t{kLanes} * kernel_.local_bytes;
+    register_files_.emplace_back(new CacheLine[bytes / sizeof(CacheLine) + 1]);
+    const Warp file{.registers = register_files_.back()[0].bytes};
+    std::memset(file.registers, kPoison, bytes);
+    file.predicate(kTrueSlot) = kAllLanes;
+    file.predicate(kFalseSlot) = 0;
+    for (const Uniform& uniform : kernel_.uniforms) {
+      uint64_t value = uniform.value;
+      if (uniform.is_parameter) {
+        const int unused = 64 - uniform.type.bits;
+        value = 0;
+        std::memcpy(&value, &launch_.parameters[uniform.value], uniform.type.bytes());
+        if (uniform.type.kind == Type::kSigned) {
+          value = static_cast<int64_t>(value << unused) >> unused;
+        }
+      }
+      if (uniform.type.bits == 64) {
+        std::fill_n(file.lanes<uint64_t>(uniform.slot), kLanes, value);
+      } else {
+        std::fill_n(file.lanes<uint32_t>(uniform.slot), kLanes, value);
+      }
+    }
+    return file.registers;
+  }
+
+  // A warp holds a register file only while it runs, so a kernel with no barrier needs just one,
+  // which stays in the host's cache.
+  void StartWarp(Warp& warp) {
+    if (free_register_files_.empty()) free_register_files_.push_back(NewRegisterFile());
+    warp.registers = free_register_files_.back();
+    free_register_files_.pop_back();
+    warp.local = warp.registers + kernel_.register_file_bytes;
+    std::memset(warp.local, kPoison, size_t{kLanes} * kernel_.local_bytes);
+    for (const SpecialRegister& special : kernel_.special_registers) {
+      special.fill(warp, special.axis, warp.lanes<uint32_t>(special.slot));
+    }
+  }
+
+  static void AddPath(WarpState& warp, Path path) {
+    if (path.lanes == 0) return;
+    for (Path& other : warp.paths) {
+      if (other.pc == path.pc && other.state < Path::kAtBarrier && path.state < Path::kAtBarrier) {
+        other.lanes |= path.lanes;
+        other.state = path.state == Path::kYielded ? Path::kYielded : Path::kReady;
+        return;
+      }
+    }
+    warp.paths.push_back(path);
+  }
+
+  static void Wake(WarpState& warp, Path::State state) {
+    for (Path& path : warp.paths) {
+      if (path.state == state) path.state = Path::kReady;
+    }
+  }
+
+  // Runs until every path has ended, waits or has given way. Returns whether any ran.
+  bool RunWarp(WarpState& warp) {
+    if (warp.live == 0) return false;
+    if (warp.registers == nullptr) StartWarp(warp);
+    Wake(warp, Path::kYielded);
+    int loops_left = kLoopsPerTurn;
+    bool progress = false;
+    for (;; progress = true) {
+      Path* lowest = nullptr;
+      for (Path& path : warp.paths) {
+        if (path.state == Path::kReady && (!lowest || path.pc < lowest->pc)) lowest = &path;
+      }
+      if (lowest == nullptr) break;
+      const Path path = *lowest;
+      *lowest = warp.paths.back();
+      warp.paths.pop_back();
+      RunPath(warp, path.pc, path.lanes, loops_left);
+    }
+    if (warp.live == 0) free_register_files_.push_back(std::exchange(warp.registers, nullptr));
+    return progress;
+  }
+
+  // Runs until the path ends, splits or waits, or may have met another.
+  void RunPath(WarpState& warp, uint32_t start, Mask active, int& loops_left) {
+    const Instruction* const code = kernel_.code.data();
+    const Instruction* meeting = code + kernel_.code.size();
+    for (const Path& other : warp.paths) {
+      if (other.pc > start) meeting = std::min(meeting, code + other.pc);
+    }
+    for (const Instruction* at = code + start;;) {
+      const Instruction& instruction = *at++;
+      const Mask lanes = active & (warp.predicate(instruction.guard) ^ instruction.guard_flip);
+      if (instruction.flow == Flow::kNext) [[likely]] {
+        if (lanes != 0) instruction.handler(warp, instruction, lanes);
+      } else if (lanes != 0) {
+        const uint32_t pc = &instruction - code;
+        if (instruction.flow == Flow::kBranch) {
+          Path taken{static_cast<uint32_t>(instruction.immediate), lanes};
+          if (taken.pc <= pc && --loops_left == 0) {
+            loops_left = kLoopsPerTurn;
+            taken.state = Path::kYielded;
+          } else if (lanes == active && warp.paths.empty()) {
+            at = code + taken.pc;
+            continue;
+          }
+          AddPath(warp, taken);
+          AddPath(warp, {pc + 1, active & ~lanes});
+        } else {
+          AddPath(warp, {pc + 1, active & ~lanes});
+          Synchronize(warp, pc, lanes);
+        }
+        return;
+      }
+      if (at == meeting) return AddPath(warp, {static_cast<uint32_t>(at - code), active});
+    }
+  }
+
+  void Synchronize(WarpState& warp, uint32_t pc, Mask lanes) {
+    switch (kernel_.code[pc].flow) {
+      case Flow::kCollective: return Collective(warp, pc, lanes);
+      case Flow::kBarrier: return Arrive(warp, pc, lanes);
+      case Flow::kClusterArrive:
+        warp.arrived_at_cluster |= lanes;
+        AddPath(warp, {pc + 1, lanes});
+        return ReleaseCluster(*warp.block);
+      case Flow::kClusterWait:
+        AddPath(warp, {pc, lanes & warp.arrived_at_cluster, Path::kAtClusterBarrier});
+        return AddPath(warp, {pc + 1, lanes & ~warp.arrived_at_cluster});
+      default: return Exit(warp, lanes);
+    }
+  }
+
+  // As on a GPU, nothing waits for threads that have exited.
+  void Exit(WarpState& warp, Mask lanes) {
+    warp.live &= ~lanes;
+    warp.block->live_threads -= std::popcount(lanes);
+    Wake(warp, Path::kAtCollective);
+    for (int id = 0; id < barriers_used_; ++id) Release(*warp.block, id);
+    if (cluster_size_ > 1 || warp.arrived_at_cluster != 0) ReleaseCluster(*warp.block);
+  }
+
+  void Collective(WarpState& warp, uint32_t pc, Mask lanes) {
+    const Instruction& instruction = kernel_.code[pc];
+    const Mask* const members = warp.lanes<Mask>(instruction.operands[kMemberOperand]);
+    // Only a plain warp barrier can be met by lanes that are at another instruction.
+    const auto is_partner = [&](const Path& path) {
+      return instruction.handler == nullptr && path.state == Path::kAtCollective &&
+             kernel_.code[path.pc].handler == nullptr;
+    };
+    Mask present = lanes;
+    for (const Path& path : warp.paths) present |= is_partner(path) ? path.lanes : 0;
+    const Mask absent = warp.live & ~present;
+    Mask ready = 0, named = 0;
+    for (int i = 0; i < kLanes; ++i) {
+      ready |= Mask{(members[i] & absent) == 0} << i;
+      named |= members[i] & (Mask{1} << i);
+    }
+    if (lanes & ~named) {
+      FailAt(warp, instruction, std::countr_zero(lanes & ~named), CUDA_ERROR_ILLEGAL_INSTRUCTION,
+             "a thread is missing from its own member mask");
+    }
+    ready &= lanes;
+    if (ready != 0 && instruction.handler != nullptr) instruction.handler(warp, instruction, ready);
+    if (present != lanes) {
+      Mask met = 0;
+      ForEachLane(ready, [&](int lane) { met |= members[lane]; });
+      for (const Path& path : std::exchange(warp.paths, {})) {
+        const Mask released = is_partner(path) ? path.lanes & met : 0;
+        AddPath(warp, {path.pc, path.lanes & ~released, path.state, path.barrier});
+        AddPath(warp, {path.pc + 1, released});
+      }
+    }
+    AddPath(warp, {pc, lanes & ~ready, Path::kAtCollective});
+    AddPath(warp, {pc + 1, ready});
+  }
+
+  void Arrive(WarpState& warp, uint32_t pc, Mask lanes) {
+    const Instruction& instruction = kernel_.code[pc];
+    const int lane = std::countr_zero(lanes);
+    const uint32_t id = warp.lanes<uint32_t>(instruction.operands[1])[lane];
+    const uint32_t expected = warp.lanes<uint32_t>(instruction.operands[2])[lane];
+    if (id >= kBarriersPerBlock || expected % kLanes != 0) {
+      FailAt(warp, instruction, lane, CUDA_ERROR_ILLEGAL_INSTRUCTION,
+             Format("there is no barrier %u of %u threads", id, expected));
+    }
+    barriers_used_ = std::max<int>(barriers_used_, id + 1);
+    Barrier& barrier = barriers_[IndexOf(*warp.block)][id];
+    if (barrier.arrived == 0) barrier = {.expected = expected, .first = &instruction};
+    if (expected != barrier.expected || (expected == 0 && barrier.first != &instruction &&
+                                         (instruction.immediate & kBarrierAligned))) {
+      FailAt(warp, instruction, lane, CUDA_ERROR_LAUNCH_FAILED,
+             Format("divergent barrier (other threads wait at PTX line %d)", barrier.first->line));
+    }
+    // A barrier with a thread count counts whole warps, even a last one that is short of threads.
+    const bool whole_warp = expected != 0 && lanes == warp.live;
+    barrier.arrived += whole_warp ? kLanes : std::popcount(lanes);
+    barrier.votes += std::popcount(lanes & warp.predicate(instruction.operands[3]));
+    AddPath(warp, instruction.immediate & kBarrierArriveOnly
+                      ? Path{pc + 1, lanes}
+                      : Path{pc, lanes, Path::kAtBarrier, id});
+    Release(*warp.block, id);
+  }
+
+  // Moves on the paths that wait in this state, after calling `leave` on each.
+  template <typename Leave>
+  static void Resume(WarpState& warp, Path::State state, uint32_t barrier, Leave leave) {
+    for (size_t i = warp.paths.size(); i-- > 0;) {
+      const Path path = warp.paths[i];
+      if (path.state != state || path.barrier != barrier) continue;
+      warp.paths.erase(warp.paths.begin() + i);
+      leave(path);
+      AddPath(warp, {path.pc + 1, path.lanes});
+    }
+  }
+
+  void Release(const Block& block, uint32_t id) {
+    Barrier& barrier = barriers_[IndexOf(block)][id];
+    const uint32_t needed = barrier.expected != 0 ? barrier.expected : block.live_threads;
+    if (barrier.arrived == 0 || barrier.arrived < needed) return;
+    for (WarpState& warp : WarpsOf({&block, 1})) {
+      Resume(warp, Path::kAtBarrier, id, [&](const Path& path) {
+        const Instruction& instruction = kernel_.code[path.pc];
+        if (!(instruction.immediate & kBarrierCounts)) return;
+        uint32_t* const result = warp.lanes<uint32_t>(instruction.operands[0]);
+        ForEachLane(path.lanes, [&](int lane) { result[lane] = barrier.votes; });
+      });
+    }
+    barrier = {};
+  }
+
+  void ReleaseCluster(const Block& block) {
+    const std::span<WarpState> warps = WarpsOf(block.cluster);
+    for (const WarpState& warp : warps) {
+      if (warp.live & ~warp.arrived_at_cluster) return;
+    }
+    for (WarpState& warp : warps) {
+      warp.arrived_at_cluster = 0;
+      Resume(warp, Path::kAtClusterBarrier, 0, [](const Path&) {});
+    }
+  }
+
+  [[noreturn]] void ReportDeadlock(const WarpState& warp) const {
+    const Path& path = warp.paths.front();
+    FailAt(warp, kernel_.code[path.pc], std::countr_zero(path.lanes), CUDA_ERROR_LAUNCH_FAILED,
+           path.state == Path::kAtCollective
+               ? "deadlock (lanes in the member mask never reach this instruction)"
+               : "deadlock (some threads never reach this barrier)");
+  }
+
+  const Launch& launch_;
+  const Kernel& kernel_;
+  const uint32_t threads_;
+  const size_t warps_per_block_;
+  const size_t cluster_size_;
+  std::vector<Block> blocks_;
+  std::vector<std::array<Barrier, kBarriersPerBlock>> barriers_;
+  int barriers_used_ = 0;
+  std::vector<WarpState> warps_;
+  std::vector<const Allocation*> recent_allocations_;
+  std::vector<std::unique_ptr<CacheLine[]>> register_files_;
+  std::vector<char*> free_register_files_;
+};
+
+// The calling thread may flush subnormals or round another way, which must not reach the kernel.
+class DefaultFloatEnvironment {
+ public:
+  DefaultFloatEnvironment() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloatEnvironment() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_;
+};
+
+template <typename F>
+SpecialRegister::Fill PerWarp(F) {
+  return [](const Warp& warp, int axis, uint32_t* lanes) {
+    std::fill_n(lanes, kLanes, F{}(warp, warp.launch(), axis));
+  };
+}
+
+template <typename F>
+SpecialRegister::Fill PerLane(F) {
+  return [](const Warp&, int, uint32_t* lanes) {
+    for (int i = 0; i < kLanes; ++i) lanes[i] = F{}(i);
+  };
+}
+
+void FillThreadIndex(const Warp& warp, int axis, uint32_t* lanes) {
+  const Extent& block = warp.launch().block;
+  Extent index = Unflatten(warp.first_thread, block);
+  for (int i = 0; i < kLanes; ++i) {
+    lanes[i] = index[axis];
+    if (++index[0] < block[0]) continue;
+    index[0] = 0;
+    if (++index[1] < block[1]) continue;
+    index[1] = 0;
+    ++index[2];
+  }
+}
+
+}  // namespace
+
+SpecialRegister::Fill FindSpecialRegister(std::string_view name) {
+#define PER_WARP(value)                                                        \
+  PerWarp([]([[maybe_unused]] const Warp& w, [[maybe_unused]] const Launch& l, \
+             [[maybe_unused]] int axis) -> uint32_t { return value; })
+  static const std::pair<std::string_view, SpecialRegister::Fill> kRegisters[] = {
+      {"%tid", FillThreadIndex},
+      {"%ntid", PER_WARP(l.block[axis])},
+      {"%ctaid", PER_WARP(w.block->index[axis])},
+      {"%nctaid", PER_WARP(l.grid[axis])},
+      {"%warpid", PER_WARP(w.first_thread / kLanes)},
+      {"%smid", PER_WARP(w.block->index[0] % l.multiprocessors)},
+      {"%nsmid", PER_WARP(l.multiprocessors)},
+      {"%dynamic_smem_size", PER_WARP(l.dynamic_shared_bytes)},
+      {"%clusterid", PER_WARP(w.block->index[axis] / l.cluster[axis])},
+      {"%nclusterid", PER_WARP(l.grid[axis] / l.cluster[axis])},
+      {"%cluster_ctaid", PER_WARP(w.block->index[axis] % l.cluster[axis])},
+      {"%cluster_nctaid", PER_WARP(l.cluster[axis])},
+      {"%cluster_ctarank", PER_WARP(w.block->rank())},
+      {"%cluster_nctarank", PER_WARP(w.block->cluster.size())},
+      {"%laneid", PerLane([](int i) { return i; })},
+      {"%lanemask_eq", PerLane([](int i) { return Mask{1} << i; })},
+      {"%lanemask_lt", PerLane([](int i) { return ~(kAllLanes << i); })},
+      {"%lanemask_le", PerLane([](int i) { return ~(kAllLanes << i << 1); })},
+      {"%lanemask_ge", PerLane([](int i) { return kAllLanes << i; })},
+      {"%lanemask_gt", PerLane([](int i) { return kAllLanes << i << 1; })}};
+#undef PER_WARP
+  for (const auto& [spelling, fill] : kRegisters) {
+    if (spelling == name) return fill;
+  }
+  return nullptr;
+}
+
+void FailAt(const Warp& warp, const Instruction& instruction, int lane, CUresult code,
+            const std::string& what) {
+  const Kernel& kernel = *warp.launch().kernel;
+  const Extent& block = warp.block->index;
+  const Extent thread = Unflatten(warp.first_thread + lane, warp.launch().block);
+  Fail(code, "%s in kernel %s, block (%u,%u,%u), thread (%u,%u,%u), %s", what.c_str(),
+       kernel.name.c_str(), block[0], block[1], block[2], thread[0], thread[1], thread[2],
+       QuoteLine(kernel.ptx, instruction.line).c_str());
+}
+
+void Execute(const Launch& launch) {
+  const DefaultFloatEnvironment environment;
+  Executor(launch).RunGrid();
+}
+
+}  // namespace crossfuse::cudasim

@@ -1,0 +1,104 @@
+// A kernel in the form that the executor runs.
+
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "ptx/syntax.h"
+
+namespace crossfuse::cudasim {
+
+inline constexpr int kLanes = 32;
+using Mask = uint32_t;  // One bit a lane.
+inline constexpr Mask kAllLanes = ~Mask{0};
+
+// A byte offset in a warp's register file. A predicate is one Mask. A 64-bit register is 32 lanes
+// of 64 bits, and every narrower one is 32 lanes of 32 bits. Literals and special registers have
+// slots too, so handlers know only one kind of operand.
+using Slot = uint32_t;
+inline constexpr Slot kTrueSlot = 0, kFalseSlot = 4, kCarrySlot = 8, kFirstFreeSlot = 64;
+
+// Shared addresses start here, as on recent GPUs, which keeps a null pointer out of bounds. An
+// address in another block of the cluster has that block's rank plus one in its top byte.
+inline constexpr uint32_t kSharedBase = 1024;
+inline constexpr int kClusterRankShift = 24;
+
+// Where a space's addresses appear among the generic ones.
+constexpr uint64_t GenericWindow(Space space) {
+  return space >= Space::kShared ? (uint64_t{0x70} + static_cast<int>(space)) << 56 : 0;
+}
+
+struct Warp;
+struct Instruction;
+using Handler = void (*)(Warp& warp, const Instruction& instruction, Mask lanes);
+
+// What the scheduler does with an instruction.
+enum class Flow : uint8_t {
+  kNext,        // Calls the handler.
+  kBranch,      // Goes to instruction `immediate`.
+  kExit,        // Ends the threads.
+  kCollective,  // Waits for the lanes in slot kMemberOperand, then calls the handler, if any.
+  kBarrier,     // Operands: result, barrier, thread count or zero, predicate to count.
+  kClusterArrive,
+  kClusterWait,
+};
+inline constexpr int kMemberOperand = 5;
+
+// Bits of a barrier's `immediate`.
+enum BarrierFlag { kBarrierAligned = 1, kBarrierArriveOnly = 2, kBarrierCounts = 4 };
+
+// Arithmetic has its destination in operands[0] and its sources after it. A memory access has its
+// address there, with `immediate` as the offset, and its data after it.
+struct Instruction {
+  Handler handler = nullptr;
+  Slot guard = kTrueSlot;
+  Mask guard_flip = 0;
+  Flow flow = Flow::kNext;
+  Space space = Space::kGeneric;
+  std::array<Slot, 9> operands = {};
+  int line = 0;
+  int64_t immediate = 0;
+  Handler inner = nullptr;  // For a handler that wraps another.
+};
+
+// A slot that holds one value in all lanes throughout a launch.
+struct Uniform {
+  Slot slot;
+  Type type;
+  uint64_t value;  // The bits, or the offset of a kernel parameter.
+  bool is_parameter;
+};
+
+// A slot that is filled as each warp starts.
+struct SpecialRegister {
+  using Fill = void (*)(const Warp& warp, int axis, uint32_t* lanes);
+  Slot slot;
+  Fill fill;
+  int axis;
+};
+
+struct Kernel {
+  struct Parameter {
+    uint32_t offset, size;
+  };
+
+  std::string name;
+  std::string_view ptx;
+  std::vector<Instruction> code;
+  std::vector<Uniform> uniforms;
+  std::vector<SpecialRegister> special_registers;
+  std::vector<Parameter> parameters;
+  uint32_t parameter_bytes = 0;
+  uint32_t register_file_bytes = kFirstFreeSlot;
+  uint32_t local_bytes = 0;
+  uint32_t static_shared_bytes = 0;
+  uint32_t dynamic_shared_offset = 0;
+};
+
+// Names a line of a module's PTX and quotes it.
+std::string QuoteLine(std::string_view ptx, int line);
+
+}  // namespace crossfuse::cudasim

@@ -1,0 +1,191 @@
+// cvt, between every pair of number types.
+
+#include <cmath>
+#include <limits>
+
+#include "machine/decoder.h"
+#include "machine/half.h"
+#include "machine/lanewise.h"
+
+namespace crossfuse::cudasim {
+namespace {
+
+// Values out of range clamp. A NaN gives zero, or the sign bit alone if either type has 64 bits.
+template <typename To, typename From>
+To ToInteger(From a) {
+  using Limits = std::numeric_limits<To>;
+  if (a != a) {
+    return sizeof(To) == 8 || sizeof(From) == 8 ? static_cast<To>(1ull << (8 * sizeof(To) - 1)) : 0;
+  }
+  if (a <= static_cast<From>(Limits::min())) return Limits::min();
+  return a >= static_cast<From>(Limits::max()) ? Limits::max() : static_cast<To>(a);
+}
+
+template <typename From>
+Handler FloatToInteger(Type to) {
+  return ForIntegerOrByte(to, LANEWISE([](From a) { return ToInteger<T>(a); }));
+}
+
+template <typename To>
+Handler FromInteger(Type from) {
+  return ForIntegerOrByte(from, LANEWISE([](T a) { return static_cast<To>(a); }));
+}
+
+// The last bit is set if the result is inexact, so that it can be rounded again.
+template <typename T>
+double ToOddDouble(T a) {
+  if constexpr (sizeof(T) < 8) {
+    return a;
+  } else {
+    return SumToOdd(static_cast<double>(a >> 32) * 0x1p32, static_cast<uint32_t>(a));
+  }
+}
+
+void ConvertInteger(Decoder& d, Type to, Type from) {
+  Slot value = d.In(1, from);
+  if (d.Take("sat")) {
+    value = d.Compute(FromInteger<uint64_t>(from), {value});
+    d.Emit(ForIntegerOrByte(to, LANEWISE([](uint64_t a, bool is_signed) -> T {
+                              using Limits = std::numeric_limits<T>;
+                              const __int128_t exact =
+                                  is_signed ? __int128_t{static_cast<int64_t>(a)} : __int128_t{a};
+                              return std::clamp<__int128_t>(exact, Limits::min(), Limits::max());
+                            })),
+           {d.Out(0, to), value, d.Constant(from.kind == Type::kSigned, kPred)});
+  } else if (to.bits == 64) {
+    d.Emit(FromInteger<uint64_t>(from), {d.Out(0, to), value});
+  } else if (from.bits == 64) {
+    d.Emit(ForIntegerOrByte(to, LANEWISE([](uint64_t a) { return static_cast<T>(a); })),
+           {d.Out(0, to), value});
+  } else {
+    // Extends from the narrower type. The register may be wider than both, so a result narrower
+    // than 32 bits is then extended by its own sign.
+    if (from.bits < to.bits && to.bits < 32)
+      value = d.Compute(FromInteger<uint32_t>(from), {value});
+    d.Emit(FromInteger<uint32_t>(to.bits == 32 ? from : to), {d.Out(0, to), value});
+  }
+}
+
+Handler TakeIntegerRounding(Decoder& d, Type type) {
+  switch (d.TakeOneOf({"rni", "rzi", "rmi", "rpi"})) {
+    case 0: return ForFloat(type, LANEWISE([](T a) { return std::nearbyint(a); }));
+    case 1: return ForFloat(type, LANEWISE([](T a) { return std::trunc(a); }));
+    case 2: return ForFloat(type, LANEWISE([](T a) { return std::floor(a); }));
+    case 3: return ForFloat(type, LANEWISE([](T a) { return std::ceil(a); }));
+    default: return nullptr;
+  }
+}
+
+template <typename Format>
+Handler Narrow(Type from, Rounding rounding) {
+  if (from == kF32 && rounding == Rounding::kNearest) {
+    return Lanewise([](float a) { return Format::Nearest(a); });
+  }
+  return ForFloat(from, LANEWISE([](T a) { return RoundToHalf<Format>(a); }));
+}
+
+// Converts one or, into a pair, two values of type float or double.
+void ConvertToHalf(Decoder& d, Type to, Type from, std::array<Slot, 2> values, Rounding rounding) {
+  const bool is_half = to.kind == Type::kHalf, saturate = d.Take("sat"), relu = d.Take("relu");
+  const bool finite = d.Take("satfinite");
+  const Slot out = d.Out(0, to);
+  for (int i = 0; i < to.bits / 16; ++i) {
+    Slot value = values[i];
+    if (saturate) value = d.Compute(Saturate(from), {value});
+    if (relu)
+      value = d.Compute(ForFloat(from, LANEWISE([](T a) { return a <= 0 ? 0 : a; })), {value});
+    values[i] = to.bits == 16 ? out : d.Temporary();
+    SetRounding(d.Emit(is_half ? Narrow<Half>(from, rounding) : Narrow<Bfloat>(from, rounding),
+                       {values[i], value}),
+                rounding);
+    if (finite) {
+      d.Emit(
+          Lanewise([](uint32_t h, uint32_t infinity) { return h - ((h & 0x7fff) == infinity); }),
+          {values[i], values[i], d.Constant(is_half ? Half::kInfinity : Bfloat::kInfinity, kB32)});
+    }
+  }
+  if (to.bits == 32) {
+    d.Emit(Lanewise([](uint32_t high, uint32_t low) { return high << 16 | low; }),
+           {out, values[0], values[1]});
+  }
+}
+
+void ConvertFromInteger(Decoder& d, Type to, Type from) {
+  const Rounding rounding = TakeRounding(d).value_or(Rounding::kNearest);
+  d.Take("ftz");
+  const Slot value = d.In(1, from);
+  if (to.is_half()) {
+    const Handler widen = ForIntegerOrByte(from, LANEWISE([](T a) { return ToOddDouble(a); }));
+    return ConvertToHalf(d, to, kF64, {d.Compute(widen, {value})}, rounding);
+  }
+  const Slot out = d.Out(0, to);
+  if (rounding == Rounding::kNearest) {
+    d.Emit(to == kF32 ? FromInteger<float>(from) : FromInteger<double>(from), {out, value});
+  } else {
+    // The host converts unsigned integers in several steps, which is right only when rounding to
+    // nearest. A long double holds any of them exactly, and `volatile` keeps it in the sequence.
+    const auto convert = [&]<typename To>() {
+      return ForIntegerOrByte(from, LANEWISE([](T a) {
+                                const volatile long double exact = a;
+                                return a == 0 ? To{0} : static_cast<To>(exact);
+                              }));
+    };
+    SetRounding(d.Emit(ForFloat(to, convert), {out, value}), rounding);
+  }
+  if (d.Take("sat")) d.Emit(Saturate(to), {out, out});
+}
+
+void ConvertFromFloat(Decoder& d, Type to, Type from) {
+  const bool flush = d.Take("ftz"), from_half = from.is_half();
+  const Rounding rounding = TakeRounding(d).value_or(Rounding::kNearest);
+  Slot value = d.In(1, from);
+  if (flush && from == kF32) value = d.Compute(FlushSubnormal(kF32), {value});
+  if (from_half) {
+    value = WidenHalf(d, value, from, false);
+    from = kF32;
+  }
+  if (const Handler round = TakeIntegerRounding(d, from)) value = d.Compute(round, {value});
+  if (to.is_integer()) {
+    d.Take("sat");
+    d.Emit(from == kF32 ? FloatToInteger<float>(to) : FloatToInteger<double>(to),
+           {d.Out(0, to), value});
+  } else if (to.is_half()) {
+    ConvertToHalf(d, to, from, {value, to.bits == 32 ? d.In(2, from) : 0}, rounding);
+  } else {
+    const Slot out = d.Out(0, to);
+    if (to == from) {
+      d.EmitMove(out, value, to);
+    } else {
+      SetRounding(d.Emit(to == kF32 ? Lanewise([](double a) -> float { return a; })
+                                    : Lanewise([](float a) -> double { return a; }),
+                         {out, value}),
+                  rounding);
+    }
+    if (flush && to == kF32) d.Emit(FlushSubnormal(kF32), {out, out});
+    if (d.Take("sat")) d.Emit(Saturate(to), {out, out});
+  }
+}
+
+}  // namespace
+
+Slot WidenHalf(Decoder& d, Slot halves, Type type, bool high) {
+  if (high) halves = d.Compute(Lanewise([](uint32_t a) { return a >> 16; }), {halves});
+  return d.Compute(type.kind == Type::kHalf ? Lanewise([](uint16_t a) { return Half::Widen(a); })
+                                            : Lanewise([](uint32_t a) { return a << 16; }),
+                   {halves});
+}
+
+bool DecodeConvert(Decoder& d) {
+  if (d.opcode() != "cvt") return false;
+  const Type to = d.TakeType(), from = d.TakeType();
+  if (!from.is_integer()) {
+    ConvertFromFloat(d, to, from);
+  } else if (to.is_integer()) {
+    ConvertInteger(d, to, from);
+  } else {
+    ConvertFromInteger(d, to, from);
+  }
+  return true;
+}
+
+}  // namespace crossfuse::cudasim

@@ -1,0 +1,402 @@
+// Integer arithmetic, logic, moves, comparisons and selection.
+
+#include <algorithm>
+#include <limits>
+
+#include "machine/decoder.h"
+#include "machine/lanewise.h"
+
+namespace crossfuse::cudasim {
+namespace {
+
+template <typename T>
+constexpr uint32_t kWidth = 8 * sizeof(T);
+template <typename T>
+using Unsigned = std::make_unsigned_t<T>;
+template <typename T>
+using Wide =
+    std::conditional_t<std::is_signed_v<T>,
+                       std::conditional_t<sizeof(T) == 8, __int128_t,
+                                          std::conditional_t<sizeof(T) == 4, int64_t, int32_t>>,
+                       std::conditional_t<sizeof(T) == 8, __uint128_t,
+                                          std::conditional_t<sizeof(T) == 4, uint64_t, uint32_t>>>;
+
+template <typename F>
+Handler Predicatewise(F) {
+  return [](Warp& warp, const Instruction& i, Mask lanes) {
+    const Mask value = F{}(warp.predicate(i.operands[1]), warp.predicate(i.operands[2]));
+    WritePredicate(warp.predicate(i.operands[0]), value, lanes);
+  };
+}
+
+template <typename F>
+Handler Bitwise(Type type, F f) {
+  if (type == kPred) return Predicatewise(f);
+  return ForCell(type, LANEWISE([](T a, T b) -> T { return F{}(a, b); }));
+}
+
+// The handler for "and", "or" or "xor", by its position in that list.
+Handler Logic(int which, Type type) {
+  if (which == 0) return Bitwise(type, [](auto a, auto b) { return a & b; });
+  if (which == 1) return Bitwise(type, [](auto a, auto b) { return a | b; });
+  return Bitwise(type, [](auto a, auto b) { return a ^ b; });
+}
+
+Handler Not(Type type) {
+  return Bitwise(type, [](auto a, auto) { return ~a; });
+}
+
+Handler Add(Type type) {
+  return ForCell(type, LANEWISE([](T a, T b) { return a + b; }));
+}
+
+Handler Select(Type type) {
+  return ForCell(type, LANEWISE([](T a, T b, bool p) { return p ? a : b; }));
+}
+
+// A division by zero gives an unspecified value, and no fault.
+template <typename T>
+T Divide(T a, T b) {
+  if (b == 0) return static_cast<T>(-1);
+  if (std::is_signed_v<T> && b == static_cast<T>(-1)) return -a;
+  return a / b;
+}
+
+template <typename T>
+T LowBits(uint32_t count) {
+  return count >= kWidth<T> ? static_cast<T>(-1) : static_cast<T>((Unsigned<T>{1} << count) - 1);
+}
+
+template <typename T>
+T ShiftLeft(T a, uint32_t count) {
+  return count >= kWidth<T> ? 0 : static_cast<T>(static_cast<Unsigned<T>>(a) << count);
+}
+
+template <typename T>
+T ShiftRight(T a, uint32_t count) {
+  if (std::is_signed_v<T>) return a >> std::min(count, kWidth<T> - 1);
+  return count >= kWidth<T> ? 0 : a >> count;
+}
+
+template <typename T>
+T ExtractField(T a, uint32_t position, uint32_t length) {
+  length &= 0xff;
+  const T field = ShiftRight(a, position & 0xff);
+  const bool negative = std::is_signed_v<T> && length != 0 && (ShiftRight(field, length - 1) & 1);
+  return negative ? field | ~LowBits<T>(length) : field & LowBits<T>(length);
+}
+
+uint32_t Permute(uint32_t a, uint32_t b, uint32_t selectors) {
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t selector = selectors >> (4 * i);
+    const uint32_t byte = ((selector & 4 ? b : a) >> (8 * (selector & 3))) & 0xff;
+    result |= (selector & 8 ? (byte >> 7) * 0xff : byte) << (8 * i);
+  }
+  return result;
+}
+
+uint32_t LookUp(uint32_t a, uint32_t b, uint32_t c, uint32_t table) {
+  uint32_t result = 0;
+  for (int i = 0; i < 8; ++i) {
+    result |= (i & 4 ? a : ~a) & (i & 2 ? b : ~b) & (i & 1 ? c : ~c) & -((table >> i) & 1);
+  }
+  return result;
+}
+
+template <typename T>
+T ReverseBits(T a) {
+  T result = 0;
+  for (uint32_t i = 0; i < kWidth<T>; ++i) result = (result << 1) | ((a >> i) & 1);
+  return result;
+}
+
+int32_t SaturateToInt(int64_t value) { return std::clamp<int64_t>(value, INT32_MIN, INT32_MAX); }
+
+// Adds or subtracts with the carry flag, as the opcode's "c" and the .cc modifier ask.
+void EmitCarrying(Decoder& d, Type type, bool subtract, bool carry_in, bool carry_out, Slot a,
+                  Slot b) {
+  const Slot carry = carry_in ? kCarrySlot : kFalseSlot;
+  const Slot next = d.Compute(
+      subtract ? ForCell(type, LANEWISE([](T a, T b, bool c) { return c ? a <= b : a < b; }))
+               : ForCell(type, LANEWISE([](T a, T b, bool c) { return c ? a >= ~b : a > ~b; })),
+      {a, b, carry});
+  d.Emit(subtract ? ForCell(type, LANEWISE([](T a, T b, bool c) -> T { return a - b - c; }))
+                  : ForCell(type, LANEWISE([](T a, T b, bool c) -> T { return a + b + c; })),
+         {d.Out(0, type), a, b, carry});
+  if (carry_out) d.EmitMove(kCarrySlot, next, kPred);
+}
+
+void DecodeAdd(Decoder& d, Type type) {
+  const bool subtract = d.opcode().starts_with("sub"), carry_in = d.opcode().ends_with('c');
+  if (const bool carry_out = d.Take("cc"); carry_in || carry_out) {
+    EmitCarrying(d, type, subtract, carry_in, carry_out, d.In(1, type), d.In(2, type));
+  } else if (d.Take("sat")) {
+    d.EmitSimple(subtract
+                     ? Lanewise([](int32_t a, int32_t b) { return SaturateToInt(int64_t{a} - b); })
+                     : Lanewise([](int32_t a, int32_t b) { return SaturateToInt(int64_t{a} + b); }),
+                 type, 2);
+  } else {
+    d.EmitSimple(subtract ? ForCell(type, LANEWISE([](T a, T b) { return a - b; })) : Add(type),
+                 type, 2);
+  }
+}
+
+void DecodeMultiply(Decoder& d, Type type) {
+  const bool carry_in = d.opcode() == "madc", carry_out = d.Take("cc");
+  Type result = type;
+  Handler multiply = nullptr;
+  if (d.opcode().ends_with("24")) {
+    if (!d.Take("lo")) d.Refuse();
+    multiply = ForInteger(type, LANEWISE([](T a, T b) -> T {
+                            return ExtractField(a, 0, 24) * ExtractField(b, 0, 24);
+                          }));
+  } else if (d.Take("lo")) {
+    if (d.opcode() == "mad" && !carry_out) {
+      return d.EmitSimple(ForCell(type, LANEWISE([](T a, T b, T c) { return a * b + c; })), type,
+                          3);
+    }
+    multiply = ForCell(type, LANEWISE([](T a, T b) { return a * b; }));
+  } else if (d.Take("hi")) {
+    multiply =
+        ForInteger(type, LANEWISE([](T a, T b) -> T { return (Wide<T>{a} * b) >> kWidth<T>; }));
+  } else if (type.bits < 64 && d.Take("wide")) {
+    result.bits *= 2;
+    multiply = ForInteger(
+        type, LANEWISE([](T a, T b) -> Cell<std::array<T, 2>> { return Wide<T>{a} * b; }));
+  }
+  const Slot a = d.In(1, type), b = d.In(2, type);
+  if (d.opcode().starts_with("mul")) {
+    d.Emit(multiply, {d.Out(0, result), a, b});
+    return;
+  }
+  const Slot product = d.Compute(multiply, {a, b}), c = d.In(3, result);
+  if (carry_in || carry_out) return EmitCarrying(d, result, false, carry_in, carry_out, product, c);
+  d.Emit(Add(result), {d.Out(0, result), product, c});
+}
+
+// Compares two operands into a predicate.
+void EmitComparison(Decoder& d, Handler compare, Slot to, Type type, bool flush, bool high) {
+  Slot a = d.In(1, type), b = d.In(2, type);
+  if (flush) {
+    a = d.Compute(FlushSubnormal(type), {a});
+    b = d.Compute(FlushSubnormal(type), {b});
+  }
+  if (type.is_half()) {
+    a = WidenHalf(d, a, type, high);
+    b = WidenHalf(d, b, type, high);
+  }
+  d.Emit(compare, {to, a, b});
+}
+
+Handler TakeComparison(Decoder& d, Type type) {
+  if (!type.is_integer()) return TakeFloatComparison(d, type.is_half() ? kF32 : type);
+  switch (d.TakeOneOf({"lt", "lo", "le", "ls", "gt", "hi", "ge", "hs", "eq", "ne"})) {
+    case 0:
+    case 1: return ForInteger(type, LANEWISE([](T a, T b) { return a < b; }));
+    case 2:
+    case 3: return ForInteger(type, LANEWISE([](T a, T b) { return a <= b; }));
+    case 4:
+    case 5: return ForInteger(type, LANEWISE([](T a, T b) { return a > b; }));
+    case 6:
+    case 7: return ForInteger(type, LANEWISE([](T a, T b) { return a >= b; }));
+    case 8: return ForInteger(type, LANEWISE([](T a, T b) { return a == b; }));
+    case 9: return ForInteger(type, LANEWISE([](T a, T b) { return a != b; }));
+    default: return nullptr;
+  }
+}
+
+// setp writes predicates. set writes all ones, or 1.0 if its result is a float.
+void DecodeCompare(Decoder& d, Type first_type) {
+  const bool is_setp = d.opcode() == "setp";
+  const Type type = is_setp ? first_type : d.TakeType();
+  const bool flush = d.Take("ftz"), paired = type.is_half() && type.bits == 32;
+  const Handler compare = TakeComparison(d, type);
+  const int logic = d.TakeOneOf({"and", "or", "xor"});
+  const Operand& destination = d.operand(0);
+  if (is_setp && logic < 0 && destination.kind != Operand::kPair) {
+    return EmitComparison(d, compare, d.Out(0, kPred), type, flush, false);
+  }
+  const Slot p = d.Temporary(), q = d.Temporary();
+  EmitComparison(d, compare, p, type, flush, false);
+  if (paired) {
+    EmitComparison(d, compare, q, type, flush, true);
+  } else {
+    d.Emit(Not(kPred), {q, p});
+  }
+  if (logic >= 0) {
+    for (Slot s : {p, q}) d.Emit(Logic(logic, kPred), {s, s, d.In(3, kPred)});
+  }
+  if (is_setp) {
+    const bool both = destination.kind == Operand::kPair;
+    d.EmitMove(d.Out(both ? destination.parts[0] : destination, kPred), p, kPred);
+    if (both) d.EmitMove(d.Out(destination.parts[1], kPred), q, kPred);
+    return;
+  }
+  const uint32_t truth = first_type == kF32                 ? 0x3f800000
+                         : first_type.kind == Type::kHalf   ? 0x3c00
+                         : first_type.kind == Type::kBfloat ? 0x3f80
+                         : paired                           ? 0xffff
+                                                            : 0xffffffff;
+  d.Emit(Lanewise([](uint32_t low, uint32_t high, bool p, bool q) {
+           return (p ? low : 0) | (q ? high : 0);
+         }),
+         {d.Out(0, first_type), d.Constant(truth, kB32), d.Constant(paired ? truth << 16 : 0, kB32),
+          p, q});
+}
+
+// A move may also pack several registers into one, or unpack one.
+void DecodeMove(Decoder& d, Type type) {
+  const Operand &to = d.operand(0), &from = d.operand(1);
+  if (to.kind != Operand::kVector && from.kind != Operand::kVector) {
+    return d.EmitMove(d.Out(to, type), d.In(from, type), type);
+  }
+  const auto& parts = to.kind == Operand::kVector ? to.parts : from.parts;
+  if (parts.empty()) d.Refuse();
+  const Type part{Type::kBits, static_cast<uint8_t>(type.bits / parts.size())};
+  if (to.kind == Operand::kVector) {
+    const Slot whole = d.In(from, type);
+    for (size_t i = 0; i < parts.size(); ++i) {
+      d.Emit(ForCell(type, LANEWISE([](T a, uint32_t shift) -> uint32_t { return a >> shift; })),
+             {d.Out(parts[i], part), whole, d.Constant(i * part.bits, kB32)});
+    }
+    return;
+  }
+  if (part.bits == 32 && parts.size() == 2) {
+    d.Emit(Lanewise([](uint32_t low, uint32_t high) { return uint64_t{high} << 32 | low; }),
+           {d.Out(to, type), d.In(parts[0], part), d.In(parts[1], part)});
+    return;
+  }
+  Slot whole = d.Constant(0, type);
+  for (size_t i = parts.size(); i-- > 0;) {
+    const Slot next = i == 0 ? d.Out(to, type) : d.Temporary();
+    d.Emit(ForCell(type, LANEWISE([](T high, uint32_t low, uint32_t bits) -> T {
+                     return ShiftLeft(high, bits) | (low & LowBits<uint32_t>(bits));
+                   })),
+           {next, whole, d.In(parts[i], part), d.Constant(part.bits, kB32)});
+    whole = next;
+  }
+}
+
+void DecodeFunnelShift(Decoder& d, Type type) {
+  const bool left = d.TakeOneOf({"l", "r"}) == 0;
+  const Slot count = d.Compute(d.TakeOneOf({"clamp", "wrap"}) == 0
+                                   ? Lanewise([](uint32_t n) { return std::min(n, 32u); })
+                                   : Lanewise([](uint32_t n) { return n & 31; }),
+                               {d.In(3, type)});
+  d.Emit(left ? Lanewise([](uint32_t a, uint32_t b, uint32_t n) {
+           return ShiftLeft(b, n) | ShiftRight(a, 32 - n);
+         })
+              : Lanewise([](uint32_t a, uint32_t b, uint32_t n) {
+                  return ShiftLeft(b, 32 - n) | ShiftRight(a, n);
+                }),
+         {d.Out(0, type), d.In(1, type), d.In(2, type), count});
+}
+
+bool DecodeBitOperation(Decoder& d, Type type) {
+  const std::string_view op = d.opcode();
+  const auto count = [&](Handler handler) { d.Emit(handler, {d.Out(0, kB32), d.In(1, type)}); };
+  if (op == "and" || op == "or" || op == "xor") {
+    d.EmitSimple(Logic(op == "and" ? 0 : op == "or" ? 1 : 2, type), type, 2);
+  } else if (op == "not") {
+    d.Emit(Not(type), {d.Out(0, type), d.In(1, type), d.In(1, type)});
+  } else if (op == "cnot") {
+    d.EmitSimple(ForInteger(type, LANEWISE([](T a) -> T { return a == 0; })), type, 1);
+  } else if (op == "shl" || op == "shr") {
+    d.Emit(op == "shl"
+               ? ForCell(type, LANEWISE([](T a, uint32_t n) { return ShiftLeft(a, n); }))
+               : ForInteger(type, LANEWISE([](T a, uint32_t n) { return ShiftRight(a, n); })),
+           {d.Out(0, type), d.In(1, type), d.In(2, kB32)});
+  } else if (op == "shf") {
+    DecodeFunnelShift(d, type);
+  } else if (op == "bfe") {
+    d.Emit(ForInteger(type, LANEWISE([](T a, uint32_t position, uint32_t length) {
+                        return ExtractField(a, position, length);
+                      })),
+           {d.Out(0, type), d.In(1, type), d.In(2, kB32), d.In(3, kB32)});
+  } else if (op == "bfi") {
+    d.Emit(ForCell(type, LANEWISE([](T a, T b, uint32_t position, uint32_t length) -> T {
+                     const T field = ShiftLeft(LowBits<T>(length & 0xff), position & 0xff);
+                     return (b & ~field) | (ShiftLeft(a, position & 0xff) & field);
+                   })),
+           {d.Out(0, type), d.In(1, type), d.In(2, type), d.In(3, kB32), d.In(4, kB32)});
+  } else if (op == "bmsk" && d.Take("clamp")) {
+    d.EmitSimple(Lanewise([](uint32_t position, uint32_t length) {
+                   return ShiftLeft(LowBits<uint32_t>(length), position);
+                 }),
+                 type, 2);
+  } else if (op == "prmt") {
+    d.EmitSimple(Lanewise([](uint32_t a, uint32_t b, uint32_t c) { return Permute(a, b, c); }),
+                 type, 3);
+  } else if (op == "lop3") {
+    d.EmitSimple(Lanewise([](uint32_t a, uint32_t b, uint32_t c, uint32_t table) {
+                   return LookUp(a, b, c, table);
+                 }),
+                 type, 4);
+  } else if (op == "brev") {
+    d.EmitSimple(ForCell(type, LANEWISE([](T a) { return ReverseBits(a); })), type, 1);
+  } else if (op == "popc") {
+    count(ForCell(type, LANEWISE([](T a) { return std::popcount(a); })));
+  } else if (op == "clz") {
+    count(ForCell(type, LANEWISE([](T a) { return std::countl_zero(a); })));
+  } else if (op == "bfind") {
+    d.Emit(ForInteger(type, LANEWISE([](T a, bool as_shift) -> uint32_t {
+                        const uint32_t zeros = std::countl_zero<Unsigned<T>>(a < 0 ? ~a : a);
+                        return as_shift && zeros < kWidth<T> ? zeros : kWidth<T> - 1 - zeros;
+                      })),
+           {d.Out(0, kB32), d.In(1, type), d.Constant(d.Take("shiftamt"), kPred)});
+  } else {
+    return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+bool DecodeInteger(Decoder& d) {
+  const std::string_view op = d.opcode();
+  const Type type = d.TakeType();
+  if (op == "mov") {
+    DecodeMove(d, type);
+  } else if (op == "setp" || op == "set") {
+    DecodeCompare(d, type);
+  } else if (op == "selp") {
+    d.Emit(Select(type), {d.Out(0, type), d.In(1, type), d.In(2, type), d.In(3, kPred)});
+  } else if (op == "slct") {
+    const Type test = d.TakeType();
+    const Slot chosen = d.Compute(test == kF32 ? Lanewise([](float c) { return c >= 0; })
+                                               : Lanewise([](int32_t c) { return c >= 0; }),
+                                  {d.In(3, test)});
+    d.Emit(Select(type), {d.Out(0, type), d.In(1, type), d.In(2, type), chosen});
+  } else if (!type.is_integer() && type != kPred) {
+    return false;
+  } else if (op == "add" || op == "sub" || op == "addc" || op == "subc") {
+    DecodeAdd(d, type);
+  } else if (op == "mul" || op == "mad" || op == "madc" || op == "mul24" || op == "mad24") {
+    DecodeMultiply(d, type);
+  } else if (op == "div") {
+    d.EmitSimple(ForInteger(type, LANEWISE([](T a, T b) { return Divide(a, b); })), type, 2);
+  } else if (op == "rem") {
+    d.EmitSimple(ForInteger(type, LANEWISE([](T a, T b) -> T {
+                              return b == 0 ? -1 : a - Divide(a, b) * b;
+                            })),
+                 type, 2);
+  } else if (op == "min") {
+    d.EmitSimple(ForInteger(type, LANEWISE([](T a, T b) { return a < b ? a : b; })), type, 2);
+  } else if (op == "max") {
+    d.EmitSimple(ForInteger(type, LANEWISE([](T a, T b) { return a > b ? a : b; })), type, 2);
+  } else if (op == "neg") {
+    d.EmitSimple(ForCell(type, LANEWISE([](T a) { return -a; })), type, 1);
+  } else if (op == "abs") {
+    d.EmitSimple(ForInteger(type, LANEWISE([](T a) -> T { return a < 0 ? -a : a; })), type, 1);
+  } else if (op == "sad") {
+    d.EmitSimple(
+        ForInteger(type, LANEWISE([](T a, T b, T c) -> T { return c + (a < b ? b - a : a - b); })),
+        type, 3);
+  } else {
+    return DecodeBitOperation(d, type);
+  }
+  return true;
+}
+
+}  // namespace crossfuse::cudasim

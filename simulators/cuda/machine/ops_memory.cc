@@ -1,0 +1,220 @@
+// Loads, stores, atomics and address conversions. One thread runs the whole grid, so memory is
+// sequentially consistent, and orderings, scopes and cache hints change nothing.
+
+#include <cmath>
+
+#include "machine/access.h"
+#include "machine/decoder.h"
+#include "machine/half.h"
+#include "machine/lanewise.h"
+
+namespace crossfuse::cudasim {
+namespace {
+
+template <typename F>
+[[gnu::always_inline]] inline void ForActiveLanes(Mask lanes, F f) {
+  if (lanes != kAllLanes) return ForEachLane(lanes, f);
+  for (int i = 0; i < kLanes; ++i) f(i);
+}
+
+template <typename T, int kCount, AccessKind kKind>
+void Transfer(Warp& warp, const Instruction& instruction, Mask lanes) {
+  const Access access(warp, instruction, lanes, kKind, kCount * sizeof(T));
+  Cell<T>* data[kCount];
+  for (int i = 0; i < kCount; ++i) data[i] = warp.lanes<Cell<T>>(instruction.operands[i + 1]);
+  ForActiveLanes(lanes, [&](int lane) {
+    T* const memory = reinterpret_cast<T*>(access.host[lane]);
+    for (int i = 0; i < kCount; ++i) {
+      if constexpr (kKind == AccessKind::kRead) {
+        data[i][lane] = memory[i];
+      } else {
+        memory[i] = data[i][lane];
+      }
+    }
+  });
+}
+
+template <AccessKind kKind>
+Handler TransferHandler(Type type, int count) {
+  if (type.kind != Type::kSigned || type.bits >= 32) type.kind = Type::kBits;
+  return ForIntegerOrByte(type, [count]<typename T>() -> Handler {
+    using U = std::conditional_t<sizeof(T) >= 4 || kKind == AccessKind::kWrite,
+                                 std::make_unsigned_t<T>, T>;
+    switch (count) {
+      case 1: return Transfer<U, 1, kKind>;
+      case 2: return Transfer<U, 2, kKind>;
+      case 4: return Transfer<U, 4, kKind>;
+      default: return Transfer<U, 8, kKind>;
+    }
+  });
+}
+
+void IgnoreOrderingAndHints(Decoder& d) {
+  d.IgnoreAll({"weak", "volatile", "relaxed", "acquire", "release", "acq_rel", "mmio", "cta",
+               "cluster", "gpu", "sys", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt"});
+  d.IgnoreAll({"L1::evict_normal", "L1::evict_unchanged", "L1::evict_first", "L1::evict_last",
+               "L1::no_allocate", "L2::evict_normal", "L2::evict_first", "L2::evict_last",
+               "L2::cache_hint", "L2::64B", "L2::128B", "L2::256B"});
+}
+
+int TakeVectorCount(Decoder& d) { return 1 << (d.TakeOneOf({"v2", "v4", "v8"}) + 1); }
+
+const Operand& Element(const Decoder& d, const Operand& data, int index, int count) {
+  if (data.kind != Operand::kVector && count == 1) return data;
+  if (data.parts.size() != count) d.Refuse();
+  return data.parts[index];
+}
+
+void DecodeTransfer(Decoder& d, bool is_load) {
+  const Space space = d.TakeSpace();
+  const Type type = d.TakeType();
+  const int count = TakeVectorCount(d);
+  IgnoreOrderingAndHints(d);
+  const Operand &address = d.operand(is_load ? 1 : 0), &data = d.operand(is_load ? 0 : 1);
+  if (is_load && d.ParameterSlot(address, (count - 1) * type.bytes(), type)) {
+    for (int i = 0; i < count; ++i) {
+      const std::optional<Slot> value = d.ParameterSlot(address, i * type.bytes(), type);
+      if (!value) d.Refuse("a read before the first parameter");
+      d.EmitMove(d.Out(Element(d, data, i, count), type), *value, type);
+    }
+    return;
+  }
+  Instruction access = d.Access(address, space);
+  access.handler = is_load ? TransferHandler<AccessKind::kRead>(type, count)
+                           : TransferHandler<AccessKind::kWrite>(type, count);
+  for (int i = 0; i < count; ++i) {
+    const Operand& element = Element(d, data, i, count);
+    access.operands[i + 1] = is_load ? d.Out(element, type) : d.In(element, type);
+  }
+  d.Emit(access);
+}
+
+// Operands: address, old value, b and c. `update` is (old, b, c) -> new.
+template <typename T, typename F>
+Handler Atomic(F) {
+  return [](Warp& warp, const Instruction& instruction, Mask lanes) {
+    const Access access(warp, instruction, lanes, AccessKind::kAtomic, sizeof(T));
+    ForEachLane(lanes, [&](int lane) {
+      T& memory = *reinterpret_cast<T*>(access.host[lane]);
+      const T old = memory;
+      memory = F{}(old, ReadLane<T>(warp.registers + instruction.operands[2], lane),
+                   ReadLane<T>(warp.registers + instruction.operands[3], lane));
+      warp.lanes<T>(instruction.operands[1] + lane * sizeof(Cell<T>))[0] = old;
+    });
+  };
+}
+
+float Flushed(float a) { return std::fpclassify(a) == FP_SUBNORMAL ? std::copysign(0.f, a) : a; }
+
+template <typename Format>
+Handler AtomicHalfAdd(Type type) {
+  const auto add = [](auto a, auto b, auto) {
+    decltype(a) sums = 0;
+    for (size_t shift = 0; shift < 8 * sizeof(a); shift += 16) {
+      const double sum = double{Format::Widen(a >> shift)} + Format::Widen(b >> shift);
+      sums |= uint32_t{RoundToHalf<Format>(sum)} << shift;
+    }
+    return sums;
+  };
+  return type.bits == 16 ? Atomic<uint16_t>(add) : Atomic<uint32_t>(add);
+}
+
+Handler TakeAtomic(Decoder& d, Type type, Space space) {
+  if (!type.is_integer()) {
+    d.Take("noftz");
+    if (!d.Take("add")) return nullptr;
+    if (type.kind == Type::kHalf) return AtomicHalfAdd<Half>(type);
+    if (type.kind == Type::kBfloat) return AtomicHalfAdd<Bfloat>(type);
+    if (type == kF64) return Atomic<double>([](double a, double b, double) { return a + b; });
+    if (space == Space::kShared)
+      return Atomic<float>([](float a, float b, float) { return a + b; });
+    return Atomic<float>([](float a, float b, float) { return Flushed(Flushed(a) + Flushed(b)); });
+  }
+#define ATOMIC(modifier, result)                                                                \
+  if (d.Take(modifier)) {                                                                       \
+    return ForInteger(type, []<typename T>() {                                                  \
+      return Atomic<T>([]([[maybe_unused]] T a, T b, [[maybe_unused]] T c) { return result; }); \
+    });                                                                                         \
+  }
+  ATOMIC("add", a + b)
+  ATOMIC("and", a & b)
+  ATOMIC("or", a | b)
+  ATOMIC("xor", a ^ b)
+  ATOMIC("min", a < b ? a : b)
+  ATOMIC("max", a > b ? a : b)
+  ATOMIC("exch", b)
+  ATOMIC("cas", a == b ? c : a)
+  ATOMIC("inc", a >= b ? 0 : a + 1)
+  ATOMIC("dec", a == 0 || a > b ? b : a - 1)
+#undef ATOMIC
+  return nullptr;
+}
+
+void CheckWholeVector(Warp& warp, const Instruction& instruction, Mask lanes) {
+  const uint32_t bytes = warp.lanes<uint32_t>(instruction.operands[1])[0];
+  [[maybe_unused]] const Access access(warp, instruction, lanes, AccessKind::kAtomic, bytes);
+}
+
+void DecodeAtomic(Decoder& d, bool returns) {
+  const Space space = d.TakeSpace();
+  const Type type = d.TakeType();
+  const int count = TakeVectorCount(d);
+  const bool has_policy = d.Take("L2::cache_hint");
+  IgnoreOrderingAndHints(d);
+  const size_t first = returns ? 1 : 0;
+  Instruction access = d.Access(d.operand(first), space);
+  if (count > 1) {
+    access.handler = CheckWholeVector;
+    access.operands[1] = d.Constant(count * type.bytes(), kB32);
+    d.Emit(access);
+  }
+  access.handler = TakeAtomic(d, type, space);
+  for (int i = 0; i < count; ++i, access.immediate += type.bytes()) {
+    access.operands[1] = returns ? d.Out(Element(d, d.operand(0), i, count), type) : d.Temporary();
+    access.operands[2] = d.In(Element(d, d.operand(first + 1), i, count), type);
+    access.operands[3] =
+        d.operand_count() - has_policy > first + 2 ? d.In(first + 2, type) : access.operands[2];
+    d.Emit(access);
+  }
+}
+
+}  // namespace
+
+bool DecodeMemory(Decoder& d) {
+  const std::string_view op = d.opcode();
+  if (op == "ld" || op == "ldu" || op == "st") {
+    DecodeTransfer(d, op != "st");
+  } else if (op == "atom" || op == "red") {
+    DecodeAtomic(d, op == "atom");
+  } else if (op == "cvta") {
+    const uint64_t window = GenericWindow(d.TakeSpace());
+    const Type type = d.TakeType();
+    d.Emit(ForCell(type, LANEWISE([](T a, T b) { return a + b; })),
+           {d.Out(0, type), d.In(1, type), d.Constant(d.Take("to") ? -window : window, type)});
+  } else if (op == "isspacep") {
+    d.Emit(Lanewise([](uint64_t a, uint64_t window) { return a >> 56 == window >> 56; }),
+           {d.Out(0, kPred), d.In(1, kB64), d.Constant(GenericWindow(d.TakeSpace()), kB64)});
+  } else if (op == "mapa") {
+    d.TakeSpace();
+    const Type type = d.TakeType();
+    d.Emit(ForCell(type, LANEWISE([](T a, uint32_t rank) -> T {
+                     return (a & ~(T{0xff} << kClusterRankShift)) | T{std::min(rank, 0xfeu) + 1}
+                                                                        << kClusterRankShift;
+                   })),
+           {d.Out(0, type), d.In(1, type), d.In(2, kB32)});
+  } else if (op == "membar" || op == "fence" || op == "prefetch" || op == "prefetchu") {
+    d.TakeSpace();
+    d.IgnoreAll({"gl", "sc", "L1", "L2"});
+    IgnoreOrderingAndHints(d);
+  } else if (op == "createpolicy") {
+    d.IgnoreAll({"fractional", "L2::evict_unchanged"});
+    IgnoreOrderingAndHints(d);
+    const Type type = d.TakeType();
+    d.EmitMove(d.Out(0, type), d.Constant(0, type), type);
+  } else {
+    return false;
+  }
+  return true;
+}
+
+}  // namespace crossfuse::cudasim

@@ -1,0 +1,36 @@
+if(NOT TARGET crossfuse_cuda_simulator)
+  return()
+endif()
+
+cmake_path(GET CudaHeaders_INCLUDE_DIR PARENT_PATH cuda_root)
+file(GLOB nvrtc "${cuda_root}/lib*/libnvrtc.so.[0-9][0-9]")
+file(GLOB nvrtc_builtins "${cuda_root}/lib*/libnvrtc-builtins.so.[0-9][0-9].[0-9]")
+if(NOT nvrtc OR NOT nvrtc_builtins)
+  crossfuse_leave_out(tests/simulators/cuda "NVRTC was not found in ${cuda_root}")
+  return()
+endif()
+list(GET nvrtc 0 nvrtc)
+list(GET nvrtc_builtins 0 nvrtc_builtins)
+
+crossfuse_test(cuda_simulator_test SIMULATE cuda
+  SOURCES harness.cc driver_test.cc fault_test.cc numeric_test.cc thread_test.cc
+  PRIVATE crossfuse_cuda_simulator CudaHeaders::headers "${nvrtc}" ${CMAKE_DL_LIBS})
+target_compile_definitions(cuda_simulator_test PRIVATE
+  CUDA_INCLUDE_DIR="${CudaHeaders_INCLUDE_DIR}" NVRTC_BUILTINS="${nvrtc_builtins}")
+
+# The oldest and the newest targets, whose PTX differs most from the default one's.
+foreach(architecture IN ITEMS 75 121)
+  add_test(NAME cuda_simulator_test_sm_${architecture}
+    COMMAND cuda_simulator_test "--gtest_filter=Numeric.*:Threads.*")
+  set_tests_properties(cuda_simulator_test_sm_${architecture} PROPERTIES
+    ENVIRONMENT CROSSFUSE_SIMULATE_CUDA_ARCH=${architecture})
+endforeach()
+
+if(EXISTS "${Python_EXECUTABLE}")
+  add_test(NAME cuda_simulator_beside_pytorch
+    COMMAND "${PROJECT_SOURCE_DIR}/scripts/simulate" cuda
+            "${Python_EXECUTABLE}" "${CMAKE_CURRENT_SOURCE_DIR}/beside_pytorch.py")
+  set_tests_properties(cuda_simulator_beside_pytorch PROPERTIES
+    ENVIRONMENT "CROSSFUSE_BUILD_DIR=${PROJECT_BINARY_DIR}"
+    FAIL_REGULAR_EXPRESSION "CUDA simulator|CUDA initialization|CUPTI")
+endif()
