@@ -94,6 +94,11 @@ CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus* status) {
   });
 }
 
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  thread_local CUstreamCaptureMode current = CU_STREAM_CAPTURE_MODE_GLOBAL;
+  return Call(__func__, [&] { std::swap(Required(mode), current); });
+}
+
 CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags) {
   return Call(__func__, [&] {
     const std::shared_ptr<Stream> stream = FindStream(handle);

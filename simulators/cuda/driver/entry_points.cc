@@ -159,6 +159,7 @@ const EntryPoint kEntryPoints[] = {
     ENTRY(cuStreamQuery, 2000),
     ENTRY(cuStreamSynchronize, 2000),
     ENTRY(cuStreamWaitEvent, 3020),
+    ENTRY(cuThreadExchangeStreamCaptureMode, 10010),
 };
 #undef ENTRY
 
