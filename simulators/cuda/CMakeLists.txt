@@ -17,6 +17,7 @@ add_library(crossfuse_cuda_simulator SHARED
   machine/decoder.cc
   machine/executor.cc
   machine/memory.cc
+  machine/ops_control.cc
   machine/ops_convert.cc
   machine/ops_float.cc
   machine/ops_integer.cc

@@ -91,7 +91,7 @@ Region Locate(const Warp& warp, const Instruction& instruction, const Access& ac
 }  // namespace
 
 Access::Access(const Warp& warp, const Instruction& instruction, Mask lanes, AccessKind kind,
-               uint32_t bytes)
+               uint32_t bytes, uint32_t alignment)
     : kind(kind), bytes(bytes), lanes(lanes) {
   const uint64_t* const base = warp.lanes<uint64_t>(instruction.operands[0]);
   const uint64_t offset = instruction.immediate;
@@ -101,7 +101,7 @@ Access::Access(const Warp& warp, const Instruction& instruction, Mask lanes, Acc
 
   // Nearly always, all lanes are aligned and in the first lane's region. A lane that is not sets
   // the top bit or a low bit of `trouble`.
-  const uint64_t last = region.size - bytes, low_bits = bytes - 1, top_bit = uint64_t{1} << 63;
+  const uint64_t last = region.size - bytes, low_bits = alignment - 1, top_bit = uint64_t{1} << 63;
   uint64_t trouble = 0;
   for (int i = 0; i < kLanes; ++i) {
     const uint64_t at = base[i] + offset, within = at - region.address;

@@ -18,7 +18,10 @@ struct Access {
   // Every load, store and atomic passes through here, with the whole warp in view, so this is
   // where sanitizers and counters belong.
   Access(const Warp& warp, const Instruction& instruction, Mask lanes, AccessKind kind,
-         uint32_t bytes);
+         uint32_t bytes, uint32_t alignment);
+  Access(const Warp& warp, const Instruction& instruction, Mask lanes, AccessKind kind,
+         uint32_t bytes)
+      : Access(warp, instruction, lanes, kind, bytes, bytes) {}
 };
 
 }  // namespace crossfuse::cudasim

@@ -18,19 +18,6 @@ void MovePredicate(Warp& warp, const Instruction& instruction, Mask lanes) {
   WritePredicate(warp.predicate(instruction.operands[0]), value, lanes);
 }
 
-void Trap(Warp& warp, const Instruction& instruction, Mask lanes) {
-  FailAt(warp, instruction, std::countr_zero(lanes), CUDA_ERROR_LAUNCH_FAILED, "trap");
-}
-
-void FailAssertion(Warp& warp, const Instruction& instruction, Mask lanes) {
-  FailAt(warp, instruction, std::countr_zero(lanes), CUDA_ERROR_ASSERT, "an assertion failed");
-}
-
-void BadBranchIndex(Warp& warp, const Instruction& instruction, Mask lanes) {
-  FailAt(warp, instruction, std::countr_zero(lanes), CUDA_ERROR_INVALID_PC,
-         "a branch index is out of range");
-}
-
 }  // namespace
 
 std::string QuoteLine(std::string_view ptx, int line) {
@@ -184,6 +171,7 @@ Slot Decoder::Constant(uint64_t bits, Type type) {
 }
 
 Slot Decoder::Temporary() {
+  if (interruptible_) return NewSlot(kB64);
   if (temporaries_used_ == temporaries_.size()) temporaries_.push_back(NewSlot(kB64));
   return temporaries_[temporaries_used_++];
 }
@@ -424,6 +412,7 @@ void Decoder::DecodeInstruction(const Statement& statement) {
     words.remove_prefix(modifiers_.back().size() + 1);
   }
   temporaries_used_ = 0;
+  interruptible_ = false;
   guard_ = statement.guard ? In(Operand{.name = statement.guard->name}, kPred) : kTrueSlot;
   guard_flip_ = statement.guard && statement.guard->negated ? kAllLanes : 0;
 
@@ -432,75 +421,6 @@ void Decoder::DecodeInstruction(const Statement& statement) {
   if (!known || !modifiers_.empty()) Refuse();
   for (const Instruction& instruction : epilogue_) Emit(instruction);
   epilogue_.clear();
-}
-
-bool Decoder::DecodeControl() {
-  if (opcode_ == "bra") {
-    Take("uni");
-    EmitFlow(Flow::kBranch).immediate = FindLabel(operand(0).name).index;
-  } else if (opcode_ == "brx" && !statement_->guard && Take("idx")) {
-    Take("uni");
-    const Slot index = In(0, kB32), chosen = Temporary();
-    uint32_t position = 0;
-    for (const Operand& target : FindLabel(operand(1).name).statement->operands) {
-      Emit(Lanewise([](uint32_t a, uint32_t b) { return a == b; }),
-           {chosen, index, Constant(position++, kB32)});
-      Instruction& branch = EmitFlow(Flow::kBranch);
-      branch.guard = chosen;
-      branch.immediate = FindLabel(target.name).index;
-    }
-    Emit(BadBranchIndex, {});
-  } else if (opcode_ == "exit" || (opcode_ == "ret" && calls_.size() == 1)) {
-    Take("uni");
-    EmitFlow(Flow::kExit);
-  } else if (opcode_ == "ret") {
-    Take("uni");
-    EmitFlow(Flow::kBranch).immediate = calls_.back().return_label;
-  } else if (opcode_ == "trap") {
-    Emit(Trap, {});
-  } else if (opcode_ == "call") {
-    DecodeCall();
-  } else {
-    return false;
-  }
-  return true;
-}
-
-void Decoder::DecodeCall() {
-  Take("uni");
-  if (!modifiers_.empty()) Refuse();
-  const size_t name_index = operand(0).kind == Operand::kList ? 1 : 0;
-  if (operand(name_index).name == "__assertfail") {
-    Emit(FailAssertion, {});
-    return;
-  }
-  const Function* callee = FindFunction(operand(name_index).name);
-  if (callee == nullptr) Refuse("an indirect or external call");
-  for (const Call& call : calls_) {
-    if (call.function == callee) Refuse("a recursive call");
-  }
-  // The callee's parameters become other names for the caller's arguments.
-  Scope parameters;
-  const auto bind = [&](const std::vector<Variable>& formals, size_t list) {
-    if (formals.empty()) return;
-    if (operand(list).parts.size() != formals.size()) Refuse("the wrong number of arguments");
-    for (size_t i = 0; i < formals.size(); ++i) {
-      const Symbol* argument = FindSymbol(operand(list).parts[i].name);
-      if (argument == nullptr || argument->space != Space::kLocal) Refuse("a register argument");
-      parameters.symbols[formals[i].name] = *argument;
-    }
-  };
-  bind(callee->results, 0);
-  bind(callee->parameters, name_index + 1);
-
-  const int after = NewLabel();
-  if (statement_->guard) {
-    Instruction& skip = EmitFlow(Flow::kBranch);
-    skip.guard_flip = ~skip.guard_flip;
-    skip.immediate = after;
-  }
-  DecodeBody(*callee, std::move(parameters));
-  label_positions_[after] = static_cast<int>(kernel_.code.size());
 }
 
 }  // namespace crossfuse::cudasim

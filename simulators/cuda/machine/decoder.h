@@ -50,6 +50,9 @@ class Decoder {
   Slot Out(size_t index, Type type) { return Out(operand(index), type); }
   Slot Constant(uint64_t bits, Type type);
   Slot Temporary();  // Holds any type, until the end of the statement.
+  // Says that other lanes may run in the middle of this statement, so that it cannot share its
+  // temporaries with other statements.
+  void MayBeInterrupted() { interruptible_ = true; }
 
   // The result is valid until the next one is emitted.
   Instruction& Emit(Handler handler, std::initializer_list<Slot> operands);
@@ -123,6 +126,7 @@ class Decoder {
   Slot guard_ = kTrueSlot;
   Mask guard_flip_ = 0;
   size_t temporaries_used_ = 0;
+  bool interruptible_ = false;
   std::vector<Instruction> epilogue_;
 };
 

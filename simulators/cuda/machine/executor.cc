@@ -18,6 +18,9 @@ constexpr int kBarriersPerBlock = 16;
 // A path gives way after this many backward branches, so that a spin lock's holder gets to run.
 constexpr int kLoopsPerTurn = 4096;
 
+// Threads that give way this many times in a row, with no register changed, will spin for ever.
+constexpr int kIdleTurnsBeforeTimeout = 16;
+
 Extent Unflatten(uint64_t index, const Extent& extent) {
   return {static_cast<uint32_t>(index % extent[0]),
           static_cast<uint32_t>(index / extent[0] % extent[1]),
@@ -69,6 +72,7 @@ class Executor {
       for (bool progress = true; progress;) {
         progress = false;
         for (WarpState& warp : warps_) progress |= RunWarp(warp);
+        if (const WarpState* spinner = std::exchange(yielded_, nullptr)) CheckForLivelock(*spinner);
       }
       for (const WarpState& warp : warps_) {
         if (warp.live != 0) ReportDeadlock(warp);
@@ -96,6 +100,7 @@ class Executor {
                         static_cast<char>(kPoison));
     block.live_threads = threads_;
     barriers_[resident] = {};
+    idle_turns_ = 0;
     uint32_t thread = 0;
     for (WarpState& warp : WarpsOf({&block, 1})) {
       warp.block = &block;
@@ -108,8 +113,13 @@ class Executor {
     }
   }
 
+  // The lanes' local memory follows their registers.
+  size_t FileBytes() const {
+    return kernel_.register_file_bytes + size_t{kLanes} * kernel_.local_bytes;
+  }
+
   char* NewRegisterFile() {
-    const size_t bytes = kernel_.register_file_bytes + size_t{kLanes} * kernel_.local_bytes;
+    const size_t bytes = FileBytes();
     register_files_.emplace_back(new CacheLine[bytes / sizeof(CacheLine) + 1]);
     const Warp file{.registers = register_files_.back()[0].bytes};
     std::memset(file.registers, kPoison, bytes);
@@ -140,6 +150,7 @@ class Executor {
     if (free_register_files_.empty()) free_register_files_.push_back(NewRegisterFile());
     warp.registers = free_register_files_.back();
     free_register_files_.pop_back();
+    warp.async_copies.clear();
     warp.local = warp.registers + kernel_.register_file_bytes;
     std::memset(warp.local, kPoison, size_t{kLanes} * kernel_.local_bytes);
     for (const SpecialRegister& special : kernel_.special_registers) {
@@ -206,6 +217,7 @@ class Executor {
           if (taken.pc <= pc && --loops_left == 0) {
             loops_left = kLoopsPerTurn;
             taken.state = Path::kYielded;
+            yielded_ = &warp;
           } else if (lanes == active && warp.paths.empty()) {
             at = code + taken.pc;
             continue;
@@ -346,6 +358,22 @@ class Executor {
     }
   }
 
+  void CheckForLivelock(const WarpState& spinner) {
+    size_t state = 0;
+    for (const WarpState& warp : warps_) {
+      if (warp.registers == nullptr) continue;
+      state = state * 31 + std::hash<std::string_view>()({warp.registers, FileBytes()});
+    }
+    idle_turns_ = state == std::exchange(last_state_, state) ? idle_turns_ + 1 : 0;
+    if (idle_turns_ < kIdleTurnsBeforeTimeout) return;
+    for (const Path& path : spinner.paths) {
+      if (path.state != Path::kYielded) continue;
+      FailAt(spinner, kernel_.code[path.pc], std::countr_zero(path.lanes),
+             CUDA_ERROR_LAUNCH_TIMEOUT,
+             "endless loop (only a cluster or a cooperative launch may wait for another block)");
+    }
+  }
+
   [[noreturn]] void ReportDeadlock(const WarpState& warp) const {
     const Path& path = warp.paths.front();
     FailAt(warp, kernel_.code[path.pc], std::countr_zero(path.lanes), CUDA_ERROR_LAUNCH_FAILED,
@@ -366,6 +394,9 @@ class Executor {
   std::vector<const Allocation*> recent_allocations_;
   std::vector<std::unique_ptr<CacheLine[]>> register_files_;
   std::vector<char*> free_register_files_;
+  const WarpState* yielded_ = nullptr;
+  size_t last_state_ = 0;
+  int idle_turns_ = 0;
 };
 
 // The calling thread may flush subnormals or round another way, which must not reach the kernel.

@@ -19,7 +19,8 @@ inline constexpr Mask kAllLanes = ~Mask{0};
 // of 64 bits, and every narrower one is 32 lanes of 32 bits. Literals and special registers have
 // slots too, so handlers know only one kind of operand.
 using Slot = uint32_t;
-inline constexpr Slot kTrueSlot = 0, kFalseSlot = 4, kCarrySlot = 8, kFirstFreeSlot = 64;
+inline constexpr Slot kTrueSlot = 0, kFalseSlot = 4, kCarrySlot = 8, kUnreadPredicateSlot = 12,
+                      kFirstFreeSlot = 64;
 
 // Shared addresses start here, as on recent GPUs, which keeps a null pointer out of bounds. An
 // address in another block of the cluster has that block's rank plus one in its top byte.

@@ -164,6 +164,27 @@ void DecodeHalfArithmetic(Decoder& d, Type type, bool flush) {
   if (flush) d.Emit(FlushSubnormal(type), {out, out});
 }
 
+// Two floats in a 64-bit register, from sm_100 on.
+void DecodeFloatPair(Decoder& d) {
+  const bool flush = d.Take("ftz");
+  const Rounding rounding = TakeRounding(d).value_or(Rounding::kNearest);
+  const Operation operation = TakeOperation(d, kF32, flush);
+  Slot halves[2];
+  for (int half = 0; half < 2; ++half) {
+    Slot in[3] = {};
+    for (int i = 0; i < operation.sources; ++i) {
+      in[i] = d.Compute(Lanewise([](uint64_t a, uint32_t shift) -> uint32_t { return a >> shift; }),
+                        {d.In(i + 1, kB64), d.Constant(32 * half, kB32)});
+      if (flush) d.Emit(FlushSubnormal(kF32), {in[i], in[i]});
+    }
+    halves[half] = d.Temporary();
+    SetRounding(d.Emit(operation.handler, {halves[half], in[0], in[1], in[2]}), rounding);
+    if (flush) d.Emit(FlushSubnormal(kF32), {halves[half], halves[half]});
+  }
+  d.Emit(Lanewise([](uint32_t low, uint32_t high) { return uint64_t{high} << 32 | low; }),
+         {d.Out(0, kB64), halves[0], halves[1]});
+}
+
 Handler TakeTest(Decoder& d, Type type) {
   switch (d.TakeOneOf({"finite", "infinite", "number", "notanumber", "normal", "subnormal"})) {
     case 0: return ForFloat(type, LANEWISE([](T a) { return std::isfinite(a); }));
@@ -231,6 +252,10 @@ Handler TakeFloatComparison(Decoder& d, Type type) {
 }
 
 bool DecodeFloat(Decoder& d) {
+  if (d.Take("f32x2")) {
+    DecodeFloatPair(d);
+    return true;
+  }
   const std::string_view op = d.opcode();
   const std::optional<Type> peeked = d.PeekType();
   if (!peeked || peeked->is_integer() || peeked == kPred || op == "mov" || op == "selp" ||

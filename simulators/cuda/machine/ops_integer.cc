@@ -293,6 +293,41 @@ void DecodeFunnelShift(Decoder& d, Type type) {
          {d.Out(0, type), d.In(1, type), d.In(2, type), count});
 }
 
+template <typename T, typename F>
+Handler Pairwise(F) {
+  return Lanewise([](uint32_t a, uint32_t b) {
+    const uint16_t low = F{}(static_cast<T>(a), static_cast<T>(b));
+    const uint16_t high = F{}(static_cast<T>(a >> 16), static_cast<T>(b >> 16));
+    return uint32_t{high} << 16 | low;
+  });
+}
+
+// Two 16-bit integers in one register, from sm_90 on.
+template <typename T>
+Handler PairOperation(std::string_view op) {
+  if (op == "add") return Pairwise<T>([](T a, T b) { return a + b; });
+  if (op == "min") return Pairwise<T>([](T a, T b) { return std::min(a, b); });
+  return op == "max" ? Pairwise<T>([](T a, T b) { return std::max(a, b); }) : nullptr;
+}
+
+// dp4a multiplies bytes by bytes, and dp2a multiplies halves by the low or high two bytes.
+void DecodeDotProduct(Decoder& d, Type a_type) {
+  const Type b_type = d.TakeType();
+  const int count = d.opcode() == "dp4a" ? 4 : 2, first = d.TakeOneOf({"lo", "hi"}) == 1 ? 2 : 0;
+  const auto field = [&](int operand, Type type, int index, int bits) {
+    return d.Compute(ForInteger(type, LANEWISE([](T a, uint32_t position, uint32_t length) {
+                                  return ExtractField(a, position, length);
+                                })),
+                     {d.In(operand, type), d.Constant(index * bits, kB32), d.Constant(bits, kB32)});
+  };
+  Slot sum = d.In(3, kB32);
+  for (int i = 0; i < count; ++i) {
+    sum = d.Compute(Lanewise([](uint32_t a, uint32_t b, uint32_t c) { return a * b + c; }),
+                    {field(1, a_type, i, 32 / count), field(2, b_type, first + i, 8), sum});
+  }
+  d.EmitMove(d.Out(0, kB32), sum, kB32);
+}
+
 bool DecodeBitOperation(Decoder& d, Type type) {
   const std::string_view op = d.opcode();
   const auto count = [&](Handler handler) { d.Emit(handler, {d.Out(0, kB32), d.In(1, type)}); };
@@ -355,6 +390,10 @@ bool DecodeBitOperation(Decoder& d, Type type) {
 
 bool DecodeInteger(Decoder& d) {
   const std::string_view op = d.opcode();
+  if (const int pair = d.TakeOneOf({"s16x2", "u16x2"}); pair >= 0) {
+    d.EmitSimple(pair == 0 ? PairOperation<int16_t>(op) : PairOperation<uint16_t>(op), kB32, 2);
+    return true;
+  }
   const Type type = d.TakeType();
   if (op == "mov") {
     DecodeMove(d, type);
@@ -374,6 +413,8 @@ bool DecodeInteger(Decoder& d) {
     DecodeAdd(d, type);
   } else if (op == "mul" || op == "mad" || op == "madc" || op == "mul24" || op == "mad24") {
     DecodeMultiply(d, type);
+  } else if (op == "dp4a" || op == "dp2a") {
+    DecodeDotProduct(d, type);
   } else if (op == "div") {
     d.EmitSimple(ForInteger(type, LANEWISE([](T a, T b) { return Divide(a, b); })), type, 2);
   } else if (op == "rem") {

@@ -178,6 +178,71 @@ void DecodeAtomic(Decoder& d, bool returns) {
   }
 }
 
+// A cp.async is two instructions: this one notes each lane's destination, and the next one reads
+// the source. Operands: address, size.
+void BeginAsyncCopy(Warp& warp, const Instruction& instruction, Mask lanes) {
+  const uint32_t size = warp.lanes<uint32_t>(instruction.operands[1])[0];
+  const Access access(warp, instruction, lanes, AccessKind::kWrite, size);
+  ForEachLane(lanes, [&](int lane) {
+    warp.async_copies.push_back({.lane = lane, .to = access.host[lane], .size = size});
+  });
+}
+
+// Operands: address, the number of bytes to read. The rest are zero.
+void ReadForAsyncCopy(Warp& warp, const Instruction& instruction, Mask lanes) {
+  const std::span<AsyncCopy> copies = std::span(warp.async_copies).last(std::popcount(lanes));
+  const uint32_t* const sizes = warp.lanes<uint32_t>(instruction.operands[1]);
+  while (lanes != 0) {
+    const uint32_t size = sizes[std::countr_zero(lanes)];
+    Mask alike = 0;
+    ForEachLane(lanes, [&](int lane) { alike |= Mask{sizes[lane] == size} << lane; });
+    lanes &= ~alike;
+    if (size == 0) continue;
+    if (size > copies[0].size) {
+      FailAt(warp, instruction, std::countr_zero(alike), CUDA_ERROR_ILLEGAL_INSTRUCTION,
+             "the source of a copy is larger than its destination");
+    }
+    const Access access(warp, instruction, alike, AccessKind::kRead, size, copies[0].size);
+    for (AsyncCopy& copy : copies) {
+      if ((alike >> copy.lane) & 1) std::memcpy(copy.data.data(), access.host[copy.lane], size);
+    }
+  }
+}
+
+void CommitAsyncCopies(Warp& warp, const Instruction&, Mask lanes) {
+  for (AsyncCopy& copy : warp.async_copies) copy.commits += (lanes >> copy.lane) & 1;
+}
+
+// Lands all but the newest `immediate` groups.
+void WaitForAsyncCopies(Warp& warp, const Instruction& instruction, Mask lanes) {
+  std::erase_if(warp.async_copies, [&](const AsyncCopy& copy) {
+    const bool due = ((lanes >> copy.lane) & 1) && copy.commits > instruction.immediate;
+    if (due) std::memcpy(copy.to, copy.data.data(), copy.size);
+    return due;
+  });
+}
+
+void DecodeAsyncCopy(Decoder& d) {
+  if (d.Take("commit_group")) {
+    d.Emit(CommitAsyncCopies, {});
+  } else if (d.Take("wait_all")) {
+    d.Emit(WaitForAsyncCopies, {}).immediate = -1;
+  } else if (d.Take("wait_group")) {
+    d.Emit(WaitForAsyncCopies, {}).immediate = d.operand(0).value;
+  } else {
+    const bool has_source_size = d.operand_count() - d.Take("L2::cache_hint") > 3;
+    IgnoreOrderingAndHints(d);
+    Instruction to = d.Access(d.operand(0), d.TakeSpace());
+    Instruction from = d.Access(d.operand(1), d.TakeSpace());
+    to.handler = BeginAsyncCopy;
+    to.operands[1] = d.In(2, kB32);
+    from.handler = ReadForAsyncCopy;
+    from.operands[1] = d.In(has_source_size ? 3 : 2, kB32);
+    d.Emit(to);
+    d.Emit(from);
+  }
+}
+
 }  // namespace
 
 bool DecodeMemory(Decoder& d) {
@@ -186,6 +251,8 @@ bool DecodeMemory(Decoder& d) {
     DecodeTransfer(d, op != "st");
   } else if (op == "atom" || op == "red") {
     DecodeAtomic(d, op == "atom");
+  } else if (op == "cp" && d.Take("async")) {
+    DecodeAsyncCopy(d);
   } else if (op == "cvta") {
     const uint64_t window = GenericWindow(d.TakeSpace());
     const Type type = d.TakeType();

@@ -106,7 +106,7 @@ void DecodeShuffle(Decoder& d) {
   const bool paired = to.kind == Operand::kPair;
   EmitCollective(d, kModes[d.TakeOneOf({"up", "down", "bfly", "idx"}) + 1],
                  {d.Out(paired ? to.parts[0] : to, type), d.In(1, type), d.In(2, type),
-                  d.In(3, type), paired ? d.Out(to.parts[1], kPred) : d.Temporary()});
+                  d.In(3, type), paired ? d.Out(to.parts[1], kPred) : kUnreadPredicateSlot});
 }
 
 void DecodeVote(Decoder& d) {
@@ -181,6 +181,10 @@ void ActiveMask(Warp& warp, const Instruction& instruction, Mask lanes) {
 
 bool DecodeSync(Decoder& d) {
   const std::string_view op = d.opcode();
+  if (op == "shfl" || op == "bar" || op == "barrier" || op == "vote" || op == "match" ||
+      op == "redux") {
+    d.MayBeInterrupted();
+  }
   if (op == "shfl") {
     DecodeShuffle(d);
   } else if (op == "bar" || op == "barrier") {

@@ -28,9 +28,18 @@ struct Block {
   Extent index;
   std::span<Block> cluster;
   std::vector<char> shared;
+  uint32_t live_threads = 0;
 
   int rank() const { return static_cast<int>(this - cluster.data()); }
-  uint32_t live_threads = 0;
+};
+
+// One lane's cp.async, which lands only when that lane waits for it.
+struct AsyncCopy {
+  int lane;
+  int commits = 0;  // How many groups the lane has committed since, this copy's own included.
+  char* to;
+  uint32_t size;
+  std::array<char, 16> data = {};
 };
 
 struct Warp {
@@ -39,6 +48,7 @@ struct Warp {
   Block* block = nullptr;
   uint32_t first_thread = 0;
   Mask live = 0;
+  std::vector<AsyncCopy> async_copies;
 
   // The allocation that each instruction last touched, which saves searching for it.
   const Allocation** recent_allocations = nullptr;

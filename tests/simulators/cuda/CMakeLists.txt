@@ -34,3 +34,8 @@ if(EXISTS "${Python_EXECUTABLE}")
     ENVIRONMENT "CROSSFUSE_BUILD_DIR=${PROJECT_BINARY_DIR}"
     FAIL_REGULAR_EXPRESSION "CUDA simulator|CUDA initialization|CUPTI")
 endif()
+
+add_test(NAME cuda_simulator_script_names_unknown_plugins
+  COMMAND "${PROJECT_SOURCE_DIR}/scripts/simulate" abacus true)
+set_tests_properties(cuda_simulator_script_names_unknown_plugins PROPERTIES
+  PASS_REGULAR_EXPRESSION "no simulator for the plugin 'abacus'")

@@ -1,5 +1,8 @@
 // One planted fault for each of the simulator's checks.
 
+#include <unistd.h>
+
+#include <array>
 #include <thread>
 
 #include "simulators/cuda/harness.h"
@@ -34,6 +37,10 @@ const char* const kSource = R"(
     __syncthreads();
   }
   KERNEL outside_mask(int* out) { *out = __shfl_sync(0xffff, 1, 0); }
+  KERNEL wait_for_last_block(volatile int* flag) {
+    if (blockIdx.x == gridDim.x - 1) *flag = 1;
+    while (*flag != 1) {}
+  }
   KERNEL trap() { __trap(); }
   KERNEL __launch_bounds__(128) bounded() {}
   KERNEL many_registers(volatile float* p) {
@@ -121,6 +128,11 @@ TEST_F(Faults, AThreadOutsideItsMemberMask) {
   EXPECT_FAULT(cuCtxSynchronize(), CUDA_ERROR_ILLEGAL_INSTRUCTION, R"(member mask.*thread \(16,)");
 }
 
+TEST_F(Faults, WaitingForABlockThatMayNotBeResident) {
+  ASSERT_CU(Launch(Load(kSource, "wait_for_last_block"), {2, 32}, Allocate<int>(1)));
+  EXPECT_FAULT(cuCtxSynchronize(), CUDA_ERROR_LAUNCH_TIMEOUT, "endless loop");
+}
+
 TEST_F(Faults, ATrap) {
   ASSERT_CU(Launch(Load(kSource, "trap"), {}));
   EXPECT_FAULT(cuCtxSynchronize(), CUDA_ERROR_LAUNCH_FAILED, "trap in kernel trap");
@@ -173,6 +185,11 @@ TEST_F(Faults, BadCopies) {
                "not a host pointer");
   CUdeviceptr huge = 0;
   EXPECT_FAULT(cuMemAlloc(&huge, size_t{1} << 40), CUDA_ERROR_OUT_OF_MEMORY, "are free");
+}
+
+TEST_F(Faults, AChildOfAProcessThatUsedADevice) {
+  EXPECT_EXIT(_exit(cuCtxSynchronize()), testing::ExitedWithCode(CUDA_ERROR_NOT_INITIALIZED),
+              "forked after");
 }
 
 TEST_F(Faults, ContextRules) {

@@ -252,6 +252,10 @@ TEST_F(Numeric, Integers) {
       AS("__umul64hi(a, b)", (__uint128_t(a) * b) >> 64),
       AS("__mul64hi(a, b)", (__int128_t(i64(a)) * i64(b)) >> 64),
       AS("__mulhi(a, b)", (i64(int(a)) * int(b)) >> 32),
+      AS("__dp4a(int(a), 0x01ff0002, 5)", int8_t(a) * 2 - int8_t(a >> 16) + int8_t(a >> 24) + 5),
+      AS("__dp2a_hi(unsigned(a), 0xff020000u, 0u)", uint16_t(a) * 2 + uint16_t(a >> 16) * 255),
+      AS("__vmaxs2(a, b)",
+         uint16_t(std::max<short>(a, b)) | u64(uint16_t(std::max<short>(a >> 16, b >> 16))) << 16),
       AS("__popcll(a)", std::popcount(a)),
       AS("__clzll(a)", std::countl_zero(a)),
       AS("__ffs(a)", __builtin_ffs(a)),
@@ -346,6 +350,11 @@ TEST_F(Numeric, ConversionsAndRounding) {
                                     : "=r"(r) : "f"(F(a)), "f"(F(b))); return r; }())",
                         ToHalf(F(a), 7) << 16 | ToHalf(F(b), 7)),
                  });
+  }
+  if (Architecture() >= 100) {
+    cases.push_back(AS(R"([&] { u64 r; asm("add.rn.f32x2 %0, %1, %2;" : "=l"(r) : "l"(a), "l"(b));
+                                return Bits(F(r)) - Bits(F(r >> 32)); }())",
+                       Bits(F(a) + F(b)) - Bits(F(a >> 32) + F(b >> 32))));
   }
   CheckExactly(cases);
 }

@@ -131,6 +131,16 @@ const char* const kSource = R"(
     out[9] = __syncthreads_count(1);
   }
 
+  // The lanes that come first in the code wait in the vote while the others do other work.
+  KERNEL interrupted_vote(int* out, float x) {
+    asm volatile("{.reg.pred p, q; .reg.f32 f; .reg.b32 r;"
+                 "setp.lt.u32 p, %1, 16; mov.b32 r, 0; @p bra LATE;"
+                 "VOTE: vote.sync.ballot.b32 r, !p, -1; bra DONE;"
+                 "LATE: add.ftz.f32 f, %2, %2; setp.eq.f32 q, f, f; @q bra VOTE;"
+                 "DONE: mov.b32 %0, r;}"
+                 : "=r"(out[threadIdx.x]) : "r"(threadIdx.x), "f"(x));
+  }
+
   KERNEL grid_barrier(int* arrived, int* out) {
     if (threadIdx.x == 0) {
       atomicAdd(arrived, 1);
@@ -186,6 +196,31 @@ TEST_F(Threads, ShufflesVotesAndCountingBarriers) {
                      t & 16 ? (t & ~15) + 1 : -((t & ~15) + 2), 13, 1, 1, t < 50 ? 50 : -1});
   }
   EXPECT_EQ(Download<int>(out, 640), expected);
+}
+
+TEST_F(Threads, AWaitingVoteKeepsItsOperands) {
+  const CUdeviceptr out = Allocate<int>(32);
+  ASSERT_CU(Launch(Load(kSource, "interrupted_vote"), {1, 32}, out, 1.f));
+  EXPECT_EQ(Download<uint32_t>(out, 32), std::vector<uint32_t>(32, 0xffff0000));
+}
+
+TEST_F(Threads, AsyncCopiesLandOnlyWhenWaitedFor) {
+  if (Architecture() < 80) GTEST_SKIP() << "cp.async begins with sm_80";
+  const CUfunction function = Load(R"(
+    KERNEL pipeline(const int* in, int* out) {
+      __shared__ __align__(16) volatile int s[8];
+      const unsigned to = __cvta_generic_to_shared((void*)s);
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16; cp.async.commit_group;"
+                   "cp.async.ca.shared.global [%0+16], [%1+16], 16, 12; cp.async.commit_group;"
+                   "cp.async.wait_group 1;" ::"r"(to), "l"(in) : "memory");
+      for (int i = 0; i < 8; ++i) out[i] = s[i];
+      asm volatile("cp.async.wait_all;" ::: "memory");
+      for (int i = 4; i < 8; ++i) out[i + 4] = s[i];
+    })",
+                                   "pipeline");
+  const CUdeviceptr out = Allocate<int>(12);
+  ASSERT_CU(Launch(function, {}, Upload<int>({1, 2, 3, 4, 5, 6, 7}), out));
+  EXPECT_EQ(Download<int>(out, 12), (Ints{1, 2, 3, 4, -1, -1, -1, -1, 5, 6, 7, 0}));
 }
 
 TEST_F(Threads, CooperativeBlocksWaitForEachOther) {
