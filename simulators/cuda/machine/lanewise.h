@@ -3,6 +3,7 @@
 #pragma once
 
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <type_traits>
 #include <utility>
@@ -28,7 +29,7 @@ T FromCell(Cell<T> cell) {
 template <typename T>
 Cell<T> ToCell(T value) {
   if constexpr (std::is_same_v<T, float>) {
-    return value != value ? kCanonicalNan : std::bit_cast<uint32_t>(value);
+    return std::isnan(value) ? kCanonicalNan : std::bit_cast<uint32_t>(value);
   } else if constexpr (std::is_same_v<T, double>) {
     return std::bit_cast<uint64_t>(value);
   } else {

@@ -14,7 +14,7 @@ namespace {
 template <typename To, typename From>
 To ToInteger(From a) {
   using Limits = std::numeric_limits<To>;
-  if (a != a) {
+  if (std::isnan(a)) {
     return sizeof(To) == 8 || sizeof(From) == 8 ? static_cast<To>(1ull << (8 * sizeof(To) - 1)) : 0;
   }
   if (a <= static_cast<From>(Limits::min())) return Limits::min();

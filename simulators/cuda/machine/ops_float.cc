@@ -25,7 +25,7 @@ void WithRounding(Warp& warp, const Instruction& instruction, Mask lanes) {
 template <typename T>
 T Minimum(T a, T b) {
   const T either = std::bit_cast<T>(std::bit_cast<Cell<T>>(a) | std::bit_cast<Cell<T>>(b));
-  return a == b ? either : (a < b || b != b) ? a : b;
+  return a == b ? either : (a < b || std::isnan(b)) ? a : b;
 }
 
 template <typename T>

@@ -23,7 +23,7 @@ const std::string& Compile(const std::string& source, int architecture, bool lin
   // NVRTC does not look beside itself for this library.
   EXPECT_NE(dlopen(NVRTC_BUILTINS, RTLD_NOW), nullptr) << dlerror();
   const std::string target = "-arch=sm_" + std::to_string(architecture);
-  const char* const options[] = {target.c_str(), "-std=c++17", "-I" CUDA_INCLUDE_DIR,
+  const char* const options[] = {target.c_str(), "-std=c++17", ("-I" CUDA_INCLUDE_DIR),
                                  ("-I" CUDA_INCLUDE_DIR "/cccl"), "-lineinfo"};
   const std::string text = "#define KERNEL extern \"C\" __global__ void\n" + source;
   nvrtcProgram program = nullptr;
