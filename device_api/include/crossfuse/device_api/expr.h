@@ -69,6 +69,9 @@ class Expr {
   uint64_t axes() const;
   bool Contains(VarKind kind) const;
 
+  // How many nodes it has when written out as a tree. It saturates.
+  int32_t complexity() const;
+
   // The same in every process.
   uint64_t hash() const;
   friend bool operator==(const Expr& a, const Expr& b) {

@@ -17,73 +17,73 @@ namespace crossfuse {
 // X(enumerator, number in the kernel format, name, operands, operand types, ULP bound, cost).
 // The bound is on the distance from the correctly rounded f32 or f64 result. The cost is a rough
 // count of instructions, by which recomputing is weighed against storing.
-#define XF_OPS(X)                                                                                 \
-  /* To bool: x != 0. Between integers: wraps. To f16 and bf16: through f32. Float to i32 and  */ \
+#define XF_OPS(X)                                                                                  \
+  /* To bool: x != 0. Between integers: wraps. To f16 and bf16: through f32. Float to i32 and  */  \
   /* i64: towards zero, saturating, NaN gives 0. To i8 and i16: through i32. To u8: through i64.*/ \
-  X(kCast, 1, "cast", 1, kAny, 0, 1)                                                              \
-  X(kBitcast, 2, "bitcast", 1, kNumber, 0, 0) /* To a number type of the same width. */           \
-  X(kSelect, 3, "select", 3, kAny, 0, 1)      /* A bool, the value if true, and if false. */      \
-  X(kAdd, 4, "add", 2, kNumber, 0, 1)                                                             \
-  X(kSub, 5, "sub", 2, kNumber, 0, 1)                                                             \
-  X(kMul, 6, "mul", 2, kNumber, 0, 1)                                                             \
-  /* Integers: towards zero, and MIN / -1 is MIN. Dividing by zero gives 0 and flags a fault. */  \
-  X(kDiv, 7, "div", 2, kNumber, 0, 6)                                                             \
-  /* C's % and fmod. Integers: MIN % -1 is 0, and a zero divisor is as for div. */                \
-  X(kRem, 8, "rem", 2, kNumber, 0, 30)                                                            \
-  /* Integers: a negative exponent gives 0, unless the base is 1 or -1. */                        \
-  X(kPow, 9, "pow", 2, kNumber, 4, 60)                                                            \
-  /* NaN if either is. Of two zeros, either. */                                                   \
-  X(kMin, 10, "min", 2, kAny, 0, 2)                                                               \
-  X(kMax, 11, "max", 2, kAny, 0, 2)                                                               \
-  X(kNeg, 12, "neg", 1, kNumber, 0, 1)                                                            \
-  X(kAbs, 13, "abs", 1, kNumber, 0, 1)                                                            \
-  X(kFma, 14, "fma", 3, kFloat, 0, 1) /* a * b + c, rounded once. */                              \
-  X(kEq, 15, "eq", 2, kAny, 0, 1)                                                                 \
-  X(kNe, 16, "ne", 2, kAny, 0, 1)                                                                 \
-  X(kLt, 17, "lt", 2, kAny, 0, 1)                                                                 \
-  X(kLe, 18, "le", 2, kAny, 0, 1)                                                                 \
-  X(kAnd, 19, "and", 2, kBits, 0, 1)                                                              \
-  X(kOr, 20, "or", 2, kBits, 0, 1)                                                                \
-  X(kXor, 21, "xor", 2, kBits, 0, 1)                                                              \
-  X(kNot, 22, "not", 1, kBits, 0, 1)                                                              \
-  /* A count outside [0, width) shifts everything out. shr keeps the sign of a signed type. */    \
-  X(kShl, 23, "shl", 2, kInteger, 0, 2)                                                           \
-  X(kShr, 24, "shr", 2, kInteger, 0, 2)                                                           \
-  X(kFloor, 25, "floor", 1, kFloat, 0, 1)                                                         \
-  X(kCeil, 26, "ceil", 1, kFloat, 0, 1)                                                           \
-  X(kTrunc, 27, "trunc", 1, kFloat, 0, 1)                                                         \
-  X(kRound, 28, "round", 1, kFloat, 0, 1) /* Ties go to even. */                                  \
-  X(kCopysign, 29, "copysign", 2, kFloat, 0, 2)                                                   \
-  X(kSqrt, 30, "sqrt", 1, kFloat, 0, 8)                                                           \
-  X(kRsqrt, 31, "rsqrt", 1, kFloat, 2, 12)                                                        \
-  X(kExp, 32, "exp", 1, kFloat, 2, 16)                                                            \
-  X(kExp2, 33, "exp2", 1, kFloat, 2, 16)                                                          \
-  X(kExpm1, 34, "expm1", 1, kFloat, 2, 30)                                                        \
-  X(kLog, 35, "log", 1, kFloat, 2, 24)                                                            \
-  X(kLog2, 36, "log2", 1, kFloat, 2, 24)                                                          \
-  X(kLog10, 37, "log10", 1, kFloat, 2, 24)                                                        \
-  X(kLog1p, 38, "log1p", 1, kFloat, 2, 30)                                                        \
-  X(kSin, 39, "sin", 1, kFloat, 2, 40)                                                            \
-  X(kCos, 40, "cos", 1, kFloat, 2, 40)                                                            \
-  X(kTan, 41, "tan", 1, kFloat, 4, 50)                                                            \
-  X(kAsin, 42, "asin", 1, kFloat, 2, 40)                                                          \
-  X(kAcos, 43, "acos", 1, kFloat, 2, 40)                                                          \
-  X(kAtan, 44, "atan", 1, kFloat, 2, 40)                                                          \
-  X(kAtan2, 45, "atan2", 2, kFloat, 3, 50)                                                        \
-  X(kSinh, 46, "sinh", 1, kFloat, 3, 40)                                                          \
-  X(kCosh, 47, "cosh", 1, kFloat, 2, 40)                                                          \
-  X(kTanh, 48, "tanh", 1, kFloat, 2, 28)                                                          \
-  X(kAsinh, 49, "asinh", 1, kFloat, 3, 60)                                                        \
-  X(kAcosh, 50, "acosh", 1, kFloat, 4, 60)                                                        \
-  X(kAtanh, 51, "atanh", 1, kFloat, 3, 60)                                                        \
-  X(kErf, 52, "erf", 1, kFloat, 2, 28)                                                            \
-  X(kErfc, 53, "erfc", 1, kFloat, 5, 60)                                                          \
-  /* Below zero the bound is in ULPs of the result or of 16, whichever is larger. */              \
-  X(kLgamma, 54, "lgamma", 1, kFloat, 6, 120)                                                     \
-  X(kHypot, 55, "hypot", 2, kFloat, 3, 30)                                                        \
-  /* From an i64 seed and an i64 position, 32 random bits as an i32: word position % 4 of     */  \
-  /* Philox4x32-10 with the key (seed low, seed high) and the counter (b low, b high, 0, 0),  */  \
-  /* where b is position / 4. Both operands are read as unsigned.                             */  \
+  X(kCast, 1, "cast", 1, kAny, 0, 1)                                                               \
+  X(kBitcast, 2, "bitcast", 1, kNumber, 0, 0) /* To a number type of the same width. */            \
+  X(kSelect, 3, "select", 3, kAny, 0, 1)      /* A bool, the value if true, and if false. */       \
+  X(kAdd, 4, "add", 2, kNumber, 0, 1)                                                              \
+  X(kSub, 5, "sub", 2, kNumber, 0, 1)                                                              \
+  X(kMul, 6, "mul", 2, kNumber, 0, 1)                                                              \
+  /* Integers: towards zero, and MIN / -1 is MIN. Dividing by zero gives 0 and flags a fault. */   \
+  X(kDiv, 7, "div", 2, kNumber, 0, 6)                                                              \
+  /* C's % and fmod. Integers: MIN % -1 is 0, and a zero divisor is as for div. */                 \
+  X(kRem, 8, "rem", 2, kNumber, 0, 30)                                                             \
+  /* Integers: a negative exponent gives 0, unless the base is 1 or -1. */                         \
+  X(kPow, 9, "pow", 2, kNumber, 4, 60)                                                             \
+  /* NaN if either is. Of two zeros, either. */                                                    \
+  X(kMin, 10, "min", 2, kAny, 0, 2)                                                                \
+  X(kMax, 11, "max", 2, kAny, 0, 2)                                                                \
+  X(kNeg, 12, "neg", 1, kNumber, 0, 1)                                                             \
+  X(kAbs, 13, "abs", 1, kNumber, 0, 1)                                                             \
+  X(kFma, 14, "fma", 3, kFloat, 0, 1) /* a * b + c, rounded once. */                               \
+  X(kEq, 15, "eq", 2, kAny, 0, 1)                                                                  \
+  X(kNe, 16, "ne", 2, kAny, 0, 1)                                                                  \
+  X(kLt, 17, "lt", 2, kAny, 0, 1)                                                                  \
+  X(kLe, 18, "le", 2, kAny, 0, 1)                                                                  \
+  X(kAnd, 19, "and", 2, kBits, 0, 1)                                                               \
+  X(kOr, 20, "or", 2, kBits, 0, 1)                                                                 \
+  X(kXor, 21, "xor", 2, kBits, 0, 1)                                                               \
+  X(kNot, 22, "not", 1, kBits, 0, 1)                                                               \
+  /* A count outside [0, width) shifts everything out. shr keeps the sign of a signed type. */     \
+  X(kShl, 23, "shl", 2, kInteger, 0, 2)                                                            \
+  X(kShr, 24, "shr", 2, kInteger, 0, 2)                                                            \
+  X(kFloor, 25, "floor", 1, kFloat, 0, 1)                                                          \
+  X(kCeil, 26, "ceil", 1, kFloat, 0, 1)                                                            \
+  X(kTrunc, 27, "trunc", 1, kFloat, 0, 1)                                                          \
+  X(kRound, 28, "round", 1, kFloat, 0, 1) /* Ties go to even. */                                   \
+  X(kCopysign, 29, "copysign", 2, kFloat, 0, 2)                                                    \
+  X(kSqrt, 30, "sqrt", 1, kFloat, 0, 8)                                                            \
+  X(kRsqrt, 31, "rsqrt", 1, kFloat, 2, 12)                                                         \
+  X(kExp, 32, "exp", 1, kFloat, 2, 16)                                                             \
+  X(kExp2, 33, "exp2", 1, kFloat, 2, 16)                                                           \
+  X(kExpm1, 34, "expm1", 1, kFloat, 2, 30)                                                         \
+  X(kLog, 35, "log", 1, kFloat, 2, 24)                                                             \
+  X(kLog2, 36, "log2", 1, kFloat, 2, 24)                                                           \
+  X(kLog10, 37, "log10", 1, kFloat, 2, 24)                                                         \
+  X(kLog1p, 38, "log1p", 1, kFloat, 2, 30)                                                         \
+  X(kSin, 39, "sin", 1, kFloat, 2, 40)                                                             \
+  X(kCos, 40, "cos", 1, kFloat, 2, 40)                                                             \
+  X(kTan, 41, "tan", 1, kFloat, 4, 50)                                                             \
+  X(kAsin, 42, "asin", 1, kFloat, 2, 40)                                                           \
+  X(kAcos, 43, "acos", 1, kFloat, 2, 40)                                                           \
+  X(kAtan, 44, "atan", 1, kFloat, 2, 40)                                                           \
+  X(kAtan2, 45, "atan2", 2, kFloat, 3, 50)                                                         \
+  X(kSinh, 46, "sinh", 1, kFloat, 3, 40)                                                           \
+  X(kCosh, 47, "cosh", 1, kFloat, 2, 40)                                                           \
+  X(kTanh, 48, "tanh", 1, kFloat, 2, 28)                                                           \
+  X(kAsinh, 49, "asinh", 1, kFloat, 3, 60)                                                         \
+  X(kAcosh, 50, "acosh", 1, kFloat, 4, 60)                                                         \
+  X(kAtanh, 51, "atanh", 1, kFloat, 3, 60)                                                         \
+  X(kErf, 52, "erf", 1, kFloat, 2, 28)                                                             \
+  X(kErfc, 53, "erfc", 1, kFloat, 5, 60)                                                           \
+  /* Below zero the bound is in ULPs of the result or of 16, whichever is larger. */               \
+  X(kLgamma, 54, "lgamma", 1, kFloat, 6, 120)                                                      \
+  X(kHypot, 55, "hypot", 2, kFloat, 3, 30)                                                         \
+  /* From an i64 seed and an i64 position, 32 random bits as an i32: word position % 4 of     */   \
+  /* Philox4x32-10 with the key (seed low, seed high) and the counter (b low, b high, 0, 0),  */   \
+  /* where b is position / 4. Both operands are read as unsigned.                             */   \
   X(kPhilox, 56, "philox", 2, kInteger, 0, 60)
 
 enum class Op : uint8_t {

@@ -7,11 +7,11 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 
-#define XF_RETURN_IF_ERROR(expression)                                 \
-  do {                                                                 \
-    if (::absl::Status xf_status = (expression); !xf_status.ok()) {    \
-      return xf_status;                                                \
-    }                                                                  \
+#define XF_RETURN_IF_ERROR(expression)                              \
+  do {                                                              \
+    if (::absl::Status xf_status = (expression); !xf_status.ok()) { \
+      return xf_status;                                             \
+    }                                                               \
   } while (false)
 
 #define XF_ASSIGN_OR_RETURN(target, ...) \

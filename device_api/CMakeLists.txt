@@ -1,0 +1,27 @@
+find_package(FlatBuffers CONFIG REQUIRED NAMES flatbuffers FlatBuffers)
+
+add_custom_command(
+  OUTPUT "${CMAKE_CURRENT_BINARY_DIR}/kernel_generated.h"
+  COMMAND flatbuffers::flatc --cpp --scoped-enums -o "${CMAKE_CURRENT_BINARY_DIR}"
+          "${CMAKE_CURRENT_SOURCE_DIR}/kernel.fbs"
+  DEPENDS kernel.fbs)
+
+crossfuse_library(crossfuse_device_api
+  SOURCES
+    analysis.cc
+    dtype.cc
+    expr_algebra.cc
+    expr_division.cc
+    expr_node.cc
+    expr_traversal.cc
+    kernel_printer.cc
+    kernel_serializer.cc
+    kernel_verifier.cc
+    op.cc
+    plugin.cc
+    "${CMAKE_CURRENT_BINARY_DIR}/kernel_generated.h"
+  PUBLIC
+    absl::flat_hash_map absl::flat_hash_set absl::function_ref absl::inlined_vector absl::span
+    absl::status absl::statusor absl::str_format absl::strings Threads::Threads
+  PRIVATE flatbuffers::flatbuffers)
+target_include_directories(crossfuse_device_api SYSTEM PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")

@@ -1,0 +1,131 @@
+#include "crossfuse/device_api/analysis.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace crossfuse {
+namespace {
+
+void ForEachValue(const Expr& e, absl::FunctionRef<void(int32_t)> visit) {
+  if (!e.Contains(VarKind::kValue)) return;
+  Walk(e, [&](const Expr& part) {
+    if (part.kind() == Expr::Kind::kVar && part.var().kind == VarKind::kValue) {
+      visit(part.var().index);
+    }
+  });
+}
+
+bool IsStrided(const Expr& e) {
+  for (uint64_t axes = e.axes(); axes != 0; axes &= axes - 1) {
+    if (!StrideOf(e, std::countr_zero(axes))) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+void ForEachInput(const Instr& instr, absl::FunctionRef<void(int32_t)> visit) {
+  for (int32_t operand : instr.operands) visit(operand);
+  ForEachValue(instr.index, visit);
+  for (const Expr& condition : instr.guard) ForEachValue(condition, visit);
+}
+
+void ForEachInput(const Store& store, absl::FunctionRef<void(int32_t)> visit) {
+  visit(store.value);
+  ForEachValue(store.index, visit);
+  for (const Expr& condition : store.guard) ForEachValue(condition, visit);
+}
+
+std::vector<Dependence> AnalyzeDependence(const Section& section) {
+  std::vector<Dependence> all;
+  all.reserve(section.body.size());
+  for (const Instr& instr : section.body) {
+    Dependence own{.axes = instr.index.axes()};
+    for (const Expr& condition : instr.guard) own.axes |= condition.axes();
+    auto include = [&](int32_t input) {
+      own.axes |= all[input].axes;
+      own.pass = std::max(own.pass, all[input].pass);
+      own.after_column_stage |= all[input].after_column_stage;
+      own.after_scan |= all[input].after_scan;
+    };
+    ForEachInput(instr, include);
+    if (instr.kind == Instr::Kind::kResult) {
+      const Stage& stage = section.stages[instr.ref];
+      for (int32_t operand : stage.operands) include(operand);
+      switch (stage.kind) {
+        case Stage::Kind::kRow:
+          own.axes = section.parallel_axes();
+          ++own.pass;
+          break;
+        case Stage::Kind::kColumn:
+          own.axes = section.inner_axes();
+          own.after_column_stage = true;
+          break;
+        case Stage::Kind::kScan:
+          own.axes = section.parallel_axes() | section.inner_axes();
+          own.after_scan = true;
+          break;
+      }
+    }
+    all.push_back(own);
+  }
+  return all;
+}
+
+uint64_t AxesOf(const Expr& index, absl::Span<const Dependence> dependence) {
+  uint64_t axes = index.axes();
+  ForEachValue(index, [&](int32_t value) { axes |= dependence[value].axes; });
+  return axes;
+}
+
+std::vector<int32_t> Slice(const Section& section, absl::Span<const int32_t> roots,
+                           absl::FunctionRef<bool(int32_t)> known) {
+  std::vector<bool> wanted(section.body.size());
+  for (int32_t root : roots) wanted[root] = true;
+  std::vector<int32_t> slice;
+  for (int32_t id = static_cast<int32_t>(wanted.size()) - 1; id >= 0; --id) {
+    if (!wanted[id] || known(id)) continue;
+    slice.push_back(id);
+    ForEachInput(section.body[id], [&](int32_t input) { wanted[input] = true; });
+  }
+  std::reverse(slice.begin(), slice.end());
+  return slice;
+}
+
+AccessClass Classify(const Expr& index, const Guard& guard) {
+  bool indirect = index.Contains(VarKind::kValue), strided = IsStrided(index);
+  for (const Expr& condition : guard) {
+    indirect |= condition.Contains(VarKind::kValue);
+    strided &= std::popcount(condition.axes()) <= 1 && IsStrided(condition);
+  }
+  if (indirect) return AccessClass::kIndirect;
+  if (!strided) return AccessClass::kGeneral;
+  return guard.empty() ? AccessClass::kStrided : AccessClass::kStridedInBox;
+}
+
+bool CanFault(const Section& section) {
+  return std::any_of(section.body.begin(), section.body.end(), [](const Instr& instr) {
+    return instr.kind == Instr::Kind::kCheckIndex ||
+           (instr.kind == Instr::Kind::kOp && CanFault(instr.op, instr.dtype));
+  });
+}
+
+int64_t MagnitudeBound(const Section& section, absl::Span<const int64_t> symbols) {
+  int64_t bound = 0;
+  auto include = [&](const Expr& e) { bound = std::max(bound, MagnitudeBound(e, symbols)); };
+  for (const Expr& extent : section.extents) include(extent);
+  include(section.rows());
+  include(section.columns());
+  include(Product(section.extents));
+  for (const Instr& instr : section.body) {
+    include(instr.index);
+    for (const Expr& condition : instr.guard) include(condition);
+  }
+  for (const Store& store : section.stores) {
+    include(store.index);
+    for (const Expr& condition : store.guard) include(condition);
+  }
+  return bound;
+}
+
+}  // namespace crossfuse

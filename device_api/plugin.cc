@@ -1,0 +1,187 @@
+// The C functions of the ABI's table, each forwarding to the plugin's classes.
+#include "crossfuse/device_api/plugin.h"
+
+#include <exception>
+#include <new>
+
+#include "crossfuse/device_api/status.h"
+
+struct xf_device {
+  std::unique_ptr<crossfuse::plugin::Device> device;
+};
+
+struct xf_executable {
+  std::unique_ptr<crossfuse::plugin::Executable> executable;
+  size_t symbol_count;
+};
+
+namespace crossfuse::plugin {
+namespace {
+
+// This library is linked into each plugin, so there is one of these for each.
+Plugin* the_plugin = nullptr;
+
+void Write(const xf_sink* sink, absl::string_view bytes) {
+  if (sink) sink->write(sink->context, bytes.data(), bytes.size());
+}
+
+absl::string_view View(xf_bytes bytes) {
+  return {static_cast<const char*>(bytes.data), bytes.size};
+}
+
+template <typename Body>
+xf_code Guarded(const xf_sink* error, Body body) {
+  absl::Status status;
+  try {
+    status = body();
+  } catch (const std::bad_alloc&) {
+    status = absl::ResourceExhaustedError("the host is out of memory");
+  } catch (const std::exception& exception) {
+    status = absl::InternalError(exception.what());
+  }
+  if (!status.ok()) Write(error, status.message());
+  return static_cast<xf_code>(status.code());
+}
+
+xf_code DeviceCount(int32_t* count, const xf_sink* error) {
+  *count = 0;
+  Guarded(error, [&]() -> absl::Status {
+    XF_ASSIGN_OR_RETURN(*count, the_plugin->DeviceCount());
+    return absl::OkStatus();
+  });
+  return XF_OK;
+}
+
+xf_code DeviceOpen(int32_t index, xf_device** device, const xf_sink* error) {
+  return Guarded(error, [&]() -> absl::Status {
+    XF_ASSIGN_OR_RETURN(auto opened, the_plugin->Open(index));
+    *device = new xf_device{std::move(opened)};
+    return absl::OkStatus();
+  });
+}
+
+xf_code Query(xf_device* device, const char* key, const xf_sink* value, const xf_sink* error) {
+  return Guarded(error, [&]() -> absl::Status {
+    const bool fingerprint = absl::string_view(key) == XF_QUERY_FINGERPRINT;
+    if (!fingerprint && !device) return absl::NotFoundError(key);
+    XF_ASSIGN_OR_RETURN(const std::string answer,
+                        fingerprint ? the_plugin->Fingerprint() : device->device->Query(key));
+    Write(value, answer);
+    return absl::OkStatus();
+  });
+}
+
+xf_code Alloc(xf_device* device, int64_t size, void** base, const xf_sink* error) {
+  return Guarded(error, [&]() -> absl::Status {
+    XF_ASSIGN_OR_RETURN(*base, device->device->Alloc(size));
+    return absl::OkStatus();
+  });
+}
+
+xf_code Copy(xf_device* device, xf_copy_kind kind, xf_pointer to, xf_pointer from, int64_t size,
+             xf_stream stream, const xf_sink* error) {
+  return Guarded(error, [&] { return device->device->Copy(kind, to, from, size, stream); });
+}
+
+xf_code Select(const xf_select_args* args, const xf_sink* variant, const xf_sink* error) {
+  return Guarded(error, [&]() -> absl::Status {
+    XF_ASSIGN_OR_RETURN(const Kernel kernel, Deserialize(View(args->kernel)));
+    XF_ASSIGN_OR_RETURN(
+        const std::string key,
+        the_plugin->Select(args->target, kernel, {args->symbols, kernel.symbols.size()},
+                           {args->alignments, kernel.buffers.size()}));
+    Write(variant, key);
+    return absl::OkStatus();
+  });
+}
+
+xf_code Compile(const xf_compile_args* args, const xf_sink* error) {
+  return Guarded(error, [&]() -> absl::Status {
+    XF_ASSIGN_OR_RETURN(const Kernel kernel, Deserialize(View(args->kernel)));
+    XF_ASSIGN_OR_RETURN(
+        const Compiled compiled,
+        the_plugin->Compile(args->target, kernel, View(args->variant), args->source != nullptr));
+    Write(args->artifact, compiled.artifact);
+    Write(args->source, compiled.source);
+    for (const auto& [key, value] : compiled.report) {
+      Write(args->report, absl::StrCat(key, "=", value, "\n"));
+    }
+    return absl::OkStatus();
+  });
+}
+
+xf_code Load(xf_device* device, const xf_load_args* args, xf_executable** executable,
+             const xf_sink* error) {
+  return Guarded(error, [&]() -> absl::Status {
+    XF_ASSIGN_OR_RETURN(Kernel kernel, Deserialize(View(args->kernel)));
+    const size_t symbol_count = kernel.symbols.size();
+    XF_ASSIGN_OR_RETURN(auto loaded, device->device->Load(std::move(kernel), View(args->variant),
+                                                          View(args->artifact)));
+    *executable = new xf_executable{std::move(loaded), symbol_count};
+    return absl::OkStatus();
+  });
+}
+
+xf_code Prepare(xf_device*, xf_executable* executable, xf_prepare_args* args,
+                const xf_sink* error) {
+  return Guarded(error, [&]() -> absl::Status {
+    XF_ASSIGN_OR_RETURN(const Prepared prepared,
+                        executable->executable->Prepare({args->symbols, executable->symbol_count}));
+    Write(args->record, prepared.record);
+    args->workspace_size = prepared.workspace_size;
+    args->device_kernels = prepared.device_kernels;
+    return absl::OkStatus();
+  });
+}
+
+xf_code Launch(xf_device*, xf_executable* executable, const xf_launch_args* args,
+               const xf_sink* error) {
+  return Guarded(error, [&] { return executable->executable->Launch(*args); });
+}
+
+xf_code Synchronize(xf_device* device, xf_stream stream, const xf_sink* error) {
+  return Guarded(error, [&] { return device->device->Synchronize(stream); });
+}
+
+}  // namespace
+
+absl::Status FaultStatus(uint32_t flag) {
+  if (flag & kFaultIndex) return absl::OutOfRangeError("an index is out of range");
+  if (flag & kFaultDivision) return absl::OutOfRangeError("an integer was divided by zero");
+  return absl::OkStatus();
+}
+
+xf_code Export(const xf_host* host, Plugin* (*create)(const xf_host&), const xf_plugin** table,
+               const xf_sink* error) {
+  return Guarded(error, [&]() -> absl::Status {
+    if (host->min_version > XF_ABI_VERSION || host->max_version < XF_ABI_VERSION) {
+      return absl::UnimplementedError(absl::StrCat("the plugin speaks ABI version ", XF_ABI_VERSION,
+                                                   ", and the host ", host->min_version, " to ",
+                                                   host->max_version));
+    }
+    static const xf_plugin kTable = {
+        .struct_size = sizeof(xf_plugin),
+        .version = XF_ABI_VERSION,
+        .kernel_version = kKernelFormatVersion,
+        .name = (the_plugin = create(*host))->name(),
+        .device_count = DeviceCount,
+        .device_open = DeviceOpen,
+        .device_close = [](xf_device* device) { delete device; },
+        .query = Query,
+        .alloc = Alloc,
+        .free = [](xf_device* device, void* base) { device->device->Free(base); },
+        .copy = Copy,
+        .select = Select,
+        .compile = Compile,
+        .load = Load,
+        .unload = [](xf_device*, xf_executable* executable) { delete executable; },
+        .prepare = Prepare,
+        .launch = Launch,
+        .synchronize = Synchronize,
+    };
+    *table = &kTable;
+    return absl::OkStatus();
+  });
+}
+
+}  // namespace crossfuse::plugin
