@@ -91,8 +91,8 @@ class Device {
 absl::StatusOr<Plugin*> LoadPlugin(const std::string& path);
 
 // Plugins are files called crossfuse_NAME.so. They are looked for in the folders of
-// CROSSFUSE_PLUGIN_PATH, then in those added here, then in ../lib/crossfuse/plugins from the running
-// program, and never in the working directory.
+// CROSSFUSE_PLUGIN_PATH, then in those added here, then in ../lib/crossfuse/plugins from the
+// running program, and never in the working directory.
 void AddPluginDirectory(const std::string& path);
 absl::StatusOr<Plugin*> FindPlugin(absl::string_view name);
 // Takes "PLUGIN:INDEX", or "PLUGIN" for its first device. Loads that plugin alone.

@@ -24,6 +24,8 @@
 namespace crossfuse {
 
 inline constexpr int kMaxRank = 16;
+inline constexpr double kMaxElements =
+    0x1p56;  // Of a value, and of the memory that a buffer spans.
 
 using Shape = std::vector<Expr>;
 using Dims = std::vector<int>;  // Counted from 0, never from the end.
@@ -126,9 +128,9 @@ class Graph {
   // An argument of rank 0 that is passed by value, so that changing it costs nothing.
   Value Scalar(DType dtype, absl::string_view name = "");
 
-  Value Constant(Literal literal);    // Rank 0.
-  Value Size(const Expr& expr);       // An i64 of rank 0.
-  Value Iota(Shape shape, int dim);   // Each element's i64 position along `dim`.
+  Value Constant(Literal literal);   // Rank 0.
+  Value Size(const Expr& expr);      // An i64 of rank 0.
+  Value Iota(Shape shape, int dim);  // Each element's i64 position along `dim`.
 
   // On f16 and bf16, arithmetic is done in f32 and rounded. For kCast and kBitcast, see below.
   Value Pointwise(Op op, std::vector<Value> operands);
@@ -150,8 +152,8 @@ class Graph {
   Value Pad(Value x, Value fill, std::vector<Expr> low, std::vector<Expr> high);
   Value Cat(std::vector<Value> parts, int dim);
 
-  // The i64 `indices`, one for each of `dims` (ascending), have one shape I. The result's shape is I
-  // followed by x's other dims. An index outside [0, size) is an error at run time; it may go
+  // The i64 `indices`, one for each of `dims` (ascending), have one shape I. The result's shape is
+  // I followed by x's other dims. An index outside [0, size) is an error at run time; it may go
   // unnoticed where nothing uses the element.
   Value Gather(Value x, std::vector<Value> indices, Dims dims);
   // x, with the elements that the same Gather would read replaced by `updates`, or combined with
@@ -162,8 +164,8 @@ class Graph {
   // x, in fresh memory with these strides. They must not make two elements share an address,
   // except for a stride of 0 along a dim where x does not vary.
   Value Materialize(Value x, std::vector<Expr> strides);
-  // Another view of a buffer's memory; `offset` counts elements from that buffer's first. On an
-  // input or its aliases it reaches as far as the caller's memory does, which the caller checks.
+  // Another view of a buffer's memory; `offset` counts elements from that buffer's first. It must
+  // lie between the first and last elements of the buffer that began the chain of aliases.
   Value Alias(Value buffer, Shape shape, std::vector<Expr> strides, Expr offset);
 
   // Hands the operands to the host, which runs something that Crossfuse does not. Calls happen in
@@ -208,13 +210,16 @@ class Graph {
   Value Add(const Node& node);
 
   std::string Describe(const Expr& expr) const;  // With the symbols' names.
-  std::string Describe(Value x) const;           // Such as "f32[n, 8]".
+  std::string Describe(const Shape& shape) const;
+  std::string Describe(Value x) const;  // Such as "f32[n, 8]".
 
  private:
   Value Append(Node node);
+  Value Apply(Op op, std::vector<Value> operands, DType target);
   bool Check(absl::string_view op, absl::Span<const Value> operands);
   bool CheckSizes(absl::string_view op, absl::Span<const Expr> sizes);
   bool CheckShape(absl::string_view op, const Shape& shape);
+  bool CheckStrides(absl::string_view op, const Shape& shape, absl::Span<const Expr> strides);
   bool CheckDims(absl::string_view op, const Dims& dims, int rank);
   bool Need(absl::string_view op, const Expr& non_negative, absl::string_view problem);
   bool NeedEqual(absl::string_view op, const Expr& a, const Expr& b, absl::string_view problem);
@@ -232,5 +237,12 @@ class Graph {
 
 // The strides of a dense row-major tensor.
 std::vector<Expr> RowMajorStrides(const Shape& shape);
+
+// The buffer that began a chain of aliases, and where the view starts in it.
+struct AliasBase {
+  Value buffer;
+  Expr offset;
+};
+AliasBase BaseOf(const Graph& graph, Value view);
 
 }  // namespace crossfuse

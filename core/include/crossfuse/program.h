@@ -49,8 +49,8 @@ class Host {
   virtual absl::StatusOr<Tensor> View(const Tensor& base, const Sizes& sizes, const Sizes& strides,
                                       int64_t offset);
   // Runs the graph's call number `index`. `results` has an entry for each position up to the last
-  // that a Result node names. Those that are named arrive with the type, sizes and strides that they
-  // must have, and the host gives them memory.
+  // that a Result node names. Those that are named arrive with the type, sizes and strides that
+  // they must have, and the host gives them memory.
   virtual absl::Status Call(int index, absl::string_view name, absl::Span<const Tensor> operands,
                             absl::Span<const int64_t> symbols, absl::Span<Tensor> results);
 

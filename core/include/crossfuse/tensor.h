@@ -29,6 +29,8 @@ struct Tensor {
                                       Device* device = nullptr);
 
   int rank() const { return static_cast<int>(sizes.size()); }
+  // Whether the sizes and strides match in number, are not negative, and cannot overflow.
+  absl::Status CheckLayout() const;
   int64_t numel() const;
   // Bytes from the first element to the end of the last; 0 if there are none.
   int64_t span_bytes() const;

@@ -1,0 +1,25 @@
+// What a run does where no framework says otherwise.
+#include "crossfuse/device_api/status.h"
+#include "crossfuse/program.h"
+
+namespace crossfuse {
+
+absl::StatusOr<Tensor> Host::Allocate(DType dtype, const Sizes& sizes, const Sizes& strides,
+                                      Device* device) {
+  return Tensor::Empty(dtype, sizes, strides, device);
+}
+
+absl::StatusOr<Tensor> Host::View(const Tensor& base, const Sizes& sizes, const Sizes& strides,
+                                  int64_t offset) {
+  return Tensor{
+      base.dtype,  sizes,     strides, base.base, base.offset + offset * ByteSize(base.dtype),
+      base.device, base.owner};
+}
+
+absl::Status Host::Call(int, absl::string_view name, absl::Span<const Tensor>,
+                        absl::Span<const int64_t>, absl::Span<Tensor>) {
+  return absl::UnimplementedError(
+      absl::StrCat("the graph calls '", name, "', and no host is here to run it"));
+}
+
+}  // namespace crossfuse
