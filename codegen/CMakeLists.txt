@@ -1,0 +1,19 @@
+crossfuse_library(crossfuse_codegen
+  SOURCES
+    simt/accumulator.cc
+    simt/body_emitter.cc
+    simt/code.cc
+    simt/helpers.cc
+    simt/index_emitter.cc
+    simt/program.cc
+    simt/scalar_ops.cc
+    simt/schedule.cc
+    simt/schedule_key.cc
+    simt/section_emitter.cc
+    simt/section_facts.cc
+    simt/store_emitter.cc
+    simt/sweep_emitter.cc
+    simt/team.cc
+    simt/vectorize.cc
+  PUBLIC crossfuse_device_api
+  PRIVATE absl::str_format absl::strings)

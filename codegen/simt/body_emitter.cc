@@ -1,0 +1,361 @@
+#include "simt/body_emitter.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "simt/accumulator.h"
+#include "simt/scalar_ops.h"
+
+namespace crossfuse::simt {
+namespace {
+
+using absl::StrCat;
+
+constexpr absl::string_view kWordNames[] = {".x", ".y", ".z", ".w"};
+
+std::string ZeroChunk(int bytes) {
+  if (bytes == 16) return "xf_words4(0, 0, 0, 0)";
+  return bytes == 8 ? "xf_words2(0, 0)" : "0";
+}
+
+std::string Unpack(DType dtype, int width, const std::string& chunk, int element) {
+  if (width == 1) return dtype == DType::kBool ? chunk + " != 0" : chunk;
+  const int size = ByteSize(dtype);
+  const int byte = element * size;
+  const auto word = [&](int i) { return width * size <= 4 ? chunk : StrCat(chunk, kWordNames[i]); };
+  if (size == 8) {
+    return FromBits(dtype, StrCat("(u64)", word(byte / 4 + 1), " << 32 | ", word(byte / 4)));
+  }
+  if (byte % 4 == 0) return FromBits(dtype, word(byte / 4));
+  return FromBits(dtype, StrCat(word(byte / 4), " >> ", byte % 4 * 8));
+}
+
+}  // namespace
+
+std::string ChunkType(DType dtype, int width) {
+  if (width == 1) return std::string(MemoryTypeName(dtype));
+  const int bytes = width * ByteSize(dtype);
+  return bytes <= 4 ? StrCat("u", bytes * 8) : StrCat("u32x", bytes / 4);
+}
+
+BodyEmitter::BodyEmitter(SectionContext& context)
+    : context_(context),
+      facts_(context.facts),
+      section_(context.facts.section()),
+      index_(code_, context.resources, context.schedule.wide_indices) {}
+
+Expr BodyEmitter::VectorCount(uint64_t axes, int lanes) const {
+  const int axis = context_.schedule.axis;
+  if (!(axes & AxisBit(axis))) return facts_.Count(axes);
+  return facts_.Count(axes & ~AxisBit(axis)) * FloorDiv(section_.extents[axis], lanes);
+}
+
+Coordinates BodyEmitter::Locate(uint64_t axes, const std::string& flat, std::string valid,
+                                int lanes) {
+  Coordinates place{.axes = axes, .id = code_.NewName(), .valid = std::move(valid)};
+  const int fastest = context_.schedule.axis;
+  std::vector<int> order;
+  if (axes & AxisBit(fastest)) {
+    order.push_back(fastest);
+    place.vector_axis = fastest;
+    place.lanes = lanes;
+  }
+  for (int axis = section_.rank() - 1; axis >= 0; --axis) {
+    if ((axes & AxisBit(axis)) && axis != fastest) order.push_back(axis);
+  }
+  std::string rest = flat;
+  for (int axis : order) {
+    const int step = axis == fastest ? lanes : 1;
+    std::string name = rest;
+    if (axis != order.back()) {
+      std::tie(rest, name) = index_.DivMod(rest, FloorDiv(section_.extents[axis], step));
+    }
+    place.names[axis] = step == 1 ? name : index_.Let(name, " * ", step);
+  }
+  return place;
+}
+
+std::string BodyEmitter::Key(int32_t instr, const Position& position) const {
+  const Dependence& dependence = facts_.dependence(instr);
+  std::string key = StrCat("v", instr);
+  for (const Coordinates* place : {&position.kept, &position.swept}) {
+    if ((dependence.axes & place->axes) || dependence.after_scan) {
+      absl::StrAppend(&key, "@", place->id);
+    }
+  }
+  return key;
+}
+
+std::string BodyEmitter::ValidAlong(uint64_t axes, const Position& position) const {
+  return Both(axes & position.kept.axes ? position.kept.valid : "",
+              axes & position.swept.axes ? position.swept.valid : "");
+}
+
+void BodyEmitter::Prefetch(const std::vector<int32_t>& roots, const Position& position) {
+  const auto known = [&](int32_t i) { return code_.Find(Key(i, position)) != nullptr; };
+  for (int32_t instr : Slice(section_, roots, known)) {
+    if (section_.body[instr].kind != Instr::Kind::kLoad) continue;
+    bool ready = true;
+    ForEachInput(section_.body[instr], [&](int32_t input) { ready &= known(input); });
+    if (ready) Fetch(instr, position);
+  }
+}
+
+void BodyEmitter::Compute(const std::vector<int32_t>& roots, const Position& position) {
+  const auto known = [&](int32_t i) { return code_.Find(Key(i, position)) != nullptr; };
+  for (int32_t instr : Slice(section_, roots, known)) {
+    Define(instr, position, Emit(instr, position));
+  }
+}
+
+void BodyEmitter::Hoist(const std::vector<int32_t>& roots, uint64_t swept_axes,
+                        const Position& position) {
+  std::vector<int32_t> invariant = facts_.Needed(roots);
+  std::erase_if(invariant, [&](int32_t instr) {
+    return (facts_.dependence(instr).axes & swept_axes) || facts_.dependence(instr).after_scan;
+  });
+  Compute(invariant, position);
+}
+
+Lanes BodyEmitter::Value(int32_t instr, const Position& position) {
+  const std::string key = Key(instr, position);
+  if (code_.Find(key) == nullptr) Compute({instr}, position);
+  return *code_.Find(key);
+}
+
+void BodyEmitter::Define(int32_t instr, const Position& position, Lanes lanes) {
+  code_.Remember(Key(instr, position), std::move(lanes));
+}
+
+void BodyEmitter::DefineResult(int stage, int result, const Position& position,
+                               const Lanes& lanes) {
+  for (int32_t i = 0; i < section_.body.size(); ++i) {
+    const Instr& instr = section_.body[i];
+    if (instr.kind == Instr::Kind::kResult && instr.ref == stage && instr.result == result) {
+      Define(i, position, lanes);
+    }
+  }
+}
+
+void BodyEmitter::KeepInShared(int32_t load, std::string array, bool filled) {
+  kept_[load] = {std::move(array), filled};
+}
+
+std::string BodyEmitter::Index(const Expr& e, const Position& position, int lane) {
+  return index_.Emit(e, [&](Var var) {
+    if (var.kind == VarKind::kValue) {
+      return index_.Let("(", index_.type(), ")", At(Value(var.index, position), lane));
+    }
+    const Coordinates& place =
+        position.kept.axes & AxisBit(var.index) ? position.kept : position.swept;
+    const std::string& first = place.names.at(var.index);
+    const bool moves = lane != 0 && place.lanes > 1 && var.index == place.vector_axis;
+    return moves ? index_.Let(first, " + ", lane) : first;
+  });
+}
+
+std::string BodyEmitter::Holds(const Guard& guard, const Position& position, int lane) {
+  std::string condition;
+  for (const Expr& e : guard) {
+    condition = Both(condition, code_.Let("bool", index_.Signed(Index(e, position, lane)), " >= 0"));
+  }
+  return condition;
+}
+
+std::string BodyEmitter::MayAccess(const Site& site, const Position& position, int lane) {
+  Guard guard = site.guard;
+  // A bad index becomes 0, and in an empty dimension even that does not exist.
+  Walk(site.index, [&](const Expr& e) {
+    if (e.kind() == Expr::Kind::kVar && e.var().kind == VarKind::kValue && e.limit().min() < 1) {
+      guard.push_back(e.limit() - 1);
+    }
+  });
+  return Holds(guard, position, lane);
+}
+
+int BodyEmitter::WidthOf(int32_t instr, const Position& position) const {
+  if (position.LanesAlong(facts_.dependence(instr).axes) == 1) return 0;
+  return context_.schedule.widths[facts_.SiteOfInstr(instr)];
+}
+
+Lanes BodyEmitter::Emit(int32_t number, const Position& position) {
+  const Instr& instr = section_.body[number];
+  const absl::string_view type = TypeName(instr.dtype);
+  Lanes lanes;
+  switch (instr.kind) {
+    case Instr::Kind::kConstant:
+      return {code_.Let(type, Constant(instr.literal))};
+    case Instr::Kind::kScalar:
+      return {code_.Let(type, "(", type, ")s", instr.ref)};
+    case Instr::Kind::kIndex:
+      for (int lane = 0; lane < (WidthOf(number, position) == 0 ? 1 : position.lanes()); ++lane) {
+        lanes.push_back(
+            code_.Let(type, "(", type, ")", index_.Signed(Index(instr.index, position, lane))));
+      }
+      return lanes;
+    case Instr::Kind::kTest:
+      for (int lane = 0; lane < position.LanesAlong(facts_.dependence(number).axes); ++lane) {
+        const std::string holds = Holds(instr.guard, position, lane);
+        lanes.push_back(code_.Let(type, holds.empty() ? "true" : holds));
+      }
+      return lanes;
+    case Instr::Kind::kLoad:
+      return EmitLoad(number, position);
+    case Instr::Kind::kOp:
+      return EmitOp(number, position);
+    case Instr::Kind::kCheckIndex:
+      return EmitCheck(number, position);
+    case Instr::Kind::kResult:
+      return EmitSavedResult(number, position);
+  }
+  return lanes;
+}
+
+// The accesses of a load, still packed, so that nothing waits for one before the next is issued.
+Lanes BodyEmitter::Fetch(int32_t number, const Position& position) {
+  const std::string key = "packed " + Key(number, position);
+  if (const Lanes* known = code_.Find(key)) return *known;
+
+  const Instr& instr = section_.body[number];
+  const Site& site = facts_.sites()[facts_.SiteOfInstr(number)];
+  const bool uniform = WidthOf(number, position) == 0;
+  const int width = std::max(WidthOf(number, position), 1);
+  const std::string type = ChunkType(instr.dtype, width);
+  const std::string zero = width == 1 ? "0" : ZeroChunk(width * site.element_bytes);
+  const std::string inside = ValidAlong(facts_.dependence(number).axes, position);
+  const auto found = kept_.find(number);
+  const Kept* kept =
+      found == kept_.end() || position.swept.vector_number.empty() ? nullptr : &found->second;
+
+  Lanes chunks;
+  for (int lane = 0; lane < (uniform ? 1 : position.lanes()); lane += width) {
+    const std::string wanted = Both(inside, MayAccess(site, position, lane));
+    std::string copy;
+    if (kept != nullptr) {
+      copy = StrCat("*(XF_SHARED ", type, "*)(", kept->array, " + (", position.swept.vector_number,
+                    " * ", position.lanes(), " + ", lane, "))");
+    }
+    const std::string source = kept != nullptr && kept->filled
+                                   ? copy
+                                   : StrCat("*(XF_GLOBAL const ", type, "*)(b", instr.ref, " + ",
+                                            Index(instr.index, position, lane), ")");
+    if (wanted.empty()) {
+      chunks.push_back(code_.Read(type, source));
+    } else {
+      chunks.push_back(code_.Variable(type, zero));
+      code_.When(wanted, StrCat(chunks.back(), " = ", source, ";"));
+    }
+  }
+  return code_.Remember(key, std::move(chunks));
+}
+
+Lanes BodyEmitter::EmitLoad(int32_t number, const Position& position) {
+  const DType dtype = section_.body[number].dtype;
+  const int width = std::max(WidthOf(number, position), 1);
+  const auto kept = kept_.find(number);
+  const bool fills =
+      kept != kept_.end() && !kept->second.filled && !position.swept.vector_number.empty();
+  Lanes lanes;
+  for (const std::string& chunk : Fetch(number, position)) {
+    if (fills) {
+      code_.When(position.swept.valid,
+                 StrCat("*(XF_SHARED ", ChunkType(dtype, width), "*)(", kept->second.array, " + (",
+                        position.swept.vector_number, " * ", position.lanes(), " + ", lanes.size(),
+                        ")) = ", chunk, ";"));
+    }
+    for (int element = 0; element < width; ++element) {
+      lanes.push_back(code_.Let(TypeName(dtype), Unpack(dtype, width, chunk, element)));
+    }
+  }
+  return lanes;
+}
+
+void BodyEmitter::FlagFault(int word, const std::string& condition, const Instr& instr,
+                            const Position& position, int lane) {
+  code_.When(Both(Both(position.valid(), Holds(instr.guard, position, lane)), condition),
+             StrCat("faults[", word, "] = 1;"));
+}
+
+Lanes BodyEmitter::EmitOp(int32_t number, const Position& position) {
+  const Instr& instr = section_.body[number];
+  const absl::string_view type = TypeName(instr.dtype);
+  const DType operand_type = section_.body[instr.operands.back()].dtype;
+  std::vector<Lanes> operands;
+  size_t count = 1;
+  for (int32_t operand : instr.operands) {
+    operands.push_back(Value(operand, position));
+    count = std::max(count, operands.back().size());
+  }
+  if (CanFault(instr.op, operand_type)) {
+    for (int lane = 0; lane < position.LanesAlong(facts_.dependence(number).axes); ++lane) {
+      FlagFault(kDivisionFaultWord, StrCat("(", At(operands[1], lane), " == 0)"), instr, position,
+                lane);
+    }
+  }
+
+  Lanes lanes;
+  if (instr.op == Op::kCast && operand_type == DType::kF32 && count > 1 && IsFloat(instr.dtype) &&
+      ByteSize(instr.dtype) == 2) {
+    // GPUs round two values in one instruction, and the pair is then packed for its store.
+    for (int lane = 0; lane < count; lane += 2) {
+      const std::string pair = code_.Let("u32", Call(StrCat("xf_narrow_pair_", Name(instr.dtype)),
+                                                     operands[0][lane], operands[0][lane + 1]));
+      lanes.push_back(code_.Let(type, "(u16)", pair));
+      lanes.push_back(code_.Let(type, "(u16)(", pair, " >> 16)"));
+    }
+    return lanes;
+  }
+  if (instr.op == Op::kPhilox && operands[0].size() == 1 &&
+      section_.body[instr.operands[1]].kind == Instr::Kind::kIndex &&
+      WidthOf(instr.operands[1], position) >= 4) {
+    // Four aligned positions are the four words of one block.
+    for (int lane = 0; lane < count; ++lane) {
+      const std::string block =
+          code_.Let("u32x4", Call("xf_philox_block", operands[0][0], operands[1][lane / 4 * 4]));
+      lanes.push_back(code_.Let(type, "(i32)", block, kWordNames[lane % 4]));
+    }
+    return lanes;
+  }
+  for (int lane = 0; lane < count; ++lane) {
+    std::vector<std::string> names;
+    for (const Lanes& operand : operands) names.push_back(At(operand, lane));
+    lanes.push_back(
+        code_.Let(type, Apply(context_.dialect, instr.op, operand_type, instr.dtype, names)));
+  }
+  return lanes;
+}
+
+Lanes BodyEmitter::EmitCheck(int32_t number, const Position& position) {
+  const Instr& instr = section_.body[number];
+  const Lanes operand = Value(instr.operands[0], position);
+  const std::string limit = context_.resources.Value(instr.index, /*wide=*/true);
+  Lanes lanes;
+  for (int lane = 0; lane < position.LanesAlong(facts_.dependence(number).axes); ++lane) {
+    const std::string bad = code_.Let("bool", "(u64)", At(operand, lane), " >= ", limit);
+    FlagFault(kIndexFaultWord, bad, instr, position, lane);
+    lanes.push_back(code_.Let("i64", Choose(bad, "0", At(operand, lane))));
+  }
+  return lanes;
+}
+
+// A result that this device kernel did not compute.
+Lanes BodyEmitter::EmitSavedResult(int32_t number, const Position& position) {
+  const Instr& instr = section_.body[number];
+  const auto saved = context_.saved_results.find(instr.ref);
+  if (saved == context_.saved_results.end()) {  // Then the rows are empty.
+    const Accumulator accumulator(context_.dialect, section_, instr.ref);
+    return {code_.Let(TypeName(instr.dtype),
+                      accumulator.Finish(code_, accumulator.Identity())[instr.result])};
+  }
+  const uint64_t axes = section_.parallel_axes();
+  Lanes lanes;
+  for (int lane = 0; lane < position.LanesAlong(axes); ++lane) {
+    const std::string element =
+        StrCat(saved->second[instr.result], "[", Index(facts_.Linear(axes), position, lane), "]");
+    lanes.push_back(
+        code_.Read(TypeName(instr.dtype), Choose(ValidAlong(axes, position), element, "0")));
+  }
+  return lanes;
+}
+
+}  // namespace crossfuse::simt

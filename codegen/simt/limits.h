@@ -1,0 +1,16 @@
+// Numbers on which the scheduler and the emitter must agree.
+#pragma once
+
+namespace crossfuse::simt {
+
+// The most shared memory that a team uses at once to combine its threads' values.
+inline constexpr int kMaxScratchBytes = 8 * 1024;
+
+// The fewest trips that a block makes through its loop when it takes a chunk of a split row.
+inline constexpr int kMinChunkSteps = 2;
+
+// A tile keeps each element in whole 32-bit words, which is what frees it of bank conflicts.
+inline constexpr int TileWords(int element_bytes) { return (element_bytes + 3) / 4; }
+inline constexpr int kMaxTileWords = 8;
+
+}  // namespace crossfuse::simt

@@ -1,0 +1,112 @@
+#include "crossfuse/codegen/simt/program.h"
+
+#include <algorithm>
+#include <bit>
+#include <map>
+#include <tuple>
+#include <utility>
+
+#include "absl/strings/str_join.h"
+#include "crossfuse/device_api/status.h"
+#include "simt/helpers.h"
+#include "simt/scalar_ops.h"
+#include "simt/section_emitter.h"
+
+namespace crossfuse::simt {
+namespace {
+
+using absl::StrAppend;
+using absl::StrCat;
+
+// Lays the parts' blocks end to end, and writes the body that picks a block's part.
+std::string JoinParts(const std::vector<Part>& parts, const Dialect& dialect, Resources& resources,
+                      DeviceKernel& kernel) {
+  std::string dispatch;
+  int64_t shared_bytes = 0;
+  for (const Part& part : parts) {
+    const std::string first = resources.Value(kernel.blocks, /*wide=*/false);
+    kernel.blocks = kernel.blocks + part.blocks;
+    kernel.dynamic_shared_bytes = Max(kernel.dynamic_shared_bytes, part.dynamic_shared_bytes);
+    shared_bytes = std::max(shared_bytes, part.shared_bytes);
+    StrAppend(&dispatch, &part == &parts.front() ? "  " : " else ");
+    if (&part != &parts.back()) {
+      StrAppend(&dispatch, "if (xf_block() < ", resources.Value(kernel.blocks, false), ") ");
+    }
+    StrAppend(&dispatch, "{\n    const u32 block = xf_block() - ", first, ";\n", part.code, "  }");
+  }
+  std::string body = "  const u32 thread = xf_thread();\n";
+  if (shared_bytes > 0) StrAppend(&body, "  ", dialect.DeclareShared("scratch", shared_bytes), "\n");
+  if (kernel.dynamic_shared_bytes != 0) {
+    StrAppend(&body, "  ", dialect.DeclareDynamicShared("rows"), "\n");
+  }
+  return StrCat(body, dispatch, "\n");
+}
+
+std::string ParameterList(const Kernel& kernel, const std::vector<Uniform>& uniforms) {
+  std::vector<std::string> parameters;
+  for (int i = 0; i < kernel.buffers.size(); ++i) {
+    const Buffer& buffer = kernel.buffers[i];
+    parameters.push_back(StrCat("XF_GLOBAL ", buffer.access == Access::kRead ? "const " : "",
+                                MemoryTypeName(buffer.dtype), "* XF_RESTRICT b", i));
+  }
+  for (int i = 0; i < kernel.scalars.size(); ++i) {
+    parameters.push_back(StrCat(MemoryTypeName(kernel.scalars[i]), " s", i));
+  }
+  parameters.push_back("XF_GLOBAL u8* XF_RESTRICT workspace");
+  parameters.push_back("XF_GLOBAL u32* XF_RESTRICT faults");
+  for (int i = 0; i < uniforms.size(); ++i) {
+    parameters.push_back(StrCat(uniforms[i].wide ? "u64" : "u32", " p", i));
+  }
+  return absl::StrJoin(parameters, ",\n    ");
+}
+
+}  // namespace
+
+absl::StatusOr<Program> Generate(const Kernel& kernel, const Schedule& schedule,
+                                 const Dialect& dialect) {
+  // Parts share a device kernel if they have the same step and block size. One that keeps rows in
+  // shared memory stays apart, or it would lower the others' occupancy.
+  Resources resources;
+  std::map<std::tuple<int, int, bool>, std::vector<Part>> groups;
+  for (int section = 0; section < kernel.sections.size(); ++section) {
+    for (Part& part : EmitSection(kernel, schedule, section, dialect, resources)) {
+      if (part.blocks == 0) continue;
+      groups[{part.step, part.threads, part.dynamic_shared_bytes != 0}].push_back(std::move(part));
+    }
+  }
+
+  Program program;
+  std::vector<std::string> bodies;
+  for (const auto& [key, parts] : groups) {
+    DeviceKernel device_kernel = {.name = StrCat("crossfuse_", program.kernels.size()),
+                                  .threads = parts.front().threads};
+    bodies.push_back(JoinParts(parts, dialect, resources, device_kernel));
+    program.kernels.push_back(std::move(device_kernel));
+  }
+  program.uniforms = resources.uniforms();
+  program.workspace_bytes = resources.workspace_bytes();
+
+  const std::string parameters = ParameterList(kernel, program.uniforms);
+  std::string kernels;
+  for (int i = 0; i < bodies.size(); ++i) {
+    StrAppend(&kernels, "\n",
+              dialect.KernelPrefix(program.kernels[i].name, program.kernels[i].threads), "(\n    ",
+              parameters, ") {\n", bodies[i], "}\n");
+  }
+  XF_ASSIGN_OR_RETURN(const std::string helpers, DefineHelpers(kernels, dialect));
+  program.source = StrCat("// ", ToString(schedule), "\n", dialect.Preamble(), helpers, kernels);
+  return program;
+}
+
+uint64_t Evaluate(const Uniform& uniform, absl::Span<const int64_t> symbols) {
+  const int64_t value = Evaluate(uniform.value, symbols);
+  if (uniform.kind == Uniform::Kind::kValue) return value;
+  // For n below 2^(bits - 1), n / d is (mulhi(n, multiplier) + n) >> shift.
+  const uint64_t divisor = std::max<int64_t>(value, 1);
+  const int shift = static_cast<int>(std::bit_width(divisor - 1));
+  if (uniform.kind == Uniform::Kind::kShift) return shift;
+  const unsigned __int128 excess = (uint64_t{1} << shift) - divisor;
+  return static_cast<uint64_t>((excess << (uniform.wide ? 64 : 32)) / divisor) + 1;
+}
+
+}  // namespace crossfuse::simt

@@ -1,0 +1,295 @@
+// The heuristics. They aim at the memory roofline: full-width accesses, each input read once, and
+// enough loads in flight on every compute unit.
+#include "crossfuse/codegen/simt/schedule.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+#include "simt/limits.h"
+#include "simt/section_facts.h"
+#include "simt/vectorize.h"
+
+namespace crossfuse::simt {
+namespace {
+
+using Kind = SectionSchedule::Kind;
+
+// The registers that a thread should give to a row's data, and the most that it may. With more
+// than the first, fewer than 32 subgroups fit on a compute unit.
+constexpr int kPreferredWords = 32;
+constexpr int kMaxWords = 64;
+constexpr int kMaxTeam = 512;
+// Bounds the unrolled code of one thread, and with it the time to compile.
+constexpr int kMaxUnrolledCost = 4096;
+// Neighbouring threads should cover a cache line.
+constexpr int kLineBytes = 128;
+constexpr int kMinPeeledColumns = 1024;
+constexpr int kMinTileExtent = 16;
+
+int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// The least power of two that is at least `n`, within bounds that are powers of two.
+int PowerOfTwo(int64_t n, int low, int high) {
+  return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(n, low, high))));
+}
+
+class SectionScheduler {
+ public:
+  SectionScheduler(const SectionFacts& facts, absl::Span<const int64_t> symbols,
+                   absl::Span<const int32_t> alignments, const DeviceProperties& device)
+      : facts_(facts),
+        section_(facts.section()),
+        symbols_(symbols),
+        device_(device),
+        vectorizer_(facts, symbols, alignments),
+        rows_(Evaluate(section_.rows(), symbols)),
+        columns_(Evaluate(section_.columns(), symbols)),
+        cost_(facts.Cost()) {}
+
+  SectionSchedule Run() {
+    s_.wide_indices = std::max({MagnitudeBound(section_, symbols_), rows_, columns_}) >=
+                      std::numeric_limits<int32_t>::max();
+    s_.axis = section_.rank() - 1;
+    s_.widths.assign(facts_.sites().size(), 1);
+    if (columns_ == 0) {
+      s_.kind = Kind::kNoColumns;
+    } else if (rows_ == 0) {
+      s_.kind = facts_.CombinesAlongRows() ? Kind::kStreamed : Kind::kMap;
+    } else if (section_.stages.empty()) {
+      ScheduleMap();
+    } else {
+      ScheduleStages();
+    }
+    return s_;
+  }
+
+ private:
+  bool along_rows() const { return s_.axis >= section_.parallel; }
+  int max_team() const { return std::min(kMaxTeam, device_.max_threads); }
+  int64_t CountOf(uint64_t axes) const { return Evaluate(facts_.Count(axes), symbols_); }
+  int64_t VectorsOf(uint64_t axes) const {
+    return CountOf(axes) / (axes & AxisBit(s_.axis) ? s_.lanes : 1);
+  }
+
+  // The most vectors that a thread should have in flight, if each lane takes so many registers.
+  int Unroll(int words, int budget = kPreferredWords) const {
+    const int by_code = kMaxUnrolledCost / (cost_ * s_.lanes);
+    const int limit = std::clamp(std::min(budget / (words * s_.lanes), by_code), 1, 16);
+    return static_cast<int>(std::bit_floor(static_cast<unsigned>(limit)));
+  }
+
+  int PreferredLanes() const {
+    int lanes = vectorizer_.PreferredLanes(s_.axis);
+    while (lanes > 1 && lanes * cost_ > kMaxUnrolledCost) lanes /= 2;
+    return lanes;
+  }
+
+  // Lanes that divide the axis. A symbolic extent gets all or one, which keeps its variants few.
+  int FitLanes(int axis, int lanes) const {
+    while (vectorizer_.extent(axis) % lanes != 0) {
+      lanes = section_.extents[axis].is_constant() ? lanes / 2 : 1;
+    }
+    return lanes;
+  }
+
+  void Vectorize(int lanes) {
+    s_.lanes = FitLanes(s_.axis, lanes);
+    bool any_wide = false;
+    for (int site = 0; site < s_.widths.size(); ++site) {
+      const bool tiled = std::ranges::count(s_.tiled_sites, site) != 0;
+      s_.widths[site] = vectorizer_.Width(site, tiled ? s_.tile_axis : s_.axis, s_.lanes);
+      any_wide |= s_.widths[site] > 1 && facts_.sites()[site].buffer >= 0;
+    }
+    if (!any_wide) {
+      s_.lanes = 1;
+      std::ranges::fill(s_.widths, 1);
+    }
+  }
+
+  // Regains wide accesses for long rows of an odd length or stride.
+  bool TryPeeling() {
+    const int lanes = PreferredLanes();
+    if (s_.lanes == lanes || vectorizer_.extent(s_.axis) < kMinPeeledColumns) return false;
+    const int peel_site = vectorizer_.PeelSite(s_.axis, lanes);
+    if (peel_site < 0) return false;
+    s_.lanes = lanes;
+    s_.peel_site = peel_site;
+    for (int site = 0; site < s_.widths.size(); ++site) {
+      s_.widths[site] = vectorizer_.PeeledWidth(site, s_.axis, lanes, peel_site);
+    }
+    return true;
+  }
+
+  bool TryTranspose() {
+    const int axis = vectorizer_.BestAxis(facts_.all_axes(), /*stores_only=*/true);
+    if (vectorizer_.extent(axis) < kMinTileExtent) return false;
+    int words = 0;
+    for (int site = 0; site < facts_.sites().size(); ++site) {
+      const Site& load = facts_.sites()[site];
+      if (load.store >= 0 || load.buffer < 0 || load.indirect) continue;
+      const int dense = vectorizer_.DensestAxis(site, facts_.all_axes());
+      if (dense < 0 || dense == axis || vectorizer_.Step(site, axis) == 0 ||
+          vectorizer_.extent(dense) < kMinTileExtent ||
+          (s_.tile_axis >= 0 && dense != s_.tile_axis) ||
+          words + TileWords(load.element_bytes) > kMaxTileWords) {
+        continue;
+      }
+      words += TileWords(load.element_bytes);
+      s_.tile_axis = dense;
+      s_.tiled_sites.push_back(site);
+    }
+    if (s_.tiled_sites.empty()) return false;
+    s_.kind = Kind::kTranspose;
+    s_.axis = axis;
+    Vectorize(FitLanes(s_.tile_axis, PreferredLanes()));
+    return true;
+  }
+
+  void ScheduleMap() {
+    s_.kind = Kind::kMap;
+    if (section_.rank() == 0 || (facts_.IsPointwise() && TryTranspose())) return;
+    s_.axis = vectorizer_.BestAxis(facts_.all_axes(), /*stores_only=*/false);
+    Vectorize(PreferredLanes());
+    if (facts_.IsPointwise() && TryPeeling()) {
+      s_.kind = Kind::kSplit;
+      const bool short_rows = vectorizer_.extent(s_.axis) < 8 * kMinPeeledColumns;
+      s_.rows = {.team = short_rows ? 64 : kBlockThreads, .unroll = std::min(2, Unroll(1))};
+      return;
+    }
+    // A grid that is known to be small needs its threads more than it needs loads in flight.
+    const Expr count = facts_.Count(facts_.all_axes());
+    const bool small = count.max() / s_.lanes < int64_t{2048} * device_.compute_units;
+    if (!small) s_.rows.unroll = std::min(Unroll(1), s_.lanes > 2 ? 2 : 4);
+  }
+
+  void ScheduleStages() {
+    if (section_.rank() > 0) {
+      s_.axis = vectorizer_.BestAxis(
+          AxisBit(LastLongAxis(section_.parallel_axes())) |
+              AxisBit(LastLongAxis(section_.inner_axes())) | AxisBit(rows_ * columns_ == 1 ? 0 : -1),
+          /*stores_only=*/false);
+      // A scan across rows has one thread for each vector of rows, so it needs many.
+      const bool scans = !facts_.Stages(Stage::Kind::kScan).empty();
+      if (scans && rows_ < 64 && columns_ > 1) s_.axis = LastLongAxis(section_.inner_axes());
+      Vectorize(PreferredLanes());
+    }
+    const bool column_stages = !facts_.Stages(Stage::Kind::kColumn).empty();
+    if (column_stages && along_rows() && TryRegisters(/*fuse_columns=*/true)) return;
+    if (column_stages) s_.columns = LoopingSweep(section_.parallel_axes(), 1);
+    if (!facts_.CombinesAlongRows()) {
+      s_.kind = Kind::kMap;
+    } else if (!TryRegisters(/*fuse_columns=*/false)) {
+      if (!column_stages && facts_.Stages(Stage::Kind::kScan).empty() &&
+          section_.inner_axes() == AxisBit(s_.axis)) {
+        TryPeeling();
+      }
+      ScheduleLoop();
+    }
+  }
+
+  int LastLongAxis(uint64_t axes) const {
+    for (int axis = section_.rank() - 1; axis >= 0; --axis) {
+      if ((axes & AxisBit(axis)) && vectorizer_.extent(axis) > 1) return axis;
+    }
+    return -1;
+  }
+
+  // How many neighbouring threads it takes to cover a cache line, or the whole axis.
+  int LineThreads() const {
+    if (s_.axis < 0) return 1;
+    const int element_bytes = kMaxAccessBytes / vectorizer_.PreferredLanes(s_.axis);
+    const int line = std::clamp(kLineBytes / (s_.lanes * std::min(element_bytes, 8)), 8, 32);
+    if (!section_.extents[s_.axis].is_constant()) return line;
+    return PowerOfTwo(vectorizer_.extent(s_.axis) / s_.lanes, 1, line);
+  }
+
+  bool TryRegisters(bool fuse_columns) {
+    const std::vector<Pass> passes = facts_.Passes(/*split=*/false, fuse_columns);
+    const int words = facts_.LiveWords(passes);
+    const int64_t vectors = VectorsOf(section_.inner_axes());
+    const bool rereads = passes.size() > 1 || fuse_columns;
+    int low = 1, high = kBlockThreads;
+    if (along_rows()) {
+      low = LineThreads();
+      if (rereads) high = max_team();
+    } else {
+      high = facts_.Stages(Stage::Kind::kScan).empty() ? kBlockThreads / LineThreads() : 1;
+    }
+    const int preferred = std::min(Unroll(words), 8);
+    const int team = PowerOfTwo(DivideUp(vectors, preferred), low, high);
+    int64_t unroll = DivideUp(vectors, team);
+    if (!section_.columns().is_constant()) unroll = PowerOfTwo(unroll, preferred, 1 << 20);
+    // A longer row is better off in shared memory, which column stages cannot use.
+    const bool spacious = fuse_columns || (rereads && !along_rows());
+    if (unroll > Unroll(words, spacious ? kMaxWords : kPreferredWords)) return false;
+    if (fuse_columns && unroll * s_.lanes * words > kMaxWords) return false;
+    s_.kind = Kind::kRegisters;
+    s_.fuse_columns = fuse_columns;
+    s_.rows = {.team = team, .unroll = static_cast<int>(unroll)};
+    s_.threads = std::max(team, kBlockThreads);
+    return true;
+  }
+
+  // The team for a loop over `swept`, with a row for each position along the other axes.
+  Sweep LoopingSweep(uint64_t swept, int words) const {
+    const int unroll = std::min(Unroll(words), s_.lanes > 2 ? 4 : 8);
+    const int64_t vectors = VectorsOf(swept);
+    if (swept & AxisBit(s_.axis)) return {vectors < 512 ? 32 : kBlockThreads, unroll};
+    const int64_t row_vectors = VectorsOf(facts_.all_axes() & ~swept);
+    if (vectors < 64 && row_vectors >= kBlockThreads) return {1, unroll};
+    int neighbours = 32;
+    if (s_.axis >= 0 && vectorizer_.extent(s_.axis) < 32 * s_.lanes) neighbours = LineThreads();
+    return {kBlockThreads / neighbours, unroll};
+  }
+
+  void ScheduleLoop() {
+    const std::vector<Pass> passes = facts_.Passes(/*split=*/false, /*fuse_columns=*/false);
+    s_.rows = LoopingSweep(section_.inner_axes(), facts_.LiveWords(passes));
+    if (!along_rows() && !facts_.Stages(Stage::Kind::kScan).empty()) s_.rows.team = 1;
+
+    const int64_t blocks =
+        DivideUp(VectorsOf(section_.parallel_axes()), kBlockThreads / s_.rows.team);
+    const int64_t steps = VectorsOf(section_.inner_axes()) / (s_.rows.team * s_.rows.unroll);
+    if (blocks < 2 * device_.compute_units && steps >= 4 * kMinChunkSteps) {
+      s_.kind = Kind::kSplit;
+      return;
+    }
+
+    int64_t row_bytes = 0;
+    for (int32_t load : facts_.RereadLoads(passes)) {
+      row_bytes += DivideUp(columns_, 16) * 16 * ByteSize(section_.body[load].dtype);
+    }
+    const int64_t room = device_.shared_bytes - kMaxScratchBytes;
+    if (along_rows() && s_.rows.team == kBlockThreads && row_bytes > 0 && row_bytes <= room) {
+      s_.kind = Kind::kShared;
+      // Few such blocks fit on a compute unit, so each must bring more threads.
+      if (row_bytes > room / 6) s_.threads = s_.rows.team = max_team();
+      return;
+    }
+    s_.kind = Kind::kStreamed;
+  }
+
+  const SectionFacts& facts_;
+  const Section& section_;
+  absl::Span<const int64_t> symbols_;
+  const DeviceProperties& device_;
+  Vectorizer vectorizer_;
+  int64_t rows_, columns_;
+  int cost_;
+  SectionSchedule s_;
+};
+
+}  // namespace
+
+Schedule ChooseSchedule(const Kernel& kernel, absl::Span<const int64_t> symbols,
+                        absl::Span<const int32_t> alignments, const DeviceProperties& device) {
+  Schedule schedule{.subgroup_width = device.subgroup_width, .compute_units = device.compute_units};
+  for (const Section& section : kernel.sections) {
+    const SectionFacts facts(kernel, section);
+    schedule.sections.push_back(SectionScheduler(facts, symbols, alignments, device).Run());
+  }
+  return schedule;
+}
+
+}  // namespace crossfuse::simt

@@ -1,0 +1,451 @@
+#include "simt/sweep_emitter.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "simt/limits.h"
+#include "simt/scalar_ops.h"
+#include "simt/store_emitter.h"
+
+namespace crossfuse::simt {
+namespace {
+
+using absl::StrCat;
+using Kind = SectionSchedule::Kind;
+using States = std::map<int, std::vector<State>>;
+
+// The threads that a compute unit is given when rows are split, or when blocks loop over rows.
+constexpr int kSplitThreadsPerUnit = 2048;
+constexpr int kLoopingThreadsPerUnit = 1024;
+
+Accumulator AccumulatorOf(BodyEmitter& body, int stage) {
+  return Accumulator(body.context().dialect, body.context().facts.section(), stage);
+}
+
+// The condition value < count, where values below `covered` occur.
+std::string Below(BodyEmitter& body, const std::string& value, const Expr& count,
+                  const Expr& covered) {
+  if (count.is_constant() && count == covered) return "";
+  return body.code().Let("bool", value, " < ", body.index().Uniform(count));
+}
+
+void ReduceAcross(BodyEmitter& body, const Team& team, States& states) {
+  std::vector<Partial> partials;
+  for (const auto& [stage, lanes] : states) {
+    for (const State& state : lanes) partials.push_back({AccumulatorOf(body, stage), state});
+  }
+  team.Reduce(body.code(), partials);
+  auto next = partials.begin();
+  for (auto& [stage, lanes] : states) {
+    for (State& state : lanes) state = (next++)->state;
+  }
+}
+
+void AllocatePartials(BodyEmitter& body, int stage, Partials& partials) {
+  const Accumulator accumulator = AccumulatorOf(body, stage);
+  for (DType dtype : accumulator.fields()) {
+    partials.arrays[stage].push_back(body.context().resources.Allocate(
+        MemoryTypeName(dtype), ByteSize(dtype),
+        partials.count * body.context().facts.Count(partials.axes)));
+  }
+}
+
+// The elements that hold partial number `number` of a position.
+State PartialAt(BodyEmitter& body, const Partials& partials, int stage, const std::string& number,
+                const Position& position, int lane) {
+  const SectionFacts& facts = body.context().facts;
+  const std::string index = body.code().Let(
+      "u64", "(u64)", number, " * ", body.index().Uniform(facts.Count(partials.axes)), " + ",
+      body.Index(facts.Linear(partials.axes), position, lane));
+  State elements = partials.arrays.at(stage);
+  for (std::string& element : elements) absl::StrAppend(&element, "[", index, "]");
+  return elements;
+}
+
+void Assign(Code& code, const std::string& condition, const State& to, const State& from) {
+  for (int i = 0; i < to.size(); ++i) code.When(condition, StrCat(to[i], " = ", from[i], ";"));
+}
+
+// Gives every member of the team the merger of its row's first `count` partials.
+States MergePartials(BodyEmitter& body, const Team& team, const Partials& partials,
+                     const std::vector<int>& stages, const std::string& count,
+                     const Position& row) {
+  constexpr int kUnroll = 4;
+  Code& code = body.code();
+  States states;
+  for (int stage : stages) {
+    for (int lane = 0; lane < row.lanes(); ++lane) {
+      states[stage].push_back(AccumulatorOf(body, stage).Declare(code));
+    }
+  }
+  const std::string first = code.NewName();
+  code.OpenLoop(StrCat("for (u32 ", first, " = ", team.Member(code), "; ", first, " < ", count, "; ",
+                       first, " += ", kUnroll * team.size(), ")"));
+  for (const auto& [stage, variables] : states) {
+    const Accumulator accumulator = AccumulatorOf(body, stage);
+    for (int lane = 0; lane < row.lanes(); ++lane) {
+      std::vector<State> loaded;
+      for (int step = 0; step < kUnroll; ++step) {
+        const std::string number = code.Let("u32", first, " + ", step * team.size());
+        const std::string exists = Both(row.valid(), code.Let("bool", number, " < ", count));
+        loaded.push_back(
+            accumulator.Mask(code, exists, PartialAt(body, partials, stage, number, row, lane)));
+      }
+      accumulator.Update(code, variables[lane], accumulator.MergePairwise(code, loaded));
+    }
+  }
+  code.Close();
+  for (auto& [stage, lanes] : states) {
+    for (State& state : lanes) state = AccumulatorOf(body, stage).Read(code, state);
+  }
+  ReduceAcross(body, team, states);
+  return states;
+}
+
+// Makes finished stages' results known to the code that follows, and to later device kernels.
+void Publish(BodyEmitter& body, const Team& team, const States& states, const Position& row) {
+  Code& code = body.code();
+  const SectionContext& context = body.context();
+  for (const auto& [stage, lanes] : states) {
+    const Accumulator accumulator = AccumulatorOf(body, stage);
+    const auto saved = context.saved_results.find(stage);
+    for (int result = 0; result < accumulator.results(); ++result) {
+      Lanes values;
+      for (const State& state : lanes) values.push_back(accumulator.Finish(code, state)[result]);
+      body.DefineResult(stage, result, row, values);
+      if (saved == context.saved_results.end()) continue;
+      for (int lane = 0; lane < values.size(); ++lane) {
+        const std::string number = body.Index(context.facts.Linear(row.kept.axes), row, lane);
+        code.When(Both(team.IsLeader(code), row.valid()),
+                  StrCat(saved->second[result], "[", number, "] = ", values[lane], ";"));
+      }
+    }
+  }
+}
+
+void StoreOncePerRow(BodyEmitter& body, const Team& team, const std::vector<int>& stores,
+                     const Position& row) {
+  if (stores.empty()) return;
+  body.code().OpenIf(team.IsLeader(body.code()));
+  EmitStores(body, stores, row);
+  body.code().Close();
+}
+
+}  // namespace
+
+SweepEmitter::SweepEmitter(BodyEmitter& body, uint64_t kept_axes, const Sweep& sweep)
+    : body_(body),
+      context_(body.context()),
+      schedule_(context_.schedule),
+      code_(body.code()),
+      index_(body.index()),
+      kept_axes_(kept_axes),
+      swept_axes_(context_.facts.all_axes() & ~kept_axes),
+      along_((swept_axes_ & AxisBit(schedule_.axis)) != 0),
+      unroll_(sweep.unroll),
+      team_(schedule_.threads, context_.subgroup_width, sweep.team, along_ || schedule_.axis < 0),
+      row_vectors_(body.VectorCount(kept_axes, schedule_.lanes)),
+      row_blocks_(CeilDiv(row_vectors_, team_.teams_in_block())),
+      swept_vectors_(body.VectorCount(swept_axes_, schedule_.lanes)) {}
+
+Accumulator SweepEmitter::AccumulatorOf(int stage) const {
+  return simt::AccumulatorOf(body_, stage);
+}
+
+void SweepEmitter::EnterRows(const std::string& row_block) {
+  const int teams = team_.teams_in_block();
+  const std::string row =
+      index_.Let("(", index_.type(), ")", row_block, " * ", teams, " + ", team_.Number(code_));
+  const std::string valid = teams == 1 ? "" : Below(body_, row, row_vectors_, row_blocks_ * teams);
+  row_.kept = body_.Locate(kept_axes_, row, valid, schedule_.lanes);
+  if (schedule_.peel_site < 0) return;
+
+  Position start = row_;
+  start.swept = body_.Locate(swept_axes_, "0u", "", 1);
+  const std::string origin = body_.Index(context_.facts.sites()[schedule_.peel_site].index, start, 0);
+  head_ = index_.Let("(0 - ", origin, ") % ", schedule_.lanes);
+  whole_vectors_ = index_.Let("(", index_.Uniform(context_.facts.Count(swept_axes_)), " - ", head_,
+                              ") / ", schedule_.lanes);
+}
+
+Position SweepEmitter::Slot(const std::string& vector, std::string valid) {
+  Position slot = {row_.kept, body_.Locate(swept_axes_, vector, std::move(valid), schedule_.lanes)};
+  if (!head_.empty()) {
+    std::string& name = slot.swept.names[schedule_.axis];
+    name = index_.Let(name, " + ", head_);
+  }
+  if (!shared_rows_.empty()) slot.swept.vector_number = vector;
+  return slot;
+}
+
+void SweepEmitter::PlaceRegisterSlots() {
+  for (int step = 0; step < unroll_; ++step) {
+    const std::string vector = index_.Let(team_.Member(code_), " + ", step * team_.size());
+    const Expr covered = Max(swept_vectors_, (step + 1) * team_.size());
+    register_slots_.push_back(Slot(vector, Below(body_, vector, swept_vectors_, covered)).swept);
+  }
+}
+
+void SweepEmitter::AllocateSharedRows(const std::vector<Pass>& passes) {
+  const Expr elements = CeilDiv(context_.facts.Count(swept_axes_), 16) * 16;
+  for (int32_t load : context_.facts.RereadLoads(passes)) {
+    const DType dtype = context_.facts.section().body[load].dtype;
+    shared_rows_[load] = StrCat("(XF_SHARED ", MemoryTypeName(dtype), "*)(rows + ",
+                                context_.resources.Value(dynamic_shared_bytes_, false), ")");
+    dynamic_shared_bytes_ = dynamic_shared_bytes_ + elements * ByteSize(dtype);
+    body_.KeepInShared(load, shared_rows_[load], /*filled=*/false);
+  }
+}
+
+Expr SweepEmitter::EmitWholeRows(const std::vector<Pass>& passes, Partials& column_partials) {
+  if (schedule_.kind == Kind::kRegisters) PlaceRegisterSlots();
+  if (schedule_.kind == Kind::kShared) AllocateSharedRows(passes);
+
+  Expr blocks = row_blocks_;
+  std::string row_block = "block";
+  if (schedule_.fuse_columns) {
+    // Few blocks take many rows each, so that the partials are small beside the data.
+    for (int stage : context_.facts.Stages(Stage::Kind::kColumn)) {
+      for (int i = 0; i < unroll_ * schedule_.lanes; ++i) {
+        column_variables_[stage].push_back(AccumulatorOf(stage).Declare(code_));
+      }
+    }
+    blocks = Min(CeilDiv(row_blocks_, 4),
+                 context_.compute_units * (kLoopingThreadsPerUnit / schedule_.threads));
+    row_block = code_.NewName();
+    code_.OpenLoop(StrCat("for (", index_.type(), " ", row_block, " = block; ", row_block, " < ",
+                          index_.Uniform(row_blocks_), "; ", row_block,
+                          " += ", index_.Uniform(blocks), ")"));
+  }
+
+  EnterRows(row_block);
+  for (const Pass& pass : passes) {
+    StartScans(pass, nullptr, "");
+    Publish(body_, team_, RunPass(pass, "0u", index_.Uniform(swept_vectors_), ""), row_);
+    // Each thread reads back only what it wrote, so no barrier is needed.
+    for (int32_t instr : context_.facts.Needed(context_.facts.Roots(pass))) {
+      if (shared_rows_.contains(instr)) body_.KeepInShared(instr, shared_rows_[instr], true);
+    }
+  }
+  StoreOncePerRow(body_, team_, context_.facts.Stores(Store::Scope::kRow), row_);
+
+  if (schedule_.fuse_columns) {
+    code_.Close();
+    column_partials = {.axes = swept_axes_, .count = blocks};
+    LeaveColumnPartials(column_partials);
+  }
+  return blocks;
+}
+
+void SweepEmitter::LeaveColumnPartials(Partials& partials) {
+  States states = column_variables_;
+  for (auto& [stage, lanes] : states) {
+    for (State& state : lanes) state = AccumulatorOf(stage).Read(code_, state);
+  }
+  const Team same_column = team_.Crosswise();
+  ReduceAcross(body_, same_column, states);
+  for (const auto& [stage, lanes] : states) {
+    AllocatePartials(body_, stage, partials);
+    for (int i = 0; i < lanes.size(); ++i) {
+      const Position column = {.swept = register_slots_[i / schedule_.lanes]};
+      Assign(code_, Both(same_column.IsLeader(code_), column.valid()),
+             PartialAt(body_, partials, stage, "block", column, i % schedule_.lanes), lanes[i]);
+    }
+  }
+}
+
+Expr SweepEmitter::EmitChunks(const Pass& pass, Partials& partials) {
+  // A pass that leaves no partials can have as many chunks as it likes.
+  const int step = team_.size() * unroll_;
+  Expr steps = kMinChunkSteps;
+  if (!pass.reductions.empty() || !pass.scan_totals.empty() || !pass.scans.empty()) {
+    const int blocks = context_.compute_units * (kSplitThreadsPerUnit / schedule_.threads);
+    const Expr wanted = Max(FloorDiv(blocks, Max(row_blocks_, 1)), 1);
+    steps = Max(CeilDiv(CeilDiv(swept_vectors_, step), wanted), kMinChunkSteps);
+  }
+  const Expr chunks = CeilDiv(swept_vectors_, steps * step);
+
+  // Neighbouring blocks take neighbouring memory.
+  auto [row_block, chunk] = index_.DivMod(index_.Let("block"), along_ ? chunks : row_blocks_);
+  if (!along_) std::swap(row_block, chunk);
+  EnterRows(row_block);
+  const std::string length = index_.Uniform(steps * step);
+  const std::string begin = index_.Let(chunk, " * ", length);
+  const std::string count = index_.Uniform(swept_vectors_);
+  const std::string end =
+      index_.Let(count, " - ", begin, " < ", length, " ? ", count, " : ", begin, " + ", length);
+  StartScans(pass, &partials, chunk);
+  const States states = RunPass(pass, begin, end, StrCat("(", chunk, " == 0)"));
+
+  for (const auto& [stage, lanes] : states) {
+    partials.axes = kept_axes_;
+    partials.count = chunks;
+    AllocatePartials(body_, stage, partials);
+    for (int lane = 0; lane < lanes.size(); ++lane) {
+      Assign(code_, Both(team_.IsLeader(code_), row_.valid()),
+             PartialAt(body_, partials, stage, chunk, row_, lane), lanes[lane]);
+    }
+  }
+  return row_blocks_ * chunks;
+}
+
+void SweepEmitter::StartScans(const Pass& pass, const Partials* totals, const std::string& chunk) {
+  for (int stage : pass.scans) {
+    for (int lane = 0; lane < row_.lanes(); ++lane) {
+      scan_carries_[stage].push_back(AccumulatorOf(stage).Declare(code_));
+    }
+  }
+  if (totals != nullptr && !pass.scans.empty()) {
+    Update(scan_carries_, MergePartials(body_, team_, *totals, pass.scans, chunk, row_));
+  }
+}
+
+void SweepEmitter::Update(const States& variables, const States& states) {
+  for (const auto& [stage, lanes] : states) {
+    for (int lane = 0; lane < lanes.size(); ++lane) {
+      AccumulatorOf(stage).Update(code_, variables.at(stage)[lane], lanes[lane]);
+    }
+  }
+}
+
+States SweepEmitter::RunPass(const Pass& pass, const std::string& begin, std::string end,
+                             const std::string& does_ends) {
+  body_.Hoist(context_.facts.Roots(pass), swept_axes_, row_);
+  States states;
+  if (!register_slots_.empty()) {
+    std::vector<Position> slots;
+    for (const Coordinates& place : register_slots_) slots.push_back({row_.kept, place});
+    states = RunSlots(pass, slots);
+    ReduceAcross(body_, team_, states);
+    return states;
+  }
+
+  for (const std::vector<int>* stages : {&pass.reductions, &pass.scan_totals}) {
+    for (int stage : *stages) {
+      for (int lane = 0; lane < row_.lanes(); ++lane) {
+        states[stage].push_back(AccumulatorOf(stage).Declare(code_));
+      }
+    }
+  }
+  if (!head_.empty()) end = index_.Let(Choose(end + " < " + whole_vectors_, end, whole_vectors_));
+  RunLoop(pass, begin, end, states);
+  if (!head_.empty()) {
+    const std::string member = team_.Member(code_);
+    const std::string bulk = index_.Let(whole_vectors_, " * ", schedule_.lanes);
+    const std::string columns = index_.Uniform(context_.facts.Count(swept_axes_));
+    code_.OpenIf(Both(does_ends, StrCat("(", member, " < ", columns, " - ", bulk, ")")));
+    const std::string column = index_.Let(member, " + (", member, " < ", head_, " ? 0 : ", bulk, ")");
+    Update(states, RunSlots(pass, {{row_.kept, body_.Locate(swept_axes_, column, "", 1)}}));
+    code_.Close();
+  }
+  for (auto& [stage, lanes] : states) {
+    for (State& state : lanes) state = AccumulatorOf(stage).Read(code_, state);
+  }
+  ReduceAcross(body_, team_, states);
+  return states;
+}
+
+void SweepEmitter::RunLoop(const Pass& pass, const std::string& begin, const std::string& end,
+                           const States& variables) {
+  // A scan has shuffles and barriers inside the loop, so all its threads make the same trips.
+  const bool lockstep = !pass.scans.empty();
+  const std::string member = team_.Member(code_);
+  const std::string first = code_.NewName();
+  code_.OpenLoop(StrCat("for (", index_.type(), " ", first, " = ", begin,
+                        lockstep ? "" : " + " + member, "; ", first, " < ", end, "; ", first,
+                        " += ", team_.size() * unroll_, ")"));
+  std::vector<Position> slots;
+  for (int step = 0; step < unroll_; ++step) {
+    const std::string vector =
+        index_.Let(first, lockstep ? " + " + member : "", " + ", step * team_.size());
+    const bool inside = step == 0 && !lockstep;
+    slots.push_back(Slot(vector, inside ? "" : code_.Let("bool", vector, " < ", end)));
+  }
+  Update(variables, RunSlots(pass, slots));
+  code_.Close();
+}
+
+States SweepEmitter::RunSlots(const Pass& pass, const std::vector<Position>& slots) {
+  const std::vector<int32_t> roots = context_.facts.Roots(pass);
+  for (const Position& slot : slots) body_.Prefetch(roots, slot);
+
+  std::map<int, std::vector<std::vector<Batch>>> batches;  // By stage and lane of the kept axes.
+  for (int number = 0; number < slots.size(); ++number) {
+    const Position& slot = slots[number];
+    for (int stage : pass.scans) RunScan(stage, slot);
+    body_.Compute(roots, slot);
+    for (const std::vector<int>* stages : {&pass.reductions, &pass.scan_totals}) {
+      for (int stage : *stages) {
+        std::vector<std::vector<Batch>>& of_lane = batches[stage];
+        of_lane.resize(slot.kept.lanes);
+        for (std::vector<Batch>& list : of_lane) list.push_back({.valid = slot.swept.valid});
+        for (int lane = 0; lane < slot.lanes(); ++lane) {
+          State& operands = of_lane[along_ ? 0 : lane].back().operands.emplace_back();
+          for (int32_t operand : context_.facts.section().stages[stage].operands) {
+            operands.push_back(At(body_.Value(operand, slot), lane));
+          }
+        }
+      }
+    }
+    for (int stage : pass.column_stages) AccumulateColumns(stage, number, slot);
+    EmitStores(body_, pass.stores, slot);
+  }
+
+  States states;
+  for (const auto& [stage, of_lane] : batches) {
+    for (const std::vector<Batch>& list : of_lane) {
+      states[stage].push_back(AccumulatorOf(stage).Gather(code_, list));
+    }
+  }
+  return states;
+}
+
+void SweepEmitter::AccumulateColumns(int stage, int slot_number, const Position& slot) {
+  const Accumulator accumulator = AccumulatorOf(stage);
+  const Lanes values = body_.Value(context_.facts.section().stages[stage].operands[0], slot);
+  for (int lane = 0; lane < slot.lanes(); ++lane) {
+    accumulator.Update(code_, column_variables_[stage][slot_number * schedule_.lanes + lane],
+                       accumulator.Mask(code_, slot.kept.valid, {At(values, lane)}));
+  }
+}
+
+void SweepEmitter::RunScan(int stage, const Position& slot) {
+  const Accumulator accumulator = AccumulatorOf(stage);
+  const Lanes values = body_.Value(context_.facts.section().stages[stage].operands[0], slot);
+  Lanes results;
+  for (int row = 0; row < slot.kept.lanes; ++row) {
+    std::vector<State> running = {{At(values, row)}};
+    for (int lane = 1; lane < slot.swept.lanes; ++lane) {
+      running.push_back(accumulator.Merge(code_, running.back(), {At(values, lane)}));
+    }
+    const State& carry = scan_carries_[stage][row];
+    const Team::Prefix prefix =
+        team_.Scan(code_, accumulator, accumulator.Mask(code_, slot.swept.valid, running.back()));
+    const State start = accumulator.Merge(code_, accumulator.Read(code_, carry), prefix.before);
+    for (const State& state : running) results.push_back(accumulator.Merge(code_, start, state)[0]);
+    accumulator.Update(code_, carry, prefix.total);
+  }
+  body_.DefineResult(stage, 0, slot, results);
+}
+
+Expr EmitFinish(BodyEmitter& body, const Partials& partials, const std::vector<int>& stages,
+                const std::vector<int>& stores) {
+  // Eight neighbouring rows fill a memory sector; the other threads share the partials.
+  const Expr rows = body.context().facts.Count(partials.axes);
+  const int teams =
+      static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(rows.max(), 1, 8))));
+  const Team team(kBlockThreads, body.context().subgroup_width, kBlockThreads / teams, false);
+  const Expr blocks = CeilDiv(rows, teams);
+  IndexEmitter& index = body.index();
+  const std::string number =
+      index.Let("(", index.type(), ")block * ", teams, " + ", team.Number(body.code()));
+  const Position row = {
+      .kept = body.Locate(partials.axes, number, Below(body, number, rows, blocks * teams), 1)};
+  const std::string count = body.context().resources.Value(partials.count, /*wide=*/false);
+  Publish(body, team, MergePartials(body, team, partials, stages, count, row), row);
+  StoreOncePerRow(body, team, stores, row);
+  return blocks;
+}
+
+}  // namespace crossfuse::simt

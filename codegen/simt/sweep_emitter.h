@@ -1,0 +1,83 @@
+// Writes the device code in which teams of threads sweep along rows, and the code that finishes the
+// partial results which they leave in the workspace.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "simt/body_emitter.h"
+#include "simt/team.h"
+
+namespace crossfuse::simt {
+
+// Partial results in the workspace: `count` for each position along `axes`.
+struct Partials {
+  uint64_t axes = 0;
+  Expr count;
+  std::map<int, State> arrays;  // By stage, an array for each field.
+};
+
+// A sweep has a row for each position along `kept_axes`, and runs along the rest. For column stages
+// the section's columns are its rows. Each method writes a whole part and returns its block count.
+class SweepEmitter {
+ public:
+  SweepEmitter(BodyEmitter& body, uint64_t kept_axes, const Sweep& sweep);
+
+  // Every pass and the row stores, with one team for each row. Fused column stages leave
+  // `column_partials`.
+  Expr EmitWholeRows(const std::vector<Pass>& passes, Partials& column_partials);
+  // One pass, with one team for each chunk of a row. Its reductions are added to `partials`.
+  Expr EmitChunks(const Pass& pass, Partials& partials);
+
+  const Expr& dynamic_shared_bytes() const { return dynamic_shared_bytes_; }
+
+ private:
+  // The states of a pass's stages: one for each lane of the kept axes.
+  using States = std::map<int, std::vector<State>>;
+
+  Accumulator AccumulatorOf(int stage) const;
+  void EnterRows(const std::string& row_block);
+  Position Slot(const std::string& vector, std::string valid);
+  void PlaceRegisterSlots();
+  void AllocateSharedRows(const std::vector<Pass>& passes);
+
+  // Runs the pass over vectors [begin, end) of the row, and over its ragged ends where `does_ends`
+  // holds. Every member of the team gets the reductions' states.
+  States RunPass(const Pass& pass, const std::string& begin, std::string end,
+                 const std::string& does_ends);
+  void RunLoop(const Pass& pass, const std::string& begin, const std::string& end,
+               const States& variables);
+  States RunSlots(const Pass& pass, const std::vector<Position>& slots);
+  void RunScan(int stage, const Position& slot);
+  void AccumulateColumns(int stage, int slot_number, const Position& slot);
+  void Update(const States& variables, const States& states);
+  void StartScans(const Pass& pass, const Partials* totals, const std::string& chunk);
+  void LeaveColumnPartials(Partials& partials);
+
+  BodyEmitter& body_;
+  SectionContext& context_;
+  const SectionSchedule& schedule_;
+  Code& code_;
+  IndexEmitter& index_;
+  uint64_t kept_axes_, swept_axes_;
+  bool along_;  // Whether vectors lie along the rows, or else across them.
+  int unroll_;
+  Team team_;
+  Expr row_vectors_, row_blocks_, swept_vectors_;
+
+  Position row_;
+  std::string head_, whole_vectors_;         // Of a peeled row.
+  std::vector<Coordinates> register_slots_;  // The places that a thread holds in registers.
+  States scan_carries_;
+  States column_variables_;  // One for each lane of each register slot.
+  std::map<int32_t, std::string> shared_rows_;
+  Expr dynamic_shared_bytes_;
+};
+
+// Combines the partials of `stages`, then does `stores`. Blocks have kBlockThreads.
+Expr EmitFinish(BodyEmitter& body, const Partials& partials, const std::vector<int>& stages,
+                const std::vector<int>& stores);
+
+}  // namespace crossfuse::simt
