@@ -1,0 +1,14 @@
+find_package(CudaHeaders)
+if(NOT CudaHeaders_FOUND)
+  crossfuse_leave_out("the CUDA plugin"
+    "cuda.h and nvrtc.h were not found; install PyTorch from PyPI or a CUDA toolkit")
+  return()
+endif()
+
+crossfuse_plugin(cuda
+  SOURCES compiler.cc device.cc dialect.cc driver.cc executable.cc plugin.cc target.cc
+  PRIVATE crossfuse_codegen CudaHeaders::headers absl::inlined_vector absl::strings ${CMAKE_DL_LIBS})
+
+get_filename_component(cuda_root "${CudaHeaders_INCLUDE_DIR}/.." REALPATH)
+set_source_files_properties(compiler.cc PROPERTIES
+  COMPILE_DEFINITIONS "CROSSFUSE_CUDA_ROOT=\"${cuda_root}\"")

@@ -1,0 +1,164 @@
+#include "device.h"
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "crossfuse/codegen/simt/program.h"
+#include "crossfuse/device_api/status.h"
+#include "dialect.h"
+#include "executable.h"
+
+namespace crossfuse::cuda {
+namespace {
+
+// Leaves half of the 4 KB that every driver allows for parameters to sizes and divisors.
+constexpr int kMaxArguments = 256;
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<plugin::Device>> CudaDevice::Open(const Driver& driver, int index) {
+  std::unique_ptr<CudaDevice> device(new CudaDevice(driver));
+  XF_RETURN_IF_ERROR(device->Initialize(index));
+  return device;
+}
+
+absl::Status CudaDevice::Initialize(int index) {
+  XF_RETURN_IF_ERROR(driver_.Check(driver_.device_get(&device_, index), "finding the device"));
+  char name[256] = {};
+  XF_RETURN_IF_ERROR(driver_.Check(driver_.device_name(name, sizeof(name) - 1, device_),
+                                   "reading the device's name"));
+  name_ = name;
+
+  int major = 0, minor = 0, shared_bytes = 0;
+  for (const auto& [value, attribute] :
+       {std::pair(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+        std::pair(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+        std::pair(&target_.properties.compute_units, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+        std::pair(&shared_bytes, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)}) {
+    XF_RETURN_IF_ERROR(driver_.Check(driver_.device_attribute(value, attribute, device_),
+                                     "reading the device's properties"));
+  }
+  target_.architecture = 10 * major + minor;
+  target_.properties.shared_bytes = shared_bytes;
+
+  XF_RETURN_IF_ERROR(
+      driver_.Check(driver_.retain_context(&context_, device_), "retaining the primary context"));
+  const ScopedContext scope(driver_, context_);
+  XF_RETURN_IF_ERROR(scope.status());
+  const ScopedRelaxedCapture relaxed(driver_);
+  void* faults = nullptr;
+  XF_RETURN_IF_ERROR(driver_.Check(
+      driver_.host_alloc(&faults, simt::kFaultWords * sizeof(uint32_t), CU_MEMHOSTALLOC_DEVICEMAP),
+      "allocating the fault flag"));
+  faults_ = static_cast<uint32_t*>(faults);
+  std::fill_n(faults_, simt::kFaultWords, 0);
+  return driver_.Check(driver_.host_device_pointer(&fault_address_, faults, 0),
+                       "mapping the fault flag");
+}
+
+CudaDevice::~CudaDevice() {
+  if (context_ == nullptr) return;
+  if (const ScopedContext scope(driver_, context_); scope.status().ok()) {
+    driver_.synchronize_context();
+    for (const auto& [cubin, module] : modules_) driver_.unload_module(module);
+    if (faults_ != nullptr) driver_.host_free(faults_);
+  }
+  driver_.release_context(device_);
+}
+
+absl::StatusOr<std::string> CudaDevice::Query(absl::string_view key) {
+  if (key == XF_QUERY_NAME) return name_;
+  if (key == XF_QUERY_TARGET) return ToString(target_);
+  if (key == XF_QUERY_HOST_MEMORY) return "0";
+  if (key == XF_QUERY_MAX_ARGUMENTS) return absl::StrCat(kMaxArguments);
+  return absl::NotFoundError(absl::StrCat("the CUDA plugin knows no key \"", key, "\""));
+}
+
+absl::StatusOr<void*> CudaDevice::Alloc(int64_t size) {
+  const ScopedContext scope(driver_, context_);
+  XF_RETURN_IF_ERROR(scope.status());
+  const ScopedRelaxedCapture relaxed(driver_);
+  // Whole words, since an atomic update of a narrow element swaps the word around it.
+  const size_t bytes = (static_cast<size_t>(std::max<int64_t>(size, 1)) + 3) / 4 * 4;
+  CUdeviceptr address = 0;
+  if (const CUresult result = driver_.alloc(&address, bytes); result != CUDA_SUCCESS) {
+    return driver_.Error(result, absl::StrCat("allocating ", size, " bytes"));
+  }
+  return reinterpret_cast<void*>(address);
+}
+
+void CudaDevice::Free(void* base) {
+  const ScopedContext scope(driver_, context_);
+  const ScopedRelaxedCapture relaxed(driver_);
+  driver_.free(reinterpret_cast<CUdeviceptr>(base));
+}
+
+absl::Status CudaDevice::Copy(xf_copy_kind kind, xf_pointer to, xf_pointer from, int64_t size,
+                              xf_stream stream) {
+  if (size == 0) return absl::OkStatus();
+  const ScopedContext scope(driver_, context_);
+  XF_RETURN_IF_ERROR(scope.status());
+  const auto on_host = [](xf_pointer p) { return static_cast<char*>(p.base) + p.offset; };
+  const auto queue = static_cast<CUstream>(stream);
+  switch (kind) {
+    case XF_COPY_TO_DEVICE:
+      return driver_.Check(driver_.copy_to_device(Address(to), on_host(from), size, queue),
+                           "copying to the device");
+    case XF_COPY_TO_HOST:
+      return driver_.Check(driver_.copy_to_host(on_host(to), Address(from), size, queue),
+                           "copying to the host");
+    case XF_COPY_ON_DEVICE:
+      return driver_.Check(driver_.copy_on_device(Address(to), Address(from), size, queue),
+                           "copying on the device");
+    default:
+      return Invalid(kind, " is not a kind of copy");
+  }
+}
+
+absl::StatusOr<CUmodule> CudaDevice::LoadModule(absl::string_view cubin) {
+  const std::lock_guard lock(modules_mutex_);
+  const auto [entry, is_new] = modules_.try_emplace(std::string(cubin), nullptr);
+  if (!is_new) return entry->second;
+  const CUresult result = driver_.load_module(&entry->second, entry->first.data());
+  if (result == CUDA_SUCCESS) return entry->second;
+  modules_.erase(entry);
+  return driver_.Error(result, "loading a compiled kernel (CUDA 13 needs driver 580 or later)");
+}
+
+absl::StatusOr<std::unique_ptr<plugin::Executable>> CudaDevice::Load(Kernel kernel,
+                                                                     absl::string_view variant,
+                                                                     absl::string_view artifact) {
+  // The artifact is a plain cubin. How to launch it follows from the description and the variant.
+  XF_ASSIGN_OR_RETURN(const simt::Schedule schedule, simt::ParseSchedule(variant, kernel));
+  XF_ASSIGN_OR_RETURN(simt::Program program,
+                      simt::Generate(kernel, schedule, CudaDialect(target_.architecture)));
+  const ScopedContext scope(driver_, context_);
+  XF_RETURN_IF_ERROR(scope.status());
+  const ScopedRelaxedCapture relaxed(driver_);
+  CUmodule module = nullptr;
+  if (!program.kernels.empty()) {
+    XF_ASSIGN_OR_RETURN(module, LoadModule(artifact));
+  }
+  return CudaExecutable::Create(*this, kernel, variant, std::move(program), module);
+}
+
+absl::Status CudaDevice::Synchronize(xf_stream stream) {
+  const ScopedContext scope(driver_, context_);
+  XF_RETURN_IF_ERROR(scope.status());
+  XF_RETURN_IF_ERROR(driver_.Check(driver_.synchronize_stream(static_cast<CUstream>(stream)),
+                                   "waiting for the stream"));
+  return TakeFault();
+}
+
+absl::Status CudaDevice::TakeFault() {
+  const auto take = [&](int word) {
+    const std::atomic_ref<uint32_t> flag(faults_[word]);
+    return flag.load(std::memory_order_relaxed) != 0 && flag.exchange(0) != 0;
+  };
+  const uint32_t flag = (take(simt::kIndexFaultWord) ? plugin::kFaultIndex : 0) |
+                        (take(simt::kDivisionFaultWord) ? plugin::kFaultDivision : 0);
+  return flag == 0 ? absl::OkStatus() : plugin::FaultStatus(flag);
+}
+
+}  // namespace crossfuse::cuda

@@ -1,0 +1,61 @@
+// One GPU, used through its primary context, which PyTorch and the CUDA runtime share.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "crossfuse/device_api/plugin.h"
+#include "driver.h"
+#include "target.h"
+
+namespace crossfuse::cuda {
+
+inline CUdeviceptr Address(xf_pointer pointer) {
+  return reinterpret_cast<CUdeviceptr>(pointer.base) + pointer.offset;
+}
+
+class CudaDevice final : public plugin::Device {
+ public:
+  static absl::StatusOr<std::unique_ptr<plugin::Device>> Open(const Driver& driver, int index);
+  ~CudaDevice() override;
+
+  absl::StatusOr<std::string> Query(absl::string_view key) override;
+  absl::StatusOr<void*> Alloc(int64_t size) override;
+  void Free(void* base) override;
+  absl::Status Copy(xf_copy_kind kind, xf_pointer to, xf_pointer from, int64_t size,
+                    xf_stream stream) override;
+  absl::StatusOr<std::unique_ptr<plugin::Executable>> Load(Kernel kernel, absl::string_view variant,
+                                                           absl::string_view artifact) override;
+  absl::Status Synchronize(xf_stream stream) override;
+
+  const Driver& driver() const { return driver_; }
+  CUcontext context() const { return context_; }
+  const Target& target() const { return target_; }
+
+  // Where kernels flag faults: pinned host memory, so that looking costs no copy and no wait.
+  CUdeviceptr fault_address() const { return fault_address_; }
+  // Reports and clears what has been flagged so far.
+  absl::Status TakeFault();
+
+ private:
+  explicit CudaDevice(const Driver& driver) : driver_(driver) {}
+  absl::Status Initialize(int index);
+  absl::StatusOr<CUmodule> LoadModule(absl::string_view cubin);
+
+  const Driver& driver_;
+  CUdevice device_ = 0;
+  CUcontext context_ = nullptr;
+  std::string name_;
+  Target target_;
+  uint32_t* faults_ = nullptr;
+  CUdeviceptr fault_address_ = 0;
+
+  // Modules stay until the device closes, as a captured graph may outlive its executable. They are
+  // keyed by their cubins, so that loading one again costs nothing.
+  std::mutex modules_mutex_;
+  std::map<std::string, CUmodule> modules_;
+};
+
+}  // namespace crossfuse::cuda

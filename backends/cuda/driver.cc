@@ -1,0 +1,60 @@
+#include "driver.h"
+
+#include <dlfcn.h>
+
+#include <memory>
+
+#include "crossfuse/device_api/status.h"
+
+namespace crossfuse::cuda {
+namespace {
+
+absl::StatusOr<const Driver*> Open() {
+  void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) {
+    return absl::UnavailableError(absl::StrCat("no NVIDIA driver was found (", dlerror(), ")"));
+  }
+  auto driver = std::make_unique<Driver>();
+#define XF_BIND(member, symbol, Type)                                                   \
+  driver->member = reinterpret_cast<Type>(dlsym(library, symbol));                      \
+  if (driver->member == nullptr) {                                                      \
+    return absl::UnavailableError("the NVIDIA driver is too old: it has no " symbol);   \
+  }
+  XF_CUDA_FUNCTIONS(XF_BIND)
+#undef XF_BIND
+  if (const CUresult result = driver->init(0); result != CUDA_SUCCESS) {
+    return absl::UnavailableError(driver->Error(result, "starting the NVIDIA driver").message());
+  }
+  return driver.release();
+}
+
+}  // namespace
+
+absl::StatusOr<const Driver*> Driver::Get() {
+  static const auto* const driver = new absl::StatusOr<const Driver*>(Open());
+  return *driver;
+}
+
+absl::Status Driver::Error(CUresult result, absl::string_view action) const {
+  std::string message = absl::StrCat(action, " failed with CUDA error ", result);
+  const char* text = nullptr;
+  if (error_name(result, &text) == CUDA_SUCCESS) absl::StrAppend(&message, ", ", text);
+  if (error_string(result, &text) == CUDA_SUCCESS) absl::StrAppend(&message, ": ", text);
+  return result == CUDA_ERROR_OUT_OF_MEMORY ? absl::ResourceExhaustedError(message)
+                                            : absl::InternalError(message);
+}
+
+ScopedContext::ScopedContext(const Driver& driver, CUcontext context) : driver_(driver) {
+  CUcontext current = nullptr;
+  result_ = driver.current_context(&current);
+  if (result_ != CUDA_SUCCESS || current == context) return;
+  result_ = driver.push_context(context);
+  pushed_ = result_ == CUDA_SUCCESS;
+}
+
+ScopedContext::~ScopedContext() {
+  CUcontext popped = nullptr;
+  if (pushed_) driver_.pop_context(&popped);
+}
+
+}  // namespace crossfuse::cuda

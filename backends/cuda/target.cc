@@ -1,0 +1,58 @@
+#include "target.h"
+
+#include <vector>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "crossfuse/device_api/status.h"
+
+namespace crossfuse::cuda {
+namespace {
+
+struct Typical {
+  int architecture;
+  int multiprocessors;
+  int shared_kib;
+};
+
+// An architecture that is not listed takes the entry before it.
+constexpr Typical kTypical[] = {
+    {0, 16, 48},   {75, 40, 64},   {80, 108, 163},  {86, 84, 99},   {87, 16, 163}, {88, 16, 99},
+    {89, 128, 99}, {90, 132, 227}, {100, 148, 227}, {110, 20, 227}, {120, 170, 99}, {121, 48, 99},
+};
+
+}  // namespace
+
+absl::StatusOr<Target> ParseTarget(absl::string_view text) {
+  std::vector<absl::string_view> parts = absl::StrSplit(text, ',');
+  Target target;
+  bool ok = absl::ConsumePrefix(&parts[0], "sm_") &&
+            absl::SimpleAtoi(parts[0], &target.architecture) && target.architecture > 0;
+  simt::DeviceProperties& properties = target.properties;
+  for (const Typical& typical : kTypical) {
+    if (typical.architecture > target.architecture) break;
+    properties.compute_units = typical.multiprocessors;
+    properties.shared_bytes = typical.shared_kib * 1024;
+  }
+  for (int i = 1; ok && i < parts.size(); ++i) {
+    if (absl::ConsumePrefix(&parts[i], "units=")) {
+      ok = absl::SimpleAtoi(parts[i], &properties.compute_units) && properties.compute_units > 0;
+    } else {
+      ok = absl::ConsumePrefix(&parts[i], "shared=") &&
+           absl::SimpleAtoi(parts[i], &properties.shared_bytes) && properties.shared_bytes > 0;
+    }
+  }
+  if (!ok) {
+    return Invalid("\"", text,
+                   "\" is not a CUDA target, such as sm_90 or sm_90,units=132,shared=232448");
+  }
+  return target;
+}
+
+std::string ToString(const Target& target) {
+  return absl::StrCat("sm_", target.architecture, ",units=", target.properties.compute_units,
+                      ",shared=", target.properties.shared_bytes);
+}
+
+}  // namespace crossfuse::cuda

@@ -1,0 +1,21 @@
+// What the scheduler and the compiler need to know of a GPU, and its text form.
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "crossfuse/codegen/simt/schedule.h"
+
+namespace crossfuse::cuda {
+
+struct Target {
+  int architecture = 0;  // 90 for sm_90.
+  simt::DeviceProperties properties;
+};
+
+// Such as "sm_90,units=132,shared=232448". A property that is left out takes the value that is
+// typical of the architecture.
+absl::StatusOr<Target> ParseTarget(absl::string_view text);
+std::string ToString(const Target& target);
+
+}  // namespace crossfuse::cuda
