@@ -120,10 +120,10 @@ absl::StatusOr<const Compiler*> Compiler::Find() {
   for (const std::string& path : paths) {
     if (absl::StatusOr<const Compiler*> compiler = Open(path); compiler.ok()) return compiler;
   }
-  return absl::UnavailableError(
-      StrCat("NVRTC 12 or 13 could not be loaded from the loader's path or from ",
-             absl::StrJoin(folders, ", "),
-             "; install the nvidia-cuda-nvrtc wheel, or set CROSSFUSE_NVRTC to the library's path"));
+  return absl::UnavailableError(StrCat(
+      "NVRTC 12 or 13 could not be loaded from the loader's path or from ",
+      absl::StrJoin(folders, ", "),
+      "; install the nvidia-cuda-nvrtc wheel, or set CROSSFUSE_NVRTC to the library's path"));
 }
 
 absl::StatusOr<const Compiler*> Compiler::Open(const std::string& path) {
@@ -178,12 +178,9 @@ absl::StatusOr<Cubin> Compiler::Compile(const std::string& source, int architect
   XF_RETURN_IF_ERROR(CheckArchitecture(architecture));
   const std::string target = StrCat("--gpu-architecture=sm_", architecture);
   // With -lineinfo the cubin keeps its PTX, for profilers and simulators; the code is the same.
-  std::vector<const char*> options = {target.c_str(),
-                                      "--std=c++17",
-                                      "-lineinfo",
-                                      "--disable-warnings",
-                                      "--ptxas-options=-v",
-                                      numerics.fast ? "--fmad=true" : "--fmad=false"};
+  std::vector<const char*> options = {
+      target.c_str(),       "--std=c++17",        "-lineinfo",
+      "--disable-warnings", "--ptxas-options=-v", numerics.fast ? "--fmad=true" : "--fmad=false"};
   // NVRTC's own cache would open the driver, and would hide the report of ptxas.
   if (release_ >= 1209) options.push_back("--no-cache");
 

@@ -111,8 +111,7 @@ absl::Status CudaDevice::Copy(xf_copy_kind kind, xf_pointer to, xf_pointer from,
     case XF_COPY_ON_DEVICE:
       return driver_.Check(driver_.copy_on_device(Address(to), Address(from), size, queue),
                            "copying on the device");
-    default:
-      return Invalid(kind, " is not a kind of copy");
+    default: return Invalid(kind, " is not a kind of copy");
   }
 }
 

@@ -15,10 +15,10 @@ absl::StatusOr<const Driver*> Open() {
     return absl::UnavailableError(absl::StrCat("no NVIDIA driver was found (", dlerror(), ")"));
   }
   auto driver = std::make_unique<Driver>();
-#define XF_BIND(member, symbol, Type)                                                   \
-  driver->member = reinterpret_cast<Type>(dlsym(library, symbol));                      \
-  if (driver->member == nullptr) {                                                      \
-    return absl::UnavailableError("the NVIDIA driver is too old: it has no " symbol);   \
+#define XF_BIND(member, symbol, Type)                                                 \
+  driver->member = reinterpret_cast<Type>(dlsym(library, symbol));                    \
+  if (driver->member == nullptr) {                                                    \
+    return absl::UnavailableError("the NVIDIA driver is too old: it has no " symbol); \
   }
   XF_CUDA_FUNCTIONS(XF_BIND)
 #undef XF_BIND

@@ -24,7 +24,8 @@ void Append(std::string& record, const T& value) {
 absl::Status AllowAllSharedMemory(const CudaDevice& device, CUfunction function) {
   const Driver& driver = device.driver();
   int fixed = 0;
-  CUresult result = driver.function_attribute(&fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function);
+  CUresult result =
+      driver.function_attribute(&fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function);
   if (result == CUDA_SUCCESS) {
     result = driver.set_function_attribute(
         function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
@@ -103,9 +104,10 @@ absl::Status CudaExecutable::Launch(const xf_launch_args& args) const {
 
   for (size_t i = 0; i < functions_.size(); ++i) {
     if (grids[i].blocks == 0) continue;
-    const CUresult result = driver.launch(
-        functions_[i], grids[i].blocks, 1, 1, program_.kernels[i].threads, 1, 1,
-        grids[i].dynamic_shared_bytes, static_cast<CUstream>(args.stream), parameters.data(), nullptr);
+    const CUresult result =
+        driver.launch(functions_[i], grids[i].blocks, 1, 1, program_.kernels[i].threads, 1, 1,
+                      grids[i].dynamic_shared_bytes, static_cast<CUstream>(args.stream),
+                      parameters.data(), nullptr);
     if (result != CUDA_SUCCESS) {
       return driver.Error(
           result, absl::StrCat("launching ", program_.kernels[i].name, " of \"", variant_, "\""));

@@ -157,7 +157,8 @@ std::string BodyEmitter::Index(const Expr& e, const Position& position, int lane
 std::string BodyEmitter::Holds(const Guard& guard, const Position& position, int lane) {
   std::string condition;
   for (const Expr& e : guard) {
-    condition = Both(condition, code_.Let("bool", index_.Signed(Index(e, position, lane)), " >= 0"));
+    condition =
+        Both(condition, code_.Let("bool", index_.Signed(Index(e, position, lane)), " >= 0"));
   }
   return condition;
 }
@@ -183,10 +184,8 @@ Lanes BodyEmitter::Emit(int32_t number, const Position& position) {
   const absl::string_view type = TypeName(instr.dtype);
   Lanes lanes;
   switch (instr.kind) {
-    case Instr::Kind::kConstant:
-      return {code_.Let(type, Constant(instr.literal))};
-    case Instr::Kind::kScalar:
-      return {code_.Let(type, "(", type, ")s", instr.ref)};
+    case Instr::Kind::kConstant: return {code_.Let(type, Constant(instr.literal))};
+    case Instr::Kind::kScalar: return {code_.Let(type, "(", type, ")s", instr.ref)};
     case Instr::Kind::kIndex:
       for (int lane = 0; lane < (WidthOf(number, position) == 0 ? 1 : position.lanes()); ++lane) {
         lanes.push_back(
@@ -199,14 +198,10 @@ Lanes BodyEmitter::Emit(int32_t number, const Position& position) {
         lanes.push_back(code_.Let(type, holds.empty() ? "true" : holds));
       }
       return lanes;
-    case Instr::Kind::kLoad:
-      return EmitLoad(number, position);
-    case Instr::Kind::kOp:
-      return EmitOp(number, position);
-    case Instr::Kind::kCheckIndex:
-      return EmitCheck(number, position);
-    case Instr::Kind::kResult:
-      return EmitSavedResult(number, position);
+    case Instr::Kind::kLoad: return EmitLoad(number, position);
+    case Instr::Kind::kOp: return EmitOp(number, position);
+    case Instr::Kind::kCheckIndex: return EmitCheck(number, position);
+    case Instr::Kind::kResult: return EmitSavedResult(number, position);
   }
   return lanes;
 }

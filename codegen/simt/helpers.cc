@@ -79,11 +79,11 @@ std::optional<std::string> FindPortable(absl::string_view name) {
   for (const Portable& helper : kPortable) {
     if (helper.name == name) return absl::StrCat("XF_FUNCTION ", helper.text);
     if (!dtype || helper.name != name.substr(0, suffix)) continue;
-    return "XF_FUNCTION " + absl::StrReplaceAll(helper.text,
-                                                {{"$N", Name(*dtype)},
-                                                 {"$T", TypeName(*dtype)},
-                                                 {"$U", BitsTypeName(*dtype)},
-                                                 {"$B", absl::StrCat(BitWidth(*dtype))}});
+    return "XF_FUNCTION " +
+           absl::StrReplaceAll(helper.text, {{"$N", Name(*dtype)},
+                                             {"$T", TypeName(*dtype)},
+                                             {"$U", BitsTypeName(*dtype)},
+                                             {"$B", absl::StrCat(BitWidth(*dtype))}});
   }
   return std::nullopt;
 }

@@ -14,11 +14,9 @@ bool IsUniform(const Expr& e) { return e.axes() == 0 && !e.Contains(VarKind::kVa
 std::string IndexEmitter::Emit(const Expr& e, absl::FunctionRef<std::string(Var)> name_of) {
   if (IsUniform(e)) return Uniform(e);
   switch (e.kind()) {
-    case Expr::Kind::kVar:
-      return name_of(e.var());
+    case Expr::Kind::kVar: return name_of(e.var());
     case Expr::Kind::kFloorDiv:
-    case Expr::Kind::kMod:
-      return EmitDivision(e, name_of);
+    case Expr::Kind::kMod: return EmitDivision(e, name_of);
     case Expr::Kind::kMin:
     case Expr::Kind::kMax: {
       const std::string a = Emit(e.lhs(), name_of);
@@ -26,8 +24,7 @@ std::string IndexEmitter::Emit(const Expr& e, absl::FunctionRef<std::string(Var)
       return Let(Signed(a), e.kind() == Expr::Kind::kMin ? " < " : " > ", Signed(b), " ? ", a,
                  " : ", b);
     }
-    default:
-      break;
+    default: break;
   }
   // The host multiplies and adds whatever is the same for all threads.
   Expr offset = e.constant();

@@ -35,7 +35,8 @@ std::string JoinParts(const std::vector<Part>& parts, const Dialect& dialect, Re
     StrAppend(&dispatch, "{\n    const u32 block = xf_block() - ", first, ";\n", part.code, "  }");
   }
   std::string body = "  const u32 thread = xf_thread();\n";
-  if (shared_bytes > 0) StrAppend(&body, "  ", dialect.DeclareShared("scratch", shared_bytes), "\n");
+  if (shared_bytes > 0)
+    StrAppend(&body, "  ", dialect.DeclareShared("scratch", shared_bytes), "\n");
   if (kernel.dynamic_shared_bytes != 0) {
     StrAppend(&body, "  ", dialect.DeclareDynamicShared("rows"), "\n");
   }

@@ -93,56 +93,34 @@ std::string Apply(const Dialect& dialect, Op op, DType dtype, DType result,
   };
   const auto helper = [&] { return Call(Helper(Info(op).name, dtype), a, b); };
   switch (op) {
-    case Op::kCast:
-      return Cast(dtype, result, a);
-    case Op::kBitcast:
-      return FromBits(result, ToBits(dtype, a));
-    case Op::kSelect:
-      return Choose(a, operands[1], b);
-    case Op::kAdd:
-      return Arithmetic(dtype, a, "+", b);
-    case Op::kSub:
-      return Arithmetic(dtype, a, "-", b);
-    case Op::kMul:
-      return Arithmetic(dtype, a, "*", b);
-    case Op::kDiv:
-      return is_float ? Arithmetic(dtype, a, "/", b) : helper();
-    case Op::kRem:
-      return is_float ? math("fmod") : helper();
-    case Op::kPow:
-      return is_float ? math("pow") : helper();
+    case Op::kCast: return Cast(dtype, result, a);
+    case Op::kBitcast: return FromBits(result, ToBits(dtype, a));
+    case Op::kSelect: return Choose(a, operands[1], b);
+    case Op::kAdd: return Arithmetic(dtype, a, "+", b);
+    case Op::kSub: return Arithmetic(dtype, a, "-", b);
+    case Op::kMul: return Arithmetic(dtype, a, "*", b);
+    case Op::kDiv: return is_float ? Arithmetic(dtype, a, "/", b) : helper();
+    case Op::kRem: return is_float ? math("fmod") : helper();
+    case Op::kPow: return is_float ? math("pow") : helper();
     case Op::kMin:
     case Op::kMax:
     case Op::kShl:
-    case Op::kShr:
-      return helper();
-    case Op::kNeg:
-      return is_float ? SignOp(op, dtype, a, b) : Arithmetic(dtype, "0", "-", a);
+    case Op::kShr: return helper();
+    case Op::kNeg: return is_float ? SignOp(op, dtype, a, b) : Arithmetic(dtype, "0", "-", a);
     case Op::kAbs:
       if (is_float) return SignOp(op, dtype, a, b);
       return IsSignedInteger(dtype) ? Choose(a + " < 0", Arithmetic(dtype, "0", "-", a), a) : a;
-    case Op::kCopysign:
-      return SignOp(op, dtype, a, b);
-    case Op::kEq:
-      return infix("==");
-    case Op::kNe:
-      return infix("!=");
-    case Op::kLt:
-      return infix("<");
-    case Op::kLe:
-      return infix("<=");
-    case Op::kAnd:
-      return infix("&");
-    case Op::kOr:
-      return infix("|");
-    case Op::kXor:
-      return infix("^");
-    case Op::kNot:
-      return As(TypeName(dtype), StrCat(dtype == DType::kBool ? "!" : "~", a));
-    case Op::kRound:
-      return math("rint");
-    case Op::kPhilox:
-      return Call("xf_philox", a, b);
+    case Op::kCopysign: return SignOp(op, dtype, a, b);
+    case Op::kEq: return infix("==");
+    case Op::kNe: return infix("!=");
+    case Op::kLt: return infix("<");
+    case Op::kLe: return infix("<=");
+    case Op::kAnd: return infix("&");
+    case Op::kOr: return infix("|");
+    case Op::kXor: return infix("^");
+    case Op::kNot: return As(TypeName(dtype), StrCat(dtype == DType::kBool ? "!" : "~", a));
+    case Op::kRound: return math("rint");
+    case Op::kPhilox: return Call("xf_philox", a, b);
     default:  // The rest have the names that C gives them.
       return math(Info(op).name);
   }

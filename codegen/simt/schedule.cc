@@ -165,10 +165,10 @@ class SectionScheduler {
 
   void ScheduleStages() {
     if (section_.rank() > 0) {
-      s_.axis = vectorizer_.BestAxis(
-          AxisBit(LastLongAxis(section_.parallel_axes())) |
-              AxisBit(LastLongAxis(section_.inner_axes())) | AxisBit(rows_ * columns_ == 1 ? 0 : -1),
-          /*stores_only=*/false);
+      s_.axis = vectorizer_.BestAxis(AxisBit(LastLongAxis(section_.parallel_axes())) |
+                                         AxisBit(LastLongAxis(section_.inner_axes())) |
+                                         AxisBit(rows_ * columns_ == 1 ? 0 : -1),
+                                     /*stores_only=*/false);
       // A scan across rows has one thread for each vector of rows, so it needs many.
       const bool scans = !facts_.Stages(Stage::Kind::kScan).empty();
       if (scans && rows_ < 64 && columns_ > 1) s_.axis = LastLongAxis(section_.inner_axes());

@@ -103,8 +103,8 @@ bool Fits(const SectionSchedule& s, const SectionFacts& facts) {
   if (s.kind == Kind::kMap) return !facts.CombinesAlongRows();
   if (s.kind != Kind::kTranspose) return true;
   return facts.IsPointwise() && s.tile_axis >= 0 && s.tile_axis < rank && s.tile_axis != s.axis &&
-         std::ranges::all_of(s.tiled_sites,
-                             [&](int site) { return is_direct(site) && sites[site].store < 0; });
+         std::ranges::all_of(
+             s.tiled_sites, [&](int site) { return is_direct(site) && sites[site].store < 0; });
 }
 
 }  // namespace

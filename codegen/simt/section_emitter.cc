@@ -27,8 +27,8 @@ Expr EmitMap(BodyEmitter& body, Store::Scope scope) {
 
   std::vector<Position> slots;
   for (int step = 0; step < unroll; ++step) {
-    const std::string vector = index.Let("(", index.type(), ")block * ", per_block, " + thread + ",
-                                         step * kBlockThreads);
+    const std::string vector =
+        index.Let("(", index.type(), ")block * ", per_block, " + thread + ", step * kBlockThreads);
     const std::string valid = vectors.divisor() % per_block == 0
                                   ? ""
                                   : body.code().Let("bool", vector, " < ", index.Uniform(vectors));
@@ -174,9 +174,7 @@ class SectionEmitter {
   std::vector<Part> Emit() {
     AllocateDeferredStores();
     switch (schedule_.kind) {
-      case Kind::kNoColumns:
-        AddMap(Store::Scope::kRow);
-        break;
+      case Kind::kNoColumns: AddMap(Store::Scope::kRow); break;
       case Kind::kMap:
         AddMap(Store::Scope::kElement);
         AddMap(Store::Scope::kRow);
@@ -189,9 +187,7 @@ class SectionEmitter {
         AddSplitRows();
         AddColumns();
         break;
-      default:
-        AddWholeRows();
-        AddColumns();
+      default: AddWholeRows(); AddColumns();
     }
     for (const auto& entry : context_.deferred_stores) {
       ++step_;

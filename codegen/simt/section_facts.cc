@@ -98,9 +98,7 @@ std::vector<Pass> SectionFacts::Passes(bool split, bool fuse_columns) const {
   for (int i = 0; i < section_.stages.size(); ++i) {
     const int pass = PassOf(section_.stages[i].operands);
     switch (section_.stages[i].kind) {
-      case Stage::Kind::kRow:
-        at(pass).reductions.push_back(i);
-        break;
+      case Stage::Kind::kRow: at(pass).reductions.push_back(i); break;
       case Stage::Kind::kColumn:
         if (fuse_columns) at(pass).column_stages.push_back(i);
         break;

@@ -38,12 +38,13 @@ void EmitAtomic(Code& code, const Dialect& dialect, Combiner combiner, DType dty
   const bool narrow = ByteSize(dtype) < 4;
   const std::string byte = narrow ? code.Let("u32", "(u32)(u64)(", address, ") % 4") : "0";
   const std::string pointer = StrCat("XF_GLOBAL ", type, "*");
-  const std::string word = code.Let(pointer, "(", pointer, ")((XF_GLOBAL u8*)(", address, ") - ",
-                                    byte, ")");
+  const std::string word =
+      code.Let(pointer, "(", pointer, ")((XF_GLOBAL u8*)(", address, ") - ", byte, ")");
   const std::string latest = code.Variable(type, StrCat("*(volatile ", pointer, ")", word));
   code.OpenLoop("for (;;)");
   const std::string seen = code.Read(type, latest);
-  const std::string old = code.Let(TypeName(dtype), FromBits(dtype, StrCat(seen, " >> 8 * ", byte)));
+  const std::string old =
+      code.Let(TypeName(dtype), FromBits(dtype, StrCat(seen, " >> 8 * ", byte)));
   std::string wanted = ToBits(dtype, Combine(dialect, combiner, dtype, old, value));
   if (narrow) {
     wanted = StrCat("(", seen, " & ~(", (1 << BitWidth(dtype)) - 1, "u << 8 * ", byte, ")) | ",
@@ -144,8 +145,8 @@ Expr EmitCommit(BodyEmitter& body, int number) {
   const std::string target = target_of(entry);
   const std::string owner = Call("xf_mulhi_u32", StrCat("(u32)", target, " * 0x9e3779b9u"), owners);
   const std::string waiting = code.NewName();
-  code.OpenLoop(StrCat("for (u64 ", waiting, " = xf_ballot((", target, " >= 0) & (", owner,
-                       " == ", self, ")); ", waiting, " != 0; ", waiting, " &= ", waiting, " - 1)"));
+  code.OpenLoop(StrCat("for (u64 ", waiting, " = xf_ballot((", target, " >= 0) & (", owner, " == ",
+                       self, ")); ", waiting, " != 0; ", waiting, " &= ", waiting, " - 1)"));
   code.OpenIf(StrCat("(", waiting, " & (0 - ", waiting, ")) == (u64)1 << ", lane));
   apply(entry, target);
   code.Close();

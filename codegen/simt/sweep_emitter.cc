@@ -80,8 +80,8 @@ States MergePartials(BodyEmitter& body, const Team& team, const Partials& partia
     }
   }
   const std::string first = code.NewName();
-  code.OpenLoop(StrCat("for (u32 ", first, " = ", team.Member(code), "; ", first, " < ", count, "; ",
-                       first, " += ", kUnroll * team.size(), ")"));
+  code.OpenLoop(StrCat("for (u32 ", first, " = ", team.Member(code), "; ", first, " < ", count,
+                       "; ", first, " += ", kUnroll * team.size(), ")"));
   for (const auto& [stage, variables] : states) {
     const Accumulator accumulator = AccumulatorOf(body, stage);
     for (int lane = 0; lane < row.lanes(); ++lane) {
@@ -163,7 +163,8 @@ void SweepEmitter::EnterRows(const std::string& row_block) {
 
   Position start = row_;
   start.swept = body_.Locate(swept_axes_, "0u", "", 1);
-  const std::string origin = body_.Index(context_.facts.sites()[schedule_.peel_site].index, start, 0);
+  const std::string origin =
+      body_.Index(context_.facts.sites()[schedule_.peel_site].index, start, 0);
   head_ = index_.Let("(0 - ", origin, ") % ", schedule_.lanes);
   whole_vectors_ = index_.Let("(", index_.Uniform(context_.facts.Count(swept_axes_)), " - ", head_,
                               ") / ", schedule_.lanes);
@@ -335,7 +336,8 @@ States SweepEmitter::RunPass(const Pass& pass, const std::string& begin, std::st
     const std::string bulk = index_.Let(whole_vectors_, " * ", schedule_.lanes);
     const std::string columns = index_.Uniform(context_.facts.Count(swept_axes_));
     code_.OpenIf(Both(does_ends, StrCat("(", member, " < ", columns, " - ", bulk, ")")));
-    const std::string column = index_.Let(member, " + (", member, " < ", head_, " ? 0 : ", bulk, ")");
+    const std::string column =
+        index_.Let(member, " + (", member, " < ", head_, " ? 0 : ", bulk, ")");
     Update(states, RunSlots(pass, {{row_.kept, body_.Locate(swept_axes_, column, "", 1)}}));
     code_.Close();
   }

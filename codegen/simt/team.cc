@@ -125,8 +125,7 @@ Team::Prefix Team::Scan(Code& code, const Accumulator& accumulator, const State&
   const std::string lane = code.Let("u32", "thread % ", subgroup_width_);
   const std::string place = code.Let("u32", "thread % ", width);
   const auto from_earlier = [&](const State& value, int distance) {
-    const std::string source =
-        code.Let("u32", "(", lane, " - ", distance, ") % ", subgroup_width_);
+    const std::string source = code.Let("u32", "(", lane, " - ", distance, ") % ", subgroup_width_);
     return accumulator.Mask(code, code.Let("bool", place, " >= ", distance),
                             Shuffle(code, accumulator, value, "xf_shuffle", source));
   };

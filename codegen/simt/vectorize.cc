@@ -63,7 +63,8 @@ int Vectorizer::PreferredLanes(int axis) const {
     if (Step(site, axis) != 1) continue;
     bytes_by_size[facts_.sites()[site].element_bytes] += Footprint(site);
   }
-  const int size = static_cast<int>(std::ranges::max_element(bytes_by_size) - bytes_by_size.begin());
+  const int size =
+      static_cast<int>(std::ranges::max_element(bytes_by_size) - bytes_by_size.begin());
   return size == 0 ? 1 : kMaxAccessBytes / size;
 }
 
@@ -80,7 +81,8 @@ Expr Vectorizer::Bind(const Expr& e, int axis, const Expr& position) const {
 
 int Vectorizer::WidestAccess(const Site& site, int lanes) const {
   if (site.buffer < 0) return lanes;
-  if (site.store >= 0 && facts_.section().stores[site.store].mode == Store::Mode::kCombine) return 1;
+  if (site.store >= 0 && facts_.section().stores[site.store].mode == Store::Mode::kCombine)
+    return 1;
   const int bytes = std::min<int>(kMaxAccessBytes, alignments_[site.buffer]);
   return std::clamp(bytes / site.element_bytes, 1, lanes);
 }

@@ -1,5 +1,5 @@
-// What differs between the C-family languages of GPUs. The emitter writes the subset of C that CUDA,
-// HIP and OpenCL C share, and takes the rest from here.
+// What differs between the C-family languages of GPUs. The emitter writes the subset of C that
+// CUDA, HIP and OpenCL C share, and takes the rest from here.
 #pragma once
 
 #include <cstdint>

@@ -1,0 +1,13 @@
+if(NOT TARGET crossfuse_cuda)
+  return()
+endif()
+
+if(TARGET crossfuse_cuda_simulator)
+  crossfuse_test(cuda_simulated_test SIMULATE cuda
+    SOURCES harness.cc oracle.cc runtime_test.cc schedule_test.cc
+    PRIVATE crossfuse_device_api CudaHeaders::headers ${CMAKE_DL_LIBS})
+  target_compile_definitions(cuda_simulated_test PRIVATE
+    CUDA_PLUGIN="$<TARGET_FILE:crossfuse_cuda>")
+  set_source_files_properties(oracle.cc PROPERTIES COMPILE_OPTIONS -O1)
+  add_dependencies(cuda_simulated_test crossfuse_cuda crossfuse_cuda_simulator)
+endif()

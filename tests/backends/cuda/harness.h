@@ -1,0 +1,33 @@
+// Drives the CUDA plugin through its C ABI, with kernels that the core would not write.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "backends/cuda/oracle.h"
+
+namespace crossfuse::test {
+
+struct Case {
+  Kernel kernel;
+  std::vector<int64_t> symbols;
+  // Few units, so that small inputs reach the schedules that large ones get on a real GPU.
+  std::string target = "sm_90,units=2";
+  // If empty, every buffer is just large enough and holds integers from 0 to 6.
+  Arrays inputs;
+  bool force_wide_indices = false;
+};
+
+struct Outcome {
+  std::string variant;
+  int device_kernels = 0;
+  Arrays before, after;
+};
+
+absl::StatusOr<Outcome> Launch(const Case& c);
+
+// Launches, expects the oracle's result within a relative tolerance, and gives the variant.
+std::string Check(const Case& c, double tolerance = 0);
+
+}  // namespace crossfuse::test

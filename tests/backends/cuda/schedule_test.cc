@@ -1,0 +1,205 @@
+// Each schedule is chosen where it should be, and gives the right answer on the simulator.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include "backends/cuda/harness.h"
+#include "codegen/section_builder.h"
+
+namespace crossfuse::test {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+using ::testing::Not;
+using enum DType;
+using Scope = Store::Scope;
+
+// The order of the rows' and the columns' axes in memory.
+const std::vector<int> kInner = {0, 1}, kOuter = {1, 0};
+
+// A case with symbolic rows and columns. `write` gets the builder and the dense index.
+template <typename Write>
+Case Grid(int64_t rows, int64_t columns, const std::vector<int>& layout, Write write) {
+  Case c = {.symbols = {rows, columns}};
+  const Expr row_count = NewSymbol(c.kernel), column_count = NewSymbol(c.kernel);
+  SectionBuilder b(c.kernel, {row_count}, {column_count});
+  write(b, b.Dense(layout));
+  return c;
+}
+
+// Three passes, as in a softmax, with an early store and a row store.
+void Normalize(SectionBuilder& b, const Expr& index) {
+  const int32_t x = b.Cast(b.Input(kBF16, index), kF32);
+  b.Output(index, b.Cast(x, kBF16));
+  const int32_t shifted = b.Apply(Op::kSub, x, b.Reduce(Combiner::kMax, {x}));
+  const int32_t sum = b.Reduce(Combiner::kSum, {shifted});
+  b.Output(b.axis(0), sum, Scope::kRow);
+  b.Output(index, b.Cast(b.Apply(Op::kAdd, shifted, sum), kBF16));
+}
+
+void Statistics(SectionBuilder& b, const Expr& index) {
+  const int32_t x = b.Input(kF32, index);
+  const int32_t moments = b.Reduce(Combiner::kMoments, {x});
+  const int32_t top = b.Reduce(Combiner::kArgMax, {x, b.Index(b.axis(1))});
+  for (int32_t result : {moments, moments + 1, top + 1}) b.Output(b.axis(0), result, Scope::kRow);
+}
+
+void Cumulate(SectionBuilder& b, const Expr& index) {
+  b.Output(index, b.Reduce(Combiner::kSum, {b.Input(kI64, index)}, Stage::Kind::kScan));
+}
+
+// A norm's backward: a row stage feeds both an element store and a column stage.
+void BothWays(SectionBuilder& b, const Expr& index) {
+  const int buffer = b.NewBuffer(kF32, Access::kReadWrite);
+  const int32_t x = b.Load(buffer, index);
+  const int32_t y = b.Apply(Op::kAdd, x, b.Reduce(Combiner::kSum, {x}));
+  b.Write(buffer, index, y);
+  b.Output(b.axis(1), b.Reduce(Combiner::kSum, {y}, Stage::Kind::kColumn), Scope::kColumn);
+}
+
+TEST(Map, BroadcastsWithWideAccesses) {
+  const auto write = [](SectionBuilder& b, const Expr& index) {
+    const int32_t x = b.Cast(b.Input(kF16, index), kF32);
+    const int32_t bias = b.Cast(b.Input(kI8, b.axis(1)), kF32);
+    const int32_t scale = b.Cast(b.Input(kF64, b.axis(0)), kF32);
+    b.Output(index, b.Cast(b.Apply(Op::kMul, b.Apply(Op::kAdd, x, bias), scale), kF16));
+    b.Output(index, b.Cast(x, kBool));
+  };
+  EXPECT_THAT(Check(Grid(37, 136, kInner, write)), AllOf(HasSubstr("map"), HasSubstr("lanes=8")));
+  EXPECT_THAT(Check(Grid(37, 135, kInner, write)), Not(HasSubstr("lanes")));
+  EXPECT_THAT(Check(Grid(9, 1031, kInner, write)), HasSubstr("peel"));
+  Check(Grid(0, 135, kInner, write));
+  Check(Grid(5, 0, kInner, write));
+}
+
+TEST(Map, FollowsGuardsAndGeneralIndices) {
+  Case c = Grid(21, 40, kInner, [](SectionBuilder& b, const Expr& index) {
+    const Expr i = b.axis(0), j = b.axis(1), divisor = Max(j.limit() - 33, 1);
+    const int32_t padded = b.Input(kI32, index + 4, {j - 4, 30 - j});
+    const int32_t folded = b.Input(kI32, Mod(index - 50, divisor) + Min(i, FloorDiv(j, i + 1)));
+    b.Output(index, b.Apply(Op::kAdd, padded, folded)).guard = {i - 2};
+    b.Output(index, b.Index(FloorDiv(j - 20 - i, divisor)));
+  });
+  Check(c);
+  c.force_wide_indices = true;
+  EXPECT_THAT(Check(c), HasSubstr("wide=1"));
+}
+
+TEST(Map, TransposesThroughSharedMemory) {
+  for (DType dtype : {kU8, kF32}) {
+    const auto write = [&](SectionBuilder& b, const Expr& index) {
+      b.Output(index, b.Apply(Op::kAdd, b.Input(dtype, index), b.Input(dtype, b.Dense(kOuter))));
+    };
+    EXPECT_THAT(Check(Grid(80, 144, kInner, write)),
+                AllOf(HasSubstr("transpose"), HasSubstr("lanes")));
+    EXPECT_THAT(Check(Grid(67, 33, kInner, write)), HasSubstr("transpose"));
+  }
+}
+
+TEST(Rows, MoveFromRegistersToSharedMemoryToStreaming) {
+  EXPECT_THAT(Check(Grid(70, 5, kInner, Normalize)), HasSubstr("registers"));
+  EXPECT_THAT(Check(Grid(11, 1000, kInner, Normalize)), HasSubstr("registers"));
+  EXPECT_THAT(Check(Grid(3, 9000, kInner, Normalize)), HasSubstr("registers threads=512"));
+  EXPECT_THAT(Check(Grid(4, 25000, kInner, Normalize)), HasSubstr("shared"));
+  Case odd = Grid(4, 16411, kInner, Normalize);
+  EXPECT_THAT(Check(odd), AllOf(HasSubstr("shared"), HasSubstr("peel")));
+  odd.target += ",shared=16384";
+  EXPECT_THAT(Check(odd), AllOf(HasSubstr("streamed"), HasSubstr("peel")));
+}
+
+TEST(Rows, AreSplitWhenFew) {
+  Case c = Grid(2, 70001, kInner, Normalize);
+  EXPECT_THAT(Check(c), AllOf(HasSubstr("split"), HasSubstr("peel")));
+  EXPECT_EQ(Launch(c)->device_kernels, 5);
+  c = Grid(1, 40000, kInner, Statistics);
+  c.force_wide_indices = true;
+  EXPECT_THAT(Check(c, 1e-5), HasSubstr("split"));
+}
+
+TEST(Rows, AreTiledAcrossWhenColumnsAreStrided) {
+  EXPECT_THAT(Check(Grid(72, 50, kOuter, Normalize)), HasSubstr("registers axis=0"));
+  EXPECT_THAT(Check(Grid(131, 700, kOuter, Statistics), 1e-5), HasSubstr("streamed axis=0"));
+  EXPECT_THAT(Check(Grid(12, 3000, kOuter, Statistics), 1e-5), HasSubstr("split axis=0"));
+}
+
+TEST(Rows, HaveSeveralAxesOfEachKind) {
+  for (const std::vector<int>& layout : {std::vector{2, 0, 1, 3}, std::vector{0, 2, 3, 1}}) {
+    Case c;
+    SectionBuilder b(c.kernel, {3, 6}, {5, 12});
+    const int32_t x = b.Input(kI16, b.Dense(layout));
+    b.Output(b.Dense({0, 1}), b.Reduce(Combiner::kSum, {x}), Scope::kRow);
+    b.Output(b.Dense(layout), b.Reduce(Combiner::kSum, {x}, Stage::Kind::kScan));
+    Check(c);
+  }
+}
+
+TEST(Rows, MayBeEmpty) {
+  EXPECT_THAT(Check(Grid(5, 0, kInner, Normalize)), HasSubstr("no_columns"));
+  Check(Grid(0, 5, kInner, Normalize));
+  Check(Grid(0, 5, kInner, BothWays));
+  Check(Grid(1, 1, kInner, Statistics));
+}
+
+TEST(Scan, RunsUnderEverySchedule) {
+  EXPECT_THAT(Check(Grid(50, 21, kInner, Cumulate)), HasSubstr("registers"));
+  EXPECT_THAT(Check(Grid(4, 5001, kInner, Cumulate)), HasSubstr("streamed"));
+  EXPECT_THAT(Check(Grid(1, 40000, kInner, Cumulate)), HasSubstr("split"));
+  EXPECT_THAT(Check(Grid(70, 300, kOuter, Cumulate)), HasSubstr("split axis=0"));
+}
+
+TEST(Columns, ShareThePassOverRowsWhereRegistersAllow) {
+  EXPECT_THAT(Check(Grid(301, 24, kInner, BothWays)), HasSubstr("fuse_columns"));
+  EXPECT_THAT(Check(Grid(37, 1000, kInner, BothWays)), HasSubstr("fuse_columns"));
+  EXPECT_THAT(Check(Grid(3, 9001, kInner, BothWays)), HasSubstr("column_unroll"));
+  EXPECT_THAT(Check(Grid(600, 20, kOuter, BothWays)), HasSubstr("column_team"));
+}
+
+TEST(InPlace, RowStoreWaitsForTheElementsThatReadIt) {
+  Check(Grid(9, 700, kInner, [](SectionBuilder& b, const Expr& index) {
+    const int buffer = b.NewBuffer(kI32, Access::kReadWrite);
+    const int32_t old = b.Load(buffer, b.axis(0));
+    b.Output(index, b.Apply(Op::kAdd, b.Input(kI32, index), old));
+    b.Write(buffer, b.axis(0), b.Apply(Op::kAdd, old, old), Scope::kRow);
+  }));
+}
+
+TEST(Sections, ShareDeviceKernels) {
+  Case c;
+  for (int64_t columns : {3, 600, 64}) {
+    SectionBuilder b(c.kernel, {10}, {columns});
+    Normalize(b, b.Dense(kInner));
+  }
+  SectionBuilder scalar(c.kernel, {}, {});
+  scalar.Output(0, scalar.Input(kF64, 0));
+  Check(c);
+  EXPECT_EQ(Launch(c)->device_kernels, 1);
+}
+
+Case Scatter(DType dtype, std::optional<Combiner> combiner) {
+  return Grid(45, 3, kInner, [&](SectionBuilder& b, const Expr& index) {
+    const Expr target = b.Checked(b.Input(kI64, b.axis(0)), 7) * 3 + b.axis(1);
+    const int32_t value = b.Input(dtype, index);
+    Store& store = b.Write(b.NewBuffer(dtype, Access::kReadWrite), target, value);
+    if (!combiner) return;
+    store.mode = Store::Mode::kCombine;
+    store.combiner = *combiner;
+  });
+}
+
+TEST(Scatter, CombinesEveryTypeAtomically) {
+  for (DType dtype : kAllDTypes) {
+    Check(Scatter(dtype, dtype == kBool ? Combiner::kMin : Combiner::kSum));
+  }
+  for (DType dtype : {kBF16, kF64}) Check(Scatter(dtype, Combiner::kMax));
+}
+
+TEST(Scatter, IsInRowMajorOrderWhenDeterministic) {
+  for (Case c : {Scatter(kF32, std::nullopt), Scatter(kF16, Combiner::kSum)}) {
+    c.kernel.numerics.deterministic = true;
+    c.symbols[0] = 200;
+    Check(c);
+  }
+}
+
+}  // namespace
+}  // namespace crossfuse::test

@@ -1,0 +1,152 @@
+// What the SIMT scheduler promises whatever the dialect. The CUDA plugin's tests run its output.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <random>
+#include <set>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "codegen/section_builder.h"
+#include "crossfuse/codegen/simt/program.h"
+
+namespace crossfuse::simt {
+namespace {
+
+using test::NewSymbol;
+using test::SectionBuilder;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::Not;
+
+constexpr DeviceProperties kDevice = {.compute_units = 132, .shared_bytes = 227 * 1024};
+
+Schedule Choose(const Kernel& kernel, const std::vector<int64_t>& symbols = {},
+                std::vector<int32_t> alignments = {}, const DeviceProperties& device = kDevice) {
+  EXPECT_EQ(Verify(kernel), absl::OkStatus());
+  alignments.resize(kernel.buffers.size(), 64);
+  return ChooseSchedule(kernel, symbols, alignments, device);
+}
+
+// x - max(x) over rows, with symbols for the rows, the columns and the input's row stride.
+Kernel Centre() {
+  Kernel kernel;
+  const Expr rows = NewSymbol(kernel), columns = NewSymbol(kernel), stride = NewSymbol(kernel);
+  SectionBuilder b(kernel, {rows}, {columns});
+  const int32_t x = b.Input(DType::kF32, b.axis(0) * stride + b.axis(1));
+  b.Output(b.Dense({0, 1}), b.Apply(Op::kSub, x, b.Reduce(Combiner::kMax, {x})));
+  return kernel;
+}
+
+class BareDialect : public Dialect {
+ public:
+  std::string Preamble() const override { return ""; }
+  std::string KernelPrefix(absl::string_view name, int) const override { return std::string(name); }
+  std::string DeclareShared(absl::string_view, int64_t) const override { return "shared;"; }
+  std::string DeclareDynamicShared(absl::string_view) const override { return "dynamic;"; }
+  std::string MathFunction(absl::string_view name, DType) const override {
+    return std::string(name);
+  }
+  std::optional<std::string> Function(absl::string_view name) const override {
+    if (absl::StartsWith(name, "xf_atomic") || name == lacks) return std::nullopt;
+    return "";
+  }
+  std::string lacks;
+};
+
+TEST(Widths, FollowStridesAndAlignments) {
+  const Kernel kernel = Centre();
+  EXPECT_THAT(Choose(kernel, {9, 64, 64}).sections[0].widths, ElementsAre(4, 4));
+  EXPECT_THAT(Choose(kernel, {9, 64, 66}).sections[0].widths, ElementsAre(2, 4));
+  EXPECT_THAT(Choose(kernel, {9, 64, 65}).sections[0].widths, ElementsAre(1, 4));
+  EXPECT_THAT(Choose(kernel, {9, 64, 64}, {4, 8}).sections[0].widths, ElementsAre(1, 2));
+  EXPECT_EQ(Choose(kernel, {9, 63, 64}).sections[0].lanes, 1);
+}
+
+TEST(Widths, StopAtAGuardThatCutsAVector) {
+  for (const auto& [border, width] : {std::pair(8, 4), std::pair(6, 2), std::pair(5, 1)}) {
+    Kernel kernel;
+    SectionBuilder b(kernel, {64}, {});
+    b.Output(b.axis(0), b.Input(DType::kF32, b.axis(0), {border - 1 - b.axis(0)}));
+    EXPECT_THAT(Choose(kernel).sections[0].widths, ElementsAre(width, 4));
+  }
+}
+
+TEST(Widths, SeeThroughDivisionAndModulo) {
+  Kernel kernel;
+  SectionBuilder b(kernel, {960}, {});
+  const Expr i = b.axis(0);
+  const int32_t x = b.Input(DType::kF32, FloorDiv(i, 8) * 64 + Mod(i, 8));
+  b.Output(i, b.Apply(Op::kMul, x, b.Input(DType::kF32, FloorDiv(i, 32))));
+  EXPECT_THAT(Choose(kernel).sections[0].widths, ElementsAre(4, 0, 4));
+}
+
+TEST(Indices, AreNarrowOnlyWhereProved) {
+  const Kernel kernel = Centre();
+  EXPECT_FALSE(Choose(kernel, {1 << 20, 1024, 1024}).sections[0].wide_indices);
+  EXPECT_TRUE(Choose(kernel, {1 << 21, 1024, 1024}).sections[0].wide_indices);
+  EXPECT_TRUE(Choose(kernel, {3, 1024, 1 << 30}).sections[0].wide_indices);
+}
+
+TEST(Variants, AreFewAndReadBack) {
+  const Kernel kernel = Centre();
+  std::set<std::string> keys;
+  for (int64_t rows : {1, 7, 300, 100000}) {
+    for (int64_t columns = 1; columns < 20000; columns += 1 + columns / 16) {
+      const Schedule schedule = Choose(kernel, {rows, columns, columns});
+      keys.insert(ToString(schedule));
+      ASSERT_EQ(ParseSchedule(ToString(schedule), kernel).value(), schedule);
+    }
+  }
+  EXPECT_LE(keys.size(), 28);
+}
+
+TEST(Variants, ThatDoNotFitAreRefused) {
+  for (const char* key : {"", "subgroup=32 units=1", "subgroup=32 units=1; map axis=1 widths=1,1",
+                          "subgroup=32 units=1; streamed axis=2 widths=1,1",
+                          "subgroup=32 units=1; streamed axis=1 widths=1",
+                          "subgroup=32 units=1; streamed axis=1 team=3 widths=1,1"}) {
+    EXPECT_THAT(ParseSchedule(key, Centre()).status().ToString(), HasSubstr("not a variant"))
+        << key;
+  }
+}
+
+TEST(Generate, ShufflesAcrossTheWholeSubgroup) {
+  const Kernel kernel = Centre();
+  const auto source = [&](int width) {
+    DeviceProperties device = kDevice;
+    device.subgroup_width = width;
+    return Generate(kernel, Choose(kernel, {999, 2048, 2048}, {}, device), BareDialect())->source;
+  };
+  EXPECT_THAT(source(64), HasSubstr(", 32);"));
+  EXPECT_THAT(source(64), Not(HasSubstr("xf_barrier")));
+  EXPECT_THAT(source(16), Not(HasSubstr(", 16);")));
+  EXPECT_THAT(source(16), HasSubstr("xf_barrier"));
+}
+
+TEST(Generate, NamesWhatTheDialectLacks) {
+  BareDialect dialect;
+  dialect.lacks = "xf_shuffle_xor";
+  const Kernel kernel = Centre();
+  EXPECT_THAT(Generate(kernel, Choose(kernel, {9, 64, 64}), dialect).status().ToString(),
+              HasSubstr("the dialect has no xf_shuffle_xor"));
+}
+
+TEST(Uniforms, DivideExactly) {
+  std::mt19937_64 random(1);
+  for (int trial = 0; trial < 20000; ++trial) {
+    const bool wide = trial % 2 == 0;
+    const int bits = wide ? 64 : 32;
+    const uint64_t largest = (uint64_t{1} << (bits - 1)) - 1;
+    const uint64_t d = std::max<uint64_t>((random() & largest) >> random() % (bits - 1), 1);
+    const Expr divisor = static_cast<int64_t>(d);
+    const unsigned __int128 multiplier = Evaluate({Uniform::Kind::kMultiplier, wide, divisor}, {});
+    const uint64_t shift = Evaluate({Uniform::Kind::kShift, false, divisor}, {});
+    for (uint64_t n : {random() & largest, largest, largest / d * d, largest / d * d - 1}) {
+      ASSERT_EQ(static_cast<uint64_t>((multiplier * n >> bits) + n) >> shift, n / d);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace crossfuse::simt
