@@ -4,7 +4,7 @@ endif()
 
 if(TARGET crossfuse_cuda_simulator)
   crossfuse_test(cuda_simulated_test SIMULATE cuda
-    SOURCES harness.cc oracle.cc runtime_test.cc schedule_test.cc
+    SOURCES harness.cc oracle.cc random_test.cc runtime_test.cc schedule_test.cc
     PRIVATE crossfuse_device_api CudaHeaders::headers ${CMAKE_DL_LIBS})
   target_compile_definitions(cuda_simulated_test PRIVATE
     CUDA_PLUGIN="$<TARGET_FILE:crossfuse_cuda>")

@@ -54,8 +54,7 @@ absl::StatusOr<Session> Open() {
 // Sizes each buffer by the greatest index into it, so that the simulator sees any overrun.
 Arrays MakeInputs(const Case& c) {
   Arrays arrays(c.kernel.buffers.size());
-  const auto reach = [&](int buffer, const Expr& index, const Section& section) {
-    if (Evaluate(Product(section.extents), c.symbols) == 0 && index.axes() == 0) return;
+  const auto reach = [&](int buffer, const Expr& index) {
     bool empty = false;
     const Expr bound = Substitute(index, [&](const Expr& variable) -> Expr {
       if (variable.var().kind == VarKind::kSymbol) return c.symbols[variable.var().index];
@@ -69,9 +68,9 @@ Arrays MakeInputs(const Case& c) {
   };
   for (const Section& section : c.kernel.sections) {
     for (const Instr& instr : section.body) {
-      if (instr.kind == Instr::Kind::kLoad) reach(instr.ref, instr.index, section);
+      if (instr.kind == Instr::Kind::kLoad) reach(instr.ref, instr.index);
     }
-    for (const Store& store : section.stores) reach(store.buffer, store.index, section);
+    for (const Store& store : section.stores) reach(store.buffer, store.index);
   }
   std::minstd_rand random(1);
   for (int i = 0; i < arrays.size(); ++i) {
