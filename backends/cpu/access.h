@@ -1,0 +1,18 @@
+// Loads and stores of a kernel's buffers. No lane that is inactive or fails its guard is written,
+// and nothing is read beyond the lowest and the highest element that an active lane needs.
+#pragma once
+
+#include "point.h"
+
+namespace crossfuse::cpu {
+
+Value* EmitLoad(const Point& point, const Instr& load);
+
+// Lanes that collide take effect one after another.
+void EmitStore(const Point& point, const Store& store);
+
+// Fetches into the cache what a contiguous load will read `distance` positions further along
+// `axis`.
+void EmitPrefetch(const Point& point, const Instr& load, int axis, int64_t distance);
+
+}  // namespace crossfuse::cpu

@@ -1,0 +1,107 @@
+#include "compiler.h"
+
+#include <memory>
+#include <mutex>
+
+#include "crossfuse/device_api/status.h"
+#include "emit.h"
+#include "llvm/Analysis/TargetTransformInfo.h"
+#include "llvm/Config/llvm-config.h"
+#include "llvm/IR/LegacyPassManager.h"
+#include "llvm/IR/Module.h"
+#include "llvm/IR/Verifier.h"
+#include "llvm/MC/MCSubtargetInfo.h"
+#include "llvm/MC/TargetRegistry.h"
+#include "llvm/Pass.h"
+#include "llvm/Support/TargetSelect.h"
+#include "llvm/Target/TargetMachine.h"
+#include "llvm/Transforms/Scalar.h"
+#include "llvm/Transforms/Utils.h"
+
+namespace crossfuse::cpu {
+namespace {
+
+const char* BaselineCpu(const Target& target) {
+  return target.isa == Target::Isa::kNeon ? "generic" : "x86-64";
+}
+
+// A machine is costly to set up and not thread-safe, so each thread keeps its last one.
+absl::StatusOr<llvm::TargetMachine*> MachineFor(const Target& target) {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    llvm::InitializeNativeTarget();
+    llvm::InitializeNativeTargetAsmPrinter();
+  });
+  thread_local std::unique_ptr<llvm::TargetMachine> machine;
+  const std::string triple = target.architecture + "-unknown-linux-gnu";
+  if (!machine || machine->getTargetTriple().str() != triple ||
+      machine->getTargetFeatureString() != target.features) {
+    std::string error;
+    const llvm::Target* backend = llvm::TargetRegistry::lookupTarget(triple, error);
+    if (!backend) {
+      return absl::UnimplementedError(
+          absl::StrCat("this build of the plugin cannot compile for ", target.architecture));
+    }
+    llvm::TargetOptions options;
+    options.AllowFPOpFusion = llvm::FPOpFusion::Strict;
+    machine.reset(backend->createTargetMachine(triple, BaselineCpu(target), target.features,
+                                               options, llvm::Reloc::PIC_, llvm::CodeModel::Small,
+                                               llvm::CodeGenOptLevel::Default));
+  }
+  return machine.get();
+}
+
+}  // namespace
+
+absl::StatusOr<plugin::Compiled> CompileKernel(const Target& target, const Kernel& kernel,
+                                               absl::string_view variant, bool want_source) {
+  XF_ASSIGN_OR_RETURN(const std::vector<Schedule> schedules, DecodeVariant(kernel, variant));
+  XF_ASSIGN_OR_RETURN(llvm::TargetMachine * machine, MachineFor(target));
+  llvm::LLVMContext context;
+  context.setDiscardValueNames(true);
+  llvm::Module module("kernel", context);
+  module.setTargetTriple(machine->getTargetTriple().str());
+  module.setDataLayout(machine->createDataLayout());
+  for (int i = 0; i < schedules.size(); ++i) {
+    EmitSection(module, target, MakePlan(kernel, kernel.sections[i], schedules[i]), i);
+  }
+  const bool tunes = machine->getMCSubtargetInfo()->isCPUStringValid(target.cpu);
+  for (llvm::Function& function : module) {
+    if (function.isDeclaration()) continue;
+    function.setDoesNotThrow();
+    function.addFnAttr("tune-cpu", tunes ? target.cpu : "generic");
+    function.addFnAttr("prefer-vector-width", absl::StrCat(32 * target.width()));
+  }
+  std::string problem;
+  if (llvm::raw_string_ostream stream(problem); llvm::verifyModule(module, &stream)) {
+    return absl::InternalError(absl::StrCat("the generated code is malformed: ", problem));
+  }
+
+  // The code arrives vectorized and hoisted, so it only needs tidying.
+  llvm::legacy::PassManager tidy;
+  tidy.add(llvm::createTargetTransformInfoWrapperPass(machine->getTargetIRAnalysis()));
+  tidy.add(llvm::createPromoteMemoryToRegisterPass());
+  tidy.add(llvm::createEarlyCSEPass());
+  tidy.add(llvm::createDeadCodeEliminationPass());
+  tidy.add(llvm::createCFGSimplificationPass());
+  tidy.add(llvm::createLICMPass());
+  tidy.run(module);
+
+  plugin::Compiled compiled;
+  if (want_source) llvm::raw_string_ostream(compiled.source) << module;
+  llvm::SmallVector<char, 0> object;
+  llvm::raw_svector_ostream stream(object);
+  llvm::legacy::PassManager generate;
+  generate.add(llvm::createTargetTransformInfoWrapperPass(machine->getTargetIRAnalysis()));
+  if (machine->addPassesToEmitFile(generate, stream, nullptr, llvm::CodeGenFileType::ObjectFile)) {
+    return absl::InternalError("LLVM cannot write objects for this target");
+  }
+  generate.run(module);
+  compiled.artifact.assign(object.data(), object.size());
+  compiled.report = {{"vector_bits", 32 * target.width()}, {"object_bytes", object.size()}};
+  return compiled;
+}
+
+std::string CompilerVersion() { return "LLVM " LLVM_VERSION_STRING; }
+
+}  // namespace crossfuse::cpu

@@ -1,0 +1,233 @@
+#include "executable.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <utility>
+#include <vector>
+
+#include "crossfuse/device_api/status.h"
+#include "jit.h"
+#include "normalize.h"
+#include "tiling.h"
+
+namespace crossfuse::cpu {
+namespace {
+
+// Less work than this ends before another thread could start on it.
+constexpr double kThreadedWork = 200e3;
+// Beside the kernels' own fault bits.
+constexpr uint32_t kNoScratch = 1U << 31;
+
+// A launch record is an array of int64_t: this header, the symbols, the tables that jobs point
+// into, the jobs, and the rounds. A round holds the same phase of every section.
+struct Header {
+  int64_t scratch_bytes, jobs_at, rounds_at, rounds;
+};
+struct Round {
+  int64_t first_job, jobs, tasks, threaded;
+};
+struct Job {
+  int64_t section, phase;
+  int64_t tasks_end;  // Counted from the round's first task.
+  int64_t boxes, serial, parts, blocks;
+  int64_t extents_at, tile_at, offsets_at;
+};
+
+template <typename T>
+int64_t Append(std::vector<int64_t>& record, const std::vector<T>& items) {
+  const auto at = static_cast<int64_t>(record.size());
+  const auto* words = reinterpret_cast<const int64_t*>(items.data());
+  record.insert(record.end(), words, words + items.size() * (sizeof(T) / 8));
+  return at;
+}
+
+// The calling thread's memory for tiles and rows, which is kept so that it stays in the cache.
+char* Scratch(int64_t bytes) {
+  thread_local std::unique_ptr<char, decltype(&std::free)> memory(nullptr, &std::free);
+  thread_local int64_t size = 0;
+  if (bytes > size) {
+    memory.reset(static_cast<char*>(std::aligned_alloc(64, bytes)));
+    size = memory ? bytes : 0;
+  }
+  return memory.get();
+}
+
+class CpuExecutable final : public plugin::Executable {
+ public:
+  CpuExecutable(const xf_host& host, Kernel kernel)
+      : host_(host), kernel_(Normalize(std::move(kernel))) {}
+
+  absl::Status Load(absl::string_view variant, absl::string_view object) {
+    XF_ASSIGN_OR_RETURN(std::vector<Schedule> schedules, DecodeVariant(kernel_, variant));
+    XF_ASSIGN_OR_RETURN(code_, LinkedCode::Link(object));
+    for (int i = 0; i < schedules.size(); ++i) {
+      plans_.push_back(MakePlan(kernel_, kernel_.sections[i], std::move(schedules[i])));
+      functions_.emplace_back();
+      for (int phase = 0; phase < plans_[i].phases.size(); ++phase) {
+        XF_ASSIGN_OR_RETURN(void* address, code_->Find(PhaseName(i, phase)));
+        functions_[i].push_back(reinterpret_cast<PhaseFunction>(address));
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<plugin::Prepared> Prepare(absl::Span<const int64_t> symbols) const override {
+    plugin::Prepared prepared;
+    Header header{};
+    std::vector<int64_t> record(sizeof(Header) / 8);
+    record.insert(record.end(), symbols.begin(), symbols.end());
+    std::vector<std::vector<Job>> jobs;
+    std::vector<double> work;
+    for (int section = 0; section < plans_.size(); ++section) {
+      const Tiling tiling = Tile(plans_[section], symbols, prepared.workspace_size);
+      header.scratch_bytes = std::max(header.scratch_bytes, tiling.scratch_bytes);
+      const int64_t extents_at = Append(record, tiling.extents);
+      const int64_t offsets_at = Append(record, tiling.array_offsets);
+      jobs.resize(std::max(jobs.size(), tiling.grids.size()));
+      work.resize(jobs.size());
+      for (int phase = 0; phase < tiling.grids.size(); ++phase) {
+        const Grid& grid = tiling.grids[phase];
+        if (grid.boxes == 0) continue;
+        const int64_t before = jobs[phase].empty() ? 0 : jobs[phase].back().tasks_end;
+        jobs[phase].push_back({section, phase, before + (grid.serial ? 1 : grid.boxes), grid.boxes,
+                               grid.serial, tiling.parts, tiling.blocks, extents_at,
+                               Append(record, grid.tile), offsets_at});
+        work[phase] += grid.work;
+      }
+    }
+    header.jobs_at = static_cast<int64_t>(record.size());
+    std::vector<Round> rounds;
+    int64_t first_job = 0;
+    for (size_t phase = 0; phase < jobs.size(); ++phase) {
+      if (jobs[phase].empty()) continue;
+      const int64_t tasks = jobs[phase].back().tasks_end;
+      const auto count = static_cast<int64_t>(jobs[phase].size());
+      rounds.push_back({first_job, count, tasks, tasks > 1 && work[phase] >= kThreadedWork});
+      Append(record, jobs[phase]);
+      first_job += count;
+    }
+    header.rounds_at = Append(record, rounds);
+    header.rounds = static_cast<int64_t>(rounds.size());
+    std::copy_n(reinterpret_cast<const int64_t*>(&header), sizeof(Header) / 8, record.begin());
+    prepared.record.assign(reinterpret_cast<const char*>(record.data()), record.size() * 8);
+    return prepared;
+  }
+
+  absl::Status Launch(const xf_launch_args& args) const override {
+    const auto* record = static_cast<const int64_t*>(args.record.data);
+    const auto& header = *reinterpret_cast<const Header*>(record);
+    const auto* rounds = reinterpret_cast<const Round*>(record + header.rounds_at);
+    Run run{this, &args, record};
+    for (const Round& round : absl::MakeConstSpan(rounds, header.rounds)) {
+      run.jobs = {reinterpret_cast<const Job*>(record + header.jobs_at) + round.first_job,
+                  static_cast<size_t>(round.jobs)};
+      if (round.threaded) {
+        host_.parallel_for(round.tasks, RunTasks, &run);
+      } else {
+        RunTasks(0, round.tasks, &run);
+      }
+    }
+    if (run.faults & kNoScratch) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("cannot allocate ", header.scratch_bytes, " bytes of scratch memory"));
+    }
+    return run.faults == 0 ? absl::OkStatus() : plugin::FaultStatus(run.faults);
+  }
+
+ private:
+  struct Run {
+    const CpuExecutable* executable;
+    const xf_launch_args* args;
+    const int64_t* record;
+    absl::Span<const Job> jobs;
+    std::atomic<uint32_t> faults = 0;
+  };
+
+  static void RunTasks(int64_t begin, int64_t end, void* context) {
+    Run& run = *static_cast<Run*>(context);
+    Task task;
+    task.buffers = run.args->buffers;
+    task.scalars = run.args->scalars;
+    task.symbols = run.record + sizeof(Header) / 8;
+    task.workspace = static_cast<char*>(run.args->workspace.base) + run.args->workspace.offset;
+    const int64_t scratch_bytes = reinterpret_cast<const Header*>(run.record)->scratch_bytes;
+    task.scratch = scratch_bytes > 0 ? Scratch(scratch_bytes) : nullptr;
+    if (scratch_bytes > 0 && !task.scratch) {
+      run.faults |= kNoScratch;
+      return;
+    }
+    uint32_t faults = 0;
+    int64_t first = 0;
+    for (const Job& job : run.jobs) {
+      const int64_t from = std::max(begin, first) - first;
+      const int64_t to = std::min(end, job.tasks_end) - first;
+      if (from < to) {
+        faults |=
+            run.executable->RunBoxes(run.record, job, from, job.serial ? job.boxes : to, task);
+      }
+      first = job.tasks_end;
+    }
+    if (faults != 0) run.faults |= faults;
+  }
+
+  uint32_t RunBoxes(const int64_t* record, const Job& job, int64_t first, int64_t last,
+                    Task& task) const {
+    const Plan& plan = plans_[job.section];
+    const std::vector<int>& order = plan.schedule.order;
+    const int64_t* extents = record + job.extents_at;
+    const int64_t* tile = record + job.tile_at;
+    task.array_offsets = record + job.offsets_at;
+    task.parts = job.parts;
+    task.blocks = job.blocks;
+    uint32_t faults = 0;
+    for (int64_t box = first; box < last; ++box) {
+      int64_t rest = box, part_stride = 1, block_stride = 1;
+      task.part = task.block = 0;
+      for (auto it = order.rbegin(); it != order.rend(); ++it) {
+        const int axis = *it;
+        task.begin[axis] = 0;
+        if (tile[axis] < extents[axis]) {
+          const int64_t count = (extents[axis] + tile[axis] - 1) / tile[axis];
+          const int64_t position = rest % count;
+          rest /= count;
+          task.begin[axis] = position * tile[axis];
+          const bool inner = axis >= plan.section->parallel;
+          int64_t& stride = inner ? part_stride : block_stride;
+          (inner ? task.part : task.block) += position * stride;
+          stride *= count;
+        }
+        task.end[axis] = std::min(task.begin[axis] + tile[axis], extents[axis]);
+      }
+      faults |= functions_[job.section][job.phase](&task);
+    }
+    if (plan.schedule.stream) FenceStreamingStores();
+    return faults;
+  }
+
+  // Stores that bypass the cache are not ordered by the thread pool's own synchronization.
+  static void FenceStreamingStores() {
+#if defined(__x86_64__)
+    __builtin_ia32_sfence();
+#endif
+  }
+
+  const xf_host& host_;
+  const Kernel kernel_;
+  std::unique_ptr<LinkedCode> code_;
+  std::vector<Plan> plans_;
+  std::vector<std::vector<PhaseFunction>> functions_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<plugin::Executable>> LoadExecutable(const xf_host& host,
+                                                                   Kernel kernel,
+                                                                   absl::string_view variant,
+                                                                   absl::string_view object) {
+  auto executable = std::make_unique<CpuExecutable>(host, std::move(kernel));
+  XF_RETURN_IF_ERROR(executable->Load(variant, object));
+  return executable;
+}
+
+}  // namespace crossfuse::cpu

@@ -1,0 +1,54 @@
+// The function being generated for one phase, and what it reads from its Task.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "ir.h"
+#include "plan.h"
+
+namespace crossfuse::cpu {
+
+// The getters load in the function's entry block, so their results may be used anywhere.
+class Frame {
+ public:
+  Frame(Ir& ir, const Plan& plan, const Phase& phase, const std::string& name);
+  void Return();
+
+  Ir& ir() const { return ir_; }
+  const Plan& plan() const { return plan_; }
+  const Section& section() const { return *plan_.section; }
+  bool HasShortNans(int32_t value) const { return short_nans_[value]; }
+
+  Value* Field(size_t offset);  // An integer field of Task.
+  Value* Buffer(int index);
+  Value* Scalar(int index);
+  Value* Symbol(int index);
+  Value* ArrayBase(int index);
+  bool Spans(int axis) const { return (phase_.whole >> axis & 1) != 0; }
+
+  // Eight bytes that inactive lanes read, and eight that they write.
+  Value* Zeros();
+  Value* Sink();
+
+  // Flags the fault if the condition holds in any lane.
+  void Flag(uint32_t fault, Value* condition);
+
+ private:
+  Value* Load(Type* type, Value* base, size_t offset);
+  Value* Pointer(size_t offset);
+
+  Ir& ir_;
+  const Plan& plan_;
+  const Phase& phase_;
+  std::vector<bool> short_nans_;
+  llvm::Function* function_;
+  llvm::IRBuilder<> entry_;
+  llvm::AllocaInst* faults_;
+  absl::flat_hash_map<std::pair<Value*, size_t>, Value*> loaded_;
+};
+
+}  // namespace crossfuse::cpu

@@ -1,0 +1,113 @@
+#include "loops.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace crossfuse::cpu {
+namespace {
+
+void Steps(const Point& outer, const Lanes& lanes, Value* begin, Value* end, Body body) {
+  outer.ir().For(begin, end, lanes.count, [&](Value* position) {
+    Point point = outer.At(lanes, position);
+    body(point);
+  });
+}
+
+// Interleaves within groups of four lanes, and then swaps ever larger blocks: on x86 and NEON each
+// of those shuffles is one instruction.
+void TransposeSquare(Ir& ir, std::vector<Value*>& rows) {
+  const int size = static_cast<int>(rows.size()), group = std::min(size, 4);
+  std::vector<int> picks(size);
+  for (int round = 1; round < group; round *= 2) {
+    const std::vector<Value*> in = rows;
+    for (int row = 0; row < size; ++row) {
+      const int first = row - row % group + row % group / 2;
+      for (int i = 0; i < size; ++i) {
+        picks[i] = i - i % group + row % 2 * (group / 2) + i % group / 2 + i % 2 * size;
+      }
+      rows[row] = ir.CreateShuffleVector(in[first], in[first + group / 2], picks);
+    }
+  }
+  for (int block = group; block < size; block *= 2) {
+    const std::vector<Value*> in = rows;
+    for (int row = 0; row < size; ++row) {
+      for (int i = 0; i < size; ++i)
+        picks[i] = (i & ~block) + (row & block) + (i & block ? size : 0);
+      rows[row] = ir.CreateShuffleVector(in[row & ~block], in[row | block], picks);
+    }
+  }
+}
+
+}  // namespace
+
+void ScalarLoops(const Point& outer, absl::Span<const int> axes, absl::Span<const int32_t> hoisted,
+                 Body body) {
+  Point point = outer;
+  point.Hoist(hoisted);
+  if (axes.empty()) return body(point);
+  point.ir().For(point.Begin(axes[0]), point.End(axes[0]), 1, [&](Value* position) {
+    ScalarLoops(point.At(axes[0], position), axes.subspan(1), hoisted, body);
+  });
+}
+
+void VectorLoop(const Point& outer, int axis, Body body) {
+  Ir& ir = outer.ir();
+  const Schedule& schedule = outer.frame().plan().schedule;
+  const Expr& extent = outer.frame().section().extents[axis];
+  const Lanes full{axis, schedule.lanes, schedule.paired ? schedule.tail_lanes : 0};
+  Value* begin = outer.Begin(axis);
+  Value* end = outer.End(axis);
+  if (extent.divisor() % full.count == 0) return Steps(outer, full, begin, end, body);
+  Value* rest = begin;
+  if (extent.max() >= full.count) {
+    rest = ir.CreateAnd(end, -full.count);
+    Steps(outer, full, begin, rest, body);
+  }
+  Lanes tail{axis, schedule.tail_lanes};
+  ir.For(rest, end, tail.count, [&](Value* position) {
+    if (extent.divisor() % tail.count != 0) {
+      Value* left = ir.CreateTrunc(ir.CreateSub(end, position), ir.getInt32Ty());
+      tail.mask = ir.CreateICmpSLT(ir.Lanewise(ir.getInt32Ty(), tail.Offsets()),
+                                   ir.Splat(left, tail.count));
+    }
+    Point point = outer.At(tail, position);
+    body(point);
+  });
+}
+
+void VectorLoops(const Point& outer, absl::Span<const int> axes, absl::Span<const int32_t> hoisted,
+                 Body body) {
+  ScalarLoops(outer, axes.first(axes.size() - 1), hoisted,
+              [&](Point& point) { VectorLoop(point, axes.back(), body); });
+}
+
+void PaddedLoop(const Point& outer, int axis, Body body) {
+  Steps(outer, {axis, outer.frame().plan().schedule.lanes}, outer.Begin(axis), outer.End(axis),
+        body);
+}
+
+void Transpose(const Point& outer, int from, int to) {
+  Ir& ir = outer.ir();
+  const Plan& plan = outer.frame().plan();
+  const int size = plan.schedule.tail_lanes;
+  const Lanes read{plan.arrays[from].axes.back(), size}, write{plan.arrays[to].axes.back(), size};
+  std::vector<int> others = plan.arrays[to].axes;
+  std::erase_if(others, [&](int axis) { return axis == read.axis || axis == write.axis; });
+  const auto square = [&](const Point& corner) {
+    const auto line = [&](const Lanes& along, int across, int i) {
+      return corner.At(along, corner.position(along.axis))
+          .At(across, ir.CreateAdd(corner.position(across), ir.getInt64(i)));
+    };
+    std::vector<Value*> rows(size);
+    for (int i = 0; i < size; ++i) rows[i] = line(read, write.axis, i).ReadArray(from);
+    TransposeSquare(ir, rows);
+    for (int i = 0; i < size; ++i) line(write, read.axis, i).WriteArray(to, rows[i]);
+  };
+  ScalarLoops(outer, others, {}, [&](Point& plane) {
+    Steps(plane, read, plane.Begin(read.axis), plane.End(read.axis), [&](Point& strip) {
+      Steps(strip, write, strip.Begin(write.axis), strip.End(write.axis), square);
+    });
+  });
+}
+
+}  // namespace crossfuse::cpu

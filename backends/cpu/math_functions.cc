@@ -1,0 +1,192 @@
+#include "math_functions.h"
+
+#include <limits>
+#include <numbers>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+
+// The polynomials are weighted minimax fits whose coefficients were rounded to f32 one at a time,
+// lowest first, with the rest fitted again after each.
+
+namespace crossfuse::cpu {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+// Adding it leaves the nearest integer in the low bits of an f32.
+constexpr double kRounder = 0x1.8p23;
+
+// Coefficients go from the lowest power to the highest.
+Value* Horner(Ir& ir, Value* x, llvm::ArrayRef<double> coefficients) {
+  Value* sum = Ir::Real(x, coefficients.back());
+  for (double c : llvm::reverse(coefficients.drop_back())) sum = ir.Fma(sum, x, Ir::Real(x, c));
+  return sum;
+}
+
+// Both keep a NaN, and are one instruction on x86.
+Value* AtMost(Ir& ir, Value* x, double limit) {
+  return ir.CreateSelect(ir.CreateFCmpOLT(Ir::Real(x, limit), x), Ir::Real(x, limit), x);
+}
+Value* AtLeast(Ir& ir, Value* x, double limit) {
+  return ir.CreateSelect(ir.CreateFCmpOGT(Ir::Real(x, limit), x), Ir::Real(x, limit), x);
+}
+
+// `magnitude` has a clear sign bit.
+Value* WithSignOf(Ir& ir, Value* magnitude, Value* x) {
+  return ir.AsFloat(ir.CreateOr(ir.AsInt(magnitude), ir.CreateAnd(ir.AsInt(x), 0x80000000)));
+}
+
+// x = n * ln(2) + r, with |r| <= ln(2) / 2.
+struct Reduced {
+  Value* bits;  // Its low 9 bits hold n + bias.
+  Value* r;
+};
+
+Reduced ReduceByLn2(Ir& ir, Value* x, int bias, bool precise) {
+  Value* rounder = Ir::Real(x, kRounder + bias);
+  Value* shifted = ir.Fma(x, Ir::Real(x, std::numbers::log2e), rounder);
+  Value* n = ir.CreateFSub(shifted, rounder);
+  constexpr float kHigh = std::numbers::ln2_v<float>;
+  Value* r = ir.Fma(n, Ir::Real(x, -kHigh), x);
+  if (precise) r = ir.Fma(n, Ir::Real(x, kHigh - std::numbers::ln2), r);
+  return {ir.AsInt(shifted), r};
+}
+
+Value* ExpNearZero(Ir& ir, Value* r) {
+  return Horner(ir, r, {1, 1, 0.49999994, 0.166665211, 0.0416682661, 0.0083686756, 0.00138207432});
+}
+
+Value* Exp(Ir& ir, Value* x) {
+  // 2^n is applied as two factors, so that the result overflows and underflows as it should. At
+  // the lower limit they are zero, which spares exp(-inf) the processor's slow underflow path.
+  const auto [bits, r] = ReduceByLn2(ir, AtLeast(ir, AtMost(ir, x, 89), -176), 254, true);
+  Value* first = ir.CreateAnd(ir.CreateShl(bits, 22), 0x7f800000);
+  Value* second = ir.CreateSub(ir.CreateShl(bits, 23), first);
+  return ir.CreateFMul(ir.CreateFMul(ExpNearZero(ir, r), ir.AsFloat(first)), ir.AsFloat(second));
+}
+
+// erf(a) = -expm1(-t) with t = -log(erfc(a)), which is smooth enough for one polynomial.
+Value* Erf(Ir& ir, Value* x) {
+  Value* a = AtMost(ir, ir.Abs(x), 3.95);
+  Value* p = Horner(ir, a,
+                    {0.128379166, 0.636619568, 0.102776304, -0.0191478208, -0.000169511768,
+                     0.0016756875, -0.000637370977, 0.000118863696, -9.38823541e-06});
+  const auto [bits, r] = ReduceByLn2(ir, ir.CreateFNeg(ir.Fma(a, p, a)), 127, false);
+  Value* q = Horner(ir, r, {0.49999997, 0.166665465, 0.0416674353, 0.00836625881, 0.00138706458});
+  Value* expm1 = ir.Fma(ir.CreateFMul(r, r), q, r);
+  Value* scale = ir.AsFloat(ir.CreateShl(bits, 23));
+  Value* rest = ir.CreateFSub(Ir::Real(x, 1), scale);
+  return WithSignOf(ir, ir.Fma(ir.CreateFNeg(scale), expm1, rest), x);
+}
+
+Value* Tanh(Ir& ir, Value* x) {
+  Value* a = AtMost(ir, ir.Abs(x), 10);
+  Value* square = ir.CreateFMul(a, a);
+  Value* p =
+      Horner(ir, square, {-0.333332807, 0.133314088, -0.0537369177, 0.0206298362, -0.00569446804});
+  Value* near = ir.Fma(ir.CreateFMul(p, square), a, a);
+  const auto [bits, r] = ReduceByLn2(ir, ir.CreateFAdd(a, a), 127, false);
+  Value* one = Ir::Real(x, 1);
+  Value* divisor = ir.Fma(ExpNearZero(ir, r), ir.AsFloat(ir.CreateShl(bits, 23)), one);
+  Value* far = ir.CreateFSub(one, ir.CreateFDiv(Ir::Real(x, 2), divisor));
+  return WithSignOf(ir, ir.CreateSelect(ir.CreateFCmpOLT(a, Ir::Real(x, 0.625)), near, far), x);
+}
+
+// x = 2^n * (1 + f), with |f| <= 1/3.
+Value* Log(Ir& ir, Value* x) {
+  Value* subnormal = ir.CreateFCmpOLT(x, Ir::Real(x, 0x1p-126));
+  Value* bits = ir.AsInt(ir.CreateSelect(subnormal, ir.CreateFMul(x, Ir::Real(x, 0x1p23)), x));
+  constexpr int64_t kTwoThirds = 0x3f2aaaab;
+  Value* exponent = ir.CreateAnd(ir.CreateSub(bits, Ir::Int(bits, kTwoThirds)), 0xff800000);
+  Value* f = ir.CreateFSub(ir.AsFloat(ir.CreateSub(bits, exponent)), Ir::Real(x, 1));
+  Value* n = ir.Fma(ir.CreateSIToFP(exponent, x->getType()), Ir::Real(x, 0x1p-23),
+                    ir.CreateSelect(subnormal, Ir::Real(x, -23), Ir::Real(x, 0)));
+  Value* p = Horner(ir, f,
+                    {-0.5, 0.333332151, -0.249998003, 0.20010446, -0.166803762, 0.140053064,
+                     -0.121857136, 0.139868975, -0.12885657});
+  Value* result = ir.Fma(n, Ir::Real(x, std::numbers::ln2), ir.Fma(ir.CreateFMul(p, f), f, f));
+  Value* zero = Ir::Real(x, 0);
+  Value* undefined = ir.CreateSelect(ir.CreateFCmpOEQ(x, zero), Ir::Real(x, -kInfinity),
+                                     llvm::ConstantFP::getQNaN(x->getType()));
+  result = ir.CreateSelect(ir.CreateFCmpOGT(x, zero), result, undefined);
+  return ir.CreateSelect(ir.CreateFCmpOLT(x, Ir::Real(x, kInfinity)), result, x);
+}
+
+Value* CallPure(Ir& ir, const std::string& name, llvm::ArrayRef<Value*> operands) {
+  Type* type = operands[0]->getType();
+  const std::vector<Type*> parameters(operands.size(), type);
+  llvm::CallInst* call = ir.CreateCall(
+      ir.module().getOrInsertFunction(name, llvm::FunctionType::get(type, parameters, false)),
+      operands);
+  call->setDoesNotAccessMemory();
+  call->setDoesNotThrow();
+  call->addFnAttr(llvm::Attribute::WillReturn);
+  return call;
+}
+
+// Scalars go through the vector function too, so that a result never depends on the schedule.
+Value* CallSleef(Ir& ir, Op op, llvm::ArrayRef<Value*> operands) {
+  const bool single = operands[0]->getType()->getScalarType()->isFloatTy();
+  const int width = ir.target().width() / (single ? 1 : 2);
+  static constexpr const char* kIsaNames[] = {"sse2", "avx2", "avx512f", "advsimd"};
+  const char* accuracy = op == Op::kErfc ? "_u15" : op == Op::kHypot ? "_u05" : "_u10";
+  const std::string name = absl::StrCat("Sleef_", Info(op).name, single ? "f" : "d", width,
+                                        accuracy, kIsaNames[static_cast<int>(ir.target().isa)]);
+  const int lanes = LaneCount(operands[0]);
+  std::vector<Value*> results;
+  for (int first = 0; first < lanes; first += width) {
+    std::vector<int> part(width);
+    for (int i = 0; i < width; ++i) part[i] = std::min(first + i, lanes - 1);
+    std::vector<Value*> arguments;
+    for (Value* x : operands) arguments.push_back(ir.CreateShuffleVector(ir.Splat(x, width), part));
+    results.push_back(CallPure(ir, name, arguments));
+  }
+  return ir.Extract(ir.Concat(results), 0, lanes);
+}
+
+// One lane at a time, in f64.
+Value* CallLibm(Ir& ir, Op op, Value* x) {
+  const auto call = [&](Value* lane) -> Value* {
+    if (op != Op::kLgamma) return CallPure(ir, std::string(Info(op).name), {lane});
+    // Plain lgamma writes a global variable.
+    return ir.CreateCall(ir.module().getOrInsertFunction("lgamma_r", ir.getDoubleTy(),
+                                                         ir.getDoubleTy(), ir.getPtrTy()),
+                         {lane, ir.Variable(ir.getInt32Ty())});
+  };
+  llvm::AllocaInst* lanes = ir.Variable(x);
+  ir.For(LaneCount(x), [&](Value* i) {
+    Value* address = ir.CreateGEP(ir.getDoubleTy(), lanes, i);
+    ir.Write(call(ir.Read(ir.getDoubleTy(), address)), address);
+  });
+  return ir.Get(lanes);
+}
+
+// Whether SLEEF gives up on some finite arguments, all of which are near the ends of the type's
+// range. Its f64 function then still covers every f32.
+bool SleefHasLimitedRange(Op op) {
+  return op == Op::kSinh || op == Op::kCosh || op == Op::kAsinh || op == Op::kAcosh ||
+         op == Op::kLog1p || op == Op::kLgamma || op == Op::kErfc;
+}
+
+}  // namespace
+
+bool HasInlineMath(const Target& target, Op op, DType dtype) {
+  return dtype == DType::kF32 && target.has_fma() &&
+         (op == Op::kExp || op == Op::kLog || op == Op::kErf || op == Op::kTanh);
+}
+
+Value* EmitMath(Ir& ir, Op op, llvm::ArrayRef<Value*> operands) {
+  Value* x = operands[0];
+  const bool single = x->getType()->getScalarType()->isFloatTy();
+  if (HasInlineMath(ir.target(), op, single ? DType::kF32 : DType::kF64)) {
+    if (op == Op::kExp) return Exp(ir, x);
+    if (op == Op::kLog) return Log(ir, x);
+    return op == Op::kErf ? Erf(ir, x) : Tanh(ir, x);
+  }
+  if (!SleefHasLimitedRange(op)) return CallSleef(ir, op, operands);
+  if (!single) return CallLibm(ir, op, x);
+  Value* wide = ir.CreateFPExt(x, Ir::Like(ir.getDoubleTy(), x));
+  return ir.CreateFPTrunc(CallSleef(ir, op, {wide}), x->getType());
+}
+
+}  // namespace crossfuse::cpu

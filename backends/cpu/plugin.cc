@@ -1,0 +1,103 @@
+// The plugin's entry point. Its one device is the host: memory is the heap, and a launch has ended
+// when it returns.
+#include "crossfuse/device_api/plugin.h"
+
+#include <cstdlib>
+#include <cstring>
+
+#include "compiler.h"
+#include "crossfuse/device_api/status.h"
+#include "executable.h"
+#include "normalize.h"
+#include "schedule.h"
+#include "target.h"
+
+namespace crossfuse::cpu {
+namespace {
+
+class CpuDevice final : public plugin::Device {
+ public:
+  explicit CpuDevice(const xf_host& host) : host_(host) {}
+
+  absl::StatusOr<std::string> Query(absl::string_view key) override {
+    if (key == XF_QUERY_NAME) return HostName();
+    if (key == XF_QUERY_TARGET) {
+      const char* chosen = std::getenv("CROSSFUSE_CPU_TARGET");
+      const std::string target = chosen && *chosen ? chosen : HostTarget();
+      XF_RETURN_IF_ERROR(WithContext(CheckRunsHere(target), "CROSSFUSE_CPU_TARGET"));
+      return target;
+    }
+    if (key == XF_QUERY_HOST_MEMORY) return "1";
+    if (key == XF_QUERY_MAX_ARGUMENTS) return "256";
+    return absl::NotFoundError(absl::StrCat("the cpu plugin has no key '", key, "'"));
+  }
+
+  absl::StatusOr<void*> Alloc(int64_t size) override {
+    void* base = nullptr;
+    if (size < 0 || posix_memalign(&base, 64, std::max<int64_t>(size, 1)) != 0) {
+      return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", size, " bytes"));
+    }
+    return base;
+  }
+
+  void Free(void* base) override { std::free(base); }
+
+  absl::Status Copy(xf_copy_kind, xf_pointer to, xf_pointer from, int64_t size,
+                    xf_stream) override {
+    if (size > 0) {
+      std::memmove(static_cast<char*>(to.base) + to.offset,
+                   static_cast<const char*>(from.base) + from.offset, size);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::unique_ptr<plugin::Executable>> Load(Kernel kernel, absl::string_view variant,
+                                                           absl::string_view artifact) override {
+    return LoadExecutable(host_, std::move(kernel), variant, artifact);
+  }
+
+  absl::Status Synchronize(xf_stream) override { return absl::OkStatus(); }
+
+ private:
+  const xf_host& host_;
+};
+
+class CpuPlugin final : public plugin::Plugin {
+ public:
+  explicit CpuPlugin(const xf_host& host) : host_(host) {}
+
+  const char* name() const override { return "cpu"; }
+  absl::StatusOr<int> DeviceCount() override { return 1; }
+  absl::StatusOr<std::string> Fingerprint() override { return CompilerVersion(); }
+
+  absl::StatusOr<std::unique_ptr<plugin::Device>> Open(int index) override {
+    if (index != 0) return absl::NotFoundError(absl::StrCat("there is no device cpu:", index));
+    return std::make_unique<CpuDevice>(host_);
+  }
+
+  absl::StatusOr<std::string> Select(absl::string_view text, const Kernel& original,
+                                     absl::Span<const int64_t> symbols,
+                                     absl::Span<const int32_t>) override {
+    XF_ASSIGN_OR_RETURN(const Target target, ParseTarget(text));
+    const Kernel kernel = Normalize(original);
+    std::vector<Schedule> schedules;
+    for (const Section& section : kernel.sections) {
+      schedules.push_back(ChooseSchedule(target, kernel, section, symbols));
+    }
+    return EncodeVariant(schedules);
+  }
+
+  absl::StatusOr<plugin::Compiled> Compile(absl::string_view text, const Kernel& kernel,
+                                           absl::string_view variant, bool want_source) override {
+    XF_ASSIGN_OR_RETURN(const Target target, ParseTarget(text));
+    return CompileKernel(target, Normalize(kernel), variant, want_source);
+  }
+
+ private:
+  const xf_host& host_;
+};
+
+}  // namespace
+}  // namespace crossfuse::cpu
+
+XF_DEFINE_PLUGIN(crossfuse::cpu::CpuPlugin)

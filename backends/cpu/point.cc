@@ -1,0 +1,291 @@
+#include "point.h"
+
+#include <cstdlib>
+#include <limits>
+
+#include "access.h"
+#include "crossfuse/device_api/plugin.h"
+#include "ops.h"
+
+namespace crossfuse::cpu {
+
+std::vector<int64_t> Lanes::Offsets() const {
+  std::vector<int64_t> offsets(count);
+  for (int lane = 0; lane < count; ++lane) {
+    offsets[lane] = lane;
+    if (pair_width == 0) continue;
+    const int within = lane % (2 * pair_width);
+    offsets[lane] += within % pair_width * 2 + within / pair_width - within;
+  }
+  return offsets;
+}
+
+Point::Point(Frame& frame)
+    : frame_(&frame), positions_(frame.section().rank()), values_(frame.section().body.size()) {}
+
+Point Point::At(int axis, Value* position) const {
+  Point point = *this;
+  point.positions_[axis] = position;
+  point.bound_axes_ |= uint64_t{1} << axis;
+  return point;
+}
+
+Point Point::At(const Lanes& lanes, Value* position) const {
+  Point point = At(lanes.axis, position);
+  point.lanes_ = lanes;
+  return point;
+}
+
+Value* Point::Begin(int axis) const {
+  if (frame_->Spans(axis)) return ir().getInt64(0);
+  return frame_->Field(offsetof(Task, begin) + axis * sizeof(int64_t));
+}
+
+Value* Point::End(int axis) const {
+  if (frame_->Spans(axis)) return EvaluateFirst(frame_->section().extents[axis]);
+  return frame_->Field(offsetof(Task, end) + axis * sizeof(int64_t));
+}
+
+void Point::Compute(absl::Span<const int32_t> roots) {
+  const auto known = [&](int32_t i) { return values_[i] != nullptr; };
+  for (int32_t i : Slice(frame_->section(), roots, known)) {
+    if (!known(i)) values_[i] = Emit(i);
+  }
+}
+
+void Point::Hoist(absl::Span<const int32_t> instrs) {
+  for (int32_t i : instrs) {
+    const Instr& instr = frame_->section().body[i];
+    bool ready = !values_[i] && instr.kind != Instr::Kind::kResult &&
+                 (frame_->plan().dependence[i].axes & ~bound_axes_) == 0;
+    ForEachInput(instr, [&](int32_t input) { ready &= values_[input] != nullptr; });
+    if (ready) values_[i] = Emit(i);
+  }
+}
+
+void Point::SetResults(int stage, llvm::ArrayRef<Value*> results) {
+  const std::vector<Instr>& body = frame_->section().body;
+  for (size_t i = 0; i < body.size(); ++i) {
+    if (body[i].kind == Instr::Kind::kResult && body[i].ref == stage) {
+      values_[i] = results[body[i].result];
+    }
+  }
+}
+
+Value* Point::Emit(int32_t index) {
+  Ir& ir = this->ir();
+  const Instr& instr = frame_->section().body[index];
+  const auto flag = [&](uint32_t fault, Value* condition) {
+    frame_->Flag(fault, ir.Both(ir.Both(condition, Test(instr.guard)), lanes_.mask));
+  };
+  switch (instr.kind) {
+    case Instr::Kind::kConstant: return ir.Constant(instr.literal);
+    case Instr::Kind::kScalar: return frame_->Scalar(instr.ref);
+    case Instr::Kind::kIndex: {
+      Value* value = Evaluate(instr.index);
+      return ir.CreateTrunc(value, Ir::Like(ir.RegisterType(instr.dtype), value));
+    }
+    case Instr::Kind::kTest: {
+      Value* holds = Test(instr.guard);
+      return holds ? holds : ir.getTrue();
+    }
+    case Instr::Kind::kLoad: return EmitLoad(*this, instr);
+    case Instr::Kind::kCheckIndex: {
+      Value* value = values_[instr.operands[0]];
+      Value* limit = Evaluate(instr.index);
+      const int lanes = std::max(LaneCount(value), LaneCount(limit));
+      value = ir.Splat(value, lanes);
+      Value* outside = ir.CreateICmpUGE(value, ir.Splat(limit, lanes));
+      flag(plugin::kFaultIndex, outside);
+      return ir.CreateSelect(outside, Ir::Int(value, 0), value);
+    }
+    default: {
+      std::vector<Value*> operands;
+      for (int32_t operand : instr.operands) operands.push_back(values_[operand]);
+      const int32_t last = instr.operands.back();
+      if (CanFault(instr.op, instr.dtype)) {
+        flag(plugin::kFaultDivision, ir.CreateIsNull(operands[1]));
+      }
+      return EmitOp(ir, instr.op, frame_->section().body[last].dtype, instr.dtype,
+                    std::move(operands), frame_->HasShortNans(last));
+    }
+  }
+}
+
+bool Point::HasVaryingValue(const Expr& e) const {
+  if (!e.Contains(VarKind::kValue)) return false;
+  bool varies = false;
+  Walk(e, [&](const Expr& part) {
+    if (part.kind() == Expr::Kind::kVar && part.var().kind == VarKind::kValue) {
+      varies |= LaneCount(values_[part.var().index]) > 1;
+    }
+  });
+  return varies;
+}
+
+bool Point::Varies(const Expr& e) const {
+  return lanes_.count > 1 && ((e.axes() >> lanes_.axis & 1) || HasVaryingValue(e));
+}
+
+Value* Point::Evaluate(const Expr& e) const { return EmitExpr(e, true); }
+Value* Point::EvaluateFirst(const Expr& e) const { return EmitExpr(e, false); }
+
+Value* Point::EmitExpr(const Expr& e, bool all_lanes) const {
+  Ir& ir = this->ir();
+  all_lanes = all_lanes && Varies(e);
+  const int lanes = all_lanes ? lanes_.count : 1;
+  const auto operand = [&](const Expr& x) { return ir.Splat(EmitExpr(x, all_lanes), lanes); };
+  if (const std::optional<Expr> stride = all_lanes ? Stride(e) : std::nullopt) {
+    Value* offsets = ir.Lanewise(ir.getInt64Ty(), lanes_.Offsets());
+    return ir.CreateAdd(ir.Splat(EvaluateFirst(e), lanes), ir.CreateMul(offsets, operand(*stride)));
+  }
+  switch (e.kind()) {
+    case Expr::Kind::kConstant: return ir.getInt64(e.constant());
+    case Expr::Kind::kVar:
+      if (e.var().kind == VarKind::kSymbol) return frame_->Symbol(e.var().index);
+      return (e.var().kind == VarKind::kAxis ? positions_ : values_)[e.var().index];
+    case Expr::Kind::kSum: {
+      // What is the same in all lanes is added up as a scalar.
+      Value* uniform = ir.getInt64(e.constant());
+      Value* varying = ir.Splat(ir.getInt64(0), lanes);
+      for (const Term& term : e.terms()) {
+        Value* product = ir.getInt64(term.coefficient);
+        for (const Expr& factor : term.factors) {
+          product = EmitOp(ir, Op::kMul, DType::kI64, DType::kI64,
+                           {EmitExpr(factor, all_lanes), product});
+        }
+        Value*& sum = LaneCount(product) == 1 ? uniform : varying;
+        sum = ir.CreateAdd(sum, product);
+      }
+      return all_lanes ? ir.CreateAdd(varying, ir.Splat(uniform, lanes)) : uniform;
+    }
+    case Expr::Kind::kMin:
+    case Expr::Kind::kMax: {
+      Value* a = operand(e.lhs());
+      return ir.CreateBinaryIntrinsic(
+          e.kind() == Expr::Kind::kMin ? llvm::Intrinsic::smin : llvm::Intrinsic::smax, a,
+          operand(e.rhs()));
+    }
+    default: {
+      Value* a = operand(e.lhs());
+      return EmitDivision(e, a, operand(e.rhs()));
+    }
+  }
+}
+
+Value* Point::EmitDivision(const Expr& e, Value* a, Value* b) const {
+  Ir& ir = this->ir();
+  Type* wide = a->getType();
+  const bool natural = e.lhs().min() >= 0;
+  constexpr int64_t kNarrow = std::numeric_limits<int32_t>::max();
+  // Only 32-bit lanes are divided by a constant without leaving the vector.
+  if (natural && e.lhs().max() <= kNarrow && e.rhs().max() <= kNarrow && wide->isVectorTy()) {
+    a = ir.CreateTrunc(a, Ir::Like(ir.getInt32Ty(), a));
+    b = ir.CreateTrunc(b, a->getType());
+  }
+  // Inactive lanes and empty extents can give any divisor.
+  if (!e.rhs().is_constant()) b = ir.CreateBinaryIntrinsic(llvm::Intrinsic::smax, b, Ir::Int(b, 1));
+  Value* flip = natural ? Ir::Int(a, 0) : ir.CreateAShr(a, 63);
+  Value* quotient = ir.CreateXor(ir.CreateUDiv(ir.CreateXor(a, flip), b), flip);
+  return ir.CreateZExt(
+      e.kind() == Expr::Kind::kFloorDiv ? quotient : ir.CreateSub(a, ir.CreateMul(quotient, b)),
+      wide);
+}
+
+Value* Point::Test(const Guard& guard) const {
+  Value* holds = nullptr;
+  for (const Expr& term : guard) {
+    if (term.min() < 0) holds = ir().Both(holds, TestTerm(term));
+  }
+  return holds;
+}
+
+Value* Point::TestTerm(const Expr& term) const {
+  Ir& ir = this->ir();
+  const std::optional<Expr> stride = Varies(term) ? Stride(term) : std::nullopt;
+  if (!stride || !stride->is_constant() || std::abs(stride->constant()) >= 1 << 20) {
+    return ir.CreateIsNotNeg(Evaluate(term));
+  }
+  const int64_t slope = stride->constant();
+  Value* first = EvaluateFirst(term);
+  const Expr edge = term - slope * frame_->section().axis(lanes_.axis) + (slope < 0 ? 1 : 0);
+  if (std::abs(slope) == 1 && edge.divisor() % lanes_.count == 0) {
+    return ir.CreateIsNotNeg(first);  // The edge lies between steps.
+  }
+  first = ir.CreateBinaryIntrinsic(llvm::Intrinsic::smin, first, ir.getInt64(1 << 30));
+  first = ir.CreateBinaryIntrinsic(llvm::Intrinsic::smax, first, ir.getInt64(-(1 << 30)));
+  std::vector<int64_t> least = lanes_.Offsets();
+  for (int64_t& offset : least) offset *= -slope;
+  return ir.CreateICmpSGE(ir.Splat(ir.CreateTrunc(first, ir.getInt32Ty()), lanes_.count),
+                          ir.Lanewise(ir.getInt32Ty(), least));
+}
+
+std::optional<Expr> Point::Stride(const Expr& e) const {
+  if (HasVaryingValue(e)) return std::nullopt;
+  return StrideOf(e, lanes_.axis);
+}
+
+std::optional<std::vector<int64_t>> Point::Pattern(const Expr& e) const {
+  if (HasVaryingValue(e)) return std::nullopt;
+  std::vector<int64_t> offsets = lanes_.Offsets();
+  if (const std::optional<Expr> stride = Stride(e)) {
+    if (!stride->is_constant()) return std::nullopt;
+    for (int64_t& offset : offsets) offset *= stride->constant();
+    return offsets;
+  }
+  // Divisions by a factor or a multiple of the step simplify once its alignment is spelled out.
+  const Expr& extent = frame_->section().extents[lanes_.axis];
+  const Expr step = Expr::Axis(lanes_.axis, FloorDiv(extent + (lanes_.count - 1), lanes_.count));
+  const auto at = [&](int64_t offset) {
+    return Substitute(e, [&](const Expr& variable) {
+      const bool is_axis = variable.var() == Var{VarKind::kAxis, lanes_.axis};
+      return is_axis ? step * lanes_.count + offset : variable;
+    });
+  };
+  const Expr first = at(0);
+  for (int64_t& offset : offsets) {
+    const Expr difference = at(offset) - first;
+    if (!difference.is_constant()) return std::nullopt;
+    offset = difference.constant();
+  }
+  return offsets;
+}
+
+namespace {
+
+Type* ElementType(Ir& ir, const Array& array) {
+  return array.dtype == DType::kBool ? ir.getInt8Ty() : ir.RegisterType(array.dtype);
+}
+
+}  // namespace
+
+Value* Point::ArrayAddress(int index, Value* slab) const {
+  Ir& ir = this->ir();
+  const Array& array = frame_->plan().arrays[index];
+  Value* at = slab ? slab : ir.getInt64(0);
+  for (int axis : array.axes) {
+    Value* begin = array.is_local() ? Begin(axis) : ir.getInt64(0);
+    Value* end = array.is_local() ? End(axis) : EvaluateFirst(frame_->section().extents[axis]);
+    const int unit = frame_->plan().schedule.Unit(axis);
+    Value* pitch = ir.RoundUp(ir.CreateSub(end, begin), unit);
+    if (array.kind == Array::Kind::kStaged) pitch = ir.CreateOr(pitch, unit);
+    at = ir.CreateAdd(ir.CreateMul(at, pitch), ir.CreateSub(positions_[axis], begin));
+  }
+  return ir.CreateGEP(ElementType(ir, array), frame_->ArrayBase(index), at);
+}
+
+Value* Point::ReadArray(int index, Value* slab) const {
+  const Array& array = frame_->plan().arrays[index];
+  Value* value =
+      ir().Read(Ir::Vector(ElementType(ir(), array), lanes_.count), ArrayAddress(index, slab));
+  return array.dtype == DType::kBool ? ir().FromMemory(value, DType::kBool) : value;
+}
+
+void Point::WriteArray(int index, Value* value, Value* slab) const {
+  value = ir().Splat(value, lanes_.count);
+  if (frame_->plan().arrays[index].dtype == DType::kBool)
+    value = ir().ToMemory(value, DType::kBool);
+  ir().Write(value, ArrayAddress(index, slab));
+}
+
+}  // namespace crossfuse::cpu

@@ -1,0 +1,370 @@
+#include "schedule.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <numeric>
+#include <optional>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "crossfuse/device_api/status.h"
+#include "plan.h"
+
+namespace crossfuse::cpu {
+namespace {
+
+// A section that moves more than this does not stay in the last-level cache.
+constexpr double kStreamBytes = 12 << 20;
+// Below this, all of a section's data stays in a core's own cache whatever the order.
+constexpr double kStageBytes = 256 << 10;
+// Rows up to this long have their saved values in a core's own cache.
+constexpr int64_t kLongestKeptRow = 64 << 10;
+// With fewer tasks than this, long rows are split. It must not depend on the thread count.
+constexpr int64_t kFewTasks = 16;
+constexpr int64_t kSplitElements = 1 << 16;
+constexpr int kMostLanes = 64;
+
+constexpr absl::string_view kKindNames[] = {"map", "along", "across"};
+constexpr std::pair<absl::string_view, bool Schedule::*> kFlags[] = {{"paired", &Schedule::paired},
+                                                                     {"split", &Schedule::split},
+                                                                     {"keep", &Schedule::keep},
+                                                                     {"stream", &Schedule::stream}};
+
+// A load or a store, at the sizes of one launch.
+struct Traffic {
+  const Instr* load = nullptr;
+  int element_bytes = 0;
+  DType dtype = DType::kF32;
+  double elements = 1;  // Distinct ones.
+  // The typical distance between neighbours along each axis; 0 if they are the same element.
+  std::vector<double> strides;
+};
+
+class Chooser {
+ public:
+  Chooser(const Target& target, const Kernel& kernel, const Section& section,
+          absl::Span<const int64_t> symbols)
+      : target_(target),
+        kernel_(kernel),
+        section_(section),
+        symbols_(symbols),
+        dependence_(AnalyzeDependence(section)) {
+    for (const Expr& extent : section.extents) extents_.push_back(Evaluate(extent, symbols));
+    for (const Instr& instr : section.body) {
+      if (instr.kind == Instr::Kind::kLoad) AddTraffic(instr.index, instr.dtype, &instr);
+    }
+    for (const Store& store : section.stores) {
+      AddTraffic(store.index, kernel.buffers[store.buffer].dtype, nullptr);
+    }
+  }
+
+  Schedule Choose() && {
+    schedule_.order.resize(section_.rank());
+    std::iota(schedule_.order.begin(), schedule_.order.end(), 0);
+    schedule_.stream = bytes_ >= kStreamBytes;
+    if (section_.parallel == section_.rank()) {
+      ChooseMap();
+    } else {
+      ChooseReduction();
+    }
+    ChooseLanes();
+    return std::move(schedule_);
+  }
+
+ private:
+  static constexpr double kScattered = 1e18;
+
+  void AddTraffic(const Expr& index, DType dtype, const Instr* load) {
+    Traffic traffic{load, ByteSize(dtype), dtype};
+    const uint64_t axes = AxesOf(index, dependence_);
+    uint64_t indirect = 0;
+    Walk(index, [&](const Expr& e) {
+      if (e.kind() == Expr::Kind::kVar && e.var().kind == VarKind::kValue) {
+        indirect |= dependence_[e.var().index].axes;
+      }
+    });
+    for (int axis = 0; axis < section_.rank(); ++axis) {
+      double stride = 0;
+      if (axes >> axis & 1) {
+        traffic.elements *= static_cast<double>(extents_[axis]);
+        stride = indirect >> axis & 1 ? kScattered : TypicalStride(index, axis);
+      }
+      traffic.strides.push_back(stride);
+    }
+    bytes_ += traffic.elements * traffic.element_bytes;
+    traffic_.push_back(std::move(traffic));
+  }
+
+  // Sampling serves indices with divisions as well as linear ones.
+  double TypicalStride(const Expr& index, int axis) const {
+    const auto at = [&](int64_t position) {
+      return static_cast<double>(Evaluate(index, [&](Var var) -> int64_t {
+        if (var.kind == VarKind::kSymbol) return symbols_[var.index];
+        return var == Var{VarKind::kAxis, axis} ? position : 0;
+      }));
+    };
+    return std::max(1.0, std::min(std::abs(at(1) - at(0)), std::abs(at(2) - at(1))));
+  }
+
+  // The time for one element, in arbitrary units, if the lanes run along this axis.
+  double AxisCost(int axis, bool reduces) const {
+    const double width = target_.width();
+    const double extent = static_cast<double>(std::max<int64_t>(extents_[axis], 1));
+    const double steps = std::ceil(extent / width);
+    double step = 1;
+    for (const Traffic& traffic : traffic_) {
+      const double stride = traffic.strides[axis];
+      const double share = traffic.elements / std::max(Count(~uint64_t{0}), 1.0);
+      if (stride == 0) continue;
+      // Far strides waste cache lines too, unless the data is small and so is used again.
+      step += stride <= 4 ? stride : width * (stride <= 16 ? 0.75 : 1 + 2 * share);
+    }
+    const double tail = std::fmod(extent, width) == 0 ? 0 : step;
+    return (steps * step + tail + (reduces ? 12 : 2)) / extent;
+  }
+
+  double Count(uint64_t axes) const {
+    double count = 1;
+    for (int axis = 0; axis < section_.rank(); ++axis) {
+      if (axes >> axis & 1) count *= static_cast<double>(extents_[axis]);
+    }
+    return count;
+  }
+
+  // From the largest stride to the smallest, with the axes that it ignores outermost.
+  std::vector<int> OrderFor(const Traffic& traffic) const {
+    std::vector<int> order = schedule_.order;
+    const auto key = [&](int axis) {
+      return traffic.strides[axis] == 0 ? 2 * kScattered : traffic.strides[axis];
+    };
+    std::sort(order.begin(), order.end(),
+              [&](int a, int b) { return std::pair(-key(a), a) < std::pair(-key(b), b); });
+    return order;
+  }
+
+  static void MoveLast(std::vector<int>& order, int axis) {
+    std::erase(order, axis);
+    order.push_back(axis);
+  }
+
+  void ChooseMap() {
+    const bool scatters =
+        std::any_of(section_.stores.begin(), section_.stores.end(),
+                    [](const Store& store) { return store.index.Contains(VarKind::kValue); });
+    if (!section_.stores.empty() && !scatters) {
+      schedule_.order = OrderFor(traffic_[traffic_.size() - section_.stores.size()]);
+    }
+    int best = schedule_.axis();
+    if (extents_[best] < target_.width() || scatters) {
+      for (int axis : schedule_.order) {
+        if (AxisCost(axis, false) < AxisCost(best, false)) best = axis;
+      }
+    }
+    if (best != schedule_.axis()) return MoveLast(schedule_.order, best);
+    if (bytes_ >= kStageBytes && !scatters) ChooseSourceOrder();
+  }
+
+  void ChooseSourceOrder() {
+    double most = bytes_ / 16;
+    for (const Traffic& traffic : traffic_) {
+      const double bytes = traffic.elements * traffic.element_bytes;
+      if (!traffic.load || bytes <= most) continue;
+      Schedule candidate = schedule_;
+      candidate.source_order = OrderFor(traffic);
+      const int axis = candidate.source_order.back();
+      const bool helps = axis == schedule_.axis() ? extents_[axis] * traffic.element_bytes < 256
+                                                  : extents_[axis] >= target_.width();
+      if (helps && PrefersSourceOrder(candidate, *traffic.load)) {
+        schedule_.source_order = candidate.source_order;
+        most = bytes;
+      }
+    }
+  }
+
+  void ChooseReduction() {
+    const auto has_stage = [&](Stage::Kind kind) {
+      return std::any_of(section_.stages.begin(), section_.stages.end(),
+                         [&](const Stage& stage) { return stage.kind == kind; });
+    };
+    const bool scans = has_stage(Stage::Kind::kScan);
+    const bool has_columns =
+        std::any_of(section_.stores.begin(), section_.stores.end(),
+                    [](const Store& store) { return store.scope == Store::Scope::kColumn; });
+    int best = section_.rank() - 1;
+    const auto cost = [&](int axis) {
+      return AxisCost(axis, axis >= section_.parallel && Count(section_.inner_axes()) <=
+                                                             static_cast<double>(extents_[axis]));
+    };
+    for (int axis = best - 1; axis >= 0; --axis) {
+      const bool allowed = axis < section_.parallel ? !has_columns : !scans;
+      if (allowed && cost(axis) < cost(best)) best = axis;
+    }
+    MoveLast(schedule_.order, best);
+    const double rows = Count(section_.parallel_axes());
+    const double columns = Count(section_.inner_axes());
+    const bool across = best < section_.parallel;
+    schedule_.kind = across ? Schedule::Kind::kAcross : Schedule::Kind::kAlong;
+
+    const bool scatters =
+        std::any_of(section_.stores.begin(), section_.stores.end(), [](const Store& store) {
+          return store.scope == Store::Scope::kElement && store.index.Contains(VarKind::kValue);
+        });
+    const double tasks = across ? rows / std::clamp<double>(extents_[best], 1, 512) : rows;
+    schedule_.split = !scans && !scatters && tasks < kFewTasks &&
+                      rows * columns >= 2 * kSplitElements &&
+                      columns >= (across ? 2 * kBlockTerms : kSplitElements / 2);
+    schedule_.keep = !across && !schedule_.split && columns <= kLongestKeptRow &&
+                     Count(section_.inner_axes()) * target_.width() <=
+                         static_cast<double>(kLongestKeptRow * extents_[best]);
+  }
+
+  // Several registers a step hide latency. Fewer serve where there is much to keep in registers,
+  // or where the code for each lane is long.
+  void ChooseLanes() {
+    const int width = target_.width();
+    const int axis = schedule_.axis();
+    schedule_.lanes = schedule_.tail_lanes = width;
+    const Plan plan = MakePlan(kernel_, section_, schedule_);
+    if (plan.value_arrays.empty()) schedule_.keep = false;
+    int cost = 0;
+    size_t accumulators = 0;
+    for (const Pass& pass : plan.passes) {
+      cost = std::max(cost, pass.cost);
+      size_t registers = 0;
+      for (int stage : pass.stages) {
+        if (section_.stages[stage].kind != Stage::Kind::kRow) continue;
+        registers += section_.stages[stage].operands.size() == 2 ? 3
+                     : ByteSize(plan.OperandType(stage)) == 8    ? 2
+                                                                 : 1;
+      }
+      accumulators = std::max(accumulators, registers);
+    }
+    double narrow = 0, other = 0;
+    bool contiguous = true, gathers = false;
+    for (const Traffic& traffic : traffic_) {
+      const double stride = traffic.strides[axis];
+      if (stride == 0) continue;
+      const bool staged = traffic.load && PrefersSourceOrder(schedule_, *traffic.load);
+      contiguous &= stride == 1;
+      gathers |= stride > 4 && !staged;
+      if (traffic.dtype == DType::kBF16) {
+        ++narrow;
+      } else if (traffic.element_bytes > 1) {
+        ++other;
+      }
+    }
+    const bool along = schedule_.kind == Schedule::Kind::kAlong;
+    int registers = cost <= 64 && contiguous && accumulators <= 2 ? 4 : 2;
+    if (gathers || cost > 400 || (along && !plan.scans.empty())) registers = 1;
+    const int64_t most = section_.extents[axis].max();
+    while (registers > 1 &&
+           (registers * width > most || (most < 8 * registers * width && most % width == 0 &&
+                                         most % (registers * width) != 0))) {
+      registers /= 2;
+    }
+    // A run-time extent that is short would spend all its time in the tail.
+    if (extents_[axis] < 2 * width && !section_.extents[axis].is_constant()) registers = 1;
+    schedule_.lanes = registers * width;
+    if (most > 1 && most < width) {
+      schedule_.lanes = schedule_.tail_lanes = static_cast<int>(std::bit_ceil<uint64_t>(most));
+    }
+    schedule_.paired =
+        registers > 1 && contiguous && narrow > other && schedule_.source_order.empty();
+  }
+
+  const Target& target_;
+  const Kernel& kernel_;
+  const Section& section_;
+  absl::Span<const int64_t> symbols_;
+  std::vector<Dependence> dependence_;
+  std::vector<int64_t> extents_;
+  std::vector<Traffic> traffic_;  // Loads, then stores.
+  double bytes_ = 0;
+  Schedule schedule_;
+};
+
+std::optional<Schedule> Decode(const Section& section, absl::string_view text) {
+  Schedule schedule;
+  std::vector<int> lanes;
+  for (absl::string_view word : absl::StrSplit(text, ' ')) {
+    const std::pair<absl::string_view, absl::string_view> field = absl::StrSplit(word, '=');
+    std::vector<int> numbers;
+    for (absl::string_view digits : absl::StrSplit(field.second, ',', absl::SkipEmpty())) {
+      if (!absl::SimpleAtoi(digits, &numbers.emplace_back())) return std::nullopt;
+    }
+    if (field.first == "order") schedule.order = numbers;
+    if (field.first == "source") schedule.source_order = numbers;
+    if (field.first == "lanes") lanes = numbers;
+    for (const auto& [name, flag] : kFlags) schedule.*flag |= word == name;
+  }
+  std::vector<int> axes(section.rank());
+  std::iota(axes.begin(), axes.end(), 0);
+  const auto is_order = [&](const std::vector<int>& order) {
+    return std::is_permutation(order.begin(), order.end(), axes.begin(), axes.end());
+  };
+  if (!is_order(schedule.order) || lanes.size() != 2 || lanes[1] < 2 || lanes[0] < lanes[1] ||
+      lanes[0] > kMostLanes || !std::has_single_bit<unsigned>(lanes[0]) ||
+      lanes[0] % lanes[1] != 0 ||
+      !(schedule.source_order.empty() || is_order(schedule.source_order))) {
+    return std::nullopt;
+  }
+  schedule.lanes = lanes[0];
+  schedule.tail_lanes = lanes[1];
+  if (section.parallel < section.rank()) {
+    schedule.kind =
+        schedule.axis() < section.parallel ? Schedule::Kind::kAcross : Schedule::Kind::kAlong;
+  }
+  if (EncodeVariant({schedule}) != text) return std::nullopt;
+  return schedule;
+}
+
+}  // namespace
+
+Schedule ChooseSchedule(const Target& target, const Kernel& kernel, const Section& section,
+                        absl::Span<const int64_t> symbols) {
+  return Chooser(target, kernel, section, symbols).Choose();
+}
+
+bool PrefersSourceOrder(const Schedule& schedule, const Instr& load) {
+  if (schedule.source_order.empty() || load.index.Contains(VarKind::kValue)) return false;
+  // The innermost loop in which the two orders differ decides.
+  const auto [main, source] =
+      std::mismatch(schedule.order.rbegin(), schedule.order.rend(), schedule.source_order.rbegin());
+  if (main == schedule.order.rend() || !(load.index.axes() >> *main & 1)) return false;
+  const std::optional<Expr> near = StrideOf(load.index, *source);
+  const std::optional<Expr> far = StrideOf(load.index, *main);
+  if (!near || !near->is_constant() || near->constant() <= 0) return false;
+  return !far || !far->is_constant() ||
+         std::abs(far->constant()) > std::max<int64_t>(near->constant(), 4);
+}
+
+std::string EncodeVariant(absl::Span<const Schedule> schedules) {
+  return absl::StrJoin(schedules, "; ", [](std::string* out, const Schedule& schedule) {
+    absl::StrAppend(out, kKindNames[static_cast<int>(schedule.kind)],
+                    " order=", absl::StrJoin(schedule.order, ","), " lanes=", schedule.lanes, ",",
+                    schedule.tail_lanes);
+    for (const auto& [name, flag] : kFlags) {
+      if (schedule.*flag) absl::StrAppend(out, " ", name);
+    }
+    if (!schedule.source_order.empty()) {
+      absl::StrAppend(out, " source=", absl::StrJoin(schedule.source_order, ","));
+    }
+  });
+}
+
+absl::StatusOr<std::vector<Schedule>> DecodeVariant(const Kernel& kernel,
+                                                    absl::string_view variant) {
+  const std::vector<absl::string_view> parts = absl::StrSplit(variant, "; ", absl::SkipEmpty());
+  std::vector<Schedule> schedules;
+  for (size_t i = 0; i < parts.size() && i < kernel.sections.size(); ++i) {
+    if (auto schedule = Decode(kernel.sections[i], parts[i])) schedules.push_back(*schedule);
+  }
+  if (parts.size() != kernel.sections.size() || schedules.size() != parts.size()) {
+    return Invalid("'", variant, "' is not a variant of this kernel");
+  }
+  return schedules;
+}
+
+}  // namespace crossfuse::cpu

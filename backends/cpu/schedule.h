@@ -1,0 +1,58 @@
+// How a section is laid over vectors, loops and threads. Schedules are the variant key.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "crossfuse/device_api/kernel.h"
+#include "target.h"
+
+namespace crossfuse::cpu {
+
+struct Schedule {
+  enum class Kind : uint8_t {
+    kMap,     // There are no inner axes.
+    kAlong,   // Lanes run along an inner axis, and rows are done one by one.
+    kAcross,  // Lanes run along a parallel axis, and a tile of rows is done together.
+  };
+
+  Kind kind = Kind::kMap;
+  // The loops from the outermost to the innermost. The last one is vectorized.
+  std::vector<int> order;
+  int lanes = 0;
+  int tail_lanes = 0;  // For what the full steps leave over.
+  // Even positions fill one register and odd ones the next, which is how bf16 unpacks cheapest.
+  bool paired = false;
+  // Rows are too few to share out, so tasks take parts of them and leave partial results.
+  bool split = false;
+  // Costly values are kept between the passes over a row.
+  bool keep = false;
+  // The data is too large for the caches: prefetch it, and store around them.
+  bool stream = false;
+  // Empty, or the order that suits the loads for which `order` is wrong. What is computed from
+  // those alone is staged a tile at a time.
+  std::vector<int> source_order;
+
+  int axis() const { return order.back(); }
+  // Along this axis, boxes start at multiples of the result, and arrays are padded to it.
+  int Unit(int which) const {
+    return which == axis() || (!source_order.empty() && which == source_order.back()) ? lanes : 1;
+  }
+};
+
+// The section is normalized.
+Schedule ChooseSchedule(const Target& target, const Kernel& kernel, const Section& section,
+                        absl::Span<const int64_t> symbols);
+
+// Whether a load is read badly in the schedule's order, and well in its source order.
+bool PrefersSourceOrder(const Schedule& schedule, const Instr& load);
+
+// For example "along order=0,1 lanes=32,8 keep", with "; " between sections.
+std::string EncodeVariant(absl::Span<const Schedule> schedules);
+absl::StatusOr<std::vector<Schedule>> DecodeVariant(const Kernel& kernel,
+                                                    absl::string_view variant);
+
+}  // namespace crossfuse::cpu

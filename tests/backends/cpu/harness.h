@@ -1,0 +1,95 @@
+// Builds kernel descriptions by hand, and runs them through the plugin's C interface.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "crossfuse/device_api/kernel.h"
+#include "crossfuse/xf_plugin.h"
+
+namespace crossfuse::cpu_test {
+
+// A kernel of one section. Each load and store gets a buffer of its own.
+class Builder {
+ public:
+  // The first `parallel` extents are the parallel ones. With `symbolic`, they are all symbols.
+  Builder(const std::vector<int64_t>& extents, int parallel, bool symbolic = false);
+
+  Expr axis(int i) const { return section().axis(i); }
+  Expr extent(int i) const { return section().extents[i]; }
+  // The index of a dense tensor with these axes, the last of which is contiguous.
+  Expr Dense(const std::vector<int>& axes) const;
+
+  int32_t Add(Instr instr);
+  int32_t Constant(DType dtype, double value);
+  int32_t Load(DType dtype, const Expr& index, Guard guard = {});
+  int32_t Apply(Op op, std::vector<int32_t> operands);
+  int32_t Cast(int32_t x, DType dtype);
+  // A loaded index, checked against the limit.
+  Expr Indirect(const Expr& index, const Expr& limit);
+  int32_t Reduce(Stage::Kind kind, Combiner combiner, std::vector<int32_t> operands);
+  // Result 1 of the stage whose result 0 is given.
+  int32_t Second(int32_t first, DType dtype);
+  Store& Write(int32_t value, const Expr& index, Store::Scope scope = Store::Scope::kElement);
+  // Stores over what `load` read.
+  void Overwrite(int32_t load, int32_t value);
+
+  Section& section() { return kernel.sections[0]; }
+  const Section& section() const { return kernel.sections[0]; }
+
+  Kernel kernel;
+  std::vector<int64_t> symbols;
+};
+
+// Memory that lies against an inaccessible page, after its end or else before its start.
+class Memory {
+ public:
+  Memory(DType dtype, int64_t size, bool guard_end = true);
+
+  int64_t size() const { return size_; }
+  template <typename T>
+  T* data() const {
+    return reinterpret_cast<T*>(data_);
+  }
+  double Get(int64_t i) const;
+  void Set(int64_t i, double value);
+
+ private:
+  DType dtype_;
+  int64_t size_;
+  std::shared_ptr<char> mapping_;
+  char* data_;
+};
+
+// A kernel that is compiled and prepared for one set of sizes.
+class Runner {
+ public:
+  // An empty target is the device's own.
+  static absl::StatusOr<Runner> Create(const Kernel& kernel, const std::vector<int64_t>& symbols,
+                                       const std::string& target = "");
+  // The boxes are dealt to this many pretended threads, which run last first.
+  absl::Status Run(const std::vector<Memory>& buffers, int threads = 3) const;
+
+  const std::string& variant() const { return variant_; }
+  // How often the last run asked for threads.
+  static int parallel_calls();
+
+ private:
+  std::string variant_;
+  std::shared_ptr<xf_executable> executable_;
+  std::string record_;
+  int64_t workspace_size_ = 0;
+};
+
+absl::StatusOr<std::string> Select(const Kernel& kernel, const std::vector<int64_t>& symbols,
+                                   const std::string& target = "");
+// The generated code, as text.
+absl::StatusOr<std::string> Source(const Kernel& kernel, const std::string& variant,
+                                   const std::string& target = "");
+absl::Status LoadArtifact(const Kernel& kernel, const std::string& variant,
+                          const std::string& artifact);
+
+}  // namespace crossfuse::cpu_test

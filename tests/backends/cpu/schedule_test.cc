@@ -1,0 +1,330 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <cstring>
+#include <thread>
+
+#include "backends/cpu/harness.h"
+#include "backends/cpu/oracle.h"
+
+namespace crossfuse::cpu_test {
+namespace {
+
+using ::testing::ContainsRegex;
+using ::testing::HasSubstr;
+using Extents = std::vector<int64_t>;
+
+constexpr DType kF32 = DType::kF32;
+constexpr DType kBF16 = DType::kBF16;
+constexpr Stage::Kind kRow = Stage::Kind::kRow;
+
+// Runs the kernel against an inaccessible page at either end of its buffers. The variant must match
+// the pattern.
+void Check(const Builder& b, const std::string& variant = "", double tolerance = 0,
+           const std::string& target = "") {
+  const absl::StatusOr<Runner> runner = Runner::Create(b.kernel, b.symbols, target);
+  ASSERT_TRUE(runner.ok()) << runner.status() << "\n" << ToString(b.kernel);
+  SCOPED_TRACE(runner->variant() + "\n" + ToString(b.kernel) + testing::PrintToString(b.symbols));
+  if (!variant.empty()) EXPECT_THAT(runner->variant(), ContainsRegex(variant));
+  std::vector<std::vector<double>> want;
+  for (bool guard_end : {true, false}) {
+    const std::vector<Memory> buffers = MakeBuffers(b.kernel, b.symbols, guard_end);
+    if (guard_end) want = Expected(b.kernel, b.symbols, buffers);
+    ASSERT_EQ(runner->Run(buffers), absl::OkStatus());
+    for (size_t i = 0; i < buffers.size(); ++i) {
+      const int64_t at = FirstDifference(buffers[i], want[i], tolerance);
+      ASSERT_EQ(at, -1) << "buffer " << i << " has " << buffers[i].Get(at) << ", not "
+                        << want[i][at];
+    }
+  }
+}
+
+Builder Sum(const Extents& extents, const std::vector<int>& a, const std::vector<int>& b,
+            DType dtype, bool symbolic = false) {
+  Builder k(extents, static_cast<int>(extents.size()), symbolic);
+  const int32_t x = k.Cast(k.Load(dtype, k.Dense(a)), ComputeType(dtype));
+  const int32_t y = k.Cast(k.Load(dtype, k.Dense(b)), ComputeType(dtype));
+  k.Write(k.Cast(k.Apply(Op::kAdd, {x, y}), dtype), k.Dense(a));
+  return k;
+}
+
+// Of a masked tensor whose axes lie in memory in the order `layout`. Only axis 0 is parallel.
+Builder Softmax(const Extents& extents, const std::vector<int>& layout, DType dtype = kF32,
+                bool symbolic = false, bool in_place = false) {
+  Builder b(extents, 1, symbolic);
+  const int32_t load = b.Load(dtype, b.Dense(layout));
+  const int32_t x = b.Apply(Op::kSelect, {b.Load(DType::kBool, b.Dense(layout)),
+                                          b.Constant(kF32, -9), b.Cast(load, kF32)});
+  const int32_t peak = b.Reduce(kRow, Combiner::kMax, {x});
+  const int32_t e = b.Apply(Op::kExp, {b.Apply(Op::kSub, {x, peak})});
+  const int32_t total = b.Reduce(kRow, Combiner::kSum, {e});
+  const int32_t y = b.Cast(b.Apply(Op::kMul, {e, b.Apply(Op::kDiv, {peak, total})}), dtype);
+  if (in_place) {
+    b.Overwrite(load, y);
+  } else {
+    b.Write(y, b.Dense(layout));
+  }
+  b.Write(total, b.axis(0), Store::Scope::kRow);
+  return b;
+}
+
+TEST(MapTest, TailsOfEveryTypeStayInBounds) {
+  for (DType dtype : {DType::kI8, DType::kI64, DType::kF16, kBF16, kF32}) {
+    for (int64_t columns : {1, 3, 77}) Check(Sum({3, columns}, {0, 1}, {1}, dtype), "^map");
+    for (int64_t columns : {0, 77}) Check(Sum({3, columns}, {0, 1}, {1}, dtype, true), "^map");
+  }
+  Check(Sum({}, {}, {}, kF32), "^map");
+  Check(Sum({5, 300}, {0, 1}, {1}, kBF16), "paired");
+}
+
+TEST(MapTest, ShortInnermostAxisIsNotTheVectorAxis) {
+  Check(Sum({1001, 2}, {0, 1}, {0}, kF32), "order=1,0");
+}
+
+TEST(MapTest, OtherLayoutsAreStaged) {
+  Check(Sum({301, 267}, {0, 1}, {1, 0}, kF32), "order=0,1 .*source=1,0");
+  Check(Sum({3, 131, 150}, {0, 1, 2}, {0, 2, 1}, kBF16, true), "source=0,2,1");
+  Check(Sum({130, 101}, {0, 1}, {1, 0}, DType::kI64), "source=1,0");
+  Check(Sum({150, 50, 16}, {0, 1, 2}, {1, 0, 2}, kF32), "source=1,0,2");
+}
+
+TEST(MapTest, LargeOutputsStream) { Check(Sum({350, 2501}, {0, 1}, {1}, DType::kF64), "stream"); }
+
+TEST(MapTest, StridedAndGeneralIndices) {
+  for (DType dtype : {kF32, DType::kI16}) {
+    Builder b({5, 75}, 2);
+    const Expr i = b.axis(0), j = b.axis(1);
+    for (const Expr& index : {2 * j + i, 74 - j, 3 * j, 100 * j, FloorDiv(j, 2), FloorDiv(j + i, 3),
+                              Mod(j, 4) * 50 + FloorDiv(j, 4), Min(j, 40), Mod(j - 9 * i, 75)}) {
+      b.Write(b.Load(dtype, index), b.Dense({0, 1}));
+    }
+    b.Write(b.Load(dtype, j), 75 * i + 74 - j);
+    b.Write(b.Load(dtype, j), 2 * b.Dense({0, 1}));
+    Check(b);
+  }
+}
+
+TEST(MapTest, GuardedElementsAreNotTouched) {
+  for (DType dtype : {kF32, kBF16}) {
+    for (int64_t low : {3, 64}) {
+      Builder b({6, 135}, 2, low == 3);
+      const Expr i = b.axis(0), j = b.axis(1);
+      const Guard box = {j - low, low + 63 - j, i - 1};
+      const int32_t inside = b.Load(dtype, (i - 1) * 64 + j - low, box);
+      const int32_t test = b.Add({.kind = Instr::Kind::kTest, .dtype = DType::kBool, .guard = box});
+      b.Write(b.Apply(Op::kSelect, {test, inside, b.Load(dtype, i, {j - 2 * i})}), b.Dense({0, 1}));
+      b.Write(inside, (i - 1) * 64 + j - low).guard = box;
+      Check(b);
+    }
+  }
+}
+
+TEST(RowTest, AlongRows) {
+  Check(Softmax({7, 133}, {0, 1}), "^along.*keep", 1e-5);
+  Check(Softmax({7, 333}, {0, 1}, kBF16, true), "^along.*paired keep", 1e-2);
+  Check(Softmax({4, 5, 45}, {1, 0, 2}, kF32, true, true), "^along.*keep", 1e-5);
+  Check(Softmax({2, 70001}, {0, 1}, kF32, false, true), "^along.*split", 1e-5);
+  Check(Softmax({2, 700, 101}, {1, 0, 2}, kBF16, true), "^along.*split", 1e-2);
+}
+
+TEST(RowTest, AcrossRows) {
+  Check(Softmax({1301, 70}, {1, 0}), "^across", 1e-5);
+  Check(Softmax({333, 9}, {1, 0}, kBF16, true, true), "^across.*paired", 1e-2);
+  Check(Softmax({45, 3000}, {1, 0}, kF32, true), "^across.*split", 1e-5);
+  Check(Softmax({1000, 2}, {0, 1}), "^across", 1e-5);
+}
+
+TEST(RowTest, EmptyExtents) {
+  for (const Extents& extents : {Extents{0, 9}, Extents{40, 0}, Extents{0, 0}, Extents{1, 1}}) {
+    for (bool symbolic : {false, true}) Check(Softmax(extents, {0, 1}, kF32, symbolic), "", 1e-5);
+  }
+}
+
+struct Layout {
+  Extents extents;
+  std::vector<int> order;
+  std::string variant;
+};
+
+std::vector<Layout> Layouts() {
+  return {{{9, 301}, {0, 1}, "^along"},
+          {{301, 9}, {1, 0}, "^across"},
+          {{2, 70001}, {0, 1}, "^along"},
+          {{45, 3001}, {1, 0}, "^across"}};
+}
+
+TEST(RowTest, ArgmaxAndMoments) {
+  for (const Layout& layout : Layouts()) {
+    for (bool in_place : {false, true}) {
+      Builder b(layout.extents, 1, in_place);
+      const int32_t load = b.Load(kF32, b.Dense(layout.order));
+      const int32_t x = b.Apply(Op::kAdd, {load, b.Constant(kF32, 1e6)});
+      const int32_t at =
+          b.Add({.kind = Instr::Kind::kIndex, .dtype = DType::kI64, .index = b.axis(1)});
+      const int32_t best = b.Reduce(kRow, Combiner::kArgMax, {x, at});
+      const int32_t mean = b.Reduce(kRow, Combiner::kMoments, {x});
+      for (int32_t result : {best, b.Second(best, DType::kI64), mean, b.Second(mean, kF32)}) {
+        b.Write(result, b.axis(0), Store::Scope::kRow);
+      }
+      if (in_place) b.Overwrite(load, x);
+      Check(b, layout.variant, 2e-7);
+    }
+  }
+}
+
+TEST(RowTest, Scans) {
+  for (const Layout& layout : Layouts()) {
+    Builder b(layout.extents, 1, true);
+    const int32_t x = b.Load(kF32, b.Dense(layout.order));
+    const int32_t shifted = b.Apply(Op::kSub, {x, b.Reduce(kRow, Combiner::kMax, {x})});
+    b.Write(b.Reduce(Stage::Kind::kScan, Combiner::kSum, {shifted}), b.Dense(layout.order));
+    b.Write(b.Reduce(Stage::Kind::kScan, Combiner::kMin, {x}), b.Dense(layout.order));
+    Check(b, layout.variant);
+  }
+}
+
+TEST(RowTest, ColumnStagesShareThePassOverRows) {
+  for (const Extents& extents :
+       {Extents{300, 77}, Extents{2, 70001}, Extents{0, 40}, Extents{1, 40}}) {
+    for (DType dtype : {kF32, kBF16}) {
+      Builder b(extents, 1, dtype == kF32);
+      const int32_t x = b.Cast(b.Load(dtype, b.Dense({0, 1})), kF32);
+      const int32_t y = b.Apply(Op::kSub, {x, b.Reduce(kRow, Combiner::kMax, {x})});
+      b.Write(b.Cast(y, dtype), b.Dense({0, 1}));
+      b.Write(b.Reduce(Stage::Kind::kColumn, Combiner::kSum, {y}), b.axis(1),
+              Store::Scope::kColumn);
+      b.Write(b.Cast(b.Reduce(Stage::Kind::kColumn, Combiner::kMin, {x}), dtype), b.axis(1),
+              Store::Scope::kColumn);
+      Check(b, "^along");
+    }
+  }
+}
+
+TEST(RowTest, LongSumsStayAccurate) {
+  for (int64_t rows : {1, 32}) {
+    Builder b({rows, 66'000'000 / rows}, 1);
+    b.Write(b.Reduce(kRow, Combiner::kSum, {b.Load(kF32, Mod(b.Dense({1, 0}), 64))}), b.axis(0),
+            Store::Scope::kRow);
+    std::vector<Memory> buffers = {Memory(kF32, 64), Memory(kF32, rows)};
+    for (int i = 0; i < 64; ++i) buffers[0].Set(i, 0.1);
+    ASSERT_TRUE(Runner::Create(b.kernel, {}).value().Run(buffers).ok());
+    EXPECT_NEAR(buffers[1].Get(0) * static_cast<double>(rows) / 6.6e6, 1, 1e-6);
+  }
+}
+
+TEST(IndirectTest, GathersAndScatters) {
+  for (const Extents& extents : {Extents{1500, 70}, Extents{1500, 1}}) {
+    for (bool per_row : {false, true}) {
+      Builder b(extents, 2);
+      const Expr at = b.Indirect(per_row ? b.axis(0) : b.Dense({0, 1}), 5);
+      b.Write(b.Load(kF32, at * extents[1] + b.axis(1)), b.Dense({0, 1}));
+      const int32_t update = b.Load(kF32, b.Dense({0, 1}));
+      b.Write(update, at * extents[1] + b.axis(1)).mode = Store::Mode::kCombine;
+      b.kernel.buffers.back().access = Access::kReadWrite;
+      Check(b);
+    }
+  }
+}
+
+TEST(IndirectTest, OnlyScattersThatCannotCollideUseThreads) {
+  for (bool collides : {false, true}) {
+    Builder b({500, 300}, 2);
+    const Expr at = b.Indirect(b.Dense({0, 1}), 5);
+    b.Write(b.Load(kF32, b.Dense({0, 1})), (collides ? 1 : 5) * b.axis(0) + at).mode =
+        Store::Mode::kCombine;
+    b.kernel.buffers.back().access = Access::kReadWrite;
+    Check(b);
+    EXPECT_EQ(Runner::parallel_calls(), collides ? 0 : 1);
+  }
+}
+
+TEST(FaultTest, BadIndicesAndDivisorsAreReportedButInactiveLanesAreNot) {
+  Builder b({37}, 1);
+  const int32_t x = b.Load(DType::kI32, b.Indirect(b.axis(0), 5));
+  b.Write(b.Apply(Op::kDiv, {x, b.Load(DType::kI32, b.axis(0))}), b.axis(0));
+  const Runner runner = Runner::Create(b.kernel, {}).value();
+  std::vector<Memory> buffers = MakeBuffers(b.kernel, {}, true);
+  for (int i = 0; i < 37; ++i) buffers[2].Set(i, 2);
+  EXPECT_EQ(runner.Run(buffers), absl::OkStatus());
+  buffers[2].Set(36, 0);
+  EXPECT_EQ(runner.Run(buffers).code(), absl::StatusCode::kOutOfRange);
+  buffers[2].Set(36, 2);
+  buffers[0].Set(3, -1e12);
+  EXPECT_EQ(runner.Run(buffers).code(), absl::StatusCode::kOutOfRange);
+}
+
+TEST(ThreadTest, ResultsDoNotDependOnTheThreadCount) {
+  for (const Builder& b : {Softmax({2, 70001}, {0, 1}), Softmax({45, 3000}, {1, 0})}) {
+    const Runner runner = Runner::Create(b.kernel, {}).value();
+    const std::vector<Memory> one = MakeBuffers(b.kernel, {}, true);
+    const std::vector<Memory> many = MakeBuffers(b.kernel, {}, false);
+    ASSERT_TRUE(runner.Run(one, 1).ok() && runner.Run(many, 7).ok());
+    EXPECT_GT(Runner::parallel_calls(), 0);
+    for (int i : {2, 3}) {
+      EXPECT_EQ(std::memcmp(one[i].data<char>(), many[i].data<char>(), one[i].size() * 4), 0);
+    }
+  }
+}
+
+TEST(ThreadTest, SmallWorkUsesNone) {
+  Check(Softmax({12, 64}, {0, 1}), "", 1e-5);
+  EXPECT_EQ(Runner::parallel_calls(), 0);
+}
+
+TEST(ThreadTest, KernelsCompileAndLoadConcurrently) {
+  std::vector<std::thread> threads;
+  for (int i = 0; i < 4; ++i) {
+    threads.emplace_back(
+        [i] { EXPECT_TRUE(Runner::Create(Softmax({9, 40 + i}, {0, 1}).kernel, {}).ok()); });
+  }
+  for (std::thread& thread : threads) thread.join();
+}
+
+TEST(SectionTest, SectionsWithDifferentPhasesShareALaunch) {
+  Builder b = Softmax({2, 70001}, {0, 1});
+  for (const Builder& other : {Sum({77}, {0}, {0}, kBF16), Softmax({301, 9}, {1, 0})}) {
+    Section section = other.section();
+    const auto shift = static_cast<int32_t>(b.kernel.buffers.size());
+    for (Instr& instr : section.body) instr.ref += instr.kind == Instr::Kind::kLoad ? shift : 0;
+    for (Store& store : section.stores) store.buffer += shift;
+    b.kernel.sections.push_back(section);
+    for (const Buffer& buffer : other.kernel.buffers) b.kernel.buffers.push_back(buffer);
+  }
+  Check(b, "split; map.*; across", 1e-5);
+}
+
+TEST(VariantTest, OneServesManySizes) {
+  const Builder b = Softmax({1, 1}, {0, 1}, kF32, true);
+  const std::string variant = Select(b.kernel, {50, 100}).value();
+  for (int64_t columns : {64, 257, 4099})
+    EXPECT_EQ(Select(b.kernel, {99, columns}).value(), variant);
+}
+
+TEST(VariantTest, BadArgumentsAreNamed) {
+  const Builder b = Sum({8}, {0}, {0}, kF32);
+  const std::string variant = Select(b.kernel, {}).value();
+  EXPECT_THAT(Select(b.kernel, {}, "sm_80").status().ToString(), HasSubstr("sm_80"));
+  EXPECT_THAT(Source(b.kernel, "map order=3 lanes=8,8").status().ToString(), HasSubstr("variant"));
+  EXPECT_THAT(LoadArtifact(b.kernel, variant, "no object").ToString(), HasSubstr("cannot link"));
+}
+
+#if defined(__x86_64__)
+TEST(TargetTest, BaselineRuns) {
+  const std::string target = "x86_64:x86-64:";
+  Check(Softmax({7, 133}, {0, 1}, kBF16), "lanes=[0-9]+,4", 1e-2, target);
+  Check(Sum({301, 267}, {0, 1}, {1, 0}, DType::kF16), "source", 0, target);
+}
+
+TEST(TargetTest, Avx512Compiles) {
+  const std::string target = "x86_64:znver4:+avx512f,+avx512bw,+avx512dq,+avx512vl";
+  for (const Builder& b : {Softmax({7, 333}, {0, 1}, kBF16), Softmax({1301, 70}, {1, 0}),
+                           Sum({301, 267}, {0, 1}, {1, 0}, kF32)}) {
+    const std::string variant = Select(b.kernel, {}, target).value();
+    EXPECT_THAT(variant, ContainsRegex("lanes=[0-9]+,16"));
+    EXPECT_THAT(Source(b.kernel, variant, target).value(), HasSubstr("masked.load.v16"));
+  }
+}
+#endif
+
+}  // namespace
+}  // namespace crossfuse::cpu_test
