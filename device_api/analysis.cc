@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "crossfuse/device_api/status.h"
+
 namespace crossfuse {
 namespace {
 
@@ -70,6 +72,36 @@ std::vector<Dependence> AnalyzeDependence(const Section& section) {
     all.push_back(own);
   }
   return all;
+}
+
+absl::Status CheckScopes(const Section& section, absl::Span<const Dependence> dependence) {
+  for (const Stage& stage : section.stages) {
+    for (int32_t operand : stage.operands) {
+      if (dependence[operand].after_column_stage || dependence[operand].after_scan) {
+        return Invalid("v", operand, " comes from a scan or column stage and feeds a stage");
+      }
+    }
+  }
+  for (size_t i = 0; i < section.stores.size(); ++i) {
+    const Store& store = section.stores[i];
+    Dependence all{.axes = store.index.axes()};
+    for (const Expr& condition : store.guard) all.axes |= condition.axes();
+    ForEachInput(store, [&](int32_t input) {
+      all.axes |= dependence[input].axes;
+      all.after_column_stage |= dependence[input].after_column_stage;
+      all.after_scan |= dependence[input].after_scan;
+    });
+    const bool element = store.scope == Store::Scope::kElement;
+    const bool row = store.scope == Store::Scope::kRow;
+    const uint64_t foreign = row ? section.inner_axes() : section.parallel_axes();
+    if (!element && (section.inner_axes() == 0 || (all.axes & foreign) || all.after_scan)) {
+      return Invalid("store ", i, ": it varies along an axis outside its scope");
+    }
+    if ((element || row) && all.after_column_stage) {
+      return Invalid("store ", i, ": only a column store may use a column stage");
+    }
+  }
+  return absl::OkStatus();
 }
 
 uint64_t AxesOf(const Expr& index, absl::Span<const Dependence> dependence) {

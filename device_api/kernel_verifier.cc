@@ -41,19 +41,10 @@ class SectionVerifier {
         return WithContext(status, absl::StrCat("v", id));
       }
     }
-    const std::vector<Dependence> dependence = AnalyzeDependence(section_);
-    for (const Stage& stage : section_.stages) {
-      for (int32_t operand : stage.operands) {
-        if (dependence[operand].after_column_stage || dependence[operand].after_scan) {
-          return Invalid("v", operand, " comes from a scan or column stage and feeds a stage");
-        }
-      }
-    }
     for (const Store& store : section_.stores) {
-      XF_RETURN_IF_ERROR(
-          WithContext(CheckStore(store, dependence), Label("store ", store, section_.stores)));
+      XF_RETURN_IF_ERROR(WithContext(CheckStore(store), Label("store ", store, section_.stores)));
     }
-    return absl::OkStatus();
+    return CheckScopes(section_, AnalyzeDependence(section_));
   }
 
  private:
@@ -186,7 +177,7 @@ class SectionVerifier {
     return *result;
   }
 
-  absl::Status CheckStore(const Store& store, absl::Span<const Dependence> dependence) const {
+  absl::Status CheckStore(const Store& store) const {
     if (!InRange(store.scope, Store::Scope::kColumn) || !InRange(store.combiner, Combiner::kMax) ||
         !InRange(store.mode, Store::Mode::kCombine)) {
       return absl::UnimplementedError("its scope, mode or combiner is unknown");
@@ -202,25 +193,7 @@ class SectionVerifier {
     if (store.mode == Store::Mode::kCombine) {
       XF_RETURN_IF_ERROR(CheckCombiner(store.combiner, TypeOf(store.value), /*stored=*/true));
     }
-    XF_RETURN_IF_ERROR(CheckAccess(store.index, store.guard, std::ssize(section_.body)));
-
-    Dependence all{.axes = store.index.axes()};
-    for (const Expr& condition : store.guard) all.axes |= condition.axes();
-    ForEachInput(store, [&](int32_t input) {
-      all.axes |= dependence[input].axes;
-      all.after_column_stage |= dependence[input].after_column_stage;
-      all.after_scan |= dependence[input].after_scan;
-    });
-    const bool element = store.scope == Store::Scope::kElement;
-    const bool row = store.scope == Store::Scope::kRow;
-    const uint64_t foreign = row ? section_.inner_axes() : section_.parallel_axes();
-    if (!element && (section_.inner_axes() == 0 || (all.axes & foreign) || all.after_scan)) {
-      return Invalid("it varies along an axis outside its scope");
-    }
-    if ((element || row) && all.after_column_stage) {
-      return Invalid("only a column store may use a column stage");
-    }
-    return absl::OkStatus();
+    return CheckAccess(store.index, store.guard, std::ssize(section_.body));
   }
 
   const Kernel& kernel_;

@@ -31,6 +31,9 @@ struct Dependence {
 // One entry for each instruction.
 std::vector<Dependence> AnalyzeDependence(const Section& section);
 
+// Whether each stage and store uses only what kernel.h allows it. Part of Verify.
+absl::Status CheckScopes(const Section& section, absl::Span<const Dependence> dependence);
+
 // The axes along which an index varies, through its Value variables too.
 uint64_t AxesOf(const Expr& index, absl::Span<const Dependence> dependence);
 

@@ -1,0 +1,204 @@
+#include <algorithm>
+#include <numeric>
+
+#include "compiler/passes.h"
+
+namespace crossfuse {
+namespace {
+
+// A fused concatenation tests every part for every element, so long ones are built in memory.
+constexpr size_t kMaxFusedParts = 6;
+
+// Dense strides that order the dims as `model` does, or row-major ones if it gives no full order.
+std::vector<Expr> DenseLike(const Dag& dag, const Shape& shape, const std::vector<Expr>& model) {
+  Dims order;
+  for (int d = std::ssize(shape) - 1; d >= 0; --d) {
+    if (shape[d] == 1) continue;
+    if (model.size() != shape.size() || model[d] == 0) return RowMajorStrides(shape);
+    order.push_back(d);
+  }
+  std::ranges::stable_sort(order, {}, [&](int d) { return dag.Hint(model[d]); });
+  std::vector<Expr> strides(shape.size(), 1);
+  Expr next = 1;
+  for (int d : order) {
+    strides[d] = next;
+    next = next * shape[d];
+  }
+  return strides;
+}
+
+class MemoryAssigner {
+ public:
+  explicit MemoryAssigner(const Dag& old)
+      : old_(old),
+        dag_{.hints = old.hints},
+        uses_(old.size()),
+        read_(old.size()),
+        home_(old.size()),
+        renamed_(old.size()) {}
+
+  Dag Run() {
+    CountUses();
+    for (int id = 0; id < old_.size(); ++id) {
+      if (uses_[id] > 0 && !renamed_[id].valid()) Emit(id);
+    }
+    for (Value input : old_.inputs) dag_.inputs.push_back(renamed_[input.id]);
+    for (Value output : old_.outputs) dag_.outputs.push_back(renamed_[output.id]);
+    for (const auto& [old_input, old_value] : old_.updates) {
+      const Value input = renamed_[old_input.id];
+      DagNode copy = Derived(NodeKind::kReshape, renamed_[old_value.id]);
+      copy.staging = true;
+      const Value store = Write(Append(std::move(copy)), dag_[input].strides, 0);
+      dag_.nodes[store.id].into = input;
+      dag_.updates.push_back({input, store});
+    }
+    return std::move(dag_);
+  }
+
+ private:
+  void CountUses() {
+    for (Value output : old_.outputs) ++uses_[output.id];
+    for (const InputUpdate& update : old_.updates) ++uses_[update.value.id];
+    for (int id = old_.size() - 1; id >= 0; --id) {
+      const DagNode& node = old_[id];
+      // Inputs and calls are the host's business, whether or not anything uses them.
+      if (node.kind == NodeKind::kInput || node.kind == NodeKind::kCall) ++uses_[id];
+      if (uses_[id] == 0) continue;
+      for (Value operand : node.operands) {
+        ++uses_[operand.id];
+        if (node.kind != NodeKind::kCall && node.kind != NodeKind::kAlias) read_[operand.id] = true;
+      }
+      if (node.kind == NodeKind::kMaterialize && node.shape == old_[node.operands[0]].shape) {
+        home_[node.operands[0].id] = {id};
+      }
+    }
+  }
+
+  // Whether it costs less to compute than to load from a copy.
+  bool IsFree(Value x) const {
+    while (old_[x].is_view()) x = old_[x].operands[0];
+    return old_[x].is_buffer() || old_[x].operands.empty();
+  }
+
+  void Emit(int id) {
+    DagNode node = old_[id];
+    for (Value& operand : node.operands) operand = renamed_[operand.id];
+    const Value home = home_[id];
+    const bool assemble =
+        node.kind == NodeKind::kCat && (node.operands.size() > kMaxFusedParts ||
+                                        (home.valid() && uses_[id] == 1 && !read_[home.id]));
+    if (assemble || node.kind == NodeKind::kScatter) {
+      node.strides = home.valid() ? old_[home].strides : DenseLike(dag_, node.shape, Model(node));
+      renamed_[id] = assemble ? Assemble(std::move(node)) : Scatter(std::move(node));
+      if (home.valid()) renamed_[home.id] = renamed_[id];
+      return;
+    }
+    if (node.kind == NodeKind::kMaterialize && IsEmpty(node.shape)) {
+      node.kind = NodeKind::kCat;
+      node.operands.clear();
+      node.assembled = true;
+    }
+    renamed_[id] = Append(std::move(node));
+    if (home.valid()) {
+      Emit(home.id);
+      if (!IsFree({id})) renamed_[id] = renamed_[home.id];
+    }
+  }
+
+  Value Assemble(DagNode cat) {
+    const int dim = cat.dims[0];
+    Expr start = 0;
+    for (Value& part : cat.operands) {
+      part = Write(part, cat.strides, start * cat.strides[dim]);
+      start = start + dag_[part].shape[dim];
+    }
+    cat.assembled = true;
+    const Value whole = Append(cat);
+    for (Value part : cat.operands) dag_.nodes[part.id].into = whole;
+    return whole;
+  }
+
+  Value Scatter(DagNode scatter) {
+    const Value initial = scatter.operands[0] = Write(scatter.operands[0], scatter.strides, 0);
+    const Value made = Append(std::move(scatter));
+    return dag_.nodes[initial.id].into = made;
+  }
+
+  DagNode Derived(NodeKind kind, Value x) const {
+    const DagNode& from = dag_[x];
+    return {{.kind = kind, .dtype = from.dtype, .shape = from.shape, .operands = {x}}, from.origin};
+  }
+
+  Value Write(Value x, const std::vector<Expr>& strides, const Expr& offset) {
+    DagNode store = Derived(NodeKind::kMaterialize, x);
+    store.strides = strides;
+    store.offset = offset;
+    return Append(std::move(store));
+  }
+
+  Value Append(DagNode node) {
+    const bool placed = node.is_buffer() || node.assembled || node.kind == NodeKind::kScatter;
+    models_.push_back(placed ? node.strides : Model(node));
+    if (!placed) node.strides = DenseLike(dag_, node.shape, models_.back());
+    return dag_.Append(std::move(node));
+  }
+
+  // The strides at which the node's elements lie in the memory that it mostly comes from.
+  std::vector<Expr> Model(const DagNode& node) const {
+    std::vector<Expr> model(node.rank(), 0);
+    if (node.operands.empty() || node.kind == NodeKind::kCall) return model;
+    const std::vector<Expr>& from = models_[node.operands[0].id];
+    const Shape& source = dag_[node.operands[0]].shape;
+    switch (node.kind) {
+      case NodeKind::kPointwise:
+        for (Value operand : node.operands) {
+          const std::vector<Expr>& other = models_[operand.id];
+          if (Repeats(node.shape, other) < Repeats(node.shape, model)) model = other;
+        }
+        return model;
+      case NodeKind::kPermute:
+        for (int d = 0; d < node.rank(); ++d) model[d] = from[node.dims[d]];
+        return model;
+      case NodeKind::kBroadcast:
+        for (size_t d = 0; d < source.size(); ++d)
+          model[node.dims[d]] = source[d] == 1 ? 0 : from[d];
+        return model;
+      case NodeKind::kReduce:
+        for (int d = 0, kept = 0; d < std::ssize(source); ++d) {
+          if (!Contains(node.dims, d)) model[kept++] = from[d];
+        }
+        return model;
+      case NodeKind::kReshape:
+        if (WithoutOnes(source) != WithoutOnes(node.shape)) return RowMajorStrides(node.shape);
+        for (int d = 0, next = 0; d < node.rank(); ++d) {
+          if (node.shape[d] == 1) continue;
+          while (source[next] == 1) ++next;
+          model[d] = from[next++];
+        }
+        return model;
+      case NodeKind::kGather: return RowMajorStrides(node.shape);
+      default: return from;
+    }
+  }
+
+  static int Repeats(const Shape& shape, const std::vector<Expr>& model) {
+    int count = 0;
+    for (size_t d = 0; d < shape.size(); ++d) count += shape[d] != 1 && model[d] == 0;
+    return count;
+  }
+
+  const Dag& old_;
+  Dag dag_;
+  // For each old node: its uses, whether a kernel reads it, its first kMaterialize, and its new
+  // name.
+  std::vector<int> uses_;
+  std::vector<bool> read_;
+  std::vector<Value> home_, renamed_;
+  std::vector<std::vector<Expr>> models_;  // For each new node.
+};
+
+}  // namespace
+
+Dag AssignMemory(const Dag& dag) { return MemoryAssigner(dag).Run(); }
+
+}  // namespace crossfuse

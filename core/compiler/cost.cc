@@ -1,0 +1,81 @@
+#include "compiler/cost.h"
+
+#include <algorithm>
+
+#include "crossfuse/device_api/analysis.h"
+
+namespace crossfuse {
+namespace {
+
+// Processors of every kind do five to ten simple operations in the time that they move a byte.
+constexpr double kBytesPerOperation = 0.15;
+// Between a CPU's and a GPU's. One figure for all gives every device the same plan.
+constexpr double kBytesPerLaunch = 256 * 1024;
+// How many neighbours can be expected to share a value that does not vary along the last axis.
+constexpr double kSharedByNeighbours = 16;
+
+int IndexWork(const Expr& index) {
+  int work = 0;
+  Walk(index,
+       [&](const Expr& part) { work += part.kind() > Expr::Kind::kSum && part.axes() ? 8 : 0; });
+  return work;
+}
+
+int Work(const Instr& instr) {
+  switch (instr.kind) {
+    case Instr::Kind::kConstant:
+    case Instr::Kind::kScalar:
+    case Instr::Kind::kResult: return 0;
+    case Instr::Kind::kOp: return Info(instr.op).cost;
+    default: return 1 + static_cast<int>(instr.guard.size()) + IndexWork(instr.index);
+  }
+}
+
+}  // namespace
+
+double Cost::total() const { return bytes() + work * kBytesPerOperation + kBytesPerLaunch; }
+
+Cost EstimateCost(const Dag& dag, const Lowered& lowered, absl::Span<const int64_t> symbols) {
+  const Section& section = lowered.section;
+  auto size = [&](const Expr& e) { return static_cast<double>(Evaluate(e, symbols)); };
+  auto count = [&](uint64_t axes) {
+    double product = 1;
+    for (int i = 0; i < section.rank(); ++i)
+      product *= axes >> i & 1 ? size(section.extents[i]) : 1;
+    return product;
+  };
+  const double all = count(~uint64_t{0}), rows = count(section.parallel_axes());
+  const uint64_t last_axis = section.rank() ? uint64_t{1} << (section.rank() - 1) : 0;
+  const double unvarying =
+      section.inner_axes() ? rows : all / std::clamp(count(last_axis), 1.0, kSharedByNeighbours);
+  const std::vector<Dependence> dependence = AnalyzeDependence(section);
+
+  Cost cost{.work = 2 * all * static_cast<double>(section.stages.size())};
+  std::vector<double> loaded(lowered.buffers.size());
+  for (size_t id = 0; id < section.body.size(); ++id) {
+    const Instr& instr = section.body[id];
+    const uint64_t axes = dependence[id].axes;
+    const bool varies = axes & (section.inner_axes() | last_axis);
+    const double times = dependence[id].after_column_stage ? count(axes) : varies ? all : unvarying;
+    cost.work += Work(instr) * times;
+    if (instr.kind == Instr::Kind::kLoad)
+      loaded[instr.ref] += count(AxesOf(instr.index, dependence));
+  }
+  for (size_t buffer = 0; buffer < loaded.size(); ++buffer) {
+    const DagNode& owner = dag[lowered.owners[buffer]];
+    double elements = 1;
+    for (int d = 0; d < owner.rank(); ++d)
+      elements *= owner.strides[d] == 0 ? 1 : size(owner.shape[d]);
+    cost.bytes_read += std::min(loaded[buffer], elements) * ByteSize(owner.dtype);
+  }
+  for (const Store& store : section.stores) {
+    const double times = store.scope == Store::Scope::kElement ? all
+                         : store.scope == Store::Scope::kRow   ? rows
+                                                               : count(section.inner_axes());
+    cost.bytes_written += times * ByteSize(lowered.buffers[store.buffer].dtype);
+    cost.work += IndexWork(store.index) * times;
+  }
+  return cost;
+}
+
+}  // namespace crossfuse

@@ -1,0 +1,470 @@
+#include "compiler/lower.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "compiler/body_builder.h"
+#include "compiler/domain.h"
+#include "compiler/roots.h"
+#include "compiler/section_passes.h"
+#include "crossfuse/device_api/analysis.h"
+#include "crossfuse/device_api/status.h"
+
+namespace crossfuse {
+namespace {
+
+using Kind = Instr::Kind;
+
+// Limits on a fused group. They bound compile time, register pressure and the depth of recursion.
+constexpr size_t kMaxVisits = 3000;
+constexpr size_t kMaxInstructions = 768;
+constexpr size_t kMaxStages = 12;
+constexpr int kMaxIndexComplexity = 400;
+// A column stage keeps a partial result for every column.
+constexpr double kMaxColumnsOfColumnStage = 16384;
+
+Combiner CombinerOf(Reduction reduction) {
+  constexpr Combiner kCombiners[] = {Combiner::kSum,     Combiner::kProd,   Combiner::kMin,
+                                     Combiner::kMax,     Combiner::kArgMin, Combiner::kArgMax,
+                                     Combiner::kMoments, Combiner::kMoments};
+  return kCombiners[static_cast<int>(reduction)];
+}
+
+// Walks back from the stores. Each view turns the index of its result into that of its operand.
+class Lowerer {
+ public:
+  Lowerer(const Dag& dag, const Domain& domain, std::vector<int> computed, bool limited)
+      : dag_(dag),
+        domain_(domain),
+        limited_(limited),
+        out_{.section = domain.grid(), .computed = std::move(computed)},
+        body_(out_.section) {}
+
+  absl::StatusOr<Lowered> Run(absl::Span<const int> stored) {
+    for (int id : stored) {
+      if (dag_[id].kind == NodeKind::kScatter) {
+        if (stored.size() > 1 || out_.section.inner_axes() != 0) Refuse("a scatter runs alone");
+        if (refusal_.empty()) StoreScattered(id);
+      } else if (const std::optional<Domain::Position> at = domain_.PositionOf(id)) {
+        const int32_t value = Emit(id, Enter(at->index, {}));
+        out_.section.stores.push_back(
+            {at->scope, BufferOf(id, Access::kWrite), Address(id, at->index), value});
+      } else {
+        Refuse("their results have different shapes");
+      }
+      if (!refusal_.empty()) return absl::FailedPreconditionError(refusal_);
+    }
+    return std::move(out_);
+  }
+
+ private:
+  // Where a value is wanted. The index is in range wherever the guard holds.
+  struct Site {
+    Index index;
+    Guard guard;
+  };
+
+  int Enter(Index index, Guard guard) {
+    for (const Expr& e : index) {
+      if (limited_ && e.complexity() > kMaxIndexComplexity) Refuse("an index would be too complex");
+    }
+    const auto [it, fresh] = site_numbers_.try_emplace({index, guard}, std::ssize(sites_));
+    if (fresh) sites_.push_back({std::move(index), std::move(guard)});
+    return it->second;
+  }
+
+  int32_t Refuse(absl::string_view reason, DType dtype = DType::kF32) {
+    if (refusal_.empty()) refusal_ = std::string(reason);
+    return body_.Constant({dtype, 0});
+  }
+
+  int32_t Emit(Value x, Index index, Guard guard) {
+    return Emit(x.id, Enter(std::move(index), std::move(guard)));
+  }
+
+  int32_t Emit(int id, int site) {
+    if (const auto it = emitted_.find({id, site}); it != emitted_.end()) return it->second;
+    const DagNode& node = dag_[id];
+    if (limited_ && (++visits_ > kMaxVisits || out_.section.body.size() > kMaxInstructions ||
+                     out_.section.stages.size() > kMaxStages)) {
+      Refuse("the kernel would be too large");
+    }
+    const bool computed = std::ranges::binary_search(out_.computed, id);
+    int32_t value = 0;
+    if (!refusal_.empty() || Never(sites_[site].guard) || IsEmpty(node.shape)) {
+      value = body_.Constant({node.dtype, 0});
+    } else if (computed && node.kind == NodeKind::kPointwise) {
+      std::vector<int32_t> operands;
+      for (Value operand : node.operands) operands.push_back(Emit(operand.id, site));
+      value = body_.Apply(node.op, std::move(operands), node.dtype, sites_[site].guard);
+    } else {
+      const Site tidy = Tidy(sites_[site], node.shape);
+      value = computed ? Compute(id, tidy.index, tidy.guard) : Load(id, tidy.index, tidy.guard);
+    }
+    return emitted_[{id, site}] = value;
+  }
+
+  static bool Never(const Guard& guard) {
+    return std::ranges::any_of(guard, [](const Expr& condition) { return condition.max() < 0; });
+  }
+
+  static Guard With(Guard guard, const Guard& more) {
+    for (const Expr& condition : more) {
+      if (!IsNonNegative(condition) && std::ranges::find(guard, condition) == guard.end()) {
+        guard.push_back(condition);
+      }
+    }
+    return guard;
+  }
+
+  // An index that is always in range needs no guard, which lets guarded uses share one value.
+  // Conditions on symbols alone stay: they say that a tensor has elements at all.
+  static Site Tidy(Site site, const Shape& shape) {
+    bool in_range = !site.guard.empty();
+    for (size_t d = 0; d < shape.size(); ++d) {
+      if (shape[d] == 1) site.index[d] = 0;
+      in_range = in_range && shape[d].min() >= 1 && IsNonNegative(site.index[d]) &&
+                 IsNonNegative(shape[d] - 1 - site.index[d]);
+    }
+    if (in_range) {
+      std::erase_if(site.guard,
+                    [](const Expr& e) { return e.axes() || e.Contains(VarKind::kValue); });
+    }
+    return site;
+  }
+
+  Expr Address(int id, const Index& index) const {
+    return dag_[id].offset + Dot(index, dag_[id].strides);
+  }
+
+  int32_t BufferOf(int id, Access access) {
+    const int owner = dag_.Owner(id);
+    const int32_t number = std::ranges::find(out_.owners, owner) - out_.owners.begin();
+    if (number == std::ssize(out_.owners)) {
+      out_.owners.push_back(owner);
+      out_.buffers.push_back({dag_[owner].dtype, access});
+    } else if (out_.buffers[number].access != access) {
+      out_.buffers[number].access = Access::kReadWrite;
+    }
+    return number;
+  }
+
+  int32_t Load(int id, const Index& index, const Guard& guard) {
+    return body_.Add({.kind = Kind::kLoad,
+                      .dtype = dag_[id].dtype,
+                      .ref = BufferOf(id, Access::kRead),
+                      .index = Address(id, index),
+                      .guard = guard});
+  }
+
+  int32_t IndexValue(const Expr& e) {
+    if (e.is_constant()) return body_.Constant(Literal::FromInt(DType::kI64, e.constant()));
+    return body_.Add({.kind = Kind::kIndex, .dtype = DType::kI64, .index = e});
+  }
+
+  int32_t Compute(int id, const Index& index, const Guard& guard) {
+    const DagNode& node = dag_[id];
+    const Value x = node.operands.empty() ? Value{} : node.operands[0];
+    Index from(x.valid() ? dag_[x].rank() : 0);
+    switch (node.kind) {
+      case NodeKind::kScalar:
+        return body_.Add({.kind = Kind::kScalar, .dtype = node.dtype, .ref = node.ref});
+      case NodeKind::kConstant: return body_.Constant(node.literal);
+      case NodeKind::kSize: return IndexValue(node.sizes[0]);
+      case NodeKind::kIota: return IndexValue(index[node.dims[0]]);
+      case NodeKind::kMaterialize: return Emit(x, index, guard);
+      case NodeKind::kReshape: return Emit(x, Reindex(index, node.shape, dag_[x].shape), guard);
+      case NodeKind::kPermute:
+        for (int d = 0; d < node.rank(); ++d) from[node.dims[d]] = index[d];
+        return Emit(x, from, guard);
+      case NodeKind::kBroadcast:
+        for (size_t d = 0; d < from.size(); ++d)
+          from[d] = dag_[x].shape[d] == 1 ? 0 : index[node.dims[d]];
+        return Emit(x, from, guard);
+      case NodeKind::kSlice:
+        for (int d = 0; d < node.rank(); ++d) from[d] = node.sizes[d] + index[d] * node.steps[d];
+        return Emit(x, from, guard);
+      case NodeKind::kPad: return Pad(node, index, guard);
+      case NodeKind::kCat: return Cat(node, index, guard);
+      case NodeKind::kGather: return Gather(node, index, guard);
+      case NodeKind::kScan: return Scan(node, index, guard);
+      case NodeKind::kReduce:
+        return dag_.IsUnrolled(node) ? Unroll(node, index, guard) : Reduce(node, index, guard);
+      default: return Refuse("a scatter's result has to be read from memory", node.dtype);
+    }
+  }
+
+  int32_t Choose(const Guard& conditions, absl::FunctionRef<int32_t()> inside,
+                 absl::FunctionRef<int32_t()> outside) {
+    const Guard open = With({}, conditions);
+    if (Never(open)) return outside();
+    const int32_t first = inside();
+    if (open.empty()) return first;
+    const int32_t second = outside();
+    return body_.Apply(Op::kSelect, {body_.Test(open), first, second}, body_.TypeOf(first));
+  }
+
+  int32_t Pad(const DagNode& node, const Index& index, const Guard& guard) {
+    const Shape& inner = dag_[node.operands[0]].shape;
+    Index from;
+    Guard inside;
+    for (int d = 0; d < node.rank(); ++d) {
+      const Expr& low = node.sizes[d];
+      from.push_back(index[d] - low);
+      if (!IsNonNegative(-low)) inside.push_back(from[d]);
+      if (!IsNonNegative(inner[d] + low - node.shape[d])) inside.push_back(inner[d] - 1 - from[d]);
+    }
+    return Choose(
+        inside, [&] { return Emit(node.operands[0], from, With(guard, inside)); },
+        [&] { return Emit(node.operands[1], {}, guard); });
+  }
+
+  // The parts from `first` on, which begins at `start`.
+  int32_t Cat(const DagNode& node, const Index& index, const Guard& guard, size_t first = 0,
+              const Expr& start = 0) {
+    const int dim = node.dims[0];
+    const Value part = node.operands[first];
+    const Expr end = start + dag_[part].shape[dim];
+    Index from = index;
+    from[dim] = index[dim] - start;
+    const Guard reached = first == 0 ? guard : With(guard, {from[dim]});
+    if (first + 1 == node.operands.size()) return Emit(part, from, reached);
+    const Guard before_end = {end - 1 - index[dim]};
+    return Choose(
+        before_end, [&] { return Emit(part, from, With(reached, before_end)); },
+        [&] { return Cat(node, index, guard, first + 1, end); });
+  }
+
+  struct Indirect {
+    Site site;
+    std::vector<int32_t> checks;
+  };
+
+  // The element of `shape` that a gather reads, or a scatter writes, at `index`.
+  Indirect Follow(absl::Span<const Value> indices, const Dims& dims, const Shape& shape,
+                  const Index& index, const Guard& guard) {
+    auto rest = index.begin() + dag_[indices[0]].rank();
+    const Index position(index.begin(), rest);
+    Indirect target{{.guard = guard}};
+    for (int d = 0; d < std::ssize(shape); ++d) {
+      if (!Contains(dims, d)) {
+        target.site.index.push_back(*rest++);
+        continue;
+      }
+      const int32_t raw = Emit(indices[target.checks.size()], position, guard);
+      target.checks.push_back(body_.Add({.kind = Kind::kCheckIndex,
+                                         .dtype = DType::kI64,
+                                         .operands = {raw},
+                                         .index = shape[d],
+                                         .guard = guard}));
+      target.site.index.push_back(Expr::Value(target.checks.back(), shape[d]));
+      target.site.guard = With(target.site.guard, {shape[d] - 1});
+    }
+    return target;
+  }
+
+  // A bad index is an error even where the value does not depend on it, so give the check a use.
+  int32_t AfterCheck(int32_t value, int32_t check) {
+    const int32_t passed = body_.Apply(Op::kLe, {IndexValue(0), check}, DType::kBool);
+    const DType dtype = body_.TypeOf(value);
+    return body_.Apply(Op::kSelect, {passed, value, body_.Constant({dtype, 0})}, dtype);
+  }
+
+  int32_t Gather(const DagNode& node, const Index& index, const Guard& guard) {
+    const Value x = node.operands[0];
+    const Indirect source = Follow(absl::MakeConstSpan(node.operands).subspan(1), node.dims,
+                                   dag_[x].shape, index, guard);
+    int32_t value = Emit(x, source.site.index, source.site.guard);
+    for (int32_t check : source.checks) {
+      if (!body_.DependsOn(value, check)) value = AfterCheck(value, check);
+    }
+    return value;
+  }
+
+  void StoreScattered(int id) {
+    const DagNode& node = dag_[id];
+    const Index index = domain_.PositionOf(node.operands[1].id)->index;
+    const Indirect target =
+        Follow(absl::MakeConstSpan(node.operands).subspan(2), node.dims, node.shape, index, {});
+    // A stride of 0, on a dim of size 1, would hide from the plugin that positions collide.
+    std::vector<Expr> strides = node.strides;
+    for (int d : node.dims) strides[d] = strides[d] == 0 ? 1 : strides[d];
+    out_.section.stores.push_back(
+        {.buffer = BufferOf(id, Access::kWrite),
+         .index = Dot(target.site.index, strides),
+         .value = Emit(node.operands[1], index, {}),
+         .guard = target.site.guard,
+         .mode = node.combines ? Store::Mode::kCombine : Store::Mode::kAssign,
+         .combiner = CombinerOf(node.reduction)});
+  }
+
+  Shape ReducedSizes(const DagNode& node) const {
+    Shape sizes;
+    for (int d : node.dims) sizes.push_back(dag_[node.operands[0]].shape[d]);
+    return sizes;
+  }
+
+  // One operand of a reduction, in the type in which it is accumulated.
+  int32_t Summand(const DagNode& node, Index kept, const Index& reduced, const Guard& guard) {
+    for (size_t i = 0; i < reduced.size(); ++i)
+      kept.insert(kept.begin() + node.dims[i], reduced[i]);
+    return body_.Widen(Emit(node.operands[0], std::move(kept), guard));
+  }
+
+  int32_t Unroll(const DagNode& node, const Index& index, const Guard& guard) {
+    constexpr Op kOps[] = {Op::kAdd, Op::kMul, Op::kMin, Op::kMax};
+    const DType dtype = ComputeType(node.dtype);
+    const Expr count = dag_.ReducedCount(node);
+    // A sum starts from +0, so that a sum of negative zeros is positive.
+    std::optional<int32_t> total;
+    if (node.reduction == Reduction::kSum && IsFloat(dtype)) total = body_.Constant({dtype, 0});
+    for (int64_t i = 0; i < count.constant(); ++i) {
+      const int32_t next = Summand(node, index, Reindex({i}, {count}, ReducedSizes(node)), guard);
+      total =
+          total ? body_.Apply(kOps[static_cast<int>(node.reduction)], {*total, next}, dtype) : next;
+    }
+    return body_.Cast(*total, node.dtype);
+  }
+
+  uint64_t AxesOf(const Index& index, const Guard& guard) const {
+    uint64_t axes = 0;
+    for (const Expr& e : index) axes |= body_.AxesOf(e);
+    for (const Expr& e : guard) axes |= body_.AxesOf(e);
+    return axes;
+  }
+
+  int32_t Reduce(const DagNode& node, const Index& index, const Guard& guard) {
+    const Section& grid = out_.section;
+    const uint64_t axes = AxesOf(index, guard);
+    const Expr count = dag_.ReducedCount(node);
+    const bool by_row = !(axes & grid.inner_axes());
+    const bool by_column = !(axes & grid.parallel_axes()) && node.reduction <= Reduction::kMax &&
+                           dag_.Hint(grid.columns()) <= kMaxColumnsOfColumnStage;
+    if (by_row ? count != grid.columns() : !by_column || count != grid.rows()) {
+      return Refuse("a reduction does not run along the rows or the columns", node.dtype);
+    }
+    const Shape sizes = ReducedSizes(node);
+    const Index reduced = domain_.Sweep(/*inner=*/by_row, node.operands[0].id, sizes);
+    Stage stage{by_row ? Stage::Kind::kRow : Stage::Kind::kColumn,
+                CombinerOf(node.reduction),
+                {Summand(node, index, reduced, guard)}};
+    const bool position =
+        node.reduction == Reduction::kArgMin || node.reduction == Reduction::kArgMax;
+    if (position) stage.operands.push_back(IndexValue(Dot(reduced, RowMajorStrides(sizes))));
+    return body_.Cast(body_.Result(stage, position || node.reduction == Reduction::kM2),
+                      node.dtype);
+  }
+
+  int32_t Scan(const DagNode& node, const Index& index, const Guard& guard) {
+    const Section& grid = out_.section;
+    Expr column = 0;
+    for (int i = grid.parallel; i < grid.rank(); ++i)
+      column = column * grid.extents[i] + grid.axis(i);
+    Index others = index;
+    others[node.dims[0]] = 0;
+    if (index[node.dims[0]] != column || node.shape[node.dims[0]] != grid.columns() ||
+        (AxesOf(others, guard) & grid.inner_axes())) {
+      return Refuse("a scan does not run along the rows", node.dtype);
+    }
+    const int32_t operand = body_.Widen(Emit(node.operands[0], index, guard));
+    return body_.Cast(body_.Result({Stage::Kind::kScan, CombinerOf(node.reduction), {operand}}, 0),
+                      node.dtype);
+  }
+
+  const Dag& dag_;
+  const Domain& domain_;
+  const bool limited_;
+  Lowered out_;
+  BodyBuilder body_;
+  std::deque<Site> sites_;
+  absl::flat_hash_map<std::pair<Index, Guard>, int> site_numbers_;
+  absl::flat_hash_map<std::pair<int, int>, int32_t> emitted_;  // By node and site.
+  size_t visits_ = 0;
+  std::string refusal_;
+};
+
+std::vector<int> FindComputed(const Dag& dag, const std::vector<bool>& is_root,
+                              absl::Span<const int> members) {
+  std::vector<int> computed(members.begin(), members.end());
+  absl::flat_hash_set<int> seen;
+  for (size_t next = 0; next < computed.size(); ++next) {
+    for (Value operand : ComputedFrom(dag[computed[next]])) {
+      if (!is_root[operand.id] && !dag[operand].only_in_memory() &&
+          seen.insert(operand.id).second) {
+        computed.push_back(operand.id);
+      }
+    }
+  }
+  std::ranges::sort(computed);
+  return computed;
+}
+
+// A scan fixes the order of the columns. Otherwise the largest reduction does, and of two that
+// cross, the one along contiguous memory gets the rows.
+int ChooseAnchor(const Dag& dag, absl::Span<const int> members, absl::Span<const int> stored) {
+  auto rank = [&](int id) {
+    const DagNode& node = dag[id];
+    if (!dag.IsStage(node)) {
+      const int need = node.kind == NodeKind::kScatter ? 4 : std::ranges::binary_search(stored, id);
+      return std::tuple(need, dag.Elements(id), 0.0);
+    }
+    const DagNode& operand = dag[node.operands[0]];
+    double stride = kMaxElements;
+    for (int d : node.dims) {
+      if (operand.shape[d] != 1) stride = std::min(stride, dag.Hint(operand.strides[d]));
+    }
+    return std::tuple(node.kind == NodeKind::kScan ? 3 : 2, dag.Elements(node.operands[0].id),
+                      -stride);
+  };
+  return *std::ranges::max_element(members, {}, rank);
+}
+
+// Holds an update in place to the rule of kernel.h.
+absl::Status CheckInPlace(const Dag& dag, const Lowered& lowered) {
+  const Section& section = lowered.section;
+  for (const Store& store : section.stores) {
+    if (lowered.buffers[store.buffer].access != Access::kReadWrite) continue;
+    if (dag[lowered.owners[store.buffer]].kind != NodeKind::kInput) {
+      return absl::FailedPreconditionError("one reads the memory that the other writes");
+    }
+    auto reads_it = [&](int32_t id) {
+      return section.body[id].kind == Kind::kLoad && section.body[id].ref == store.buffer;
+    };
+    bool safe = true;
+    for (int32_t id = 0; id < std::ssize(section.body); ++id) {
+      safe &= !reads_it(id) || section.body[id].index == store.index;
+    }
+    if (store.scope != Store::Scope::kElement) {
+      std::vector<int32_t> others;
+      for (const Stage& stage : section.stages) others.push_back(stage.operands[0]);
+      for (const Store& other : section.stores) {
+        if (other.scope != store.scope) others.push_back(other.value);
+      }
+      safe &= std::ranges::none_of(Slice(section, others, [](int32_t) { return false; }), reads_it);
+    }
+    if (!safe)
+      return absl::FailedPreconditionError("an input would be overwritten before it is read");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Lowered> Lower(const Dag& dag, const std::vector<bool>& is_root,
+                              absl::Span<const int> members, absl::Span<const int> stored) {
+  std::vector<int> computed = FindComputed(dag, is_root, members);
+  const Domain domain(dag, computed, stored, ChooseAnchor(dag, members, stored));
+  XF_ASSIGN_OR_RETURN(Lowered lowered,
+                      Lowerer(dag, domain, std::move(computed), members.size() > 1).Run(stored));
+  RemoveDeadCode(lowered.section);
+  if (!CheckScopes(lowered.section, AnalyzeDependence(lowered.section)).ok()) {
+    return absl::FailedPreconditionError("a value is needed before its stage has ended");
+  }
+  ArrangeAxes(lowered.section, lowered.buffers, dag.hints);
+  XF_RETURN_IF_ERROR(CheckInPlace(dag, lowered));
+  return lowered;
+}
+
+}  // namespace crossfuse

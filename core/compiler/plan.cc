@@ -1,0 +1,129 @@
+#include "compiler/plan.h"
+
+#include "compiler/launches.h"
+#include "compiler/passes.h"
+#include "crossfuse/device_api/status.h"
+#include "runtime/log.h"
+
+namespace crossfuse {
+namespace {
+
+// Allocates each tensor just before its first use, and frees it just after its last.
+class StepWriter {
+ public:
+  explicit StepWriter(Plan& plan)
+      : plan_(plan), dag_(plan.dag), slot_of_(dag_.size(), -1), results_(dag_.size()) {
+    for (Value input : dag_.inputs) plan_.slots[NewSlot(input.id)].visible = true;
+    for (int id = 0; id < dag_.size(); ++id) {
+      if (dag_[id].kind == NodeKind::kResult) results_[dag_[id].operands[0].id].push_back(id);
+    }
+  }
+
+  void AddLaunch(Launch launch) {
+    for (int& buffer : launch.buffers) buffer = Provide(buffer);
+    Add({Step::Kind::kLaunch, static_cast<int>(plan_.launches.size())}, launch.buffers);
+    plan_.launches.push_back(std::move(launch));
+  }
+
+  void AddCall(int node) {
+    CallSite call{node};
+    for (Value operand : dag_[node].operands) call.operands.push_back(Show(operand.id));
+    std::vector<int> used = call.operands;
+    for (int result : results_[node]) {
+      const size_t position = dag_[result].ref;
+      call.results.resize(std::max(call.results.size(), position + 1), -1);
+      used.push_back(call.results[position] = NewSlot(result));
+      plan_.slots.back().visible = true;
+    }
+    Add({Step::Kind::kCall, static_cast<int>(plan_.calls.size())}, used);
+    plan_.calls.push_back(std::move(call));
+  }
+
+  void Finish() {
+    for (Value output : dag_.outputs) plan_.outputs.push_back(Show(output.id));
+    std::vector<bool> kept(plan_.slots.size());
+    for (int slot : plan_.outputs) kept[slot] = true;
+    std::vector<std::vector<int>> frees(steps_.size());
+    for (size_t slot = dag_.inputs.size(); slot < plan_.slots.size(); ++slot) {
+      if (!kept[slot]) frees[last_use_[slot]].push_back(static_cast<int>(slot));
+    }
+    for (size_t i = 0; i < steps_.size(); ++i) {
+      plan_.steps.push_back(steps_[i]);
+      for (int slot : frees[i]) plan_.steps.push_back({Step::Kind::kFree, slot});
+    }
+  }
+
+ private:
+  int NewSlot(int node) {
+    plan_.slots.push_back({node});
+    last_use_.push_back(0);
+    return slot_of_[node] = std::ssize(plan_.slots) - 1;
+  }
+
+  void Add(Step step, const std::vector<int>& slots) {
+    for (int slot : slots) last_use_[slot] = steps_.size();
+    steps_.push_back(step);
+  }
+
+  int Provide(int node) {
+    if (slot_of_[node] >= 0) return slot_of_[node];
+    const bool view = dag_[node].kind == NodeKind::kAlias;
+    const int base = view ? Show(dag_.Owner(node)) : -1, slot = NewSlot(node);
+    plan_.slots[slot].base = base;
+    Add({view ? Step::Kind::kView : Step::Kind::kAllocate, slot}, {slot, view ? base : slot});
+    return slot;
+  }
+
+  int Show(int node) {
+    const int slot = Provide(node);
+    plan_.slots[slot].visible = true;
+    return slot;
+  }
+
+  Plan& plan_;
+  const Dag& dag_;
+  std::vector<int> slot_of_;
+  std::vector<std::vector<int>> results_;  // Of each call node.
+  std::vector<Step> steps_;
+  std::vector<size_t> last_use_;
+};
+
+void Dump(const char* when, const Dag& dag) {
+  if (IsLogged(Topic::kGraph)) Log(Topic::kGraph, absl::StrCat(when, "\n", ToString(dag)));
+}
+
+}  // namespace
+
+absl::StatusOr<Plan> MakePlan(const Dag& specialized, const FusionOptions& options,
+                              const Numerics& numerics) {
+  Dump("specialized", specialized);
+  const Dag simplified = Simplify(specialized);
+  Dump("simplified", simplified);
+  Plan plan{AssignMemory(simplified)};
+  Dump("with memory assigned", plan.dag);
+  absl::StatusOr<std::vector<Group>> groups = Fuse(plan.dag, options);
+  if (!groups.ok()) {
+    return absl::InternalError(absl::StrCat("an op did not lower: ", groups.status().message()));
+  }
+
+  StepWriter writer(plan);
+  for (const std::vector<int>& batch : OrderGroups(plan.dag, *groups, options)) {
+    if (const int first = (*groups)[batch[0]].members[0]; plan.dag[first].kind == NodeKind::kCall) {
+      writer.AddCall(first);
+      continue;
+    }
+    std::vector<Group> sections;
+    for (int group : batch) sections.push_back(std::move((*groups)[group]));
+    Launch launch = MakeLaunch(plan.dag, std::move(sections), numerics);
+    if (IsLogged(Topic::kKernels))
+      Log(Topic::kKernels, launch.name + "\n" + ToString(launch.kernel));
+    if (const absl::Status valid = Verify(launch.kernel); !valid.ok()) {
+      return absl::InternalError(absl::StrCat("fusion made an invalid ", valid.message()));
+    }
+    writer.AddLaunch(std::move(launch));
+  }
+  writer.Finish();
+  return plan;
+}
+
+}  // namespace crossfuse

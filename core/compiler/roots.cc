@@ -1,0 +1,117 @@
+#include "compiler/roots.h"
+
+#include <algorithm>
+
+namespace crossfuse {
+namespace {
+
+constexpr int kMaxInlinedNodes = 192;
+// Each reshape that does not simplify away multiplies the size of an index expression.
+constexpr int kMaxInlinedReshapes = 3;
+constexpr double kCheapWork = 6;
+
+bool IsForced(const Dag& dag, const DagNode& node) {
+  return node.must_be_stored() || node.staging || dag.IsStage(node);
+}
+
+bool IsLeaf(const DagNode& node) {
+  return node.only_in_memory() || node.kind == NodeKind::kCall || node.operands.empty();
+}
+
+bool Regroups(const Dag& dag, const DagNode& node) {
+  return node.kind == NodeKind::kReshape &&
+         WithoutOnes(node.shape) != WithoutOnes(dag[node.operands[0]].shape);
+}
+
+int Copies(const Dag& dag, const DagNode& node) {
+  return dag.IsUnrolled(node) ? static_cast<int>(dag.ReducedCount(node).constant()) : 1;
+}
+
+// Finds the nodes that inlining would compute more than once for each element, or that would make
+// a root too large.
+std::vector<bool> FindSharedNodes(const Dag& dag) {
+  // How a node is reached: from which root, and along which chain of views.
+  struct Path {
+    int root = -1;
+    int id = -1;
+    int reshapes = 0;
+    int copies = 1;
+  };
+  std::vector<Path> paths(dag.size());
+  std::vector<int> inlined(dag.size());
+  std::vector<bool> shared(dag.size());
+  int next_path = 0;
+  for (int id = dag.size() - 1; id >= 0; --id) {
+    const DagNode& node = dag[id];
+    if (IsLeaf(node)) continue;
+    Path path = paths[id];
+    if (IsForced(dag, node) || shared[id] || path.root < 0 || path.reshapes > kMaxInlinedReshapes ||
+        (inlined[path.root] += path.copies) > kMaxInlinedNodes) {
+      shared[id] = true;
+      path = {id, next_path++};
+    }
+    path.reshapes += Regroups(dag, node);
+    path.copies *= Copies(dag, node);
+    for (Value operand : ComputedFrom(node)) {
+      if (node.kind != NodeKind::kPointwise) path.id = next_path++;
+      const bool repeated =
+          node.kind == NodeKind::kBroadcast ||
+          (node.kind == NodeKind::kGather && dag.Elements(operand.id) < dag.Elements(id));
+      Path& theirs = paths[operand.id];
+      if (repeated || (theirs.root >= 0 && theirs.id != path.id)) shared[operand.id] = true;
+      theirs = path;
+    }
+  }
+  return shared;
+}
+
+// What computing one element takes, back to the nearest roots and memory.
+struct Expansion {
+  double work = 0;
+  int reshapes = 0;
+  std::vector<int> loads;
+};
+
+}  // namespace
+
+absl::Span<const Value> ComputedFrom(const DagNode& node) {
+  if (node.only_in_memory()) return {};
+  return absl::MakeConstSpan(node.operands).subspan(node.kind == NodeKind::kScatter ? 1 : 0);
+}
+
+std::vector<bool> ChooseRoots(const Dag& dag, int max_arguments, bool inline_work) {
+  const std::vector<bool> shared = FindSharedNodes(dag);
+  std::vector<bool> roots(dag.size());
+  std::vector<Expansion> expansions(dag.size());
+  for (int id = 0; id < dag.size(); ++id) {
+    const DagNode& node = dag[id];
+    Expansion& own = expansions[id];
+    if (node.only_in_memory()) own.loads = {id};
+    if (IsLeaf(node)) continue;
+    for (Value operand : ComputedFrom(node)) {
+      const Expansion& theirs = expansions[operand.id];
+      own.work += theirs.work;
+      own.reshapes = std::max(own.reshapes, theirs.reshapes);
+      own.loads.insert(own.loads.end(), theirs.loads.begin(), theirs.loads.end());
+    }
+    std::ranges::sort(own.loads);
+    own.loads.erase(std::unique(own.loads.begin(), own.loads.end()), own.loads.end());
+    own.reshapes += Regroups(dag, node);
+    if (node.kind == NodeKind::kPointwise) {
+      own.work += std::max(Info(node.op).cost, 1);
+    } else if (!node.is_view()) {
+      own.work = (own.work + 1) * Copies(dag, node) + static_cast<double>(node.operands.size());
+    }
+    double bytes = 0;
+    for (int load : own.loads) bytes += dag.Bytes(load);
+    const bool cheap = own.reshapes <= kMaxInlinedReshapes &&
+                       (own.work == 0 || (own.work <= kCheapWork && bytes <= dag.Bytes(id) * 1.1));
+    roots[id] = IsForced(dag, node) || (shared[id] && !cheap) ||
+                (!inline_work && !node.is_view()) ||
+                std::ssize(own.loads) > std::max(max_arguments / 4, 2);
+    if (roots[id]) own = {.loads = {id}};
+  }
+  return roots;
+}
+
+}  // namespace crossfuse

@@ -1,0 +1,49 @@
+// Which facts about a call's arguments a plan may rely on.
+//
+// A plan is made for a signature and serves every call that has it, so the signature is the guard
+// on all that was learned from the first call's sizes: which symbolic sizes are 0 or 1, which are
+// multiples of what the graph divides them by, and how each input's strides follow from its sizes.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "compiler/dag.h"
+#include "crossfuse/graph.h"
+#include "crossfuse/tensor.h"
+
+namespace crossfuse {
+
+// Its expressions are in the plan's own symbols.
+struct Signature {
+  std::vector<Expr> symbols;               // What each of the graph's symbols stands for.
+  std::vector<std::vector<Expr>> strides;  // Of each input.
+
+  friend bool operator==(const Signature&, const Signature&) = default;
+  template <typename H>
+  friend H AbslHashValue(H state, const Signature& signature) {
+    return H::combine(std::move(state), signature.symbols, signature.strides);
+  }
+};
+
+struct Specialization {
+  Signature signature;
+  std::vector<int64_t> values;  // Of the plan's symbols, in this call.
+};
+
+class Specializer {
+ public:
+  explicit Specializer(const Graph& graph);
+
+  // `symbols` is what BindSymbols made of the same inputs.
+  Specialization Classify(absl::Span<const int64_t> symbols, absl::Span<const Tensor> inputs) const;
+  Dag Apply(const Specialization& specialization) const;
+
+ private:
+  const Graph& graph_;
+  // For each symbol, the constants that shapes divide it by; empty unless it is in a shape.
+  std::vector<std::vector<int64_t>> divisors_;
+};
+
+}  // namespace crossfuse

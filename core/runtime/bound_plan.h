@@ -1,0 +1,73 @@
+// A plan with the sizes of one call filled in. It is what a warm call looks up and runs.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "absl/container/inlined_vector.h"
+#include "compiler/plan.h"
+#include "crossfuse/program.h"
+#include "runtime/executables.h"
+
+namespace crossfuse {
+
+using Alignments = absl::InlinedVector<int32_t, 16>;
+
+// What a plugin is told of a tensor's address. Few classes keep the variants few.
+int32_t AlignmentOf(const Tensor& tensor);
+
+// A launch that is ready to run on buffers with these alignments.
+struct PreparedLaunch {
+  struct alignas(16) Block {
+    char bytes[16];
+  };
+
+  Alignments alignments;
+  Executable executable;
+  std::vector<Block> record;
+  size_t record_size = 0;
+  int64_t workspace_size = 0;
+  LaunchInfo info;
+};
+
+struct BoundLaunch {
+  std::vector<int64_t> symbols;
+  bool idle = false;  // It would store nothing.
+  // Its alignments are those of the first call.
+  PreparedLaunch usual;
+};
+
+class BoundPlan {
+ public:
+  // `symbols` are the graph's, and `plan_symbols` the plan's. Compiles nothing.
+  static absl::StatusOr<std::unique_ptr<BoundPlan>> Bind(std::shared_ptr<const Plan> plan,
+                                                         std::vector<int64_t> symbols,
+                                                         absl::Span<const int64_t> plan_symbols,
+                                                         absl::Span<const Tensor> inputs);
+  absl::Status Compile(Device& device);
+
+  const Plan& plan() const { return *plan_; }
+  const std::vector<int64_t>& symbols() const { return symbols_; }
+  // A slot's type, sizes and strides. Its offset is a view's, in elements.
+  const Tensor& layout(int slot) const { return layouts_[slot]; }
+  const BoundLaunch& launch(int index) const { return launches_[index]; }
+
+  // The same launch, for alignments other than its usual ones. It may have to compile.
+  absl::StatusOr<std::shared_ptr<const PreparedLaunch>> Realign(Device& device, int index,
+                                                                const Alignments& alignments) const;
+
+ private:
+  absl::Status Prepare(Device& device, absl::Span<const int> indices,
+                       absl::Span<PreparedLaunch* const> targets) const;
+
+  std::shared_ptr<const Plan> plan_;
+  std::vector<int64_t> symbols_;
+  std::vector<Tensor> layouts_;
+  std::vector<BoundLaunch> launches_;
+  mutable std::mutex mutex_;
+  mutable std::vector<std::vector<std::shared_ptr<const PreparedLaunch>>> realigned_;
+};
+
+}  // namespace crossfuse

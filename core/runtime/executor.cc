@@ -1,0 +1,239 @@
+#include "runtime/executor.h"
+
+#include <algorithm>
+#include <cstring>
+#include <optional>
+
+#include "absl/strings/str_join.h"
+#include "crossfuse/device_api/status.h"
+#include "runtime/abi_call.h"
+#include "runtime/offload.h"
+#include "runtime/overlap.h"
+
+namespace crossfuse {
+namespace {
+
+// Below this, letting other threads in would cost more than the launch.
+constexpr int64_t kLongLaunchBytes = 1 << 18;
+
+// Strides matter only along dims that have several elements.
+bool SameLayout(const Tensor& a, const Tensor& b) {
+  if (a.dtype != b.dtype || a.sizes != b.sizes || a.strides.size() != b.strides.size())
+    return false;
+  for (int d = 0; d < a.rank(); ++d) {
+    if (a.sizes[d] > 1 && a.strides[d] != b.strides[d]) return a.numel() == 0;
+  }
+  return true;
+}
+
+class Run {
+ public:
+  Run(const BoundPlan& bound, const Arguments& arguments, Device& device, bool offload, Host& host)
+      : bound_(bound),
+        plan_(bound.plan()),
+        arguments_(arguments),
+        device_(device),
+        host_(host),
+        place_(offload || device.host_memory() ? nullptr : &device),
+        borrowed_(place_ ? host.Stream() : std::nullopt),
+        owned_(plan_.slots.size() - arguments.inputs.size()) {
+    if (offload) mirrors_.emplace(device, plan_.slots.size());
+  }
+
+  absl::StatusOr<std::vector<Tensor>> All() {
+    absl::Status status;
+    for (auto step = plan_.steps.begin(); status.ok() && step != plan_.steps.end(); ++step) {
+      status = Do(*step);
+    }
+    // Even after a failure, so that nothing is in flight and no fault is left for the next run.
+    status.Update(Wait());
+    XF_RETURN_IF_ERROR(status);
+    if (mirrors_) {
+      for (int slot = 0; slot < std::ssize(arguments_.inputs); ++slot)
+        XF_RETURN_IF_ERROR(Reveal(slot));
+    }
+    std::vector<Tensor> outputs;
+    outputs.reserve(plan_.outputs.size());
+    for (int slot : plan_.outputs) {
+      XF_RETURN_IF_ERROR(Reveal(slot));
+      outputs.push_back(At(slot));
+    }
+    return outputs;
+  }
+
+ private:
+  const Tensor& At(int slot) const {
+    const size_t inputs = arguments_.inputs.size();
+    return slot < inputs ? arguments_.inputs[slot] : owned_[slot - inputs];
+  }
+  Tensor& Owned(int slot) { return owned_[slot - arguments_.inputs.size()]; }
+
+  absl::Status Do(const Step& step) {
+    switch (step.kind) {
+      case Step::Kind::kAllocate: {
+        const Tensor& layout = bound_.layout(step.index);
+        XF_ASSIGN_OR_RETURN(Owned(step.index),
+                            plan_.slots[step.index].visible
+                                ? host_.Allocate(layout.dtype, layout.sizes, layout.strides, place_)
+                                : Scratch(layout.dtype, layout.sizes, layout.strides));
+        break;
+      }
+      case Step::Kind::kView: {
+        const Tensor& layout = bound_.layout(step.index);
+        const int base = plan_.slots[step.index].base;
+        XF_RETURN_IF_ERROR(Reveal(base));
+        XF_ASSIGN_OR_RETURN(Owned(step.index),
+                            host_.View(At(base), layout.sizes, layout.strides, layout.offset));
+        break;
+      }
+      case Step::Kind::kLaunch: return Launch(step.index);
+      case Step::Kind::kCall: return Call(plan_.calls[step.index]);
+      case Step::Kind::kFree:
+        Owned(step.index).owner.reset();
+        if (mirrors_) mirrors_->Drop(step.index);
+        break;
+    }
+    return absl::OkStatus();
+  }
+
+  // Memory that only kernels touch.
+  absl::StatusOr<Tensor> Scratch(DType dtype, const Sizes& sizes, const Sizes& strides) {
+    if (mirrors_) return Tensor::Empty(dtype, sizes, strides, &device_);
+    return host_.Allocate(dtype, sizes, strides, place_);
+  }
+
+  absl::Status Reveal(int slot) {
+    return mirrors_ ? mirrors_->Download(slot, At(slot)) : absl::OkStatus();
+  }
+
+  absl::Status Wait() {
+    if (!in_flight_) return absl::OkStatus();
+    in_flight_ = false;
+    const Blocking blocking(host_);
+    return device_.Synchronize();
+  }
+
+  // Where a kernel finds the slot.
+  absl::StatusOr<const Tensor*> Reach(int slot, Access access) {
+    const Tensor& tensor = At(slot);
+    if (tensor.numel() == 0) {
+      // A load that does not vary along an empty axis may be hoisted out of it, so it needs memory.
+      Sizes sizes = tensor.sizes;
+      for (int64_t& size : sizes) size = std::max<int64_t>(size, 1);
+      XF_ASSIGN_OR_RETURN(stand_ins_.emplace_back(),
+                          Scratch(tensor.dtype, sizes, bound_.layout(slot).strides));
+      return &stand_ins_.back();
+    }
+    if (!mirrors_ || !plan_.slots[slot].visible) return &tensor;
+    const NodeKind kind = plan_.dag[plan_.slots[slot].node].kind;
+    if (access != Access::kRead) mirrors_->MarkWritten(slot);
+    return mirrors_->Get(slot, tensor, kind == NodeKind::kInput || kind == NodeKind::kResult);
+  }
+
+  absl::Status Launch(int index) {
+    const crossfuse::Launch& launch = plan_.launches[index];
+    if (bound_.launch(index).idle) return absl::OkStatus();
+    absl::InlinedVector<xf_pointer, 16> buffers;
+    Alignments alignments;
+    for (size_t i = 0; i < launch.buffers.size(); ++i) {
+      XF_ASSIGN_OR_RETURN(const Tensor* tensor,
+                          Reach(launch.buffers[i], launch.kernel.buffers[i].access));
+      buffers.push_back({tensor->base, tensor->offset});
+      alignments.push_back(AlignmentOf(*tensor));
+    }
+    absl::InlinedVector<uint64_t, 8> scalars;
+    for (int scalar : launch.scalars) scalars.push_back(arguments_.scalars[scalar].bits);
+
+    const PreparedLaunch* prepared = &bound_.launch(index).usual;
+    std::shared_ptr<const PreparedLaunch> realigned;
+    if (alignments != prepared->alignments) {
+      const Blocking blocking(host_);
+      XF_ASSIGN_OR_RETURN(realigned, bound_.Realign(device_, index, alignments));
+      prepared = realigned.get();
+    }
+    Tensor workspace;
+    if (prepared->workspace_size > 0) {
+      XF_ASSIGN_OR_RETURN(workspace, Scratch(DType::kU8, {prepared->workspace_size}, {1}));
+    }
+    const xf_launch_args args{sizeof(args),
+                              {prepared->record.data(), prepared->record_size},
+                              buffers.data(),
+                              scalars.data(),
+                              {workspace.base, workspace.offset},
+                              borrowed_.value_or(nullptr)};
+    host_.OnLaunch(prepared->info);
+    in_flight_ = !device_.host_memory() && !borrowed_;
+    std::optional<Blocking> blocking;
+    if (device_.host_memory() &&
+        prepared->info.bytes_read + prepared->info.bytes_written > kLongLaunchBytes) {
+      blocking.emplace(host_);
+    }
+    return CallAbi(device_.id(), device_.plugin().table().launch, device_.handle(),
+                   prepared->executable.get(), &args);
+  }
+
+  absl::Status Call(const CallSite& call) {
+    const DagNode& node = plan_.dag[call.node];
+    XF_RETURN_IF_ERROR(Wait());
+    absl::InlinedVector<Tensor, 4> operands, results(call.results.size());
+    for (int slot : call.operands) {
+      XF_RETURN_IF_ERROR(Reveal(slot));
+      operands.push_back(At(slot));
+    }
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (call.results[i] >= 0) results[i] = bound_.layout(call.results[i]);
+    }
+    XF_RETURN_IF_ERROR(
+        host_.Call(node.ref, node.name, operands, bound_.symbols(), absl::MakeSpan(results)));
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (call.results[i] < 0) continue;
+      if (!SameLayout(results[i], bound_.layout(call.results[i])) ||
+          (!results[i].base && results[i].numel() > 0)) {
+        return Invalid("result ", i, " of ", node.name,
+                       " lacks the memory, type, sizes or strides ", "that the graph states");
+      }
+      XF_ASSIGN_OR_RETURN(Owned(call.results[i]), Detach(std::move(results[i])));
+    }
+    return absl::OkStatus();
+  }
+
+  // A call may return a view of an input, whose old contents an update would take from under it.
+  absl::StatusOr<Tensor> Detach(Tensor result) {
+    const bool threatened = std::ranges::any_of(plan_.dag.updates, [&](const InputUpdate& update) {
+      return MayOverlap(result, arguments_.inputs[plan_.dag[update.input].ref]);
+    });
+    if (!threatened) return result;
+    XF_ASSIGN_OR_RETURN(Tensor copy,
+                        host_.Allocate(result.dtype, result.sizes, result.strides, place_));
+    if (!place_) {
+      std::memcpy(copy.data(), result.data(), result.span_bytes());
+      return copy;
+    }
+    in_flight_ = !borrowed_;
+    XF_RETURN_IF_ERROR(device_.Copy(XF_COPY_ON_DEVICE, {copy.base, copy.offset},
+                                    {result.base, result.offset}, result.span_bytes(),
+                                    borrowed_.value_or(nullptr)));
+    return copy;
+  }
+
+  const BoundPlan& bound_;
+  const Plan& plan_;
+  const Arguments& arguments_;
+  Device& device_;
+  Host& host_;
+  Device* const place_;  // Of the caller's tensors; null for host memory.
+  const std::optional<xf_stream> borrowed_;
+  absl::InlinedVector<Tensor, 8> owned_;  // The slots that follow the inputs.
+  std::vector<Tensor> stand_ins_;
+  std::optional<Mirrors> mirrors_;
+  bool in_flight_ = false;  // On the default stream.
+};
+
+}  // namespace
+
+absl::StatusOr<std::vector<Tensor>> Execute(const BoundPlan& bound, const Arguments& arguments,
+                                            Device& device, bool offload, Host& host) {
+  return Run(bound, arguments, device, offload, host).All();
+}
+
+}  // namespace crossfuse
