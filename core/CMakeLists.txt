@@ -18,6 +18,11 @@ crossfuse_library(crossfuse_core
     graph/graph.cc
     graph/operations.cc
 
+    reference/interpreter.cc
+    reference/movement.cc
+    reference/reduce.cc
+    reference/scalar.cc
+
     runtime/bind_symbols.cc
     runtime/bound_plan.cc
     runtime/device.cc
@@ -33,6 +38,12 @@ crossfuse_library(crossfuse_core
     runtime/program.cc
     runtime/tensor.cc
     runtime/thread_pool.cc
+
+    text/lexer.cc
+    text/literal.cc
+    text/parser.cc
+    text/printer.cc
+    text/reader.cc
   PUBLIC crossfuse_device_api
   PRIVATE ${CMAKE_DL_LIBS})
 

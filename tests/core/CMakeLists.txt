@@ -1,0 +1,1 @@
+crossfuse_test(reference_test SOURCES reference_test.cc text_test.cc PRIVATE crossfuse_core)
