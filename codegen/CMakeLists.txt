@@ -14,6 +14,7 @@ crossfuse_library(crossfuse_codegen
     simt/store_emitter.cc
     simt/sweep_emitter.cc
     simt/team.cc
+    simt/vector_ops.cc
     simt/vectorize.cc
   PUBLIC crossfuse_device_api
   PRIVATE absl::str_format absl::strings)

@@ -122,7 +122,9 @@ absl::StatusOr<CUmodule> CudaDevice::LoadModule(absl::string_view cubin) {
   const CUresult result = driver_.load_module(&entry->second, entry->first.data());
   if (result == CUDA_SUCCESS) return entry->second;
   modules_.erase(entry);
-  return driver_.Error(result, "loading a compiled kernel (CUDA 13 needs driver 580 or later)");
+  const bool too_new = result == CUDA_ERROR_INVALID_IMAGE || result == CUDA_ERROR_NO_BINARY_FOR_GPU;
+  return driver_.Error(result, too_new ? "loading a kernel (NVRTC 13 needs driver 580 or later)"
+                                       : "loading a kernel");
 }
 
 absl::StatusOr<std::unique_ptr<plugin::Executable>> CudaDevice::Load(Kernel kernel,

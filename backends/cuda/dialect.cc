@@ -45,6 +45,9 @@ constexpr Definition kDefinitions[] = {
     {0, R"(i32 xf_to_i32_f32(f32 x) {
   i32 r; asm("cvt.rzi.s32.f32 %0, %1;" : "=r"(r) : "f"(x)); return r;
 })"},
+    {0, R"(f32 xf_rough_reciprocal_f32(f32 x) {
+  f32 r; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x)); return r;
+})"},
     {80, R"(f32 xf_min_f32(f32 a, f32 b) {
   f32 r; asm("min.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r;
 })"},

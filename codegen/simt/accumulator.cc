@@ -40,6 +40,10 @@ std::string Accumulator::Number(double value) const {
   return Constant(Literal::FromDouble(dtype_, value));
 }
 
+std::string Accumulator::Reciprocal(const std::string& count) const {
+  return Call(absl::StrCat("xf_rough_reciprocal_", Name(dtype_)), count);
+}
+
 State Accumulator::Identity() const {
   if (combiner_ == Combiner::kMoments) return State(3, Number(0));
   if (!finds_position()) return {Constant(crossfuse::Identity(combiner_, dtype_))};
@@ -53,7 +57,7 @@ State Accumulator::Merge(Code& code, const State& a, const State& b) const {
     // Chan's update. The order of the products keeps an empty side from making an infinity.
     const std::string fma = dialect_->MathFunction("fma", dtype_);
     const std::string count = code.Let(type, a[2], " + ", b[2]);
-    const std::string share = code.Let(type, b[2], " / (", count, " == 0 ? 1 : ", count, ")");
+    const std::string share = code.Let(type, a[2], " == 0 ? 1 : ", b[2], " * ", Reciprocal(count));
     const std::string delta = code.Let(type, b[0], " - ", a[0]);
     const std::string weighted = code.Let(type, delta, " * (", a[2], " * ", share, ")");
     return {code.Let(type, Call(fma, delta, share, a[0])),
@@ -120,7 +124,7 @@ State Accumulator::GatherMoments(Code& code, const std::vector<Batch>& batches) 
     for (const State& operands : batch.operands) offsets.push_back(offset(operands));
     return Pairwise(std::move(offsets), add);
   });
-  const std::string mean = code.Let(type, sum, " / (", count, " == 0 ? 1 : ", count, ")");
+  const std::string mean = code.Let(type, sum, " * ", Reciprocal(count));
   const std::string squares = total([&](const Batch& batch) {
     std::string running = Number(0);
     for (const State& operands : batch.operands) {

@@ -48,6 +48,7 @@ class Accumulator {
   }
   State GatherMoments(Code& code, const std::vector<Batch>& batches) const;
   std::string Number(double value) const;
+  std::string Reciprocal(const std::string& count) const;
 
   const Dialect* dialect_;
   Combiner combiner_;

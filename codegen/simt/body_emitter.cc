@@ -1,17 +1,17 @@
 #include "simt/body_emitter.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "simt/accumulator.h"
 #include "simt/scalar_ops.h"
+#include "simt/vector_ops.h"
 
 namespace crossfuse::simt {
 namespace {
 
 using absl::StrCat;
-
-constexpr absl::string_view kWordNames[] = {".x", ".y", ".z", ".w"};
 
 std::string ZeroChunk(int bytes) {
   if (bytes == 16) return "xf_words4(0, 0, 0, 0)";
@@ -28,6 +28,13 @@ std::string Unpack(DType dtype, int width, const std::string& chunk, int element
   }
   if (byte % 4 == 0) return FromBits(dtype, word(byte / 4));
   return FromBits(dtype, StrCat(word(byte / 4), " >> ", byte % 4 * 8));
+}
+
+// The vendor's compiler turns a division by such a constant into one multiplication.
+bool IsPowerOfTwo(const Instr& instr) {
+  int exponent = 0;
+  return instr.kind == Instr::Kind::kConstant &&
+         std::abs(std::frexp(instr.literal.AsDouble(), &exponent)) == 0.5;
 }
 
 }  // namespace
@@ -288,29 +295,21 @@ Lanes BodyEmitter::EmitOp(int32_t number, const Position& position) {
     }
   }
 
-  Lanes lanes;
-  if (instr.op == Op::kCast && operand_type == DType::kF32 && count > 1 && IsFloat(instr.dtype) &&
-      ByteSize(instr.dtype) == 2) {
-    // GPUs round two values in one instruction, and the pair is then packed for its store.
-    for (int lane = 0; lane < count; lane += 2) {
-      const std::string pair = code_.Let("u32", Call(StrCat("xf_narrow_pair_", Name(instr.dtype)),
-                                                     operands[0][lane], operands[0][lane + 1]));
-      lanes.push_back(code_.Let(type, "(u16)", pair));
-      lanes.push_back(code_.Let(type, "(u16)(", pair, " >> 16)"));
-    }
-    return lanes;
+  if (instr.op == Op::kCast && operand_type == DType::kF32 && count > 1 &&
+      ComputeType(instr.dtype) != instr.dtype) {
+    return NarrowInPairs(code_, instr.dtype, operands[0]);
   }
-  if (instr.op == Op::kPhilox && operands[0].size() == 1 &&
-      section_.body[instr.operands[1]].kind == Instr::Kind::kIndex &&
+  const Instr& last = section_.body[instr.operands.back()];
+  if (instr.op == Op::kDiv && instr.dtype == DType::kF32 && count > 1 && operands[1].size() == 1 &&
+      !IsPowerOfTwo(last)) {
+    return DivideAllBy(code_, context_.dialect, facts_.kernel().numerics, operands[0],
+                       operands[1][0]);
+  }
+  if (instr.op == Op::kPhilox && operands[0].size() == 1 && last.kind == Instr::Kind::kIndex &&
       WidthOf(instr.operands[1], position) >= 4) {
-    // Four aligned positions are the four words of one block.
-    for (int lane = 0; lane < count; ++lane) {
-      const std::string block =
-          code_.Let("u32x4", Call("xf_philox_block", operands[0][0], operands[1][lane / 4 * 4]));
-      lanes.push_back(code_.Let(type, "(i32)", block, kWordNames[lane % 4]));
-    }
-    return lanes;
+    return PhiloxInBlocks(code_, operands[0][0], operands[1]);
   }
+  Lanes lanes;
   for (int lane = 0; lane < count; ++lane) {
     std::vector<std::string> names;
     for (const Lanes& operand : operands) names.push_back(At(operand, lane));

@@ -44,6 +44,8 @@ constexpr Portable kPortable[] = {
   if (x >= 0x1p63f) return 0x7fffffffffffffff;
   return x > -0x1p63f ? (i64)x : x != x ? 0 : (i64)0x8000000000000000u;
 })"},
+    // Of a count. It may be an ULP off, and the result for 0 is not used.
+    {"xf_rough_reciprocal_", "$T xf_rough_reciprocal_$N($T x) { return 1 / x; }"},
     {"xf_widen_bf16", "f32 xf_widen_bf16(u16 x) { return xf_from_bits_f32((u32)x << 16); }"},
     {"xf_narrow_bf16", R"(u16 xf_narrow_bf16(f32 x) {
   const u32 bits = xf_bits_f32(x);

@@ -212,7 +212,7 @@ Expr SweepEmitter::EmitWholeRows(const std::vector<Pass>& passes, Partials& colu
         column_variables_[stage].push_back(AccumulatorOf(stage).Declare(code_));
       }
     }
-    blocks = Min(CeilDiv(row_blocks_, 4),
+    blocks = Min(CeilDiv(row_blocks_, 8),
                  context_.compute_units * (kLoopingThreadsPerUnit / schedule_.threads));
     row_block = code_.NewName();
     code_.OpenLoop(StrCat("for (", index_.type(), " ", row_block, " = block; ", row_block, " < ",

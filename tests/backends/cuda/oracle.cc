@@ -117,6 +117,7 @@ class Interpreter {
         if (instr.op == Op::kAdd) return a + b;
         if (instr.op == Op::kSub) return a - b;
         if (instr.op == Op::kMul) return a * b;
+        if (instr.op == Op::kDiv) return static_cast<float>(a) / static_cast<float>(b);
         break;
       }
       default: break;

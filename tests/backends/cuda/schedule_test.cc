@@ -2,6 +2,11 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <bit>
+#include <cmath>
+#include <optional>
+#include <random>
+
 #include "backends/cuda/harness.h"
 #include "codegen/section_builder.h"
 
@@ -83,6 +88,63 @@ TEST(Map, FollowsGuardsAndGeneralIndices) {
   Check(c);
   c.force_wide_indices = true;
   EXPECT_THAT(Check(c), HasSubstr("wide=1"));
+}
+
+TEST(Map, HasIndicesBeyond32Bits) {
+  const Case c = Grid(5, 12, kInner, [](SectionBuilder& b, const Expr& index) {
+    const Expr far = index * (int64_t{1} << 33) + 5;
+    b.Output(index, b.Index(FloorDiv(far, Max(b.axis(1).limit() - 1, 1))));
+  });
+  EXPECT_THAT(Check(c), HasSubstr("wide=1"));
+}
+
+TEST(Map, DividesByARowsValueWithCorrectRounding) {
+  constexpr int kRows = 2000, kColumns = 64;
+  Case c = Grid(kRows, kColumns, kInner, [](SectionBuilder& b, const Expr& index) {
+    const int32_t dividend = b.Input(kF32, index);
+    b.Output(index, b.Apply(Op::kDiv, dividend, b.Input(kF32, b.axis(0))));
+  });
+  std::mt19937 random(1);
+  const auto draw = [&](int count) {
+    const float special[] = {0.F, -0.F, INFINITY, NAN, 1e-45F, 3.4e38F, 0x1.fffffep0F};
+    std::vector<double> values(count);
+    for (double& x : values) {
+      x = std::bit_cast<float>(static_cast<uint32_t>(random()));
+      int exponent = 0;
+      if (random() % 4 != 0) x = std::frexp(x, &exponent);
+      if (random() % 16 == 0) x = special[random() % std::size(special)];
+    }
+    return values;
+  };
+  c.inputs = {draw(kRows * kColumns), draw(kRows), std::vector<double>(kRows * kColumns)};
+  const std::vector<double> got = Launch(c).value().after[2];
+  const std::vector<double> want = Interpret(c.kernel, c.symbols, c.inputs)[2];
+  for (int i = 0; i < want.size(); ++i) {
+    ASSERT_TRUE(std::isnan(want[i])
+                    ? std::isnan(got[i])
+                    : got[i] == want[i] && std::signbit(got[i]) == std::signbit(want[i]))
+        << c.inputs[0][i] << " / " << c.inputs[1][i / kColumns] << " gave " << got[i];
+  }
+}
+
+TEST(Map, SharesPhiloxBlocksAmongLanes) {
+  const auto draw = [](int64_t count) {
+    return Launch(Grid(1, count, kInner,
+                       [](SectionBuilder& b, const Expr& index) {
+                         const int32_t seed = b.Index(0), position = b.Index(index);
+                         b.Output(index, b.Add({.kind = Instr::Kind::kOp,
+                                                .dtype = kI32,
+                                                .op = Op::kPhilox,
+                                                .operands = {seed, position}}));
+                       }))
+        .value();
+  };
+  const Outcome vectors = draw(64);
+  Outcome scalars = draw(65);
+  EXPECT_THAT(vectors.variant, HasSubstr("lanes=4"));
+  scalars.after[0].pop_back();
+  EXPECT_EQ(vectors.after, scalars.after);
+  EXPECT_EQ(vectors.after[0][0], 0x6627e8d5);  // The published answer for a zero key and counter.
 }
 
 TEST(Map, TransposesThroughSharedMemory) {
