@@ -18,6 +18,11 @@ crossfuse_library(crossfuse_core
     graph/graph.cc
     graph/operations.cc
 
+    ops/elementwise.cc
+    ops/movement.cc
+    ops/random.cc
+    ops/reductions.cc
+
     reference/interpreter.cc
     reference/movement.cc
     reference/reduce.cc

@@ -1,0 +1,130 @@
+// Composite operations: functions over a Graph's primitives.
+//
+// They broadcast as NumPy does but never promote, so tensor operands have one type. Unless one says
+// otherwise, it computes f16 and bf16 in f32 and rounds once at the end. Mistakes go to the graph's
+// status, as those of its own methods do.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "crossfuse/graph.h"
+
+namespace crossfuse::ops {
+
+// A value, or a number that takes the type of the values beside it.
+class Operand {
+ public:
+  // NOLINTBEGIN(google-explicit-constructor)
+  Operand(Value value) : content_(value) {}
+  Operand(double number) : content_(Literal::FromDouble(DType::kF64, number)) {}
+  template <std::integral T>
+  Operand(T number) : content_(Literal::FromInt(DType::kI64, number)) {}
+  // NOLINTEND(google-explicit-constructor)
+
+  const Value* value() const { return std::get_if<Value>(&content_); }
+  // The value as it is, or the number as a constant of rank 0.
+  Value In(Graph& g, DType dtype) const;
+
+ private:
+  std::variant<Value, Literal> content_;
+};
+
+// Types and broadcasting.
+
+Value Convert(Graph& g, Value x, DType dtype);  // A cast, unless x has that type.
+Value Widen(Graph& g, Value x);                 // To ComputeType.
+Value Full(Graph& g, const Shape& shape, Operand fill, DType dtype);
+// Aligns the last dims. Only a size that is the constant 1 stretches.
+Value BroadcastTo(Graph& g, Value x, const Shape& shape);
+Shape BroadcastShapes(const Shape& a, const Shape& b);
+
+// Elementwise.
+
+// Any primitive but the casts. At least one operand, besides select's condition, is a value.
+Value Apply(Graph& g, Op op, const std::vector<Operand>& operands);
+inline Value Add(Graph& g, Operand a, Operand b) { return Apply(g, Op::kAdd, {a, b}); }
+inline Value Sub(Graph& g, Operand a, Operand b) { return Apply(g, Op::kSub, {a, b}); }
+inline Value Mul(Graph& g, Operand a, Operand b) { return Apply(g, Op::kMul, {a, b}); }
+inline Value Div(Graph& g, Operand a, Operand b) { return Apply(g, Op::kDiv, {a, b}); }
+inline Value Equal(Graph& g, Operand a, Operand b) { return Apply(g, Op::kEq, {a, b}); }
+inline Value Less(Graph& g, Operand a, Operand b) { return Apply(g, Op::kLt, {a, b}); }
+inline Value Where(Graph& g, Value condition, Operand a, Operand b) {
+  return Apply(g, Op::kSelect, {condition, a, b});
+}
+
+// Python's // and %, and division towards zero. Each step rounds to the operands' type.
+Value FloorDivide(Graph& g, Value a, Value b);
+Value Remainder(Graph& g, Value a, Value b);
+Value TruncDivide(Graph& g, Value a, Value b);
+// Small exponents become products and roots, each of which rounds to x's type.
+Value Power(Graph& g, Value x, double exponent);
+
+Value IsNan(Graph& g, Value x);
+Value IsInf(Graph& g, Value x);
+Value SignBit(Graph& g, Value x);
+Value Sign(Graph& g, Value x);  // 0 for NaN.
+Value Lerp(Graph& g, Value from, Value to, Value weight);
+
+Value Relu(Graph& g, Value x);
+Value Sigmoid(Graph& g, Value x);
+Value Silu(Graph& g, Value x);
+Value Gelu(Graph& g, Value x);
+Value GeluTanh(Graph& g, Value x);
+
+// Reductions. They drop the reduced dims, and with none return x's own elements.
+
+Value Reduce(Graph& g, Reduction reduction, Value x, const Dims& dims);
+// Stretches the result of a reduction over `dims` back to the operand's shape.
+Value Unreduce(Graph& g, Value reduced, const Shape& shape, const Dims& dims);
+Value Any(Graph& g, Value x, const Dims& dims);  // Of x != 0. These two take empty tensors.
+Value All(Graph& g, Value x, const Dims& dims);
+Value Mean(Graph& g, Value x, const Dims& dims);
+
+struct Moments {
+  Value variance;
+  Value mean;
+};
+// The variance divides by max(0, count - correction).
+Moments VarMean(Graph& g, Value x, const Dims& dims, Operand correction = 0);
+
+Value Softmax(Graph& g, Value x, int dim);
+Value LogSoftmax(Graph& g, Value x, int dim);
+
+struct Normalized {
+  Value result;
+  Value mean;  // These two have ComputeType. RmsNorm has no mean.
+  Value inverse_deviation;
+};
+// Normalizes over `dims`, then scales and shifts. The weight and bias may have any float type, and
+// broadcast to x. With the right dims this is a layer, batch, group or instance norm.
+Normalized Normalize(Graph& g, Value x, const Dims& dims, std::optional<Value> weight,
+                     std::optional<Value> bias, Operand epsilon);
+Normalized RmsNorm(Graph& g, Value x, const Dims& dims, std::optional<Value> weight,
+                   Operand epsilon);
+
+// [..., m, k] times [..., k, n], as a reduction. The leading dims broadcast.
+Value Matmul(Graph& g, Value a, Value b);
+
+// Movement.
+
+Value Flip(Graph& g, Value x, const Dims& dims);
+// `length` elements along `dim`, `step` apart.
+Value Narrow(Graph& g, Value x, int dim, const Expr& start, const Expr& length, int64_t step = 1);
+// x, with the elements that the same Narrow would read replaced by `part`.
+Value ReplaceSlice(Graph& g, Value x, Value part, int dim, const Expr& start, int64_t step = 1);
+// Appends a dim of `size` consecutive elements along `dim`, which then counts `count` such windows.
+// They start `step` apart, and their elements are `dilation` apart.
+Value Windows(Graph& g, Value x, int dim, const Expr& count, int64_t size, int64_t step,
+              int64_t dilation = 1);
+
+// Random numbers. An element depends only on the i64 seed, of rank 0, and on its row-major
+// position, so all devices agree.
+
+Value Uniform(Graph& g, Value seed, const Shape& shape, DType dtype);  // In [0, 1).
+Value Normal(Graph& g, Value seed, const Shape& shape, DType dtype);
+
+}  // namespace crossfuse::ops

@@ -1,0 +1,172 @@
+// Broadcasting, and the composites that work element by element.
+#include <algorithm>
+#include <limits>
+#include <numbers>
+#include <numeric>
+
+#include "absl/strings/str_cat.h"
+#include "crossfuse/ops.h"
+
+namespace crossfuse::ops {
+namespace {
+
+// Whether C's remainder has the opposite sign to the divisor, where Python's has the same.
+Value OpposesDivisor(Graph& g, Value remainder, Value divisor) {
+  Value differ = Apply(g, Op::kXor, {Less(g, remainder, 0), Less(g, divisor, 0)});
+  return Apply(g, Op::kAnd, {Apply(g, Op::kNe, {remainder, 0}), differ});
+}
+
+// Applies `compute` to the widened x, and rounds its result.
+template <typename Function>
+Value Widened(Graph& g, Value x, Function compute) {
+  return Convert(g, compute(Widen(g, x)), g.dtype(x));
+}
+
+Value OnePlusExpOfNegative(Graph& g, Value x) {
+  return Add(g, 1, Apply(g, Op::kExp, {Apply(g, Op::kNeg, {x})}));
+}
+
+}  // namespace
+
+Value Operand::In(Graph& g, DType dtype) const {
+  return value() ? *value() : g.Constant(std::get<Literal>(content_).CastTo(dtype));
+}
+
+Value Convert(Graph& g, Value x, DType dtype) { return g.dtype(x) == dtype ? x : g.Cast(x, dtype); }
+
+Value Widen(Graph& g, Value x) { return Convert(g, x, ComputeType(g.dtype(x))); }
+
+Value Full(Graph& g, const Shape& shape, Operand fill, DType dtype) {
+  return BroadcastTo(g, Convert(g, fill.In(g, dtype), dtype), shape);
+}
+
+Value BroadcastTo(Graph& g, Value x, const Shape& shape) {
+  if (g.node(x).shape == shape) return x;
+  const int added = static_cast<int>(shape.size()) - g.rank(x);
+  if (added < 0) {
+    return g.Fail("broadcast", absl::StrCat(g.Describe(x), " does not fit rank ", shape.size()));
+  }
+  Dims dims(g.rank(x));
+  std::iota(dims.begin(), dims.end(), added);
+  return g.Broadcast(x, shape, dims);
+}
+
+Shape BroadcastShapes(const Shape& a, const Shape& b) {
+  Shape shape = a.size() >= b.size() ? a : b;
+  const Shape& other = a.size() >= b.size() ? b : a;
+  for (size_t i = 0; i < other.size(); ++i) {
+    Expr& size = shape[shape.size() - other.size() + i];
+    if (size == 1) size = other[i];
+  }
+  return shape;
+}
+
+Value Apply(Graph& g, Op op, const std::vector<Operand>& operands) {
+  Shape shape;
+  std::optional<DType> dtype;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const Value* value = operands[i].value();
+    if (!value) continue;
+    shape = BroadcastShapes(shape, g.shape(*value));
+    if (!dtype && (op != Op::kSelect || i > 0)) dtype = g.dtype(*value);
+  }
+  if (!dtype) return g.Fail(Info(op).name, "numbers alone have no type");
+  std::vector<Value> values;
+  for (const Operand& operand : operands) {
+    values.push_back(BroadcastTo(g, operand.In(g, *dtype), shape));
+  }
+  return g.Pointwise(op, std::move(values));
+}
+
+Value FloorDivide(Graph& g, Value a, Value b) {
+  Value remainder = Apply(g, Op::kRem, {a, b});
+  Value too_high = OpposesDivisor(g, remainder, b);
+  Value quotient = Div(g, a, b);
+  if (!IsFloat(g.dtype(a))) return Where(g, too_high, Sub(g, quotient, 1), quotient);
+
+  // The rounded quotient may have crossed an integer. That of a - remainder is near the right one.
+  Value near = Div(g, Sub(g, a, remainder), b);
+  near = Where(g, too_high, Sub(g, near, 1), near);
+  Value whole = Apply(g, Op::kFloor, {near});
+  whole = Where(g, Less(g, 0.5, Sub(g, near, whole)), Add(g, whole, 1), whole);
+  whole = Where(g, Equal(g, near, 0), Apply(g, Op::kCopysign, {0, quotient}), whole);
+  return Where(g, Equal(g, b, 0), quotient, whole);
+}
+
+Value Remainder(Graph& g, Value a, Value b) {
+  Value remainder = Apply(g, Op::kRem, {a, b});
+  return Where(g, OpposesDivisor(g, remainder, b), Add(g, remainder, b), remainder);
+}
+
+Value TruncDivide(Graph& g, Value a, Value b) {
+  Value quotient = Div(g, a, b);
+  return IsFloat(g.dtype(a)) ? Apply(g, Op::kTrunc, {quotient}) : quotient;
+}
+
+Value Power(Graph& g, Value x, double exponent) {
+  if (exponent == 0) return Full(g, g.shape(x), 1, g.dtype(x));
+  if (exponent == 1) return x;
+  if (exponent == 2) return Mul(g, x, x);
+  if (exponent == 3) return Mul(g, Mul(g, x, x), x);
+  if (IsFloat(g.dtype(x))) {
+    if (exponent == 0.5) return Apply(g, Op::kSqrt, {x});
+    if (exponent == -0.5) return Apply(g, Op::kRsqrt, {x});
+    if (exponent == -1) return Div(g, 1, x);
+    if (exponent == -2) return Div(g, 1, Mul(g, x, x));
+  }
+  return Apply(g, Op::kPow, {x, exponent});
+}
+
+Value IsNan(Graph& g, Value x) { return Apply(g, Op::kNe, {x, x}); }
+
+Value IsInf(Graph& g, Value x) {
+  if (!IsFloat(g.dtype(x))) return Full(g, g.shape(x), false, DType::kBool);
+  return Equal(g, Apply(g, Op::kAbs, {x}), std::numeric_limits<double>::infinity());
+}
+
+Value SignBit(Graph& g, Value x) {
+  return Less(g, IsFloat(g.dtype(x)) ? Apply(g, Op::kCopysign, {1, x}) : x, 0);
+}
+
+Value Sign(Graph& g, Value x) {
+  const DType dtype = g.dtype(x);
+  if (dtype == DType::kBool) return x;
+  return Sub(g, g.Cast(Less(g, 0, x), dtype), g.Cast(Less(g, x, 0), dtype));
+}
+
+Value Lerp(Graph& g, Value from, Value to, Value weight) {
+  Value a = Widen(g, from), b = Widen(g, to), w = Widen(g, weight);
+  // Starting from the nearer end makes both ends exact.
+  Value near_start = Less(g, Apply(g, Op::kAbs, {w}), 0.5);
+  Value factor = Where(g, near_start, w, Sub(g, w, 1));
+  Value result = Apply(g, Op::kFma, {factor, Sub(g, b, a), Where(g, near_start, a, b)});
+  return Convert(g, result, g.dtype(from));
+}
+
+Value Relu(Graph& g, Value x) { return Where(g, Less(g, x, 0), 0, x); }
+
+Value Sigmoid(Graph& g, Value x) {
+  return Widened(g, x, [&](Value v) { return Div(g, 1, OnePlusExpOfNegative(g, v)); });
+}
+
+Value Silu(Graph& g, Value x) {
+  return Widened(g, x, [&](Value v) { return Div(g, v, OnePlusExpOfNegative(g, v)); });
+}
+
+Value Gelu(Graph& g, Value x) {
+  return Widened(g, x, [&](Value v) {
+    Value half = Mul(g, v, 0.5);
+    return Mul(g, half, Add(g, 1, Apply(g, Op::kErf, {Mul(g, v, std::numbers::sqrt2 / 2)})));
+  });
+}
+
+Value GeluTanh(Graph& g, Value x) {
+  return Widened(g, x, [&](Value v) {
+    Value half = Mul(g, v, 0.5);
+    Value cubic = Add(g, v, Mul(g, 0.044715, Power(g, v, 3)));
+    Value inner = Mul(g, std::numbers::sqrt2 * std::numbers::inv_sqrtpi, cubic);
+    return Mul(g, half, Add(g, 1, Apply(g, Op::kTanh, {inner})));
+  });
+}
+
+}  // namespace crossfuse::ops
