@@ -1,0 +1,213 @@
+#!/usr/bin/env python3
+"""Times a torch.compile backend beside eager PyTorch and TorchInductor, in one process.
+
+The contestants take turns, and each figure is a median. The floor is the time that a plain
+copy needs to move as many bytes as the workload's inputs, outputs and gradients hold.
+A backend whose result is off, against eager in float32, ends the run.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import inspect
+import json
+import math
+import os
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import workloads
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+Step = Callable[[], list[torch.Tensor]]
+
+
+def tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning large blocks, so that page faults are in nobody's time."""
+    m_trim_threshold, m_mmap_max = -1, -4
+    ctypes.CDLL(None).mallopt(m_trim_threshold, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(m_mmap_max, 0)
+
+
+def require_vectorized_inductor() -> None:
+    """Inductor quietly emits scalar code when its probe fails, which would flatter any rival."""
+    sleef = Path(sys.prefix, "lib", "libsleef.so")  # conda-forge's PyTorch needs it for the probe
+    if sleef.exists() and str(sleef) not in os.environ.get("LD_PRELOAD", ""):
+        os.environ["LD_PRELOAD"] = f"{sleef} {os.environ.get('LD_PRELOAD', '')}".strip()
+        os.execv(sys.executable, [sys.executable, *sys.argv])
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+    if not pick_vec_isa():
+        sys.exit("Inductor found no vector instructions here, so it is no fair peer")
+
+
+def seconds(step: Callable[[], Any], device: str, calls: int) -> float:
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        step()
+    wait()
+    return (time.perf_counter() - start) / calls
+
+
+def race(steps: dict[str, Any], device: str, rounds: int, calls: int) -> dict[str, float]:
+    laps = [
+        {k: seconds(step, device, calls) for k, step in steps.items()} for _ in range(rounds + 1)
+    ]
+    return {k: statistics.median(lap[k] for lap in laps[1:]) for k in steps}
+
+
+def make_step(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> tuple[Step, list[torch.Tensor]]:
+    leaves = [x for x in tensors(inputs) if x.requires_grad]
+    seeds: list[torch.Tensor] = []
+
+    def step() -> list[torch.Tensor]:
+        outputs = tensors(fn(*inputs))
+        if not leaves:
+            return outputs
+        if not seeds:
+            torch.manual_seed(1)
+            for y in outputs:
+                seeds.append(torch.empty_like(y).copy_(torch.randn(y.shape).bfloat16()))
+        return [*outputs, *torch.autograd.grad(outputs, leaves, seeds)]
+
+    return step, seeds
+
+
+def stored_bytes(xs: list[torch.Tensor]) -> int:
+    return sum(
+        x.element_size() * math.prod(n for n, s in zip(x.shape, x.stride(), strict=True) if s)
+        for x in xs
+    )
+
+
+def relative_error(got: list[torch.Tensor], want: list[torch.Tensor]) -> float:
+    pairs = [(a.detach().double(), b.detach().double()) for a, b in zip(got, want, strict=True)]
+    return max(float(((a - b).norm() / (b.norm() + 1e-30)).nan_to_num(math.inf)) for a, b in pairs)
+
+
+def results_and_writes(step: Step, inputs: Any) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    versions = [x._version for x in tensors(inputs)]
+    results = step()
+    return results, [
+        x for x, version in zip(tensors(inputs), versions, strict=True) if x._version != version
+    ]
+
+
+def widen(x: torch.Tensor) -> torch.Tensor:
+    return x.detach().float().requires_grad_(x.requires_grad) if x.dtype == torch.bfloat16 else x
+
+
+def measure(load: Any, low: list[torch.dtype], args: argparse.Namespace) -> dict[str, Any]:
+    def build() -> tuple[Any, tuple[Any, ...]]:
+        torch.manual_seed(0)
+        with torch.device(args.tensors):
+            return load(8 if args.tensors == "cuda" else 1, *low)
+
+    fn, inputs = build()
+    inputs = tree_map_only(torch.Tensor, widen, inputs)
+    want = tensors(results_and_writes(make_step(fn, inputs)[0], inputs))
+    tolerance = 3e-2 if torch.bfloat16 in low else 5e-3
+    steps: dict[str, Any] = {}
+    first_call: dict[str, float] = {}
+    torch._dynamo.reset()
+    for name in dict.fromkeys(("eager", "inductor", args.backend)):
+        fn, inputs = build()
+        if name != "eager":
+            fn = torch.compile(fn, backend=name, fullgraph=True, dynamic=False)
+        steps[name], seeds = make_step(fn, inputs)
+        start = time.perf_counter()
+        results, written = results_and_writes(steps[name], inputs)
+        first_call[name] = time.perf_counter() - start
+        if name == "eager":
+            moved = stored_bytes([*tensors(inputs), *written, *seeds, *results])
+        elif (error := relative_error(results + written, want)) > tolerance:
+            sys.exit(f"{name} is wrong on {load.__name__}: relative error {error:.2g}")
+    source = torch.randn(moved // 8, device=args.tensors)
+    target = torch.empty_like(source)
+    steps["floor"] = lambda: target.copy_(source)
+    times = race(steps, args.tensors, args.rounds, calls=10 if args.tensors == "cuda" else 2)
+    return {"seconds": times, "first_call": first_call, "bytes": moved}
+
+
+def call_overhead(args: argparse.Namespace) -> dict[str, float]:
+    """Seconds per call on tensors too small to cost anything. Also warms the compilers up."""
+    inputs = torch.randn(3, 4, 64, device=args.tensors).unbind()
+
+    def fn(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
+        return torch.softmax(a * b + c, -1) * 2
+
+    fns = {name: torch.compile(fn, backend=name) for name in ("inductor", args.backend)}
+    steps = {name: lambda f=f: f(*inputs) for name, f in {"eager": fn, **fns}.items()}
+    return race(steps, args.tensors, args.rounds, calls=500)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", default="crossfuse")
+    parser.add_argument("--tensors", default="cpu", choices=("cpu", "cuda"))
+    parser.add_argument("--dtypes", default="float32,bfloat16")
+    parser.add_argument("-k", default="", help="run the workloads whose name holds this text")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--cold", action="store_true", help="start from empty kernel caches")
+    parser.add_argument("--json", type=Path, help="also write every figure here")
+    args = parser.parse_args()
+
+    warnings.simplefilter("ignore")
+    keep_freed_memory()
+    scratch = tempfile.TemporaryDirectory()
+    if args.cold:
+        for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CROSSFUSE_CACHE_DIR"):
+            os.environ[variable] = os.path.join(scratch.name, variable)
+
+    if args.tensors == "cpu":
+        require_vectorized_inductor()
+
+    ours, overhead = args.backend, call_overhead(args)
+    print("call overhead, us:", ", ".join(f"{k} {t * 1e6:.1f}" for k, t in overhead.items()))
+    print(
+        f"{'workload':46}{'ms':>8}{'x eager':>9}{'x inductor':>12}{'of floor':>10}"
+        f"{'x first call':>14}"
+    )
+    rows, ratios = {}, []
+    for name, load in vars(workloads).items():
+        if not name.startswith("load_") or args.k not in name:
+            continue
+        for dtype in (
+            args.dtypes.split(",") if "low" in inspect.signature(load).parameters else [""]
+        ):
+            label = f"{name.removeprefix('load_')} {dtype}".strip()
+            row = rows[label] = measure(load, [getattr(torch, dtype)] if dtype else [], args)
+            t, first = row["seconds"], row["first_call"]
+            ratios.append([t[k] / t[ours] for k in ("eager", "inductor", "floor")])
+            ratios[-1].append(first["inductor"] / first[ours])
+            print(f"{label:46}{t[ours] * 1e3:8.2f}", end="")
+            print("{:9.2f}{:12.2f}{:10.2f}{:14.1f}".format(*ratios[-1]), flush=True)
+    if args.json:
+        args.json.write_text(json.dumps({"overhead": overhead, "workloads": rows}, indent=1))
+    if not ratios:
+        sys.exit("no workload matches")
+    means = [statistics.geometric_mean(column) for column in zip(*ratios, strict=True)]
+    print(
+        "geomean: {:.2f}x eager, {:.2f}x inductor, {:.2f} of floor, {:.1f}x first call;".format(
+            *means
+        ),
+        f"worst {min(row[1] for row in ratios):.2f}x inductor",
+    )
+
+
+if __name__ == "__main__":
+    main()
