@@ -1,0 +1,25 @@
+"""Crossfuse fuses tensor programs into few, fast kernels on any device.
+
+With PyTorch, use `torch.compile(fn, backend="crossfuse")`. Importing this package does not import
+PyTorch.
+"""
+
+from crossfuse._devices import devices, load_plugin
+from crossfuse._native import Device, Launch, __version__
+from crossfuse._profile import Fallback, Profile, explain, profile
+from crossfuse._torch_devices import register_torch_device
+from crossfuse.errors import Error
+
+__all__ = [
+    "Device",
+    "Error",
+    "Fallback",
+    "Launch",
+    "Profile",
+    "__version__",
+    "devices",
+    "explain",
+    "load_plugin",
+    "profile",
+    "register_torch_device",
+]

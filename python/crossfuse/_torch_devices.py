@@ -1,0 +1,59 @@
+"""Which plugin runs the kernels of which PyTorch device type."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from crossfuse.errors import InvalidArgumentError
+
+Rounding = Literal["cpu", "cuda"]
+
+
+@dataclass(frozen=True)
+class TorchDevice:
+    plugin: str
+    allocate: Callable[..., Any] | None
+    current_stream: Callable[[int], int] | None
+    rounding: Rounding
+
+
+REGISTERED: dict[str, TorchDevice] = {}
+
+
+def register_torch_device(
+    device_type: str,
+    plugin: str,
+    *,
+    allocate: Callable[..., Any] | None = None,
+    current_stream: Callable[[int], int] | None = None,
+    rounding: Rounding = "cuda",
+) -> None:
+    """Makes a plugin run the graphs whose tensors are on a PyTorch device type, such as "xpu".
+
+    Device N of that type must be the plugin's device N. Graphs compiled earlier do not change.
+
+    Args:
+        device_type: The `type` of those tensors' `torch.device`.
+        plugin: The plugin's name.
+        allocate: `allocate(sizes, strides, dtype, device)` returns an uninitialized tensor whose
+            memory is aligned to 64 bytes. By default it is PyTorch's `empty_strided`.
+        current_stream: Given a device's index, returns the vendor's handle of PyTorch's current
+            stream. Without it kernels go to the default stream, and each call waits for them.
+        rounding: Whose eager kernels the device's own resemble in how they round scalars.
+    """
+    if rounding not in get_args(Rounding):
+        raise InvalidArgumentError(f'rounding is "cpu" or "cuda", not {rounding!r}')
+    REGISTERED[device_type] = TorchDevice(plugin, allocate, current_stream, rounding)
+
+
+def _current_cuda_stream(index: int) -> int:
+    import torch
+
+    handle: int = torch._C._cuda_getCurrentRawStream(index)
+    return handle
+
+
+register_torch_device("cpu", "cpu", rounding="cpu")
+register_torch_device("cuda", "cuda", current_stream=_current_cuda_stream)

@@ -1,0 +1,1 @@
+"""The `torch.compile` backend, which translates ATen graphs into Crossfuse's."""

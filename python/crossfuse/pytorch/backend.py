@@ -1,0 +1,91 @@
+"""The entry point that `torch.compile(backend="crossfuse")` loads."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from functorch.compile import min_cut_rematerialization_partition
+from torch._dynamo.backends.common import aot_autograd
+
+from crossfuse import _native
+from crossfuse._profile import Fallback, record
+from crossfuse.errors import UnsupportedError
+from crossfuse.pytorch.decompositions import decompositions
+from crossfuse.pytorch.importer import Importer
+from crossfuse.pytorch.options import Options
+from crossfuse.pytorch.target import find_target
+from crossfuse.pytorch.values import Untranslatable
+
+log = logging.getLogger("crossfuse")
+
+BoxedFunction = Callable[[list[Any]], Any]
+
+
+def crossfuse(
+    module: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """Compiles a graph of Dynamo's. `mode` names presets of Inductor's, and changes nothing."""
+    compiler = functools.partial(compile_aten, options=Options.parse(options))
+    training = torch.is_grad_enabled() and any(
+        getattr(x, "requires_grad", False) for x in example_inputs
+    )
+    compiled: Callable[..., Any] = aot_autograd(
+        fw_compiler=compiler,
+        bw_compiler=compiler,
+        inference_compiler=compiler,
+        decompositions=decompositions(training),
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )(module, example_inputs)
+    return compiled
+
+
+def compile_aten(
+    module: torch.fx.GraphModule, example_inputs: Sequence[Any], *, options: Options
+) -> BoxedFunction:
+    """Compiles a graph of ATen ops whose nodes carry their traced values."""
+    function: BoxedFunction
+    try:
+        target = find_target(module, options.device)
+        imported = Importer(module, target.torch_device, target.rounding)
+    except Untranslatable as problem:
+        fallbacks = [Fallback("the whole graph", str(problem))]
+        function = _in_pytorch(module, fallbacks)
+    else:
+        log.debug("imported a graph:\n%s", imported.graph)
+        fallbacks = imported.fallbacks
+        function = _native.Runner(
+            imported.graph,
+            imported.wiring,
+            imported.outputs,
+            target.tensors,
+            target.stream,
+            target.device,
+            offload=target.offload,
+            fast=options.numerics == "fast",
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+        )
+    if options.strict and fallbacks:
+        causes = "".join(f"\n  {fallback}" for fallback in dict.fromkeys(fallbacks))
+        raise UnsupportedError(f"strict is set, and these would run in PyTorch:{causes}")
+    # On the instance, since AOTAutograd's wrappers copy that dictionary and not the class's.
+    vars(function)["_boxed_call"] = True
+    return function
+
+
+def _in_pytorch(module: torch.fx.GraphModule, fallbacks: list[Fallback]) -> BoxedFunction:
+    def run(arguments: list[Any]) -> Any:
+        record([], fallbacks)
+        held = arguments.copy()
+        arguments.clear()
+        return module(*held)
+
+    return run

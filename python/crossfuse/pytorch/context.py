@@ -1,0 +1,139 @@
+"""The table of translations, and what each has to work with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from crossfuse._native import DType, Expr, Value
+from crossfuse.pytorch.sizes import hint
+from crossfuse.pytorch.values import DTYPES, Number, Tensor, Untranslatable
+
+if TYPE_CHECKING:
+    from crossfuse.pytorch.importer import Importer
+
+Scalar = Number | float  # A float annotation admits ints and bools.
+Operand = Tensor | Scalar
+Size = Number | int
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Translation:
+    """`function` takes a Context and the op's arguments, and returns a Value for each result.
+
+    The importer casts each to the traced type, and reshapes it, or broadcasts it from rank 0, to
+    the traced shape.
+    """
+
+    function: Callable[..., Any]
+    view: bool  # Its results share the memory of its first argument.
+
+
+TRANSLATIONS: dict[Any, Translation] = {}
+
+
+def overloads(names: str) -> list[Any]:
+    """The ops in a list such as "add.Tensor neg prims.fma". It skips those that PyTorch lacks."""
+    found = []
+    for name in names.split():
+        namespace = torch.ops.prims if name.startswith("prims.") else torch.ops.aten
+        packet, _, overload = name.removeprefix("prims.").partition(".")
+        op = getattr(getattr(namespace, packet, None), overload or "default", None)
+        if op is not None:
+            found.append(op)
+    return found
+
+
+def translates(names: str, *, view: bool = False) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        for op in overloads(names):
+            TRANSLATIONS[op] = Translation(function, view)
+        return function
+
+    return register
+
+
+class Context:
+    """One node that is being translated."""
+
+    def __init__(self, importer: Importer, node: torch.fx.Node) -> None:
+        self.importer = importer
+        self.g = importer.graph
+        self.node = node
+        traced = node.meta["val"]
+        self.results = list(traced) if isinstance(traced, list | tuple) else [traced]
+        # In another device's graph, eager computes the tensors that are passed by value on the CPU.
+        elsewhere = getattr(traced, "device", importer.device) != importer.device
+        self.cpu_rounding = elsewhere or importer.rounding == "cpu"
+
+    @property
+    def dtype(self) -> DType:
+        """Of the first result."""
+        return DTYPES[self.results[0].dtype]
+
+    @property
+    def shape(self) -> list[Expr]:
+        """Of the first result."""
+        return self.importer.sizes.many(self.results[0].shape)
+
+    def size(self, size: Size) -> Expr:
+        if not isinstance(size, Number):
+            return self.importer.sizes.one(size)
+        if size.size is None:
+            raise Untranslatable("a size depends on data")
+        return size.size
+
+    def constant(self, number: Scalar) -> Any:
+        """The Python number, for an argument that decides the form of the translation."""
+        if not isinstance(number, Number):
+            return number
+        if number.size is None or number.size.constant is None:
+            raise Untranslatable("an argument that must be constant changes between calls")
+        return number.size.constant
+
+    def dim(self, x: Tensor, dim: Size) -> int:
+        """Counted from 0. A tensor of rank 0 takes dims as if it had rank 1."""
+        return int(self.constant(dim)) % max(x.rank, 1)
+
+    def cast(self, x: Operand, dtype: DType) -> Value:
+        """In its own shape."""
+        if isinstance(x, Tensor):
+            return self.g.cast(x.value, dtype)
+        if isinstance(x, Number):
+            return self.g.cast(self.importer.number_value(x), dtype)
+        if not isinstance(x, int | float):
+            raise Untranslatable(f"an operand is a {type(x).__name__}")
+        return self.g.full([], x, dtype)
+
+    def operand(self, x: Operand, dtype: DType, shape: Sequence[Any] | None = None) -> Value:
+        """Cast, and broadcast to a traced shape: by default, the first result's."""
+        value = self.cast(x, dtype)
+        if not isinstance(x, Tensor):
+            return value
+        target = self.results[0].shape if shape is None else shape
+        have, want = self.g.shape(value), self.importer.sizes.many(target)
+        # A size such as s // 8 stretches when it is 1, and PyTorch has then guarded that it is.
+        pairs = zip(reversed(have), reversed(want), reversed(x.meta.shape), strict=False)
+        fitted = [Expr(1) if a != b and hint(size) == 1 else a for a, b, size in pairs][::-1]
+        if fitted != have:
+            value = self.g.reshape(value, fitted)
+        return self.g.broadcast_to(value, want)
+
+    def at_least_1d(self, x: Tensor, dtype: DType | None = None) -> Value:
+        value = self.cast(x, dtype or x.dtype)
+        return value if x.rank else self.g.reshape(value, [1])
+
+    def common_dtype(self, a: Operand, b: Operand) -> DType:
+        """What eager promotes the two to."""
+
+        def example(x: Operand) -> Any:
+            return x.meta if isinstance(x, Tensor) else x.kind(1) if isinstance(x, Number) else x
+
+        dtype = torch.result_type(example(a), example(b))
+        if dtype not in DTYPES:
+            raise Untranslatable(f"Crossfuse has no {dtype}")
+        return DTYPES[dtype]

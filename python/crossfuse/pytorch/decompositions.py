@@ -1,0 +1,135 @@
+"""The ops that are rewritten into others while PyTorch traces, ahead of the partitioner."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import _decomp
+from torch.utils._pytree import tree_leaves
+
+from crossfuse.pytorch import calls
+from crossfuse.pytorch.context import overloads
+from crossfuse.pytorch.ops import TRANSLATIONS
+from crossfuse.pytorch.values import DTYPES, obstacle
+
+aten = torch.ops.aten
+Table = dict[Any, Callable[..., Any]]
+
+# PyTorch has these beyond its core table.
+_FURTHER = """
+    _adaptive_avg_pool2d _batch_norm_no_update _batch_norm_with_update_functional
+    _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional
+    _native_batch_norm_legit_no_training batch_norm_backward native_group_norm
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_bicubic2d
+    as_strided_copy narrow_copy permute_copy view_copy unbind_copy.int
+    diagonal_scatter dist elu special_ndtr round.decimals
+"""
+# These are exact, or much faster, only as PyTorch's own kernels.
+_LEFT_WHOLE = frozenset(
+    """_euclidean_dist _trilinear bernoulli isin special_log_ndtr max_unpool2d max_unpool3d
+    cudnn_batch_norm cudnn_batch_norm_backward miopen_batch_norm
+    miopen_batch_norm_backward""".split()
+)
+# In pieces, the partitioner can save a row's statistics in place of the whole result.
+_FOR_TRAINING = "_log_softmax"
+
+
+def _nll_loss_backward(
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None,
+    reduction: int,
+    ignored: int,
+    total_weight: torch.Tensor,
+) -> Any:
+    """Compares positions where PyTorch's own scatters into zeros, so that it fuses."""
+    if x.dim() < 2:
+        return NotImplemented
+    if reduction == 1:
+        grad = grad / total_weight
+    counted = target != ignored
+    if weight is not None:
+        grad = grad * weight[torch.where(counted, target, 0)]
+    classes = torch.arange(x.shape[1], device=x.device).view(-1, *[1] * (x.dim() - 2))
+    chosen = classes == torch.where(counted, target, -1).unsqueeze(1)
+    return torch.where(chosen, (-grad).expand(target.shape).unsqueeze(1), 0.0).contiguous()
+
+
+def _mse_loss(x: torch.Tensor, target: torch.Tensor, reduction: int = 1) -> torch.Tensor:
+    """Rounds the difference before squaring it, as eager does."""
+    difference = x - target
+    squares = difference * difference
+    return squares.mean() if reduction == 1 else squares.sum() if reduction == 2 else squares
+
+
+def _for_each(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` on the i-th item of each list. Other arguments are the same for every item."""
+
+    def decompose(*args: Any, **kwargs: Any) -> list[torch.Tensor]:
+        count = next(len(arg) for arg in args if isinstance(arg, list | tuple))
+        columns = [arg if isinstance(arg, list | tuple) else [arg] * count for arg in args]
+        return [function(*row, **kwargs) for row in zip(*columns, strict=True)]
+
+    return decompose
+
+
+def _foreach_table() -> Table:
+    same = """abs acos add asin atan ceil clamp_max clamp_min cos cosh div erf erfc exp expm1 floor
+        frac lerp lgamma log log10 log1p log2 mul neg pow reciprocal round rsqrt sigmoid sign sin
+        sinh sqrt sub tan tanh trunc max""".split()
+    functions: dict[str, Callable[..., Any]] = {name: getattr(torch, name) for name in same}
+    functions |= {
+        "maximum": torch.clamp_min,
+        "minimum": torch.clamp_max,
+        "addcmul": lambda x, a, b, value=1: torch.addcmul(x, a, b, value=value),
+        "addcdiv": lambda x, a, b, value=1: torch.addcdiv(x, a, b, value=value),
+        "norm": lambda x, order=2, dtype=None: torch.linalg.vector_norm(x, order, dtype=dtype),
+        "copy": aten.copy.default,
+        "zero": torch.zeros_like,
+    }
+    table: Table = {}
+    for name, function in functions.items():
+        forms = ["default", "List", "Scalar", "ScalarList", "ScalarAndTensor"]
+        # The tensor of addcmul's and addcdiv's Tensor form holds a factor for each item.
+        forms += [] if name.startswith("addc") else ["Tensor"]
+        names = " ".join(f"_foreach_{name}.{form}" for form in forms)
+        table |= dict.fromkeys(overloads(names), _for_each(function))
+    return table
+
+
+def _where_translatable(decompose: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps an op whole if its pieces would run in PyTorch anyway."""
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        for leaf in tree_leaves((args, kwargs)):
+            foreign_type = isinstance(leaf, torch.dtype) and leaf not in DTYPES
+            if foreign_type or (isinstance(leaf, torch.Tensor) and obstacle(leaf)):
+                return NotImplemented
+        return decompose(*args, **kwargs)
+
+    return guarded
+
+
+@functools.cache
+def decompositions(training: bool) -> Table:
+    # The public table adds entries for composite ops, which AOTAutograd has expanded already.
+    core = getattr(_decomp, "_core_aten_decompositions_post_autograd", None)
+    table: Table = dict((core or _decomp.core_aten_decompositions)().items())
+    table |= _decomp.get_decompositions(overloads(_FURTHER))
+    table = {
+        op: decompose
+        for op, decompose in table.items()
+        if op not in TRANSLATIONS
+        and not calls.is_library(op)
+        and op.overloadpacket.__name__ not in _LEFT_WHOLE
+    }
+    if training:
+        table |= _decomp.get_decompositions(overloads(_FOR_TRAINING))
+    table |= dict.fromkeys(overloads("nll_loss_backward nll_loss2d_backward"), _nll_loss_backward)
+    table |= {aten.mse_loss.default: _mse_loss, **_foreach_table()}
+    return {op: _where_translatable(decompose) for op, decompose in table.items()}

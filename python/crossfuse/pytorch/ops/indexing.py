@@ -1,0 +1,193 @@
+"""Reads and writes at positions that come from tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from crossfuse._native import DType, Expr, Reduction, Value
+from crossfuse.pytorch.context import Context, Operand, Size, translates
+from crossfuse.pytorch.sizes import hint
+from crossfuse.pytorch.values import FLOATS, Tensor, Untranslatable
+
+Indices = Sequence[Tensor | None]
+_MASKS = (DType.bool, DType.u8)
+_COMBINERS = {
+    "add": Reduction.sum,
+    "sum": Reduction.sum,
+    "mean": Reduction.sum,
+    "multiply": Reduction.prod,
+    "prod": Reduction.prod,
+    "amax": Reduction.max,
+    "amin": Reduction.min,
+}
+
+
+def _combiner(name: str | None, dtype: DType) -> Reduction | None:
+    combiner = _COMBINERS[name] if name else None
+    if dtype == DType.bool:
+        return {Reduction.sum: Reduction.max, Reduction.prod: Reduction.min, None: None}.get(
+            combiner, combiner
+        )
+    return combiner
+
+
+def _result_order(index_rank: int, position: int, rank: int) -> list[int]:
+    """Moves the leading dims of a gather, which are the indices', to where PyTorch has them."""
+    rest = range(index_rank, rank)
+    return [*rest[:position], *range(index_rank), *rest[position:]]
+
+
+@translates("embedding")
+def embedding(cx: Context, table: Tensor, indices: Tensor, *_: Any) -> Value:
+    return cx.g.gather(table.value, [cx.cast(indices, DType.i64)], [0])
+
+
+@translates("index_select")
+def index_select(cx: Context, x: Tensor, dim: Size, indices: Tensor) -> Value:
+    axis = cx.dim(x, dim)
+    picked = cx.g.gather(cx.at_least_1d(x), [cx.at_least_1d(indices, DType.i64)], [axis])
+    return cx.g.permute(picked, _result_order(1, axis, max(x.rank, 1)))
+
+
+def _update_along(cx: Context, x: Tensor, dim: Size, indices: Tensor, source: Value) -> list[Any]:
+    """The arguments of a scatter of whole slices along a dim, but for the combiner."""
+    g, axis = cx.g, cx.dim(x, dim)
+    target, positions = cx.at_least_1d(x), cx.at_least_1d(indices, DType.i64)
+    shape = g.shape(target)
+    shape[axis] = g.shape(positions)[0]
+    order = [axis, *(d for d in range(len(shape)) if d != axis)]
+    return [target, g.permute(g.reshape(source, shape), order), [positions], [axis]]
+
+
+@translates("index_copy")
+def index_copy(cx: Context, x: Tensor, dim: Size, indices: Tensor, source: Tensor) -> Value:
+    target, updates, positions, dims = _update_along(cx, x, dim, indices, source.value)
+    return cx.g.scatter(target, updates, positions, dims, None)
+
+
+@translates("index_add")
+def index_add(
+    cx: Context, x: Tensor, dim: Size, indices: Tensor, source: Tensor, *, alpha: Operand = 1
+) -> Value:
+    scaled = source.value
+    if alpha != 1:
+        op = "and" if x.dtype == DType.bool else "mul"
+        scaled = cx.g.apply(op, scaled, cx.cast(alpha, x.dtype))
+    target, updates, positions, dims = _update_along(cx, x, dim, indices, scaled)
+    return cx.g.scatter(target, updates, positions, dims, _combiner("sum", x.dtype))
+
+
+def _coordinates(cx: Context, x: Tensor, dim: Size, indices: Tensor) -> list[Value]:
+    """For gather and scatter: the index along `dim`, and each element's own along the others."""
+    axis, along = cx.dim(x, dim), cx.at_least_1d(indices, DType.i64)
+    shape = cx.g.shape(along)
+    return [along if d == axis else cx.g.iota(shape, d) for d in range(len(shape))]
+
+
+def _is_empty(cx: Context, x: Tensor) -> bool:
+    return Expr(0) in cx.g.shape(x.value)
+
+
+@translates("gather")
+def gather(cx: Context, x: Tensor, dim: Size, indices: Tensor, **_: Any) -> Value:
+    if _is_empty(cx, indices):
+        return cx.g.full([], 0, x.dtype)
+    coordinates = _coordinates(cx, x, dim, indices)
+    return cx.g.gather(cx.at_least_1d(x), coordinates, list(range(len(coordinates))))
+
+
+@translates("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two")
+def scatter(
+    cx: Context,
+    x: Tensor,
+    dim: Size,
+    indices: Tensor,
+    source: Operand,
+    reduce: str | None = None,
+    include_self: bool = True,
+) -> Value:
+    if _is_empty(cx, indices):
+        return x.value
+    g, coordinates = cx.g, _coordinates(cx, x, dim, indices)
+    shape = g.shape(coordinates[0])
+    dims = list(range(len(shape)))
+    if isinstance(source, Tensor):
+        updates = cx.at_least_1d(source, x.dtype)
+        for d, size in enumerate(shape):
+            updates = g.narrow(updates, d, 0, size, 1)
+    else:
+        updates = g.broadcast_to(cx.cast(source, x.dtype), shape)
+
+    target, combiner = cx.at_least_1d(x), _combiner(reduce, x.dtype)
+    if not include_self:
+        # An extreme may start from any of its updates; a sum or product needs its identity.
+        identities = {Reduction.sum: 0, Reduction.prod: 1}
+        first = g.full(shape, identities[combiner], x.dtype) if combiner in identities else updates
+        target = g.scatter(target, first, coordinates, dims, None)
+    result = g.scatter(target, updates, coordinates, dims, combiner)
+    if reduce != "mean":
+        return result
+    counts = g.full(g.shape(target), int(include_self), x.dtype)
+    counts = g.scatter(counts, g.full(shape, 1, x.dtype), coordinates, dims, Reduction.sum)
+    counts = g.apply("select", g.apply("eq", counts, 0), 1, counts)
+    return g.apply("div", result, counts) if x.dtype in FLOATS else g.floor_divide(result, counts)
+
+
+translates("scatter_add")(lambda cx, x, dim, at, source: scatter(cx, x, dim, at, source, "sum"))
+
+
+class _Bracket:
+    """The tensors in x[...]: broadcast together, with negative positions counted from the end."""
+
+    def __init__(self, cx: Context, x: Tensor, indices: Indices) -> None:
+        g = cx.g
+        given = {dim: index for dim, index in enumerate(indices) if index is not None}
+        if not given or any(index.dtype in _MASKS for index in given.values()):
+            raise Untranslatable("how many elements a mask selects depends on data")
+        self.dims = list(given)
+        rank = max(index.rank for index in given.values())
+        shape: list[Any] = [1] * rank
+        for index in given.values():
+            for d, size in enumerate(index.meta.shape, rank - index.rank):
+                shape[d] = size if hint(shape[d]) == 1 else shape[d]
+
+        self.positions = []
+        for dim, index in given.items():
+            position = cx.operand(index, DType.i64, shape)
+            wrapped = g.apply("add", position, g.size(g.shape(x.value)[dim]))
+            self.positions.append(g.apply("select", g.apply("lt", position, 0), wrapped, position))
+        # Tensors that stand side by side put their dims in that place, and others at the front.
+        adjacent = self.dims[-1] - self.dims[0] + 1 == len(self.dims)
+        rest = [size for dim, size in enumerate(x.meta.shape) if dim not in given]
+        self.order = _result_order(rank, self.dims[0] if adjacent else 0, rank + len(rest))
+        self.shape = [(shape + rest)[dim] for dim in self.order]
+
+
+@translates("index.Tensor _unsafe_index.Tensor")
+def index(cx: Context, x: Tensor, indices: Indices) -> Value:
+    bracket = _Bracket(cx, x, indices)
+    return cx.g.permute(cx.g.gather(x.value, bracket.positions, bracket.dims), bracket.order)
+
+
+@translates("index_put _unsafe_index_put")
+def index_put(
+    cx: Context, x: Tensor, indices: Indices, source: Tensor, accumulate: bool = False
+) -> Value:
+    g = cx.g
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    single = all(size == 1 for size in g.shape(source.value))
+    if len(given) == 1 and given[0][1].dtype in _MASKS and single:
+        dim, mask = given[0]
+        chosen = g.broadcast(cx.cast(mask, DType.bool), cx.shape, list(range(dim, dim + mask.rank)))
+        fill = g.reshape(cx.cast(source, x.dtype), [])
+        if accumulate:
+            fill = g.apply("or" if x.dtype == DType.bool else "add", x.value, fill)
+        return g.apply("select", chosen, fill, x.value)
+
+    bracket = _Bracket(cx, x, indices)
+    shape = cx.importer.sizes.many(bracket.shape)
+    updates = g.broadcast_to(cx.operand(source, x.dtype, bracket.shape), shape)
+    updates = g.permute(updates, [bracket.order.index(dim) for dim in range(len(shape))])
+    combiner = _combiner("sum" if accumulate else None, x.dtype)
+    return g.scatter(x.value, updates, bracket.positions, bracket.dims, combiner)

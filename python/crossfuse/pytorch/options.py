@@ -1,0 +1,40 @@
+"""The `options` of `torch.compile`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from crossfuse._native import Device
+from crossfuse.errors import InvalidArgumentError
+
+# The device that is no plugin's: the interpreter that defines what a graph means.
+REFERENCE = "reference"
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    device: str | None = None
+    strict: bool = False
+    numerics: str = "eager"
+
+    @staticmethod
+    def parse(given: Mapping[str, Any] | None) -> Options:
+        values = dict(given or {})
+        known = [field.name for field in dataclasses.fields(Options)]
+        if unknown := [name for name in values if name not in known]:
+            raise InvalidArgumentError(
+                f"unknown option {', '.join(map(repr, unknown))}; "
+                f"Crossfuse's options are {', '.join(known)}"
+            )
+        if isinstance(values.get("device"), Device):
+            values["device"] = values["device"].id
+        options = Options(**values)
+        if not isinstance(options.device, str | None):
+            raise InvalidArgumentError(f'device is a name such as "cuda:0", not {options.device!r}')
+        if not isinstance(options.strict, bool):
+            raise InvalidArgumentError(f"strict is True or False, not {options.strict!r}")
+        if options.numerics not in ("eager", "fast"):
+            raise InvalidArgumentError(f'numerics is "eager" or "fast", not {options.numerics!r}')
+        return options

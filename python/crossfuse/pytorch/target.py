@@ -1,0 +1,89 @@
+"""Where a graph's tensors live, and which device runs its kernels."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from crossfuse import _native
+from crossfuse._devices import find_device
+from crossfuse._torch_devices import REGISTERED, Rounding, TorchDevice
+from crossfuse.errors import InvalidArgumentError
+from crossfuse.pytorch.options import REFERENCE
+from crossfuse.pytorch.values import DTYPES, Untranslatable
+
+_share_threads = functools.cache(_native.share_torch_threads)
+# PyTorch's own generated code calls these. They skip the dispatcher, which halves their cost.
+_shortcuts = torch._C._dynamo.guards
+
+
+@dataclass(frozen=True)
+class Target:
+    torch_device: torch.device
+    rounding: Rounding
+    tensors: _native.TorchTensors
+    stream: Callable[[], int] | None
+    device: _native.Device | None  # None for the reference interpreter.
+    offload: bool
+
+
+def _main_device(module: torch.fx.GraphModule) -> torch.device:
+    """The first accelerator among the graph's tensors, or else the CPU."""
+    traced = tree_leaves([node.meta.get("val") for node in module.graph.nodes])
+    devices = [meta.device for meta in traced if isinstance(meta, torch.Tensor)]
+    accelerators = (d for d in devices if d.type != "cpu" and d.type in REGISTERED)
+    return next(accelerators, torch.device("cpu"))
+
+
+def _allocator(registered: TorchDevice, device: torch.device) -> Callable[..., Any]:
+    if custom := registered.allocate:
+        return lambda sizes, strides, dtype: custom(sizes, strides, dtype, device)
+    shortcut: Callable[..., Any] | None = getattr(_shortcuts, f"_empty_strided_{device.type}", None)
+    # A shortcut allocates on the current device, which is surely this one only if it is alone.
+    if shortcut and torch.get_device_module(device).device_count() == 1:
+        return shortcut
+    return lambda sizes, strides, dtype: torch.empty_strided(
+        sizes, strides, dtype=dtype, device=device
+    )
+
+
+def _reinterpret(x: torch.Tensor, sizes: Any, strides: Any, offset: int) -> torch.Tensor:
+    return x.detach().as_strided(sizes, strides, x.storage_offset() + offset)
+
+
+def find_target(module: torch.fx.GraphModule, requested: str | None) -> Target:
+    _share_threads()
+    home = _main_device(module)
+    registered = REGISTERED[home.type]
+    on_host = home.type == "cpu"
+    if home.type == "cuda" and registered.plugin == "cuda" and torch.version.hip:
+        raise Untranslatable("no plugin is registered for ROCm's tensors")
+
+    own = f"{registered.plugin}:{home.index or 0}"
+    if not on_host and requested not in (None, own, own.removesuffix(":0")):
+        raise InvalidArgumentError(
+            f"the option device={requested!r} offloads CPU tensors, but these are on {home}"
+        )
+    device = None if requested == REFERENCE else find_device(requested or own)
+
+    tensors = _native.TorchTensors(
+        None if on_host else device,
+        _allocator(registered, home),
+        getattr(_shortcuts, "_reinterpret_tensor", _reinterpret),
+        {ours: theirs for theirs, ours in DTYPES.items()},
+        getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
+    )
+    stream = registered.current_stream
+    return Target(
+        torch_device=home,
+        rounding=registered.rounding,
+        tensors=tensors,
+        stream=functools.partial(stream, home.index or 0) if stream else None,
+        device=device,
+        offload=on_host and device is not None and not device.host_memory,
+    )

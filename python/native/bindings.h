@@ -1,0 +1,34 @@
+// The parts of the extension module, and how statuses become exceptions.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <string>
+#include <utility>
+
+#include "absl/status/statusor.h"
+
+namespace crossfuse::python {
+
+namespace nb = nanobind;
+
+void BindGraph(nb::module_& m);
+void BindDevices(nb::module_& m);
+void BindRunner(nb::module_& m);
+
+// Throws the class of crossfuse.errors that fits the status.
+[[noreturn]] void Raise(const absl::Status& status);
+
+template <typename T>
+T ValueOrRaise(absl::StatusOr<T> result) {
+  if (!result.ok()) Raise(result.status());
+  return *std::move(result);
+}
+
+// Takes over a new reference from the C API, or throws the exception that null stands for.
+inline nb::object Checked(PyObject* result) {
+  if (!result) nb::raise_python_error();
+  return nb::steal(result);
+}
+
+}  // namespace crossfuse::python

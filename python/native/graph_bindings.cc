@@ -1,0 +1,199 @@
+// Graph building from Python. A mistake raises at once and leaves the graph usable.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "crossfuse/device_api/status.h"
+#include "crossfuse/graph.h"
+#include "crossfuse/ops.h"
+#include "crossfuse/text.h"
+
+namespace crossfuse::python {
+namespace {
+
+using namespace nb::literals;
+
+ops::Operand ToOperand(nb::handle object) {
+  if (nb::isinstance<Value>(object)) return nb::cast<Value>(object);
+  if (PyFloat_Check(object.ptr())) return PyFloat_AsDouble(object.ptr());
+  if (!PyLong_Check(object.ptr())) Raise(Invalid("an operand is a value, an int or a float"));
+  int overflow = 0;
+  const int64_t number = PyLong_AsLongLongAndOverflow(object.ptr(), &overflow);
+  if (overflow) Raise(Invalid("an integer operand does not fit in 64 bits"));
+  return number;
+}
+
+// How Python passes a parameter of type T.
+template <typename T>
+struct Parameter {
+  using Type = T;
+  static T Convert(T value) { return std::forward<T>(value); }
+};
+template <>
+struct Parameter<ops::Operand> {
+  using Type = nb::handle;
+  static ops::Operand Convert(nb::handle object) { return ToOperand(object); }
+};
+template <>
+struct Parameter<absl::string_view> {
+  using Type = const std::string&;
+  static absl::string_view Convert(const std::string& text) { return text; }
+};
+
+template <typename Result, typename... Parameters, typename Function>
+auto RaisingCall(Function function) {
+  return [function](Graph& g, typename Parameter<Parameters>::Type... arguments) -> Result {
+    auto check = [&g] {
+      if (!g.status().ok()) Raise(g.TakeStatus());
+    };
+    if constexpr (std::is_void_v<Result>) {
+      std::invoke(function, g, Parameter<Parameters>::Convert(arguments)...);
+      check();
+    } else {
+      Result result = std::invoke(function, g, Parameter<Parameters>::Convert(arguments)...);
+      check();
+      return result;
+    }
+  };
+}
+template <typename Result, typename... Parameters>
+auto Raising(Result (Graph::*method)(Parameters...)) {
+  return RaisingCall<Result, Parameters...>(method);
+}
+template <typename Result, typename... Parameters>
+auto Raising(Result (*function)(Graph&, Parameters...)) {
+  return RaisingCall<Result, Parameters...>(function);
+}
+
+Value Apply(Graph& g, const std::string& name, nb::args arguments) {
+  const std::optional<Op> op = ParseOp(name);
+  if (!op) return g.Fail(name, "there is no such op");
+  std::vector<ops::Operand> operands;
+  for (nb::handle argument : arguments) operands.push_back(ToOperand(argument));
+  return ops::Apply(g, *op, operands);
+}
+
+void BindExpr(nb::module_& m) {
+  using E = const Expr&;
+  nb::class_<Expr>(m, "Expr")
+      .def(nb::init_implicit<int64_t>())
+      .def_prop_ro("constant",
+                   [](E e) { return e.is_constant() ? std::optional(e.constant()) : std::nullopt; })
+      .def_prop_ro("lowest", &Expr::min)
+      .def_prop_ro("highest", &Expr::max)
+      .def("min", [](E a, E b) { return Min(a, b); })
+      .def("max", [](E a, E b) { return Max(a, b); })
+      .def("__add__", [](E a, E b) { return a + b; })
+      .def("__radd__", [](E a, E b) { return b + a; })
+      .def("__sub__", [](E a, E b) { return a - b; })
+      .def("__rsub__", [](E a, E b) { return b - a; })
+      .def("__mul__", [](E a, E b) { return a * b; })
+      .def("__rmul__", [](E a, E b) { return b * a; })
+      .def("__floordiv__", [](E a, E b) { return FloorDiv(a, b); })
+      .def("__mod__", [](E a, E b) { return Mod(a, b); })
+      .def("__neg__", [](E a) { return -a; })
+      .def(
+          "__eq__", [](E a, E b) { return a == b; }, nb::is_operator())
+      .def("__hash__", [](E a) { return a.is_constant() ? a.constant() : a.hash() >> 1; })
+      .def("__repr__", [](E a) { return ToString(a); });
+}
+
+void BindEnums(nb::module_& m) {
+  nb::enum_<DType> dtype(m, "DType");
+  for (DType value : kAllDTypes) dtype.value(std::string(Name(value)).c_str(), value);
+  nb::enum_<Reduction>(m, "Reduction")
+      .value("sum", Reduction::kSum)
+      .value("prod", Reduction::kProd)
+      .value("min", Reduction::kMin)
+      .value("max", Reduction::kMax)
+      .value("argmin", Reduction::kArgMin)
+      .value("argmax", Reduction::kArgMax);
+}
+
+void BindPrimitives(nb::class_<Graph>& graph) {
+  graph.def(nb::init<>())
+      .def("__str__", &PrintGraph)
+      .def("dtype", &Graph::dtype)
+      .def("shape", &Graph::shape)
+      .def("symbol", Raising(&Graph::Symbol))
+      .def("require", Raising(&Graph::Require))
+      .def("input", Raising(&Graph::Input))
+      .def("scalar", Raising(&Graph::Scalar))
+      .def("size", Raising(&Graph::Size))
+      .def("iota", Raising(&Graph::Iota))
+      .def("bitcast", Raising(&Graph::Bitcast))
+      .def("scan", Raising(&Graph::Scan))
+      .def("reshape", Raising(&Graph::Reshape))
+      .def("permute", Raising(&Graph::Permute))
+      .def("broadcast", Raising(&Graph::Broadcast))
+      .def("pad", Raising(&Graph::Pad))
+      .def("cat", Raising(&Graph::Cat))
+      .def("gather", Raising(&Graph::Gather))
+      .def("scatter", Raising(&Graph::Scatter), "x"_a, "updates"_a, "indices"_a, "dims"_a,
+           "combine"_a.none())
+      .def("materialize", Raising(&Graph::Materialize))
+      .def("alias", Raising(&Graph::Alias))
+      .def("call", Raising(&Graph::Call))
+      .def("result", Raising(&Graph::Result))
+      .def("output", Raising(&Graph::Output))
+      .def("update", Raising(&Graph::Update));
+}
+
+void BindComposites(nb::module_& m, nb::class_<Graph>& graph) {
+  nb::class_<ops::Moments>(m, "Moments")
+      .def_ro("variance", &ops::Moments::variance)
+      .def_ro("mean", &ops::Moments::mean);
+  nb::class_<ops::Normalized>(m, "Normalized")
+      .def_ro("result", &ops::Normalized::result)
+      .def_ro("mean", &ops::Normalized::mean)
+      .def_ro("inverse_deviation", &ops::Normalized::inverse_deviation);
+
+  graph.def("apply", Raising(&Apply))
+      .def("cast", Raising(&ops::Convert))
+      .def("widen", Raising(&ops::Widen))
+      .def("full", Raising(&ops::Full))
+      .def("broadcast_to", Raising(&ops::BroadcastTo))
+      .def("floor_divide", Raising(&ops::FloorDivide))
+      .def("remainder", Raising(&ops::Remainder))
+      .def("trunc_divide", Raising(&ops::TruncDivide))
+      .def("power", Raising(&ops::Power))
+      .def("isnan", Raising(&ops::IsNan))
+      .def("isinf", Raising(&ops::IsInf))
+      .def("signbit", Raising(&ops::SignBit))
+      .def("sign", Raising(&ops::Sign))
+      .def("lerp", Raising(&ops::Lerp))
+      .def("relu", Raising(&ops::Relu))
+      .def("sigmoid", Raising(&ops::Sigmoid))
+      .def("silu", Raising(&ops::Silu))
+      .def("gelu", Raising(&ops::Gelu))
+      .def("gelu_tanh", Raising(&ops::GeluTanh))
+      .def("reduce", Raising(&ops::Reduce))
+      .def("any", Raising(&ops::Any))
+      .def("all", Raising(&ops::All))
+      .def("mean", Raising(&ops::Mean))
+      .def("var_mean", Raising(&ops::VarMean))
+      .def("softmax", Raising(&ops::Softmax))
+      .def("log_softmax", Raising(&ops::LogSoftmax))
+      .def("normalize", Raising(&ops::Normalize), "x"_a, "dims"_a, "weight"_a.none(),
+           "bias"_a.none(), "epsilon"_a)
+      .def("flip", Raising(&ops::Flip))
+      .def("narrow", Raising(&ops::Narrow))
+      .def("replace_slice", Raising(&ops::ReplaceSlice))
+      .def("windows", Raising(&ops::Windows))
+      .def("uniform", Raising(&ops::Uniform))
+      .def("normal", Raising(&ops::Normal));
+}
+
+}  // namespace
+
+void BindGraph(nb::module_& m) {
+  BindExpr(m);
+  BindEnums(m);
+  nb::class_<Value>(m, "Value").def_ro("id", &Value::id);
+  nb::class_<Graph> graph(m, "Graph");
+  BindPrimitives(graph);
+  BindComposites(m, graph);
+}
+
+}  // namespace crossfuse::python

@@ -1,0 +1,72 @@
+// The extension module crossfuse._native: its entry point, errors and devices.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "crossfuse/device.h"
+#include "crossfuse/kernel_cache.h"
+
+namespace crossfuse::python {
+namespace {
+
+const char* ErrorClass(absl::StatusCode code) {
+  switch (code) {
+    case absl::StatusCode::kInvalidArgument: return "InvalidArgumentError";
+    case absl::StatusCode::kOutOfRange: return "OutOfRangeError";
+    case absl::StatusCode::kResourceExhausted: return "OutOfMemoryError";
+    case absl::StatusCode::kUnimplemented: return "UnsupportedError";
+    case absl::StatusCode::kNotFound:
+    case absl::StatusCode::kUnavailable: return "UnavailableError";
+    default: return "Error";
+  }
+}
+
+std::vector<Device*> LoadPluginDevices(const std::string& path) {
+  absl::StatusOr<std::vector<Device*>> devices = ValueOrRaise(LoadPlugin(path))->Devices();
+  // A plugin whose driver is missing has loaded all the same. FindDevice gives the reason.
+  return devices.ok() ? *std::move(devices) : std::vector<Device*>();
+}
+
+}  // namespace
+
+void Raise(const absl::Status& status) {
+  nb::object type = nb::module_::import_("crossfuse.errors").attr(ErrorClass(status.code()));
+  const absl::string_view message = status.message();
+  PyErr_SetObject(type.ptr(),
+                  Checked(PyUnicode_DecodeUTF8(message.data(), message.size(), "replace")).ptr());
+  nb::raise_python_error();
+}
+
+void BindDevices(nb::module_& m) {
+  nb::class_<Device>(m, "Device", "A device that a plugin has opened.")
+      .def_prop_ro("id", &Device::id, "PLUGIN:INDEX, as the `device` option takes it.")
+      .def_prop_ro("name", &Device::name)
+      .def_prop_ro("target", &Device::target)
+      .def_prop_ro("simulated", &Device::simulated)
+      .def_prop_ro("host_memory", &Device::host_memory)
+      .def("__str__", &Device::id)
+      .def("__repr__", [](const Device& device) {
+        return "<Device " + device.id() + ": " + device.name() +
+               (device.simulated() ? ", simulated>" : ">");
+      });
+
+  // Devices live until the process ends.
+  m.def("devices", &Devices, nb::rv_policy::reference);
+  m.def("load_plugin", &LoadPluginDevices, nb::rv_policy::reference);
+  m.def(
+      "find_device", [](const std::string& id) { return ValueOrRaise(FindDevice(id)); },
+      nb::rv_policy::reference);
+  m.def("add_plugin_directory", &AddPluginDirectory);
+  m.def("kernels_compiled", [] { return GetKernelCacheStats().compiled; });
+}
+
+}  // namespace crossfuse::python
+
+NB_MODULE(_native, m) {
+  // PyTorch's caches hold compiled graphs until the process ends.
+  nanobind::set_leak_warnings(false);
+  m.attr("__version__") = CROSSFUSE_VERSION;
+  crossfuse::python::BindGraph(m);
+  crossfuse::python::BindDevices(m);
+  crossfuse::python::BindRunner(m);
+}

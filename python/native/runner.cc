@@ -1,0 +1,219 @@
+// A compiled graph as PyTorch calls it: with a list of arguments, and no Python between its steps.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "crossfuse/device_api/status.h"
+#include "crossfuse/program.h"
+#include "crossfuse/reference.h"
+#include "torch_host.h"
+
+namespace crossfuse::python {
+namespace {
+
+using namespace nb::literals;
+
+// Called with each run's launches and fallbacks while a profile is open. It is not per thread,
+// since autograd runs a GPU's backward on a thread of its own.
+PyObject* recorder = nullptr;
+
+struct InputSource {
+  int slot = 0;
+  // The strides that views of its memory assume, if the graph takes any.
+  std::optional<std::vector<Expr>> strides;
+  bool updated = false;
+  // Whether PyTorch may pass it with a negation that is not in its memory yet.
+  bool unguarded = false;
+};
+
+struct SymbolSource {
+  int slot = 0;
+  nb::object extract;  // None if the slot holds the integer itself.
+};
+
+// How a graph's inputs, scalars, symbols, calls and outputs correspond to Python's objects. The
+// first slots hold the arguments.
+struct Wiring {
+  int arguments = 0;
+  std::vector<nb::object> later_slots;  // Constants, and null for those that calls fill.
+  std::vector<InputSource> inputs;
+  std::vector<int> scalars;
+  std::vector<SymbolSource> symbols;
+  std::vector<ExternalCall> calls;
+
+  int AddSlot(nb::object content) {
+    later_slots.push_back(std::move(content));
+    return arguments + static_cast<int>(later_slots.size()) - 1;
+  }
+  int CheckSlot(int slot) const {
+    if (slot < 0 || slot >= arguments + later_slots.size()) Raise(Invalid("no slot ", slot));
+    return slot;
+  }
+  void AddCall(nb::object function, nb::tuple positional, nb::dict named, std::vector<int> results,
+               std::optional<int> keep, std::vector<int> release, nb::object fallback) {
+    ExternalCall call{.function = std::move(function),
+                      .results = std::move(results),
+                      .keep = keep,
+                      .release = std::move(release),
+                      .fallback = std::move(fallback)};
+    for (nb::handle argument : positional) call.arguments.emplace_back(argument);
+    for (nb::handle argument : named.values()) call.arguments.emplace_back(argument);
+    if (named.size() > 0) call.keywords = nb::tuple(named.keys());
+    if (keep) CheckSlot(*keep);
+    for (int slot : call.release) CheckSlot(slot);
+    calls.push_back(std::move(call));
+  }
+};
+
+class Runner {
+ public:
+  // With no device, the reference interpreter runs the graph.
+  Runner(const Graph& graph, Wiring wiring, nb::handle outputs, const TorchTensors& torch,
+         nb::object stream, Device* device, bool offload, bool fast, bool deterministic)
+      : wiring_(std::move(wiring)), outputs_(outputs), torch_(torch), stream_(std::move(stream)) {
+    if (wiring_.inputs.size() != graph.inputs().size() ||
+        wiring_.scalars.size() != graph.scalars().size() ||
+        wiring_.symbols.size() != graph.symbols().size()) {
+      Raise(Invalid("the wiring does not match the graph"));
+    }
+    graph_ = graph;
+    if (device) {
+      const CompileOptions options{.numerics = {fast, deterministic}, .offload = offload};
+      program_ = ValueOrRaise(Program::Create(graph, device, options));
+    }
+  }
+
+  const Graph& graph() const { return graph_; }
+
+  // Empties the list, as AOTAutograd's boxed convention asks.
+  nb::object Call(nb::list arguments) const {
+    if (arguments.size() != wiring_.arguments) {
+      Raise(Invalid("the graph takes ", wiring_.arguments, " arguments, not ", arguments.size()));
+    }
+    Slots slots;
+    slots.reserve(wiring_.arguments + wiring_.later_slots.size());
+    for (nb::handle argument : arguments) slots.push_back(nb::borrow(argument));
+    slots.insert(slots.end(), wiring_.later_slots.begin(), wiring_.later_slots.end());
+    arguments.clear();
+
+    absl::InlinedVector<int64_t, 8> symbols;
+    absl::InlinedVector<std::optional<int64_t>, 8> known;
+    for (const SymbolSource& source : wiring_.symbols) {
+      nb::handle object = slots[source.slot];
+      symbols.push_back(nb::cast<int64_t>(source.extract.is_none() ? nb::borrow(object)
+                                                                   : source.extract(object)));
+      known.push_back(symbols.back());
+    }
+    absl::InlinedVector<Literal, 4> scalars;
+    for (size_t i = 0; i < wiring_.scalars.size(); ++i) {
+      scalars.push_back(ReadScalar(slots[wiring_.scalars[i]], graph_.dtype(graph_.scalars()[i])));
+    }
+    absl::InlinedVector<Tensor, 8> inputs;
+    inputs.reserve(wiring_.inputs.size());
+    for (const InputSource& source : wiring_.inputs) {
+      inputs.push_back(ReadInput(source, slots[source.slot], symbols));
+    }
+
+    TorchHost host(torch_, wiring_.calls, stream_, slots, recorder != nullptr);
+    const Arguments bound{inputs, scalars, known};
+    absl::StatusOr<std::vector<Tensor>> outputs =
+        program_ ? program_->Run(bound, &host) : RunReference(graph_, bound, &host);
+    if (recorder) nb::borrow(recorder)(host.launches(), host.fallbacks());
+    if (!outputs.ok()) host.Rethrow(outputs.status());
+    return outputs_.Build({torch_, *outputs, slots, symbols});
+  }
+
+ private:
+  Literal ReadScalar(nb::handle object, DType dtype) const {
+    if (PyFloat_Check(object.ptr())) return Literal::FromDouble(dtype, nb::cast<double>(object));
+    if (PyBool_Check(object.ptr())) return Literal::FromInt(dtype, object.ptr() == Py_True);
+    if (PyLong_Check(object.ptr())) return Literal::FromInt(dtype, nb::cast<int64_t>(object));
+    return torch_.ReadScalar(object);
+  }
+
+  Tensor ReadInput(const InputSource& source, nb::handle object,
+                   absl::Span<const int64_t> symbols) const {
+    const bool negated = source.unguarded && nb::cast<bool>(object.attr("is_neg")());
+    Tensor tensor = negated ? torch_.Read(object.attr("resolve_neg")()) : torch_.Read(object);
+    if (!source.strides || source.strides->size() != tensor.strides.size()) return tensor;
+
+    Sizes traced;
+    for (const Expr& stride : *source.strides) traced.push_back(Evaluate(stride, symbols));
+    if (SameLayout(tensor.sizes, tensor.strides, traced)) return tensor;
+    // A hook on saved tensors, for one, may hand back another layout.
+    if (source.updated) Raise(Invalid("a mutated input has other strides than it was traced with"));
+    tensor.strides = std::move(traced);
+    return torch_.Conform(object, tensor);
+  }
+
+  Graph graph_;
+  std::unique_ptr<Program> program_;
+  Wiring wiring_;
+  Recipe outputs_;
+  TorchTensors torch_;
+  nb::object stream_;
+};
+
+void BindWiring(nb::module_& m) {
+  nb::class_<TensorRef>(m, "TensorRef").def(nb::init<int>());
+  nb::class_<SlotRef>(m, "SlotRef").def(nb::init<int>()).def_ro("index", &SlotRef::index);
+  nb::class_<Wiring>(m, "Wiring")
+      .def("__init__", [](Wiring* w, int arguments) { new (w) Wiring{arguments}; })
+      .def("add_constant", &Wiring::AddSlot, "content"_a.none())
+      .def("add_slot", [](Wiring& w) { return w.AddSlot({}); })
+      .def(
+          "add_input",
+          [](Wiring& w, int slot, std::optional<std::vector<Expr>> strides, bool updated,
+             bool unguarded) {
+            w.inputs.push_back({w.CheckSlot(slot), std::move(strides), updated, unguarded});
+          },
+          "slot"_a, "strides"_a.none(), "updated"_a, "unguarded"_a)
+      .def("add_scalar", [](Wiring& w, int slot) { w.scalars.push_back(w.CheckSlot(slot)); })
+      .def(
+          "add_symbol",
+          [](Wiring& w, int slot, nb::object extract) {
+            w.symbols.push_back({w.CheckSlot(slot), std::move(extract)});
+          },
+          "slot"_a, "extract"_a.none())
+      .def("add_call", &Wiring::AddCall, "function"_a, "args"_a, "kwargs"_a, "results"_a,
+           "keep"_a.none(), "release"_a, "fallback"_a.none());
+}
+
+}  // namespace
+
+void BindRunner(nb::module_& m) {
+  BindWiring(m);
+  nb::class_<TorchTensors>(m, "TorchTensors")
+      .def(nb::init<Device*, nb::object, nb::object, nb::dict, nb::handle>(), "device"_a.none(),
+           "allocate"_a, "reinterpret"_a, "dtypes"_a, "exchange_api"_a.none());
+  nb::class_<Runner>(m, "Runner", nb::dynamic_attr(), nb::is_weak_referenceable())
+      .def(nb::init<const Graph&, Wiring, nb::handle, const TorchTensors&, nb::object, Device*,
+                    bool, bool, bool>(),
+           "graph"_a, "wiring"_a, "outputs"_a.none(), "tensors"_a, "stream"_a.none(),
+           "device"_a.none(), "offload"_a, "fast"_a, "deterministic"_a)
+      .def_prop_ro("graph", &Runner::graph)
+      .def("__call__", &Runner::Call);
+  nb::class_<LaunchInfo>(m, "Launch", "One launch of a fused kernel.")
+      .def_prop_ro("device", [](const LaunchInfo& l) { return l.device ? l.device->id() : ""; })
+      .def_prop_ro("simulated",
+                   [](const LaunchInfo& l) { return l.device && l.device->simulated(); })
+      .def_ro("name", &LaunchInfo::name)
+      .def_ro("device_kernels", &LaunchInfo::device_kernels)
+      .def_ro("bytes_read", &LaunchInfo::bytes_read)
+      .def_ro("bytes_written", &LaunchInfo::bytes_written)
+      .def("__repr__", [](const LaunchInfo& l) {
+        return absl::StrCat("<Launch ", l.name, " on ", l.device ? l.device->id() : "", ">");
+      });
+
+  m.def("share_torch_threads", &ShareTorchThreads);
+  m.def(
+      "set_recorder",
+      [](nb::object function) {
+        Py_XDECREF(
+            std::exchange(recorder, function.is_none() ? nullptr : function.release().ptr()));
+      },
+      "function"_a.none());
+}
+
+}  // namespace crossfuse::python

@@ -1,0 +1,78 @@
+#include "torch_host.h"
+
+#include "crossfuse/device_api/status.h"
+
+namespace crossfuse::python {
+
+template <typename Function>
+auto TorchHost::Guarded(Function function) -> decltype(function()) {
+  try {
+    return function();
+  } catch (const std::exception&) {
+    exception_ = std::current_exception();
+    return absl::AbortedError("PyTorch raised an exception");
+  }
+}
+
+absl::StatusOr<Tensor> TorchHost::Allocate(DType dtype, const Sizes& sizes, const Sizes& strides,
+                                           Device*) {
+  return Guarded([&]() -> absl::StatusOr<Tensor> {
+    if (strides.size() == sizes.size()) return torch_.Allocate(dtype, sizes, strides);
+    return torch_.Allocate(dtype, sizes, RowMajorStrides(sizes));
+  });
+}
+
+absl::StatusOr<Tensor> TorchHost::View(const Tensor& base, const Sizes& sizes, const Sizes& strides,
+                                       int64_t offset) {
+  return Guarded(
+      [&]() -> absl::StatusOr<Tensor> { return torch_.View(base, sizes, strides, offset); });
+}
+
+absl::Status TorchHost::Call(int index, absl::string_view name, absl::Span<const Tensor> operands,
+                             absl::Span<const int64_t> symbols, absl::Span<Tensor> results) {
+  if (index < 0 || index >= calls_.size()) return Invalid("no function was given for ", name);
+  return Guarded([&] {
+    Run(calls_[index], {torch_, operands, slots_, symbols}, results);
+    return absl::OkStatus();
+  });
+}
+
+void TorchHost::Run(const ExternalCall& call, const Ingredients& from, absl::Span<Tensor> results) {
+  absl::InlinedVector<nb::object, 12> objects;
+  absl::InlinedVector<PyObject*, 12> arguments;
+  for (const Recipe& recipe : call.arguments) {
+    arguments.push_back(objects.emplace_back(recipe.Build(from)).ptr());
+  }
+  const size_t positional = arguments.size() - (call.keywords ? nb::len(call.keywords) : 0);
+  if (recording_ && !call.fallback.is_none()) fallbacks_.push_back(call.fallback);
+  nb::object returned = Checked(
+      PyObject_Vectorcall(call.function.ptr(), arguments.data(), positional, call.keywords.ptr()));
+
+  const bool several = PyTuple_Check(returned.ptr()) || PyList_Check(returned.ptr());
+  for (int position : call.results) {
+    if (position >= results.size()) continue;
+    nb::object result = several ? Checked(PySequence_GetItem(returned.ptr(), position)) : returned;
+    results[position] = torch_.Conform(result, results[position]);
+  }
+  if (call.keep) slots_[*call.keep] = std::move(returned);
+  for (int slot : call.release) slots_[slot].reset();
+}
+
+void TorchHost::OnLaunch(const LaunchInfo& launch) {
+  if (recording_) launches_.push_back(launch);
+}
+
+void TorchHost::BeginBlocking() {
+  if (blocking_depth_++ == 0) thread_state_ = PyEval_SaveThread();
+}
+
+void TorchHost::EndBlocking() {
+  if (--blocking_depth_ == 0) PyEval_RestoreThread(thread_state_);
+}
+
+void TorchHost::Rethrow(const absl::Status& status) const {
+  if (exception_) std::rethrow_exception(exception_);
+  Raise(status);
+}
+
+}  // namespace crossfuse::python

@@ -1,0 +1,72 @@
+// PyTorch as the surroundings of one run: its memory, its stream and its operators.
+#pragma once
+
+#include <exception>
+#include <optional>
+#include <vector>
+
+#include "absl/container/inlined_vector.h"
+#include "crossfuse/program.h"
+#include "recipe.h"
+#include "torch_tensors.h"
+
+namespace crossfuse::python {
+
+// What one of a graph's calls runs.
+struct ExternalCall {
+  nb::object function;
+  std::vector<Recipe> arguments;  // The positional ones, then one for each keyword.
+  nb::object keywords;            // A tuple of names, or null.
+  std::vector<int> results;       // The positions that Result nodes name.
+  std::optional<int> keep;        // The slot for what the function returns.
+  std::vector<int> release;       // Slots that nothing later reads.
+  nb::object fallback;            // What a profile shows for it, or None.
+};
+
+using Slots = absl::InlinedVector<nb::object, 16>;
+
+class TorchHost final : public Host {
+ public:
+  // `stream` is None, or returns the current stream's handle.
+  TorchHost(const TorchTensors& torch, absl::Span<const ExternalCall> calls, nb::handle stream,
+            Slots& slots, bool recording)
+      : torch_(torch), calls_(calls), slots_(slots), recording_(recording) {
+    if (!stream.is_none()) stream_ = reinterpret_cast<xf_stream>(nb::cast<uintptr_t>(stream()));
+  }
+
+  absl::StatusOr<Tensor> Allocate(DType dtype, const Sizes& sizes, const Sizes& strides,
+                                  Device* device) override;
+  absl::StatusOr<Tensor> View(const Tensor& base, const Sizes& sizes, const Sizes& strides,
+                              int64_t offset) override;
+  absl::Status Call(int index, absl::string_view name, absl::Span<const Tensor> operands,
+                    absl::Span<const int64_t> symbols, absl::Span<Tensor> results) override;
+  std::optional<xf_stream> Stream() override { return stream_; }
+  void OnLaunch(const LaunchInfo& launch) override;
+  void BeginBlocking() override;
+  void EndBlocking() override;
+
+  // Throws the exception that made a step fail, as PyTorch raised it, or else one for the status.
+  [[noreturn]] void Rethrow(const absl::Status& status) const;
+  // Both are empty unless the host is recording.
+  const std::vector<LaunchInfo>& launches() const { return launches_; }
+  const std::vector<nb::object>& fallbacks() const { return fallbacks_; }
+
+ private:
+  // Keeps exceptions out of the core.
+  template <typename Function>
+  auto Guarded(Function function) -> decltype(function());
+  void Run(const ExternalCall& call, const Ingredients& from, absl::Span<Tensor> results);
+
+  const TorchTensors& torch_;
+  absl::Span<const ExternalCall> calls_;
+  Slots& slots_;
+  bool recording_;
+  std::optional<xf_stream> stream_;
+  int blocking_depth_ = 0;
+  PyThreadState* thread_state_ = nullptr;
+  std::exception_ptr exception_;
+  std::vector<LaunchInfo> launches_;
+  std::vector<nb::object> fallbacks_;
+};
+
+}  // namespace crossfuse::python

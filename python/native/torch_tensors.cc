@@ -1,0 +1,252 @@
+#include "torch_tensors.h"
+
+#include <dlfcn.h>
+
+#include <cstring>
+#include <optional>
+
+#include "absl/strings/str_join.h"
+#include "crossfuse/device.h"
+#include "crossfuse/device_api/status.h"
+
+namespace crossfuse::python {
+namespace {
+
+// Also marks a Tensor's owner as being a Python object.
+struct ReleaseObject {
+  void operator()(void* object) const {
+    nb::gil_scoped_acquire lock;
+    Py_DECREF(static_cast<PyObject*>(object));
+  }
+};
+
+nb::handle OwnerOf(const Tensor& tensor) {
+  if (!std::get_deleter<ReleaseObject>(tensor.owner)) return {};
+  return static_cast<PyObject*>(tensor.owner.get());
+}
+
+std::optional<DType> ToDType(const dlpack::TensorView& view) {
+  if (view.lanes != 1) return std::nullopt;
+  switch (view.type_code << 8 | view.bits) {
+    case dlpack::kBool << 8 | 8: return DType::kBool;
+    case dlpack::kUInt << 8 | 8: return DType::kU8;
+    case dlpack::kInt << 8 | 8: return DType::kI8;
+    case dlpack::kInt << 8 | 16: return DType::kI16;
+    case dlpack::kInt << 8 | 32: return DType::kI32;
+    case dlpack::kInt << 8 | 64: return DType::kI64;
+    case dlpack::kBFloat << 8 | 16: return DType::kBF16;
+    case dlpack::kFloat << 8 | 16: return DType::kF16;
+    case dlpack::kFloat << 8 | 32: return DType::kF32;
+    case dlpack::kFloat << 8 | 64: return DType::kF64;
+    default: return std::nullopt;
+  }
+}
+
+[[noreturn]] void RaiseForType(nb::handle object) {
+  Raise(Invalid("cannot read a tensor of ", nb::str(nb::getattr(object, "dtype")).c_str()));
+}
+
+nb::object ToTuple(const Sizes& sizes) {
+  nb::object tuple = Checked(PyTuple_New(sizes.size()));
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    PyTuple_SET_ITEM(tuple.ptr(), i, Checked(PyLong_FromLongLong(sizes[i])).release().ptr());
+  }
+  return tuple;
+}
+
+Sizes FromTuple(nb::handle tuple) {
+  Sizes sizes;
+  for (nb::handle size : tuple) sizes.push_back(nb::cast<int64_t>(size));
+  return sizes;
+}
+
+using Body = void (*)(int64_t, int64_t, void*);
+int32_t (*torch_parallel_for)(int64_t begin, int64_t end, int64_t grain, Body, void*) = nullptr;
+int32_t (*torch_get_num_threads)(uint32_t*) = nullptr;
+
+}  // namespace
+
+TorchTensors::TorchTensors(Device* device, nb::object allocate, nb::object reinterpret,
+                           nb::dict dtypes, nb::handle exchange_api)
+    : device_(device), allocate_(std::move(allocate)), reinterpret_(std::move(reinterpret)) {
+  for (DType dtype : kAllDTypes) dtypes_[static_cast<uint8_t>(dtype)] = dtypes[nb::cast(dtype)];
+  if (!PyCapsule_IsValid(exchange_api.ptr(), dlpack::kCapsuleName)) return;
+  api_ = static_cast<const dlpack::ExchangeApi*>(
+      PyCapsule_GetPointer(exchange_api.ptr(), dlpack::kCapsuleName));
+  while (api_ && api_->major_version != dlpack::kMajorVersion) api_ = api_->older;
+  if (api_ && !api_->view) api_ = nullptr;
+}
+
+bool TorchTensors::Describe(nb::handle object, Tensor& tensor) const {
+  if (!api_) return DescribeByAttributes(object, tensor);
+  dlpack::TensorView view;
+  if (api_->view(object.ptr(), &view) != 0) {
+    // DLPack has no number for some vendors' devices.
+    PyErr_Clear();
+    return DescribeByAttributes(object, tensor);
+  }
+  const std::optional<DType> dtype = ToDType(view);
+  if (!dtype) RaiseForType(object);
+  tensor.dtype = *dtype;
+  tensor.sizes.assign(view.sizes, view.sizes + view.rank);
+  if (view.strides) {
+    tensor.strides.assign(view.strides, view.strides + view.rank);
+  } else {
+    tensor.strides = RowMajorStrides(tensor.sizes);
+  }
+  tensor.base = view.data;
+  tensor.offset = static_cast<int64_t>(view.byte_offset);
+  return view.device_type == dlpack::kCpu || view.device_type == dlpack::kPinnedHost;
+}
+
+bool TorchTensors::DescribeByAttributes(nb::handle object, Tensor& tensor) const {
+  nb::object dtype = object.attr("dtype");
+  const auto* known = std::ranges::find_if(kAllDTypes, [&](DType candidate) {
+    return dtypes_[static_cast<uint8_t>(candidate)].is(dtype);
+  });
+  if (known == std::end(kAllDTypes)) RaiseForType(object);
+  tensor.dtype = *known;
+  tensor.sizes = FromTuple(object.attr("shape"));
+  tensor.strides = FromTuple(object.attr("stride")());
+  tensor.base = PyLong_AsVoidPtr(object.attr("data_ptr")().ptr());
+  tensor.offset = 0;
+  return nb::cast<bool>(object.attr("is_cpu"));
+}
+
+void TorchTensors::Adopt(nb::handle object, Tensor& tensor) const {
+  tensor.device = device_;
+  tensor.owner = std::shared_ptr<void>(object.inc_ref().ptr(), ReleaseObject());
+}
+
+Tensor TorchTensors::Copy(nb::handle object, const Tensor& like) const {
+  Tensor copy = Allocate(like.dtype, like.sizes, like.strides);
+  // Dims of stride 0 are written once: PyTorch refuses to write to an address twice.
+  nb::object to = nb::borrow(OwnerOf(copy)), from = nb::borrow(object);
+  for (int dim = 0; dim < like.rank(); ++dim) {
+    if (like.strides[dim] != 0 || like.sizes[dim] <= 1) continue;
+    to = to.attr("narrow")(dim, 0, 1);
+    from = from.attr("narrow")(dim, 0, 1);
+  }
+  to.attr("copy_")(from.attr("detach")());
+  return copy;
+}
+
+Tensor TorchTensors::Read(nb::handle object) const {
+  Tensor tensor;
+  if (Describe(object, tensor) != (device_ == nullptr)) {
+    Raise(Invalid("a tensor is on ", nb::str(nb::getattr(object, "device")).c_str(),
+                  ", but the graph was compiled for ", device_ ? device_->id() : "the CPU"));
+  }
+  // Autograd makes tensors of zeros that have no memory.
+  if (!tensor.base && tensor.numel() > 0) return Copy(object, tensor);
+  Adopt(object, tensor);
+  return tensor;
+}
+
+Literal TorchTensors::ReadScalar(nb::handle object) const {
+  Tensor tensor;
+  if (!Describe(object, tensor) || tensor.numel() != 1) {
+    Raise(Invalid("a tensor that is passed by value must be one element on the CPU"));
+  }
+  Literal literal{tensor.dtype, 0};
+  if (tensor.base) std::memcpy(&literal.bits, tensor.data(), ByteSize(tensor.dtype));
+  return literal;
+}
+
+nb::object TorchTensors::Reinterpret(nb::handle owner, const Tensor& whole,
+                                     const Tensor& view) const {
+  const auto address = [](const Tensor& t) { return reinterpret_cast<int64_t>(t.base) + t.offset; };
+  const int64_t offset = (address(view) - address(whole)) / ByteSize(view.dtype);
+  return reinterpret_(owner, ToTuple(view.sizes), ToTuple(view.strides), offset);
+}
+
+nb::object TorchTensors::Wrap(const Tensor& tensor) const {
+  if (nb::handle owner = OwnerOf(tensor)) {
+    Tensor whole;
+    Describe(owner, whole);
+    if (whole.dtype == tensor.dtype) {
+      const bool same = whole.data() == tensor.data() && whole.sizes == tensor.sizes &&
+                        whole.strides == tensor.strides;
+      return same ? nb::borrow(owner) : Reinterpret(owner, whole, tensor);
+    }
+  }
+  if (tensor.device || device_) {
+    Raise(absl::InternalError("a tensor for PyTorch is in memory that PyTorch does not own"));
+  }
+  const Tensor copy = Allocate(tensor.dtype, tensor.sizes, tensor.strides);
+  if (tensor.numel() > 0) std::memcpy(copy.data(), tensor.data(), tensor.span_bytes());
+  return nb::borrow(OwnerOf(copy));
+}
+
+Tensor TorchTensors::Allocate(DType dtype, const Sizes& sizes, const Sizes& strides) const {
+  nb::object object =
+      allocate_(ToTuple(sizes), ToTuple(strides), dtypes_[static_cast<uint8_t>(dtype)]);
+  Tensor tensor;
+  if (Describe(object, tensor) != (device_ == nullptr) || tensor.dtype != dtype ||
+      tensor.sizes != sizes || !SameLayout(sizes, tensor.strides, strides)) {
+    Raise(Invalid("the device's allocator gave a tensor other than the one asked for"));
+  }
+  Adopt(object, tensor);
+  return tensor;
+}
+
+Tensor TorchTensors::View(const Tensor& base, const Sizes& sizes, const Sizes& strides,
+                          int64_t offset) const {
+  Tensor view = base;
+  view.sizes = sizes;
+  view.strides = strides;
+  view.offset += offset * ByteSize(base.dtype);
+  if (nb::handle owner = OwnerOf(base)) {
+    // Even a view of the whole is a new object, since autograd tells outputs apart by identity.
+    Tensor whole;
+    Describe(owner, whole);
+    if (whole.dtype == view.dtype) Adopt(Reinterpret(owner, whole, view), view);
+  }
+  return view;
+}
+
+Tensor TorchTensors::Conform(nb::handle object, const Tensor& like) const {
+  Tensor tensor;
+  const bool in_place = Describe(object, tensor) == (device_ == nullptr);
+  if (tensor.sizes != like.sizes) {
+    Raise(Invalid("a tensor has the sizes [", absl::StrJoin(tensor.sizes, ", "),
+                  "], but PyTorch traced it with [", absl::StrJoin(like.sizes, ", "), "]"));
+  }
+  if (!in_place || tensor.dtype != like.dtype || (!tensor.base && tensor.numel() > 0) ||
+      !SameLayout(like.sizes, tensor.strides, like.strides)) {
+    return Copy(object, like);
+  }
+  Adopt(object, tensor);
+  return tensor;
+}
+
+bool SameLayout(const Sizes& sizes, const Sizes& a, const Sizes& b) {
+  if (a == b || std::ranges::find(sizes, 0) != sizes.end()) return true;
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    if (sizes[i] != 1 && a[i] != b[i]) return false;
+  }
+  return true;
+}
+
+bool ShareTorchThreads() {
+  // The library is loaded already, but its symbols are not global.
+  void* library = dlopen("libtorch_cpu.so", RTLD_NOW | RTLD_NOLOAD);
+  if (!library) return false;
+  torch_parallel_for =
+      reinterpret_cast<decltype(torch_parallel_for)>(dlsym(library, "torch_parallel_for"));
+  torch_get_num_threads =
+      reinterpret_cast<decltype(torch_get_num_threads)>(dlsym(library, "torch_get_num_threads"));
+  if (!torch_parallel_for || !torch_get_num_threads) return false;
+  SetThreadPool(
+      [] {
+        uint32_t count = 1;
+        torch_get_num_threads(&count);
+        return static_cast<int32_t>(count);
+      },
+      [](int64_t count, Body body, void* context) {
+        torch_parallel_for(0, count, 1, body, context);
+      });
+  return true;
+}
+
+}  // namespace crossfuse::python

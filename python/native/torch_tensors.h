@@ -1,0 +1,54 @@
+// Reading, making and viewing PyTorch's tensors, without linking libtorch.
+#pragma once
+
+#include <array>
+
+#include "bindings.h"
+#include "crossfuse/tensor.h"
+#include "dlpack.h"
+
+namespace crossfuse::python {
+
+// The tensors of one PyTorch device. Every method needs the interpreter's lock, and throws Python's
+// exceptions.
+class TorchTensors {
+ public:
+  // `device` is null for host memory. `allocate(sizes, strides, dtype)` makes a tensor,
+  // `reinterpret(tensor, sizes, strides, offset)` a view, and `dtypes` maps DType to PyTorch's.
+  // Without an `exchange_api` capsule, tensors are read through their attributes.
+  TorchTensors(Device* device, nb::object allocate, nb::object reinterpret, nb::dict dtypes,
+               nb::handle exchange_api);
+
+  // The result keeps the object alive.
+  Tensor Read(nb::handle object) const;
+  // The one element of a tensor in host memory.
+  Literal ReadScalar(nb::handle object) const;
+  // The object that `tensor` came from, or a view of it.
+  nb::object Wrap(const Tensor& tensor) const;
+
+  Tensor Allocate(DType dtype, const Sizes& sizes, const Sizes& strides) const;
+  Tensor View(const Tensor& base, const Sizes& sizes, const Sizes& strides, int64_t offset) const;
+  // The object itself if it has like's type, strides and device, and otherwise a copy that does.
+  Tensor Conform(nb::handle object, const Tensor& like) const;
+
+ private:
+  // Fills in all but the owner and device, and returns whether the memory is the host's.
+  bool Describe(nb::handle object, Tensor& tensor) const;
+  bool DescribeByAttributes(nb::handle object, Tensor& tensor) const;
+  nb::object Reinterpret(nb::handle owner, const Tensor& whole, const Tensor& view) const;
+  Tensor Copy(nb::handle object, const Tensor& like) const;
+  void Adopt(nb::handle object, Tensor& tensor) const;
+
+  Device* device_;
+  nb::object allocate_, reinterpret_;
+  std::array<nb::object, 256> dtypes_;
+  const dlpack::ExchangeApi* api_ = nullptr;
+};
+
+// Whether the two address their elements alike: strides of dims of size 1 do not matter.
+bool SameLayout(const Sizes& sizes, const Sizes& a, const Sizes& b);
+
+// Makes plugins run on PyTorch's threads, and returns whether it has the functions for that.
+bool ShareTorchThreads();
+
+}  // namespace crossfuse::python

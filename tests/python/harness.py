@@ -1,0 +1,106 @@
+"""Holds compiled functions to eager PyTorch: values, types, strides, aliasing and gradients."""
+
+import os
+
+import torch
+from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path, tree_map_only
+
+import crossfuse
+
+# The simulated tests run some of the others again, with this set.
+DEVICE = os.environ.get("CROSSFUSE_TEST_DEVICE", "cpu:0")
+
+
+def compiled(fn, *, dynamic=False, device=DEVICE, strict=True, **options):
+    options = {"device": device, "strict": strict, **options}
+    return torch.compile(fn, backend="crossfuse", fullgraph=True, dynamic=dynamic, options=options)
+
+
+def leaf(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(dtype).requires_grad_()
+
+
+def tensors(tree):
+    return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
+
+
+def duplicate(args):
+    """Copies that lie in their storages, and share them, as the originals do."""
+    storages = {}
+
+    def copy(x):
+        if x.layout != torch.strided or x.is_neg():
+            return x
+        storage = x.untyped_storage()
+        storage = storages.setdefault(storage._cdata, storage.clone())
+        view = torch.empty(0, dtype=x.dtype).set_(storage, x.storage_offset(), x.shape, x.stride())
+        return view.requires_grad_(x.requires_grad)
+
+    return tree_map_only(torch.Tensor, copy, args)
+
+
+def _layout(x):
+    return [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()]
+
+
+def _sharing(outputs, args):
+    everything = [x for x in tensors((outputs, args)) if x.layout == torch.strided and x.numel()]
+    addresses = [x.untyped_storage().data_ptr() for x in everything]
+    return [addresses.index(address) for address in addresses]
+
+
+def _differences(what, got, want, exact, tolerance):
+    if exact:
+        tolerance = {"rtol": 0, "atol": 0}
+    for (path, a), b in zip(tree_leaves_with_path(got), tree_leaves(want), strict=True):
+        try:
+            torch.testing.assert_close(a, b, equal_nan=True, **tolerance)
+            if isinstance(b, torch.Tensor) and b.layout == torch.strided:
+                assert _layout(a) == _layout(b), f"strides {a.stride()}, not {b.stride()}"
+                if exact and b.is_floating_point():
+                    assert ((a.signbit() == b.signbit()) | b.isnan()).all(), "the sign of a zero"
+        except AssertionError as error:
+            yield f"{what}{keystr(path)}: {' '.join(str(error).split())}"
+
+
+def _gradients(outputs, args):
+    roots = [y for y in tensors(outputs) if y.requires_grad]
+    leaves = [x for x in tensors(args) if x.requires_grad]
+    if not roots:
+        return []
+    draws = torch.Generator().manual_seed(1)
+    seeds = [torch.randn(y.shape, generator=draws).to(y.dtype) for y in roots]
+    found = torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
+    return [None if x is None else x.contiguous() for x in found]
+
+
+def check(fn, *calls, exact=False, rtol=None, atol=None, **options):
+    """Each of `calls` is a tuple of arguments. Returns the profile of the last forward call."""
+    subject = compiled(fn, **options)
+    tolerance = {"rtol": rtol, "atol": atol}
+    for call in calls:
+        eager_args, args = duplicate(call), duplicate(call)
+        want = fn(*eager_args)
+        with crossfuse.profile() as profile:
+            got = subject(*args)
+        gradients = _gradients(got, args), _gradients(want, eager_args)
+        problems = [
+            *_differences("output", got, want, exact, tolerance),
+            *_differences("input", args, eager_args, exact, tolerance),
+            *_differences("gradient", *gradients, exact, tolerance),
+        ]
+        assert not problems, "\n".join(problems)
+        assert _sharing(got, args) == _sharing(want, eager_args)
+    return profile
+
+
+def check_each(table, *calls, **options):
+    """Checks a dict of functions of the same arguments as one graph, which is much quicker."""
+    return check(lambda *args: {name: fn(*args) for name, fn in table.items()}, *calls, **options)
+
+
+def expressions(parameters, text):
+    """A table for check_each, from Python expressions that are separated by ; or by lines."""
+    scope = {"torch": torch, "F": torch.nn.functional, "aten": torch.ops.aten}
+    sources = filter(None, map(str.strip, text.replace("\n", ";").split(";")))
+    return {source: eval(f"lambda {parameters}: {source}", scope) for source in sources}

@@ -1,0 +1,145 @@
+"""The package's public names, options and errors."""
+
+import concurrent.futures
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from harness import check, compiled
+
+import crossfuse
+from crossfuse import _native, _torch_devices, errors
+from crossfuse._devices import PREFIX
+
+
+def python(code, **environment):
+    command = [sys.executable, "-c", code]
+    result = subprocess.run(
+        command, env={**os.environ, **environment}, capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def test_devices_need_no_pytorch():
+    code = "import sys, crossfuse; print(*crossfuse.devices(), 'torch' in sys.modules)"
+    words = python(code).stdout.split()
+    assert "cpu:0" in words
+    assert words[-1] == "False"
+
+
+def test_the_console_script_runs_the_command():
+    command = [Path(sys.executable).with_name("crossfuse"), "devices"]
+    assert "cpu:0" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_load_plugin(tmp_path):
+    devices = crossfuse.load_plugin(PREFIX / "lib/crossfuse/plugins/crossfuse_cpu.so")
+    assert [device.id for device in devices] == ["cpu:0"]
+    (tmp_path / "text.so").write_text("no library")
+    with pytest.raises(crossfuse.Error, match=r"text\.so"):
+        crossfuse.load_plugin(tmp_path / "text.so")
+
+
+def test_packages_declare_plugins(tmp_path):
+    info = tmp_path / "vendor-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Name: vendor\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(
+        "[crossfuse.plugins]\na = vendor:PATH\nb = absent:PATH\n"
+    )
+    (tmp_path / "vendor.py").write_text(f"PATH = {str(tmp_path / 'crossfuse_vendor.so')!r}")
+    (tmp_path / "crossfuse_vendor.so").write_text("no library")
+    result = python(
+        f"import sys; sys.path.append({str(tmp_path)!r}); import crossfuse._devices as d\n"
+        "try: d.find_device('vendor')\nexcept RuntimeError as error: print(error)"
+    )
+    assert str(tmp_path / "crossfuse_vendor.so") in result.stdout
+    assert "skipping the plugin b" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"stric": True}, "unknown option 'stric'.*device, strict, numerics"),
+        ({"numerics": "loose"}, '"eager" or "fast"'),
+        ({"strict": "no"}, "True or False"),
+        ({"device": "abacus:0"}, "abacus"),
+        ({"device": "cpu:7"}, "cpu:7"),
+    ],
+)
+def test_a_bad_option_is_named(options, message):
+    with pytest.raises(Exception, match=message):
+        torch.compile(torch.sin, backend="crossfuse", options=options)(torch.ones(2))
+
+
+def test_modes_and_fast_numerics_are_accepted():
+    x = torch.randn(5)
+    fn = torch.compile(torch.cos, backend="crossfuse", mode="max-autotune")
+    torch.testing.assert_close(fn(x), x.cos())
+    check(lambda x: x * x + 1, (x,), numerics="fast")
+
+
+def test_profiles_nest_and_end():
+    fn, x = compiled(torch.sin), torch.ones(3)
+    with crossfuse.profile() as outer:
+        fn(x)
+        with crossfuse.profile() as inner:
+            fn(x)
+    fn(x)
+    assert (len(outer.launches), len(inner.launches)) == (2, 1)
+
+
+def test_explain():
+    report = str(crossfuse.explain(lambda x: x.exp().digamma(), torch.ones(4)))
+    assert "on cpu:0: reads 16 bytes" in report
+    assert "aten.digamma.default: it has no translation" in report
+
+
+def test_threads_share_a_compiled_function():
+    fn = compiled(lambda x: (x * 2).softmax(-1), dynamic=True)
+    inputs = [torch.randn(300, 100 + 37 * i) for i in range(16)]
+    fn(inputs[0])
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        torch.testing.assert_close(
+            list(pool.map(fn, inputs)), [(x * 2).softmax(-1) for x in inputs]
+        )
+
+
+def test_tensors_can_be_read_without_dlpack(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    check(lambda x: (x.t() * 2) @ x, (torch.randn(9, 8)[1:, ::2],))
+
+
+def test_a_registered_device_supplies_memory_streams_and_rounding(monkeypatch):
+    monkeypatch.setitem(_torch_devices.REGISTERED, "cpu", None)
+    requests = []
+
+    def allocate(sizes, strides, dtype, device):
+        requests.append(sizes)
+        return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+
+    def current_stream(index):
+        requests.append(index)
+        return 0
+
+    crossfuse.register_torch_device(
+        "cpu", "cpu", allocate=allocate, current_stream=current_stream, rounding="cuda"
+    )
+    x = torch.randn(500).bfloat16()
+    total, quotient = compiled(lambda x: (x + 0.3, x.float() / 0.3))(x)
+    assert requests == [0, (500,), (500,)]
+    assert torch.equal(total, (x.float() + 0.3).bfloat16())
+    assert torch.equal(quotient, x.float() * (1 / torch.tensor(0.3)))
+
+
+def test_a_mistake_in_a_graph_raises_and_leaves_it_usable():
+    g = _native.Graph()
+    a, b = g.input(_native.DType.f32, [2], "a"), g.input(_native.DType.f32, [3], "b")
+    with pytest.raises(errors.InvalidArgumentError, match=r"f32\[3\]"):
+        g.apply("add", a, b)
+    g.output(g.apply("mul", a, 2))
+    assert "mul" in str(g)

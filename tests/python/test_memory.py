@@ -1,0 +1,99 @@
+"""Mutation, aliasing and layout."""
+
+import weakref
+
+import pytest
+import torch
+from harness import check, compiled
+
+import crossfuse
+
+
+def test_views_of_an_input_follow_its_offset():
+    base = torch.randn(4, 5, 7)
+    check(lambda x: (x[:, 3], x, x[1:, ::2] + 1), (base[2],), (base[0],), exact=True)
+
+
+def test_as_strided_counts_from_the_storage_on_every_call():
+    base = torch.arange(40.0)
+    check(lambda x: x.as_strided((2, 3), (4, 1), 12) * 2, (base[5:30],), (base[9:34],), exact=True)
+
+
+def test_outputs_share_memory_as_in_eager():
+    def fn(x):
+        y = x * 2
+        return y, y.t(), y[1], y.clone(), x.clone(), x * 2
+
+    check(fn, (torch.randn(3, 4),), exact=True)
+
+
+def test_swap_through_a_snapshot():
+    def fn(a, b):
+        old = a.clone()
+        a.copy_(b)
+        b.mul_(2).sub_(old)
+        return old, a.t()
+
+    check(fn, (torch.randn(7, 33), torch.randn(7, 33)), exact=True)
+
+
+def test_a_write_to_a_gapped_view_leaves_the_gaps():
+    base = torch.randn(6, 3, 35)
+    want = base.clone()
+    want[:, 1] += 1
+    compiled(lambda x: x.add_(1))(base[:, 1])
+    assert torch.equal(base, want)
+
+
+def test_inputs_that_overlapped_when_traced_see_the_mutation():
+    def fn(a, b):
+        before = b + 0.5
+        a.neg_()
+        return before, a - b
+
+    base = torch.randn(50)
+    check(fn, (base[:37], base[5:42]), exact=True)
+
+
+def test_inputs_that_overlap_only_later_are_refused():
+    fn = compiled(lambda a, b: a.neg_() - b)
+    fn(torch.randn(37), torch.randn(37))
+    base = torch.randn(50)
+    before = base.clone()
+    with pytest.raises(crossfuse.Error):
+        fn(base[:37], base[5:42])
+    assert torch.equal(base, before)
+
+
+@pytest.mark.parametrize("by_index", [True, False])
+def test_a_cache_write_touches_only_the_new_rows(by_index):
+    def fn(cache, position, new):
+        if by_index:
+            cache.index_copy_(1, position, new * 2)
+        else:
+            cache[:, 7:8] = new * 2
+
+    args = torch.randn(2, 500, 16), torch.tensor([7]), torch.randn(2, 1, 16)
+    profile = check(fn, args, exact=True)
+    assert sum(launch.bytes_written for launch in profile.launches) <= 2 * args[2].nbytes
+
+
+def test_a_call_holds_on_to_nothing():
+    fn = compiled(lambda x, w: (x.sin() @ w).cos())
+    x = torch.randn(4, 4)
+    fn(x.clone(), x.clone())
+    y = fn(x, x.clone())
+    references = [weakref.ref(x), weakref.ref(y)]
+    del x, y
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_saved_tensors_may_come_back_in_another_layout():
+    def fn(x, w):
+        return (x.t() @ w).sin()
+
+    x, w = torch.randn(4, 6, requires_grad=True), torch.randn(4, 5, requires_grad=True)
+    want = torch.autograd.grad(fn(x, w).sum(), (x, w))
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.mT.contiguous().mT, lambda t: t):
+        loss = compiled(fn)(x, w).sum()
+    torch.testing.assert_close(torch.autograd.grad(loss, (x, w)), want)

@@ -1,0 +1,91 @@
+"""Gradients, optimizers and random numbers."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import check, compiled, leaf
+from torch.utils.checkpoint import checkpoint
+
+
+def test_a_transformer_block():
+    def fn(ids, table, qkv, gain):
+        x = F.layer_norm(F.embedding(ids, table), (16,), gain)
+        q, k, v = (x @ qkv).view(2, 7, 3, 2, 8).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        logits = F.gelu(x + mixed.transpose(1, 2).flatten(2)) @ table.t()
+        return F.cross_entropy(logits.flatten(0, 1), ids.flatten(), ignore_index=3)
+
+    args = torch.randint(0, 11, (2, 7)), leaf(11, 16), leaf(16, 48), leaf(16)
+    check(fn, args, rtol=1e-3, atol=1e-4)
+
+
+def test_a_convolution_block_in_channels_last():
+    def fn(x, kernel, mean, var):
+        return F.batch_norm(F.conv2d(x, kernel), mean, var, training=True).relu()
+
+    x = torch.randn(2, 3, 8, 8).to(memory_format=torch.channels_last).requires_grad_()
+    check(fn, (x, leaf(4, 3, 3, 3), torch.zeros(4), torch.ones(4)), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(("reduction", "extra"), [("mean", ()), ("none", (3, 2))])
+def test_weighted_cross_entropy(reduction, extra):
+    def fn(logits, target, weight):
+        return F.cross_entropy(logits, target, weight, ignore_index=1, reduction=reduction)
+
+    check(fn, (leaf(6, 5, *extra), torch.randint(0, 5, (6, *extra)), torch.rand(5)))
+
+
+def test_autocast():
+    def fn(x, w):
+        with torch.autocast("cpu", torch.bfloat16):
+            return F.silu(x @ w) * 2
+
+    check(fn, (leaf(5, 8), leaf(8, 6)), rtol=2e-2, atol=2e-2)
+
+
+def test_checkpointing():
+    def fn(x, w):
+        return checkpoint(lambda t: (t @ w).sigmoid(), x, use_reentrant=False) * x
+
+    check(fn, (leaf(5, 8), leaf(8, 8)))
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_a_compiled_optimizer_follows_eager(foreach):
+    models = [torch.nn.Linear(5, 3)]
+    models.append(copy.deepcopy(models[0]))
+    steps = [torch.optim.AdamW(m.parameters(), 0.1, foreach=foreach).step for m in models]
+    steps[1] = torch.compile(steps[1], backend="crossfuse", options={"strict": True})
+    for x in torch.randn(3, 4, 5):
+        for model, step in zip(models, steps, strict=True):
+            model.zero_grad()
+            model(x).square().sum().backward()
+            step()
+    torch.testing.assert_close(*(list(m.parameters()) for m in models), rtol=1e-4, atol=1e-5)
+
+
+def test_dropout_follows_the_seed_and_its_own_mask():
+    fn = compiled(lambda x: (F.dropout(x, 0.25), F.dropout(x, 0.25)))
+    x = torch.ones(200, 200, requires_grad=True)
+    torch.manual_seed(5)
+    first, second = fn(x)
+    assert not torch.equal(first, second)
+    assert not torch.equal(fn(x)[0], first)
+    torch.manual_seed(5)
+    assert torch.equal(fn(x)[0], first)
+    assert (first == 0).float().mean() == pytest.approx(0.25, abs=0.01)
+    torch.testing.assert_close(first.unique(), torch.tensor([0, 4 / 3]))
+    torch.testing.assert_close(torch.autograd.grad(first.sum(), x)[0], first)
+
+
+def test_distributions():
+    fn = compiled(
+        lambda x: (torch.rand_like(x), torch.randn_like(x), torch.rand_like(x.bfloat16()))
+    )
+    uniform, normal, narrow = fn(torch.empty(40000))
+    assert uniform.min() >= 0
+    assert narrow.max() < 1
+    moments = torch.stack([uniform.mean(), uniform.var(), normal.mean(), normal.var()])
+    torch.testing.assert_close(moments, torch.tensor([0.5, 1 / 12, 0, 1]), rtol=0, atol=0.03)
