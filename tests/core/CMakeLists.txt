@@ -1,2 +1,18 @@
 crossfuse_test(reference_test SOURCES reference_test.cc text_test.cc PRIVATE crossfuse_core)
 crossfuse_test(ops_test SOURCES ops_test.cc PRIVATE crossfuse_core)
+
+if(TARGET crossfuse_cpu)
+  crossfuse_test(core_test
+    SOURCES fusion_test.cc graph_test.cc plugin_loader_test.cc program_test.cc
+    PRIVATE crossfuse_core
+    SEES core)
+  add_dependencies(core_test crossfuse_cpu)
+  foreach(fault RANGE 1 4)
+    add_library(broken_${fault} MODULE broken_plugin.c)
+    target_include_directories(broken_${fault} PRIVATE "${PROJECT_SOURCE_DIR}/device_api/include")
+    target_compile_definitions(broken_${fault} PRIVATE FAULT=${fault})
+    set_target_properties(broken_${fault} PROPERTIES
+      PREFIX "" LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+    add_dependencies(core_test broken_${fault})
+  endforeach()
+endif()

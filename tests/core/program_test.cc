@@ -1,0 +1,229 @@
+// Running programs: arguments, variants, calls, caches and threads.
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+#include <set>
+#include <thread>
+
+#include "core/graphs.h"
+#include "crossfuse/kernel_cache.h"
+#include "runtime/disk_cache.h"
+#include "runtime/overlap.h"
+#include "runtime/thread_pool.h"
+
+namespace crossfuse::test {
+namespace {
+
+namespace fs = std::filesystem;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+std::string Error(const Program& program, const std::vector<Tensor>& inputs) {
+  return std::string(program.Run({inputs}).status().message());
+}
+
+Tensor ViewOf(const Tensor& base, const Sizes& sizes, const Sizes& strides, int64_t offset) {
+  return Host().View(base, sizes, strides, offset).value();
+}
+
+int64_t KernelsMade() { return GetKernelCacheStats().compiled + GetKernelCacheStats().disk_hits; }
+
+TEST(Program, WrongArgumentsAreNamed) {
+  const auto program = OnCpu(Parse(R"(
+      symbol n <= 100
+      x = input f32[n, 6]
+      y = input f32[n]
+      output reshape(x, [n*6//4, 4]), neg(y))"));
+  const Tensor x = Filled(DType::kF32, {4, 6}), y = Filled(DType::kF32, {4});
+  EXPECT_EQ(Error(*program, {x, y}), "");
+  EXPECT_EQ(Error(*program, {x}), "the graph takes 2 inputs, not 1");
+  EXPECT_EQ(Error(*program, {x, Filled(DType::kI8, {4})}), "input 1 (y) must be f32[n], not i8[4]");
+  EXPECT_THAT(Error(*program, {x, Filled(DType::kF32, {5})}), HasSubstr("not f32[5], where n = 4"));
+  EXPECT_THAT(Error(*program, InputsOf(program->graph(), {102})), HasSubstr("at most 100"));
+  EXPECT_THAT(Error(*program, InputsOf(program->graph(), {3})),
+              HasSubstr("different numbers of elements"));
+  EXPECT_THAT(Error(*program, {x, ViewOf(y, {4}, {-1}, 3)}), HasSubstr("must not be negative"));
+  EXPECT_EQ(Error(*program, {x, {DType::kF32, {4}, {1}}}), "input 1 has no memory");
+}
+
+TEST(Program, MemoryIsCheckedBeforeItIsTouched) {
+  const Tensor x = Filled(DType::kF32, {6});
+  EXPECT_THAT(Error(*OnCpu(Parse("x = input f32[6]\noutput neg(alias(x, [4], [2]))")), {x}),
+              HasSubstr("reach outside a buffer of 6 elements"));
+  EXPECT_THAT(Error(*OnCpu(Parse("x = input f32[6]\nupdate x = neg(x)")), {ViewOf(x, {6}, {0}, 0)}),
+              HasSubstr("several elements share an address"));
+}
+
+TEST(Program, ServesAnyStridesAndOffsets) {
+  const auto program = OnCpu(Parse(R"(
+      symbol m
+      symbol n
+      x = input f32[m, n]
+      output mul(x, 2), reduce(sum, x, [1]))"));
+  const Tensor base = Filled(DType::kF32, {4000});
+  for (const Sizes& strides : {Sizes{35, 1}, {1, 19}, {0, 1}, {80, 2}, {40, 1}, {1, 1}}) {
+    for (int64_t offset : {0, 1, 4})
+      ExpectSameAsReference(*program, {ViewOf(base, {19, 35}, strides, offset)});
+  }
+}
+
+TEST(Program, AFewKernelsServeAllSizes) {
+  const auto program = OnCpu(Parse(R"(
+      symbol m
+      symbol n
+      x = input f32[m, n]
+      output sub(x, broadcast(reduce(sum, x, [1]), [m, n], [0])))"));
+  const int64_t before = KernelsMade();
+  for (int n = 2; n < 200; ++n)
+    ExpectSameAsReference(*program, InputsOf(program->graph(), {n % 7 + 2, n}));
+  EXPECT_LE(KernelsMade() - before, 8);
+}
+
+TEST(Program, EqualKernelsAreMadeOnce) {
+  const Graph graph = Parse("x = input i16[77]\noutput mul(x, 1234)");
+  ExpectSameAsReference(*OnCpu(graph), InputsOf(graph));
+  const int64_t before = KernelsMade();
+  ExpectSameAsReference(*OnCpu(graph), InputsOf(graph));
+  EXPECT_EQ(KernelsMade(), before);
+}
+
+TEST(Program, OutputsAliasAsDeclared) {
+  const auto program = OnCpu(Parse(R"(
+      x = input f32[4, 6]
+      y = materialize(neg(x), [1, 4])
+      output x, y, alias(y, [6], [4], 1), reshape(x, [4, 6]))"));
+  const std::vector<Tensor> inputs = InputsOf(program->graph());
+  const std::vector<Tensor> out = program->Run({inputs}).value();
+  EXPECT_EQ(out[0].data(), inputs[0].data());
+  EXPECT_THAT(out[1].strides, ElementsAre(1, 4));
+  EXPECT_EQ(out[2].data(), static_cast<float*>(out[1].data()) + 1);
+  EXPECT_NE(out[3].data(), inputs[0].data());
+}
+
+TEST(Program, RefusesToUpdateAnInputThatOverlapsAnother) {
+  const auto program = OnCpu(Parse("a = input f32[8]\nb = input f32[8]\nupdate a = add(a, b)"));
+  const Tensor base = Filled(DType::kF32, {32});
+  const std::vector<double> before = Values(base);
+  EXPECT_EQ(Error(*program, {ViewOf(base, {8}, {1}, 3), ViewOf(base, {8}, {1}, 0)}),
+            "input 0 is updated, and shares memory with input 1");
+  EXPECT_EQ(Values(base), before);
+  ExpectSameAsReference(*program, {ViewOf(base, {8}, {2}, 1), ViewOf(base, {8}, {2}, 0)});
+}
+
+TEST(Program, AFaultIsAnErrorAfterWhichItStillWorks) {
+  // The gathered value does not depend on the index, which is checked all the same.
+  const auto program =
+      OnCpu(Parse("i = input i64[9]\noutput gather(broadcast(f32(1), [5], []), [i], [0])"));
+  const std::vector<Tensor> inputs = InputsOf(program->graph());
+  static_cast<int64_t*>(inputs[0].data())[8] = 5;
+  EXPECT_THAT(Error(*program, inputs), HasSubstr("an index is out of range"));
+  static_cast<int64_t*>(inputs[0].data())[8] = 4;
+  EXPECT_EQ(Error(*program, inputs), "");
+}
+
+// Each call returns its operand.
+class EchoHost : public Host {
+ public:
+  absl::Status Call(int, absl::string_view name, absl::Span<const Tensor> operands,
+                    absl::Span<const int64_t>, absl::Span<Tensor> results) override {
+    called.emplace_back(name);
+    for (Tensor& result : results) result = operands[0];
+    return absl::OkStatus();
+  }
+  std::vector<std::string> called;
+};
+
+TEST(Program, CallsRunInOrderAndKeepTheirValuesThroughUpdates) {
+  const auto program = OnCpu(Parse(R"(
+      x = input f32[40]
+      a = call("first", [neg(x)])
+      b = call("second", [x])
+      c = call("unused", [])
+      update x = mul(result(a, 0, f32[40]), 3)
+      output result(b, 0, f32[40]))"));
+  const std::vector<Tensor> inputs = InputsOf(program->graph());
+  const std::vector<double> before = Values(inputs[0]);
+  EchoHost host;
+  EXPECT_EQ(Values(program->Run({inputs}, &host).value()[0]), before);
+  EXPECT_EQ(Values(inputs[0])[5], -3 * before[5]);
+  EXPECT_THAT(host.called, ElementsAre("first", "second", "unused"));
+  EXPECT_THAT(Error(*program, inputs), HasSubstr("the graph calls 'first'"));
+}
+
+TEST(Program, RunsOnSeveralThreadsAtOnce) {
+  const auto program = OnCpu(Parse("symbol n\nx = input f32[n, 300]\noutput reduce(sum, x, [1])"));
+  std::vector<std::jthread> threads;
+  for (int t = 0; t < 4; ++t) {
+    threads.emplace_back([&, t] {
+      for (int n : {t + 2, 600, 1, 0})
+        ExpectSameAsReference(*program, InputsOf(program->graph(), {n}));
+    });
+  }
+}
+
+TEST(ThreadPool, CoversTheRangeInAForkedChildToo) {
+  auto covers = [] {
+    std::vector<int> hits(1001);
+    ParallelFor(
+        1001,
+        [](int64_t begin, int64_t end, void* context) {
+          for (int64_t i = begin; i < end; ++i) ++static_cast<int*>(context)[i];
+        },
+        hits.data());
+    return std::ranges::count(hits, 1) == 1001;
+  };
+  ASSERT_TRUE(covers());
+  const pid_t child = fork();
+  if (child == 0) _exit(covers() ? 0 : 1);
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+}
+
+TEST(Overlap, AgreesWithListingEveryAddress) {
+  std::minstd_rand random(3);
+  const Tensor base = Filled(DType::kI16, {400});
+  auto pick = [&](int below) { return static_cast<int64_t>(random() % below); };
+  auto draw = [&](std::multiset<int64_t>& addresses) {
+    const int64_t offset = pick(20);
+    const Tensor view = ViewOf(base, {pick(5), pick(5)}, {pick(13), pick(7)}, offset);
+    for (int64_t i = 0; i < view.numel(); ++i) {
+      addresses.insert(offset + i / view.sizes[1] * view.strides[0] +
+                       i % view.sizes[1] * view.strides[1]);
+    }
+    return view;
+  };
+  for (int round = 0; round < 5000; ++round) {
+    std::multiset<int64_t> of_a, of_b;
+    const Tensor a = draw(of_a), b = draw(of_b);
+    ASSERT_EQ(MayOverlap(a, b),
+              std::ranges::any_of(of_a, [&](int64_t x) { return of_b.contains(x); }));
+    ASSERT_EQ(MayOverlapItself(a), std::ranges::adjacent_find(of_a) != of_a.end());
+  }
+}
+
+TEST(DiskCache, ServesOnlyWholeEntriesFromAPrivateFolder) {
+  const std::string folder = absl::StrCat(testing::TempDir(), "crossfuse-cache-", getpid());
+  EXPECT_EQ(ReadCacheEntry(folder, "key"), std::nullopt);
+  WriteCacheEntry(folder, "key", "machine code");
+  EXPECT_EQ(ReadCacheEntry(folder, "key"), "machine code");
+  EXPECT_EQ(ReadCacheEntry(folder, "other"), std::nullopt);
+
+  fs::permissions(folder, fs::perms::all);
+  EXPECT_EQ(ReadCacheEntry(folder, "key"), std::nullopt);
+  fs::permissions(folder, fs::perms::owner_all);
+
+  const fs::path entry = fs::directory_iterator(folder)->path();
+  std::fstream(entry, std::ios::in | std::ios::out | std::ios::ate)
+      .seekp(-1, std::ios::end)
+      .put('!');
+  EXPECT_EQ(ReadCacheEntry(folder, "key"), std::nullopt);
+  fs::resize_file(entry, 30);
+  EXPECT_EQ(ReadCacheEntry(folder, "key"), std::nullopt);
+  fs::remove_all(folder);
+}
+
+}  // namespace
+}  // namespace crossfuse::test
