@@ -1,0 +1,28 @@
+find_package(CLI11 QUIET)
+find_package(nlohmann_json QUIET)
+if(NOT CLI11_FOUND OR NOT nlohmann_json_FOUND)
+  crossfuse_leave_out("the crossfuse command" "it needs CLI11 and nlohmann/json")
+  return()
+endif()
+
+add_executable(crossfuse_cli
+  compile.cc
+  conformance.cc
+  console.cc
+  devices.cc
+  explain.cc
+  files.cc
+  fuzz.cc
+  main.cc
+  reduce.cc
+  reports.cc
+  run.cc)
+target_compile_definitions(crossfuse_cli PRIVATE CROSSFUSE_VERSION="${PROJECT_VERSION}")
+# Optimizing two large header-only libraries would triple the build time of code that runs once.
+set_source_files_properties(main.cc reports.cc PROPERTIES COMPILE_OPTIONS -O0)
+target_link_libraries(crossfuse_cli
+  PRIVATE crossfuse_conformance absl::str_format CLI11::CLI11 nlohmann_json::nlohmann_json)
+set_target_properties(crossfuse_cli PROPERTIES
+  OUTPUT_NAME crossfuse
+  RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+install(TARGETS crossfuse_cli RUNTIME DESTINATION bin)

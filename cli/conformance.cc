@@ -1,0 +1,116 @@
+#include <filesystem>
+
+#include "absl/algorithm/container.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "commands.h"
+#include "console.h"
+#include "crossfuse/conformance/suite.h"
+#include "crossfuse/device_api/status.h"
+#include "files.h"
+
+namespace crossfuse::cli {
+namespace {
+
+using conformance::Case;
+using conformance::Expectations;
+using conformance::Tier;
+using conformance::Verdict;
+
+absl::StatusOr<std::vector<Case>> AllCases(const ConformanceOptions& options) {
+  const Tier tier = options.quick                            ? Tier::kQuick
+                    : options.full || !options.names.empty() ? Tier::kFull
+                                                             : Tier::kDefault;
+  if (options.files.empty()) return conformance::BuiltInCases(tier);
+  std::vector<Case> cases;
+  for (const std::string& file : options.files) {
+    XF_ASSIGN_OR_RETURN(std::vector<Case> loaded, LoadCases(file));
+    for (Case& c : loaded) {
+      if (c.tier <= tier) cases.push_back(std::move(c));
+    }
+  }
+  return cases;
+}
+
+absl::StatusOr<std::vector<Case>> ChosenCases(const ConformanceOptions& options) {
+  const std::pair<std::string, std::string> parts =
+      absl::StrSplit(options.shard, absl::MaxSplits('/', 1));
+  int shard = 0, shards = 0;
+  if (!absl::SimpleAtoi(parts.first, &shard) || !absl::SimpleAtoi(parts.second, &shards) ||
+      shard < 1 || shard > shards) {
+    return Invalid("--shard takes I/N with I from 1 to N, not '", options.shard, "'");
+  }
+  XF_ASSIGN_OR_RETURN(std::vector<Case> cases, AllCases(options));
+  for (const std::string& name : options.names) {
+    if (absl::c_none_of(cases, [&](const Case& c) { return c.name == name; })) {
+      return Invalid("there is no case called '", name, "'");
+    }
+  }
+  std::erase_if(cases, [&](const Case& c) {
+    const auto matches = [&](auto& filter) { return conformance::MatchesPattern(c.name, filter); };
+    return !(options.filters.empty() && options.names.empty()) &&
+           absl::c_none_of(options.filters, matches) &&
+           !absl::c_linear_search(options.names, c.name);
+  });
+  if (cases.empty()) return Invalid("no case is chosen; --list shows their names");
+  std::vector<Case> chosen;
+  for (size_t i = shard - 1; i < cases.size(); i += shards) chosen.push_back(std::move(cases[i]));
+  return chosen;
+}
+
+// Those that were named, or else the file beside the plugin, if there is one.
+absl::StatusOr<Expectations> LoadExpectations(std::string path, const std::string& plugin) {
+  if (path.empty()) {
+    path = std::filesystem::path(plugin).replace_extension(".expectations").string();
+    if (std::error_code error; !std::filesystem::exists(path, error)) return Expectations();
+  }
+  XF_ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
+  absl::StatusOr<Expectations> expectations = Expectations::Parse(text);
+  if (!expectations.ok()) return Invalid(path, ":", expectations.status().message());
+  return expectations;
+}
+
+}  // namespace
+
+absl::StatusOr<bool> Conformance(const ConformanceOptions& options) {
+  XF_ASSIGN_OR_RETURN(const std::vector<Case> cases, ChosenCases(options));
+  if (options.list || options.print) {
+    for (const Case& c : cases) {
+      absl::PrintF("%s\n", options.list ? c.name : absl::StrCat("# ", c.name, "\n", PrintCase(c)));
+    }
+    return true;
+  }
+  XF_ASSIGN_OR_RETURN(const auto runner, conformance::Runner::Create(options.runner));
+  const conformance::DeviceSummary& device = runner->device();
+  XF_ASSIGN_OR_RETURN(const Expectations expectations,
+                      LoadExpectations(options.expectations, device.plugin_path));
+  absl::PrintF("%s on %s\n", Plural(std::ssize(cases), "case"), Describe(device));
+
+  std::string rerun = RerunCommand("conformance", options.runner, device);
+  for (const std::string& file : options.files) absl::StrAppend(&rerun, " ", ShellWord(file));
+  std::vector<CaseResult> results;
+  std::vector<size_t> supported;
+  for (const Case& c : cases) {
+    const std::optional<Verdict> skipped = expectations.Skip(c);
+    if (!skipped) supported.push_back(results.size());
+    results.push_back({c.name, c.source, absl::StrCat(rerun, " --case ", ShellWord(c.name)),
+                       skipped.value_or(Verdict())});
+  }
+  Progress progress(std::ssize(supported));
+  runner->Run(
+      std::ssize(supported), [&](int64_t i) { return cases[supported[i]]; },
+      [&](int64_t i, const Verdict& verdict) {
+        CaseResult& result = results[supported[i]];
+        result.verdict = expectations.Apply(cases[supported[i]], verdict);
+        progress.Add(result);
+        return true;
+      });
+  progress.Clear();
+  const bool passed = PrintTotals(results);
+  XF_RETURN_IF_ERROR(WriteFile(options.json, ResultsJson(device, results)));
+  XF_RETURN_IF_ERROR(WriteFile(options.junit, ResultsJUnit(device, results)));
+  return passed;
+}
+
+}  // namespace crossfuse::cli

@@ -1,0 +1,25 @@
+#include "absl/strings/str_format.h"
+#include "commands.h"
+#include "console.h"
+#include "crossfuse/device_api/status.h"
+#include "files.h"
+
+namespace crossfuse::cli {
+
+absl::StatusOr<bool> Devices(const DevicesOptions& options) {
+  const std::vector<PluginListing> plugins = ListPlugins();
+  if (plugins.empty()) absl::PrintF("No plugins were found. Set CROSSFUSE_PLUGIN_PATH.\n");
+  for (const PluginListing& plugin : plugins) {
+    for (const Device* device : plugin.devices) {
+      absl::PrintF("%-8s %s%s\n", device->id(), device->simulated() ? "(simulated) " : "",
+                   device->name());
+    }
+    if (plugin.devices.empty()) {
+      absl::PrintF("%-8s no devices: %s\n", plugin.name, plugin.problem.message());
+    }
+  }
+  XF_RETURN_IF_ERROR(WriteFile(options.json, DevicesJson(plugins)));
+  return true;
+}
+
+}  // namespace crossfuse::cli

@@ -1,0 +1,73 @@
+#include "absl/strings/str_format.h"
+#include "commands.h"
+#include "console.h"
+#include "crossfuse/device_api/status.h"
+#include "files.h"
+
+namespace crossfuse::cli {
+namespace {
+
+using conformance::Case;
+using conformance::Verdict;
+
+// Prints the case, or writes it into the folder if there is one.
+absl::Status Keep(const Case& c, const std::string& folder) {
+  if (folder.empty()) {
+    absl::PrintF("\n# %s\n%s\n", c.name, PrintCase(c));
+    return absl::OkStatus();
+  }
+  XF_RETURN_IF_ERROR(CreateFolder(folder));
+  const std::string path = absl::StrCat(folder, "/fuzz_", c.seed, ".xf");
+  XF_RETURN_IF_ERROR(WriteFile(path, PrintCase(c)));
+  absl::PrintF("wrote %s (%s)\n", path, Plural(c.graph.size(), "node"));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<bool> Fuzz(const FuzzOptions& options) {
+  const auto make = [&](int64_t i) { return RandomCase(options.seed + i, options.graphs); };
+  if (options.print) {
+    for (int64_t i = 0; i < options.count; ++i) XF_RETURN_IF_ERROR(Keep(make(i), options.save));
+    return true;
+  }
+  XF_ASSIGN_OR_RETURN(const auto runner, conformance::Runner::Create(options.runner));
+  absl::PrintF("%s on %s\n", Plural(options.count, "random graph"), Describe(runner->device()));
+  std::string rerun = RerunCommand("fuzz", options.runner, runner->device());
+  const conformance::FuzzOptions defaults;
+  if (options.graphs.max_steps != defaults.max_steps) {
+    absl::StrAppend(&rerun, " --max-steps ", options.graphs.max_steps);
+  }
+  if (options.graphs.max_elements != defaults.max_elements) {
+    absl::StrAppend(&rerun, " --max-elements ", options.graphs.max_elements);
+  }
+
+  std::vector<CaseResult> results;
+  std::vector<std::pair<int64_t, Verdict>> failures;
+  Progress progress(options.count);
+  runner->Run(options.count, make, [&](int64_t i, const Verdict& verdict) {
+    const uint64_t seed = options.seed + i;
+    results.push_back({.name = absl::StrCat("fuzz/", seed),
+                       .rerun = absl::StrCat(rerun, " --seed ", seed, " --count 1"),
+                       .verdict = verdict});
+    progress.Add(results.back());
+    if (IsFailure(verdict.outcome)) failures.emplace_back(i, verdict);
+    return std::ssize(failures) < options.max_failures;
+  });
+  progress.Clear();
+  for (const auto& [i, verdict] : failures) {
+    // Each step in reducing a hang would wait for the whole time limit.
+    const bool reduce = !options.no_reduce && verdict.outcome != conformance::Outcome::kTimeout;
+    if (!reduce && options.save.empty()) continue;
+    XF_RETURN_IF_ERROR(
+        Keep(reduce ? ReduceFailure(*runner, make(i), verdict) : make(i), options.save));
+  }
+  if (std::ssize(results) < options.count) {
+    absl::PrintF("stopped after %s\n", Plural(std::ssize(failures), "failure"));
+  }
+  const bool passed = PrintTotals(results);
+  XF_RETURN_IF_ERROR(WriteFile(options.json, ResultsJson(runner->device(), results)));
+  return passed;
+}
+
+}  // namespace crossfuse::cli

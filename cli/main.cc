@@ -1,0 +1,168 @@
+// The crossfuse command. It exits with 0 if all is well, 1 if a device gave a wrong result, and 2
+// if it could not do what was asked.
+#include <CLI/CLI.hpp>
+#include <cstdio>
+#include <functional>
+#include <memory>
+#include <new>
+
+#include "commands.h"
+
+namespace crossfuse::cli {
+namespace {
+
+using Action = std::function<absl::StatusOr<bool>()>;
+
+class CommandLine {
+ public:
+  CommandLine() : app_("Crossfuse fuses tensor programs into few, fast kernels.", "crossfuse") {
+    app_.set_version_flag("--version", CROSSFUSE_VERSION);
+    app_.require_subcommand(0, 1);
+    AddDevices();
+    AddRun();
+    AddExplain();
+    AddCompile();
+    AddConformance();
+    AddFuzz();
+    AddReduce();
+  }
+
+  int Main(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::ParseError& error) {
+      return app_.exit(error) == 0 ? 0 : 2;
+    }
+    if (!action_) {
+      std::fputs(app_.help().c_str(), stderr);
+      return 2;
+    }
+    const absl::StatusOr<bool> result = action_();
+    if (result.ok()) return *result ? 0 : 1;
+    std::fflush(stdout);
+    std::fprintf(stderr, "crossfuse: %s\n", std::string(result.status().message()).c_str());
+    return 2;
+  }
+
+ private:
+  // The options that follow belong to this subcommand.
+  template <typename Options>
+  Options& Add(const char* name, const char* about, absl::StatusOr<bool> (*run)(const Options&)) {
+    const auto options = std::make_shared<Options>();
+    command_ = app_.add_subcommand(name, about);
+    command_->callback([=, this] { action_ = [=] { return run(*options); }; });
+    return *options;
+  }
+
+  template <typename T>
+  CLI::Option* Option(const char* name, T& value, const char* type, const char* help) {
+    return command_->add_option(name, value, help)->option_text(type);
+  }
+  template <typename T>
+  void Number(const char* name, T& value, T least, T most, const char* help) {
+    command_->add_option(name, value, help)
+        ->check(CLI::Range(least, most).description(""))
+        ->capture_default_str();
+  }
+
+  void AddJson(std::string& path) { Option("--json", path, "FILE", "Also write a JSON report"); }
+
+  void AddSource(CaseOptions& o) {
+    Option("file", o.file, "FILE.xf", "A graph or a case")->required();
+    Option("--let", o.symbols, "NAME=VALUE", "A symbol's value")->allow_extra_args(false);
+    Option("--seed", o.seed, "N", "The inputs' seed, in place of the file's");
+  }
+
+  void AddDevice(conformance::RunnerOptions& o) {
+    Option("-d,--device", o.device, "PLUGIN:INDEX", "The device; cpu:0 unless --plugin is given");
+    Option("--plugin", o.plugin, "FILE", "A plugin's shared library");
+  }
+
+  void AddRunner(conformance::RunnerOptions& o, bool parallel) {
+    AddDevice(o);
+    Number("--timeout", o.timeout_seconds, 0.01, 1e6, "The seconds that one case may take");
+    if (parallel) Number("-j,--jobs", o.jobs, 1, 1024, "How many cases run at once");
+  }
+
+  void AddDevices() {
+    AddJson(Add("devices", "List the devices, and why a plugin has none", Devices).json);
+  }
+
+  void AddRun() {
+    RunOptions& o = Add("run", "Run a graph, time it, and compare it with the reference", Run);
+    AddSource(o.source);
+    AddDevice(o.runner);
+    Number("--repeat", o.repeat, 1, 1000000, "How many calls to time");
+    AddJson(o.json);
+  }
+
+  void AddExplain() {
+    ExplainOptions& o = Add("explain", "Show how a graph is fused, with no device", Explain);
+    AddSource(o.source);
+    AddJson(o.json);
+  }
+
+  void AddCompile() {
+    CompileOptions& o = Add("compile", "Compile a graph's kernels without running them", Compile);
+    AddSource(o.source);
+    AddDevice(o.runner);
+    Option("--target", o.target, "TEXT", "Compile for this target, and open no device");
+    command_->add_flag("--source", o.show_source, "Print the generated code");
+    Option("-o,--output", o.output, "FOLDER", "Write each description, source and binary here");
+    AddJson(o.json);
+  }
+
+  void AddConformance() {
+    ConformanceOptions& o = Add("conformance", "Judge a device on the suite's cases", Conformance);
+    Option("files", o.files, "FILE.xf...", "Cases to run in place of the built-in ones");
+    AddRunner(o.runner, true);
+    command_->add_flag("--quick", o.quick, "Run the smallest tier")
+        ->excludes(command_->add_flag("--full", o.full, "Also run the large cases"));
+    Option("-k,--filter", o.filters, "PATTERN", "Cases whose names contain this; * is any text")
+        ->allow_extra_args(false);
+    Option("--case", o.names, "NAME", "The case of this name")->allow_extra_args(false);
+    Option("--shard", o.shard, "I/N", "Run every Nth case, from the Ith");
+    command_->add_flag("--list", o.list, "Print the chosen cases' names, and run nothing")
+        ->excludes(command_->add_flag("--print", o.print, "Print their text, and run nothing"));
+    Option("--expectations", o.expectations, "FILE", "In place of those beside the plugin");
+    AddJson(o.json);
+    Option("--junit", o.junit, "FILE", "Also write a JUnit XML report");
+  }
+
+  void AddFuzz() {
+    FuzzOptions& o = Add("fuzz", "Judge a device on random graphs, and reduce failures", Fuzz);
+    AddRunner(o.runner, true);
+    Option("--seed", o.seed, "N", "The first graph's seed; the others count up from it");
+    Number<int64_t>("-n,--count", o.count, 1, 1000000000, "How many graphs");
+    Number("--max-steps", o.graphs.max_steps, 1, 10000, "The most ops in a graph");
+    Number<int64_t>("--max-elements", o.graphs.max_elements, 1, 1 << 28, "The largest tensor");
+    Number("--max-failures", o.max_failures, 1, 1000000, "Stop after this many");
+    command_->add_flag("--no-reduce", o.no_reduce, "Leave failing graphs as they are");
+    command_->add_flag("--print", o.print, "Print the graphs, and run nothing");
+    Option("--save", o.save, "FOLDER", "Write graphs here in place of printing them");
+    AddJson(o.json);
+  }
+
+  void AddReduce() {
+    ReduceOptions& o = Add("reduce", "Shrink a failing case", Reduce);
+    AddSource(o.source);
+    AddRunner(o.runner, false);
+    Option("-o,--output", o.output, "FILE", "Write the result here in place of printing it");
+  }
+
+  CLI::App app_;
+  CLI::App* command_ = nullptr;
+  Action action_;
+};
+
+}  // namespace
+}  // namespace crossfuse::cli
+
+int main(int argc, char** argv) {
+  try {
+    return crossfuse::cli::CommandLine().Main(argc, argv);
+  } catch (const std::bad_alloc&) {
+    std::fputs("crossfuse: out of memory\n", stderr);
+    return 2;
+  }
+}

@@ -1,0 +1,163 @@
+#include "reports.h"
+
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+
+namespace crossfuse::cli {
+namespace {
+
+using conformance::DeviceSummary;
+using conformance::Outcome;
+using conformance::Verdict;
+using Json = nlohmann::ordered_json;
+
+// Text from a plugin need not be UTF-8.
+std::string Dump(Json json) {
+  json["crossfuse_version"] = CROSSFUSE_VERSION;
+  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+Json ToJson(const DeviceSummary& device) {
+  return {{"id", device.id},
+          {"name", device.name},
+          {"target", device.target},
+          {"simulated", device.simulated},
+          {"plugin", device.plugin_path},
+          {"fingerprint", device.fingerprint}};
+}
+
+void AddVerdict(const Verdict& verdict, Json& json) {
+  json["outcome"] = std::string(Name(verdict.outcome));
+  json["message"] = verdict.message;
+  json["elements"] = {{"exact", verdict.coverage.exact},
+                      {"bounded", verdict.coverage.bounded},
+                      {"unconstrained", verdict.coverage.unconstrained}};
+}
+
+// XML cannot hold most control characters at all, so whatever is not plain ASCII is spelled out.
+std::string Xml(absl::string_view text) {
+  std::string out;
+  for (const unsigned char c : text) {
+    if (c == '<' || c == '>' || c == '&' || c == '"' || c == '\n') {
+      absl::StrAppendFormat(&out, "&#%d;", c);
+    } else if (c < ' ' || c > '~') {
+      absl::StrAppendFormat(&out, "\\x%02x", c);
+    } else {
+      out += static_cast<char>(c);
+    }
+  }
+  return out;
+}
+
+}  // namespace
+
+std::string DevicesJson(const std::vector<PluginListing>& plugins) {
+  Json list = Json::array();
+  for (const PluginListing& plugin : plugins) {
+    Json entry = {{"name", plugin.name}, {"path", plugin.path}, {"devices", Json::array()}};
+    for (const Device* device : plugin.devices) {
+      entry["devices"].push_back(ToJson(conformance::Summarize(*device)));
+    }
+    if (!plugin.problem.ok()) entry["problem"] = std::string(plugin.problem.message());
+    list.push_back(entry);
+  }
+  return Dump({{"plugins", list}});
+}
+
+std::string RunJson(const RunReport& report) {
+  Json json = {
+      {"device", ToJson(report.device)}, {"symbols", report.symbols}, {"launches", Json::array()}};
+  for (const LaunchInfo& launch : report.launches) {
+    json["launches"].push_back({{"name", launch.name},
+                                {"device_kernels", launch.device_kernels},
+                                {"bytes_read", launch.bytes_read},
+                                {"bytes_written", launch.bytes_written}});
+  }
+  if (report.first_call_seconds) json["first_call_seconds"] = *report.first_call_seconds;
+  if (report.warm_call_seconds) json["warm_call_seconds"] = *report.warm_call_seconds;
+  AddVerdict(report.verdict, json);
+  return Dump(json);
+}
+
+std::string ExplainJson(const Explanation& plan) {
+  Json json = {{"bytes_moved", plan.bytes_moved}, {"launches", Json::array()}};
+  for (const PlannedLaunch& launch : plan.launches) {
+    std::vector<int> nodes;
+    for (const Value x : launch.nodes) nodes.push_back(x.id);
+    json["launches"].push_back({{"name", launch.info.name},
+                                {"bytes_read", launch.info.bytes_read},
+                                {"bytes_written", launch.info.bytes_written},
+                                {"nodes", nodes},
+                                {"boundary", launch.boundary},
+                                {"kernel", ToString(launch.kernel)}});
+  }
+  return Dump(json);
+}
+
+std::string CompileJson(const std::string& target, const std::vector<CompiledLaunch>& launches) {
+  Json json = {{"target", target}, {"launches", Json::array()}};
+  for (const auto& [name, kernel] : launches) {
+    json["launches"].push_back({{"name", name},
+                                {"artifact_bytes", kernel.artifact.size()},
+                                {"report", kernel.report},
+                                {"source", kernel.source}});
+  }
+  return Dump(json);
+}
+
+Totals Count(const std::vector<CaseResult>& results) {
+  Totals totals;
+  for (const CaseResult& result : results) {
+    const Verdict& verdict = result.verdict;
+    ++(verdict.outcome == Outcome::kPass ? totals.passed
+       : IsFailure(verdict.outcome)      ? totals.failed
+                                         : totals.skipped);
+    totals.coverage += verdict.coverage;
+  }
+  return totals;
+}
+
+std::string ResultsJson(const DeviceSummary& device, const std::vector<CaseResult>& results) {
+  const Totals totals = Count(results);
+  Json json = {{"device", ToJson(device)},
+               {"passed", totals.passed},
+               {"failed", totals.failed},
+               {"skipped", totals.skipped},
+               {"cases", Json::array()}};
+  for (const auto& [name, source, rerun, verdict] : results) {
+    Json entry = {{"name", name}};
+    AddVerdict(verdict, entry);
+    entry["launches"] = verdict.launches;
+    entry["seconds"] = verdict.seconds;
+    if (!source.empty()) entry["source"] = source;
+    if (IsFailure(verdict.outcome)) entry["rerun"] = rerun;
+    json["cases"].push_back(std::move(entry));
+  }
+  return Dump(std::move(json));
+}
+
+std::string ResultsJUnit(const DeviceSummary& device, const std::vector<CaseResult>& results) {
+  const Totals totals = Count(results);
+  const std::string suite = Xml(absl::StrCat(device.id, device.simulated ? " (simulated)" : ""));
+  std::string out = absl::StrFormat(
+      "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n"
+      "<testsuite name=\"%s\" tests=\"%d\" failures=\"%d\" skipped=\"%d\">\n",
+      suite, results.size(), totals.failed, totals.skipped);
+  for (const auto& [name, source, rerun, verdict] : results) {
+    absl::StrAppendFormat(&out, R"(  <testcase classname="%s" name="%s" time="%.3f">)", suite,
+                          Xml(name), verdict.seconds);
+    if (IsFailure(verdict.outcome)) {
+      absl::StrAppendFormat(&out, R"(<failure type="%s" message="%s">%s</failure>)",
+                            Name(verdict.outcome), Xml(verdict.message), Xml(rerun));
+    } else if (verdict.outcome != Outcome::kPass) {
+      absl::StrAppendFormat(&out, R"(<skipped message="%s: %s"/>)", Name(verdict.outcome),
+                            Xml(verdict.message));
+    }
+    out += "</testcase>\n";
+  }
+  return out + "</testsuite>\n";
+}
+
+}  // namespace crossfuse::cli

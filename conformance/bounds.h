@@ -1,0 +1,36 @@
+// What a correct device may give for a graph, element by element.
+//
+// Beside the reference's value, each element carries the range that the ops' ULP bounds and the
+// freedom to reorder reductions allow. Ranges pass through every later op and are rounded wherever
+// the graph rounds, so most stay a single value, and no tolerance is ever chosen by hand.
+#pragma once
+
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "crossfuse/conformance/arguments.h"
+#include "crossfuse/tensor.h"
+
+namespace crossfuse::conformance {
+
+struct Bounds {
+  Tensor value;
+  Tensor low, high;  // The ends of each element's Range. They are `value` itself if it is exact.
+  bool known_nans = false;  // It has only been moved, so even a NaN's bits are specified.
+  int input = -1;           // The input whose memory it shares, if any.
+
+  bool exact() const { return low.base == value.base && high.base == value.base; }
+};
+
+struct GraphBounds {
+  std::vector<Bounds> outputs;
+  std::vector<Bounds> updates;
+};
+
+// The only call that a case may make, which returns a copy of each operand.
+inline constexpr absl::string_view kCopyCall = "copy";
+
+// Fails with OutOfRange where the reference does. Leaves the arguments as they are.
+absl::StatusOr<GraphBounds> ComputeBounds(const Graph& graph, const CaseArguments& arguments);
+
+}  // namespace crossfuse::conformance

@@ -1,0 +1,23 @@
+// Random cases, and the shrinking of those that fail.
+#pragma once
+
+#include <cstdint>
+
+#include "absl/functional/function_ref.h"
+#include "crossfuse/conformance/case.h"
+
+namespace crossfuse::conformance {
+
+struct FuzzOptions {
+  int max_steps = 12;  // A step adds one op, and the nodes that make its operands.
+  int64_t max_elements = 300000;
+};
+
+// The same seed and options give the same case. It is valid, and meets no fault.
+Case RandomCase(uint64_t seed, const FuzzOptions& options = {});
+
+// The simplest case found that still `fails`, as `c` must. Candidates need not be valid, and for
+// one that is not, `fails` must return false.
+Case Shrink(Case c, absl::FunctionRef<bool(const Case&)> fails);
+
+}  // namespace crossfuse::conformance

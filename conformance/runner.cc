@@ -1,0 +1,263 @@
+#include "crossfuse/conformance/runner.h"
+
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <csignal>
+#include <cstdio>
+#include <cstring>
+#include <optional>
+
+#include "crossfuse/device_api/status.h"
+
+namespace crossfuse::conformance {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// One end of the connection between the runner and a worker. Both are the same program, so plain
+// values cross as their bytes.
+class Channel {
+ public:
+  explicit Channel(int fd) : fd_(fd) {}
+
+  template <typename... Fields>
+  bool Send(const Fields&... fields) {
+    return (Write(fields) && ...);
+  }
+  template <typename... Fields>
+  bool Receive(Fields&... fields) {
+    return (Read(fields) && ...);
+  }
+
+ private:
+  template <typename Byte, typename Move>
+  static bool MoveAll(Byte* data, size_t size, Move move) {
+    while (size > 0) {
+      const ssize_t moved = move(data, size);
+      if (moved < 0 && errno == EINTR) continue;
+      if (moved <= 0) return false;
+      data += moved;
+      size -= moved;
+    }
+    return true;
+  }
+  bool WriteBytes(const void* data, size_t size) const {
+    return MoveAll(static_cast<const char*>(data), size,
+                   [&](const char* p, size_t n) { return send(fd_, p, n, MSG_NOSIGNAL); });
+  }
+  bool ReadBytes(void* data, size_t size) const {
+    return MoveAll(static_cast<char*>(data), size,
+                   [&](char* p, size_t n) { return recv(fd_, p, n, 0); });
+  }
+
+  template <typename T>
+  bool Write(const T& value) {
+    return WriteBytes(&value, sizeof(T));
+  }
+  template <typename T>
+  bool Read(T& value) {
+    return ReadBytes(&value, sizeof(T));
+  }
+  bool Write(const std::string& text) {
+    return Write(text.size()) && WriteBytes(text.data(), text.size());
+  }
+  bool Read(std::string& text) {
+    size_t size = 0;
+    if (!Read(size)) return false;
+    text.resize(size);
+    return ReadBytes(text.data(), size);
+  }
+
+  int fd_;
+};
+
+// A worker's whole life. An empty case asks for the device's summary.
+void Serve(Channel channel, const RunnerOptions& options) {
+  const absl::StatusOr<Device*> device = OpenDevice(options);
+  for (std::string text; channel.Receive(text);) {
+    Verdict v{.outcome = Outcome::kFail, .message = std::string(device.status().message())};
+    DeviceSummary d;
+    if (device.ok() && text.empty()) {
+      v.outcome = Outcome::kPass;
+      d = Summarize(**device);
+    } else if (device.ok()) {
+      const absl::StatusOr<std::vector<Case>> cases = ParseCases(text, "");
+      v = cases.ok() ? Judge(cases->front(), **device)
+                     : Verdict{Outcome::kInvalid, std::string(cases.status().message())};
+    }
+    std::fflush(nullptr);
+    channel.Send(v.outcome, v.message, v.launches, v.coverage, d.id, d.name, d.target,
+                 d.plugin_path, d.fingerprint, d.simulated);
+  }
+}
+
+}  // namespace
+
+class Runner::Worker {
+ public:
+  Worker() = default;
+  Worker(const Worker&) = delete;
+  ~Worker() { Stop(); }
+
+  bool busy() const { return task_.has_value(); }
+  int64_t task() const { return *task_; }
+  int fd() const { return fd_; }
+  double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
+
+  void Begin(int64_t task, const std::string& text, const RunnerOptions& options) {
+    task_ = task;
+    start_ = Clock::now();
+    if (pid_ <= 0) Spawn(options);
+    Channel(fd_).Send(text);  // If the worker has died, End finds out how.
+  }
+
+  // Waits for the verdict, unless the worker has run out of time.
+  Verdict End(double timeout_seconds, DeviceSummary& d) {
+    task_.reset();
+    if (pid_ <= 0) return {Outcome::kCrash, "cannot start a process"};
+    Verdict v;
+    pollfd ready{fd_, POLLIN};
+    while (poll(&ready, 1, Milliseconds(timeout_seconds)) <= 0 && seconds() < timeout_seconds) {
+    }
+    if (ready.revents == 0) {
+      v = {Outcome::kTimeout, absl::StrCat("no result after ", timeout_seconds, " s")};
+    } else if (!Channel(fd_).Receive(v.outcome, v.message, v.launches, v.coverage, d.id, d.name,
+                                     d.target, d.plugin_path, d.fingerprint, d.simulated)) {
+      const int status = Stop();
+      v = {Outcome::kCrash,
+           WIFSIGNALED(status)
+               ? absl::StrCat("the process was ended by a signal: ", strsignal(WTERMSIG(status)))
+               : absl::StrCat("the process exited with status ", WEXITSTATUS(status))};
+    }
+    // A failure may have damaged the device's state, and the next case must not inherit that.
+    if (v.outcome != Outcome::kPass && v.outcome != Outcome::kInvalid) Stop();
+    v.seconds = seconds();
+    return v;
+  }
+
+  int Milliseconds(double timeout_seconds) const {
+    return static_cast<int>(std::clamp((timeout_seconds - seconds()) * 1000 + 1, 0.0, 1e6));
+  }
+
+ private:
+  void Spawn(const RunnerOptions& options) {
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) return;
+    std::fflush(nullptr);
+    pid_ = fork();
+    if (pid_ == 0) {
+      prctl(PR_SET_PDEATHSIG, SIGKILL);
+      close(ends[0]);
+      Serve(Channel(ends[1]), options);
+      _exit(0);
+    }
+    close(ends[1]);
+    fd_ = ends[0];
+    if (pid_ < 0) Stop();
+  }
+
+  // Returns how the process ended, as waitpid gives it.
+  int Stop() {
+    int status = 0;
+    if (pid_ > 0) {
+      kill(pid_, SIGKILL);
+      while (waitpid(pid_, &status, 0) < 0 && errno == EINTR) {
+      }
+    }
+    if (fd_ >= 0) close(fd_);
+    pid_ = fd_ = -1;
+    return status;
+  }
+
+  pid_t pid_ = -1;
+  int fd_ = -1;
+  std::optional<int64_t> task_;
+  Clock::time_point start_;
+};
+
+absl::StatusOr<Device*> OpenDevice(const RunnerOptions& options) {
+  if (options.plugin.empty()) return FindDevice(options.device.empty() ? "cpu" : options.device);
+  XF_ASSIGN_OR_RETURN(Plugin* const plugin, LoadPlugin(options.plugin));
+  XF_ASSIGN_OR_RETURN(const std::vector<Device*> devices, plugin->Devices());
+  for (Device* device : devices) {
+    if (options.device.empty() || options.device == device->id() ||
+        options.device == plugin->name()) {
+      return device;
+    }
+  }
+  return absl::NotFoundError(absl::StrCat(options.plugin, " has no device ", options.device));
+}
+
+DeviceSummary Summarize(const Device& device) {
+  return {.id = device.id(),
+          .name = device.name(),
+          .target = device.target(),
+          .plugin_path = device.plugin().path(),
+          .fingerprint = device.plugin().Fingerprint().value_or(""),
+          .simulated = device.simulated()};
+}
+
+Runner::Runner(RunnerOptions options)
+    : options_(std::move(options)), workers_(std::max(options_.jobs, 1)) {}
+
+Runner::~Runner() = default;
+
+absl::StatusOr<std::unique_ptr<Runner>> Runner::Create(const RunnerOptions& options) {
+  constexpr double kSecondsToOpen = 60;
+  std::unique_ptr<Runner> runner(new Runner(options));
+  Worker& worker = runner->workers_[0];
+  worker.Begin(0, "", options);
+  const Verdict verdict =
+      worker.End(std::max(options.timeout_seconds, kSecondsToOpen), runner->device_);
+  if (verdict.outcome == Outcome::kPass) return runner;
+  return absl::UnavailableError(absl::StrCat("cannot open the device: ", verdict.message));
+}
+
+void Runner::Run(int64_t count, absl::FunctionRef<Case(int64_t)> make,
+                 absl::FunctionRef<bool(int64_t, const Verdict&)> done) {
+  const double timeout = options_.timeout_seconds;
+  for (int64_t next = 0;;) {
+    std::vector<Worker*> busy;
+    std::vector<pollfd> ready;
+    int wait = 1000;
+    for (Worker& worker : workers_) {
+      if (!worker.busy() && next < count) {
+        worker.Begin(next, PrintCase(make(next)), options_);
+        ++next;
+      }
+      if (!worker.busy()) continue;
+      busy.push_back(&worker);
+      ready.push_back({worker.fd(), POLLIN});
+      wait = std::min(wait, worker.Milliseconds(timeout));
+    }
+    if (busy.empty()) return;
+    poll(ready.data(), ready.size(), wait);
+    for (size_t i = 0; i < busy.size(); ++i) {
+      Worker& worker = *busy[i];
+      if (ready[i].revents == 0 && worker.fd() >= 0 && worker.seconds() < timeout) continue;
+      const int64_t task = worker.task();
+      DeviceSummary unused;
+      if (!done(task, worker.End(timeout, unused))) count = 0;
+    }
+  }
+}
+
+Verdict Runner::Run(const Case& c) {
+  Verdict result;
+  Run(
+      1, [&](int64_t) { return c; },
+      [&](int64_t, const Verdict& verdict) {
+        result = verdict;
+        return true;
+      });
+  return result;
+}
+
+}  // namespace crossfuse::conformance

@@ -1,0 +1,8 @@
+if(TARGET crossfuse_cli AND TARGET faulty_plugin)
+  crossfuse_test(command_test SOURCES command_test.cc PRIVATE absl::strings)
+  target_compile_definitions(command_test PRIVATE
+    COMMAND="$<TARGET_FILE:crossfuse_cli>"
+    FAULTY_PLUGIN="$<TARGET_FILE:faulty_plugin>"
+    EXAMPLES="${PROJECT_SOURCE_DIR}/examples")
+  add_dependencies(command_test crossfuse_cli faulty_plugin)
+endif()

@@ -1,0 +1,137 @@
+// Runs the crossfuse command as a user would.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <sys/wait.h>
+
+#include <cstdio>
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+
+#include "absl/strings/str_cat.h"
+
+namespace {
+
+using ::testing::AllOf;
+using ::testing::EndsWith;
+using ::testing::HasSubstr;
+namespace fs = std::filesystem;
+
+constexpr char kFaulty[] = " --plugin '" FAULTY_PLUGIN "'";
+
+class CommandTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    folder_ = testing::TempDir() + "crossfuse_command_XXXXXX";
+    ASSERT_NE(mkdtemp(folder_.data()), nullptr);
+  }
+  void TearDown() override { fs::remove_all(folder_); }
+
+  // Returns all that it printed.
+  std::string Run(const std::string& arguments, int status, const std::string& fault = "") {
+    const std::string line = absl::StrCat("cd '", folder_, "' && FAULT=", fault, " '" COMMAND "' ",
+                                          arguments, " >output 2>&1");
+    const int result = std::system(line.c_str());
+    EXPECT_EQ(WEXITSTATUS(result), status) << arguments << "\n" << Read("output");
+    return Read("output");
+  }
+
+  void Write(const std::string& name, const std::string& body) {
+    std::ofstream(fs::path(folder_) / name) << body;
+  }
+  std::string Read(const std::string& name) {
+    return (std::ostringstream() << std::ifstream(fs::path(folder_) / name).rdbuf()).str();
+  }
+
+  std::string folder_;
+};
+
+TEST_F(CommandTest, ListsDevices) {
+  EXPECT_THAT(Run("devices --json devices.json", 0), HasSubstr("cpu:0"));
+  EXPECT_THAT(Read("devices.json"), HasSubstr(R"("simulated": false)"));
+}
+
+TEST_F(CommandTest, RunsEachExampleInOneLaunch) {
+  for (const fs::directory_entry& example : fs::directory_iterator(EXAMPLES)) {
+    if (example.path().extension() != ".xf") continue;
+    EXPECT_THAT(Run(absl::StrCat("run --repeat 1 '", example.path().string(), "'"), 0),
+                AllOf(HasSubstr("in 1 launch\n"), HasSubstr("reference  agrees")));
+  }
+}
+
+TEST_F(CommandTest, RunTakesSymbolsAndReportsJson) {
+  Write("g.xf", "crossfuse 1\nsymbol n\nx = input i32[n]\noutput neg(x)\n");
+  EXPECT_THAT(Run("run --let n=5 g.xf --device cpu:0 --json run.json", 0),
+              HasSubstr("5 elements exact"));
+  EXPECT_THAT(Read("run.json"), AllOf(HasSubstr(R"("bytes_read": 20)"), HasSubstr(R"("pass")")));
+  EXPECT_THAT(Run(absl::StrCat("run g.xf", kFaulty), 1, "dropped_tail"), HasSubstr("DISAGREES"));
+}
+
+TEST_F(CommandTest, ExplainsAndCompilesWithoutRunning) {
+  Write("g.xf", "crossfuse 1\nx = input i32[256]\noutput div(x, sub(x, x))\n");
+  EXPECT_THAT(Run("explain g.xf --json plan.json", 0), EndsWith("1 launch, moving 2.0 KiB\n"));
+  EXPECT_THAT(Read("plan.json"), HasSubstr(R"("bytes_moved": 2048)"));
+  EXPECT_THAT(Run("compile g.xf -o out", 0), HasSubstr("not run"));
+  EXPECT_THAT(Read("out/launch_0.source"), HasSubstr("define"));
+  EXPECT_THAT(Read("out/launch_0.bin"), HasSubstr("ELF"));
+}
+
+TEST_F(CommandTest, NamesTheCauseOfEachMistake) {
+  Write("bad.xf", "crossfuse 1\nx = input f32[3]\noutput exp(y)\n");
+  Write("g.xf", "crossfuse 1\nsymbol n\nx = input i32[n]\noutput div(x, sub(x, x))\n");
+  for (const auto& [arguments, cause] : std::initializer_list<std::pair<const char*, const char*>>{
+           {"", "Usage"},
+           {"frobnicate", "frobnicate"},
+           {"run", "required"},
+           {"run missing.xf", "cannot read missing.xf: No such file"},
+           {"run .", "cannot read .: Is a directory"},
+           {"run bad.xf", "bad.xf:3:12: there is no value called 'y'"},
+           {"run g.xf", "division by zero"},
+           {"run g.xf --let m=1", "no symbol called 'm'"},
+           {"run g.xf --let n=-1", "must be at least 0"},
+           {"run g.xf --let n=9223372036854775807", "input 'x'"},
+           {"run g.xf --device abacus:0", "abacus"},
+           {"run g.xf --plugin g.xf", "cannot load the plugin"},
+           {"fuzz --device cpu:9", "cannot open the device"},
+           {"fuzz --jobs 0", "--jobs"},
+           {"conformance --quick --shard 3/2", "--shard"},
+           {"conformance --quick --filter nothing_like_this", "no case is chosen"},
+           {"devices --json no/such/folder.json", "cannot write"},
+           {"reduce g.xf --let n=0", "nothing to reduce"}}) {
+    EXPECT_THAT(Run(arguments, 2), HasSubstr(cause)) << arguments;
+  }
+}
+
+TEST_F(CommandTest, ConformanceCountsAndReportsEachOutcome) {
+  Write("mine.xf", R"(crossfuse 1
+#! for OP/T in exp/f32 abs/f32 abs/f64
+#! case <b>
+x = input $T[99]
+output $OP(x)
+)");
+  Write("known", "unsupported f64 no doubles\n");
+  const std::string command = absl::StrCat("conformance mine.xf --expectations known", kFaulty);
+  EXPECT_THAT(Run(command + " --jobs 2 --json r.json --junit r.xml", 1, "rough_exp"),
+              AllOf(HasSubstr("the worst is at"), HasSubstr("--case 'mine/<b>:OP=exp:T=f32'"),
+                    EndsWith("\n1 passed, 1 failed, 1 skipped\n")));
+  EXPECT_THAT(Read("r.json"), HasSubstr(R"("outcome": "unsupported")"));
+  EXPECT_THAT(Read("r.xml"), AllOf(HasSubstr("<failure"), HasSubstr("mine/&#60;b&#62;")));
+  EXPECT_THAT(Run(command + " --case 'mine/<b>:OP=exp:T=f32'", 1, "rough_exp"),
+              EndsWith("\n0 passed, 1 failed, 0 skipped\n"));
+  EXPECT_EQ(Run(command + " --shard 2/2 --list", 0), "mine/<b>:OP=abs:T=f32\n");
+
+  Write("known", "fail OP=exp a rough library\n");
+  EXPECT_THAT(Run(command, 0, "rough_exp"), EndsWith("\n2 passed, 0 failed, 1 skipped\n"));
+  EXPECT_THAT(Run(command, 1), HasSubstr("UNEXPECTED PASS"));
+}
+
+TEST_F(CommandTest, AFuzzFailureBecomesARunnableCase) {
+  const std::string fuzz = "fuzz --count 1 --seed 1 --max-steps 2 --save found";
+  EXPECT_THAT(Run(fuzz + kFaulty, 1, "crash"), HasSubstr("wrote found/fuzz_1.xf"));
+  EXPECT_THAT(Run(absl::StrCat("reduce found/fuzz_1.xf -o small.xf", kFaulty), 0, "crash"),
+              HasSubstr("reduced"));
+  EXPECT_THAT(Run(absl::StrCat("conformance small.xf", kFaulty), 1, "crash"), HasSubstr("CRASH"));
+  EXPECT_THAT(Run("run small.xf", 0), HasSubstr("agrees"));
+}
+
+}  // namespace

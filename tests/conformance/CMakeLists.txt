@@ -1,0 +1,35 @@
+crossfuse_test(conformance_cases_test
+  SOURCES cases_test.cc
+  PRIVATE crossfuse_conformance
+  SEES conformance)
+
+if(TARGET crossfuse_cpu)
+  # Not in the plugins' folder, where a search would find it.
+  add_library(faulty_plugin MODULE faulty_plugin.cc)
+  target_compile_definitions(faulty_plugin PRIVATE CPU_PLUGIN="$<TARGET_FILE:crossfuse_cpu>")
+  target_link_libraries(faulty_plugin PRIVATE crossfuse_device_api ${CMAKE_DL_LIBS})
+  add_dependencies(faulty_plugin crossfuse_cpu)
+
+  crossfuse_test(faulty_plugins_test SOURCES faulty_plugins_test.cc PRIVATE crossfuse_conformance)
+  target_compile_definitions(faulty_plugins_test
+    PRIVATE FAULTY_PLUGIN="$<TARGET_FILE:faulty_plugin>")
+  add_dependencies(faulty_plugins_test faulty_plugin)
+endif()
+
+# The quick tier and a short seeded run of random graphs, with the launcher that follows, if any.
+function(crossfuse_judge_device plugin graphs)
+  if(NOT TARGET crossfuse_cli OR NOT TARGET crossfuse_${plugin})
+    return()
+  endif()
+  set(command ${ARGN} $<TARGET_FILE:crossfuse_cli>)
+  add_test(NAME conformance_${plugin} COMMAND ${command} conformance --quick --device ${plugin}:0)
+  add_test(NAME fuzz_${plugin}
+           COMMAND ${command} fuzz --seed 1000000 --count ${graphs} --device ${plugin}:0)
+  set_tests_properties(conformance_${plugin} fuzz_${plugin} PROPERTIES ENVIRONMENT
+    "CROSSFUSE_BUILD_DIR=${PROJECT_BINARY_DIR};CROSSFUSE_CACHE_DIR=${PROJECT_BINARY_DIR}/cache")
+endfunction()
+
+crossfuse_judge_device(cpu 150)
+if(CROSSFUSE_BUILD_SIMULATORS)
+  crossfuse_judge_device(cuda 30 "${PROJECT_SOURCE_DIR}/scripts/simulate" cuda)
+endif()

@@ -1,0 +1,178 @@
+// The case format, the built-in cases, expectations and the random generator. None needs a device.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <set>
+
+#include "bounds.h"
+#include "crossfuse/conformance/fuzz.h"
+#include "crossfuse/conformance/suite.h"
+#include "crossfuse/reference.h"
+#include "range.h"
+
+namespace crossfuse::conformance {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+
+Case One(const std::string& body) { return ParseCases("crossfuse 1\n" + body, "one").value()[0]; }
+
+std::string ErrorOf(const std::string& body) {
+  const absl::StatusOr<std::vector<Case>> cases = ParseCases("crossfuse 1\n" + body, "");
+  const absl::Status status = cases.ok()
+                                  ? MakeArguments(cases->front(), cases->front().rounds[0]).status()
+                                  : cases.status();
+  return std::string(status.message());
+}
+
+TEST(CaseTest, ExpandsSectionsAndParameters) {
+  const std::vector<Case> cases = ParseCases(R"(crossfuse 1
+#! launches 1
+#! case a
+#! for T in i8 f32
+#! for N/NN in 1/2 3/4
+#! quick T=f32 N=3
+x = input $T[$N, $NN]
+#! case b
+#! full
+)",
+                                             "file")
+                                      .value();
+  ASSERT_EQ(cases.size(), 5);
+  EXPECT_EQ(cases[3].name, "file/a:T=f32:N=3:NN=4");
+  EXPECT_EQ(cases[3].graph.Describe(Value{0}), "f32[3, 4]");
+  EXPECT_EQ(cases[2].tier, Tier::kDefault);
+  EXPECT_EQ(cases[3].tier, Tier::kQuick);
+  EXPECT_EQ(cases[4].tier, Tier::kFull);
+  EXPECT_EQ(cases[4].max_launches, 1);
+}
+
+TEST(CaseTest, ErrorsPointIntoTheFile) {
+  EXPECT_THAT(ErrorOf("#! case a\n\n#! case b\nx = nope(1)"), HasSubstr("5:5: "));
+  EXPECT_EQ(ErrorOf("#! lunches 1"), "2:1: there is no directive called 'lunches'");
+  EXPECT_EQ(ErrorOf("#! let n=1"), "2:1: there is no symbol called 'n'");
+  EXPECT_EQ(ErrorOf("#! input x offset=1"), "2:1: there is no input or scalar called 'x'");
+  EXPECT_EQ(ErrorOf("symbol n >= 2\n#! let n=1"), "n is 1, but must be at least 2");
+  const std::string x = "x = input f32[2, 2]\n#! input x ";
+  EXPECT_THAT(ErrorOf(x + "steps=-1,1"), HasSubstr("not negative"));
+  EXPECT_THAT(ErrorOf(x + "steps=1"), HasSubstr("needs 2 entries"));
+  EXPECT_THAT(ErrorOf(x + "order=0,2"), HasSubstr("each dim once"));
+  EXPECT_THAT(ErrorOf(x + "steps=9223372036854775807,2"), HasSubstr("64 bits"));
+  EXPECT_THAT(ErrorOf(x + "fill=integers:3:1"), HasSubstr("is not one of"));
+}
+
+TEST(CaseTest, LaysInputsOut) {
+  const Case c =
+      One("x = input i16[2, 3, 4]\n#! input x order=2,0,1 steps=1,2,1 gaps=0,1,0 "
+          "offset=3 fill=values:7:8");
+  const Tensor x = MakeArguments(c, {})->inputs[0];
+  EXPECT_THAT(x.strides, ElementsAre(7, 2, 14));
+  EXPECT_EQ(x.offset, 6);
+  EXPECT_EQ(reference::LoadBits(x.data(), 2, 14), 8);
+}
+
+TEST(SuiteTest, EveryCaseHasItsOwnName) {
+  const std::vector<Case> cases = BuiltInCases(Tier::kFull).value();
+  std::set<std::string> names;
+  for (const Case& c : cases) EXPECT_TRUE(names.insert(c.name).second) << c.name;
+}
+
+TEST(SuiteTest, CoversEveryOpOnEveryTypeThatItTakes) {
+  std::set<std::pair<Op, DType>> covered;
+  const std::vector<Case> cases = BuiltInCases(Tier::kDefault).value();
+  for (const Case& c : cases) {
+    for (int id = 0; MatchesPattern(c.name, "ops/pointwise") && id < c.graph.size(); ++id) {
+      const Node& node = c.graph.node(id);
+      if (node.kind != NodeKind::kPointwise) continue;
+      covered.emplace(node.op, c.graph.dtype(node.operands.back()));
+    }
+  }
+  for (const OpInfo& info : AllOps()) {
+    for (const DType dtype : kAllDTypes) {
+      std::vector<DType> operands(info.arity, dtype);
+      if (info.op == Op::kSelect) operands[0] = DType::kBool;
+      EXPECT_EQ(covered.contains({info.op, dtype}),
+                ResultType(info.op, operands, dtype).has_value())
+          << info.name << " " << Name(dtype);
+    }
+  }
+}
+
+TEST(ExpectationsTest, SkipOnlyOptionalFeatures) {
+  const Expectations expectations = *Expectations::Parse("# why\nunsupported f64 no such unit\n");
+  EXPECT_EQ(expectations.Skip(One("output f64(1)"))->message, "f64: no such unit");
+  EXPECT_FALSE(expectations.Skip(One("output f32(1)")));
+  EXPECT_FALSE(Expectations::Parse("unsupported f32 too hard").ok());
+  EXPECT_FALSE(Expectations::Parse("fail everything").ok());
+}
+
+TEST(ExpectationsTest, AListedPassIsAFailure) {
+  const Expectations expectations = *Expectations::Parse("fail o*e a compiler bug");
+  Case c = One("");
+  EXPECT_EQ(expectations.Apply(c, {Outcome::kCrash}).outcome, Outcome::kExpectedFailure);
+  EXPECT_EQ(expectations.Apply(c, {Outcome::kPass}).outcome, Outcome::kUnexpectedPass);
+  EXPECT_TRUE(IsFailure(Outcome::kUnexpectedPass));
+  c.name = "two";
+  EXPECT_EQ(expectations.Apply(c, {Outcome::kFail}).outcome, Outcome::kFail);
+}
+
+// The least and the greatest value allowed for the first element of the first output.
+std::pair<double, double> Allowed(const std::string& body) {
+  const Case c = One(body);
+  const Bounds bounds = ComputeBounds(c.graph, *MakeArguments(c, {}))->outputs[0];
+  const auto first = [](const Tensor& x) {
+    return Literal{x.dtype, reference::LoadBits(x.data(), ByteSize(x.dtype), 0)}.AsDouble();
+  };
+  return {first(bounds.low), first(bounds.high)};
+}
+
+TEST(BoundsTest, AreAsTightAsTheContract) {
+  using Pair = std::pair<double, double>;
+  EXPECT_EQ(Allowed("output exp2(f32(1))"), Pair(2 - 0x1p-22, 2 + 0x1p-21));
+  EXPECT_EQ(Allowed("output exp(f32(0))"), Pair(1, 1));
+  EXPECT_EQ(Allowed("output cast(exp2(f32(1)), bf16)"), Pair(2, 2));
+  EXPECT_EQ(Allowed("output floor(exp2(f32(1)))"), Pair(1, 2));
+  EXPECT_EQ(Allowed("output reduce(sum, broadcast(f32(3), [5000]), [0])"), Pair(15000, 15000));
+  EXPECT_EQ(Allowed("output div(1, max(f32(0), -0))"), Pair(-INFINITY, INFINITY));
+  const auto [low, high] = Allowed("output reduce(sum, broadcast(f32(0.1), [10]), [0])");
+  EXPECT_NEAR(low, 1 - 5e-7, 1e-7);
+  EXPECT_NEAR(high, 1 + 5e-7, 1e-7);
+}
+
+TEST(FuzzTest, CasesAreValidAndMostlyPinnedDown) {
+  uint32_t kinds = 0;
+  int64_t elements = 0, unconstrained = 0;
+  for (uint64_t seed = 0; seed < 1500; ++seed) {
+    const Case generated = RandomCase(seed, {.max_elements = 500});
+    ASSERT_TRUE(generated.graph.status().ok()) << seed << ": " << generated.graph.status();
+    const std::string text = PrintCase(generated);
+    const Case c = ParseCases(text, "").value()[0];
+    ASSERT_EQ(PrintCase(c), text);
+    for (int id = 0; id < c.graph.size(); ++id)
+      kinds |= 1 << static_cast<int>(c.graph.node(id).kind);
+    for (const Round& round : c.rounds) {
+      const absl::StatusOr<CaseArguments> arguments = MakeArguments(c, round);
+      ASSERT_TRUE(arguments.ok()) << arguments.status() << "\n" << text;
+      const absl::StatusOr<GraphBounds> bounds = ComputeBounds(c.graph, *arguments);
+      ASSERT_TRUE(bounds.ok()) << bounds.status() << "\n" << text;
+      for (const Bounds& output : bounds->outputs) {
+        const Order order(output.value.dtype);
+        const Tensor parts[] = {*reference::RowMajor(output.low), *reference::RowMajor(output.high),
+                                *reference::RowMajor(output.value)};
+        for (int64_t i = 0; i < output.value.numel(); ++i, ++elements) {
+          const auto at = [&](int k) {
+            return reference::LoadBits(parts[k].data(), ByteSize(order.dtype()), i);
+          };
+          ASSERT_TRUE(order.Contains({at(0), at(1)}, at(2))) << "element " << i << "\n" << text;
+          unconstrained += Range{at(0), at(1)} == order.Anything();
+        }
+      }
+    }
+  }
+  EXPECT_EQ(kinds, (2U << static_cast<int>(NodeKind::kResult)) - 1);
+  EXPECT_LT(unconstrained, elements / 20);
+}
+
+}  // namespace
+}  // namespace crossfuse::conformance
