@@ -18,10 +18,11 @@ namespace {
 using Kind = Instr::Kind;
 
 // Limits on a fused group. They bound compile time, register pressure and the depth of recursion.
-constexpr size_t kMaxVisits = 3000;
+constexpr size_t kMaxVisits = 2000;
 constexpr size_t kMaxInstructions = 768;
 constexpr size_t kMaxStages = 12;
 constexpr int kMaxIndexComplexity = 400;
+constexpr absl::string_view kTooLarge = "the kernel would be too large";
 // A column stage keeps a partial result for every column.
 constexpr double kMaxColumnsOfColumnStage = 16384;
 
@@ -52,8 +53,12 @@ class Lowerer {
         out_.section.stores.push_back(
             {at->scope, BufferOf(id, Access::kWrite), Address(id, at->index), value});
       } else {
-        Refuse("their results have different shapes");
+        Refuse("their results do not fit one grid of rows and columns");
       }
+      const Section& section = out_.section;
+      if (limited_ &&
+          (section.body.size() > kMaxInstructions || section.stages.size() > kMaxStages))
+        Refuse(kTooLarge);
       if (!refusal_.empty()) return absl::FailedPreconditionError(refusal_);
     }
     return std::move(out_);
@@ -87,10 +92,7 @@ class Lowerer {
   int32_t Emit(int id, int site) {
     if (const auto it = emitted_.find({id, site}); it != emitted_.end()) return it->second;
     const DagNode& node = dag_[id];
-    if (limited_ && (++visits_ > kMaxVisits || out_.section.body.size() > kMaxInstructions ||
-                     out_.section.stages.size() > kMaxStages)) {
-      Refuse("the kernel would be too large");
-    }
+    if (limited_ && ++visits_ > kMaxVisits) Refuse(kTooLarge);
     const bool computed = std::ranges::binary_search(out_.computed, id);
     int32_t value = 0;
     if (!refusal_.empty() || Never(sites_[site].guard) || IsEmpty(node.shape)) {

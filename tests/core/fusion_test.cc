@@ -138,7 +138,7 @@ TEST(Fusion, IndependentSmallTensorsShareALaunch) {
 TEST(Fusion, ANestedReductionIsABoundaryWithAReason) {
   const auto launches = Plan("x = input f32[50, 60]\noutput reduce(max, reduce(sum, x, [1]), [0])");
   ASSERT_THAT(launches, SizeIs(2));
-  EXPECT_THAT(launches[1].boundary, HasSubstr("a reduction does not run along"));
+  EXPECT_THAT(launches[1].boundary, HasSubstr("do not fit one grid"));
 }
 
 TEST(Fusion, ACheapWideValueIsRecomputedRatherThanStored) {
