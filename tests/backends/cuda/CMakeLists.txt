@@ -2,6 +2,10 @@ if(NOT TARGET crossfuse_cuda)
   return()
 endif()
 
+crossfuse_test(cuda_compile_test SOURCES compile_test.cc PRIVATE crossfuse_core ${CMAKE_DL_LIBS})
+target_compile_definitions(cuda_compile_test PRIVATE CUDA_PLUGIN="$<TARGET_FILE:crossfuse_cuda>")
+add_dependencies(cuda_compile_test crossfuse_cuda)
+
 if(TARGET crossfuse_cuda_simulator)
   crossfuse_test(cuda_simulated_test SIMULATE cuda
     SOURCES harness.cc oracle.cc random_test.cc runtime_test.cc schedule_test.cc
