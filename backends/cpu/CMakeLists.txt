@@ -22,6 +22,7 @@ crossfuse_plugin(cpu
     compiler.cc
     emit.cc
     executable.cc
+    facts.cc
     frame.cc
     ir.cc
     jit.cc

@@ -46,7 +46,8 @@ class Transfer {
     return Dispatch([&] { return LoadAll(); }, [&](Value* mask) { return LoadSome(mask); }, zero);
   }
 
-  void Write(const Store& store, bool streams) {
+  // `streams` is null, or says whether to store around the cache.
+  void Write(const Store& store, Value* streams) {
     Value* value = ir_.Splat(point_.Get(store.value), lanes_.count);
     const auto combined = [&](Value* old, Value* x) {
       return EmitCombine(ir_, store.combiner, dtype_, old, x);
@@ -96,7 +97,8 @@ class Transfer {
                   Value* none) {
     const auto masked = [&](Value* mask) {
       if (!mask) return all();
-      if (!pattern_ || (mask == lanes_.mask && HasMaskedAccess())) return some(mask);
+      if (!pattern_ || (mask == lanes_.mask && HasMaskedAccess() && !IsKnownTail(mask)))
+        return some(mask);
       return ir_.IfElse(ir_.All(mask), all, [&] {
         if (mask == lanes_.mask) return some(mask);
         return ir_.IfElse(ir_.Any(mask), [&] { return some(mask); }, [&] { return none; });
@@ -126,6 +128,11 @@ class Transfer {
     return permutation;
   }
   bool IsPaired() const { return lanes_.pair_width > 0 && pattern_ == lanes_.Offsets(); }
+  // Whether the mask leaves a fixed number of leading elements, which a shorter vector can move.
+  bool IsKnownTail(const Value* mask) const {
+    return mask == lanes_.mask && lanes_.active > 0 && pattern_ == lanes_.Offsets() &&
+           ir_.target().isa != Target::Isa::kAvx512;
+  }
   bool HasMaskedAccess() const {
     return IsDense() && ir_.target().has_masked_access(ByteSize(dtype_));
   }
@@ -228,6 +235,13 @@ class Transfer {
   // For a dense pattern, some lane is active.
   Value* LoadSome(Value* mask) {
     if (!IsDense()) return Gather(mask);
+    if (IsKnownTail(mask)) {
+      Value* head = ir_.Read(llvm::FixedVectorType::get(element_, lanes_.active), First());
+      std::vector<int> picks(lanes_.count);
+      for (int i = 0; i < lanes_.count; ++i) picks[i] = std::min(i, lanes_.active);
+      Value* zero = llvm::Constant::getNullValue(head->getType());
+      return ir_.FromMemory(ir_.CreateShuffleVector(head, zero, picks), dtype_);
+    }
     mask = ir_.CreateShuffleVector(mask, Inverse(Permutation()));
     Value* address = Offset(First(), Lowest());
     Value* bits = llvm::Constant::getNullValue(Ir::Vector(element_, lanes_.count));
@@ -242,6 +256,10 @@ class Transfer {
   }
 
   void StoreSome(Value* value, Value* mask) {
+    if (IsKnownTail(mask)) {
+      ir_.Write(ir_.Extract(ir_.ToMemory(value, dtype_), 0, lanes_.active), First());
+      return;
+    }
     const std::vector<int> order = Inverse(Permutation());
     mask = ir_.CreateShuffleVector(mask, order);
     Value* bits = ir_.CreateShuffleVector(ir_.ToMemory(value, dtype_), order);
@@ -268,13 +286,14 @@ class Transfer {
     return ir_.Concat(parts);
   }
 
-  void StoreAll(Value* value, bool streams) {
+  void StoreAll(Value* value, Value* streams) {
     Value* bits =
         IsPaired() && dtype_ == DType::kBF16
             ? PackPairs(value)
             : ir_.CreateShuffleVector(ir_.ToMemory(value, dtype_), Inverse(Permutation()));
     Value* address = Offset(First(), Lowest());
-    const int alignment = std::min(lanes_.count * ByteSize(dtype_), 4 * ir_.target().width());
+    const int bytes = lanes_.count * ByteSize(dtype_);
+    const int alignment = std::min(bytes, 4 * ir_.target().width());
     const auto plain = [&]() -> Value* {
       ir_.Write(bits, address);
       return nullptr;
@@ -287,9 +306,10 @@ class Transfer {
       return nullptr;
     };
     Value* aligned = ir_.getFalse();
-    if (streams && alignment >= 16) {
-      aligned = ir_.CreateIsNull(
-          ir_.CreateAnd(ir_.CreatePtrToInt(address, ir_.getInt64Ty()), alignment - 1));
+    if (streams && alignment >= 16 && std::has_single_bit<unsigned>(alignment) &&
+        bytes % alignment == 0) {
+      Value* excess = ir_.CreateAnd(ir_.CreatePtrToInt(address, ir_.getInt64Ty()), alignment - 1);
+      aligned = ir_.CreateAnd(ir_.CreateIsNull(excess), streams);
     }
     ir_.IfElse(aligned, streaming, plain);
   }
@@ -306,13 +326,14 @@ class Transfer {
 };
 
 // Whether a store writes long runs of a large buffer that is not otherwise in the cache.
-bool Streams(const Point& point, const Store& store) {
+Value* Streams(const Point& point, const Store& store) {
   const Plan& plan = point.frame().plan();
   const Buffer& buffer = plan.kernel->buffers[store.buffer];
   if (!plan.schedule.stream || point.ir().target().isa == Target::Isa::kNeon ||
       buffer.access != Access::kWrite || store.scope != Store::Scope::kElement ||
-      store.mode != Store::Mode::kAssign || !store.guard.empty() || point.lanes().mask) {
-    return false;
+      store.mode != Store::Mode::kAssign || !store.guard.empty() ||
+      point.lanes().count != plan.schedule.lanes || point.lanes().mask) {
+    return nullptr;
   }
   Expr run = 1;
   for (int axis : llvm::reverse(plan.schedule.order)) {
@@ -321,8 +342,10 @@ bool Streams(const Point& point, const Store& store) {
   }
   // Tails are stored through the cache, and the two kinds must not meet in a line too often.
   const Expr& extent = plan.section->extents[plan.schedule.axis()];
-  const bool has_tails = extent.divisor() % plan.schedule.tail_lanes != 0;
-  return (has_tails ? extent.max() / 8 : run.max()) >= kShortestStream / ByteSize(buffer.dtype);
+  const Expr has_tail = Min(Mod(extent, plan.schedule.lanes), 1);
+  const Expr length = run * (1 - has_tail) + FloorDiv(Min(run, extent), 8) * has_tail;
+  const Expr spare = length - kShortestStream / ByteSize(buffer.dtype);
+  return spare.max() < 0 ? nullptr : point.ir().CreateIsNotNeg(point.EvaluateFirst(spare));
 }
 
 }  // namespace

@@ -13,6 +13,7 @@
 #include "llvm/MC/MCSubtargetInfo.h"
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/Pass.h"
+#include "llvm/Support/CommandLine.h"
 #include "llvm/Support/TargetSelect.h"
 #include "llvm/Target/TargetMachine.h"
 #include "llvm/Transforms/Scalar.h"
@@ -31,6 +32,13 @@ absl::StatusOr<llvm::TargetMachine*> MachineFor(const Target& target) {
   std::call_once(once, [] {
     llvm::InitializeNativeTarget();
     llvm::InitializeNativeTargetAsmPrinter();
+#if defined(__x86_64__)
+    // A step's registers arrive interleaved op by op, which hides latency. To save registers the
+    // scheduler would undo that. The option is this plugin's own, since LLVM is linked statically.
+    if (llvm::cl::Option* option = llvm::cl::getRegisteredOptions().lookup("enable-misched")) {
+      option->addOccurrence(0, option->ArgStr, "false");
+    }
+#endif
   });
   thread_local std::unique_ptr<llvm::TargetMachine> machine;
   const std::string triple = target.architecture + "-unknown-linux-gnu";

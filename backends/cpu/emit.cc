@@ -241,7 +241,8 @@ class PhaseEmitter {
       point.Compute(pass.roots);
       for (int32_t i : pass.saves) point.WriteArray(plan_.value_arrays.at(i), point.Get(i));
       for (size_t i = 0; i < stages.size(); ++i) {
-        running[i].Add(reducers[i], reducers[i].ActiveOperands(point, schedule_.lanes));
+        const Partial operands = reducers[i].ActiveOperands(point, schedule_.lanes);
+        running[i].Set(reducers[i].Accumulate(running[i].Get(), operands));
       }
       for (int stage : StagesOf(number, number + 1, Stage::Kind::kColumn)) {
         const Reducer reducer(frame_, stage);
@@ -373,7 +374,7 @@ class PhaseEmitter {
       for (int stage : pass.stages) {
         const Reducer reducer(frame_, stage);
         const std::vector<int>& arrays = plan_.stage_arrays[stage].running;
-        Write(point, arrays, reducer.Merge(Read(point, arrays), reducer.Operands(point)));
+        Write(point, arrays, reducer.Accumulate(Read(point, arrays), reducer.Operands(point)));
       }
       Stores(point, pass.stores);
     };

@@ -1,7 +1,6 @@
 #include "frame.h"
 
 #include "crossfuse/xf_plugin.h"
-#include "ops.h"
 
 namespace crossfuse::cpu {
 
@@ -9,7 +8,7 @@ Frame::Frame(Ir& ir, const Plan& plan, const Phase& phase, const std::string& na
     : ir_(ir),
       plan_(plan),
       phase_(phase),
-      short_nans_(FindShortNans(*plan.section, ir.target())),
+      facts_(FindFacts(*plan.section, ir.target())),
       function_(
           llvm::Function::Create(llvm::FunctionType::get(ir.getInt32Ty(), {ir.getPtrTy()}, false),
                                  llvm::Function::ExternalLinkage, name, ir.module())),

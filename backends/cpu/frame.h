@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "facts.h"
 #include "ir.h"
 #include "plan.h"
 
@@ -21,7 +22,7 @@ class Frame {
   Ir& ir() const { return ir_; }
   const Plan& plan() const { return plan_; }
   const Section& section() const { return *plan_.section; }
-  bool HasShortNans(int32_t value) const { return short_nans_[value]; }
+  Facts facts(int32_t value) const { return facts_[value]; }
 
   Value* Field(size_t offset);  // An integer field of Task.
   Value* Buffer(int index);
@@ -44,7 +45,7 @@ class Frame {
   Ir& ir_;
   const Plan& plan_;
   const Phase& phase_;
-  std::vector<bool> short_nans_;
+  std::vector<Facts> facts_;
   llvm::Function* function_;
   llvm::IRBuilder<> entry_;
   llvm::AllocaInst* faults_;

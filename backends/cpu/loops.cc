@@ -60,10 +60,11 @@ void VectorLoop(const Point& outer, int axis, Body body) {
   if (extent.divisor() % full.count == 0) return Steps(outer, full, begin, end, body);
   Value* rest = begin;
   if (extent.max() >= full.count) {
-    rest = ir.CreateAnd(end, -full.count);
+    rest = ir.CreateSub(end, ir.CreateURem(end, ir.getInt64(full.count)));
     Steps(outer, full, begin, rest, body);
   }
   Lanes tail{axis, schedule.tail_lanes};
+  if (extent.is_constant()) tail.active = static_cast<int>(extent.constant() % tail.count);
   ir.For(rest, end, tail.count, [&](Value* position) {
     if (extent.divisor() % tail.count != 0) {
       Value* left = ir.CreateTrunc(ir.CreateSub(end, position), ir.getInt32Ty());

@@ -52,8 +52,18 @@ Reduced ReduceByLn2(Ir& ir, Value* x, int bias, bool precise) {
   return {ir.AsInt(shifted), r};
 }
 
-Value* ExpNearZero(Ir& ir, Value* r) {
-  return Horner(ir, r, {1, 1, 0.49999994, 0.166665211, 0.0416682661, 0.0083686756, 0.00138207432});
+// Times `scale`, a power of two.
+Value* ExpNearZero(Ir& ir, Value* r, double scale = 1) {
+  double coefficients[] = {
+      1, 1, 0.49999994, 0.166665211, 0.0416682661, 0.0083686756, 0.00138207432};
+  for (double& c : coefficients) c *= scale;
+  return Horner(ir, r, coefficients);
+}
+
+// Gives the same results as Exp. The polynomial holds one of the two factors, a fixed one.
+Value* ExpOfNegative(Ir& ir, Value* x) {
+  const auto [bits, r] = ReduceByLn2(ir, AtLeast(ir, x, -110.2), 127 + 32, true);
+  return ir.CreateFMul(ExpNearZero(ir, r, 0x1p-32), ir.AsFloat(ir.CreateShl(bits, 23)));
 }
 
 Value* Exp(Ir& ir, Value* x) {
@@ -170,16 +180,11 @@ bool SleefHasLimitedRange(Op op) {
 
 }  // namespace
 
-bool HasInlineMath(const Target& target, Op op, DType dtype) {
-  return dtype == DType::kF32 && target.has_fma() &&
-         (op == Op::kExp || op == Op::kLog || op == Op::kErf || op == Op::kTanh);
-}
-
-Value* EmitMath(Ir& ir, Op op, llvm::ArrayRef<Value*> operands) {
+Value* EmitMath(Ir& ir, Op op, llvm::ArrayRef<Value*> operands, Facts facts) {
   Value* x = operands[0];
   const bool single = x->getType()->getScalarType()->isFloatTy();
   if (HasInlineMath(ir.target(), op, single ? DType::kF32 : DType::kF64)) {
-    if (op == Op::kExp) return Exp(ir, x);
+    if (op == Op::kExp) return facts.not_positive ? ExpOfNegative(ir, x) : Exp(ir, x);
     if (op == Op::kLog) return Log(ir, x);
     return op == Op::kErf ? Erf(ir, x) : Tanh(ir, x);
   }

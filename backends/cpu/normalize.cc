@@ -167,6 +167,40 @@ void SettleAxes(Section& section) {
   }
 }
 
+// A step then covers several short lines, and its accesses become fixed shuffles.
+void MergeShortAxis(Section& section) {
+  const int last = section.rank() - 1;
+  if (last < 1 || section.parallel <= last || section.stores.empty()) return;
+  const Expr length = section.extents[last];
+  if (!length.is_constant() || length.constant() < 2 || length.constant() >= 8) return;
+  const Expr& index = section.stores[0].index;
+  const auto is_indirect = [](const Instr& instr) {
+    return instr.kind == Instr::Kind::kCheckIndex;
+  };
+  if (StrideOf(index, last) != Expr(1) || StrideOf(index, last - 1) != length ||
+      std::any_of(section.body.begin(), section.body.end(), is_indirect)) {
+    return;
+  }
+  section.extents.pop_back();
+  section.extents.back() = section.extents.back() * length;
+  section.parallel = last;
+  const Expr merged = section.axis(last - 1);
+  const auto rewrite = [&](Expr& e) {
+    e = Substitute(e, [&](const Expr& variable) {
+      if (variable.var() == Var{VarKind::kAxis, last}) return Mod(merged, length);
+      return variable.var() == Var{VarKind::kAxis, last - 1} ? FloorDiv(merged, length) : variable;
+    });
+  };
+  for (Instr& instr : section.body) {
+    rewrite(instr.index);
+    std::for_each(instr.guard.begin(), instr.guard.end(), rewrite);
+  }
+  for (Store& store : section.stores) {
+    rewrite(store.index);
+    std::for_each(store.guard.begin(), store.guard.end(), rewrite);
+  }
+}
+
 }  // namespace
 
 Kernel Normalize(Kernel kernel) {
@@ -178,6 +212,7 @@ Kernel Normalize(Kernel kernel) {
       section = MomentsExpander(kernel, section).Run();
     }
     SettleAxes(section);
+    MergeShortAxis(section);
   }
   return kernel;
 }

@@ -79,7 +79,7 @@ Value* FloatExtreme(Ir& ir, bool maximum, Value* a, Value* b) {
   return ir.CreateSelect(nan, a, result);
 }
 
-Value* FloatOp(Ir& ir, Op op, llvm::ArrayRef<Value*> x) {
+Value* FloatOp(Ir& ir, Op op, llvm::ArrayRef<Value*> x, Facts facts) {
   switch (op) {
     case Op::kAdd: return ir.CreateFAdd(x[0], x[1]);
     case Op::kSub: return ir.CreateFSub(x[0], x[1]);
@@ -103,7 +103,7 @@ Value* FloatOp(Ir& ir, Op op, llvm::ArrayRef<Value*> x) {
     case Op::kSqrt: return ir.CreateUnaryIntrinsic(intrinsic::sqrt, x[0]);
     case Op::kRsqrt:
       return ir.CreateFDiv(Ir::Real(x[0], 1), ir.CreateUnaryIntrinsic(intrinsic::sqrt, x[0]));
-    default: return EmitMath(ir, op, x);
+    default: return EmitMath(ir, op, x, facts);
   }
 }
 
@@ -210,38 +210,9 @@ Value* IntegerOp(Ir& ir, Op op, DType dtype, llvm::ArrayRef<Value*> x) {
   }
 }
 
-// Whether a NaN result is an operand's, perhaps quieted, or the processor's default.
-bool KeepsPayloads(const Target& target, const Instr& instr) {
-  switch (instr.op) {
-    case Op::kBitcast:
-    case Op::kRem:
-    case Op::kPow: return false;
-    default: return instr.op <= Op::kRsqrt || HasInlineMath(target, instr.op, instr.dtype);
-  }
-}
-
 }  // namespace
 
-std::vector<bool> FindShortNans(const Section& section, const Target& target) {
-  std::vector<bool> result;
-  for (const Instr& instr : section.body) {
-    const auto all = [&](const std::vector<int32_t>& operands) {
-      return std::all_of(operands.begin(), operands.end(), [&](int32_t i) { return result[i]; });
-    };
-    bool is_short = !IsFloat(instr.dtype) || instr.dtype == DType::kBF16;
-    if (instr.kind == Instr::Kind::kConstant) {
-      is_short |= !std::isnan(instr.literal.AsDouble());
-    } else if (instr.kind == Instr::Kind::kOp) {
-      is_short |= KeepsPayloads(target, instr) && all(instr.operands);
-    } else if (instr.kind == Instr::Kind::kResult) {
-      is_short |= all(section.stages[instr.ref].operands);
-    }
-    result.push_back(is_short);
-  }
-  return result;
-}
-
-Value* EmitOp(Ir& ir, Op op, DType from, DType to, std::vector<Value*> operands, bool short_nans) {
+Value* EmitOp(Ir& ir, Op op, DType from, DType to, std::vector<Value*> operands, Facts facts) {
   int lanes = 1;
   for (Value* x : operands) lanes = std::max(lanes, LaneCount(x));
   for (size_t i = op == Op::kSelect; i < operands.size(); ++i) {
@@ -249,12 +220,12 @@ Value* EmitOp(Ir& ir, Op op, DType from, DType to, std::vector<Value*> operands,
   }
   Value* x = operands[0];
   if (op == Op::kSelect) return ir.CreateSelect(x, operands[1], operands[2]);
-  if (op == Op::kCast) return Cast(ir, x, from, to, short_nans);
+  if (op == Op::kCast) return Cast(ir, x, from, to, facts.short_nans);
   if (op == Op::kBitcast) {
     return ir.FromMemory(ir.CreateBitCast(ir.ToMemory(x, from), Ir::Like(ir.MemoryType(to), x)),
                          to);
   }
-  return IsFloat(from) ? FloatOp(ir, op, operands) : IntegerOp(ir, op, from, operands);
+  return IsFloat(from) ? FloatOp(ir, op, operands, facts) : IntegerOp(ir, op, from, operands);
 }
 
 Value* EmitCombine(Ir& ir, Combiner combiner, DType dtype, Value* total, Value* x) {

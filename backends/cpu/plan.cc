@@ -1,6 +1,7 @@
 #include "plan.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -259,7 +260,12 @@ bool Plan::IsBlocked(int stage) const {
 }
 
 std::vector<DType> Plan::TotalTypes(int stage) const {
-  if (section->stages[stage].operands.size() == 2) return {OperandType(stage), DType::kI64};
+  if (const std::vector<int32_t>& operands = section->stages[stage].operands;
+      operands.size() == 2) {
+    const Expr& position = section->body[operands[1]].index;
+    const bool narrow = position.min() >= 0 && position.max() < std::numeric_limits<int32_t>::max();
+    return {OperandType(stage), narrow ? DType::kI32 : DType::kI64};
+  }
   const bool running_product = section->stages[stage].kind == Stage::Kind::kScan &&
                                section->stages[stage].combiner == Combiner::kProd &&
                                IsFloat(OperandType(stage));

@@ -107,7 +107,7 @@ Value* Point::Emit(int32_t index) {
         flag(plugin::kFaultDivision, ir.CreateIsNull(operands[1]));
       }
       return EmitOp(ir, instr.op, frame_->section().body[last].dtype, instr.dtype,
-                    std::move(operands), frame_->HasShortNans(last));
+                    std::move(operands), frame_->facts(last));
     }
   }
 }

@@ -16,6 +16,7 @@ struct Lanes {
   int count = 1;
   int pair_width = 0;     // If not 0, lanes alternate between this many even and odd positions.
   Value* mask = nullptr;  // Null if all are within the extent. The first always is.
+  int active = 0;         // If not 0, how many are within the extent whenever not all are.
 
   // Each lane's distance from the first position.
   std::vector<int64_t> Offsets() const;

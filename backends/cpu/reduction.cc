@@ -1,26 +1,30 @@
 #include "reduction.h"
 
-#include <limits>
-
 #include "ops.h"
 
 namespace crossfuse::cpu {
-namespace {
-
-// Loses every tie.
-constexpr int64_t kNoPosition = std::numeric_limits<int64_t>::max();
-
-}  // namespace
 
 Reducer::Reducer(const Frame& frame, int stage)
     : ir_(frame.ir()),
       stage_(frame.section().stages[stage]),
       dtype_(frame.plan().OperandType(stage)),
-      total_dtype_(frame.plan().TotalTypes(stage)[0]) {}
+      total_dtype_(frame.plan().TotalTypes(stage).front()),
+      position_dtype_(frame.plan().TotalTypes(stage).back()) {
+  if (stage_.operands.size() < 2) return;
+  const Section& section = frame.section();
+  Expr count = 0;
+  for (int axis : frame.plan().Loops(section.inner_axes())) {
+    count = count * section.extents[axis] + section.axis(axis);
+  }
+  counts_up_ = section.body[stage_.operands[1]].index == count;
+}
+
+// It loses every tie.
+Value* Reducer::NoPosition() const { return ir_.Constant(Literal::Highest(position_dtype_)); }
 
 Partial Reducer::Start(int lanes) const {
   Partial start = {ir_.Constant(Identity(stage_.combiner, dtype_))};
-  if (stage_.operands.size() == 2) start.push_back(ir_.getInt64(kNoPosition));
+  if (stage_.operands.size() == 2) start.push_back(NoPosition());
   for (Value*& value : start) value = ir_.Splat(value, lanes);
   return start;
 }
@@ -33,16 +37,21 @@ Partial Reducer::ToTotal(Partial partial) const {
 Partial Reducer::ToResults(Partial total) const {
   total[0] = EmitOp(ir_, Op::kCast, total_dtype_, dtype_, {total[0]});
   if (total.size() == 2) {
-    Value* none = ir_.CreateICmpEQ(total[1], Ir::Int(total[1], kNoPosition));
+    Value* none = ir_.CreateICmpEQ(total[1], ir_.Splat(NoPosition(), LaneCount(total[1])));
     total[1] = ir_.CreateSelect(none, Ir::Int(total[1], 0), total[1]);
+    total[1] = EmitOp(ir_, Op::kCast, position_dtype_, DType::kI64, {total[1]});
   }
   return total;
 }
 
 Partial Reducer::Operands(const Point& point) const {
   Partial operands;
-  for (int32_t i : stage_.operands)
+  for (int32_t i : stage_.operands) {
     operands.push_back(ir_.Splat(point.Get(i), point.lanes().count));
+  }
+  if (operands.size() == 2) {
+    operands[1] = EmitOp(ir_, Op::kCast, DType::kI64, position_dtype_, {operands[1]});
+  }
   return operands;
 }
 
@@ -60,6 +69,15 @@ Partial Reducer::ActiveOperands(const Point& point, int lanes) const {
 }
 
 Partial Reducer::Merge(const Partial& earlier, const Partial& later) const {
+  return Combine(earlier, later, false);
+}
+
+// A lane that meets only the identity keeps no position. If all do, the answer is the first, 0.
+Partial Reducer::Accumulate(const Partial& earlier, const Partial& later) const {
+  return Combine(earlier, later, counts_up_);
+}
+
+Partial Reducer::Combine(const Partial& earlier, const Partial& later, bool in_order) const {
   Value* a = earlier[0];
   Value* b = later[0];
   if (earlier.size() == 1) return {EmitCombine(ir_, stage_.combiner, dtype_, a, b)};
@@ -67,14 +85,16 @@ Partial Reducer::Merge(const Partial& earlier, const Partial& later) const {
     return EmitOp(ir_, op, dtype_, DType::kBool, {x, y});
   };
   const bool maximum = stage_.combiner == Combiner::kArgMax;
-  Value* beats = compare(Op::kLt, maximum ? a : b, maximum ? b : a);
-  Value* ties = compare(Op::kEq, a, b);
-  if (IsFloat(dtype_)) {
-    Value* nan = ir_.CreateFCmpUNO(b, b);
-    beats = ir_.CreateOr(beats, ir_.CreateAnd(nan, ir_.CreateFCmpORD(a, a)));
-    ties = ir_.CreateOr(ties, nan);
+  Value* low = maximum ? a : b;
+  Value* high = maximum ? b : a;
+  Value* wins = IsFloat(dtype_)
+                    ? ir_.CreateAnd(ir_.CreateFCmpULT(low, high), ir_.CreateFCmpORD(a, a))
+                    : compare(Op::kLt, low, high);
+  if (!in_order) {
+    Value* ties = compare(Op::kEq, a, b);
+    if (IsFloat(dtype_)) ties = ir_.CreateOr(ties, ir_.CreateFCmpUNO(b, b));
+    wins = ir_.CreateOr(wins, ir_.CreateAnd(ties, ir_.CreateICmpSLT(later[1], earlier[1])));
   }
-  Value* wins = ir_.CreateOr(beats, ir_.CreateAnd(ties, ir_.CreateICmpSLT(later[1], earlier[1])));
   return {ir_.CreateSelect(wins, b, a), ir_.CreateSelect(wins, later[1], earlier[1])};
 }
 

@@ -25,15 +25,21 @@ class Reducer {
   Partial ActiveOperands(const Point& point, int lanes) const;
 
   Partial Merge(const Partial& earlier, const Partial& later) const;
+  // The same, where `later` comes from the loops' next step.
+  Partial Accumulate(const Partial& earlier, const Partial& later) const;
   // Merges the lanes pairwise into a scalar.
   Partial Fold(Partial partial) const;
   // Merges each lane of a total with those before it.
   Partial Prefix(Partial total) const;
 
  private:
+  Partial Combine(const Partial& earlier, const Partial& later, bool in_order) const;
+  Value* NoPosition() const;
+
   Ir& ir_;
   const Stage& stage_;
-  DType dtype_, total_dtype_;
+  DType dtype_, total_dtype_, position_dtype_;
+  bool counts_up_ = false;  // The position is the number of the loops' iteration.
 };
 
 }  // namespace crossfuse::cpu

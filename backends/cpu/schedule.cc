@@ -220,6 +220,24 @@ class Chooser {
                          static_cast<double>(kLongestKeptRow * extents_[best]);
   }
 
+  // A map whose indices divide the vector axis by a small odd number has fixed patterns only if its
+  // steps are a multiple of that. Otherwise 1.
+  int OddPeriod() const {
+    if (schedule_.kind != Schedule::Kind::kMap || !schedule_.source_order.empty()) return 1;
+    int period = 1;
+    for (const Traffic& traffic : traffic_) {
+      if (!traffic.load) continue;
+      Walk(traffic.load->index, [&](const Expr& e) {
+        if ((e.kind() == Expr::Kind::kFloorDiv || e.kind() == Expr::Kind::kMod) &&
+            (e.axes() >> schedule_.axis() & 1) && e.rhs().min() > 0 && e.rhs().max() < 8) {
+          const auto divisor = static_cast<unsigned>(e.rhs().max());
+          period = std::lcm(period, static_cast<int>(divisor >> std::countr_zero(divisor)));
+        }
+      });
+    }
+    return period;
+  }
+
   // Several registers a step hide latency. Fewer serve where there is much to keep in registers,
   // or where the code for each lane is long.
   void ChooseLanes() {
@@ -266,6 +284,11 @@ class Chooser {
     }
     // A run-time extent that is short would spend all its time in the tail.
     if (extents_[axis] < 2 * width && !section_.extents[axis].is_constant()) registers = 1;
+    const int period = OddPeriod();
+    if (period * width <= std::min<int64_t>(kMostLanes, most) && period > 1) {
+      registers = period;
+      contiguous = false;
+    }
     schedule_.lanes = registers * width;
     if (most > 1 && most < width) {
       schedule_.lanes = schedule_.tail_lanes = static_cast<int>(std::bit_ceil<uint64_t>(most));
@@ -305,7 +328,7 @@ std::optional<Schedule> Decode(const Section& section, absl::string_view text) {
     return std::is_permutation(order.begin(), order.end(), axes.begin(), axes.end());
   };
   if (!is_order(schedule.order) || lanes.size() != 2 || lanes[1] < 2 || lanes[0] < lanes[1] ||
-      lanes[0] > kMostLanes || !std::has_single_bit<unsigned>(lanes[0]) ||
+      lanes[0] > kMostLanes || !std::has_single_bit<unsigned>(lanes[1]) ||
       lanes[0] % lanes[1] != 0 ||
       !(schedule.source_order.empty() || is_order(schedule.source_order))) {
     return std::nullopt;

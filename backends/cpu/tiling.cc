@@ -169,6 +169,13 @@ class Tiler {
     const uint64_t rows = section_.parallel_axes(), columns = section_.inner_axes();
     const int64_t length = std::max<int64_t>(Count(extents_, columns), 1);
     int64_t budget = kBoxElements / length;
+    if (schedule_.axis() < section_.parallel) {
+      // Short axes that lie inside the vector axis in memory share its cache lines.
+      for (int axis = schedule_.axis() + 1; axis < section_.parallel; ++axis) {
+        if (extents_[axis] > 1 && extents_[axis] * Count(tile, rows) < 64)
+          tile[axis] = extents_[axis];
+      }
+    }
     if (schedule_.kind == Schedule::Kind::kAcross) {
       Grow(tile, {schedule_.axis()}, kTileRows);
       budget = std::min(budget, extents_[schedule_.axis()] > kTileRows ? 1 : kBoxElements);

@@ -78,6 +78,20 @@ INSTANTIATE_TEST_SUITE_P(
                     Function{Op::kErfc, std::erfc}, Function{Op::kLgamma, std::lgamma}),
     [](const auto& info) { return std::string(Info(info.param.op).name); });
 
+TEST(SoftmaxTest, ExpOfTheDistanceFromTheMaximumStaysWithinItsBound) {
+  constexpr int64_t kCount = 1 << 16;
+  Builder b({kCount}, 0);
+  const int32_t x = b.Load(DType::kF32, b.axis(0));
+  const int32_t peak = b.Reduce(Stage::Kind::kRow, Combiner::kMax, {x});
+  b.Write(b.Apply(Op::kExp, {b.Apply(Op::kSub, {x, peak})}), b.axis(0));
+  std::vector<Memory> buffers = MakeBuffers(b.kernel, {}, true);
+  for (int i = 0; i < kCount; ++i) buffers[0].Set(i, -0.002 * i);
+  buffers[0].Set(1, -Limits::infinity());
+  buffers[0].Set(2, -Limits::max());
+  ASSERT_TRUE(Runner::Create(b.kernel, {}).value().Run(buffers).ok());
+  EXPECT_LE(CompareUlps(buffers[0], buffers[1], std::exp).ulps, Info(Op::kExp).ulp);
+}
+
 TEST(RoundingTest, NarrowFloatsRoundAsLiteralsDo) {
   // Every upper half, with the lower halves that lie at and beside the ties of both types.
   const std::vector<uint32_t> lows = {0, 1, 0x0fff, 0x1000, 0x3000, 0x7fff, 0x8000, 0x8001, 0xffff};

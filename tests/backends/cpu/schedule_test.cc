@@ -77,8 +77,13 @@ TEST(MapTest, TailsOfEveryTypeStayInBounds) {
   Check(Sum({5, 300}, {0, 1}, {1}, kBF16), "paired");
 }
 
-TEST(MapTest, ShortInnermostAxisIsNotTheVectorAxis) {
-  Check(Sum({1001, 2}, {0, 1}, {0}, kF32), "order=1,0");
+TEST(MapTest, ShortInnermostAxes) {
+  for (int64_t length : {2, 3, 6, 7}) {
+    for (int other : {0, 1}) {
+      Check(Sum({5001, length}, {0, 1}, {other}, other ? kF32 : kBF16), "order=0 ");
+    }
+  }
+  Check(Sum({9001, 2}, {0, 1}, {0}, kF32, true), "order=1,0");
 }
 
 TEST(MapTest, OtherLayoutsAreStaged) {

@@ -1,0 +1,58 @@
+#include "facts.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace crossfuse::cpu {
+namespace {
+
+// Whether a NaN result is an operand's, perhaps quieted, or the processor's default.
+bool KeepsPayloads(const Target& target, const Instr& instr) {
+  switch (instr.op) {
+    case Op::kBitcast:
+    case Op::kRem:
+    case Op::kPow: return false;
+    default: return instr.op <= Op::kRsqrt || HasInlineMath(target, instr.op, instr.dtype);
+  }
+}
+
+bool HasShortNans(const Section& section, const Target& target, const Instr& instr,
+                  const std::vector<Facts>& facts) {
+  const auto all = [&](const std::vector<int32_t>& operands) {
+    return std::all_of(operands.begin(), operands.end(),
+                       [&](int32_t i) { return facts[i].short_nans; });
+  };
+  if (!IsFloat(instr.dtype) || instr.dtype == DType::kBF16) return true;
+  switch (instr.kind) {
+    case Instr::Kind::kConstant: return !std::isnan(instr.literal.AsDouble());
+    case Instr::Kind::kOp: return KeepsPayloads(target, instr) && all(instr.operands);
+    case Instr::Kind::kResult: return all(section.stages[instr.ref].operands);
+    default: return false;
+  }
+}
+
+// Whether it is a value less its own row's maximum.
+bool IsNotPositive(const Section& section, const Instr& instr) {
+  if (instr.kind != Instr::Kind::kOp || instr.op != Op::kSub || !IsFloat(instr.dtype)) return false;
+  const Instr& peak = section.body[instr.operands[1]];
+  if (peak.kind != Instr::Kind::kResult) return false;
+  const Stage& stage = section.stages[peak.ref];
+  return stage.combiner == Combiner::kMax && stage.operands[0] == instr.operands[0];
+}
+
+}  // namespace
+
+bool HasInlineMath(const Target& target, Op op, DType dtype) {
+  return dtype == DType::kF32 && target.has_fma() &&
+         (op == Op::kExp || op == Op::kLog || op == Op::kErf || op == Op::kTanh);
+}
+
+std::vector<Facts> FindFacts(const Section& section, const Target& target) {
+  std::vector<Facts> facts;
+  for (const Instr& instr : section.body) {
+    facts.push_back({HasShortNans(section, target, instr, facts), IsNotPositive(section, instr)});
+  }
+  return facts;
+}
+
+}  // namespace crossfuse::cpu
