@@ -155,20 +155,25 @@ Value* CallSleef(Ir& ir, Op op, llvm::ArrayRef<Value*> operands) {
 }
 
 // One lane at a time, in f64.
-Value* CallLibm(Ir& ir, Op op, Value* x) {
-  const auto call = [&](Value* lane) -> Value* {
-    if (op != Op::kLgamma) return CallPure(ir, std::string(Info(op).name), {lane});
+Value* CallLibm(Ir& ir, Op op, llvm::ArrayRef<Value*> operands) {
+  const auto call = [&](llvm::ArrayRef<Value*> x) -> Value* {
+    if (op != Op::kLgamma) return CallPure(ir, std::string(Info(op).name), x);
     // Plain lgamma writes a global variable.
     return ir.CreateCall(ir.module().getOrInsertFunction("lgamma_r", ir.getDoubleTy(),
                                                          ir.getDoubleTy(), ir.getPtrTy()),
-                         {lane, ir.Variable(ir.getInt32Ty())});
+                         {x[0], ir.Variable(ir.getInt32Ty())});
   };
-  llvm::AllocaInst* lanes = ir.Variable(x);
-  ir.For(LaneCount(x), [&](Value* i) {
-    Value* address = ir.CreateGEP(ir.getDoubleTy(), lanes, i);
-    ir.Write(call(ir.Read(ir.getDoubleTy(), address)), address);
+  std::vector<llvm::AllocaInst*> copies;
+  for (Value* x : operands) copies.push_back(ir.Variable(x));
+  ir.For(LaneCount(operands[0]), [&](Value* lane) {
+    std::vector<Value*> arguments;
+    for (Value* copy : copies) {
+      arguments.push_back(ir.Read(ir.getDoubleTy(), ir.CreateGEP(ir.getDoubleTy(), copy, lane)));
+    }
+    Value* result = call(arguments);
+    ir.Write(result, ir.CreateGEP(ir.getDoubleTy(), copies[0], lane));
   });
-  return ir.Get(lanes);
+  return ir.Get(copies[0]);
 }
 
 // Whether SLEEF gives up on some finite arguments, all of which are near the ends of the type's
@@ -188,8 +193,11 @@ Value* EmitMath(Ir& ir, Op op, llvm::ArrayRef<Value*> operands, Facts facts) {
     if (op == Op::kLog) return Log(ir, x);
     return op == Op::kErf ? Erf(ir, x) : Tanh(ir, x);
   }
+  // In f64, SLEEF's pow also overflows too early, and its tan loses the least subnormal's sign.
+  if (!single && (SleefHasLimitedRange(op) || op == Op::kPow || op == Op::kTan)) {
+    return CallLibm(ir, op, operands);
+  }
   if (!SleefHasLimitedRange(op)) return CallSleef(ir, op, operands);
-  if (!single) return CallLibm(ir, op, x);
   Value* wide = ir.CreateFPExt(x, Ir::Like(ir.getDoubleTy(), x));
   return ir.CreateFPTrunc(CallSleef(ir, op, {wide}), x->getType());
 }
