@@ -182,6 +182,7 @@ def test_results_have_eagers_strides():
         "t, c",
         """t + c; c + t; t.copysign(c); t // c; t.lerp(c, 0.5); t.masked_fill(c > 0, 1); t.double()
         t.clone(); t.contiguous(); torch.where(c > 0, t, c); F.softplus(t); t.softmax(0); t.flip(0)
-        t.logaddexp(c); t.xlogy(c); t.addcmul(c, c); t.heaviside(c); t.clamp(max=c); t.tril()""",
+        2 ** t; t.logaddexp(c); t.xlogy(c); t.addcmul(c, c); t.heaviside(c); t.clamp(max=c)
+        t.tril()""",
     )
     check_each(table, (torch.randn(9, 4, 7).permute(1, 2, 0), torch.randn(4, 7, 9)))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import _decomp
+from torch._prims_common import compute_elementwise_output_strides, is_contiguous_or_false
 from torch.utils._pytree import tree_leaves
 
 from crossfuse.pytorch import calls
@@ -36,6 +38,25 @@ _LEFT_WHOLE = frozenset(
 )
 # In pieces, the partitioner can save a row's statistics in place of the whole result.
 _FOR_TRAINING = "_log_softmax"
+# Eager lays these out as it does any elementwise result, but PyTorch traces them with other strides.
+_MISTRACED = "copysign.Tensor floor_divide xlogy.Tensor special_xlog1py"
+_tracing_plainly = contextvars.ContextVar("tracing_plainly", default=False)
+
+
+def _with_eager_strides(op: Any, decompose: Callable[..., Any] | None) -> Callable[..., Any]:
+    def restrided(*operands: Any) -> Any:
+        tensors = [x for x in operands if isinstance(x, torch.Tensor)]
+        if _tracing_plainly.get() or all(map(is_contiguous_or_false, tensors)):
+            return decompose(*operands) if decompose else NotImplemented
+        token = _tracing_plainly.set(True)
+        try:
+            result = op(*operands)
+        finally:
+            _tracing_plainly.reset(token)
+        strides = compute_elementwise_output_strides(*(x.expand(result.shape) for x in tensors))
+        return aten.copy.default(result.new_empty_strided(result.shape, strides), result)
+
+    return restrided
 
 
 def _nll_loss_backward(
@@ -65,6 +86,11 @@ def _mse_loss(x: torch.Tensor, target: torch.Tensor, reduction: int = 1) -> torc
     difference = x - target
     squares = difference * difference
     return squares.mean() if reduction == 1 else squares.sum() if reduction == 2 else squares
+
+
+def _power_of_number(base: float, exponents: torch.Tensor) -> Any:
+    """Unlike other elementwise ops, eager's gives a contiguous result."""
+    return NotImplemented if is_contiguous_or_false(exponents) else base ** exponents.contiguous()
 
 
 def _for_each(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -132,4 +158,6 @@ def decompositions(training: bool) -> Table:
         table |= _decomp.get_decompositions(overloads(_FOR_TRAINING))
     table |= dict.fromkeys(overloads("nll_loss_backward nll_loss2d_backward"), _nll_loss_backward)
     table |= {aten.mse_loss.default: _mse_loss, **_foreach_table()}
+    table |= {op: _with_eager_strides(op, table.get(op)) for op in overloads(_MISTRACED)}
+    table[aten.pow.Scalar] = _power_of_number
     return {op: _where_translatable(decompose) for op, decompose in table.items()}

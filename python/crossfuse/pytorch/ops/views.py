@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from crossfuse._native import DType, Expr, Value
-from crossfuse.pytorch.context import Context, Scalar, Size, translates
+from crossfuse.pytorch.context import TRANSLATIONS, Context, Scalar, Size, translates
 from crossfuse.pytorch.sizes import formula, hint
 from crossfuse.pytorch.values import Number, Tensor, Untranslatable
 
@@ -110,11 +113,25 @@ def unfold(cx: Context, x: Tensor, dim: Size, size: Size, step: Size) -> Value:
     return cx.g.windows(cx.at_least_1d(x), axis, count, cx.constant(size), cx.constant(step), 1)
 
 
+def _memory_shows(node: torch.fx.Node) -> bool:
+    """Whether the node, or a view of it, is returned or addressed by position in its storage."""
+    return any(
+        user.op == "output"
+        or "as_strided" in str(user.target)
+        or (_shares_memory(user.target) and _memory_shows(user))
+        for user in node.users
+    )
+
+
+def _shares_memory(target: Any) -> bool:
+    translated_view = target in TRANSLATIONS and TRANSLATIONS[target].view
+    return translated_view or target is operator.getitem or getattr(target, "is_view", False)
+
+
 @translates("view.dtype")
 def view_as_type(cx: Context, x: Tensor, _: Any) -> Value:
-    for user in cx.node.users:
-        if user.op == "output" or getattr(user.target, "is_view", False):
-            raise Untranslatable("memory is shared between two types")
+    if _memory_shows(cx.node):
+        raise Untranslatable("memory is shared between two types")
     return x.value if x.dtype == cx.dtype else cx.g.bitcast(x.value, cx.dtype)
 
 
@@ -232,7 +249,7 @@ def _replace(cx: Context, x: Tensor, part: Value, dim: int, start: Expr, step: i
 def _is_written_back(cx: Context) -> bool:
     target = cx.node.args[0]
     return any(
-        str(user.target) == "aten.copy_.default" and user.args[0] is target
+        user.target is torch.ops.aten.copy_.default and user.args[0] is target
         for user in cx.node.users
     )
 
