@@ -38,7 +38,7 @@ _LEFT_WHOLE = frozenset(
 )
 # In pieces, the partitioner can save a row's statistics in place of the whole result.
 _FOR_TRAINING = "_log_softmax"
-# Eager lays these out as it does any elementwise result, but PyTorch traces them with other strides.
+# Eager lays these out as any other elementwise result, but PyTorch traces them with other strides.
 _MISTRACED = "copysign.Tensor floor_divide xlogy.Tensor special_xlog1py"
 _tracing_plainly = contextvars.ContextVar("tracing_plainly", default=False)
 
