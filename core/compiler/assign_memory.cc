@@ -34,30 +34,41 @@ class MemoryAssigner {
         dag_{.hints = old.hints},
         uses_(old.size()),
         read_(old.size()),
+        returned_(old.size()),
+        in_input_(old.size()),
         home_(old.size()),
         renamed_(old.size()) {}
 
   Dag Run() {
     CountUses();
+    FindScattersIntoInputs();
     for (int id = 0; id < old_.size(); ++id) {
       if (uses_[id] > 0 && !renamed_[id].valid()) Emit(id);
     }
     for (Value input : old_.inputs) dag_.inputs.push_back(renamed_[input.id]);
     for (Value output : old_.outputs) dag_.outputs.push_back(renamed_[output.id]);
-    for (const auto& [old_input, old_value] : old_.updates) {
-      const Value input = renamed_[old_input.id];
-      DagNode copy = Derived(NodeKind::kReshape, renamed_[old_value.id]);
+    for (const auto& [input, value] : old_.updates) {
+      Value& source =
+          dag_.updates.emplace_back(InputUpdate{renamed_[input.id], renamed_[value.id]}).value;
+      if (in_input_[value.id] == input) continue;
+      DagNode copy = Derived(NodeKind::kReshape, source);
       copy.staging = true;
-      const Value store = Write(Append(std::move(copy)), dag_[input].strides, 0);
-      dag_.nodes[store.id].into = input;
-      dag_.updates.push_back({input, store});
+      source = Append(std::move(copy));
+    }
+    for (auto& [input, value] : dag_.updates) {
+      if (!dag_[value].staging) continue;
+      value = Write(value, dag_[input].strides, 0);
+      dag_.nodes[value.id].into = input;
     }
     return std::move(dag_);
   }
 
  private:
   void CountUses() {
-    for (Value output : old_.outputs) ++uses_[output.id];
+    for (Value output : old_.outputs) {
+      ++uses_[output.id];
+      returned_[old_.Source(output.id)] = true;
+    }
     for (const InputUpdate& update : old_.updates) ++uses_[update.value.id];
     for (int id = old_.size() - 1; id >= 0; --id) {
       const DagNode& node = old_[id];
@@ -74,6 +85,22 @@ class MemoryAssigner {
     }
   }
 
+  // A chain of scatters from an input to its update, such as a write to a cache, touches only the
+  // elements that change, provided that nothing else reads the contents that it replaces.
+  void FindScattersIntoInputs() {
+    for (const auto& [input, value] : old_.updates) {
+      std::vector<Value> chain;
+      Value link = value;
+      while (old_[link].kind == NodeKind::kScatter && (link == value || uses_[link.id] == 1)) {
+        chain.push_back(link);
+        link = old_[link].operands[0];
+      }
+      // Beside the chain, the input is used by the host, and perhaps as an output.
+      if (link != input || uses_[input.id] != 2 + std::ranges::count(old_.outputs, input)) continue;
+      for (Value scatter : chain) in_input_[scatter.id] = input;
+    }
+  }
+
   // Whether it costs less to compute than to load from a copy.
   bool IsFree(Value x) const {
     while (old_[x].is_view()) x = old_[x].operands[0];
@@ -84,6 +111,15 @@ class MemoryAssigner {
     DagNode node = old_[id];
     for (Value& operand : node.operands) operand = renamed_[operand.id];
     const Value home = home_[id];
+    if (const Value input = in_input_[id]; input.valid()) {
+      node.strides = old_[input].strides;
+      node.into = renamed_[input.id];
+      renamed_[id] = Append(node);
+      // A call can be shown the input itself. The caller was promised fresh memory.
+      if (home.valid() && !returned_[home.id] && SameStrides(old_[home], node))
+        renamed_[home.id] = renamed_[id];
+      return;
+    }
     const bool assemble =
         node.kind == NodeKind::kCat && (node.operands.size() > kMaxFusedParts ||
                                         (home.valid() && uses_[id] == 1 && !read_[home.id]));
@@ -103,6 +139,13 @@ class MemoryAssigner {
       Emit(home.id);
       if (!IsFree({id})) renamed_[id] = renamed_[home.id];
     }
+  }
+
+  static bool SameStrides(const DagNode& a, const DagNode& b) {
+    for (int d = 0; d < a.rank(); ++d) {
+      if (a.shape[d] != 1 && a.strides[d] != b.strides[d]) return false;
+    }
+    return true;
   }
 
   Value Assemble(DagNode cat) {
@@ -189,11 +232,11 @@ class MemoryAssigner {
 
   const Dag& old_;
   Dag dag_;
-  // For each old node: its uses, whether a kernel reads it, its first kMaterialize, and its new
-  // name.
+  // For each old node: its uses, whether a kernel reads it, whether the caller gets its memory, the
+  // input that it is computed in, its first kMaterialize, and its new name.
   std::vector<int> uses_;
-  std::vector<bool> read_;
-  std::vector<Value> home_, renamed_;
+  std::vector<bool> read_, returned_;
+  std::vector<Value> in_input_, home_, renamed_;
   std::vector<std::vector<Expr>> models_;  // For each new node.
 };
 

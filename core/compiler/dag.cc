@@ -13,9 +13,9 @@ Value Dag::Append(DagNode node) {
 }
 
 int Dag::Owner(int id) const {
-  const DagNode& node = nodes[id];
-  if (node.kind == NodeKind::kAlias) return node.operands[0].id;
-  return node.into.valid() ? node.into.id : id;
+  id = Source(id);
+  while (nodes[id].into.valid()) id = nodes[id].into.id;
+  return id;
 }
 
 double Dag::Elements(int id) const {

@@ -14,7 +14,8 @@ struct DagNode : Node {
   // Its layout when it is in memory. An input, call result, alias or materialized value brings its
   // own; AssignMemory chooses the others'.
   std::vector<Expr> strides;
-  // A kMaterialize with `into` has no memory of its own. It writes to that node's, from `offset`.
+  // A kMaterialize or kScatter with `into` has no memory of its own. It writes to that node's, from
+  // `offset`.
   Value into;
   // A kCat that is memory, filled by its operands: kMaterialize nodes `into` it.
   bool assembled = false;
@@ -32,7 +33,8 @@ struct DagNode : Node {
   bool is_view() const { return kind >= NodeKind::kReshape && kind <= NodeKind::kSlice; }
 };
 
-// Operands come before their users. An alias's operand is never an alias.
+// Operands come before their users, and readers of an input before the store that updates it. An
+// alias's operand is never an alias.
 struct Dag {
   std::vector<DagNode> nodes;
   std::vector<Value> inputs, outputs;
@@ -46,6 +48,10 @@ struct Dag {
   const DagNode& operator[](int id) const { return nodes[id]; }
   Value Append(DagNode node);
 
+  // The node whose contents a load of this one sees: itself, or an alias's base.
+  int Source(int id) const {
+    return nodes[id].kind == NodeKind::kAlias ? nodes[id].operands[0].id : id;
+  }
   // The node that owns the memory in which this one is stored.
   int Owner(int id) const;
   double Hint(const Expr& e) const { return static_cast<double>(Evaluate(e, hints)); }

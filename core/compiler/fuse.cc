@@ -62,11 +62,10 @@ class Fuser {
 
   // The roots and calls that fill the memory from which this node is loaded.
   Ids Writers(int id) const {
-    const DagNode& owner = dag_[dag_.Owner(id)];
-    if (owner.kind == NodeKind::kInput) return {};
-    if (!owner.only_in_memory()) return {dag_.Owner(id)};
+    const DagNode& source = dag_[dag_.Source(id)];
+    if (!source.only_in_memory()) return {dag_.Source(id)};
     Ids writers;
-    for (Value operand : owner.operands) Insert(writers, operand.id);
+    for (Value operand : source.operands) Insert(writers, operand.id);
     return writers;
   }
 
@@ -105,7 +104,7 @@ class Fuser {
     }
     for (const auto& [input, store] : dag_.updates) overwriter_[input.id] = store.id;
     for (int id = 0; id < dag_.size(); ++id) {
-      if (const auto it = overwriter_.find(dag_.Owner(id)); it != overwriter_.end()) {
+      if (const auto it = overwriter_.find(dag_.Source(id)); it != overwriter_.end()) {
         for (int reader : readers_[id]) Order(reader, it->second);
       }
     }
@@ -247,7 +246,7 @@ class Fuser {
     if (rebuilt.size() == rebuilt.count(home) || rebuilt.size() > kMaxRecomputingGroups)
       return false;
     // A reader may come after the update of an input, and would then see the new contents.
-    if (std::ranges::any_of(loads, [&](int l) { return overwriter_.contains(dag_.Owner(l)); })) {
+    if (std::ranges::any_of(loads, [&](int l) { return overwriter_.contains(dag_.Source(l)); })) {
       return false;
     }
     rebuilt[home];

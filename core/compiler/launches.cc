@@ -144,8 +144,9 @@ std::string NameOf(const Kernel& kernel) {
 
 }  // namespace
 
-std::vector<std::vector<int>> OrderGroups(const Dag& dag, const std::vector<Group>& groups,
-                                          const FusionOptions& options) {
+absl::StatusOr<std::vector<std::vector<int>>> OrderGroups(const Dag& dag,
+                                                          const std::vector<Group>& groups,
+                                                          const FusionOptions& options) {
   auto position = [&](int group) { return groups[group].members.back(); };
   auto is_call = [&](int group) { return dag[position(group)].kind == NodeKind::kCall; };
   std::vector<std::vector<int>> waiters(groups.size());
@@ -180,6 +181,8 @@ std::vector<std::vector<int>> OrderGroups(const Dag& dag, const std::vector<Grou
       }
     }
   }
+  if (std::ranges::count(waiting_for, 0) != std::ssize(groups))
+    return absl::InternalError("fusion made a cycle");
   return batches;
 }
 

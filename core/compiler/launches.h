@@ -10,8 +10,9 @@ namespace crossfuse {
 
 // Puts the groups in an order that stays close to the program's, and packs independent sections
 // into shared launches. Each batch is one launch or one call.
-std::vector<std::vector<int>> OrderGroups(const Dag& dag, const std::vector<Group>& groups,
-                                          const FusionOptions& options);
+absl::StatusOr<std::vector<std::vector<int>>> OrderGroups(const Dag& dag,
+                                                          const std::vector<Group>& groups,
+                                                          const FusionOptions& options);
 
 // One kernel for the groups. Its buffers, scalars and symbols are numbered by first use, so that
 // equal work gives equal bytes, and whatever the host can work out is passed as a symbol.

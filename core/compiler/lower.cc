@@ -288,8 +288,17 @@ class Lowerer {
   void StoreScattered(int id) {
     const DagNode& node = dag_[id];
     const Index index = domain_.PositionOf(node.operands[1].id)->index;
-    const Indirect target =
+    Indirect target =
         Follow(absl::MakeConstSpan(node.operands).subspan(2), node.dims, node.shape, index, {});
+    // A bad index is replaced by 0, and that element of the caller's tensor must not be lost.
+    for (int32_t check : node.into.valid() ? target.checks : std::vector<int32_t>()) {
+      const int32_t raw = out_.section.body[check].operands[0];
+      const int32_t good =
+          body_.Cast(body_.Apply(Op::kEq, {raw, check}, DType::kBool), DType::kI64);
+      const int32_t flag = body_.Add(
+          {.kind = Kind::kCheckIndex, .dtype = DType::kI64, .operands = {good}, .index = 2});
+      target.site.guard.push_back(Expr::Value(flag, 2) - 1);
+    }
     // A stride of 0, on a dim of size 1, would hide from the plugin that positions collide.
     std::vector<Expr> strides = node.strides;
     for (int d : node.dims) strides[d] = strides[d] == 0 ? 1 : strides[d];

@@ -66,6 +66,7 @@ class StepWriter {
   }
 
   int Provide(int node) {
+    if (dag_[node].kind != NodeKind::kAlias) node = dag_.Owner(node);
     if (slot_of_[node] >= 0) return slot_of_[node];
     const bool view = dag_[node].kind == NodeKind::kAlias;
     const int base = view ? Show(dag_.Owner(node)) : -1, slot = NewSlot(node);
@@ -107,7 +108,8 @@ absl::StatusOr<Plan> MakePlan(const Dag& specialized, const FusionOptions& optio
   }
 
   StepWriter writer(plan);
-  for (const std::vector<int>& batch : OrderGroups(plan.dag, *groups, options)) {
+  XF_ASSIGN_OR_RETURN(const auto batches, OrderGroups(plan.dag, *groups, options));
+  for (const std::vector<int>& batch : batches) {
     if (const int first = (*groups)[batch[0]].members[0]; plan.dag[first].kind == NodeKind::kCall) {
       writer.AddCall(first);
       continue;

@@ -167,6 +167,26 @@ TEST(Fusion, UpdatesAreInPlaceOnlyWhereThatIsSafe) {
       output centred)");
 }
 
+TEST(Fusion, SwappingInputsGoesThroughACopy) {
+  EXPECT_THAT(Plan("a = input f32[99]\nb = input f32[99]\nupdate a = b\nupdate b = a"),
+              SizeIs(testing::Ge(1)));
+}
+
+TEST(Fusion, AScatterIntoAnInputWritesOnlyWhatChanges) {
+  constexpr absl::string_view kWrite = R"(
+      cache = input f32[2, 500, 16]
+      row = input f32[1, 2, 16]
+      at = input i64[1]
+      written = scatter(scatter(cache, neg(row), [at], [1]), row, [add(at, 9)], [1])
+      update cache = written
+  )";
+  int64_t bytes = 0;
+  for (const auto& launch : Plan(absl::StrCat(kWrite, "output reduce(max, written, [1])")))
+    bytes += launch.info.bytes_written;
+  EXPECT_EQ(bytes, 3 * 2 * 16 * 4);
+  Plan(absl::StrCat(kWrite, "output written, neg(cache)"));
+}
+
 TEST(Fusion, GathersScattersAndScansFuseWithTheirOperands) {
   Only("x = input f32[5, 33]\ni = input i64[7]\noutput neg(gather(exp(x), [i], [0]))");
   Only("x = input f32[5, 33]\noutput neg(scan(sum, add(x, 1), 1))");

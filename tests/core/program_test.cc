@@ -123,6 +123,18 @@ TEST(Program, AFaultIsAnErrorAfterWhichItStillWorks) {
   EXPECT_EQ(Error(*program, inputs), "");
 }
 
+TEST(Program, ABadIndexWritesNothingIntoAnInput) {
+  const auto program = OnCpu(Parse(R"(
+      x = input f32[5]
+      u = input f32[3]
+      i = input i64[3]
+      update x = scatter(x, neg(u), [add(i, 5)], [0]))"));
+  const std::vector<Tensor> inputs = InputsOf(program->graph());
+  const std::vector<double> before = Values(inputs[0]);
+  EXPECT_THAT(Error(*program, inputs), HasSubstr("an index is out of range"));
+  EXPECT_EQ(Values(inputs[0]), before);
+}
+
 // Each call returns its operand.
 class EchoHost : public Host {
  public:
