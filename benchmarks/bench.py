@@ -183,7 +183,7 @@ def main() -> None:
         f"{'x first call':>14}"
     )
     rows, ratios = {}, []
-    for name, load in vars(workloads).items():
+    for name, load in list(vars(workloads).items()):
         if not name.startswith("load_") or args.k not in name:
             continue
         for dtype in (

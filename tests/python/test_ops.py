@@ -118,7 +118,8 @@ def test_views_and_rearrangements(device):
         x.repeat(2, 1, 1, 2); torch.cat(x.split([1, 5], 1)[::-1], 1); torch.stack(x.unbind(1))
         F.pad(x, (-1, 2, 3, -2), value=7); F.pad(x, (2, 1), mode="reflect"); x.tril(1); x.triu(-2)
         x.view(torch.int32) >> 23; x.slice_scatter(x[:, :2], 1, 1, 6, 3)
-        x.select_scatter(x[:, 0], 1, -1); x[0].diag_embed(); (x + 1).as_strided((3, 3), (7, 2), 4)
+        x.select_scatter(x[:, 0], 1, -1); x[0].diag_embed()
+        x.diagonal_scatter(x[0, :, :3], -1, 0, 2); (x + 1).as_strided((3, 3), (7, 2), 4)
         x.as_strided((5, 2), (3, 1)) + 1; F.pixel_shuffle(x, 2)
         x.as_strided_scatter(x[0, :2, :2], (2, 2), (9, 2), 3)
         F.interpolate(x, scale_factor=2.0)""",

@@ -28,7 +28,7 @@ _FURTHER = """
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_bicubic2d
     as_strided_copy narrow_copy permute_copy view_copy unbind_copy.int
-    diagonal_scatter dist elu special_ndtr round.decimals
+    adaptive_max_pool2d adaptive_max_pool3d dist elu special_ndtr round.decimals
 """
 # These are exact, or much faster, only as PyTorch's own kernels.
 _LEFT_WHOLE = frozenset(

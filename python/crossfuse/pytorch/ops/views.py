@@ -94,14 +94,26 @@ def unbind(cx: Context, x: Tensor, dim: Size = 0) -> list[Value]:
     return [cx.g.narrow(x.value, cx.dim(x, dim), i, 1, 1) for i in range(len(cx.results))]
 
 
-@translates("diagonal", view=True)
-def diagonal(cx: Context, x: Tensor, offset: Size = 0, first: Size = 0, second: Size = 1) -> Value:
-    g, shift = cx.g, cx.size(offset)
-    steps = g.iota(cx.shape[-1:], 0)
+def _diagonal_positions(
+    cx: Context, x: Tensor, length: Expr, offset: Size = 0, first: Size = 0, second: Size = 1
+) -> tuple[list[Value], list[int]]:
+    shift = cx.size(offset)
     starts = {cx.dim(x, first): (-shift).max(0), cx.dim(x, second): shift.max(0)}
     dims = sorted(starts)
-    picked = g.gather(x.value, [g.apply("add", steps, g.size(starts[d])) for d in dims], dims)
-    return g.permute(picked, [*range(1, x.rank - 1), 0])
+    return [_positions(cx, [length], [Expr(1)], starts[dim]) for dim in dims], dims
+
+
+@translates("diagonal", view=True)
+def diagonal(cx: Context, x: Tensor, *which: Size) -> Value:
+    picked = cx.g.gather(x.value, *_diagonal_positions(cx, x, cx.shape[-1], *which))
+    return cx.g.permute(picked, [*range(1, x.rank - 1), 0])
+
+
+@translates("diagonal_scatter")
+def diagonal_scatter(cx: Context, x: Tensor, part: Tensor, *which: Size) -> Value:
+    positions, dims = _diagonal_positions(cx, x, cx.g.shape(part.value)[-1], *which)
+    updates = cx.g.permute(cx.cast(part, x.dtype), [part.rank - 1, *range(part.rank - 1)])
+    return cx.g.scatter(x.value, updates, positions, dims, None)
 
 
 @translates("unfold", view=True)
