@@ -113,7 +113,9 @@ Expr EmitCommit(BodyEmitter& body, int number) {
                                    entry, "] : -1"));
   };
   const auto apply = [&](const std::string& entry, const std::string& target) {
-    const std::string element = StrCat("b", store.buffer, "[", target, "]");
+    // Volatile, since the pointer is marked as having no alias and threads take turns to use it.
+    const std::string element = StrCat("((volatile XF_GLOBAL ", MemoryTypeName(dtype), "*)b",
+                                       store.buffer, ")[", target, "]");
     std::string value = code.Read(TypeName(dtype), StrCat(deferred.values, "[", entry, "]"));
     if (store.mode == Store::Mode::kCombine) {
       value = Combine(context.dialect, store.combiner, dtype, code.Read(TypeName(dtype), element),
