@@ -57,8 +57,11 @@ def _reinterpret(x: torch.Tensor, sizes: Any, strides: Any, offset: int) -> torc
 
 
 def find_target(module: torch.fx.GraphModule, requested: str | None) -> Target:
+    return target_of(_main_device(module), requested)
+
+
+def target_of(home: torch.device, requested: str | None) -> Target:
     _share_threads()
-    home = _main_device(module)
     registered = REGISTERED[home.type]
     on_host = home.type == "cpu"
     if home.type == "cuda" and registered.plugin == "cuda" and torch.version.hip:
