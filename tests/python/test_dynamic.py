@@ -51,11 +51,11 @@ def test_many_lengths_share_few_kernels():
 
 
 def test_an_item_feeds_a_kernel_and_python():
-    def fn(x):
+    def fn(x, count):
         peak = x.max().item()
-        return x * (peak + 1), peak
+        return x * (peak + 1) + count.item(), peak
 
-    check(fn, (torch.randn(9),), (torch.randn(9),), exact=True)
+    check(fn, (torch.randn(9), torch.tensor(3)), (torch.randn(9), torch.tensor(-1)), exact=True)
 
 
 def test_sizes_that_depend_on_data():

@@ -34,9 +34,10 @@ def test_scalars_round_as_in_eager(device, dtype):
     table = expressions(
         "x, y, s",
         """x + 0.3; 0.3 - x; x * 0.3; x / 0.3; 0.3 / x; x // 0.3; x % 0.3; x == 0.3; x > 0.3; x * s
-        s * x; x / s; x + s; x < s; x ** 2; x ** 3; x ** -2; x ** -1; x.clamp(-0.3, 0.3); x // y
-        x % y; x.fmod(y); torch.div(x, y, rounding_mode="trunc"); x.copysign(y); x.fmax(y)
-        x.masked_fill(y > 0, 0.3); torch.where(x > y, x, 0.3); x * y + x""",
+        s * x; x / s; x + s; x < s; x ** 2; x.round(decimals=1); x ** 3; x ** -2; x ** -1
+        x.clamp(-0.3, 0.3); x // y; x % y; x.fmod(y); torch.div(x, y, rounding_mode="trunc")
+        x.copysign(y); x.fmax(y); x.masked_fill(y > 0, 0.3); torch.where(x > y, x, 0.3)
+        x * y + x""",
     )
     x, y = torch.randn(2, 8, 32).to(dtype)
     x[0, 0] = 0.3
@@ -101,8 +102,8 @@ def test_reductions(device, dtype):
         x.std((1, 2)); torch.var_mean(x, 1, correction=0); x.norm(); x.norm(p=1, dim=1)
         x.logsumexp(2); x.cumsum(2); x[:3].prod(0); x.softmax(1); x.log_softmax(0)
         F.layer_norm(x, (17,), x[0, 0], x[1, 1]); F.rms_norm(x, (17,)); F.group_norm(x, 2)
-        x[:, :0].mean(1); x[:, :0].softmax(1); x[0, 0, 0].softmax(0); x[0, 0, 0].sum(0)
-        x[0, 0, 0].argmax(); x.count_nonzero(1)""",
+        F.batch_norm(x, x[0, :, 0], x[1, :, 0].abs()); x[:, :0].mean(1); x[:, :0].softmax(1)
+        x[0, 0, 0].softmax(0); x[0, 0, 0].sum(0); x[0, 0, 0].argmax(); x.count_nonzero(1)""",
     )
     tolerance = {"rtol": 1.6e-2, "atol": 1e-2} if dtype == torch.bfloat16 else {}
     check_each(table, (whole_numbers(5, 6, 17, dtype=dtype),), device=device, **tolerance)

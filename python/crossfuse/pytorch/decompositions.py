@@ -23,12 +23,12 @@ Table = dict[Any, Callable[..., Any]]
 # PyTorch has these beyond its core table.
 _FURTHER = """
     _adaptive_avg_pool2d _batch_norm_no_update _batch_norm_with_update_functional
-    _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional
+    _native_batch_norm_legit _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional
     _native_batch_norm_legit_no_training batch_norm_backward native_group_norm
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_bicubic2d
     as_strided_copy narrow_copy permute_copy view_copy unbind_copy.int
-    adaptive_max_pool2d adaptive_max_pool3d dist elu special_ndtr round.decimals
+    adaptive_max_pool2d adaptive_max_pool3d dist elu special_ndtr
 """
 # These are exact, or much faster, only as PyTorch's own kernels.
 _LEFT_WHOLE = frozenset(
@@ -36,8 +36,9 @@ _LEFT_WHOLE = frozenset(
     cudnn_batch_norm cudnn_batch_norm_backward miopen_batch_norm
     miopen_batch_norm_backward""".split()
 )
-# In pieces, the partitioner can save a row's statistics in place of the whole result.
-_FOR_TRAINING = "_log_softmax"
+# The partitioner recomputes only ops that it knows. Given these in pieces, it can save a row's
+# statistics in place of a whole result.
+_FOR_TRAINING = "_log_softmax detach transpose.int"
 # Eager lays these out as any other elementwise result, but PyTorch traces them with other strides.
 _MISTRACED = "copysign.Tensor floor_divide xlogy.Tensor special_xlog1py"
 _tracing_plainly = contextvars.ContextVar("tracing_plainly", default=False)

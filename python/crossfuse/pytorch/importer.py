@@ -46,7 +46,8 @@ def _storages(traced: Any) -> set[StorageWeakRef]:
 
 
 def _is_translated(node: Node) -> bool:
-    return node.target in TRANSLATIONS or node.target is aten.copy_.default
+    special = (aten.copy_.default, aten._local_scalar_dense.default)
+    return node.target in TRANSLATIONS or node.target in special
 
 
 class Importer:
@@ -79,9 +80,12 @@ class Importer:
 
         self._mutated = self._find_mutated_memory()
         self._offer_sizes(arguments)
-        for node in module.graph.nodes:
-            self._results[node] = self._import(node)
-        self._finish()
+        try:
+            for node in module.graph.nodes:
+                self._results[node] = self._import(node)
+            self._finish()
+        except InvalidArgumentError as problem:
+            raise Untranslatable(str(problem)) from problem
 
     @property
     def fallbacks(self) -> list[Fallback]:

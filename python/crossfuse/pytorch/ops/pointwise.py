@@ -91,6 +91,16 @@ for _name in ("floor", "ceil", "trunc", "round"):
     translates(_name)(_rounding(_name))
 
 
+@translates("round.decimals")
+def round_to_decimals(cx: Context, x: Tensor, *, decimals: int) -> Value:
+    if x.dtype not in FLOATS or abs(decimals) > 30:
+        raise Untranslatable("the scale does not fit the tensor's type")
+    there, back = ("mul", "div") if decimals >= 0 else ("div", "mul")
+    g, scale = cx.g, 10.0 ** abs(decimals)
+    value = _rounded(cx, x) if cx.cpu_rounding else x.value
+    return g.apply(back, g.apply("round", g.apply(there, value, scale)), scale)
+
+
 def _comparison(op: str, swap: bool) -> Callable[..., Value]:
     def compare(cx: Context, a: Operand, b: Operand) -> Value:
         dtype = cx.common_dtype(a, b)
