@@ -5,21 +5,27 @@ if(NOT CLI11_FOUND OR NOT nlohmann_json_FOUND)
   return()
 endif()
 
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS report.html)
+file(READ report.html report_page)
+configure_file(report_page.h.in report_page.h @ONLY)
+
 add_executable(crossfuse_cli
-  compile.cc
+  cache.cc
   conformance.cc
   console.cc
   devices.cc
   explain.cc
   files.cc
   fuzz.cc
+  graph_analysis.cc
   main.cc
-  reduce.cc
   reports.cc
-  run.cc)
+  run.cc
+  tensor_files.cc)
+target_include_directories(crossfuse_cli PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
 target_compile_definitions(crossfuse_cli PRIVATE CROSSFUSE_VERSION="${PROJECT_VERSION}")
 # Optimizing two large header-only libraries would triple the build time of code that runs once.
-set_source_files_properties(main.cc reports.cc PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(main.cc reports.cc tensor_files.cc PROPERTIES COMPILE_OPTIONS -O0)
 target_link_libraries(crossfuse_cli
   PRIVATE crossfuse_conformance absl::str_format CLI11::CLI11 nlohmann_json::nlohmann_json)
 set_target_properties(crossfuse_cli PROPERTIES

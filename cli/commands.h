@@ -1,4 +1,4 @@
-// The subcommands. main.cc fills their options from the command line, and each has its own file.
+// The subcommands. main.cc fills their options from the command line.
 // Each returns whether everything that it checked was right, or else why it could not run.
 #pragma once
 
@@ -17,6 +17,7 @@ namespace crossfuse::cli {
 struct CaseOptions {
   std::string file;
   std::vector<std::string> symbols;  // Each is NAME=VALUE.
+  std::vector<std::string> inputs;   // Each is NAME=FILE, or a safetensors FILE.
   std::optional<uint64_t> seed;
 };
 
@@ -29,30 +30,51 @@ struct RunOptions {
   CaseOptions source;
   conformance::RunnerOptions runner;
   int repeat = 10;
-  std::string json;
+  std::string output, json;
 };
 absl::StatusOr<bool> Run(const RunOptions& options);
 
+struct BenchOptions {
+  std::vector<std::string> files, symbols;
+  conformance::RunnerOptions runner;
+  double seconds = 0.5;
+  std::string json;
+};
+absl::StatusOr<bool> Bench(const BenchOptions& options);
+
+// Whose compiler to use.
+struct TargetOptions {
+  conformance::RunnerOptions runner;
+  std::string target;
+  bool show_source = false;
+};
+
 struct ExplainOptions {
   CaseOptions source;
-  std::string json;
+  TargetOptions target;
+  std::string svg, json;
 };
 absl::StatusOr<bool> Explain(const ExplainOptions& options);
 
 struct CompileOptions {
   CaseOptions source;
-  conformance::RunnerOptions runner;
-  std::string target, output, json;
-  bool show_source = false;
+  TargetOptions target;
+  std::string output, json;
 };
 absl::StatusOr<bool> Compile(const CompileOptions& options);
 
+struct CacheOptions {
+  bool clear = false;
+  std::string json;
+};
+absl::StatusOr<bool> Cache(const CacheOptions& options);
+
 struct ConformanceOptions {
   conformance::RunnerOptions runner;
-  bool quick = false, full = false, list = false, print = false;
-  std::vector<std::string> files, filters, names;
+  bool quick = false, full = false, list = false, print = false, all_code = false;
+  std::vector<std::string> files, filters, names, merge;
   std::string shard = "1/1";
-  std::string expectations, json, junit;
+  std::string expectations, json, junit, html;
 };
 absl::StatusOr<bool> Conformance(const ConformanceOptions& options);
 
@@ -73,13 +95,5 @@ struct ReduceOptions {
   std::string output;
 };
 absl::StatusOr<bool> Reduce(const ReduceOptions& options);
-
-struct Explanation;
-// The launches of the case's first round.
-absl::StatusOr<Explanation> Plan(const conformance::Case& c);
-
-// A smaller case that ends as `c` did, with its own verdict's message as its description.
-conformance::Case ReduceFailure(conformance::Runner& runner, const conformance::Case& c,
-                                const conformance::Verdict& verdict);
 
 }  // namespace crossfuse::cli

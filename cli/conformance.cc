@@ -71,9 +71,35 @@ absl::StatusOr<Expectations> LoadExpectations(std::string path, const std::strin
   return expectations;
 }
 
+// Each costs a compilation, and a broken plugin may fail thousands of cases.
+void AddCode(const std::vector<Case>& cases, bool all, conformance::Runner& runner,
+             std::vector<CaseResult>& results) {
+  constexpr int kMostFailures = 100;
+  for (int i = 0, failures = 0; i < cases.size(); ++i) {
+    const conformance::Outcome outcome = results[i].verdict.outcome;
+    if (!all && !(IsFailure(outcome) && ++failures <= kMostFailures)) continue;
+    results[i].text = PrintCase(cases[i]);
+    if (outcome != conformance::Outcome::kTimeout &&
+        outcome != conformance::Outcome::kUnsupported) {
+      results[i].code = runner.Code(cases[i]);
+    }
+  }
+}
+
+absl::StatusOr<bool> Merge(const ConformanceOptions& options) {
+  std::vector<std::string> reports;
+  for (const std::string& path : options.merge) {
+    XF_ASSIGN_OR_RETURN(reports.emplace_back(), ReadFile(path, /*max_mebibytes=*/512));
+    XF_RETURN_IF_ERROR(WithContext(CheckResultsJson(reports.back()), path));
+  }
+  XF_RETURN_IF_ERROR(WriteFile(options.html, ResultsHtml(reports)));
+  return true;
+}
+
 }  // namespace
 
 absl::StatusOr<bool> Conformance(const ConformanceOptions& options) {
+  if (!options.merge.empty()) return Merge(options);
   XF_ASSIGN_OR_RETURN(const std::vector<Case> cases, ChosenCases(options));
   if (options.list || options.print) {
     for (const Case& c : cases) {
@@ -94,7 +120,8 @@ absl::StatusOr<bool> Conformance(const ConformanceOptions& options) {
   for (const Case& c : cases) {
     const std::optional<Verdict> skipped = expectations.Skip(c);
     if (!skipped) supported.push_back(results.size());
-    results.push_back({c.name, c.source, absl::StrCat(rerun, " --case ", ShellWord(c.name)),
+    results.push_back({c.name, c.about, c.source,
+                       absl::StrCat(rerun, " --case ", ShellWord(c.name)),
                        skipped.value_or(Verdict())});
   }
   Progress progress(std::ssize(supported));
@@ -107,8 +134,12 @@ absl::StatusOr<bool> Conformance(const ConformanceOptions& options) {
         return true;
       });
   progress.Clear();
+  if (!options.json.empty() || !options.html.empty())
+    AddCode(cases, options.all_code, *runner, results);
   const bool passed = PrintTotals(results);
-  XF_RETURN_IF_ERROR(WriteFile(options.json, ResultsJson(device, results)));
+  const std::string json = ResultsJson(device, results);
+  XF_RETURN_IF_ERROR(WriteFile(options.json, json));
+  XF_RETURN_IF_ERROR(WriteFile(options.html, ResultsHtml({json})));
   XF_RETURN_IF_ERROR(WriteFile(options.junit, ResultsJUnit(device, results)));
   return passed;
 }

@@ -1,42 +1,113 @@
+// The two subcommands that plan a graph's launches and run none: explain and compile.
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "commands.h"
 #include "console.h"
 #include "crossfuse/conformance/arguments.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/text.h"
 #include "files.h"
+#include "graph_analysis.h"
 
 namespace crossfuse::cli {
+namespace {
 
-absl::StatusOr<Explanation> Plan(const conformance::Case& c) {
-  XF_ASSIGN_OR_RETURN(const auto arguments, conformance::MakeArguments(c, c.rounds[0]));
-  Explanation plan;
-  XF_ASSIGN_OR_RETURN(
-      plan.launches,
-      PlanLaunches(c.graph, arguments.View(), {.numerics = {.deterministic = c.deterministic}}));
-  for (const PlannedLaunch& launch : plan.launches) {
-    plan.bytes_moved += launch.info.bytes_read + launch.info.bytes_written;
-  }
-  return plan;
+using conformance::Case;
+using conformance::CaseArguments;
+
+struct Plan {
+  Case c;
+  CaseArguments arguments;
+  std::vector<PlannedLaunch> launches;
+};
+
+// For the case's first round.
+absl::StatusOr<Plan> MakePlan(const CaseOptions& source) {
+  XF_ASSIGN_OR_RETURN(const Case c, LoadCase(source));
+  const absl::StatusOr<CaseArguments> arguments = conformance::MakeArguments(c, c.rounds[0]);
+  XF_RETURN_IF_ERROR(WithContext(arguments.status(), source.file));
+  auto launches =
+      PlanLaunches(c.graph, arguments->View(), {.numerics = {.deterministic = c.deterministic}});
+  XF_RETURN_IF_ERROR(WithContext(launches.status(), source.file));
+  return Plan{c, *arguments, *std::move(launches)};
 }
 
+struct Compiler {
+  const Plugin* plugin;
+  std::string target;
+};
+
+// Opens a device only if it has to ask one for its target.
+absl::StatusOr<Compiler> FindCompiler(const TargetOptions& options) {
+  const conformance::RunnerOptions& where = options.runner;
+  if (options.target.empty()) {
+    XF_ASSIGN_OR_RETURN(const Device* const device, conformance::OpenDevice(where));
+    return Compiler{&device->plugin(), device->target()};
+  }
+  const std::string name =
+      where.device.empty() ? "cpu" : where.device.substr(0, where.device.find(':'));
+  XF_ASSIGN_OR_RETURN(const Plugin* const plugin,
+                      where.plugin.empty() ? FindPlugin(name) : LoadPlugin(where.plugin));
+  return Compiler{plugin, options.target};
+}
+
+}  // namespace
+
 absl::StatusOr<bool> Explain(const ExplainOptions& options) {
-  XF_ASSIGN_OR_RETURN(const conformance::Case c, LoadCase(options.source));
-  const absl::StatusOr<Explanation> plan = Plan(c);
-  XF_RETURN_IF_ERROR(WithContext(plan.status(), options.source.file));
-  absl::PrintF("%s", PrintGraph(c.graph));
-  for (int number = 0; const PlannedLaunch& launch : plan->launches) {
+  XF_ASSIGN_OR_RETURN(const Plan plan, MakePlan(options.source));
+  Explanation report{.launches = plan.launches};
+  XF_ASSIGN_OR_RETURN(report.least_bytes, LeastBytes(plan.c.graph, plan.arguments));
+  std::optional<Compiler> compiler;
+  if (options.target.show_source) {
+    XF_ASSIGN_OR_RETURN(compiler, FindCompiler(options.target));
+  }
+  absl::PrintF("%s", PrintGraph(plan.c.graph));
+  for (int number = 0; const PlannedLaunch& launch : plan.launches) {
+    report.bytes_moved += launch.info.bytes_read + launch.info.bytes_written;
     absl::PrintF("\nlaunch %d, %s: reads %s, writes %s\n", number++, launch.info.name,
                  FormatBytes(launch.info.bytes_read), FormatBytes(launch.info.bytes_written));
     const auto append = [](std::string* out, Value x) { absl::StrAppend(out, "%", x.id); };
     absl::PrintF("computes %s\n", absl::StrJoin(launch.nodes, " ", append));
     if (!launch.boundary.empty()) absl::PrintF("is not fused further: %s\n", launch.boundary);
     absl::PrintF("%s", ToString(launch.kernel));
+    if (!compiler) continue;
+    XF_ASSIGN_OR_RETURN(const CompiledKernel kernel,
+                        conformance::CompileLaunch(*compiler->plugin, compiler->target, launch));
+    absl::PrintF("\n%s\n", kernel.source);
   }
-  absl::PrintF("\n%s, moving %s\n", Plural(std::ssize(plan->launches), "launch"),
-               FormatBytes(plan->bytes_moved));
-  XF_RETURN_IF_ERROR(WriteFile(options.json, ExplainJson(*plan)));
+  absl::PrintF("\n%s, moving %s; the least possible is %s\n",
+               Plural(std::ssize(plan.launches), "launch"), FormatBytes(report.bytes_moved),
+               FormatBytes(report.least_bytes));
+  XF_RETURN_IF_ERROR(WriteFile(options.svg, DrawGraph(plan.c.graph, plan.launches)));
+  XF_RETURN_IF_ERROR(WriteFile(options.json, ExplainJson(report)));
+  return true;
+}
+
+absl::StatusOr<bool> Compile(const CompileOptions& options) {
+  XF_ASSIGN_OR_RETURN(const Plan plan, MakePlan(options.source));
+  XF_ASSIGN_OR_RETURN(const Compiler compiler, FindCompiler(options.target));
+  XF_RETURN_IF_ERROR(CreateFolder(options.output));
+  std::vector<CompiledLaunch> results;
+  for (const PlannedLaunch& launch : plan.launches) {
+    XF_ASSIGN_OR_RETURN(const CompiledKernel kernel,
+                        conformance::CompileLaunch(*compiler.plugin, compiler.target, launch));
+    const size_t number = results.size();
+    results.push_back({launch.info.name, kernel});
+    absl::PrintF("launch %d, %s: compiled to %s, not run\n", number, launch.info.name,
+                 FormatBytes(std::ssize(kernel.artifact)));
+    for (const absl::string_view line : absl::StrSplit(kernel.report, '\n', absl::SkipEmpty())) {
+      absl::PrintF("  %s\n", line);
+    }
+    if (options.target.show_source) absl::PrintF("\n%s\n", kernel.source);
+    if (options.output.empty()) continue;
+    const std::string stem = absl::StrCat(options.output, "/launch_", number);
+    XF_RETURN_IF_ERROR(WriteFile(stem + ".kernel", Serialize(launch.kernel)));
+    XF_RETURN_IF_ERROR(WriteFile(stem + ".source", kernel.source));
+    XF_RETURN_IF_ERROR(WriteFile(stem + ".bin", kernel.artifact));
+  }
+  if (results.empty()) absl::PrintF("the graph needs no launch\n");
+  XF_RETURN_IF_ERROR(WriteFile(options.json, CompileJson(compiler.target, results)));
   return true;
 }
 

@@ -1,4 +1,6 @@
+// The two subcommands that shrink failures: fuzz and reduce.
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 #include "commands.h"
 #include "console.h"
 #include "crossfuse/device_api/status.h"
@@ -8,7 +10,21 @@ namespace crossfuse::cli {
 namespace {
 
 using conformance::Case;
+using conformance::Outcome;
 using conformance::Verdict;
+
+// A smaller case that ends as `c` did, with its own verdict's message as its description.
+Case ReduceFailure(conformance::Runner& runner, const Case& c, const Verdict& verdict) {
+  std::string message = verdict.message;
+  Case reduced = conformance::Shrink(c, [&](const Case& candidate) {
+    const Verdict now = runner.Run(candidate);
+    if (now.outcome == verdict.outcome) message = now.message;
+    return now.outcome == verdict.outcome;
+  });
+  reduced.about =
+      absl::StrReplaceAll(absl::StrCat("On ", runner.device().id, ": ", message), {{"\n", " "}});
+  return reduced;
+}
 
 // Prints the case, or writes it into the folder if there is one.
 absl::Status Keep(const Case& c, const std::string& folder) {
@@ -57,7 +73,7 @@ absl::StatusOr<bool> Fuzz(const FuzzOptions& options) {
   progress.Clear();
   for (const auto& [i, verdict] : failures) {
     // Each step in reducing a hang would wait for the whole time limit.
-    const bool reduce = !options.no_reduce && verdict.outcome != conformance::Outcome::kTimeout;
+    const bool reduce = !options.no_reduce && verdict.outcome != Outcome::kTimeout;
     if (!reduce && options.save.empty()) continue;
     XF_RETURN_IF_ERROR(
         Keep(reduce ? ReduceFailure(*runner, make(i), verdict) : make(i), options.save));
@@ -68,6 +84,24 @@ absl::StatusOr<bool> Fuzz(const FuzzOptions& options) {
   const bool passed = PrintTotals(results);
   XF_RETURN_IF_ERROR(WriteFile(options.json, ResultsJson(runner->device(), results)));
   return passed;
+}
+
+absl::StatusOr<bool> Reduce(const ReduceOptions& options) {
+  XF_ASSIGN_OR_RETURN(const Case c, LoadCase(options.source));
+  XF_ASSIGN_OR_RETURN(const auto runner, conformance::Runner::Create(options.runner));
+  const Verdict verdict = runner->Run(c);
+  if (verdict.outcome == Outcome::kInvalid) {
+    return Invalid(options.source.file, ": ", verdict.message);
+  }
+  if (verdict.outcome == Outcome::kPass) {
+    return Invalid(options.source.file, " passes on ", runner->device().id,
+                   ", so there is nothing to reduce");
+  }
+  const Case reduced = ReduceFailure(*runner, c, verdict);
+  if (options.output.empty()) absl::PrintF("%s", PrintCase(reduced));
+  XF_RETURN_IF_ERROR(WriteFile(options.output, PrintCase(reduced)));
+  absl::FPrintF(stderr, "reduced %s to %d\n", Plural(c.graph.size(), "node"), reduced.graph.size());
+  return true;
 }
 
 }  // namespace crossfuse::cli

@@ -20,11 +20,13 @@ class CommandLine {
     app_.require_subcommand(0, 1);
     AddDevices();
     AddRun();
+    AddBench();
     AddExplain();
     AddCompile();
     AddConformance();
     AddFuzz();
     AddReduce();
+    AddCache();
   }
 
   int Main(int argc, char** argv) {
@@ -67,9 +69,15 @@ class CommandLine {
 
   void AddJson(std::string& path) { Option("--json", path, "FILE", "Also write a JSON report"); }
 
+  void AddLet(std::vector<std::string>& symbols) {
+    Option("--let", symbols, "NAME=VALUE", "A symbol's value")->allow_extra_args(false);
+  }
+
   void AddSource(CaseOptions& o) {
     Option("file", o.file, "FILE.xf", "A graph or a case")->required();
-    Option("--let", o.symbols, "NAME=VALUE", "A symbol's value")->allow_extra_args(false);
+    AddLet(o.symbols);
+    Option("-i,--input", o.inputs, "[NAME=]FILE", "Inputs from a .npy or safetensors file")
+        ->allow_extra_args(false);
     Option("--seed", o.seed, "N", "The inputs' seed, in place of the file's");
   }
 
@@ -93,22 +101,44 @@ class CommandLine {
     AddSource(o.source);
     AddDevice(o.runner);
     Number("--repeat", o.repeat, 1, 1000000, "How many calls to time");
+    Option("-o,--output", o.output, "PATH", "Write the results to a .npy, .safetensors or folder");
     AddJson(o.json);
   }
 
+  void AddBench() {
+    BenchOptions& o = Add("bench", "Time graphs, beside a plain copy of as many bytes", Bench);
+    Option("files", o.files, "FILE.xf...", "Graphs or cases")->required();
+    AddLet(o.symbols);
+    AddDevice(o.runner);
+    Number("--seconds", o.seconds, 0.0, 3600.0, "How long to time each for");
+    AddJson(o.json);
+  }
+
+  void AddTarget(TargetOptions& o) {
+    AddDevice(o.runner);
+    Option("--target", o.target, "TEXT", "Compile for this target, and open no device");
+    command_->add_flag("--source", o.show_source, "Print the generated code");
+  }
+
   void AddExplain() {
-    ExplainOptions& o = Add("explain", "Show how a graph is fused, with no device", Explain);
+    ExplainOptions& o = Add("explain", "Show how a graph is fused, and why", Explain);
     AddSource(o.source);
+    AddTarget(o.target);
+    Option("--svg", o.svg, "FILE", "Also draw the graph, coloured by launch");
     AddJson(o.json);
   }
 
   void AddCompile() {
     CompileOptions& o = Add("compile", "Compile a graph's kernels without running them", Compile);
     AddSource(o.source);
-    AddDevice(o.runner);
-    Option("--target", o.target, "TEXT", "Compile for this target, and open no device");
-    command_->add_flag("--source", o.show_source, "Print the generated code");
+    AddTarget(o.target);
     Option("-o,--output", o.output, "FOLDER", "Write each description, source and binary here");
+    AddJson(o.json);
+  }
+
+  void AddCache() {
+    CacheOptions& o = Add("cache", "Show or clear the cache of compiled kernels", Cache);
+    command_->add_flag("--clear", o.clear, "Remove the kernels");
     AddJson(o.json);
   }
 
@@ -127,6 +157,10 @@ class CommandLine {
     Option("--expectations", o.expectations, "FILE", "In place of those beside the plugin");
     AddJson(o.json);
     Option("--junit", o.junit, "FILE", "Also write a JUnit XML report");
+    CLI::Option* html = Option("--html", o.html, "FILE", "Also write a page of the results");
+    command_->add_flag("--all-code", o.all_code, "Report the generated code of passing cases too");
+    Option("--merge", o.merge, "FILE.json...", "Make the page of these reports, and run nothing")
+        ->needs(html);
   }
 
   void AddFuzz() {

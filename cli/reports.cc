@@ -4,6 +4,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "report_page.h"
 
 namespace crossfuse::cli {
 namespace {
@@ -36,6 +39,26 @@ void AddVerdict(const Verdict& verdict, Json& json) {
                       {"unconstrained", verdict.coverage.unconstrained}};
 }
 
+Json ToJson(const RunReport& report) {
+  Json json = {{"name", report.name},
+               {"device", ToJson(report.device)},
+               {"symbols", report.symbols},
+               {"launches", Json::array()}};
+  for (const LaunchInfo& launch : report.launches) {
+    json["launches"].push_back({{"name", launch.name},
+                                {"device_kernels", launch.device_kernels},
+                                {"bytes_read", launch.bytes_read},
+                                {"bytes_written", launch.bytes_written}});
+  }
+  if (report.first_call_seconds) json["first_call_seconds"] = *report.first_call_seconds;
+  if (report.warm_call_seconds) json["warm_call_seconds"] = *report.warm_call_seconds;
+  if (report.copy_seconds) json["copy_seconds"] = *report.copy_seconds;
+  if (report.verdict) AddVerdict(*report.verdict, json);
+  return json;
+}
+
+}  // namespace
+
 // XML cannot hold most control characters at all, so whatever is not plain ASCII is spelled out.
 std::string Xml(absl::string_view text) {
   std::string out;
@@ -51,8 +74,6 @@ std::string Xml(absl::string_view text) {
   return out;
 }
 
-}  // namespace
-
 std::string DevicesJson(const std::vector<PluginListing>& plugins) {
   Json list = Json::array();
   for (const PluginListing& plugin : plugins) {
@@ -66,23 +87,31 @@ std::string DevicesJson(const std::vector<PluginListing>& plugins) {
   return Dump({{"plugins", list}});
 }
 
-std::string RunJson(const RunReport& report) {
-  Json json = {
-      {"device", ToJson(report.device)}, {"symbols", report.symbols}, {"launches", Json::array()}};
-  for (const LaunchInfo& launch : report.launches) {
-    json["launches"].push_back({{"name", launch.name},
-                                {"device_kernels", launch.device_kernels},
-                                {"bytes_read", launch.bytes_read},
-                                {"bytes_written", launch.bytes_written}});
-  }
-  if (report.first_call_seconds) json["first_call_seconds"] = *report.first_call_seconds;
-  if (report.warm_call_seconds) json["warm_call_seconds"] = *report.warm_call_seconds;
-  AddVerdict(report.verdict, json);
-  return Dump(json);
+int64_t RunReport::bytes_moved() const {
+  int64_t bytes = 0;
+  for (const LaunchInfo& launch : launches) bytes += launch.bytes_read + launch.bytes_written;
+  return bytes;
+}
+
+std::string RunJson(const RunReport& report) { return Dump(ToJson(report)); }
+
+std::string BenchJson(const std::vector<RunReport>& reports) {
+  Json runs = Json::array();
+  for (const RunReport& report : reports) runs.push_back(ToJson(report));
+  return Dump({{"runs", runs}});
+}
+
+std::string CacheJson(const CacheReport& report) {
+  return Dump({{"directory", report.directory},
+               {"kernels", report.kernels},
+               {"bytes", report.bytes},
+               {"cleared", report.cleared}});
 }
 
 std::string ExplainJson(const Explanation& plan) {
-  Json json = {{"bytes_moved", plan.bytes_moved}, {"launches", Json::array()}};
+  Json json = {{"bytes_moved", plan.bytes_moved},
+               {"least_bytes", plan.least_bytes},
+               {"launches", Json::array()}};
   for (const PlannedLaunch& launch : plan.launches) {
     std::vector<int> nodes;
     for (const Value x : launch.nodes) nodes.push_back(x.id);
@@ -126,12 +155,15 @@ std::string ResultsJson(const DeviceSummary& device, const std::vector<CaseResul
                {"failed", totals.failed},
                {"skipped", totals.skipped},
                {"cases", Json::array()}};
-  for (const auto& [name, source, rerun, verdict] : results) {
+  for (const auto& [name, about, source, rerun, verdict, text, code] : results) {
     Json entry = {{"name", name}};
     AddVerdict(verdict, entry);
     entry["launches"] = verdict.launches;
     entry["seconds"] = verdict.seconds;
+    if (!about.empty()) entry["about"] = about;
     if (!source.empty()) entry["source"] = source;
+    if (!text.empty()) entry["text"] = text;
+    if (!code.empty()) entry["code"] = code;
     if (IsFailure(verdict.outcome)) entry["rerun"] = rerun;
     json["cases"].push_back(std::move(entry));
   }
@@ -145,7 +177,7 @@ std::string ResultsJUnit(const DeviceSummary& device, const std::vector<CaseResu
       "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n"
       "<testsuite name=\"%s\" tests=\"%d\" failures=\"%d\" skipped=\"%d\">\n",
       suite, results.size(), totals.failed, totals.skipped);
-  for (const auto& [name, source, rerun, verdict] : results) {
+  for (const auto& [name, about, source, rerun, verdict, text, code] : results) {
     absl::StrAppendFormat(&out, R"(  <testcase classname="%s" name="%s" time="%.3f">)", suite,
                           Xml(name), verdict.seconds);
     if (IsFailure(verdict.outcome)) {
@@ -158,6 +190,30 @@ std::string ResultsJUnit(const DeviceSummary& device, const std::vector<CaseResu
     out += "</testcase>\n";
   }
   return out + "</testsuite>\n";
+}
+
+absl::Status CheckResultsJson(const std::string& json) {
+  try {
+    // Unlike the ordered kind, this one never copies a value, which deep nesting would not survive.
+    const nlohmann::json report = nlohmann::json::parse(json);
+    bool whole = report.at("device").at("id").is_string() &&
+                 report.at("device").at("simulated").is_boolean() && report.at("cases").is_array();
+    for (const nlohmann::json& c : report.at("cases")) {
+      whole = whole && c.at("name").is_string() && c.at("outcome").is_string();
+    }
+    if (whole) return absl::OkStatus();
+  } catch (const nlohmann::json::exception& error) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("it is not a conformance report: ", error.what()));
+  }
+  return absl::InvalidArgumentError("it is not a conformance report: a field has the wrong type");
+}
+
+std::string ResultsHtml(const std::vector<std::string>& reports) {
+  // JSON has '<' only in strings, and without one nothing can end the script that holds it.
+  const std::string data =
+      absl::StrReplaceAll(absl::StrJoin(reports, ","), {{"<", "\\u003c"}, {"\xEF\xBB\xBF", ""}});
+  return absl::StrReplaceAll(kReportPage, {{"REPORTS", absl::StrCat("[", data, "]")}});
 }
 
 }  // namespace crossfuse::cli

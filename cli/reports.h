@@ -13,18 +13,29 @@ namespace crossfuse::cli {
 std::string DevicesJson(const std::vector<PluginListing>& plugins);
 
 struct RunReport {
+  std::string name;
   conformance::DeviceSummary device;
   conformance::Round symbols;
   std::vector<LaunchInfo> launches;
   // A simulator's time says nothing about the hardware, so it is not taken.
-  std::optional<double> first_call_seconds, warm_call_seconds;
-  conformance::Verdict verdict;
+  std::optional<double> first_call_seconds, warm_call_seconds, copy_seconds;
+  std::optional<conformance::Verdict> verdict;
+
+  int64_t bytes_moved() const;
 };
 std::string RunJson(const RunReport& report);
+std::string BenchJson(const std::vector<RunReport>& reports);
+
+struct CacheReport {
+  std::string directory;
+  bool cleared = false;
+  int64_t kernels = 0, bytes = 0;
+};
+std::string CacheJson(const CacheReport& report);
 
 struct Explanation {
   std::vector<PlannedLaunch> launches;
-  int64_t bytes_moved = 0;
+  int64_t bytes_moved = 0, least_bytes = 0;
 };
 std::string ExplainJson(const Explanation& plan);
 
@@ -35,8 +46,9 @@ struct CompiledLaunch {
 std::string CompileJson(const std::string& target, const std::vector<CompiledLaunch>& launches);
 
 struct CaseResult {
-  std::string name, source, rerun;
+  std::string name, about, source, rerun;
   conformance::Verdict verdict;
+  std::string text, code;  // The case, and what the plugin generated for it.
 };
 
 struct Totals {
@@ -49,5 +61,13 @@ std::string ResultsJson(const conformance::DeviceSummary& device,
                         const std::vector<CaseResult>& results);
 std::string ResultsJUnit(const conformance::DeviceSummary& device,
                          const std::vector<CaseResult>& results);
+
+// Whether the text is a report that ResultsJson made.
+absl::Status CheckResultsJson(const std::string& json);
+// One page that needs no other file, with a column for each such report.
+std::string ResultsHtml(const std::vector<std::string>& reports);
+
+// Text that is safe inside an XML element or attribute.
+std::string Xml(absl::string_view text);
 
 }  // namespace crossfuse::cli

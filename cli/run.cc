@@ -1,6 +1,8 @@
+// The two subcommands that run one graph as a user's program would: run and bench.
 #include <algorithm>
 #include <chrono>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "commands.h"
@@ -8,7 +10,9 @@
 #include "crossfuse/conformance/arguments.h"
 #include "crossfuse/conformance/case_host.h"
 #include "crossfuse/device_api/status.h"
+#include "crossfuse/reference.h"
 #include "files.h"
+#include "tensor_files.h"
 
 namespace crossfuse::cli {
 namespace {
@@ -16,34 +20,82 @@ namespace {
 using conformance::Case;
 using conformance::CaseArguments;
 
-// Runs the case's first round as a user's program would, without the judge's fences.
-absl::Status Measure(const Case& c, Device& device, int repeat, RunReport& report) {
-  XF_ASSIGN_OR_RETURN(CaseArguments arguments, conformance::MakeArguments(c, c.rounds[0]));
-  for (size_t i = 0; i < arguments.symbols.size(); ++i) {
-    report.symbols[c.graph.symbols()[i].name] = arguments.symbols[i];
+// One round of a case on a device, without the judge's fences.
+class Session {
+ public:
+  explicit Session(Device& device) : device_(device), host_(device) {}
+
+  // Makes the first call, and returns host copies of its outputs and updated inputs.
+  absl::StatusOr<NamedTensors> Start(const Case& c, const conformance::Round& round,
+                                     RunReport& report) {
+    report.name = c.name;
+    report.device = conformance::Summarize(device_);
+    XF_ASSIGN_OR_RETURN(arguments_, conformance::MakeArguments(c, round));
+    for (size_t i = 0; i < arguments_.symbols.size(); ++i) {
+      report.symbols[c.graph.symbols()[i].name] = arguments_.symbols[i];
+    }
+    for (Tensor& input : arguments_.inputs) {
+      XF_ASSIGN_OR_RETURN(input, host_.Place(input));
+    }
+    XF_ASSIGN_OR_RETURN(
+        program_,
+        Program::Create(c.graph, &device_, {.numerics = {.deterministic = c.deterministic}}));
+    const auto start = Clock::now();
+    XF_ASSIGN_OR_RETURN(const std::vector<Tensor> outputs,
+                        program_->Run(arguments_.View(), &host_));
+    if (!device_.simulated()) report.first_call_seconds = SecondsSince(start);
+    report.launches = host_.launches();
+    NamedTensors results;
+    for (const Tensor& x : outputs)
+      results.emplace_back(absl::StrCat("output_", results.size()), x);
+    for (const InputUpdate& update : c.graph.updates()) {
+      const int input = c.graph.node(update.input).ref;
+      results.emplace_back(absl::StrCat("input_", input), arguments_.inputs[input]);
+    }
+    for (auto& [name, tensor] : results) {
+      XF_ASSIGN_OR_RETURN(tensor, tensor.CopyTo(nullptr));
+      XF_ASSIGN_OR_RETURN(tensor, reference::RowMajor(tensor));
+    }
+    return results;
   }
-  conformance::CaseHost host(device);
-  for (Tensor& input : arguments.inputs) {
-    XF_ASSIGN_OR_RETURN(input, host.Place(input));
+
+  // The median of at least `calls` more calls, which take at least `seconds` in all.
+  absl::StatusOr<double> Time(int calls, double seconds) {
+    std::vector<double> times;
+    for (const auto begin = Clock::now(); times.size() < calls || SecondsSince(begin) < seconds;) {
+      conformance::CaseHost host(device_);
+      const auto start = Clock::now();
+      XF_RETURN_IF_ERROR(program_->Run(arguments_.View(), &host).status());
+      times.push_back(SecondsSince(start));
+    }
+    std::ranges::sort(times);
+    return times[times.size() / 2];
   }
-  XF_ASSIGN_OR_RETURN(
-      const std::unique_ptr<Program> program,
-      Program::Create(c.graph, &device, {.numerics = {.deterministic = c.deterministic}}));
-  const auto call = [&]() -> absl::StatusOr<double> {
-    const auto start = std::chrono::steady_clock::now();
-    XF_RETURN_IF_ERROR(program->Run(arguments.View(), &host).status());
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  };
-  XF_ASSIGN_OR_RETURN(const double first, call());
-  report.launches = host.launches();
-  if (device.simulated()) return absl::OkStatus();
-  report.first_call_seconds = first;
-  std::vector<double> times(repeat);
-  for (double& time : times) {
-    XF_ASSIGN_OR_RETURN(time, call());
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  static double SecondsSince(Clock::time_point start) {
+    return std::chrono::duration<double>(Clock::now() - start).count();
   }
-  std::ranges::sort(times);
-  report.warm_call_seconds = times[times.size() / 2];
+
+  Device& device_;
+  conformance::CaseHost host_;
+  CaseArguments arguments_;
+  std::unique_ptr<Program> program_;
+};
+
+absl::Status WriteResults(const std::string& path, const NamedTensors& results) {
+  if (path.empty()) return absl::OkStatus();
+  if (absl::EndsWith(path, ".safetensors")) return WriteFile(path, EncodeSafetensors(results));
+  if (absl::EndsWith(path, ".npy")) {
+    if (results.size() == 1) return WriteFile(path, EncodeNpy(results[0].second));
+    return Invalid(path, " can hold one tensor, and there are ", results.size(),
+                   "; name a folder or a .safetensors file");
+  }
+  XF_RETURN_IF_ERROR(CreateFolder(path));
+  for (const auto& [name, tensor] : results) {
+    XF_RETURN_IF_ERROR(WriteFile(absl::StrCat(path, "/", name, ".npy"), EncodeNpy(tensor)));
+  }
   return absl::OkStatus();
 }
 
@@ -56,14 +108,16 @@ int CountOperations(const Graph& graph) {
   return count;
 }
 
+std::string Symbols(const RunReport& report) {
+  return absl::StrJoin(report.symbols, " ", absl::PairFormatter("="));
+}
+
 void Print(const Case& c, const RunReport& report, int repeat) {
   absl::PrintF("device     %s\n", Describe(report.device));
-  if (!report.symbols.empty()) {
-    absl::PrintF("symbols    %s\n", absl::StrJoin(report.symbols, " ", absl::PairFormatter("=")));
-  }
-  if (!report.launches.empty() || !c.expect_fault) {
+  if (!report.symbols.empty()) absl::PrintF("symbols    %s\n", Symbols(report));
+  if (!c.expect_fault) {
     absl::PrintF("fusion     %s in %s\n", Plural(CountOperations(c.graph), "op"),
-                 Plural(static_cast<int64_t>(report.launches.size()), "launch"));
+                 Plural(std::ssize(report.launches), "launch"));
   }
   for (const LaunchInfo& launch : report.launches) {
     absl::PrintF("launch     %s: %s, reads %s, writes %s\n", launch.name,
@@ -77,32 +131,84 @@ void Print(const Case& c, const RunReport& report, int repeat) {
   } else if (report.device.simulated) {
     absl::PrintF("time       not measured: the device is simulated on the CPU\n");
   }
-  if (report.verdict.outcome != conformance::Outcome::kPass) {
-    absl::PrintF("reference  DISAGREES: %s\n", report.verdict.message);
+  if (report.verdict->outcome != conformance::Outcome::kPass) {
+    absl::PrintF("reference  DISAGREES: %s\n", report.verdict->message);
   } else {
     absl::PrintF("reference  agrees: %s\n",
-                 c.expect_fault ? "both report a fault" : Describe(report.verdict.coverage));
+                 c.expect_fault ? "both report a fault" : Describe(report.verdict->coverage));
   }
+}
+
+// Times a round, and then the device's own kernel for a copy that moves as many bytes.
+absl::StatusOr<RunReport> Measure(const Case& c, const conformance::Round& round, Device& device,
+                                  double seconds) {
+  constexpr int kLeastCalls = 3;
+  RunReport report, unused;
+  Session session(device), copying(device);
+  XF_RETURN_IF_ERROR(session.Start(c, round, report).status());
+  XF_ASSIGN_OR_RETURN(report.warm_call_seconds, session.Time(kLeastCalls, seconds));
+  Case copy;
+  const Value x = copy.graph.Input(DType::kI32, {report.bytes_moved() / 8}, "x");
+  copy.graph.Output(copy.graph.Materialize(x, {1}));
+  XF_RETURN_IF_ERROR(copying.Start(copy, {}, unused).status());
+  XF_ASSIGN_OR_RETURN(report.copy_seconds, copying.Time(kLeastCalls, seconds));
+  return report;
 }
 
 }  // namespace
 
 absl::StatusOr<bool> Run(const RunOptions& options) {
+  const std::string& file = options.source.file;
   XF_ASSIGN_OR_RETURN(const Case c, LoadCase(options.source));
   XF_ASSIGN_OR_RETURN(Device* const device, conformance::OpenDevice(options.runner));
-  RunReport report{.device = conformance::Summarize(*device)};
+  RunReport report{.name = c.name, .device = conformance::Summarize(*device)};
   // Before the judge, which would otherwise do the first call's compiling.
   if (!c.expect_fault) {
-    XF_RETURN_IF_ERROR(
-        WithContext(Measure(c, *device, options.repeat, report), options.source.file));
+    Session session(*device);
+    const absl::StatusOr<NamedTensors> results = session.Start(c, c.rounds[0], report);
+    XF_RETURN_IF_ERROR(WithContext(results.status(), file));
+    XF_RETURN_IF_ERROR(WriteResults(options.output, *results));
+    if (!device->simulated()) {
+      XF_ASSIGN_OR_RETURN(report.warm_call_seconds, session.Time(options.repeat, 0));
+    }
   }
   report.verdict = conformance::Judge(c, *device);
-  if (report.verdict.outcome == conformance::Outcome::kInvalid) {
-    return Invalid(options.source.file, ": ", report.verdict.message);
+  if (report.verdict->outcome == conformance::Outcome::kInvalid) {
+    return Invalid(file, ": ", report.verdict->message);
   }
   Print(c, report, options.repeat);
   XF_RETURN_IF_ERROR(WriteFile(options.json, RunJson(report)));
-  return report.verdict.outcome == conformance::Outcome::kPass;
+  return report.verdict->outcome == conformance::Outcome::kPass;
+}
+
+absl::StatusOr<bool> Bench(const BenchOptions& options) {
+  XF_ASSIGN_OR_RETURN(Device* const device, conformance::OpenDevice(options.runner));
+  if (device->simulated()) {
+    return Invalid(device->id(), " is simulated, so its times would say nothing about hardware");
+  }
+  std::vector<Case> cases;
+  for (const std::string& file : options.files) {
+    XF_ASSIGN_OR_RETURN(const std::vector<Case> loaded, LoadCases(file));
+    cases.insert(cases.end(), loaded.begin(), loaded.end());
+  }
+  for (Case& c : cases) XF_RETURN_IF_ERROR(WithContext(SetSymbols(options.symbols, c), c.name));
+  absl::PrintF("%s\n%10s %8s %10s %9s %10s  %s\n", Describe(conformance::Summarize(*device)),
+               "time", "GB/s", "plain copy", "launches", "first call", "graph");
+  std::vector<RunReport> reports;
+  for (const Case& c : cases) {
+    for (const conformance::Round& round : c.rounds) {
+      const absl::StatusOr<RunReport> report = Measure(c, round, *device, options.seconds);
+      XF_RETURN_IF_ERROR(WithContext(report.status(), c.name));
+      const double time = *report->warm_call_seconds;
+      absl::PrintF("%10s %8.1f %10s %9d %10s  %s %s\n", FormatSeconds(time),
+                   static_cast<double>(report->bytes_moved()) / time / 1e9,
+                   FormatSeconds(*report->copy_seconds), report->launches.size(),
+                   FormatSeconds(*report->first_call_seconds), c.name, Symbols(*report));
+      reports.push_back(*report);
+    }
+  }
+  XF_RETURN_IF_ERROR(WriteFile(options.json, BenchJson(reports)));
+  return true;
 }
 
 }  // namespace crossfuse::cli

@@ -16,6 +16,7 @@ crossfuse_library(crossfuse_conformance
     arguments.cc
     bounds.cc
     case.cc
+    check.cc
     generator.cc
     generator_steps.cc
     hosts.cc

@@ -118,6 +118,25 @@ absl::StatusOr<Generator> ParseFill(DType dtype, absl::string_view fill) {
                  "values:A:B..., choice:A:B..., bits and special[:OPERAND]");
 }
 
+absl::StatusOr<Generator> FromData(DType dtype, absl::string_view data) {
+  const int bytes = ByteSize(dtype);
+  if (data.size() % bytes != 0) return Invalid("its data is not a whole number of elements");
+  if (dtype == DType::kBool && std::ranges::any_of(data, [](uint8_t byte) { return byte > 1; })) {
+    return Invalid("its data has a bool that is neither 0 nor 1");
+  }
+  return [=](int64_t position, Random&) {
+    return reference::LoadBits(data.data(), bytes, position % (std::ssize(data) / bytes));
+  };
+}
+
+// The tensor without the repeats along its dims of stride 0.
+Tensor Distinct(Tensor tensor) {
+  for (int d = 0; d < tensor.rank(); ++d) {
+    if (tensor.strides[d] == 0) tensor.sizes[d] = std::min<int64_t>(tensor.sizes[d], 1);
+  }
+  return tensor;
+}
+
 absl::StatusOr<Sizes> StridesFor(const InputSpec& spec, const Sizes& sizes) {
   for (const auto* list : {&spec.order, &spec.steps, &spec.gaps, &spec.strides}) {
     if (!list->empty() && list->size() != sizes.size()) {
@@ -151,7 +170,9 @@ absl::StatusOr<Tensor> MakeTensor(const Case& c, const Node& node,
                                   absl::Span<const int64_t> symbols, uint64_t seed) {
   const auto found = c.inputs.find(node.name);
   const InputSpec spec = found == c.inputs.end() ? InputSpec() : found->second;
-  XF_ASSIGN_OR_RETURN(const Generator generate, ParseFill(node.dtype, spec.fill));
+  XF_ASSIGN_OR_RETURN(const Generator generate, spec.data.empty()
+                                                    ? ParseFill(node.dtype, spec.fill)
+                                                    : FromData(node.dtype, spec.data));
   Sizes sizes;
   for (const Expr& size : node.shape) {
     if (sizes.emplace_back(Evaluate(size, symbols)) < 0) {
@@ -175,11 +196,12 @@ absl::StatusOr<Tensor> MakeTensor(const Case& c, const Node& node,
 
   // Seeded by name, an input keeps its values while the graph around it is reduced.
   for (const char letter : node.name) seed = Random(seed + letter).Bits();
-  Random random(node.name.empty() ? seed + node.ref : seed);
-  Tensor distinct = tensor;
-  for (int d = 0; d < tensor.rank(); ++d) {
-    if (strides[d] == 0) distinct.sizes[d] = std::min<int64_t>(sizes[d], 1);
+  // A scalar differs from round to round, which shows one that was baked into a kernel.
+  for (const int64_t value : node.kind == NodeKind::kScalar ? symbols : symbols.first(0)) {
+    seed = Random(seed + value).Bits();
   }
+  Random random(node.name.empty() ? seed + node.ref : seed);
+  const Tensor distinct = Distinct(tensor);
   XF_ASSIGN_OR_RETURN(const Tensor dense, reference::RowMajor(distinct));
   const uint64_t one = FromInt(node.dtype, 1);
   for (int64_t i = 0, count = dense.numel(); i < count; ++i) {
@@ -191,6 +213,11 @@ absl::StatusOr<Tensor> MakeTensor(const Case& c, const Node& node,
 }
 
 }  // namespace
+
+absl::StatusOr<std::string> DataOf(const Tensor& tensor) {
+  XF_ASSIGN_OR_RETURN(const Tensor dense, reference::RowMajor(Distinct(tensor)));
+  return std::string(static_cast<const char*>(dense.data()), dense.span_bytes());
+}
 
 absl::StatusOr<CaseArguments> MakeArguments(const Case& c, const Round& round) {
   CaseArguments arguments;

@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "crossfuse/conformance/arguments.h"
+#include "crossfuse/conformance/judge.h"
 #include "crossfuse/tensor.h"
 
 namespace crossfuse::conformance {
@@ -32,5 +33,9 @@ inline constexpr absl::string_view kCopyCall = "copy";
 
 // Fails with OutOfRange where the reference does. Leaves the arguments as they are.
 absl::StatusOr<GraphBounds> ComputeBounds(const Graph& graph, const CaseArguments& arguments);
+
+// Compares a host tensor of the same sizes with its bounds. A DataLoss error names the worst
+// element.
+absl::Status CheckElements(const Tensor& result, const Bounds& bounds, Coverage& coverage);
 
 }  // namespace crossfuse::conformance

@@ -5,6 +5,7 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
@@ -159,6 +160,8 @@ absl::Status ReadSetting(absl::string_view word, InputSpec& spec) {
     spec.nonzero = true;
   } else if (absl::ConsumePrefix(&word, "fill=")) {
     spec.fill = std::string(word);
+  } else if (absl::ConsumePrefix(&word, "data=")) {
+    if (!absl::Base64Unescape(word, &spec.data)) return Invalid("the data is not in base 64");
   } else if (absl::ConsumePrefix(&word, "offset=")) {
     return ReadCount(word, spec.offset);
   } else {
@@ -293,6 +296,7 @@ std::string PrintCase(const Case& c) {
         StrAppend(&settings, " ", key, "=", absl::StrJoin(spec.*list, ","));
     }
     if (spec.offset != 0) StrAppend(&settings, " offset=", spec.offset);
+    if (!spec.data.empty()) StrAppend(&settings, " data=", absl::Base64Escape(spec.data));
     if (!settings.empty()) directive("input ", name, settings);
   }
   if (c.deterministic) directive("deterministic");

@@ -97,8 +97,9 @@ class Fold {
   Range extreme_;
   int lowest_bit_ = 1 << 20;  // Every finite element is a multiple of two to this power.
   int64_t significant_bits_ = 0;
+  long double low_sum_ = 0, high_sum_ = 0;
   // Of the middles and radii of the finite elements.
-  long double sum_ = 0, magnitude_ = 0, largest_ = 0, mean_ = 0, m2_ = 0;
+  long double magnitude_ = 0, largest_ = 0, mean_ = 0, m2_ = 0;
   long double radius_ = 0, radius_squares_ = 0;
   long double product_ = 1, large_factors_ = 1, small_factors_ = 1, relative_ = 1;
 };

@@ -79,7 +79,8 @@ void Fold::AddFloat(Range element) {
     lowest_bit_ = std::min(lowest_bit_, static_cast<int>(bits >> 52 & 0x7FF) - 1075 + zeros);
     if (zeros < 52) significant_bits_ += 53 - zeros;
   }
-  sum_ += middle;
+  low_sum_ += low;
+  high_sum_ += high;
   magnitude_ += size;
   radius_ += radius;
   if (reduction_ == Reduction::kProd) {
@@ -118,7 +119,8 @@ Range Fold::Sum() const {
   }
   // Whether negative zeros sum to one depends on whether the sum starts from +0.
   if (magnitude_ == 0 && count_ > 0 && all_negative_zero_) return order_->BothZeros();
-  const Range range = Around(sum_, radius_ + error);
+  // Each end has its own sum, since one may be too small to survive beside the other.
+  const Range range = {Around(low_sum_, error).low, Around(high_sum_, error).high};
   return range.low == 0 && all_negative_zero_ && count_ > 0
              ? order_->Hull(range, order_->BothZeros())
              : range;

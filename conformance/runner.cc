@@ -14,6 +14,7 @@
 #include <cstring>
 #include <optional>
 
+#include "crossfuse/conformance/arguments.h"
 #include "crossfuse/device_api/status.h"
 
 namespace crossfuse::conformance {
@@ -78,20 +79,40 @@ class Channel {
   int fd_;
 };
 
-// A worker's whole life. An empty case asks for the device's summary.
+enum class Request : uint8_t { kSummary, kJudge, kCode };
+
+// What the plugin makes of the launches of the case's first round.
+absl::StatusOr<std::string> GeneratedCode(const Case& c, const Device& device) {
+  XF_ASSIGN_OR_RETURN(const CaseArguments arguments, MakeArguments(c, c.rounds[0]));
+  XF_ASSIGN_OR_RETURN(
+      const auto launches,
+      PlanLaunches(c.graph, arguments.View(), {.numerics = {.deterministic = c.deterministic}}));
+  std::string code;
+  for (const PlannedLaunch& launch : launches) {
+    XF_ASSIGN_OR_RETURN(const CompiledKernel kernel,
+                        CompileLaunch(device.plugin(), device.target(), launch));
+    absl::StrAppend(&code, code.empty() ? "" : "\n", kernel.source);
+  }
+  return code;
+}
+
+Verdict Answer(Request request, const std::string& text, Device& device) {
+  if (request == Request::kSummary) return {};
+  const absl::StatusOr<std::vector<Case>> cases = ParseCases(text, "");
+  if (!cases.ok()) return {Outcome::kInvalid, std::string(cases.status().message())};
+  if (request == Request::kJudge) return Judge(cases->front(), device);
+  return {Outcome::kPass, GeneratedCode(cases->front(), device).value_or("")};
+}
+
+// A worker's whole life.
 void Serve(Channel channel, const RunnerOptions& options) {
   const absl::StatusOr<Device*> device = OpenDevice(options);
-  for (std::string text; channel.Receive(text);) {
-    Verdict v{.outcome = Outcome::kFail, .message = std::string(device.status().message())};
-    DeviceSummary d;
-    if (device.ok() && text.empty()) {
-      v.outcome = Outcome::kPass;
-      d = Summarize(**device);
-    } else if (device.ok()) {
-      const absl::StatusOr<std::vector<Case>> cases = ParseCases(text, "");
-      v = cases.ok() ? Judge(cases->front(), **device)
-                     : Verdict{Outcome::kInvalid, std::string(cases.status().message())};
-    }
+  Request request = Request::kSummary;
+  for (std::string text; channel.Receive(request, text);) {
+    const Verdict v = device.ok() ? Answer(request, text, **device)
+                                  : Verdict{Outcome::kFail, std::string(device.status().message())};
+    const DeviceSummary d =
+        device.ok() && request == Request::kSummary ? Summarize(**device) : DeviceSummary();
     std::fflush(nullptr);
     channel.Send(v.outcome, v.message, v.launches, v.coverage, d.id, d.name, d.target,
                  d.plugin_path, d.fingerprint, d.simulated);
@@ -111,11 +132,11 @@ class Runner::Worker {
   int fd() const { return fd_; }
   double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
 
-  void Begin(int64_t task, const std::string& text, const RunnerOptions& options) {
+  void Begin(int64_t task, Request request, const std::string& text, const RunnerOptions& options) {
     task_ = task;
     start_ = Clock::now();
     if (pid_ <= 0) Spawn(options);
-    Channel(fd_).Send(text);  // If the worker has died, End finds out how.
+    Channel(fd_).Send(request, text);  // If the worker has died, End finds out how.
   }
 
   // Waits for the verdict, unless the worker has run out of time.
@@ -213,7 +234,7 @@ absl::StatusOr<std::unique_ptr<Runner>> Runner::Create(const RunnerOptions& opti
   constexpr double kSecondsToOpen = 60;
   std::unique_ptr<Runner> runner(new Runner(options));
   Worker& worker = runner->workers_[0];
-  worker.Begin(0, "", options);
+  worker.Begin(0, Request::kSummary, "", options);
   const Verdict verdict =
       worker.End(std::max(options.timeout_seconds, kSecondsToOpen), runner->device_);
   if (verdict.outcome == Outcome::kPass) return runner;
@@ -229,7 +250,7 @@ void Runner::Run(int64_t count, absl::FunctionRef<Case(int64_t)> make,
     int wait = 1000;
     for (Worker& worker : workers_) {
       if (!worker.busy() && next < count) {
-        worker.Begin(next, PrintCase(make(next)), options_);
+        worker.Begin(next, Request::kJudge, PrintCase(make(next)), options_);
         ++next;
       }
       if (!worker.busy()) continue;
@@ -250,14 +271,16 @@ void Runner::Run(int64_t count, absl::FunctionRef<Case(int64_t)> make,
 }
 
 Verdict Runner::Run(const Case& c) {
-  Verdict result;
-  Run(
-      1, [&](int64_t) { return c; },
-      [&](int64_t, const Verdict& verdict) {
-        result = verdict;
-        return true;
-      });
-  return result;
+  DeviceSummary unused;
+  workers_[0].Begin(0, Request::kJudge, PrintCase(c), options_);
+  return workers_[0].End(options_.timeout_seconds, unused);
+}
+
+std::string Runner::Code(const Case& c) {
+  DeviceSummary unused;
+  workers_[0].Begin(0, Request::kCode, PrintCase(c), options_);
+  const Verdict answer = workers_[0].End(options_.timeout_seconds, unused);
+  return answer.outcome == Outcome::kPass ? answer.message : "";
 }
 
 }  // namespace crossfuse::conformance

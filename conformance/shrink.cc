@@ -6,6 +6,7 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_set.h"
+#include "absl/hash/hash.h"
 #include "absl/strings/str_cat.h"
 #include "crossfuse/conformance/fuzz.h"
 
@@ -108,7 +109,7 @@ class Shrinker {
  public:
   Shrinker(Case c, absl::FunctionRef<bool(const Case&)> fails)
       : best_(std::move(c)), fails_(fails) {
-    tried_.insert(PrintCase(best_));
+    tried_.insert(absl::HashOf(PrintCase(best_)));
   }
 
   Case Run() && {
@@ -122,7 +123,8 @@ class Shrinker {
  private:
   // No case is tried twice, which also makes the search end.
   bool Try(Case candidate) {
-    if (!tried_.insert(PrintCase(candidate)).second || !fails_(candidate)) return false;
+    if (!tried_.insert(absl::HashOf(PrintCase(candidate))).second || !fails_(candidate))
+      return false;
     best_ = std::move(candidate);
     return true;
   }
@@ -237,13 +239,14 @@ class Shrinker {
         if (TryChanging([&](Case& c) { (c.inputs[name].*list).clear(); })) return true;
       }
       if (TryChanging([&](Case& c) { c.inputs[name].offset = 0; })) return true;
+      if (TryChanging([&](Case& c) { c.inputs[name].data.clear(); })) return true;
     }
     return false;
   }
 
   Case best_;
   absl::FunctionRef<bool(const Case&)> fails_;
-  absl::flat_hash_set<std::string> tried_;
+  absl::flat_hash_set<size_t> tried_;
 };
 
 }  // namespace

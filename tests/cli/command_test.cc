@@ -29,8 +29,9 @@ class CommandTest : public testing::Test {
 
   // Returns all that it printed.
   std::string Run(const std::string& arguments, int status, const std::string& fault = "") {
-    const std::string line = absl::StrCat("cd '", folder_, "' && FAULT=", fault, " '" COMMAND "' ",
-                                          arguments, " >output 2>&1");
+    const std::string line =
+        absl::StrCat("cd '", folder_, "' && CROSSFUSE_CACHE_DIR=$PWD FAULT=", fault,
+                     " '" COMMAND "' ", arguments, " >output 2>&1");
     const int result = std::system(line.c_str());
     EXPECT_EQ(WEXITSTATUS(result), status) << arguments << "\n" << Read("output");
     return Read("output");
@@ -69,11 +70,79 @@ TEST_F(CommandTest, RunTakesSymbolsAndReportsJson) {
 
 TEST_F(CommandTest, ExplainsAndCompilesWithoutRunning) {
   Write("g.xf", "crossfuse 1\nx = input i32[256]\noutput div(x, sub(x, x))\n");
-  EXPECT_THAT(Run("explain g.xf --json plan.json", 0), EndsWith("1 launch, moving 2.0 KiB\n"));
+  EXPECT_THAT(Run("explain g.xf --json plan.json", 0),
+              EndsWith("1 launch, moving 2.0 KiB; the least possible is 2.0 KiB\n"));
   EXPECT_THAT(Read("plan.json"), HasSubstr(R"("bytes_moved": 2048)"));
   EXPECT_THAT(Run("compile g.xf -o out", 0), HasSubstr("not run"));
   EXPECT_THAT(Read("out/launch_0.source"), HasSubstr("define"));
   EXPECT_THAT(Read("out/launch_0.bin"), HasSubstr("ELF"));
+}
+
+TEST_F(CommandTest, ExplainCountsOnlyTheElementsThatAreNeeded) {
+  Write("g.xf", R"xf(crossfuse 1
+x = input f32[10, 10]
+y = result(call("copy", [neg(slice(x, [0, 0], [1, 2], [10, 5]))]), 0, f32[10, 5])
+output reduce(sum, y, [1]), x
+)xf");
+  EXPECT_THAT(
+      Run("explain g.xf --source --svg g.svg", 0),
+      AllOf(HasSubstr("2 launches"), HasSubstr("define"), HasSubstr("least possible is 640 B")));
+  EXPECT_THAT(Read("g.svg"), AllOf(HasSubstr("launch 1: "), HasSubstr("reduce sum")));
+}
+
+// The bytes of a version 1 file, as NumPy lays them out.
+std::string Npy(const std::string& header, const std::string& data) {
+  return absl::StrCat("\x93NUMPY", std::string("\1\0v\0", 4), header,
+                      std::string(117 - header.size(), ' '), "\n", data);
+}
+
+TEST_F(CommandTest, RunReadsAndWritesTensorFiles) {
+  Write("g.xf", "crossfuse 1\nsymbol n\nx = input u8[n, 3]\noutput add(x, 1)\n");
+  Write("x.npy", Npy("{'descr': '|u1', 'fortran_order': True, 'shape': (2, 3), }", "adbecf"));
+  EXPECT_THAT(Run("run g.xf --input x.npy --output y.safetensors", 0), HasSubstr("n=2"));
+  EXPECT_THAT(Read("y.safetensors"), AllOf(HasSubstr(R"("dtype":"U8")"), EndsWith("bcdefg")));
+  Run("run g.xf --input x=y.safetensors --output z", 0);
+  EXPECT_EQ(Read("z/output_0.npy"),
+            Npy("{'descr': '|u1', 'fortran_order': False, 'shape': (2, 3)}", "cdefgh"));
+
+  EXPECT_THAT(Run("run g.xf --input x.npy --let n=3", 2), HasSubstr("must be 2 as in its file"));
+  EXPECT_THAT(Run("run g.xf --input y.safetensors", 2), HasSubstr("no input called 'output_0'"));
+  for (const auto& [bytes, cause] : std::initializer_list<std::pair<std::string, const char*>>{
+           {Npy("{'descr': '|i1', 'shape': (1, 3)}", "abc"), "but this holds i8[1, 3]"},
+           {Npy("{'descr': '|u1', 'shape': (2, 3)}", "abc"), "does not match its 3 bytes"},
+           {Npy("{'descr': '|u1', 'shape': (-1, -3)}", "abc"), "x.npy: "},
+           {Npy("{'descr': '>f4', 'shape': (1,)}", "abcd"), "no type for NumPy's '>f4'"},
+           {Npy("{'descr': '|u1'}", ""), "shape is malformed"},
+           {Read("y.safetensors").substr(0, Read("y.safetensors").size() - 1), "outside the file"},
+           {std::string("\2\0\0\0\0\0\0\0{]", 10), "header is malformed"},
+           {"\x93NUMPY", "not a whole"},
+           {"", "not a whole"}}) {
+    Write("x.npy", bytes);
+    EXPECT_THAT(Run("run g.xf --input x.npy", 2), HasSubstr(cause));
+  }
+}
+
+TEST_F(CommandTest, BenchFillsTheCacheAndClearingSparesOtherFiles) {
+  Write("g.xf", "crossfuse 1\nx = input f32[1000]\noutput exp(x)\n");
+  Write("mine.kernel", "not an entry");
+  EXPECT_THAT(Run("cache", 0), HasSubstr("0 kernels"));
+  EXPECT_THAT(Run("bench g.xf --seconds 0 --json bench.json", 0), HasSubstr("plain copy"));
+  EXPECT_THAT(Read("bench.json"), HasSubstr("copy_seconds"));
+  EXPECT_THAT(Run("cache --clear", 0), HasSubstr("removed 2 kernels"));
+  EXPECT_THAT(Run("cache", 0), HasSubstr("0 kernels"));
+  EXPECT_EQ(Read("mine.kernel"), "not an entry");
+}
+
+TEST_F(CommandTest, ThePageMergesReportsAndKeepsTheirTextAsText) {
+  Write("g.xf", "crossfuse 1\n#! about </script><img src=x>\nx = input f32[99]\noutput exp(x)\n");
+  Run("conformance g.xf --json good.json", 0);
+  Run(absl::StrCat("conformance g.xf --json bad.json", kFaulty), 1, "rough_exp");
+  Run("conformance --merge good.json bad.json --html page.html", 0);
+  EXPECT_THAT(Read("page.html"),
+              AllOf(HasSubstr("cpu:0"), HasSubstr("faulty:0"), HasSubstr("define"),
+                    HasSubstr("\\u003cimg"), testing::Not(HasSubstr("<img"))));
+  EXPECT_THAT(Run("conformance --merge g.xf --html page.html", 2),
+              HasSubstr("not a conformance report"));
 }
 
 TEST_F(CommandTest, NamesTheCauseOfEachMistake) {

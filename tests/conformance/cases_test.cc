@@ -135,6 +135,11 @@ TEST(BoundsTest, AreAsTightAsTheContract) {
   EXPECT_EQ(Allowed("output floor(exp2(f32(1)))"), Pair(1, 2));
   EXPECT_EQ(Allowed("output reduce(sum, broadcast(f32(3), [5000]), [0])"), Pair(15000, 15000));
   EXPECT_EQ(Allowed("output div(1, max(f32(0), -0))"), Pair(-INFINITY, INFINITY));
+  // Either of two very different values, alone in a sum.
+  EXPECT_EQ(
+      Allowed(
+          "output scan(sum, select(eq(exp2(f32(1)), 2), broadcast(f32(1), [1]), 0x71800000), 0)"),
+      Pair(1, 0x1p100));
   const auto [low, high] = Allowed("output reduce(sum, broadcast(f32(0.1), [10]), [0])");
   EXPECT_NEAR(low, 1 - 5e-7, 1e-7);
   EXPECT_NEAR(high, 1 + 5e-7, 1e-7);

@@ -6,6 +6,9 @@
 #include <cstdlib>
 
 #include "absl/strings/str_cat.h"
+#include "crossfuse/conformance/arguments.h"
+#include "crossfuse/conformance/case_host.h"
+#include "crossfuse/conformance/check.h"
 #include "crossfuse/conformance/fuzz.h"
 #include "crossfuse/conformance/runner.h"
 #include "crossfuse/conformance/suite.h"
@@ -80,6 +83,42 @@ TEST(RunnerTest, ACrashCostsOneCase) {
         return true;
       });
   EXPECT_THAT(outcomes, testing::ElementsAre(Outcome::kPass, Outcome::kCrash, Outcome::kPass));
+}
+
+// Loading a plugin here would rule out forking, so this runs in a process of its own.
+void CheckARealRun() {
+  setenv("FAULT", "max_loses_nan", /*overwrite=*/1);
+  Device& device = *OpenDevice({.plugin = FAULTY_PLUGIN}).value();
+  Case c = ParseCases(R"xf(crossfuse 1
+symbol n
+x = input f32[n, 3]
+y = input f32[n, 3]
+limit = scalar f32
+#! input x steps=0,2 offset=1
+z = result(call("copy", [neg(x)]), 0, f32[n, 3], strides=[1, n])
+update y = add(y, z)
+output result(call("copy", [max(z, limit)]), 0, f32[n, 3]), y
+)xf",
+                      "")
+               .value()[0];
+  const std::unique_ptr<Program> program = Program::Create(c.graph, &device).value();
+  CaseHost host(device);
+  const auto run = [&] {
+    return RunChecked(*program, MakeArguments(c, {})->View(), &host).value();
+  };
+  EXPECT_FALSE(run().mismatch);
+  EXPECT_EQ(run().coverage.exact, 3 * 64 * 3);
+  c.inputs["limit"].fill = "values:nan";
+  const Mismatch mismatch = run().mismatch.value();
+  EXPECT_THAT(mismatch.message, HasSubstr("operand 0 of copy: 192 of 192 elements are wrong"));
+  const Verdict again = Judge(ParseCases(mismatch.case_text, "").value()[0], device);
+  EXPECT_EQ(again.outcome, Outcome::kFail);
+  EXPECT_THAT(mismatch.message, testing::EndsWith(again.message.substr(again.message.find(':'))));
+  std::exit(testing::Test::HasFailure() ? 1 : 0);
+}
+
+TEST(CheckTest, AMismatchBetweenCallsBecomesACaseWithTheSameValues) {
+  EXPECT_EXIT(CheckARealRun(), testing::ExitedWithCode(0), "");
 }
 
 TEST(ShrinkTest, TakesAHundredNodesDownToTheFaultyOp) {

@@ -21,6 +21,9 @@ struct CaseArguments {
   Arguments View() const { return {inputs, scalars, given_symbols}; }
 };
 
+// The InputSpec::data that gives an input with these strides the elements of this host tensor.
+absl::StatusOr<std::string> DataOf(const Tensor& tensor);
+
 // They meet the graph's requirements, or else the error says which they break.
 absl::StatusOr<CaseArguments> MakeArguments(const Case& c, const Round& round);
 

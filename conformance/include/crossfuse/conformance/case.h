@@ -15,8 +15,9 @@ namespace crossfuse::conformance {
 
 // How to make one input or scalar. The lists are empty, or have an entry for each dim.
 struct InputSpec {
-  std::string fill;              // Such as "uniform:-1:1". Empty for the type's default.
-  bool nonzero = false;          // Zeros become ones.
+  std::string fill;      // Such as "uniform:-1:1". Empty for the type's default.
+  std::string data;      // In place of a fill: the elements' bytes, repeated if they are too few.
+  bool nonzero = false;  // Zeros become ones.
   std::vector<int64_t> order;    // The dims, from the outermost in memory to the innermost.
   std::vector<int64_t> steps;    // Multiplies the stride; 0 makes the dim a broadcast.
   std::vector<int64_t> gaps;     // Unused elements after each run along the dim.

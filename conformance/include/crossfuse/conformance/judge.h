@@ -5,7 +5,7 @@
 #include <string>
 
 #include "crossfuse/conformance/case.h"
-#include "crossfuse/device.h"
+#include "crossfuse/program.h"
 
 namespace crossfuse::conformance {
 
@@ -48,5 +48,9 @@ struct Verdict {
 // within its bounds, layouts are right, nothing else in memory changed, and the two runs agree.
 // This happens in the calling process; a Runner survives a plugin that crashes.
 Verdict Judge(const Case& c, Device& device);
+
+// With its source, for a person to read. It passes by the kernel cache.
+absl::StatusOr<CompiledKernel> CompileLaunch(const Plugin& plugin, const std::string& target,
+                                             const PlannedLaunch& launch);
 
 }  // namespace crossfuse::conformance

@@ -38,6 +38,8 @@ class Runner {
   void Run(int64_t count, absl::FunctionRef<Case(int64_t)> make,
            absl::FunctionRef<bool(int64_t, const Verdict&)> done);
   Verdict Run(const Case& c);
+  // The source that the plugin generates for the case's first round, or nothing if it fails to.
+  std::string Code(const Case& c);
 
  private:
   class Worker;
