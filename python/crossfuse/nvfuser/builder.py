@@ -1,0 +1,223 @@
+"""Plays a definition's steps into a native graph."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from crossfuse._native import DType, Expr, Graph, Value
+from crossfuse.errors import InvalidArgumentError, UnsupportedError
+from crossfuse.nvfuser import dtypes
+from crossfuse.nvfuser.handles import Handle
+from crossfuse.pytorch.calls import Call
+from crossfuse.pytorch.sizes import HIGHEST, LOWEST
+from crossfuse.pytorch.values import FLOATS, NARROW_FLOATS
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_LITERAL_DTYPES = {bool: DType.bool, int: DType.i64, float: DType.f64}
+SEED = -1
+
+# Each takes a Builder and the op's arguments, and returns a Term, or a tuple or list of them.
+OPS: dict[str, Callable[..., Any]] = {}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Term:
+    """What a handle stands for in one graph."""
+
+    value: Value
+    is_tensor: bool = True
+    is_input: bool = False
+    size: Expr | None = None  # An integer or bool scalar that is known before the run starts.
+    number: float | None = None  # A float scalar that is a constant.
+    sources: frozenset[int] = frozenset()  # The scalar inputs that a scalar is computed from.
+    stride_order: Sequence[int] = ()  # Asked for, in case it becomes an output.
+    permutes: tuple[Value, Sequence[int]] | None = None  # A library can read that value in place.
+
+
+Operand = Term | float
+Size = Term | int
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    dtype: DType
+    shape: tuple[int, ...] | None  # None for a scalar. An extent of -1 is any.
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    name: str
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
+def op(names: str, **renamed: str) -> Callable[[Function], Function]:
+    """Enters a function in OPS. `renamed` maps keywords of other dialects to its parameters."""
+
+    def register(function: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **{renamed.get(key, key): x for key, x in kwargs.items()})
+
+        OPS.update(dict.fromkeys(names.split(), call))
+        return function
+
+    return register
+
+
+def product(sizes: Iterable[Expr]) -> Expr:
+    return functools.reduce(Expr.__mul__, sizes, Expr(1))
+
+
+class Builder:
+    """One graph in the making. `make_input` gives the Term of the input at a position.
+
+    A sketch is built while the script runs, without inputs. It is never compiled: it tells ranks
+    and types, finds a mistake at its line, and notes which scalar inputs decide sizes.
+    """
+
+    def __init__(
+        self,
+        make_input: Callable[[Builder, int], Term],
+        *,
+        sketch: bool = False,
+        standalone: bool = False,
+    ) -> None:
+        self.g = Graph()
+        self.make_input = make_input
+        self.standalone = standalone  # The graph must run without PyTorch.
+        self.terms: list[Term] = []  # By their handles' indices.
+        self.scalars: list[int] = []  # The position of each among the inputs, or SEED.
+        self.calls: list[Call] = []
+        self.outputs: list[Term] = []
+        self.homes: dict[Term, Term] = {}  # From an aliased output to its input.
+        self.updated: set[int] = set()  # The ids of inputs.
+        self.sizing: set[int] = set()
+        self.seed: Value | None = None
+        self._sketch = sketch
+        self._draws = 0
+        self._symbols = 0
+
+    def play(self, step: Step) -> Any:
+        """Returns what the step's function does, and appends its results to `terms`."""
+        try:
+            kwargs = {key: self._resolve(x) for key, x in step.kwargs.items()}
+            results = step.function(self, *self._resolve(step.args), **kwargs)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{step.name}: {error}") from None
+        except (TypeError, ValueError) as error:
+            raise InvalidArgumentError(f"{step.name}: {error}") from None
+        self.terms += [results] if isinstance(results, Term) else results or []
+        return results
+
+    def _resolve(self, argument: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return [self._resolve(item) for item in argument]
+        return self.terms[argument.index] if isinstance(argument, Handle) else argument
+
+    def scalar(self, dtype: DType, position: int) -> Value:
+        self.scalars.append(position)
+        return self.g.scalar(dtype, "seed" if position == SEED else f"in{position}")
+
+    def symbol(self, low: int) -> Expr:
+        self._symbols += 1
+        return self.g.symbol(f"s{self._symbols}", low, HIGHEST)
+
+    def next_seed(self) -> Value:
+        """A key for one random op. Each run is given one seed, as a scalar of its own."""
+        if self.seed is None:
+            self.seed = self.scalar(DType.i64, SEED)
+        self._draws += 1
+        return self.g.apply("add", self.seed, self._draws)
+
+    def finish(self) -> None:
+        """Adds the outputs. One that is an input, or was written to one, is that input itself."""
+        for term in self.outputs:
+            home = self.homes.get(term, term)
+            self.g.output(home.value if home.is_input else self._laid_out(term))
+
+    def _laid_out(self, term: Term) -> Value:
+        shape = self.g.shape(term.value)
+        pairs = list(zip(term.stride_order or range(len(shape))[::-1], shape, strict=True))
+        strides = [product(n.max(1) for inner, n in pairs if inner < place) for place, _ in pairs]
+        return self.g.materialize(term.value, strides)
+
+    def update(self, target: Operand, value: Value) -> None:
+        if not isinstance(target, Term) or not target.is_input:
+            raise InvalidArgumentError("only a tensor input can be written to")
+        self.g.update(target.value, self.g.cast(value, self.dtype(target)))
+        self.updated.add(target.value.id)
+
+    # Reading arguments.
+
+    def term(self, x: Operand, dtype: DType | None = None) -> Term:
+        """Makes a constant of a Python number."""
+        if isinstance(x, Term):
+            return x
+        if isinstance(x, complex):
+            raise UnsupportedError("Crossfuse has no complex numbers")
+        own = next((d for kind, d in _LITERAL_DTYPES.items() if isinstance(x, kind)), None)
+        if own is None:
+            raise InvalidArgumentError(f"{x!r} is not a tensor, a scalar or a number")
+        dtype = dtype or own
+        value = self.g.full([], x, dtype)
+        if dtype in FLOATS:
+            return Term(value, is_tensor=False, number=x)
+        size = Expr(int(bool(x) if dtype == DType.bool else x)) if own != DType.f64 else None
+        return Term(value, is_tensor=False, size=size)
+
+    def tensor(self, x: Operand) -> Value:
+        if not isinstance(x, Term) or not x.is_tensor:
+            raise InvalidArgumentError("an argument that must be a tensor is not one")
+        return x.value
+
+    def shape(self, x: Operand) -> list[Expr]:
+        return self.g.shape(self.tensor(x))
+
+    def dtype(self, x: Operand) -> DType:
+        return self.g.dtype(self.term(x).value)
+
+    def cast(self, x: Operand, dtype: DType) -> Value:
+        return self.g.cast(self.term(x).value, dtype)
+
+    def size(self, x: Size) -> Expr:
+        if not isinstance(x, Term):
+            return Expr(x.__index__()) if hasattr(x, "__index__") else self.size(self.term(x))
+        if x.is_tensor:
+            raise InvalidArgumentError("a size must be a scalar")
+        self.sizing |= x.sources
+        if x.size is not None:
+            return x.size
+        if x.number is not None and abs(x.number) <= HIGHEST:
+            return Expr(int(x.number))
+        if self._sketch:
+            return self.symbol(LOWEST)
+        raise UnsupportedError("a size comes from a float input, or from more than arithmetic")
+
+    def sizes(self, vector: Sequence[Size]) -> list[Expr]:
+        return [self.size(x) for x in vector]
+
+    def dim(self, dim: int, rank: int) -> int:
+        if not -rank <= dim < rank:
+            raise InvalidArgumentError(f"a tensor of rank {rank} has no dim {dim}")
+        return dim % rank
+
+    def dims(self, dims: Sequence[int], rank: int) -> list[int]:
+        wrapped = [self.dim(dim, rank) for dim in dims]
+        if len(set(wrapped)) != len(wrapped):
+            raise InvalidArgumentError(f"{list(dims)} names a dim twice")
+        return wrapped
+
+    def common_dtype(self, *operands: Operand) -> DType:
+        """Tensors with dims come before tensors of rank 0, and those before scalars."""
+
+        def standing(x: Term) -> tuple[int, DType]:
+            dtype = self.dtype(x)
+            if x.is_tensor:
+                return 2 if self.shape(x) else 1, dtype
+            return 0, DType.f32 if dtype in NARROW_FLOATS else dtype
+
+        return dtypes.promote(standing(self.term(x)) for x in operands)
