@@ -14,3 +14,16 @@ def fresh_compiler():
     torch.manual_seed(0)
     with torch._dynamo.config.patch(capture_scalar_outputs=True, recompile_limit=32):
         yield
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the tests marked as full")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full: a long test, which runs only with --full")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("full") and not item.config.getoption("--full"):
+        pytest.skip("needs --full")
