@@ -96,7 +96,7 @@ absl::StatusOr<Executable> Obtain(Device& device, const std::string& compiler,
       device.plugin().Compile(device.target(), request.kernel, request.variant, with_source));
   ++compiled_count;
   Log(Topic::kSource, compiled.source);
-  Log(Topic::kCache, absl::StrCat("compiled a kernel for ", device.id()));
+  Log(Topic::kCache, absl::StrCat("compiled a kernel for ", device.id(), ": ", request.variant));
   WriteCacheEntry(directory, key, compiled.artifact);
   return Load(device, request, compiled.artifact);
 }
