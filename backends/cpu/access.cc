@@ -10,8 +10,6 @@ namespace crossfuse::cpu {
 namespace {
 
 constexpr int kCacheLine = 64;
-// Streaming stores that fill only parts of cache lines are very slow.
-constexpr int64_t kShortestStream = 256;
 
 std::vector<int> Narrow(const std::vector<int64_t>& offsets) {
   return {offsets.begin(), offsets.end()};
@@ -293,6 +291,7 @@ class Transfer {
             : ir_.CreateShuffleVector(ir_.ToMemory(value, dtype_), Inverse(Permutation()));
     Value* address = Offset(First(), Lowest());
     const int bytes = lanes_.count * ByteSize(dtype_);
+
     const int alignment = std::min(bytes, 4 * ir_.target().width());
     const auto plain = [&]() -> Value* {
       ir_.Write(bits, address);
@@ -328,11 +327,10 @@ class Transfer {
 // Whether a store writes long runs of a large buffer that is not otherwise in the cache.
 Value* Streams(const Point& point, const Store& store) {
   const Plan& plan = point.frame().plan();
-  const Buffer& buffer = plan.kernel->buffers[store.buffer];
-  if (!plan.schedule.stream || point.ir().target().isa == Target::Isa::kNeon ||
-      buffer.access != Access::kWrite || store.scope != Store::Scope::kElement ||
-      store.mode != Store::Mode::kAssign || !store.guard.empty() ||
-      point.lanes().count != plan.schedule.lanes || point.lanes().mask) {
+  const Schedule& schedule = plan.schedule;
+  if (!schedule.stream || point.ir().target().isa == Target::Isa::kNeon ||
+      point.lanes().count != schedule.lanes || point.lanes().mask ||
+      !CanStream(*plan.kernel, store, schedule.axis())) {
     return nullptr;
   }
   Expr run = 1;
@@ -340,11 +338,11 @@ Value* Streams(const Point& point, const Store& store) {
     if (StrideOf(store.index, axis) != run) break;
     run = run * plan.section->extents[axis];
   }
-  // Tails are stored through the cache, and the two kinds must not meet in a line too often.
-  const Expr& extent = plan.section->extents[plan.schedule.axis()];
-  const Expr has_tail = Min(Mod(extent, plan.schedule.lanes), 1);
-  const Expr length = run * (1 - has_tail) + FloorDiv(Min(run, extent), 8) * has_tail;
-  const Expr spare = length - kShortestStream / ByteSize(buffer.dtype);
+  const Expr& extent = plan.section->extents[schedule.axis()];
+  const Expr ragged = schedule.peel ? 1 : Min(Mod(extent, schedule.lanes), 1);
+  const int bytes = ByteSize(plan.kernel->buffers[store.buffer].dtype);
+  const Expr spare = (run * bytes - kShortestStream) * (1 - ragged) +
+                     (extent * bytes - kShortestRaggedStream) * ragged;
   return spare.max() < 0 ? nullptr : point.ir().CreateIsNotNeg(point.EvaluateFirst(spare));
 }
 
@@ -370,7 +368,7 @@ void EmitPrefetch(const Point& point, const Instr& load, int axis, int64_t dista
   for (int byte = 0; byte < point.lanes().count * ByteSize(load.dtype); byte += kCacheLine) {
     ir.CreateIntrinsic(llvm::Intrinsic::prefetch, {ir.getPtrTy()},
                        {ir.CreatePtrAdd(address, ir.getInt64(byte)), /*write=*/ir.getInt32(0),
-                        /*locality=*/ir.getInt32(2), /*data=*/ir.getInt32(1)});
+                        /*locality=*/ir.getInt32(3), /*data=*/ir.getInt32(1)});
   }
 }
 

@@ -1,7 +1,6 @@
 #include "emit.h"
 
 #include <algorithm>
-#include <optional>
 
 #include "access.h"
 #include "loops.h"
@@ -198,12 +197,28 @@ class PhaseEmitter {
     if (phase_.kind != Phase::Kind::kPass) Stores(row, plan_.row_stores);
   }
 
-  // The pass that fetches the next row while it works on this one, which is in the cache.
-  std::optional<int> PrefetchingPass() const {
-    if (!schedule_.keep || rows_.empty() || plan_.passes.size() < 2) return std::nullopt;
-    return std::max_element(plan_.passes.begin() + 1, plan_.passes.end(),
-                            [](const Pass& a, const Pass& b) { return a.cost < b.cost; }) -
-           plan_.passes.begin();
+  // A load is fetched ahead in the pass that first reads it. If the row then stays in the
+  // cache, the costliest later pass also has time to fetch the whole of the next row.
+  void PrefetchAlong(const Point& point, int number) const {
+    if (!schedule_.keep || rows_.empty()) {
+      return Prefetch(point, Work(plan_.passes[number]), schedule_.axis(), kPrefetchElements);
+    }
+    std::vector<int32_t> seen;
+    for (int first = 0; first <= number; ++first) {
+      std::vector<int32_t> fresh = Work(plan_.passes[first]);
+      std::erase_if(fresh, [&](int32_t i) {
+        return (plan_.dependence[i].axes >> rows_.back() & 1) == 0 || llvm::is_contained(seen, i);
+      });
+      seen.insert(seen.end(), fresh.begin(), fresh.end());
+      const auto costliest =
+          std::max_element(plan_.passes.begin() + first + 1, plan_.passes.end(),
+                           [](const Pass& a, const Pass& b) { return a.cost < b.cost; });
+      if (first == number) {
+        Prefetch(point, fresh, schedule_.axis(), kPrefetchElements);
+      } else if (costliest - plan_.passes.begin() == number) {
+        Prefetch(point, fresh, rows_.back(), 1);
+      }
+    }
   }
 
   void PassAlong(Point& row, int number) {
@@ -231,11 +246,7 @@ class PhaseEmitter {
     const std::vector<int32_t> work = Work(pass);
 
     const auto step = [&](Point& point) {
-      if (number == PrefetchingPass()) {
-        Prefetch(point, Work(plan_.passes[0]), rows_.back(), 1);
-      } else if (!PrefetchingPass()) {
-        Prefetch(point, work, schedule_.axis(), kPrefetchElements);
-      }
+      PrefetchAlong(point, number);
       Restore(point, pass);
       for (size_t i = 0; i < scans.size(); ++i) ScanAlong(point, scans[i], carries[i]);
       point.Compute(pass.roots);
@@ -260,7 +271,11 @@ class PhaseEmitter {
     ir_.If(HasColumns(row), [&] { VectorLoops(row, columns_, work, step); });
 
     for (size_t i = 0; i < stages.size(); ++i) {
-      flush(i);
+      if (counter) {
+        flush(i);
+      } else {
+        totals[i].Set(reducers[i].ToTotal(reducers[i].Fold(running[i].Get())));
+      }
       if (schedule_.split) LeavePart(row, stages[i], totals[i].Get());
       row.SetResults(stages[i], reducers[i].ToResults(totals[i].Get()));
     }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 namespace crossfuse::cpu {
 namespace {
@@ -40,17 +41,34 @@ bool IsNotPositive(const Section& section, const Instr& instr) {
   return stage.combiner == Combiner::kMax && stage.operands[0] == instr.operands[0];
 }
 
+bool FitsBf16(const Instr& instr, const std::vector<Facts>& facts) {
+  if (instr.dtype == DType::kBF16 || instr.dtype == DType::kBool) return true;
+  if (instr.dtype != DType::kF32) return false;
+  if (instr.kind == Instr::Kind::kConstant) return (instr.literal.bits & 0xffff) == 0;
+  constexpr Op kExact[] = {Op::kCast, Op::kSelect, Op::kNeg, Op::kAbs, Op::kMin, Op::kMax};
+  return instr.kind == Instr::Kind::kOp && std::ranges::count(kExact, instr.op) > 0 &&
+         std::ranges::all_of(instr.operands, [&](int32_t i) { return facts[i].fits_bf16; });
+}
+
+bool FitsI32(const Instr& instr) {
+  constexpr int64_t kLimit = std::numeric_limits<int32_t>::max();
+  return instr.kind == Instr::Kind::kIndex && instr.dtype == DType::kI64 &&
+         instr.index.min() > -kLimit && instr.index.max() < kLimit;
+}
+
 }  // namespace
 
 bool HasInlineMath(const Target& target, Op op, DType dtype) {
   return dtype == DType::kF32 && target.has_fma() &&
-         (op == Op::kExp || op == Op::kLog || op == Op::kErf || op == Op::kTanh);
+         (op == Op::kExp || op == Op::kExpm1 || op == Op::kLog || op == Op::kLog1p ||
+          op == Op::kErf || op == Op::kTanh);
 }
 
 std::vector<Facts> FindFacts(const Section& section, const Target& target) {
   std::vector<Facts> facts;
   for (const Instr& instr : section.body) {
-    facts.push_back({HasShortNans(section, target, instr, facts), IsNotPositive(section, instr)});
+    facts.push_back({HasShortNans(section, target, instr, facts), IsNotPositive(section, instr),
+                     FitsBf16(instr, facts), FitsI32(instr)});
   }
   return facts;
 }

@@ -1,4 +1,4 @@
-// What is known of a float value from how it was computed, and makes an op on it cheaper.
+// What is known of a value from how it was computed, and makes an op on it cheaper.
 #pragma once
 
 #include <vector>
@@ -14,6 +14,10 @@ struct Facts {
   bool short_nans = false;
   // It is never above zero, so its exponential cannot overflow.
   bool not_positive = false;
+  // It is a bf16 already, so rounding it to one changes nothing.
+  bool fits_bf16 = false;
+  // It is an i64 strictly within the range of i32, whose lanes are half as wide.
+  bool fits_i32 = false;
 };
 
 // Whether the op is emitted without a call. Such code returns a NaN operand's own payload.

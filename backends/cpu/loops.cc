@@ -13,6 +13,39 @@ void Steps(const Point& outer, const Lanes& lanes, Value* begin, Value* end, Bod
   });
 }
 
+void MaskedSteps(const Point& outer, Lanes lanes, Value* begin, Value* end, Body body) {
+  Ir& ir = outer.ir();
+  ir.For(begin, end, lanes.count, [&](Value* position) {
+    Value* left = ir.CreateTrunc(ir.CreateSub(end, position), ir.getInt32Ty());
+    lanes.mask = ir.CreateICmpSLT(ir.Lanewise(ir.getInt32Ty(), lanes.Offsets()),
+                                  ir.Splat(left, lanes.count));
+    Point point = outer.At(lanes, position);
+    body(point);
+  });
+}
+
+// The head, the full steps and the tail, in two rounds so that head and tail share their code. The
+// head's length follows from the index and not the address, so no result depends on addresses.
+void PeeledLoop(const Point& outer, const Lanes& full, Body body) {
+  Ir& ir = outer.ir();
+  const Plan& plan = outer.frame().plan();
+  const Store& store = *LeadingStore(*plan.kernel, *plan.section, full.axis);
+  const int unit = std::min(full.count, 64 / ByteSize(plan.kernel->buffers[store.buffer].dtype));
+  Value* begin = outer.Begin(full.axis);
+  Value* end = outer.End(full.axis);
+  Value* head =
+      ir.CreateAnd(ir.CreateNeg(outer.At(full.axis, begin).EvaluateFirst(store.index)), unit - 1);
+  Value* aligned = ir.CreateBinaryIntrinsic(llvm::Intrinsic::smin, ir.CreateAdd(begin, head), end);
+  Value* rest =
+      ir.CreateSub(end, ir.CreateURem(ir.CreateSub(end, aligned), ir.getInt64(full.count)));
+  ir.For(2, [&](Value* round) {
+    Value* first = ir.CreateIsNull(round);
+    MaskedSteps(outer, {full.axis, plan.schedule.tail_lanes}, ir.CreateSelect(first, begin, rest),
+                ir.CreateSelect(first, aligned, end), body);
+    Steps(outer, full, ir.CreateSelect(first, aligned, rest), rest, body);
+  });
+}
+
 // Interleaves within groups of four lanes, and then swaps ever larger blocks: on x86 and NEON each
 // of those shuffles is one instruction.
 void TransposeSquare(Ir& ir, std::vector<Value*>& rows) {
@@ -57,6 +90,7 @@ void VectorLoop(const Point& outer, int axis, Body body) {
   const Lanes full{axis, schedule.lanes, schedule.paired ? schedule.tail_lanes : 0};
   Value* begin = outer.Begin(axis);
   Value* end = outer.End(axis);
+  if (schedule.peel) return PeeledLoop(outer, full, body);
   if (extent.divisor() % full.count == 0) return Steps(outer, full, begin, end, body);
   Value* rest = begin;
   if (extent.max() >= full.count) {
@@ -64,16 +98,9 @@ void VectorLoop(const Point& outer, int axis, Body body) {
     Steps(outer, full, begin, rest, body);
   }
   Lanes tail{axis, schedule.tail_lanes};
+  if (extent.divisor() % tail.count == 0) return Steps(outer, tail, rest, end, body);
   if (extent.is_constant()) tail.active = static_cast<int>(extent.constant() % tail.count);
-  ir.For(rest, end, tail.count, [&](Value* position) {
-    if (extent.divisor() % tail.count != 0) {
-      Value* left = ir.CreateTrunc(ir.CreateSub(end, position), ir.getInt32Ty());
-      tail.mask = ir.CreateICmpSLT(ir.Lanewise(ir.getInt32Ty(), tail.Offsets()),
-                                   ir.Splat(left, tail.count));
-    }
-    Point point = outer.At(tail, position);
-    body(point);
-  });
+  MaskedSteps(outer, tail, rest, end, body);
 }
 
 void VectorLoops(const Point& outer, absl::Span<const int> axes, absl::Span<const int32_t> hoisted,

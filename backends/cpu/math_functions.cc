@@ -75,6 +75,20 @@ Value* Exp(Ir& ir, Value* x) {
   return ir.CreateFMul(ir.CreateFMul(ExpNearZero(ir, r), ir.AsFloat(first)), ir.AsFloat(second));
 }
 
+Value* Expm1NearZero(Ir& ir, Value* r) {
+  Value* q = Horner(ir, r, {0.49999997, 0.166665465, 0.0416674353, 0.00836625881, 0.00138706458});
+  return ir.Fma(ir.CreateFMul(r, r), q, r);
+}
+
+// Works on half of the result, since 2^n itself can overflow.
+Value* Expm1(Ir& ir, Value* x) {
+  const auto [bits, r] = ReduceByLn2(ir, AtLeast(ir, AtMost(ir, x, 89), -20), 126, true);
+  Value* scale = ir.AsFloat(ir.CreateShl(bits, 23));
+  Value* half = ir.Fma(scale, Expm1NearZero(ir, r), ir.CreateFSub(scale, Ir::Real(x, 0.5)));
+  Value* tiny = ir.CreateFCmpOLT(ir.Abs(x), Ir::Real(x, 0x1p-25));
+  return ir.CreateSelect(tiny, x, ir.CreateFAdd(half, half));
+}
+
 // erf(a) = -expm1(-t) with t = -log(erfc(a)), which is smooth enough for one polynomial.
 Value* Erf(Ir& ir, Value* x) {
   Value* a = AtMost(ir, ir.Abs(x), 3.95);
@@ -82,8 +96,7 @@ Value* Erf(Ir& ir, Value* x) {
                     {0.128379166, 0.636619568, 0.102776304, -0.0191478208, -0.000169511768,
                      0.0016756875, -0.000637370977, 0.000118863696, -9.38823541e-06});
   const auto [bits, r] = ReduceByLn2(ir, ir.CreateFNeg(ir.Fma(a, p, a)), 127, false);
-  Value* q = Horner(ir, r, {0.49999997, 0.166665465, 0.0416674353, 0.00836625881, 0.00138706458});
-  Value* expm1 = ir.Fma(ir.CreateFMul(r, r), q, r);
+  Value* expm1 = Expm1NearZero(ir, r);
   Value* scale = ir.AsFloat(ir.CreateShl(bits, 23));
   Value* rest = ir.CreateFSub(Ir::Real(x, 1), scale);
   return WithSignOf(ir, ir.Fma(ir.CreateFNeg(scale), expm1, rest), x);
@@ -120,6 +133,17 @@ Value* Log(Ir& ir, Value* x) {
                                      llvm::ConstantFP::getQNaN(x->getType()));
   result = ir.CreateSelect(ir.CreateFCmpOGT(x, zero), result, undefined);
   return ir.CreateSelect(ir.CreateFCmpOLT(x, Ir::Real(x, kInfinity)), result, x);
+}
+
+// Corrects log(1 + x) to first order for what the addition rounded away.
+Value* Log1p(Ir& ir, Value* x) {
+  Value* one = Ir::Real(x, 1);
+  Value* sum = ir.CreateFAdd(x, one);
+  Value* lost = ir.CreateFSub(x, ir.CreateFSub(sum, one));
+  Value* log = Log(ir, sum);
+  Value* result = ir.CreateSelect(ir.CreateFCmpONE(lost, Ir::Real(x, 0)),
+                                  ir.CreateFAdd(log, ir.CreateFDiv(lost, sum)), log);
+  return ir.CreateSelect(ir.CreateFCmpOEQ(sum, one), x, result);
 }
 
 Value* CallPure(Ir& ir, const std::string& name, llvm::ArrayRef<Value*> operands) {
@@ -190,7 +214,9 @@ Value* EmitMath(Ir& ir, Op op, llvm::ArrayRef<Value*> operands, Facts facts) {
   const bool single = x->getType()->getScalarType()->isFloatTy();
   if (HasInlineMath(ir.target(), op, single ? DType::kF32 : DType::kF64)) {
     if (op == Op::kExp) return facts.not_positive ? ExpOfNegative(ir, x) : Exp(ir, x);
+    if (op == Op::kExpm1) return Expm1(ir, x);
     if (op == Op::kLog) return Log(ir, x);
+    if (op == Op::kLog1p) return Log1p(ir, x);
     return op == Op::kErf ? Erf(ir, x) : Tanh(ir, x);
   }
   // In f64, SLEEF's pow also overflows too early, and its tan loses the least subnormal's sign.

@@ -1,7 +1,9 @@
 #include "ops.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <numeric>
 
 #include "math_functions.h"
 
@@ -37,10 +39,11 @@ Value* Saturate(Ir& ir, Value* x, int bits) {
 
 Value* FloatToInteger(Ir& ir, Value* x, DType from, DType to) {
   Type* type = Ir::Like(ir.RegisterType(to), x);
-  if (to == DType::kU8 && from == DType::kF32) {
-    // From 2^31 on, an f32 is a multiple of 256 until it saturates an i64.
+  if (BitWidth(to) < 32 && from == DType::kF32) {
+    // From 2^31 on, the low bits are zeros until the type that the cast goes through saturates.
     Value* low = ir.CreateFPToSI(x, Ir::Like(ir.getInt32Ty(), x));
-    Value* large = ir.CreateSExt(ir.CreateFCmpOGE(x, Ir::Real(x, 0x1p63)), low->getType());
+    Value* limit = Ir::Real(x, to == DType::kU8 ? 0x1p63 : 0x1p31);
+    Value* large = ir.CreateSExt(ir.CreateFCmpOGE(x, limit), low->getType());
     Value* fits = ir.CreateFCmpOLT(ir.Abs(x), Ir::Real(x, 0x1p31));
     return ir.CreateTrunc(ir.CreateSelect(fits, low, large), type);
   }
@@ -150,14 +153,14 @@ Value* Shift(Ir& ir, Op op, bool is_signed, Value* x, Value* count) {
                          Ir::Int(x, 0));
 }
 
-Value* Philox(Ir& ir, Value* seed, Value* position) {
+std::array<Value*, 4> PhiloxBlock(Ir& ir, Value* seed, Value* block) {
   Type* word = Ir::Like(ir.getInt32Ty(), seed);
   const auto low = [&](Value* x) { return ir.CreateTrunc(x, word); };
   const auto high = [&](Value* x) { return low(ir.CreateLShr(x, 32)); };
   const auto multiply = [&](Value* x, int64_t factor) {
     return ir.CreateMul(ir.CreateZExt(x, seed->getType()), Ir::Int(seed, factor));
   };
-  Value* block = ir.CreateLShr(position, 2);
+
   Value* zero = llvm::Constant::getNullValue(word);
   std::array<Value*, 4> c = {low(block), high(block), zero, zero};
   std::array<Value*, 2> key = {low(seed), high(seed)};
@@ -169,8 +172,14 @@ Value* Philox(Ir& ir, Value* seed, Value* position) {
     key = {ir.CreateAdd(key[0], llvm::ConstantInt::get(word, 0x9E3779B9)),
            ir.CreateAdd(key[1], llvm::ConstantInt::get(word, 0xBB67AE85))};
   }
-  Value* odd = ir.CreateIsNotNull(ir.CreateAnd(low(position), 1));
-  Value* upper = ir.CreateIsNotNull(ir.CreateAnd(low(position), 2));
+  return c;
+}
+
+Value* Philox(Ir& ir, Value* seed, Value* position) {
+  const std::array<Value*, 4> c = PhiloxBlock(ir, seed, ir.CreateLShr(position, 2));
+  Value* low = ir.CreateTrunc(position, c[0]->getType());
+  Value* odd = ir.CreateIsNotNull(ir.CreateAnd(low, 1));
+  Value* upper = ir.CreateIsNotNull(ir.CreateAnd(low, 2));
   return ir.CreateSelect(upper, ir.CreateSelect(odd, c[3], c[2]), ir.CreateSelect(odd, c[1], c[0]));
 }
 
@@ -220,12 +229,26 @@ Value* EmitOp(Ir& ir, Op op, DType from, DType to, std::vector<Value*> operands,
   }
   Value* x = operands[0];
   if (op == Op::kSelect) return ir.CreateSelect(x, operands[1], operands[2]);
+  if (op == Op::kCast && facts.fits_bf16 && from == DType::kF32 && to == DType::kBF16) return x;
   if (op == Op::kCast) return Cast(ir, x, from, to, facts.short_nans);
   if (op == Op::kBitcast) {
     return ir.FromMemory(ir.CreateBitCast(ir.ToMemory(x, from), Ir::Like(ir.MemoryType(to), x)),
                          to);
   }
   return IsFloat(from) ? FloatOp(ir, op, operands, facts) : IntegerOp(ir, op, from, operands);
+}
+
+Value* EmitPhiloxRun(Ir& ir, Value* seed, Value* first, llvm::ArrayRef<int64_t> offsets) {
+  const int blocks = static_cast<int>(offsets.size()) / 4;
+  std::vector<int64_t> steps(blocks);
+  std::iota(steps.begin(), steps.end(), 0);
+  Value* block =
+      ir.CreateAdd(ir.Splat(ir.CreateLShr(first, 2), blocks), ir.Lanewise(ir.getInt64Ty(), steps));
+  const std::array<Value*, 4> words = PhiloxBlock(ir, ir.Splat(seed, blocks), block);
+  std::vector<int> picks;
+  for (int64_t offset : offsets)
+    picks.push_back(static_cast<int>(offset % 4 * blocks + offset / 4));
+  return ir.CreateShuffleVector(ir.Concat({words.begin(), words.end()}), picks);
 }
 
 Value* EmitCombine(Ir& ir, Combiner combiner, DType dtype, Value* total, Value* x) {

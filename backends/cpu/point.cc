@@ -82,8 +82,17 @@ Value* Point::Emit(int32_t index) {
     case Instr::Kind::kConstant: return ir.Constant(instr.literal);
     case Instr::Kind::kScalar: return frame_->Scalar(instr.ref);
     case Instr::Kind::kIndex: {
+      const std::optional<std::vector<int64_t>> pattern =
+          Varies(instr.index) ? Pattern(instr.index) : std::nullopt;
+      Type* type = ir.RegisterType(instr.dtype);
+      if (pattern && (frame_->facts(index).fits_i32 || instr.dtype == DType::kI32)) {
+        Value* first = ir.CreateTrunc(EvaluateFirst(instr.index), ir.getInt32Ty());
+        Value* value =
+            ir.CreateAdd(ir.Splat(first, lanes_.count), ir.Lanewise(ir.getInt32Ty(), *pattern));
+        return ir.CreateSExt(value, Ir::Like(type, value));
+      }
       Value* value = Evaluate(instr.index);
-      return ir.CreateTrunc(value, Ir::Like(ir.RegisterType(instr.dtype), value));
+      return ir.CreateTrunc(value, Ir::Like(type, value));
     }
     case Instr::Kind::kTest: {
       Value* holds = Test(instr.guard);
@@ -100,6 +109,14 @@ Value* Point::Emit(int32_t index) {
       return ir.CreateSelect(outside, Ir::Int(value, 0), value);
     }
     default: {
+      if (IsPhiloxRun(instr)) {
+        const Expr& position = frame_->section().body[instr.operands[1]].index;
+        return EmitPhiloxRun(ir, values_[instr.operands[0]], EvaluateFirst(position),
+                             lanes_.Offsets());
+      }
+      if (std::optional<std::vector<Value*>> narrow = NarrowOperands(instr)) {
+        return EmitOp(ir, instr.op, DType::kI32, instr.dtype, *std::move(narrow));
+      }
       std::vector<Value*> operands;
       for (int32_t operand : instr.operands) operands.push_back(values_[operand]);
       const int32_t last = instr.operands.back();
@@ -110,6 +127,38 @@ Value* Point::Emit(int32_t index) {
                     std::move(operands), frame_->facts(last));
     }
   }
+}
+
+bool Point::IsPhiloxRun(const Instr& instr) const {
+  if (instr.op != Op::kPhilox || lanes_.count < 8 || frame_->plan().schedule.peel ||
+      LaneCount(values_[instr.operands[0]]) > 1) {
+    return false;
+  }
+  const Section& section = frame_->section();
+  const Instr& position = section.body[instr.operands[1]];
+  return position.kind == Instr::Kind::kIndex && position.index.min() >= 0 &&
+         !position.index.Contains(VarKind::kValue) && Stride(position.index) == Expr(1) &&
+         (position.index - section.axis(lanes_.axis)).divisor() % 4 == 0;
+}
+
+// Positions are compared and converted in 32 bits where that gives the same result.
+std::optional<std::vector<Value*>> Point::NarrowOperands(const Instr& instr) const {
+  const auto fits = [&](int32_t i) { return frame_->facts(i).fits_i32; };
+  const bool compares = instr.op >= Op::kEq && instr.op <= Op::kLe;
+  if ((!compares && instr.op != Op::kCast) || llvm::none_of(instr.operands, fits))
+    return std::nullopt;
+  std::vector<Value*> operands;
+  for (int32_t i : instr.operands) {
+    Value* x = values_[i];
+    if (!fits(i)) {
+      if (LaneCount(x) > 1) return std::nullopt;
+      using Limits = std::numeric_limits<int32_t>;
+      x = ir().CreateBinaryIntrinsic(llvm::Intrinsic::smin, x, Ir::Int(x, Limits::max()));
+      x = ir().CreateBinaryIntrinsic(llvm::Intrinsic::smax, x, Ir::Int(x, Limits::min()));
+    }
+    operands.push_back(ir().CreateTrunc(x, Ir::Like(ir().getInt32Ty(), x)));
+  }
+  return operands;
 }
 
 bool Point::HasVaryingValue(const Expr& e) const {
@@ -209,7 +258,7 @@ Value* Point::TestTerm(const Expr& term) const {
   const int64_t slope = stride->constant();
   Value* first = EvaluateFirst(term);
   const Expr edge = term - slope * frame_->section().axis(lanes_.axis) + (slope < 0 ? 1 : 0);
-  if (std::abs(slope) == 1 && edge.divisor() % lanes_.count == 0) {
+  if (std::abs(slope) == 1 && edge.divisor() % lanes_.count == 0 && !frame_->plan().schedule.peel) {
     return ir.CreateIsNotNeg(first);  // The edge lies between steps.
   }
   first = ir.CreateBinaryIntrinsic(llvm::Intrinsic::smin, first, ir.getInt64(1 << 30));
@@ -233,6 +282,7 @@ std::optional<std::vector<int64_t>> Point::Pattern(const Expr& e) const {
     for (int64_t& offset : offsets) offset *= stride->constant();
     return offsets;
   }
+  if (frame_->plan().schedule.peel) return std::nullopt;
   // Divisions by a factor or a multiple of the step simplify once its alignment is spelled out.
   const Expr& extent = frame_->section().extents[lanes_.axis];
   const Expr step = Expr::Axis(lanes_.axis, FloorDiv(extent + (lanes_.count - 1), lanes_.count));

@@ -10,7 +10,8 @@
 
 namespace crossfuse::cpu {
 
-// The positions along one axis that a step handles together. The first is a multiple of `count`.
+// The positions along one axis that a step handles together. Unless the schedule peels, the first
+// is a multiple of `count`.
 struct Lanes {
   int axis = -1;
   int count = 1;
@@ -65,6 +66,8 @@ class Point {
 
  private:
   Value* Emit(int32_t index);
+  bool IsPhiloxRun(const Instr& instr) const;
+  std::optional<std::vector<Value*>> NarrowOperands(const Instr& instr) const;
   Value* EmitExpr(const Expr& e, bool all_lanes) const;
   Value* EmitDivision(const Expr& e, Value* a, Value* b) const;
   Value* TestTerm(const Expr& term) const;

@@ -30,7 +30,8 @@ constexpr absl::string_view kKindNames[] = {"map", "along", "across"};
 constexpr std::pair<absl::string_view, bool Schedule::*> kFlags[] = {{"paired", &Schedule::paired},
                                                                      {"split", &Schedule::split},
                                                                      {"keep", &Schedule::keep},
-                                                                     {"stream", &Schedule::stream}};
+                                                                     {"stream", &Schedule::stream},
+                                                                     {"peel", &Schedule::peel}};
 
 // A load or a store, at the sizes of one launch.
 struct Traffic {
@@ -70,6 +71,7 @@ class Chooser {
       ChooseReduction();
     }
     ChooseLanes();
+    schedule_.peel = Peels();
     return std::move(schedule_);
   }
 
@@ -220,6 +222,27 @@ class Chooser {
                          static_cast<double>(kLongestKeptRow * extents_[best]);
   }
 
+  bool Peels() const {
+    const int axis = schedule_.axis();
+    const Store* store = LeadingStore(kernel_, section_, axis);
+    if (!schedule_.stream || !store || schedule_.kind == Schedule::Kind::kAcross ||
+        !schedule_.source_order.empty() || target_.isa == Target::Isa::kNeon ||
+        extents_[axis] * ByteSize(kernel_.buffers[store->buffer].dtype) < kShortestRaggedStream) {
+      return false;
+    }
+    // Fixed patterns and partial columns both need steps that start in the same places.
+    const auto is_general = [&](const Instr& instr) { return !StrideOf(instr.index, axis); };
+    const auto is_column = [](const Store& other) { return other.scope == Store::Scope::kColumn; };
+    if (std::ranges::any_of(section_.body, is_general) ||
+        std::ranges::any_of(section_.stores, is_column)) {
+      return false;
+    }
+    const Expr start = Substitute(store->index - section_.axis(axis), [&](const Expr& variable) {
+      return variable.var().kind == VarKind::kSymbol ? symbols_[variable.var().index] : variable;
+    });
+    return start.divisor() % schedule_.tail_lanes != 0;
+  }
+
   // A map whose indices divide the vector axis by a small odd number has fixed patterns only if its
   // steps are a multiple of that. Otherwise 1.
   int OddPeriod() const {
@@ -245,7 +268,7 @@ class Chooser {
     const int axis = schedule_.axis();
     schedule_.lanes = schedule_.tail_lanes = width;
     const Plan plan = MakePlan(kernel_, section_, schedule_);
-    if (plan.value_arrays.empty()) schedule_.keep = false;
+    if (plan.passes.size() < 2) schedule_.keep = false;
     int cost = 0;
     size_t accumulators = 0;
     for (const Pass& pass : plan.passes) {
@@ -275,6 +298,11 @@ class Chooser {
     }
     const bool along = schedule_.kind == Schedule::Kind::kAlong;
     int registers = cost <= 64 && contiguous && accumulators <= 2 ? 4 : 2;
+    // Four registers of random words take one of Philox's blocks.
+    const auto draws = [](const Instr& instr) {
+      return instr.kind == Instr::Kind::kOp && instr.op == Op::kPhilox;
+    };
+    if (contiguous && accumulators <= 2 && std::ranges::any_of(section_.body, draws)) registers = 4;
     if (gathers || cost > 400 || (along && !plan.scans.empty())) registers = 1;
     const int64_t most = section_.extents[axis].max();
     while (registers > 1 &&
@@ -308,7 +336,8 @@ class Chooser {
   Schedule schedule_;
 };
 
-std::optional<Schedule> Decode(const Section& section, absl::string_view text) {
+std::optional<Schedule> Decode(const Kernel& kernel, const Section& section,
+                               absl::string_view text) {
   Schedule schedule;
   std::vector<int> lanes;
   for (absl::string_view word : absl::StrSplit(text, ' ')) {
@@ -339,7 +368,9 @@ std::optional<Schedule> Decode(const Section& section, absl::string_view text) {
     schedule.kind =
         schedule.axis() < section.parallel ? Schedule::Kind::kAcross : Schedule::Kind::kAlong;
   }
-  if (EncodeVariant({schedule}) != text) return std::nullopt;
+  if (EncodeVariant({schedule}) != text ||
+      (schedule.peel && !LeadingStore(kernel, section, schedule.axis())))
+    return std::nullopt;
   return schedule;
 }
 
@@ -348,6 +379,20 @@ std::optional<Schedule> Decode(const Section& section, absl::string_view text) {
 Schedule ChooseSchedule(const Target& target, const Kernel& kernel, const Section& section,
                         absl::Span<const int64_t> symbols) {
   return Chooser(target, kernel, section, symbols).Choose();
+}
+
+bool CanStream(const Kernel& kernel, const Store& store, int axis) {
+  return kernel.buffers[store.buffer].access == Access::kWrite &&
+         store.scope == Store::Scope::kElement && store.mode == Store::Mode::kAssign &&
+         store.guard.empty() && !store.index.Contains(VarKind::kValue) &&
+         StrideOf(store.index, axis) == Expr(1);
+}
+
+const Store* LeadingStore(const Kernel& kernel, const Section& section, int axis) {
+  for (const Store& store : section.stores) {
+    if (CanStream(kernel, store, axis)) return &store;
+  }
+  return nullptr;
 }
 
 bool PrefersSourceOrder(const Schedule& schedule, const Instr& load) {
@@ -382,7 +427,8 @@ absl::StatusOr<std::vector<Schedule>> DecodeVariant(const Kernel& kernel,
   const std::vector<absl::string_view> parts = absl::StrSplit(variant, "; ", absl::SkipEmpty());
   std::vector<Schedule> schedules;
   for (size_t i = 0; i < parts.size() && i < kernel.sections.size(); ++i) {
-    if (auto schedule = Decode(kernel.sections[i], parts[i])) schedules.push_back(*schedule);
+    if (auto schedule = Decode(kernel, kernel.sections[i], parts[i]))
+      schedules.push_back(*schedule);
   }
   if (parts.size() != kernel.sections.size() || schedules.size() != parts.size()) {
     return Invalid("'", variant, "' is not a variant of this kernel");

@@ -28,10 +28,13 @@ struct Schedule {
   bool paired = false;
   // Rows are too few to share out, so tasks take parts of them and leave partial results.
   bool split = false;
-  // Costly values are kept between the passes over a row.
+  // A row stays in the cache between its passes, and so can its costly values.
   bool keep = false;
   // The data is too large for the caches: prefetch it, and store around them.
   bool stream = false;
+  // The output's lines start at odd addresses, so each begins with a short step that aligns the
+  // rest. Steps then start anywhere.
+  bool peel = false;
   // Empty, or the order that suits the loads for which `order` is wrong. What is computed from
   // those alone is staged a tile at a time.
   std::vector<int> source_order;
@@ -46,6 +49,14 @@ struct Schedule {
 // The section is normalized.
 Schedule ChooseSchedule(const Target& target, const Kernel& kernel, const Section& section,
                         absl::Span<const int64_t> symbols);
+
+// The first store that could go around the cache with lanes along this axis, or null.
+const Store* LeadingStore(const Kernel& kernel, const Section& section, int axis);
+bool CanStream(const Kernel& kernel, const Store& store, int axis);
+// Such stores are very slow where they fill only part of a cache line, or share one with an
+// ordinary store. These are the least bytes in a run, and in one that ends with ordinary stores.
+inline constexpr int64_t kShortestStream = 256;
+inline constexpr int64_t kShortestRaggedStream = 2048;
 
 // Whether a load is read badly in the schedule's order, and well in its source order.
 bool PrefersSourceOrder(const Schedule& schedule, const Instr& load);

@@ -92,6 +92,7 @@ class Tiler {
         const int64_t steps = CeilDiv(local ? tile[axis] : extents_[axis], unit);
         elements *= (array.kind == Array::Kind::kStaged ? steps | 1 : steps) * unit;
       }
+      if (schedule_.peel) elements += schedule_.lanes;  // A tail can start at the last element.
       int64_t& end = local ? tiling.scratch_bytes : workspace_bytes;
       tiling.array_offsets.push_back(end);
       // A bf16 is kept as an f32.

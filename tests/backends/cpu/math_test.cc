@@ -67,9 +67,9 @@ INSTANTIATE_TEST_SUITE_P(
     Cpu, MathTest,
     testing::Values(Function{Op::kExp, std::exp, true}, Function{Op::kLog, std::log, true},
                     Function{Op::kErf, std::erf, true}, Function{Op::kTanh, std::tanh, true},
-                    Function{Op::kExp2, std::exp2}, Function{Op::kExpm1, std::expm1},
+                    Function{Op::kExp2, std::exp2}, Function{Op::kExpm1, std::expm1, true},
                     Function{Op::kLog2, std::log2}, Function{Op::kLog10, std::log10},
-                    Function{Op::kLog1p, std::log1p}, Function{Op::kSin, std::sin},
+                    Function{Op::kLog1p, std::log1p, true}, Function{Op::kSin, std::sin},
                     Function{Op::kCos, std::cos}, Function{Op::kTan, std::tan},
                     Function{Op::kAsin, std::asin}, Function{Op::kAcos, std::acos},
                     Function{Op::kAtan, std::atan}, Function{Op::kSinh, std::sinh},
@@ -90,6 +90,21 @@ TEST(SoftmaxTest, ExpOfTheDistanceFromTheMaximumStaysWithinItsBound) {
   buffers[0].Set(2, -Limits::max());
   ASSERT_TRUE(Runner::Create(b.kernel, {}).value().Run(buffers).ok());
   EXPECT_LE(CompareUlps(buffers[0], buffers[1], std::exp).ulps, Info(Op::kExp).ulp);
+}
+
+TEST(PhiloxTest, RunsOfPositionsAgreeWithSingleOnes) {
+  constexpr int64_t kCount = 109, kFirst = (int64_t{1} << 34) - 40;
+  Builder b({kCount}, 1);
+  const int32_t seed = b.Constant(DType::kI64, -12345);
+  for (int32_t position :
+       {b.Load(DType::kI64, b.axis(0)),
+        b.Add({.kind = Instr::Kind::kIndex, .dtype = DType::kI64, .index = b.axis(0) + kFirst})}) {
+    b.Write(b.Apply(Op::kPhilox, {seed, position}), b.axis(0));
+  }
+  const std::vector<Memory> buffers = MakeBuffers(b.kernel, {}, true);
+  for (int i = 0; i < kCount; ++i) buffers[0].data<int64_t>()[i] = kFirst + i;
+  ASSERT_TRUE(Runner::Create(b.kernel, {}).value().Run(buffers).ok());
+  for (int i = 0; i < kCount; ++i) EXPECT_EQ(buffers[1].Get(i), buffers[2].Get(i)) << i;
 }
 
 TEST(RoundingTest, NarrowFloatsRoundAsLiteralsDo) {
@@ -113,7 +128,8 @@ TEST(RoundingTest, NarrowFloatsRoundAsLiteralsDo) {
 TEST(RoundingTest, NansSurviveTheShortRoundingToBf16) {
   for (const Function& function :
        {Function{Op::kExp, std::exp}, Function{Op::kLog, std::log}, Function{Op::kErf, std::erf},
-        Function{Op::kTanh, std::tanh}, Function{Op::kSqrt, std::sqrt}}) {
+        Function{Op::kTanh, std::tanh}, Function{Op::kSqrt, std::sqrt},
+        Function{Op::kExpm1, std::expm1}, Function{Op::kLog1p, std::log1p}}) {
     Builder b({1 << 16}, 1);
     const int32_t x = b.Cast(b.Load(DType::kBF16, b.axis(0)), DType::kF32);
     b.Write(b.Cast(b.Apply(function.op, {x}), DType::kBF16), b.axis(0));

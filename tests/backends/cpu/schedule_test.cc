@@ -93,7 +93,14 @@ TEST(MapTest, OtherLayoutsAreStaged) {
   Check(Sum({150, 50, 16}, {0, 1, 2}, {1, 0, 2}, kF32), "source=1,0,2");
 }
 
-TEST(MapTest, LargeOutputsStream) { Check(Sum({350, 2501}, {0, 1}, {1}, DType::kF64), "stream"); }
+TEST(MapTest, LargeOutputsStream) {
+  Check(Sum({350, 2496}, {0, 1}, {1}, DType::kF64), "stream$");
+  Check(Sum({40, 20001}, {0, 1}, {1}, DType::kF64, true), "stream peel");
+}
+
+TEST(RowTest, RowsAtOddAddressesArePeeled) {
+  Check(Softmax({700, 2, 1001}, {0, 1, 2}), "keep stream peel", 1e-5);
+}
 
 TEST(MapTest, StridedAndGeneralIndices) {
   for (DType dtype : {kF32, DType::kI16}) {
