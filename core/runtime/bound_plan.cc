@@ -57,7 +57,7 @@ int32_t AlignmentOf(const Tensor& tensor) {
   const uintptr_t bits =
       (reinterpret_cast<uintptr_t>(tensor.base) + tensor.offset) | kFullAlignment;
   const int32_t alignment = static_cast<int32_t>(bits & -bits);
-  return alignment >= 16 ? alignment : ByteSize(tensor.dtype);
+  return alignment >= 16 ? alignment : std::min(alignment, ByteSize(tensor.dtype));
 }
 
 absl::StatusOr<std::unique_ptr<BoundPlan>> BoundPlan::Bind(std::shared_ptr<const Plan> plan,

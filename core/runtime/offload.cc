@@ -22,7 +22,8 @@ void CopyElements(const Tensor& shape, int dim, char* to, const char* from) {
 absl::StatusOr<const Tensor*> Mirrors::Get(int slot, const Tensor& original, bool upload) {
   Tensor& mirror = mirrors_[slot];
   if (mirror.base) return &mirror;
-  const int64_t skew = static_cast<int64_t>(reinterpret_cast<uintptr_t>(original.data()) % 64);
+  const int64_t skew =
+      reinterpret_cast<intptr_t>(original.data()) & (64 - ByteSize(original.dtype));
   XF_ASSIGN_OR_RETURN(std::shared_ptr<void> memory, device_.Allocate(skew + original.span_bytes()));
   mirror = {original.dtype, original.sizes, original.strides, memory.get(), skew, &device_, memory};
   if (upload) {

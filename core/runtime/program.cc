@@ -123,7 +123,8 @@ class Program::Impl {
                        on_host ? "the host" : device_.id());
       }
       if (!input.base && input.numel() > 0) return Invalid("input ", i, " has no memory");
-      if ((reinterpret_cast<uintptr_t>(input.base) + input.offset) & (ByteSize(input.dtype) - 1)) {
+      // On the host, weights that are mapped from a file may start at any byte.
+      if (!on_host && AlignmentOf(input) < ByteSize(input.dtype)) {
         return Invalid("input ", i, " is not aligned to the size of its elements");
       }
     }

@@ -89,3 +89,12 @@ def test_distributions():
     assert narrow.max() < 1
     moments = torch.stack([uniform.mean(), uniform.var(), normal.mean(), normal.var()])
     torch.testing.assert_close(moments, torch.tensor([0.5, 1 / 12, 0, 1]), rtol=0, atol=0.03)
+
+
+def test_checkpointing_replays_dropout():
+    def fn(x):
+        return checkpoint(lambda t: F.dropout(t, 0.5).square(), x, use_reentrant=False)
+
+    x = torch.ones(300, requires_grad=True)
+    y = compiled(fn, strict=False)(x)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * y)

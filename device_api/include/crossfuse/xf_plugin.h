@@ -98,7 +98,8 @@ typedef struct xf_select_args {
   const char* target;
   xf_bytes kernel;        /* A kernel description: see kernel.fbs. */
   const int64_t* symbols; /* A value for each of its symbols. */
-  /* For each buffer, a power of two up to 64 that divides its address in every launch. */
+  /* For each buffer, a power of two up to 64 that divides its address in every launch. Only in
+   * host memory can an address be less aligned than its elements. */
   const int32_t* alignments;
 } xf_select_args;
 
