@@ -26,6 +26,16 @@ constexpr Definition kDefinitions[] = {
     {0, "f32 xf_from_bits_f32(u32 x) { return __uint_as_float(x); }"},
     {0, "f64 xf_from_bits_f64(u64 x) { return __longlong_as_double((i64)x); }"},
 
+    {90, R"(void xf_cluster_barrier() {
+  asm volatile("barrier.cluster.arrive;\n\tbarrier.cluster.wait;" ::: "memory");
+})"},
+    {90, R"(u32 xf_cluster_read(u32* word, u32 block) {
+  u32 address = (u32)__cvta_generic_to_shared(word), x;
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+  asm volatile("ld.shared::cluster.u32 %0, [%1];" : "=r"(x) : "r"(address) : "memory");
+  return x;
+})"},
+
     {0, R"(f32 xf_widen_f16(u16 x) {
   f32 r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(x)); return r;
 })"},
@@ -95,8 +105,10 @@ typedef uint2 u32x2; typedef uint4 u32x4;
 )";
 }
 
-std::string CudaDialect::KernelPrefix(absl::string_view name, int threads) const {
-  return absl::StrCat("extern \"C\" __global__ void __launch_bounds__(", threads, ") ", name);
+std::string CudaDialect::KernelPrefix(absl::string_view name, int threads, int cluster) const {
+  return absl::StrCat("extern \"C\" __global__ void __launch_bounds__(", threads, ") ",
+                      cluster > 1 ? absl::StrCat("__cluster_dims__(", cluster, ", 1, 1) ") : "",
+                      name);
 }
 
 std::string CudaDialect::DeclareShared(absl::string_view name, int64_t bytes) const {

@@ -35,6 +35,9 @@ absl::StatusOr<Target> ParseTarget(absl::string_view text) {
     properties.compute_units = typical.multiprocessors;
     properties.shared_bytes = typical.shared_kib * 1024;
   }
+  // Later architectures have clusters too, but on parts that may be too small to place eight
+  // blocks that each fill a multiprocessor.
+  if (target.architecture >= 90 && target.architecture < 110) properties.max_cluster = 8;
   for (int i = 1; ok && i < parts.size(); ++i) {
     if (absl::ConsumePrefix(&parts[i], "units=")) {
       ok = absl::SimpleAtoi(parts[i], &properties.compute_units) && properties.compute_units > 0;

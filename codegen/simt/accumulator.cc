@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "simt/scalar_ops.h"
+#include "simt/section_facts.h"
 
 namespace crossfuse::simt {
 namespace {
@@ -29,6 +30,7 @@ Accumulator::Accumulator(const Dialect& dialect, const Section& section, int sta
       fields_{dtype_} {
   if (finds_position()) fields_.push_back(DType::kI64);
   if (combiner_ == Combiner::kMoments) fields_.resize(3, dtype_);
+  if (combiner_ == kOnlineSoftmax) fields_.push_back(dtype_);
 }
 
 bool Accumulator::symmetric() const {
@@ -44,8 +46,16 @@ std::string Accumulator::Reciprocal(const std::string& count) const {
   return Call(absl::StrCat("xf_rough_reciprocal_", Name(dtype_)), count);
 }
 
+// exp(x - peak), but 0 where both are -infinity, so that masked columns add nothing.
+std::string Accumulator::Weight(Code& code, const std::string& x, const std::string& peak) const {
+  const absl::string_view type = TypeName(dtype_);
+  const std::string shift = code.Let(type, peak, " == ", Identity()[0], " ? 0 : ", peak);
+  return code.Let(type, Call(dialect_->MathFunction("exp", dtype_), absl::StrCat(x, " - ", shift)));
+}
+
 State Accumulator::Identity() const {
   if (combiner_ == Combiner::kMoments) return State(3, Number(0));
+  if (combiner_ == kOnlineSoftmax) return {Constant(Literal::Lowest(dtype_)), Number(0)};
   if (!finds_position()) return {Constant(crossfuse::Identity(combiner_, dtype_))};
   const bool least = combiner_ == Combiner::kArgMin;
   return {Constant(least ? Literal::Highest(dtype_) : Literal::Lowest(dtype_)), NoPosition()};
@@ -53,6 +63,12 @@ State Accumulator::Identity() const {
 
 State Accumulator::Merge(Code& code, const State& a, const State& b) const {
   const absl::string_view type = TypeName(dtype_);
+  if (combiner_ == kOnlineSoftmax) {
+    const std::string peak = code.Let(type, Combine(*dialect_, Combiner::kMax, dtype_, a[0], b[0]));
+    const std::string left = Weight(code, a[0], peak);
+    const std::string right = Weight(code, b[0], peak);
+    return {peak, code.Let(type, a[1], " * ", left, " + ", b[1], " * ", right)};
+  }
   if (combiner_ == Combiner::kMoments) {
     // Chan's update. The order of the products keeps an empty side from making an infinity.
     const std::string fma = dialect_->MathFunction("fma", dtype_);
@@ -91,11 +107,32 @@ State Accumulator::Mask(Code& code, const std::string& valid, State state) const
 
 State Accumulator::Gather(Code& code, const std::vector<Batch>& batches) const {
   if (combiner_ == Combiner::kMoments) return GatherMoments(code, batches);
+  if (combiner_ == kOnlineSoftmax) return GatherSoftmax(code, batches);
   std::vector<State> states;
   for (const Batch& batch : batches) {
     states.push_back(Mask(code, batch.valid, MergePairwise(code, batch.operands)));
   }
   return MergePairwise(code, std::move(states));
+}
+
+State Accumulator::GatherSoftmax(Code& code, const std::vector<Batch>& batches) const {
+  const absl::string_view type = TypeName(dtype_);
+  const auto fold = [&](Combiner combiner, const std::string& identity, auto term) {
+    const auto merge = [&](const std::string& a, const std::string& b) {
+      return code.Let(type, Combine(*dialect_, combiner, dtype_, a, b));
+    };
+    std::vector<std::string> parts;
+    for (const Batch& batch : batches) {
+      std::vector<std::string> terms;
+      for (const State& operands : batch.operands) terms.push_back(term(operands[0]));
+      parts.push_back(code.Let(type, Choose(batch.valid, Pairwise(terms, merge), identity)));
+    }
+    return Pairwise(std::move(parts), merge);
+  };
+  const std::string peak =
+      fold(Combiner::kMax, Identity()[0], [](const std::string& x) { return x; });
+  return {peak, fold(Combiner::kSum, Number(0),
+                     [&](const std::string& x) { return Weight(code, x, peak); })};
 }
 
 // Two passes over values that are in registers cost one division, where Welford's update would
@@ -138,9 +175,14 @@ State Accumulator::GatherMoments(Code& code, const std::vector<Batch>& batches) 
 }
 
 State Accumulator::Finish(Code& code, const State& state) const {
+  const auto nan = [&] { return Number(std::numeric_limits<double>::quiet_NaN()); };
+  if (combiner_ == kOnlineSoftmax) {
+    // A row of nothing but -infinity has x - max x = NaN. Empty rows never get this combiner.
+    return {state[0],
+            code.Let(TypeName(dtype_), Choose(state[0] + " == " + Identity()[0], nan(), state[1]))};
+  }
   if (combiner_ == Combiner::kMoments) {
-    const std::string nan = Number(std::numeric_limits<double>::quiet_NaN());
-    return {code.Let(TypeName(dtype_), Choose(state[2] + " == 0", nan, state[0])), state[1]};
+    return {code.Let(TypeName(dtype_), Choose(state[2] + " == 0", nan(), state[0])), state[1]};
   }
   if (!finds_position()) return state;
   return {state[0], code.Let("i64", state[1], " == ", NoPosition(), " ? 0 : ", state[1])};

@@ -9,7 +9,7 @@
 namespace crossfuse::simt {
 
 // A name for each field: the value; or the value and its position; or the mean, the sum of squared
-// deviations and the count.
+// deviations and the count; or the maximum and the sum of exponentials.
 using State = std::vector<std::string>;
 
 // The stage's operands at some positions, which are all inside the grid or all outside it.
@@ -47,6 +47,8 @@ class Accumulator {
     return combiner_ == Combiner::kArgMin || combiner_ == Combiner::kArgMax;
   }
   State GatherMoments(Code& code, const std::vector<Batch>& batches) const;
+  State GatherSoftmax(Code& code, const std::vector<Batch>& batches) const;
+  std::string Weight(Code& code, const std::string& x, const std::string& peak) const;
   std::string Number(double value) const;
   std::string Reciprocal(const std::string& count) const;
 

@@ -65,14 +65,15 @@ std::string ParameterList(const Kernel& kernel, const std::vector<Uniform>& unif
 
 absl::StatusOr<Program> Generate(const Kernel& kernel, const Schedule& schedule,
                                  const Dialect& dialect) {
-  // Parts share a device kernel if they have the same step and block size. One that keeps rows in
+  // Parts share a device kernel if they have the same step and shape. One that keeps rows in
   // shared memory stays apart, or it would lower the others' occupancy.
   Resources resources;
-  std::map<std::tuple<int, int, bool>, std::vector<Part>> groups;
+  std::map<std::tuple<int, int, int, bool>, std::vector<Part>> groups;
   for (int section = 0; section < kernel.sections.size(); ++section) {
     for (Part& part : EmitSection(kernel, schedule, section, dialect, resources)) {
       if (part.blocks == 0) continue;
-      groups[{part.step, part.threads, part.dynamic_shared_bytes != 0}].push_back(std::move(part));
+      groups[{part.step, part.threads, part.cluster, part.dynamic_shared_bytes != 0}].push_back(
+          std::move(part));
     }
   }
 
@@ -80,7 +81,8 @@ absl::StatusOr<Program> Generate(const Kernel& kernel, const Schedule& schedule,
   std::vector<std::string> bodies;
   for (const auto& [key, parts] : groups) {
     DeviceKernel device_kernel = {.name = StrCat("crossfuse_", program.kernels.size()),
-                                  .threads = parts.front().threads};
+                                  .threads = parts.front().threads,
+                                  .cluster = parts.front().cluster};
     bodies.push_back(JoinParts(parts, dialect, resources, device_kernel));
     program.kernels.push_back(std::move(device_kernel));
   }
@@ -91,8 +93,9 @@ absl::StatusOr<Program> Generate(const Kernel& kernel, const Schedule& schedule,
   std::string kernels;
   for (int i = 0; i < bodies.size(); ++i) {
     StrAppend(&kernels, "\n",
-              dialect.KernelPrefix(program.kernels[i].name, program.kernels[i].threads), "(\n    ",
-              parameters, ") {\n", bodies[i], "}\n");
+              dialect.KernelPrefix(program.kernels[i].name, program.kernels[i].threads,
+                                   program.kernels[i].cluster),
+              "(\n    ", parameters, ") {\n", bodies[i], "}\n");
   }
   XF_ASSIGN_OR_RETURN(const std::string helpers, DefineHelpers(kernels, dialect));
   program.source = StrCat("// ", ToString(schedule), "\n", dialect.Preamble(), helpers, kernels);

@@ -244,30 +244,43 @@ class SectionScheduler {
   }
 
   void ScheduleLoop() {
-    const std::vector<Pass> passes = facts_.Passes(/*split=*/false, /*fuse_columns=*/false);
-    s_.rows = LoopingSweep(section_.inner_axes(), facts_.LiveWords(passes));
-    if (!along_rows() && !facts_.Stages(Stage::Kind::kScan).empty()) s_.rows.team = 1;
+    const Section online = WithOnlineSoftmax(section_);
+    s_.online_softmax = online.stages.size() != section_.stages.size();
+    const SectionFacts facts(facts_.kernel(), online);
+    const std::vector<Pass> passes = facts.Passes(/*split=*/false, /*fuse_columns=*/false);
+    const bool scans = !facts.Stages(Stage::Kind::kScan).empty();
+    s_.rows = LoopingSweep(section_.inner_axes(), facts.LiveWords(passes));
+    if (!along_rows() && scans) s_.rows.team = 1;
+
+    // How the row would lie in shared memory. It is spread over a cluster, where there are such,
+    // until three blocks fit on a compute unit: then one can load while another computes.
+    int column_bytes = 0;
+    for (int32_t load : facts.RereadLoads(passes))
+      column_bytes += ByteSize(online.body[load].dtype);
+    const int64_t vectors = VectorsOf(section_.inner_axes());
+    const int64_t room = device_.shared_bytes - kMaxScratchBytes;
+    const int threads = columns_ * column_bytes > room / 6 ? max_team() : kBlockThreads;
+    const auto block_bytes = [&](int cluster) {
+      return SharedElements(vectors, s_.lanes, threads, cluster).constant() * column_bytes;
+    };
+    int cluster = 1;
+    while (!scans && cluster < device_.max_cluster && block_bytes(cluster) > room / 3) cluster *= 2;
+    const bool shares = along_rows() && s_.rows.team == kBlockThreads && column_bytes > 0 &&
+                        block_bytes(cluster) <= room;
 
     const int64_t blocks =
-        DivideUp(VectorsOf(section_.parallel_axes()), kBlockThreads / s_.rows.team);
-    const int64_t steps = VectorsOf(section_.inner_axes()) / (s_.rows.team * s_.rows.unroll);
+        DivideUp(VectorsOf(section_.parallel_axes()), kBlockThreads / s_.rows.team) *
+        (shares ? cluster : 1);
+    const int64_t steps = vectors / (s_.rows.team * s_.rows.unroll);
     if (blocks < 2 * device_.compute_units && steps >= 4 * kMinChunkSteps) {
       s_.kind = Kind::kSplit;
-      return;
-    }
-
-    int64_t row_bytes = 0;
-    for (int32_t load : facts_.RereadLoads(passes)) {
-      row_bytes += DivideUp(columns_, 16) * 16 * ByteSize(section_.body[load].dtype);
-    }
-    const int64_t room = device_.shared_bytes - kMaxScratchBytes;
-    if (along_rows() && s_.rows.team == kBlockThreads && row_bytes > 0 && row_bytes <= room) {
+    } else if (shares) {
       s_.kind = Kind::kShared;
-      // Few such blocks fit on a compute unit, so each must bring more threads.
-      if (row_bytes > room / 6) s_.threads = s_.rows.team = max_team();
-      return;
+      s_.threads = threads;
+      s_.rows.team = threads * cluster;
+    } else {
+      s_.kind = Kind::kStreamed;
     }
-    s_.kind = Kind::kStreamed;
   }
 
   const SectionFacts& facts_;

@@ -29,6 +29,7 @@ void ForEachField(S& s, Visit visit) {
   visit("team", s.rows.team);
   visit("unroll", s.rows.unroll);
   visit("peel", s.peel_site);
+  visit("online", s.online_softmax);
   visit("fuse_columns", s.fuse_columns);
   visit("column_team", s.columns.team);
   visit("column_unroll", s.columns.unroll);
@@ -85,11 +86,15 @@ bool Fits(const SectionSchedule& s, const SectionFacts& facts) {
       s.axis < (rank > 0 ? 0 : -1) || s.axis >= rank || s.widths.size() != sites.size()) {
     return false;
   }
-  for (const Sweep& sweep : {s.rows, s.columns}) {
-    if (!IsPowerOfTwo(sweep.team, 1, s.threads) || sweep.unroll < 1 || sweep.unroll > 64) {
+  const bool clusters = s.kind == Kind::kShared && s.axis >= facts.section().parallel &&
+                        facts.Stages(Stage::Kind::kScan).empty();
+  for (const auto& [sweep, blocks] :
+       {std::pair(s.rows, clusters ? 16 : 1), std::pair(s.columns, 1)}) {
+    if (!IsPowerOfTwo(sweep.team, 1, s.threads * blocks) || sweep.unroll < 1 || sweep.unroll > 64) {
       return false;
     }
   }
+  if (s.online_softmax && s.kind == Kind::kNoColumns) return false;
   for (int site = 0; site < sites.size(); ++site) {
     const int width = s.widths[site];
     if (width == 0 ? sites[site].store >= 0 : !IsPowerOfTwo(width, 1, s.lanes)) return false;

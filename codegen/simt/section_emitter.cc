@@ -258,6 +258,7 @@ class SectionEmitter {
       const Expr blocks = sweep.EmitWholeRows(
           facts_.Passes(/*split=*/false, schedule_.fuse_columns), column_partials_);
       part.dynamic_shared_bytes = sweep.dynamic_shared_bytes();
+      part.cluster = sweep.cluster();
       return blocks;
     });
     if (columns_follow) ++step_;
@@ -304,7 +305,10 @@ class SectionEmitter {
 
 std::vector<Part> EmitSection(const Kernel& kernel, const Schedule& schedule, int section,
                               const Dialect& dialect, Resources& resources) {
-  const SectionFacts facts(kernel, kernel.sections[section]);
+  Section rewritten = kernel.sections[section];
+  if (schedule.sections[section].online_softmax)
+    rewritten = WithOnlineSoftmax(std::move(rewritten));
+  const SectionFacts facts(kernel, rewritten);
   SectionContext context = {.facts = facts,
                             .schedule = schedule.sections[section],
                             .dialect = dialect,

@@ -13,6 +13,7 @@ namespace crossfuse::simt {
 struct Part {
   int step = 0;  // It runs after every part of the section with an earlier step has ended.
   int threads = 0;
+  int cluster = 1;
   Expr blocks;
   std::string code;
   int64_t shared_bytes = 0;   // Of the array `scratch`.

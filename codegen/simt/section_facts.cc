@@ -5,6 +5,47 @@
 
 namespace crossfuse::simt {
 
+namespace {
+
+// The stage that gives m, if stage `sum` adds up exp(x - m) and m is the maximum of that x; or -1.
+int MaximumUnder(const Section& section, const Stage& sum) {
+  const auto is = [](const Instr& instr, Op op) {
+    return instr.kind == Instr::Kind::kOp && instr.op == op;
+  };
+  const Instr& power = section.body[sum.operands[0]];
+  if (sum.kind != Stage::Kind::kRow || sum.combiner != Combiner::kSum || !is(power, Op::kExp)) {
+    return -1;
+  }
+  const Instr& shifted = section.body[power.operands[0]];
+  if (!is(shifted, Op::kSub)) return -1;
+  const Instr& peak = section.body[shifted.operands[1]];
+  if (peak.kind != Instr::Kind::kResult) return -1;
+  const Stage& stage = section.stages[peak.ref];
+  const bool matches = stage.kind == Stage::Kind::kRow && stage.combiner == Combiner::kMax &&
+                       stage.operands[0] == shifted.operands[0];
+  return matches ? peak.ref : -1;
+}
+
+}  // namespace
+
+Section WithOnlineSoftmax(Section section) {
+  for (int sum = static_cast<int>(section.stages.size()) - 1; sum >= 0; --sum) {
+    const int maximum = MaximumUnder(section, section.stages[sum]);
+    if (maximum < 0) continue;
+    section.stages[maximum].combiner = kOnlineSoftmax;
+    section.stages.erase(section.stages.begin() + sum);
+    for (Instr& instr : section.body) {
+      if (instr.kind != Instr::Kind::kResult) continue;
+      if (instr.ref == sum) {
+        instr.ref = maximum;
+        instr.result = 1;
+      }
+      if (instr.ref > sum) --instr.ref;
+    }
+  }
+  return section;
+}
+
 SectionFacts::SectionFacts(const Kernel& kernel, const Section& section)
     : kernel_(kernel),
       section_(section),

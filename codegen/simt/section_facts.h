@@ -12,6 +12,13 @@ namespace crossfuse::simt {
 inline uint64_t AxisBit(int axis) { return axis < 0 ? 0 : uint64_t{1} << axis; }
 inline Expr CeilDiv(const Expr& a, const Expr& b) { return FloorDiv(a + b - 1, b); }
 
+// Beyond the combiners of the kernel format. Result 0 is the maximum, and result 1 is the sum of
+// exp(x - maximum).
+inline constexpr Combiner kOnlineSoftmax = static_cast<Combiner>(0x80);
+
+// The section with each such pair of row stages made into one. Instructions keep their numbers.
+Section WithOnlineSoftmax(Section section);
+
 // A place where consecutive lanes may share work: a load, an index instruction or a store.
 struct Site {
   int instr = -1;

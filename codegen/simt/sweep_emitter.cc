@@ -176,7 +176,11 @@ Position SweepEmitter::Slot(const std::string& vector, std::string valid) {
     std::string& name = slot.swept.names[schedule_.axis];
     name = index_.Let(name, " + ", head_);
   }
-  if (!shared_rows_.empty()) slot.swept.vector_number = vector;
+  if (!shared_rows_.empty()) {
+    slot.swept.vector_number = cluster() == 1 ? vector
+                                              : index_.Let(vector, " / ", team_.size(), " * ",
+                                                           schedule_.threads, " + thread");
+  }
   return slot;
 }
 
@@ -189,7 +193,8 @@ void SweepEmitter::PlaceRegisterSlots() {
 }
 
 void SweepEmitter::AllocateSharedRows(const std::vector<Pass>& passes) {
-  const Expr elements = CeilDiv(context_.facts.Count(swept_axes_), 16) * 16;
+  const Expr elements =
+      SharedElements(swept_vectors_, schedule_.lanes, schedule_.threads, cluster());
   for (int32_t load : context_.facts.RereadLoads(passes)) {
     const DType dtype = context_.facts.section().body[load].dtype;
     shared_rows_[load] = StrCat("(XF_SHARED ", MemoryTypeName(dtype), "*)(rows + ",
@@ -203,8 +208,8 @@ Expr SweepEmitter::EmitWholeRows(const std::vector<Pass>& passes, Partials& colu
   if (schedule_.kind == Kind::kRegisters) PlaceRegisterSlots();
   if (schedule_.kind == Kind::kShared) AllocateSharedRows(passes);
 
-  Expr blocks = row_blocks_;
-  std::string row_block = "block";
+  Expr blocks = row_blocks_ * cluster();
+  std::string row_block = code_.Let("u32", "block / ", cluster());
   if (schedule_.fuse_columns) {
     // Few blocks take many rows each, so that the partials are small beside the data.
     for (int stage : context_.facts.Stages(Stage::Kind::kColumn)) {

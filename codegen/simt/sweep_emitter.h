@@ -31,6 +31,7 @@ class SweepEmitter {
   // One pass, with one team for each chunk of a row. Its reductions are added to `partials`.
   Expr EmitChunks(const Pass& pass, Partials& partials);
 
+  int cluster() const { return team_.cluster(); }
   const Expr& dynamic_shared_bytes() const { return dynamic_shared_bytes_; }
 
  private:

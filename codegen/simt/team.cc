@@ -48,6 +48,8 @@ Team Team::Crosswise() const {
 
 std::string Team::Member(Code& code) const {
   if (size_ == 1) return "0u";
+  if (cluster() > 1)
+    return code.Let("u32", "block % ", cluster(), " * ", block_threads_, " + thread");
   return adjacent_ ? code.Let("u32", "thread % ", size_) : code.Let("u32", "thread / ", stride());
 }
 
@@ -58,7 +60,8 @@ std::string Team::IsLeader(Code& code) const {
 }
 
 void Team::Reduce(Code& code, std::vector<Partial>& partials) const {
-  if (size_ == 1) return;
+  if (size_ == 1 || partials.empty()) return;
+  if (cluster() > 1) return ReduceAcrossCluster(code, partials);
   const int span = stride() * size_;
   for (int distance = stride(); distance < std::min(span, subgroup_width_); distance *= 2) {
     for (auto& [accumulator, state] : partials) {
@@ -73,6 +76,37 @@ void Team::Reduce(Code& code, std::vector<Partial>& partials) const {
         code.Let("u32", "thread & ", (subgroup_width_ - 1) & ~(span - stride()));
     state = Shuffle(code, accumulator, state, "xf_shuffle", leader);
   }
+}
+
+void Team::ReduceAcrossCluster(Code& code, std::vector<Partial>& partials) const {
+  Team(block_threads_, subgroup_width_, block_threads_, true).Reduce(code, partials);
+  ClaimScratch(code);
+  int offset = 0;
+  for (const auto& [accumulator, state] : partials) {
+    for (int f = 0; f < state.size(); ++f, offset += 8) {
+      code.When("thread == 0", StrCat("*", code.Shared("u64", offset, 8), " = ",
+                                      ToBits(accumulator.fields()[f], state[f]), ";"));
+    }
+  }
+  code.Line("xf_cluster_barrier();");
+  offset = 0;
+  for (auto& [accumulator, state] : partials) {
+    std::vector<State> states(cluster());
+    for (DType dtype : accumulator.fields()) {
+      for (int block = 0; block < cluster(); ++block) {
+        const auto word = [&](int byte) {
+          return code.Read("u32", Call("xf_cluster_read", code.Shared("u32", byte, 4), block));
+        };
+        std::string bits = word(offset);
+        if (ByteSize(dtype) == 8) bits = StrCat("(u64)", word(offset + 4), " << 32 | ", bits);
+        states[block].push_back(code.Let(TypeName(dtype), FromBits(dtype, bits)));
+      }
+      offset += 8;
+    }
+    state = accumulator.MergePairwise(code, std::move(states));
+  }
+  // No block may reuse its memory, or end, while another still reads it.
+  code.Line("xf_cluster_barrier();");
 }
 
 void Team::ReduceAcrossSubgroups(Code& code, std::vector<Partial>& partials) const {

@@ -2,6 +2,7 @@
 // shared memory between subgroups. The order is fixed, so results repeat bit for bit.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -16,14 +17,16 @@ struct Partial {
   State state;
 };
 
-// A block divided into equal teams. Every thread of the block must reach Reduce and Scan.
+// A block divided into equal teams, or a cluster of blocks that is one team. Every thread of the
+// block must reach Reduce and Scan.
 class Team {
  public:
   // A team's members are neighbours if `adjacent`. Otherwise neighbours belong to different teams.
   Team(int block_threads, int subgroup_width, int size, bool adjacent);
 
   int size() const { return size_; }
-  int teams_in_block() const { return block_threads_ / size_; }
+  int teams_in_block() const { return std::max(block_threads_ / size_, 1); }
+  int cluster() const { return std::max(size_ / block_threads_, 1); }
   // The teams made of the threads that have the same number within these.
   Team Crosswise() const;
 
@@ -40,11 +43,12 @@ class Team {
     State before;  // Of the members before this one.
     State total;
   };
-  // For a team that is adjacent, or has one member.
+  // For a team within one block that is adjacent, or has one member.
   Prefix Scan(Code& code, const Accumulator& accumulator, const State& state) const;
 
  private:
   int stride() const { return adjacent_ ? 1 : teams_in_block(); }
+  void ReduceAcrossCluster(Code& code, std::vector<Partial>& partials) const;
   void ReduceAcrossSubgroups(Code& code, std::vector<Partial>& partials) const;
 
   int block_threads_;

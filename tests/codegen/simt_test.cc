@@ -41,7 +41,9 @@ Kernel Centre() {
 class BareDialect : public Dialect {
  public:
   std::string Preamble() const override { return ""; }
-  std::string KernelPrefix(absl::string_view name, int) const override { return std::string(name); }
+  std::string KernelPrefix(absl::string_view name, int, int) const override {
+    return std::string(name);
+  }
   std::string DeclareShared(absl::string_view, int64_t) const override { return "shared;"; }
   std::string DeclareDynamicShared(absl::string_view) const override { return "dynamic;"; }
   std::string MathFunction(absl::string_view name, DType) const override {

@@ -13,6 +13,7 @@ namespace {
 double Fold(Combiner combiner, double a, double b) {
   if (combiner == Combiner::kSum) return a + b;
   if (combiner == Combiner::kProd) return a * b;
+  if (std::isnan(b)) return b;
   return combiner == Combiner::kMin ? std::min(a, b) : std::max(a, b);
 }
 
@@ -114,6 +115,7 @@ class Interpreter {
       case Instr::Kind::kOp: {
         const double a = values_[instr.operands.front()], b = values_[instr.operands.back()];
         if (instr.op == Op::kCast) return Literal::FromDouble(instr.dtype, a).AsDouble();
+        if (instr.op == Op::kExp) return std::exp(a);
         if (instr.op == Op::kAdd) return a + b;
         if (instr.op == Op::kSub) return a - b;
         if (instr.op == Op::kMul) return a * b;

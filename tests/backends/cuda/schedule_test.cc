@@ -165,12 +165,51 @@ TEST(Rows, MoveFromRegistersToSharedMemoryToStreaming) {
   EXPECT_THAT(Check(Grid(4, 25000, kInner, Normalize)), HasSubstr("shared"));
   Case odd = Grid(4, 16411, kInner, Normalize);
   EXPECT_THAT(Check(odd), AllOf(HasSubstr("shared"), HasSubstr("peel")));
-  odd.target += ",shared=16384";
+  odd.target += ",shared=12288";
   EXPECT_THAT(Check(odd), AllOf(HasSubstr("streamed"), HasSubstr("peel")));
+}
+
+TEST(Rows, AreSpreadOverAClusterWhenLong) {
+  const auto write = [](SectionBuilder& b, const Expr& index) {
+    const int32_t x = b.Input(kF64, index);
+    const int32_t top = b.Reduce(Combiner::kArgMax, {x, b.Index(b.axis(1))});
+    const int32_t y = b.Apply(Op::kSub, x, top);
+    b.Output(b.axis(0), top + 1, Scope::kRow);
+    b.Output(index, b.Apply(Op::kAdd, y, b.Reduce(Combiner::kSum, {b.Apply(Op::kMul, y, y)})));
+  };
+  EXPECT_THAT(Check(Grid(3, 17001, kInner, write)),
+              AllOf(HasSubstr("shared"), HasSubstr("team=1024")));
+  Case c = Grid(2, 50000, kInner, write);
+  EXPECT_THAT(Check(c), AllOf(HasSubstr("shared"), HasSubstr("team=4096")));
+}
+
+TEST(Rows, FindASoftmaxsMaximumAndSumInOnePass) {
+  const auto write = [](SectionBuilder& b, const Expr& index) {
+    const int32_t x = b.Input(kF32, index);
+    const int32_t shifted = b.Apply(Op::kSub, x, b.Reduce(Combiner::kMax, {x}));
+    const int32_t power =
+        b.Add({.kind = Instr::Kind::kOp, .dtype = kF32, .op = Op::kExp, .operands = {shifted}});
+    b.Output(b.axis(0), b.Reduce(Combiner::kSum, {power}), Scope::kRow);
+  };
+  constexpr int kRows = 5, kColumns = 33001;
+  Case c = Grid(kRows, kColumns, kInner, write);
+  // A rising row, one that starts masked, one that is all masked, an infinity, and a NaN.
+  std::vector<double> x(kRows * kColumns);
+  for (int i = 0; i < x.size(); ++i) x[i] = i % kColumns / 64.0 - 300;
+  std::fill_n(&x[kColumns], kColumns - 9, -INFINITY);
+  std::fill_n(&x[2 * kColumns], kColumns, -INFINITY);
+  x[3 * kColumns + 77] = INFINITY;
+  x[4 * kColumns + 77] = NAN;
+  c.inputs = {x, std::vector<double>(kRows)};
+  EXPECT_THAT(Check(c, 1e-6), AllOf(HasSubstr("streamed"), HasSubstr("online")));
+  c.target = "sm_90";
+  EXPECT_THAT(Check(c, 1e-6), AllOf(HasSubstr("split"), HasSubstr("online")));
+  EXPECT_EQ(Launch(c)->device_kernels, 2);
 }
 
 TEST(Rows, AreSplitWhenFew) {
   Case c = Grid(2, 70001, kInner, Normalize);
+  c.target = "sm_90";
   EXPECT_THAT(Check(c), AllOf(HasSubstr("split"), HasSubstr("peel")));
   EXPECT_EQ(Launch(c)->device_kernels, 5);
   c = Grid(1, 40000, kInner, Statistics);

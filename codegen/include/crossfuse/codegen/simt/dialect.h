@@ -23,8 +23,9 @@ class Dialect {
   //   XF_NO_UNROLL          what precedes a loop that should stay as it is
   virtual std::string Preamble() const = 0;
 
-  // Everything before a kernel's parameter list. Its blocks have one dimension.
-  virtual std::string KernelPrefix(absl::string_view name, int threads) const = 0;
+  // Everything before a kernel's parameter list. Its blocks have one dimension, and each
+  // `cluster` consecutive ones form a cluster.
+  virtual std::string KernelPrefix(absl::string_view name, int threads, int cluster) const = 0;
 
   // Statements that declare an array of u8 in shared memory, aligned to 16. The second has the size
   // that the launch gives it.
@@ -43,6 +44,9 @@ class Dialect {
   //   T xf_compare_swap_T(XF_GLOBAL T*, T expected, T desired)
   //   U xf_bits_T(T), T xf_from_bits_T(U)             for f32 and f64
   //   f32 xf_widen_f16(u16), u16 xf_narrow_f16(f32)
+  // and these, if the device has clusters:
+  //   void xf_cluster_barrier()
+  //   u32 xf_cluster_read(XF_SHARED u32*, u32 block)  that word of another block of the cluster
   // Any function of helpers.cc may be replaced by a faster one. If there is a
   //   void xf_atomic_C_T(XF_GLOBAL T*, T)
   // for combiner C and type T, then scatters use it in place of a compare-and-swap loop.

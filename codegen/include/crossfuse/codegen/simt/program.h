@@ -30,6 +30,7 @@ struct Uniform {
 struct DeviceKernel {
   std::string name;
   int threads = 0;
+  int cluster = 1;
   Expr blocks;
   Expr dynamic_shared_bytes;
 };

@@ -17,6 +17,7 @@ struct DeviceProperties {
   int subgroup_width = 32;  // The threads that can shuffle: a power of two from 8 to 64.
   int compute_units = 1;
   int max_threads = 1024;            // In a block. At least 256.
+  int max_cluster = 1;               // The blocks that can read each other's shared memory.
   int64_t shared_bytes = 48 * 1024;  // The most that a block can have.
 };
 
@@ -25,7 +26,7 @@ inline constexpr int kBlockThreads = 256;
 
 // A team is the threads that share one row, and a sweep is their loop over its columns.
 struct Sweep {
-  int team = 1;
+  int team = 1;    // Under kShared it may be a cluster of several blocks.
   int unroll = 1;  // Vectors that a thread loads before it uses any.
   friend bool operator==(const Sweep&, const Sweep&) = default;
 };
@@ -57,6 +58,8 @@ struct SectionSchedule {
   int peel_site = -1;
 
   Sweep rows;
+  // A sum of exp(x - max x) is found in the pass that finds the maximum, by rescaling as it grows.
+  bool online_softmax = false;
   // Column stages accumulate in registers during the pass over the rows, or else have this sweep.
   bool fuse_columns = false;
   Sweep columns;
