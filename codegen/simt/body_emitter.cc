@@ -161,6 +161,12 @@ std::string BodyEmitter::Index(const Expr& e, const Position& position, int lane
   });
 }
 
+// The index is signed here. NVRTC makes one address by adding a constant to another, or to a part
+// of its sum, as though the index could not wrap; and that other may be below zero.
+std::string BodyEmitter::Address(const Site& site, const Position& position, int lane) {
+  return StrCat("b", site.buffer, " + ", index_.Signed(Index(site.index, position, lane)));
+}
+
 std::string BodyEmitter::Holds(const Guard& guard, const Position& position, int lane) {
   std::string condition;
   for (const Expr& e : guard) {
@@ -237,10 +243,10 @@ Lanes BodyEmitter::Fetch(int32_t number, const Position& position) {
       copy = StrCat("*(XF_SHARED ", type, "*)(", kept->array, " + (", position.swept.vector_number,
                     " * ", position.lanes(), " + ", lane, "))");
     }
-    const std::string source = kept != nullptr && kept->filled
-                                   ? copy
-                                   : StrCat("*(XF_GLOBAL const ", type, "*)(b", instr.ref, " + ",
-                                            Index(instr.index, position, lane), ")");
+    const std::string source =
+        kept != nullptr && kept->filled
+            ? copy
+            : StrCat("*(XF_GLOBAL const ", type, "*)(", Address(site, position, lane), ")");
     if (wanted.empty()) {
       chunks.push_back(code_.Read(type, source));
     } else {

@@ -81,6 +81,7 @@ class BodyEmitter {
   void DefineResult(int stage, int result, const Position& position, const Lanes& lanes);
 
   std::string Index(const Expr& e, const Position& position, int lane);
+  std::string Address(const Site& site, const Position& position, int lane);
   std::string Holds(const Guard& guard, const Position& position, int lane);
   // The condition under which a site may touch memory, apart from the position's validity.
   std::string MayAccess(const Site& site, const Position& position, int lane);

@@ -72,7 +72,7 @@ void EmitStore(BodyEmitter& body, int number, const Position& position) {
   for (int lane = 0; lane < position.lanes(); lane += width) {
     const std::string allowed = body.MayAccess(site, position, lane);
     const std::string index = body.Index(store.index, position, lane);
-    const std::string address = StrCat("b", store.buffer, " + ", index);
+    const std::string address = body.Address(site, position, lane);
     if (direct) {
       code.When(Both(position.valid(), allowed),
                 StrCat("*(XF_GLOBAL ", ChunkType(dtype, width), "*)(", address,

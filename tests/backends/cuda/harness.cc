@@ -64,7 +64,7 @@ Arrays MakeInputs(const Case& c) {
       return variable.var().kind == VarKind::kAxis ? Expr::Axis(number, limit)
                                                    : Expr::Value(number, limit);
     });
-    if (!empty && arrays[buffer].size() <= bound.max()) arrays[buffer].resize(bound.max() + 1);
+    if (!empty && std::ssize(arrays[buffer]) <= bound.max()) arrays[buffer].resize(bound.max() + 1);
   };
   for (const Section& section : c.kernel.sections) {
     for (const Instr& instr : section.body) {

@@ -93,7 +93,18 @@ class RandomSection {
       return b_->Load(updatable_.back().buffer, index);
     }
     const DType dtype = Pick({DType::kU8, DType::kI16, DType::kF32, DType::kF32, DType::kF64});
-    return b_->Cast(b_->Input(dtype, index, SomeGuard(axes)), DType::kI64);
+    Guard guard = SomeGuard(axes);
+    Expr moved = index;
+    for (int axis = 0; axis < section().rank(); ++axis) {
+      if ((axes >> axis & 1) == 0 || Below(4) != 0) continue;
+      // A pad or a flip, whose index, or a part of its sum, goes below zero.
+      const Expr i = b_->axis(axis);
+      const bool pads = Below(2) == 0;
+      const Expr source = pads ? i - Pick({1, 4, 8}) : section().extents[axis] - 1 - i;
+      if (pads) guard.push_back(source);
+      moved = Substitute(moved, [&](const Expr& v) { return v == i ? source : v; });
+    }
+    return b_->Cast(b_->Input(dtype, moved, guard), DType::kI64);
   }
 
   // One sum of a row is small enough for a double to hold what is made of it.

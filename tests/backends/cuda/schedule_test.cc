@@ -223,6 +223,17 @@ TEST(Rows, AreTiledAcrossWhenColumnsAreStrided) {
   EXPECT_THAT(Check(Grid(12, 3000, kOuter, Statistics), 1e-5), HasSubstr("split axis=0"));
 }
 
+// NVRTC forms one access's address from another's, even from one whose guard fails.
+TEST(Rows, LoadNextToAnIndexThatIsNegativeUnderItsGuard) {
+  Case c;
+  SectionBuilder b(c.kernel, {12}, {12});
+  const Expr i = b.axis(0), j = b.axis(1);
+  const int32_t shifted = b.Input(kF32, b.Dense(kOuter) - 42, {j - 2, 8 - i, j - 4, 5 - i});
+  const int32_t x = b.Apply(Op::kSub, shifted, b.Input(kF32, b.Dense(kOuter)));
+  b.Output(i, b.Reduce(Combiner::kSum, {x}), Scope::kRow);
+  Check(c);
+}
+
 TEST(Rows, HaveSeveralAxesOfEachKind) {
   for (const std::vector<int>& layout : {std::vector{2, 0, 1, 3}, std::vector{0, 2, 3, 1}}) {
     Case c;
