@@ -24,6 +24,7 @@ foreach(part IN ITEMS
     simulators/cuda
     conformance
     cli
+    examples
     python)
   if(EXISTS "${PROJECT_SOURCE_DIR}/${part}/CMakeLists.txt")
     add_subdirectory(${part})
