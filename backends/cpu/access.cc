@@ -215,6 +215,21 @@ class Transfer {
     return ir_.FromMemory(ir_.CreateShuffleVector(ir_.Concat(pieces), picks), dtype_);
   }
 
+  // Copies the longest piece of up to `count` elements, from `lane` on, whose bits are all set in
+  // `active`. Returns those bits.
+  Value* CopyRun(Value* to, Value* from, Value* lane, Value* active, int count) {
+    Value* piece = ir_.getInt64((1 << count) - 1);
+    const auto copy = [&] {
+      ir_.Write(ir_.Read(Ir::Vector(element_, count), ir_.CreateGEP(element_, from, lane)),
+                ir_.CreateGEP(element_, to, lane));
+      return piece;
+    };
+    if (count == 1) return copy();
+    const auto shorter = [&] { return CopyRun(to, from, lane, active, count == 8 ? 2 : 1); };
+    if (count >= lanes_.count) return shorter();
+    return ir_.IfElse(ir_.CreateICmpEQ(ir_.CreateAnd(active, piece), piece), copy, shorter);
+  }
+
   // Copies the elements whose lanes are active. The mask is in the order of memory.
   void CopySome(Value* to, Value* from, Value* mask) {
     llvm::AllocaInst* left = ir_.Variable(
@@ -222,9 +237,8 @@ class Transfer {
     ir_.DoWhile([&] {
       Value* bits = ir_.Get(left);
       Value* lane = ir_.CreateBinaryIntrinsic(llvm::Intrinsic::cttz, bits, ir_.getTrue());
-      ir_.Write(ir_.Read(element_, ir_.CreateGEP(element_, from, lane)),
-                ir_.CreateGEP(element_, to, lane));
-      bits = ir_.CreateAnd(bits, ir_.CreateSub(bits, ir_.getInt64(1)));
+      bits = ir_.CreateXor(
+          bits, ir_.CreateShl(CopyRun(to, from, lane, ir_.CreateLShr(bits, lane), 8), lane));
       ir_.CreateStore(bits, left);
       return ir_.CreateIsNotNull(bits);
     });

@@ -60,6 +60,7 @@ class PhaseEmitter {
   void Emit() {
     const Point start(frame_);
     if (phase_.kind == Phase::Kind::kColumnStores) return FinishColumns(start);
+    if (!plan_.staged.empty()) StageBox(start);
     switch (schedule_.kind) {
       case Schedule::Kind::kMap:
         for (const Pass& pass : plan_.passes) Map(start, pass);
@@ -163,20 +164,25 @@ class PhaseEmitter {
     Write(point, plan_.stage_arrays[stage].partial, total, frame_.Field(offsetof(Task, part)));
   }
 
-  void Map(const Point& start, const Pass& pass) {
-    if (!pass.restores.empty()) {
-      const std::vector<int32_t> work =
-          Slice(section_, pass.restores, [](int32_t) { return false; });
-      VectorLoops(start, schedule_.source_order, work, [&](Point& point) {
-        PrefetchRuns(point, work, schedule_.source_order);
-        point.Compute(pass.restores);
-        for (int32_t i : pass.restores) point.WriteArray(plan_.source_arrays.at(i), point.Get(i));
-      });
-      for (int32_t i : pass.restores) {
-        const int from = plan_.source_arrays.at(i), to = plan_.value_arrays.at(i);
-        if (from != to) Transpose(start, from, to);
+  void StageBox(const Point& start) {
+    const std::vector<int>& order = schedule_.source_order;
+    const std::vector<int32_t> work = Slice(section_, plan_.staged, [](int32_t) { return false; });
+    VectorLoops(start, order, work, [&](Point& point) {
+      if (schedule_.kind == Schedule::Kind::kMap) {
+        PrefetchRuns(point, work, order);
+      } else {
+        Prefetch(point, work, order[order.size() - 2], 8);  // A run is one step.
       }
+      point.Compute(plan_.staged);
+      for (int32_t i : plan_.staged) point.WriteArray(plan_.source_arrays.at(i), point.Get(i));
+    });
+    for (int32_t i : plan_.staged) {
+      const int from = plan_.source_arrays.at(i), to = plan_.value_arrays.at(i);
+      if (from != to) Transpose(start, from, to);
     }
+  }
+
+  void Map(const Point& start, const Pass& pass) {
     const std::vector<int32_t> work = Work(pass);
     VectorLoops(start, schedule_.order, work, [&](Point& point) {
       if (pass.restores.empty()) {

@@ -153,25 +153,24 @@ Value* Shift(Ir& ir, Op op, bool is_signed, Value* x, Value* count) {
                          Ir::Int(x, 0));
 }
 
+// Words stay in the low halves of 64-bit lanes until the end, which saves shuffles.
 std::array<Value*, 4> PhiloxBlock(Ir& ir, Value* seed, Value* block) {
-  Type* word = Ir::Like(ir.getInt32Ty(), seed);
-  const auto low = [&](Value* x) { return ir.CreateTrunc(x, word); };
-  const auto high = [&](Value* x) { return low(ir.CreateLShr(x, 32)); };
+  const auto high = [&](Value* x) { return ir.CreateLShr(x, 32); };
   const auto multiply = [&](Value* x, int64_t factor) {
-    return ir.CreateMul(ir.CreateZExt(x, seed->getType()), Ir::Int(seed, factor));
+    return ir.CreateMul(ir.CreateAnd(x, 0xffffffff), Ir::Int(x, factor));
   };
-
-  Value* zero = llvm::Constant::getNullValue(word);
-  std::array<Value*, 4> c = {low(block), high(block), zero, zero};
-  std::array<Value*, 2> key = {low(seed), high(seed)};
+  Value* zero = Ir::Int(block, 0);
+  std::array<Value*, 4> c = {block, high(block), zero, zero};
+  std::array<Value*, 2> key = {seed, high(seed)};
   for (int round = 0; round < 10; ++round) {
     Value* p = multiply(c[0], 0xD2511F53);
     Value* q = multiply(c[2], 0xCD9E8D57);
-    c = {ir.CreateXor(ir.CreateXor(high(q), c[1]), key[0]), low(q),
-         ir.CreateXor(ir.CreateXor(high(p), c[3]), key[1]), low(p)};
-    key = {ir.CreateAdd(key[0], llvm::ConstantInt::get(word, 0x9E3779B9)),
-           ir.CreateAdd(key[1], llvm::ConstantInt::get(word, 0xBB67AE85))};
+    c = {ir.CreateXor(high(q), ir.CreateXor(c[1], key[0])), q,
+         ir.CreateXor(high(p), ir.CreateXor(c[3], key[1])), p};
+    key = {ir.CreateAdd(key[0], Ir::Int(seed, 0x9E3779B9)),
+           ir.CreateAdd(key[1], Ir::Int(seed, 0xBB67AE85))};
   }
+  for (Value*& word : c) word = ir.CreateTrunc(word, Ir::Like(ir.getInt32Ty(), word));
   return c;
 }
 

@@ -169,16 +169,22 @@ void StageTiles(Plan& plan) {
     int origin = kNeutral;
     if (instr.kind == Instr::Kind::kLoad && PrefersSourceOrder(schedule, instr)) {
       origin = kSource;
-    } else if (instr.kind == Instr::Kind::kLoad && Varies(plan, origins.size(), schedule.axis())) {
+    } else if (instr.kind == Instr::Kind::kResult ||
+               (instr.kind == Instr::Kind::kLoad &&
+                Varies(plan, origins.size(), schedule.axis()))) {
       origin = kOther;
     }
     ForEachInput(instr, [&](int32_t input) { origin |= origins[input]; });
     origins.push_back(origin);
   }
-  Pass& pass = plan.passes[0];
-  pass.restores = Frontier(section, pass.roots, [&](int32_t i) { return origins[i] == kSource; });
+  for (Pass& pass : plan.passes) {
+    pass.restores = Frontier(section, pass.roots, [&](int32_t i) { return origins[i] == kSource; });
+    for (int32_t i : pass.restores) {
+      if (std::ranges::count(plan.staged, i) == 0) plan.staged.push_back(i);
+    }
+  }
   const bool transposes = schedule.source_order.back() != schedule.axis();
-  for (int32_t i : pass.restores) {
+  for (int32_t i : plan.staged) {
     const DType dtype = section.body[i].dtype;
     plan.source_arrays[i] = AddArray(plan, Array::Kind::kStaged, dtype, schedule.source_order);
     plan.value_arrays[i] = transposes ? AddArray(plan, Array::Kind::kStaged, dtype, schedule.order)
@@ -275,9 +281,10 @@ std::vector<DType> Plan::TotalTypes(int stage) const {
 Plan MakePlan(const Kernel& kernel, const Section& section, Schedule schedule) {
   Plan plan{&kernel, &section, std::move(schedule), AnalyzeDependence(section)};
   AssignPasses(plan);
+  if (!plan.schedule.source_order.empty()) StageTiles(plan);
   if (plan.schedule.keep) KeepBetweenPasses(plan);
   if (plan.schedule.kind == Schedule::Kind::kAcross) KeepRowValues(plan);
-  if (!plan.schedule.source_order.empty() && !plan.passes.empty()) StageTiles(plan);
+
   plan.stage_arrays.resize(section.stages.size());
   for (int stage : plan.scans) AddStageArrays(plan, stage);
   for (Pass& pass : plan.passes) {

@@ -41,8 +41,8 @@ struct Pass {
   std::vector<int> stores;
   std::vector<int32_t> roots;  // Every instruction that the pass must have.
   std::vector<int32_t> saves;  // Values that it leaves in arrays for later passes.
-  // Values that it takes from arrays: along rows, those saved earlier; across rows, those that
-  // are the same for a whole row; in a map, the staged ones.
+  // Values that it takes from arrays: the staged ones, those saved earlier, and across rows those
+  // that are the same for a whole row.
   std::vector<int32_t> restores;
   int cost = 0;
 };
@@ -70,7 +70,8 @@ struct Plan {
 
   std::vector<Pass> passes;
   std::vector<int> row_stores, column_stores;
-  std::vector<int> scans;  // They belong to the last pass.
+  std::vector<int> scans;       // They belong to the last pass.
+  std::vector<int32_t> staged;  // Computed for a whole box, in the source order, before any pass.
   std::vector<Phase> phases;
 
   std::vector<Array> arrays;

@@ -21,6 +21,7 @@ constexpr double kStreamBytes = 12 << 20;
 constexpr double kStageBytes = 256 << 10;
 // Rows up to this long have their saved values in a core's own cache.
 constexpr int64_t kLongestKeptRow = 64 << 10;
+constexpr int64_t kLongestStagedRow = 16 << 10;
 // With fewer tasks than this, long rows are split. It must not depend on the thread count.
 constexpr int64_t kFewTasks = 16;
 constexpr int64_t kSplitElements = 1 << 16;
@@ -121,7 +122,7 @@ class Chooser {
       const double share = traffic.elements / std::max(Count(~uint64_t{0}), 1.0);
       if (stride == 0) continue;
       // Far strides waste cache lines too, unless the data is small and so is used again.
-      step += stride <= 4 ? stride : width * (stride <= 16 ? 0.75 : 1 + 2 * share);
+      step += stride <= 4 ? stride : width * (1.25 + (stride <= 16 ? 0 : 2 * share));
     }
     const double tail = std::fmod(extent, width) == 0 ? 0 : step;
     return (steps * step + tail + (reduces ? 12 : 2)) / extent;
@@ -176,13 +177,35 @@ class Chooser {
       Schedule candidate = schedule_;
       candidate.source_order = OrderFor(traffic);
       const int axis = candidate.source_order.back();
-      const bool helps = axis == schedule_.axis() ? extents_[axis] * traffic.element_bytes < 256
+      const bool helps = axis == schedule_.axis() ? extents_[axis] * traffic.element_bytes <= 64
                                                   : extents_[axis] >= target_.width();
-      if (helps && PrefersSourceOrder(candidate, *traffic.load)) {
+      if (helps && StrideOf(traffic.load->index, axis) == Expr(1) &&
+          PrefersSourceOrder(candidate, *traffic.load)) {
         schedule_.source_order = candidate.source_order;
         most = bytes;
       }
     }
+  }
+
+  // Where some operands run along the rows and others across them, no vector axis suits all. The
+  // others are then transposed for a few whole rows at a time.
+  bool StagesRows() {
+    const int last = section_.rank() - 1;
+    bool some_along = false;
+    for (const Traffic& traffic : traffic_) {
+      if (traffic.elements < Count(~uint64_t{0})) continue;
+      some_along |= traffic.strides[last] == 1;
+      if (!traffic.load && traffic.strides[last] > 1) return false;
+    }
+    if (!some_along || bytes_ < kStageBytes || extents_[last] < 2 * target_.width() ||
+        Count(section_.inner_axes()) > kLongestStagedRow) {
+      return false;
+    }
+    ChooseSourceOrder();
+    if (!schedule_.source_order.empty() && schedule_.source_order.back() >= section_.parallel) {
+      schedule_.source_order.clear();
+    }
+    return !schedule_.source_order.empty();
   }
 
   void ChooseReduction() {
@@ -203,6 +226,7 @@ class Chooser {
       const bool allowed = axis < section_.parallel ? !has_columns : !scans;
       if (allowed && cost(axis) < cost(best)) best = axis;
     }
+    if (StagesRows()) best = section_.rank() - 1;
     MoveLast(schedule_.order, best);
     const double rows = Count(section_.parallel_axes());
     const double columns = Count(section_.inner_axes());
@@ -214,7 +238,7 @@ class Chooser {
           return store.scope == Store::Scope::kElement && store.index.Contains(VarKind::kValue);
         });
     const double tasks = across ? rows / std::clamp<double>(extents_[best], 1, 512) : rows;
-    schedule_.split = !scans && !scatters && tasks < kFewTasks &&
+    schedule_.split = schedule_.source_order.empty() && !scans && !scatters && tasks < kFewTasks &&
                       rows * columns >= 2 * kSplitElements &&
                       columns >= (across ? 2 * kBlockTerms : kSplitElements / 2);
     schedule_.keep = !across && !schedule_.split && columns <= kLongestKeptRow &&

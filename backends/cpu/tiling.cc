@@ -139,7 +139,7 @@ class Tiler {
     }
     if (phase.kind == Phase::Kind::kColumnStores) {
       Grow(tile, plan_.Loops(columns), 256);
-    } else if (!schedule_.source_order.empty()) {
+    } else if (!schedule_.source_order.empty() && schedule_.kind == Schedule::Kind::kMap) {
       Grow(tile, schedule_.source_order, kStagedRun);
       Grow(tile, schedule_.order, kStagedRun / 2);
       while (2 * Count(tile, rows) <= kStagedElements &&
@@ -180,6 +180,9 @@ class Tiler {
     if (schedule_.kind == Schedule::Kind::kAcross) {
       Grow(tile, {schedule_.axis()}, kTileRows);
       budget = std::min(budget, extents_[schedule_.axis()] > kTileRows ? 1 : kBoxElements);
+    } else if (!schedule_.source_order.empty()) {
+      Grow(tile, {schedule_.source_order.back()}, schedule_.lanes);
+      return;
     } else if (!plan_.column_stores.empty()) {
       budget = std::clamp<int64_t>(Count(extents_, rows) / 8, 8, kBlockTerms);
     }

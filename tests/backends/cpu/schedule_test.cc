@@ -146,6 +146,18 @@ TEST(RowTest, AcrossRows) {
   Check(Softmax({1000, 2}, {0, 1}), "^across", 1e-5);
 }
 
+TEST(RowTest, OperandsThatRunAcrossTheRowsAreStaged) {
+  for (bool symbolic : {false, true}) {
+    Builder b({211, 301}, 1, symbolic);
+    const int32_t across = b.Load(kF32, b.Dense({1, 0}));
+    const int32_t x = b.Apply(Op::kMul, {b.Load(kF32, b.Dense({0, 1})), across});
+    const int32_t total = b.Reduce(kRow, Combiner::kSum, {x});
+    b.Write(b.Apply(Op::kAdd, {x, b.Apply(Op::kSub, {across, total})}), b.Dense({0, 1}));
+    b.Write(b.Reduce(Stage::Kind::kColumn, Combiner::kSum, {x}), b.axis(1), Store::Scope::kColumn);
+    Check(b, "^along.*source=1,0");
+  }
+}
+
 TEST(RowTest, EmptyExtents) {
   for (const Extents& extents : {Extents{0, 9}, Extents{40, 0}, Extents{0, 0}, Extents{1, 1}}) {
     for (bool symbolic : {false, true}) Check(Softmax(extents, {0, 1}, kF32, symbolic), "", 1e-5);
