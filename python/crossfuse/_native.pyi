@@ -200,6 +200,7 @@ class Runner:
         offload: bool,
         fast: bool,
         deterministic: bool,
+        on_mismatch: Callable[[str, str], None] | None = None,
     ) -> None: ...
     def __call__(self, arguments: list[Any], /) -> Any: ...
 

@@ -1,5 +1,7 @@
 """The exceptions that Crossfuse raises. Each is also the built-in one that PyTorch would raise."""
 
+from pathlib import Path
+
 
 class Error(RuntimeError):
     """The base of them all."""
@@ -15,6 +17,14 @@ class OutOfRangeError(Error, IndexError):
 
 class OutOfMemoryError(Error, MemoryError):
     """A device has no room."""
+
+
+class MismatchError(Error):
+    """Under the `check` option, a device's result differs from the reference's."""
+
+    def __init__(self, message: str, case: Path | None = None) -> None:
+        super().__init__(message)
+        self.case = case  # The file that repeats the run.
 
 
 class UnavailableError(Error):

@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "crossfuse/conformance/check.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/program.h"
 #include "crossfuse/reference.h"
@@ -68,10 +69,11 @@ struct Wiring {
 
 class Runner {
  public:
-  // With no device, the reference interpreter runs the graph.
+  // With no device, the reference interpreter runs the graph. Unless `on_mismatch` is None, each run
+  // is compared with the reference, and a difference goes to it as a message and a case's text.
   Runner(const Graph& graph, Wiring wiring, nb::handle outputs, const TorchTensors& torch,
-         nb::object stream, Device* device, bool offload, bool fast, bool deterministic)
-      : wiring_(std::move(wiring)), outputs_(outputs), torch_(torch), stream_(std::move(stream)) {
+         nb::object stream, Device* device, bool offload, bool fast, bool deterministic, nb::object on_mismatch)
+      : wiring_(std::move(wiring)), outputs_(outputs), torch_(torch), stream_(std::move(stream)), on_mismatch_(std::move(on_mismatch)) {
     if (wiring_.inputs.size() != graph.inputs().size() ||
         wiring_.scalars.size() != graph.scalars().size() ||
         wiring_.symbols.size() != graph.symbols().size()) {
@@ -116,15 +118,22 @@ class Runner {
     }
 
     TorchHost host(torch_, wiring_.calls, stream_, slots, recorder != nullptr);
-    const Arguments bound{inputs, scalars, known};
-    absl::StatusOr<std::vector<Tensor>> outputs =
-        program_ ? program_->Run(bound, &host) : RunReference(graph_, bound, &host);
+    absl::StatusOr<std::vector<Tensor>> outputs = Run({inputs, scalars, known}, host);
     if (recorder) nb::borrow(recorder)(host.launches(), host.fallbacks());
     if (!outputs.ok()) host.Rethrow(outputs.status());
     return outputs_.Build({torch_, *outputs, slots, symbols});
   }
 
  private:
+  absl::StatusOr<std::vector<Tensor>> Run(const Arguments& arguments, Host& host) const {
+    if (!program_) return RunReference(graph_, arguments, &host);
+    if (on_mismatch_.is_none()) return program_->Run(arguments, &host);
+    XF_ASSIGN_OR_RETURN(conformance::CheckedRun run,
+                        conformance::RunChecked(*program_, arguments, &host));
+    if (run.mismatch) on_mismatch_(run.mismatch->message, run.mismatch->case_text);
+    return std::move(run.outputs);
+  }
+
   Literal ReadScalar(nb::handle object, DType dtype) const {
     if (PyFloat_Check(object.ptr())) return Literal::FromDouble(dtype, nb::cast<double>(object));
     if (PyBool_Check(object.ptr())) return Literal::FromInt(dtype, object.ptr() == Py_True);
@@ -152,7 +161,7 @@ class Runner {
   Wiring wiring_;
   Recipe outputs_;
   TorchTensors torch_;
-  nb::object stream_;
+  nb::object stream_, on_mismatch_;
 };
 
 void BindWiring(nb::module_& m) {
@@ -189,9 +198,9 @@ void BindRunner(nb::module_& m) {
            "allocate"_a, "reinterpret"_a, "dtypes"_a, "exchange_api"_a.none());
   nb::class_<Runner>(m, "Runner", nb::dynamic_attr(), nb::is_weak_referenceable())
       .def(nb::init<const Graph&, Wiring, nb::handle, const TorchTensors&, nb::object, Device*,
-                    bool, bool, bool>(),
+                    bool, bool, bool, nb::object>(),
            "graph"_a, "wiring"_a, "outputs"_a.none(), "tensors"_a, "stream"_a.none(),
-           "device"_a.none(), "offload"_a, "fast"_a, "deterministic"_a)
+           "device"_a.none(), "offload"_a, "fast"_a, "deterministic"_a, "on_mismatch"_a = nb::none())
       .def_prop_ro("graph", &Runner::graph)
       .def("__call__", &Runner::Call);
   nb::class_<LaunchInfo>(m, "Launch", "One launch of a fused kernel.")

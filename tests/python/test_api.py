@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import check, compiled
+from harness import check, compiled, leaf
 
 import crossfuse
 from crossfuse import _native, _torch_devices, errors
@@ -67,6 +67,7 @@ def test_packages_declare_plugins(tmp_path):
         ({"stric": True}, "unknown option 'stric'.*device, strict, numerics"),
         ({"numerics": "loose"}, '"eager" or "fast"'),
         ({"strict": "no"}, "True or False"),
+        ({"check": True, "numerics": "fast"}, "no error bounds"),
         ({"device": "abacus:0"}, "abacus"),
         ({"device": "cpu:7"}, "cpu:7"),
     ],
@@ -81,6 +82,30 @@ def test_modes_and_fast_numerics_are_accepted():
     fn = torch.compile(torch.cos, backend="crossfuse", mode="max-autotune")
     torch.testing.assert_close(fn(x), x.cos())
     check(lambda x: x * x + 1, (x,), numerics="fast")
+
+
+def test_check_passes_a_correct_device():
+    def fn(x, w, total):
+        total += x.detach().sum(0)
+        return (x.softmax(1) @ w).tanh()
+
+    check(fn, (leaf(6, 20), leaf(20, 3), torch.zeros(20)), check=True)
+
+
+def test_check_saves_a_mismatch_as_a_case_that_repeats_it(tmp_path, monkeypatch):
+    plugin = (PREFIX / "lib").resolve().parent / "tests/conformance/libfaulty_plugin.so"
+    if not plugin.exists():
+        pytest.skip("the C++ tests were not built")
+    monkeypatch.setenv("FAULT", "rough_exp")
+    fn = compiled(torch.exp, device=crossfuse.load_plugin(plugin)[0], check=tmp_path)
+    with pytest.raises(errors.MismatchError, match="faulty:0 differs") as raised:
+        fn(torch.randn(50))
+    assert raised.value.case.parent == tmp_path
+
+    repeat = [PREFIX / "bin/crossfuse", "run", raised.value.case]
+    assert subprocess.run(repeat, capture_output=True, check=False).returncode == 0
+    faulty = subprocess.run([*repeat, "--plugin", plugin], capture_output=True, text=True)
+    assert faulty.returncode == 1, faulty.stdout + faulty.stderr
 
 
 def test_profiles_nest_and_end():

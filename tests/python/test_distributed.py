@@ -57,6 +57,7 @@ def compare_on_one_rank(rank, store):
     dist.destroy_process_group()
 
 
+@pytest.mark.full
 @pytest.mark.skipif(not dist.is_available(), reason="this PyTorch has no distributed package")
 def test_ddp_fsdp_and_tensor_parallelism_follow_eager(tmp_path, monkeypatch):
     monkeypatch.setenv("CROSSFUSE_CACHE_DIR", str(tmp_path / "cache"))

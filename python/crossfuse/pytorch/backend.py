@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import logging
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,11 +15,11 @@ from torch._dynamo.backends.common import aot_autograd
 
 from crossfuse import _native
 from crossfuse._profile import Fallback, record
-from crossfuse.errors import UnsupportedError
+from crossfuse.errors import MismatchError, UnsupportedError
 from crossfuse.pytorch.decompositions import decompositions
 from crossfuse.pytorch.importer import Importer
 from crossfuse.pytorch.options import Options
-from crossfuse.pytorch.target import find_target
+from crossfuse.pytorch.target import Target, find_target
 from crossfuse.pytorch.values import Untranslatable
 
 log = logging.getLogger("crossfuse")
@@ -72,6 +74,7 @@ def compile_aten(
             offload=target.offload,
             fast=options.numerics == "fast",
             deterministic=torch.are_deterministic_algorithms_enabled(),
+            on_mismatch=functools.partial(_report, options, target) if options.check else None,
         )
     if options.strict and fallbacks:
         causes = "".join(f"\n  {fallback}" for fallback in dict.fromkeys(fallbacks))
@@ -79,6 +82,20 @@ def compile_aten(
     # On the instance, since AOTAutograd's wrappers copy that dictionary and not the class's.
     vars(function)["_boxed_call"] = True
     return function
+
+
+def _report(options: Options, target: Target, message: str, case: str) -> None:
+    folder = None if isinstance(options.check, bool) else Path(options.check).absolute()
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
+    handle, path = tempfile.mkstemp(".xf", "mismatch_", folder)
+    with open(handle, "w") as file:
+        file.write(case)
+    raise MismatchError(
+        f"{target.device} differs from the reference: {message}\n"
+        f"To repeat it: crossfuse run {path} --device {target.device}",
+        Path(path),
+    )
 
 
 def _in_pytorch(module: torch.fx.GraphModule, fallbacks: list[Fallback]) -> BoxedFunction:

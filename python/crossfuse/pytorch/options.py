@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ class Options:
     device: str | None = None
     strict: bool = False
     numerics: str = "eager"
+    check: bool | str | os.PathLike[str] = False  # A path is the folder for failing cases.
 
     @staticmethod
     def parse(given: Mapping[str, Any] | None) -> Options:
@@ -37,4 +39,8 @@ class Options:
             raise InvalidArgumentError(f"strict is True or False, not {options.strict!r}")
         if options.numerics not in ("eager", "fast"):
             raise InvalidArgumentError(f'numerics is "eager" or "fast", not {options.numerics!r}')
+        if not isinstance(options.check, bool | str | os.PathLike):
+            raise InvalidArgumentError(f"check is True, False or a folder, not {options.check!r}")
+        if options.check and options.numerics != "eager":
+            raise InvalidArgumentError('check needs numerics="eager": others have no error bounds')
         return options
