@@ -1,5 +1,6 @@
 // Broadcasting, and the composites that work element by element.
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <numbers>
 #include <numeric>
@@ -24,6 +25,15 @@ Value Widened(Graph& g, Value x, Function compute) {
 
 Value OnePlusExpOfNegative(Graph& g, Value x) {
   return Add(g, 1, Apply(g, Op::kExp, {Apply(g, Op::kNeg, {x})}));
+}
+
+struct Float8Layout {
+  int mantissa_bits, bias, largest;  // The last is a code. The next code is infinity or NaN.
+};
+constexpr int kFloat8Magnitude = 0x7f;  // Also the code of NaN.
+
+Float8Layout LayoutOf(Float8 format) {
+  return format == Float8::kE4M3FN ? Float8Layout{3, 7, 0x7e} : Float8Layout{2, 15, 0x7b};
 }
 
 }  // namespace
@@ -141,6 +151,40 @@ Value Lerp(Graph& g, Value from, Value to, Value weight) {
   Value factor = Where(g, near_start, w, Sub(g, w, 1));
   Value result = Apply(g, Op::kFma, {factor, Sub(g, b, a), Where(g, near_start, a, b)});
   return Convert(g, result, g.dtype(from));
+}
+
+Value EncodeFloat8(Graph& g, Value x, Float8 format, bool saturate) {
+  const auto [mantissa_bits, bias, largest] = LayoutOf(format);
+  const int dropped = 23 - mantissa_bits;
+  Value wide = Convert(g, x, DType::kF32), size = Apply(g, Op::kAbs, {wide});
+  Value bits = g.Bitcast(size, DType::kI32);
+
+  // Adding just under half a step, and one more if the kept part is odd, rounds to nearest even.
+  Value odd = Apply(g, Op::kAnd, {Apply(g, Op::kShr, {bits, dropped}), 1});
+  Value rebiased = Add(g, bits, (bias - 127) * (1 << 23) + (1 << (dropped - 1)) - 1);
+  Value normal = Apply(g, Op::kShr, {Add(g, rebiased, odd), dropped});
+  Value steps = Mul(g, size, std::ldexp(1.0, bias - 1 + mantissa_bits));
+  Value subnormal = g.Cast(Apply(g, Op::kRound, {steps}), DType::kI32);
+
+  Value code = Where(g, Less(g, size, std::ldexp(1.0, 1 - bias)), subnormal, normal);
+  code = Apply(g, Op::kMin, {code, saturate ? largest : largest + 1});
+  code = Where(g, IsNan(g, wide), kFloat8Magnitude, code);
+  Value sign = Apply(g, Op::kAnd, {Apply(g, Op::kShr, {g.Bitcast(wide, DType::kI32), 24}), 0x80});
+  return g.Cast(Apply(g, Op::kOr, {code, sign}), DType::kU8);
+}
+
+Value DecodeFloat8(Graph& g, Value bits, Float8 format) {
+  if (g.dtype(bits) != DType::kU8) {
+    return g.Fail("decode_float8", absl::StrCat("takes u8, not ", g.Describe(bits)));
+  }
+  // Put the fields where an f16 has them. Only the bias then differs.
+  const Float8Layout layout = LayoutOf(format);
+  Value code = g.Cast(bits, DType::kI16), size = Apply(g, Op::kAnd, {code, kFloat8Magnitude});
+  Value half = Apply(g, Op::kOr,
+                     {Apply(g, Op::kShl, {Sub(g, code, size), 8}),
+                      Apply(g, Op::kShl, {size, 10 - layout.mantissa_bits})});
+  Value value = Mul(g, Widen(g, g.Bitcast(half, DType::kF16)), std::ldexp(1.0, 15 - layout.bias));
+  return Where(g, Equal(g, size, kFloat8Magnitude), std::nan(""), value);
 }
 
 Value Relu(Graph& g, Value x) { return Where(g, Less(g, x, 0), 0, x); }

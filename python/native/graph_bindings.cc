@@ -102,6 +102,9 @@ void BindExpr(nb::module_& m) {
 void BindEnums(nb::module_& m) {
   nb::enum_<DType> dtype(m, "DType");
   for (DType value : kAllDTypes) dtype.value(std::string(Name(value)).c_str(), value);
+  nb::enum_<ops::Float8>(m, "Float8")
+      .value("e4m3fn", ops::Float8::kE4M3FN)
+      .value("e5m2", ops::Float8::kE5M2);
   nb::enum_<Reduction>(m, "Reduction")
       .value("sum", Reduction::kSum)
       .value("prod", Reduction::kProd)
@@ -163,6 +166,8 @@ void BindComposites(nb::module_& m, nb::class_<Graph>& graph) {
       .def("signbit", Raising(&ops::SignBit))
       .def("sign", Raising(&ops::Sign))
       .def("lerp", Raising(&ops::Lerp))
+      .def("encode_float8", Raising(&ops::EncodeFloat8))
+      .def("decode_float8", Raising(&ops::DecodeFloat8))
       .def("relu", Raising(&ops::Relu))
       .def("sigmoid", Raising(&ops::Sigmoid))
       .def("silu", Raising(&ops::Silu))

@@ -69,11 +69,16 @@ struct Wiring {
 
 class Runner {
  public:
-  // With no device, the reference interpreter runs the graph. Unless `on_mismatch` is None, each run
-  // is compared with the reference, and a difference goes to it as a message and a case's text.
+  // With no device, the reference interpreter runs the graph. Unless `on_mismatch` is None, each
+  // run is compared with the reference, and a difference goes to it as a message and a case's text.
   Runner(const Graph& graph, Wiring wiring, nb::handle outputs, const TorchTensors& torch,
-         nb::object stream, Device* device, bool offload, bool fast, bool deterministic, nb::object on_mismatch)
-      : wiring_(std::move(wiring)), outputs_(outputs), torch_(torch), stream_(std::move(stream)), on_mismatch_(std::move(on_mismatch)) {
+         nb::object stream, Device* device, bool offload, bool fast, bool deterministic,
+         nb::object on_mismatch)
+      : wiring_(std::move(wiring)),
+        outputs_(outputs),
+        torch_(torch),
+        stream_(std::move(stream)),
+        on_mismatch_(std::move(on_mismatch)) {
     if (wiring_.inputs.size() != graph.inputs().size() ||
         wiring_.scalars.size() != graph.scalars().size() ||
         wiring_.symbols.size() != graph.symbols().size()) {
@@ -200,7 +205,8 @@ void BindRunner(nb::module_& m) {
       .def(nb::init<const Graph&, Wiring, nb::handle, const TorchTensors&, nb::object, Device*,
                     bool, bool, bool, nb::object>(),
            "graph"_a, "wiring"_a, "outputs"_a.none(), "tensors"_a, "stream"_a.none(),
-           "device"_a.none(), "offload"_a, "fast"_a, "deterministic"_a, "on_mismatch"_a = nb::none())
+           "device"_a.none(), "offload"_a, "fast"_a, "deterministic"_a,
+           "on_mismatch"_a = nb::none())
       .def_prop_ro("graph", &Runner::graph)
       .def("__call__", &Runner::Call);
   nb::class_<LaunchInfo>(m, "Launch", "One launch of a fused kernel.")

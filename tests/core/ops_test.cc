@@ -95,6 +95,16 @@ TEST_F(OpsTest, Activations) {
   EXPECT_THAT(Elements(GeluTanh(g, x)), Near({0, -0.1588080, 0, 1.9545977}));
 }
 
+TEST_F(OpsTest, Float8RoundsToEvenAndOverflows) {
+  Value x = Of({17, 19, -0x1.8p-9, 464, 465, 1e6});
+  auto through = [&](Float8 format, bool saturate) {
+    return Elements(DecodeFloat8(g, EncodeFloat8(g, x, format, saturate), format));
+  };
+  EXPECT_THAT(through(Float8::kE4M3FN, false), ElementsAre(16, 20, -0x1p-8, 448, IsNan(), IsNan()));
+  EXPECT_THAT(through(Float8::kE4M3FN, true), ElementsAre(16, 20, -0x1p-8, 448, 448, 448));
+  EXPECT_THAT(through(Float8::kE5M2, false), ElementsAre(16, 20, -0x1.8p-9, 448, 448, kInfinity));
+}
+
 TEST_F(OpsTest, NarrowFloatsRoundOnce) {
   Value x = Convert(g, Mul(g, g.Cast(Counting({64}), DType::kF32), -0.07), DType::kBF16);
   EXPECT_EQ(Elements(Gelu(g, x)), Elements(g.Cast(Gelu(g, Widen(g, x)), DType::kBF16)));

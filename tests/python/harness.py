@@ -58,6 +58,7 @@ def _differences(what, got, want, exact, tolerance):
             if isinstance(b, torch.Tensor) and b.layout == torch.strided:
                 assert _layout(a) == _layout(b), f"strides {a.stride()}, not {b.stride()}"
                 if exact and b.is_floating_point():
+                    a, b = a.float(), b.float()
                     assert ((a.signbit() == b.signbit()) | b.isnan()).all(), "the sign of a zero"
         except AssertionError as error:
             yield f"{what}{keystr(path)}: {' '.join(str(error).split())}"

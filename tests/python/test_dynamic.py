@@ -41,6 +41,11 @@ def test_batch_norm_trains_with_symbolic_sizes():
     check(fn, *calls, dynamic=True, rtol=1e-4, atol=1e-4)
 
 
+def test_group_norm_trains_with_symbolic_channels():
+    calls = [(leaf(3, c, 7), leaf(c), leaf(c)) for c in (4, 10)]
+    check(lambda x, w, b: F.group_norm(x, 2, w, b), *calls, dynamic=True, rtol=1e-4, atol=1e-4)
+
+
 def test_many_lengths_share_few_kernels():
     fn = compiled(lambda x: (x * 3).softmax(-1), dynamic=True)
     before = _native.kernels_compiled()
@@ -56,6 +61,11 @@ def test_an_item_feeds_a_kernel_and_python():
         return x * (peak + 1) + count.item(), peak
 
     check(fn, (torch.randn(9), torch.tensor(3)), (torch.randn(9), torch.tensor(-1)), exact=True)
+
+
+def test_a_tensor_of_rank_zero_selects():
+    x = torch.randn(4, 3)
+    check(lambda x, i: x[i] * 2, (x, torch.tensor(-1)), (x, torch.tensor(2)), exact=True)
 
 
 def test_sizes_that_depend_on_data():

@@ -68,7 +68,7 @@ def test_a_custom_op_may_mutate():
 def test_unknown_types_stay_in_pytorch_while_the_rest_fuses():
     def fn(x, z):
         z.mul_(2)
-        return (torch.fft.fft(x.sin()) * z).abs() + 1, z.conj() + 1, x.to(torch.float8_e5m2).float()
+        return (torch.fft.fft(x.sin()) * z).abs() + 1, z.conj() + 1, x.to(torch.uint16).float()
 
     profile = check(fn, (torch.randn(8), torch.randn(8, dtype=torch.complex64)), strict=False)
     assert len(profile.launches) == 2

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from harness import DEVICE, check_each, expressions
+from harness import DEVICE, check, check_each, expressions
 
 SPECIAL = [-math.inf, -10, -math.pi, -1, -0.5, -0.0, 0, 0.5, 1, 2.5, 10, math.inf, math.nan]
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -121,8 +121,8 @@ def test_views_and_rearrangements(device):
         x.view(torch.int32) >> 23; x.slice_scatter(x[:, :2], 1, 1, 6, 3)
         x.select_scatter(x[:, 0], 1, -1); x[0].diag_embed()
         x.diagonal_scatter(x[0, :, :3], -1, 0, 2); (x + 1).as_strided((3, 3), (7, 2), 4)
-        x.as_strided((5, 2), (3, 1)) + 1; F.pixel_shuffle(x, 2)
-        x.as_strided_scatter(x[0, :2, :2], (2, 2), (9, 2), 3)
+        x.as_strided((5, 2), (3, 1)) + 1; x.mT.neg().as_strided((3, 5), (5, 1), 7)
+        F.pixel_shuffle(x, 2); x.as_strided_scatter(x[0, :2, :2], (2, 2), (9, 2), 3)
         F.interpolate(x, scale_factor=2.0)""",
     )
     check_each(table, (torch.randn(4, 6, 8),), device=device, exact=True)
@@ -166,6 +166,17 @@ def test_pooling_and_its_gradients(device):
         F.avg_pool3d(x, 2, 1, 1); F.adaptive_avg_pool2d(x, 1)""",
     )
     check_each(table, (torch.randn(2, 3, 9, 8, requires_grad=True),), device=device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_float8_casts_on_every_code_and_tie(dtype):
+    def fn(x, codes):
+        return (x * 1).to(dtype).t().view(torch.uint8), x.to(dtype).float(), codes.float() * 1
+
+    halves = torch.arange(2**16, dtype=torch.int32).short().view(torch.float16).float()
+    x = halves[~halves.isnan()].view(2, -1) * torch.tensor([[1.0], [1.0000001]])
+    profile = check(fn, (x, torch.arange(256).byte().view(dtype).view(16, 16).t()), exact=True)
+    assert len(profile.launches) <= 2
 
 
 def test_foreach_ops():

@@ -75,6 +75,13 @@ Value Silu(Graph& g, Value x);
 Value Gelu(Graph& g, Value x);
 Value GeluTanh(Graph& g, Value x);
 
+// Floats of 8 bits are held as u8. e4m3fn has no infinity.
+enum class Float8 : uint8_t { kE4M3FN, kE5M2 };
+// Rounds through f32, to nearest even. What is too large becomes the largest finite value if
+// `saturate` is set, and otherwise infinity, or NaN where there is none.
+Value EncodeFloat8(Graph& g, Value x, Float8 format, bool saturate);
+Value DecodeFloat8(Graph& g, Value bits, Float8 format);  // An f32.
+
 // Reductions. They drop the reduced dims, and with none return x's own elements.
 
 Value Reduce(Graph& g, Reduction reduction, Value x, const Dims& dims);

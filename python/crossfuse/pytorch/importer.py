@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
+from torch.fx.node import map_aggregate, map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from crossfuse._native import DType, Expr, Graph, SlotRef, TensorRef, Value, Wiring
@@ -19,7 +19,7 @@ from crossfuse.errors import InvalidArgumentError
 from crossfuse.pytorch import calls
 from crossfuse.pytorch.calls import Call
 from crossfuse.pytorch.context import Context, overloads
-from crossfuse.pytorch.ops import TRANSLATIONS, numbers
+from crossfuse.pytorch.ops import TRANSLATIONS, float8, numbers
 from crossfuse.pytorch.sizes import HIGHEST, LOWEST, Sizes, formula
 from crossfuse.pytorch.values import DTYPES, Number, Opaque, Tensor, Untranslatable, obstacle
 
@@ -134,6 +134,14 @@ class Importer:
                 number.value = self._scalar_call(torch.scalar_tensor, (number.node,), kwargs, dtype)
         return number.value
 
+    def view_as_bytes(self, node: Node) -> Value:
+        """The codes of a float8 tensor that PyTorch holds."""
+        meta = _traced(node)
+        shape, strides = self.sizes.many(meta.shape), self.sizes.many(meta.stride())
+        call = self._emit(aten.view.dtype, (node, torch.uint8), {}, None)
+        call.results.append(0)
+        return self.graph.result(call.value, 0, DType.u8, shape, strides)
+
     def next_seed(self) -> Value:
         """A key for one random op. PyTorch's generator is drawn from once in each run."""
         if self._seed is None:
@@ -189,13 +197,17 @@ class Importer:
         try:
             if node.target is aten.copy_.default:
                 return self._import_update(node)
+            if float8.is_cast(node):
+                return float8.translate(Context(self, node), self._results[node.args[0]])
             return self._translate(node)
         except (Untranslatable, InvalidArgumentError) as problem:
-            call = self._call(node, None if calls.is_library(node.target) else str(problem))
+            expected = calls.is_library(node.target) or float8.is_view(node)
+            call = self._call(node, None if expected else str(problem))
             several = isinstance(_traced(node), list | tuple)
             return call if several else self._import_result(node, call, 0)
 
-    def _obstacle(self, meta: Any, *, by_value: bool = False) -> str | None:
+    def obstacle(self, meta: Any, *, by_value: bool = False) -> str | None:
+        """Why this graph's kernels cannot read or write such a tensor."""
         if reason := obstacle(meta):
             return reason
         if meta.device != self.device and not (by_value and meta.is_cpu and not meta.shape):
@@ -213,7 +225,7 @@ class Importer:
         # Where an input is mutated the core must see them all, so that it can refuse overlap.
         if not self._mutated and not any(map(_is_translated, node.users)):
             return Opaque(obstacle(meta) or "")
-        if reason := self._obstacle(meta, by_value=True):
+        if reason := self.obstacle(meta, by_value=True):
             return Opaque(reason)
         if meta.device != self.device:
             return Tensor(self._add_scalar(node, DTYPES[meta.dtype]), meta, by_value=True)
@@ -262,7 +274,7 @@ class Importer:
 
     def _import_result(self, node: Node, call: Call, index: int) -> Any:
         meta = _traced(node)
-        if reason := self._obstacle(meta):
+        if reason := self.obstacle(meta):
             return self._left_in_python(node, reason)
         if calls.is_pending_collective(call.target):
             return Opaque("a collective is still writing the tensor")
@@ -309,7 +321,7 @@ class Importer:
         # A result that is passed by value may be computed twice: here, and by PyTorch.
         repeatable = not several and torch.Tag.nondeterministic_seeded not in node.target.tags
         for meta in context.results:
-            if reason := self._obstacle(meta, by_value=repeatable):
+            if reason := self.obstacle(meta, by_value=repeatable):
                 raise Untranslatable(reason)
 
         args, kwargs = map_arg((node.args, node.kwargs), self._results.__getitem__)
@@ -390,7 +402,9 @@ class Importer:
                 operands.append(self.buffer(x))
             return TensorRef(len(operands) - 1)
 
-        def replace(node: Node) -> Any:
+        def replace(node: Any) -> Any:
+            if not isinstance(node, Node):
+                return operand(node) if isinstance(node, Tensor) else node
             result = self._results[node]
             if isinstance(result, list):
                 return [operand(x) for x in result]
@@ -400,11 +414,14 @@ class Importer:
                 return result.size if result.size.constant is None else result.size.constant
             return None if result is None else self._object(node)
 
-        return map_arg(nodes, replace)
+        return map_aggregate(nodes, replace)
 
     def _object(self, node: Node) -> SlotRef:
         if node not in self._objects:
-            call = self._call_of.get(node) or self._call(node, None)
+            if codes := getattr(self._results[node], "bytes", None):
+                call = self._emit(aten.view.dtype, (codes, codes.meta.dtype), {}, None)
+            else:
+                call = self._call_of.get(node) or self._call(node, None)
             call.kept = self._objects[node] = SlotRef(self.wiring.add_slot())
         return self._objects[node]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -39,6 +39,25 @@ def hint(size: int | torch.SymInt) -> int | None:
     """Its value in the call that was traced, unless that depends on data."""
     value = size.node.hint if isinstance(size, torch.SymInt) else size
     return value if isinstance(value, int) else None
+
+
+def is_dense(meta: torch.Tensor, order: Sequence[int]) -> bool:
+    """Whether its elements fill their memory, with the dims in this order from the outermost."""
+
+    def unless_empty(expr: sympy.Expr) -> sympy.Expr:
+        """PyTorch's strides have Max(1, size), which is the size if there are any elements."""
+        return expr.replace(
+            lambda e: e.func is functions.Max and len(e.args) == 2 and 1 in e.args,
+            lambda e: e.args[0] * e.args[1],
+        )
+
+    expected = sympy.Integer(1)
+    for dim in reversed(order):
+        size, stride = formula(meta.shape[dim]), formula(meta.stride(dim))
+        if size != 1 and unless_empty(stride - expected).expand() != 0:
+            return False
+        expected *= size
+    return True
 
 
 class Sizes:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from crossfuse._native import DType, Expr, Value
+from crossfuse._native import DType, Expr, Float8, Value
 
 DTYPES = {
     torch.bool: DType.bool,
@@ -23,6 +23,8 @@ DTYPES = {
 }
 NARROW_FLOATS = frozenset({DType.f16, DType.bf16})
 FLOATS = NARROW_FLOATS | {DType.f32, DType.f64}
+# Kernels convert to and from these, and do nothing else with them.
+FLOAT8 = {torch.float8_e4m3fn: Float8.e4m3fn, torch.float8_e5m2: Float8.e5m2}
 MAX_RANK = 16
 
 
@@ -73,6 +75,7 @@ class Opaque:
     """Something that only PyTorch can work on."""
 
     reason: str
+    bytes: Tensor | None = None  # Of a float8 tensor that the graph computes: its codes, as u8.
 
 
 def widened(dtype: DType) -> DType:

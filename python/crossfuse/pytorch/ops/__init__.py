@@ -3,6 +3,7 @@
 from crossfuse.pytorch.context import TRANSLATIONS
 from crossfuse.pytorch.ops import (
     creation,
+    float8,
     indexing,
     numbers,
     pointwise,
@@ -15,6 +16,7 @@ from crossfuse.pytorch.ops import (
 __all__ = [
     "TRANSLATIONS",
     "creation",
+    "float8",
     "indexing",
     "numbers",
     "pointwise",

@@ -12,7 +12,7 @@ import torch
 
 from crossfuse._native import DType, Expr, Value
 from crossfuse.pytorch.context import TRANSLATIONS, Context, Scalar, Size, translates
-from crossfuse.pytorch.sizes import formula, hint
+from crossfuse.pytorch.sizes import hint, is_dense
 from crossfuse.pytorch.values import Number, Tensor, Untranslatable
 
 
@@ -74,9 +74,17 @@ def slice_of(
 
 
 @translates("select.int", view=True)
-def select(cx: Context, x: Tensor, dim: Size, index: Size) -> Value:
-    axis = cx.dim(x, dim)
-    return cx.g.narrow(x.value, axis, _from_front(cx.size(index), cx.g.shape(x.value)[axis]), 1, 1)
+def select(cx: Context, x: Tensor, dim: Size, index: Size) -> Value | Tensor:
+    g, axis = cx.g, cx.dim(x, dim)
+    size = g.shape(x.value)[axis]
+    if not isinstance(index, Number) or index.size is not None or _memory_shows(cx.node):
+        return g.narrow(x.value, axis, _from_front(cx.size(index), size), 1, 1)
+    # The position depends on data, so the result is a copy. Nothing can tell.
+    given = cx.cast(index, DType.i64)
+    position = g.apply(
+        "select", g.apply("lt", given, 0), g.apply("add", given, g.size(size)), given
+    )
+    return Tensor(g.gather(x.value, [position], [axis]), cx.results[0])
 
 
 @translates("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes", view=True)
@@ -150,12 +158,8 @@ def view_as_type(cx: Context, x: Tensor, _: Any) -> Value:
 def _memory_order(x: Tensor) -> list[int]:
     """Its dims from the outermost, if its elements fill their memory without gaps."""
     order = sorted(range(x.rank), key=lambda dim: -(hint(x.meta.stride(dim)) or 0))
-    expected = formula(1)
-    for dim in reversed(order):
-        size = formula(x.meta.shape[dim])
-        if size != 1 and (formula(x.meta.stride(dim)) - expected).expand() != 0:
-            raise Untranslatable("the memory that it addresses has gaps")
-        expected *= size
+    if not is_dense(x.meta, order):
+        raise Untranslatable("the memory that it addresses has gaps")
     return order
 
 
@@ -200,6 +204,11 @@ def as_strided(
     if x.by_value:
         raise Untranslatable("the tensor is on the CPU")
     start = _window_start(cx, x, sizes, strides, offset)
+    meta = cx.results[0]
+    if start.constant is not None and not x.awaits_update and is_dense(meta, range(len(sizes))):
+        # A run of the root's elements, as decompositions take, needs no memory.
+        run = cx.g.narrow(_flat(cx, x.root), 0, start, math.prod(cx.shape, start=Expr(1)), 1)
+        return Tensor(cx.g.reshape(run, cx.shape), meta, base=x.root)
     steps = [cx.size(stride) for stride in strides]
     buffer = cx.importer.alias(x.root, cx.shape, steps, start)
     value = buffer
@@ -209,7 +218,7 @@ def as_strided(
         positions = _positions(cx, cx.shape, steps, start)
         value = cx.g.gather(_flat(cx, x), [positions], [0])
     # It is the root of its own views, whose traced offsets are right only relative to its own.
-    return Tensor(value, cx.results[0], buffer=buffer, awaits_update=x.awaits_update)
+    return Tensor(value, meta, buffer=buffer, awaits_update=x.awaits_update)
 
 
 def _flat(cx: Context, x: Tensor) -> Value:
