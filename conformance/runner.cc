@@ -132,23 +132,29 @@ class Runner::Worker {
   int fd() const { return fd_; }
   double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
 
-  void Begin(int64_t task, Request request, const std::string& text, const RunnerOptions& options) {
+  bool late() const { return seconds() >= limit_; }
+
+  void Begin(int64_t task, Request request, const Case& c, const RunnerOptions& options) {
+    // The reference alone takes a minute or more on the largest cases, and a driver is slow to
+    // open.
+    limit_ = options.timeout_seconds * (c.tier == Tier::kFull ? 10 : 1);
+    if (request == Request::kSummary) limit_ = std::max(limit_, 60.0);
     task_ = task;
     start_ = Clock::now();
     if (pid_ <= 0) Spawn(options);
-    Channel(fd_).Send(request, text);  // If the worker has died, End finds out how.
+    Channel(fd_).Send(request, PrintCase(c));  // If the worker has died, End finds out how.
   }
 
   // Waits for the verdict, unless the worker has run out of time.
-  Verdict End(double timeout_seconds, DeviceSummary& d) {
+  Verdict End(DeviceSummary& d) {
     task_.reset();
     if (pid_ <= 0) return {Outcome::kCrash, "cannot start a process"};
     Verdict v;
     pollfd ready{fd_, POLLIN};
-    while (poll(&ready, 1, Milliseconds(timeout_seconds)) <= 0 && seconds() < timeout_seconds) {
+    while (poll(&ready, 1, Milliseconds()) <= 0 && !late()) {
     }
     if (ready.revents == 0) {
-      v = {Outcome::kTimeout, absl::StrCat("no result after ", timeout_seconds, " s")};
+      v = {Outcome::kTimeout, absl::StrCat("no result after ", limit_, " s")};
     } else if (!Channel(fd_).Receive(v.outcome, v.message, v.launches, v.coverage, d.id, d.name,
                                      d.target, d.plugin_path, d.fingerprint, d.simulated)) {
       const int status = Stop();
@@ -163,8 +169,8 @@ class Runner::Worker {
     return v;
   }
 
-  int Milliseconds(double timeout_seconds) const {
-    return static_cast<int>(std::clamp((timeout_seconds - seconds()) * 1000 + 1, 0.0, 1e6));
+  int Milliseconds() const {
+    return static_cast<int>(std::clamp((limit_ - seconds()) * 1000 + 1, 0.0, 1e6));
   }
 
  private:
@@ -201,6 +207,7 @@ class Runner::Worker {
   int fd_ = -1;
   std::optional<int64_t> task_;
   Clock::time_point start_;
+  double limit_ = 0;  // In seconds.
 };
 
 absl::StatusOr<Device*> OpenDevice(const RunnerOptions& options) {
@@ -231,55 +238,52 @@ Runner::Runner(RunnerOptions options)
 Runner::~Runner() = default;
 
 absl::StatusOr<std::unique_ptr<Runner>> Runner::Create(const RunnerOptions& options) {
-  constexpr double kSecondsToOpen = 60;
   std::unique_ptr<Runner> runner(new Runner(options));
   Worker& worker = runner->workers_[0];
-  worker.Begin(0, Request::kSummary, "", options);
-  const Verdict verdict =
-      worker.End(std::max(options.timeout_seconds, kSecondsToOpen), runner->device_);
+  worker.Begin(0, Request::kSummary, Case(), options);
+  const Verdict verdict = worker.End(runner->device_);
   if (verdict.outcome == Outcome::kPass) return runner;
   return absl::UnavailableError(absl::StrCat("cannot open the device: ", verdict.message));
 }
 
 void Runner::Run(int64_t count, absl::FunctionRef<Case(int64_t)> make,
                  absl::FunctionRef<bool(int64_t, const Verdict&)> done) {
-  const double timeout = options_.timeout_seconds;
   for (int64_t next = 0;;) {
     std::vector<Worker*> busy;
     std::vector<pollfd> ready;
     int wait = 1000;
     for (Worker& worker : workers_) {
       if (!worker.busy() && next < count) {
-        worker.Begin(next, Request::kJudge, PrintCase(make(next)), options_);
+        worker.Begin(next, Request::kJudge, make(next), options_);
         ++next;
       }
       if (!worker.busy()) continue;
       busy.push_back(&worker);
       ready.push_back({worker.fd(), POLLIN});
-      wait = std::min(wait, worker.Milliseconds(timeout));
+      wait = std::min(wait, worker.Milliseconds());
     }
     if (busy.empty()) return;
     poll(ready.data(), ready.size(), wait);
     for (size_t i = 0; i < busy.size(); ++i) {
       Worker& worker = *busy[i];
-      if (ready[i].revents == 0 && worker.fd() >= 0 && worker.seconds() < timeout) continue;
+      if (ready[i].revents == 0 && worker.fd() >= 0 && !worker.late()) continue;
       const int64_t task = worker.task();
       DeviceSummary unused;
-      if (!done(task, worker.End(timeout, unused))) count = 0;
+      if (!done(task, worker.End(unused))) count = 0;
     }
   }
 }
 
 Verdict Runner::Run(const Case& c) {
   DeviceSummary unused;
-  workers_[0].Begin(0, Request::kJudge, PrintCase(c), options_);
-  return workers_[0].End(options_.timeout_seconds, unused);
+  workers_[0].Begin(0, Request::kJudge, c, options_);
+  return workers_[0].End(unused);
 }
 
 std::string Runner::Code(const Case& c) {
   DeviceSummary unused;
-  workers_[0].Begin(0, Request::kCode, PrintCase(c), options_);
-  const Verdict answer = workers_[0].End(options_.timeout_seconds, unused);
+  workers_[0].Begin(0, Request::kCode, c, options_);
+  const Verdict answer = workers_[0].End(unused);
   return answer.outcome == Outcome::kPass ? answer.message : "";
 }
 

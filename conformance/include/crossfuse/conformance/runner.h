@@ -16,7 +16,7 @@ struct RunnerOptions {
   std::string device;  // "PLUGIN:INDEX". If empty, the first of `plugin`, or else the CPU.
   std::string plugin;  // A plugin's file, in place of searching for one.
   int jobs = 1;
-  double timeout_seconds = 120;  // For each case.
+  double timeout_seconds = 120;  // For each case; ten times as long for one of the full tier.
 };
 
 struct DeviceSummary {
