@@ -220,14 +220,14 @@ std::string DrawGraph(const Graph& graph, const std::vector<PlannedLaunch>& laun
     text(x + 6, y + 16, Title(node, id));
     if (node.kind != NodeKind::kCall) text(x + 6, y + 32, graph.Describe(Value{id}));
   }
-  return absl::StrFormat(
-      R"(<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" font-family="monospace" font-size="11.5">)"
-      "\n"
-      R"(<rect width="100%%" height="100%%" fill="white"/>)"
-      "\n"
-      R"(<path d="%s" fill="none" stroke="#777"/>)"
-      "\n%s</svg>\n",
-      width, height, edges, boxes);
+  return absl::StrFormat(R"(<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" )"
+                         R"(font-family="monospace" font-size="11.5">)"
+                         "\n"
+                         R"(<rect width="100%%" height="100%%" fill="white"/>)"
+                         "\n"
+                         R"(<path d="%s" fill="none" stroke="#777"/>)"
+                         "\n%s</svg>\n",
+                         width, height, edges, boxes);
 }
 
 }  // namespace crossfuse::cli
