@@ -3,6 +3,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <functional>
+
 #include "bindings.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/graph.h"

@@ -286,14 +286,16 @@ class Importer:
         call.results.append(index)
         return Tensor(value, meta, buffer=value)
 
-    def _import_update(self, node: Node) -> Tensor:
+    def _import_update(self, node: Node) -> Tensor | Opaque:
         target, source = (self._results[arg] for arg in node.args[:2])
         if isinstance(target, Tensor):
             target = target.root
         if target not in self._inputs:
             # PyTorch is about to change memory that calls not yet made might read.
             self._call_deferred()
-            raise Untranslatable(getattr(target, "reason", "the tensor is on the CPU"))
+            # A CPU scalar, such as an optimizer's step count, is like a Python number: no fallback.
+            self._call(node, target.reason if isinstance(target, Opaque) else None)
+            return Opaque("PyTorch has mutated the tensor")
         if isinstance(source, Opaque):
             source = self._convert_in_pytorch(node.args[1], target)
         value = Context(self, node).operand(source, target.dtype)
