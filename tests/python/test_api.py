@@ -31,6 +31,11 @@ def test_devices_need_no_pytorch():
     assert words[-1] == "False"
 
 
+def test_ops_that_pytorch_defines_late_are_translated():
+    code = "from crossfuse.pytorch.ops import TRANSLATIONS; print(*TRANSLATIONS)"
+    assert "prims.fma.default" in python(code).stdout.split()
+
+
 def test_the_console_script_runs_the_command():
     command = [Path(sys.executable).with_name("crossfuse"), "devices"]
     assert "cpu:0" in subprocess.run(command, capture_output=True, text=True, check=True).stdout

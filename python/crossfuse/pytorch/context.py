@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
+import torch._inductor.inductor_prims  # Defines prims.fma, which Dynamo emits.
 
 from crossfuse._native import DType, Expr, Value
 from crossfuse.pytorch.sizes import hint
