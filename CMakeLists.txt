@@ -15,24 +15,16 @@ if(CROSSFUSE_BUILD_TESTS)
   find_package(GTest REQUIRED)
 endif()
 
-foreach(part IN ITEMS
-    device_api
-    core
-    codegen
-    backends/cpu
-    backends/cuda
-    simulators/cuda
-    conformance
-    cli
-    examples
-    python)
-  if(EXISTS "${PROJECT_SOURCE_DIR}/${part}/CMakeLists.txt")
-    add_subdirectory(${part})
-  endif()
-endforeach()
-foreach(part IN ITEMS device_api core codegen backends backends/cpu backends/cuda simulators/cuda
-                      conformance cli)
-  if(CROSSFUSE_BUILD_TESTS AND EXISTS "${PROJECT_SOURCE_DIR}/tests/${part}/CMakeLists.txt")
-    add_subdirectory(tests/${part})
-  endif()
-endforeach()
+add_subdirectory(device_api)
+add_subdirectory(core)
+add_subdirectory(codegen)
+add_subdirectory(backends/cpu)
+add_subdirectory(backends/cuda)
+add_subdirectory(simulators/cuda)
+add_subdirectory(conformance)
+add_subdirectory(cli)
+add_subdirectory(examples)
+add_subdirectory(python)
+if(CROSSFUSE_BUILD_TESTS)
+  add_subdirectory(tests)
+endif()

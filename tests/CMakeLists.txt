@@ -1,0 +1,8 @@
+add_subdirectory(device_api)
+add_subdirectory(core)
+add_subdirectory(codegen)
+add_subdirectory(backends/cpu)
+add_subdirectory(backends/cuda)
+add_subdirectory(simulators/cuda)
+add_subdirectory(conformance)
+add_subdirectory(cli)
