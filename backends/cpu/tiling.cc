@@ -161,7 +161,8 @@ class Tiler {
         cost += plan_.passes[i].cost;
       }
     }
-    if (phase.kind == Phase::Kind::kColumnStores) cost += Count(extents_, rows) / kBlockTerms * 4.0;
+    if (phase.kind == Phase::Kind::kColumnStores)
+      cost += static_cast<double>(Count(extents_, rows)) / kBlockTerms * 4;
     grid.work = cost * static_cast<double>(Count(extents_, phase.axes));
     return grid;
   }

@@ -144,7 +144,7 @@ Value Graph::Broadcast(Value x, Shape shape, Dims dims) {
     return Fail(kOp, StrCat(Describe(x), " needs ", rank(x), " dims, not ", dims.size()));
   }
   for (int d = 0; d < rank(x); ++d) {
-    const Expr from = node(x).shape[d], to = shape[dims[d]];
+    const Expr &from = node(x).shape[d], &to = shape[dims[d]];
     if (from != 1 && from != to &&
         !NeedEqual(kOp, from, to, StrCat(Describe(x), " does not fit ", Describe(shape)))) {
       return {};
@@ -300,8 +300,7 @@ Value Graph::Alias(Value buffer, Shape shape, std::vector<Expr> strides, Expr of
                  .offset = std::move(offset)});
 }
 
-Value Graph::Add(const Node& node) {
-  const Node n = node;  // It may be one of ours, and appending moves those.
+Value Graph::Add(const Node& n) {
   auto operand = [&](size_t i) { return i < n.operands.size() ? n.operands[i] : Value{}; };
   auto from = [&](size_t i) {
     return std::vector<Value>(n.operands.begin() + std::min(i, n.operands.size()),

@@ -60,7 +60,7 @@ struct Wiring {
                       .fallback = std::move(fallback)};
     for (nb::handle argument : positional) call.arguments.emplace_back(argument);
     for (nb::handle argument : named.values()) call.arguments.emplace_back(argument);
-    if (named.size() > 0) call.keywords = nb::tuple(named.keys());
+    if (nb::len(named) > 0) call.keywords = nb::tuple(named.keys());
     if (keep) CheckSlot(*keep);
     for (int slot : call.release) CheckSlot(slot);
     calls.push_back(std::move(call));
