@@ -143,6 +143,80 @@ xf_code Synchronize(xf_device* device, xf_stream stream, const xf_sink* error) {
   return Guarded(error, [&] { return device->device->Synchronize(stream); });
 }
 
+// Stores what `body` makes of the device's streams.
+template <typename Result, typename Body>
+xf_code FromStreams(xf_device* device, Result* result, const xf_sink* error, Body body) {
+  return Guarded(error, [&]() -> absl::Status {
+    Streams* streams = device->device->streams();
+    if (!streams) return absl::UnimplementedError("it has no streams or events of its own");
+    XF_ASSIGN_OR_RETURN(*result, body(*streams));
+    return absl::OkStatus();
+  });
+}
+
+// Whoever holds a stream or an event got it from the device's Streams, so those exist.
+constexpr xf_streams_extension kStreams = {
+    .struct_size = sizeof(xf_streams_extension),
+    .stream_create =
+        [](xf_device* device, xf_stream* stream, const xf_sink* error) {
+          return FromStreams(device, stream, error, [](Streams& s) { return s.CreateStream(); });
+        },
+    .stream_destroy = [](xf_device* device,
+                         xf_stream stream) { device->device->streams()->DestroyStream(stream); },
+    .stream_is_capturing =
+        [](xf_device* device, xf_stream stream, int32_t* capturing, const xf_sink* error) {
+          return FromStreams(device, capturing, error,
+                             [&](Streams& s) { return s.IsCapturing(stream); });
+        },
+    .event_create =
+        [](xf_device* device, xf_event* event, const xf_sink* error) {
+          return FromStreams(device, event, error, [](Streams& s) { return s.CreateEvent(); });
+        },
+    .event_destroy = [](xf_device* device,
+                        xf_event event) { device->device->streams()->DestroyEvent(event); },
+    .event_record =
+        [](xf_device* device, xf_event event, xf_stream stream, const xf_sink* error) {
+          return Guarded(error, [&] { return device->device->streams()->Record(event, stream); });
+        },
+    .event_elapsed =
+        [](xf_device* device, xf_event start, xf_event end, double* seconds, const xf_sink* error) {
+          return FromStreams(device, seconds, error,
+                             [&](Streams& s) { return s.ElapsedSeconds(start, end); });
+        },
+};
+
+xf_code Candidates(const xf_select_args* args, const xf_sink* variants, const xf_sink* error) {
+  return Guarded(error, [&]() -> absl::Status {
+    XF_ASSIGN_OR_RETURN(const Kernel kernel, Deserialize(View(args->kernel)));
+    XF_ASSIGN_OR_RETURN(
+        const std::vector<std::string> keys,
+        the_plugin->Candidates(args->target, kernel, {args->symbols, kernel.symbols.size()},
+                               {args->alignments, kernel.buffers.size()}));
+    for (const std::string& key : keys) Write(variants, key);
+    return absl::OkStatus();
+  });
+}
+
+xf_code LoadMatmul(xf_device* device, const xf_matmul_args* args, xf_executable** executable,
+                   const xf_sink* error) {
+  return Guarded(error, [&]() -> absl::Status {
+    XF_ASSIGN_OR_RETURN(auto loaded, device->device->LoadMatmul(*args));
+    *executable = new xf_executable{std::move(loaded), 0};
+    return absl::OkStatus();
+  });
+}
+
+const void* Extension(const char* text, uint32_t version) {
+  static constexpr xf_tuning_extension kTuning = {sizeof(xf_tuning_extension), Candidates};
+  static constexpr xf_library_extension kLibrary = {sizeof(xf_library_extension), LoadMatmul};
+  const absl::string_view name = text;
+  if (version != 1) return nullptr;
+  if (name == XF_EXTENSION_STREAMS) return &kStreams;
+  if (name == XF_EXTENSION_TUNING) return &kTuning;
+  if (name == XF_EXTENSION_LIBRARY) return &kLibrary;
+  return nullptr;
+}
+
 }  // namespace
 
 absl::Status FaultStatus(uint32_t flag) {
@@ -178,6 +252,7 @@ xf_code Export(const xf_host* host, Plugin* (*create)(const xf_host&), const xf_
         .prepare = Prepare,
         .launch = Launch,
         .synchronize = Synchronize,
+        .extension = Extension,
     };
     *table = &kTable;
     return absl::OkStatus();

@@ -185,6 +185,78 @@ typedef struct xf_plugin {
   const void* (*extension)(const char* name, uint32_t version);
 } xf_plugin;
 
+/* Extensions. Each is optional, and any of their functions may answer XF_UNSUPPORTED for a device
+ * that lacks the feature. The host then does without. All are at version 1. */
+
+/* Streams that the host owns, events, and the device's own clock. */
+#define XF_EXTENSION_STREAMS "streams"
+
+/* The vendor's own event handle. */
+typedef void* xf_event;
+
+typedef struct xf_streams_extension {
+  uint32_t struct_size;
+  /* The stream's work is not ordered with any other stream's, the default one included. */
+  xf_code (*stream_create)(xf_device* device, xf_stream* stream, const xf_sink* error);
+  /* Its work has ended. */
+  void (*stream_destroy)(xf_device* device, xf_stream stream);
+  /* Whether work on the stream is being recorded into a graph instead of run. While it is, the host
+   * neither waits for the stream nor times it. */
+  xf_code (*stream_is_capturing)(xf_device* device, xf_stream stream, int32_t* capturing,
+                                 const xf_sink* error);
+  xf_code (*event_create)(xf_device* device, xf_event* event, const xf_sink* error);
+  /* It may be recorded and not yet reached. */
+  void (*event_destroy)(xf_device* device, xf_event event);
+  /* Marks the end of the work that is now on the stream, in place of any earlier mark. */
+  xf_code (*event_record)(xf_device* device, xf_event event, xf_stream stream,
+                          const xf_sink* error);
+  /* Waits until `end` is reached, and gives the time since `start`, which was recorded earlier on
+   * the same stream. */
+  xf_code (*event_elapsed)(xf_device* device, xf_event start, xf_event end, double* seconds,
+                           const xf_sink* error);
+} xf_streams_extension;
+
+/* Other ways to run a kernel, which the host times when it is asked to autotune. */
+#define XF_EXTENSION_TUNING "tuning"
+
+typedef struct xf_tuning_extension {
+  uint32_t struct_size;
+  /* Writes variant keys, one with each call of the sink, and first the one that select gives. Each
+   * is valid at these sizes and alignments, and keeps the kernel's numerics. Needs no device. */
+  xf_code (*candidates)(const xf_select_args* args, const xf_sink* variants, const xf_sink* error);
+} xf_tuning_extension;
+
+/* Calls into the vendor's libraries. Without them, the host writes the operation as a kernel. */
+#define XF_EXTENSION_LIBRARY "library"
+
+/* A batch of matrices. Strides count elements. Rows or columns are dense: one stride is 1, and the
+ * other is at least the length of what it steps over. */
+typedef struct xf_matrix {
+  int32_t dtype;        /* 7 for f16, 8 for bf16, 9 for f32 and 10 for f64. */
+  int32_t alignment;    /* As in xf_select_args. */
+  int64_t batch_stride; /* 0 if an operand repeats one matrix. */
+  int64_t row_stride;
+  int64_t column_stride;
+} xf_matrix;
+
+/* c = a b, for each of `batch` matrices. a is m by k and b is k by n, and they have one type. c is
+ * row-major, and has that type or, from f16 and bf16, f32. Every size is at least 1. Sums are kept
+ * in f32 or better until the end, and repeat from run to run. */
+typedef struct xf_matmul_args {
+  uint32_t struct_size;
+  int32_t fast; /* If 1, operands and partial sums may be rounded further, as for TF32. */
+  int64_t batch, m, n, k;
+  xf_matrix a, b, c;
+} xf_matmul_args;
+
+typedef struct xf_library_extension {
+  uint32_t struct_size;
+  /* The executable is prepared, launched and unloaded like any other. It has no symbols and no
+   * scalars, and its buffers are a, b and c. */
+  xf_code (*load_matmul)(xf_device* device, const xf_matmul_args* args, xf_executable** executable,
+                         const xf_sink* error);
+} xf_library_extension;
+
 /* The exported symbol. Touches no driver. The table stays valid for the life of the process. */
 typedef xf_code (*xf_get_plugin_fn)(const xf_host* host, const xf_plugin** plugin,
                                     const xf_sink* error);

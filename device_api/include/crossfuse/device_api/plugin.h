@@ -1,4 +1,4 @@
-// The C ABI as C++ classes, for plugin authors. Implement the three, and write
+// The C ABI as C++ classes, for plugin authors. Implement Plugin, Device and Executable, and write
 //
 //   XF_DEFINE_PLUGIN(MyPlugin)
 //
@@ -39,6 +39,19 @@ class Executable {
   virtual absl::Status Launch(const xf_launch_args& args) const = 0;
 };
 
+// One device's streams and events.
+class Streams {
+ public:
+  virtual ~Streams() = default;
+  virtual absl::StatusOr<xf_stream> CreateStream() = 0;
+  virtual void DestroyStream(xf_stream stream) = 0;
+  virtual absl::StatusOr<bool> IsCapturing(xf_stream stream) = 0;
+  virtual absl::StatusOr<xf_event> CreateEvent() = 0;
+  virtual void DestroyEvent(xf_event event) = 0;
+  virtual absl::Status Record(xf_event event, xf_stream stream) = 0;
+  virtual absl::StatusOr<double> ElapsedSeconds(xf_event start, xf_event end) = 0;
+};
+
 class Device {
  public:
   virtual ~Device() = default;
@@ -51,6 +64,13 @@ class Device {
   virtual absl::StatusOr<std::unique_ptr<Executable>> Load(Kernel kernel, absl::string_view variant,
                                                            absl::string_view artifact) = 0;
   virtual absl::Status Synchronize(xf_stream stream) = 0;
+
+  // Optional: the streams extension. Null if the device has none.
+  virtual Streams* streams() { return nullptr; }
+  // Optional: the library extension.
+  virtual absl::StatusOr<std::unique_ptr<Executable>> LoadMatmul(const xf_matmul_args&) {
+    return absl::UnimplementedError("it has no library for matmul");
+  }
 };
 
 // Constructed once, from the host's table, and never destroyed.
@@ -68,6 +88,13 @@ class Plugin {
                                              absl::Span<const int32_t> alignments) = 0;
   virtual absl::StatusOr<Compiled> Compile(absl::string_view target, const Kernel& kernel,
                                            absl::string_view variant, bool want_source) = 0;
+
+  // Optional: the tuning extension. It takes Select's arguments, and Select's key comes first.
+  virtual absl::StatusOr<std::vector<std::string>> Candidates(absl::string_view, const Kernel&,
+                                                              absl::Span<const int64_t>,
+                                                              absl::Span<const int32_t>) {
+    return absl::UnimplementedError("it has one variant for each kernel");
+  }
 };
 
 // The bits that kernels set in a device's fault flag, and the error that stands for them.
