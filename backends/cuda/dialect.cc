@@ -26,6 +26,10 @@ constexpr Definition kDefinitions[] = {
     {0, "f32 xf_from_bits_f32(u32 x) { return __uint_as_float(x); }"},
     {0, "f64 xf_from_bits_f64(u64 x) { return __longlong_as_double((i64)x); }"},
 
+    {0, R"(void xf_prefetch(const u8* p) {
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(p));
+})"},
+
     {90, R"(void xf_cluster_barrier() {
   asm volatile("barrier.cluster.arrive;\n\tbarrier.cluster.wait;" ::: "memory");
 })"},

@@ -54,6 +54,8 @@ constexpr Portable kPortable[] = {
     {"xf_narrow_pair_", R"(u32 xf_narrow_pair_$N(f32 low, f32 high) {
   return (u32)xf_narrow_$N(low) | (u32)xf_narrow_$N(high) << 16;
 })"},
+    // A hint that the byte will soon be loaded.
+    {"xf_prefetch", "void xf_prefetch(XF_GLOBAL const u8* p) { (void)p; }"},
     {"xf_words2", "u32x2 xf_words2(u32 x, u32 y) { u32x2 v; v.x = x; v.y = y; return v; }"},
     {"xf_words4", R"(u32x4 xf_words4(u32 x, u32 y, u32 z, u32 w) {
   u32x4 v; v.x = x; v.y = y; v.z = z; v.w = w;

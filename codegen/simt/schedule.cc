@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <bit>
 #include <limits>
+#include <optional>
+#include <utility>
 
 #include "simt/limits.h"
 #include "simt/section_facts.h"
@@ -34,14 +36,30 @@ int PowerOfTwo(int64_t n, int low, int high) {
   return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(n, low, high))));
 }
 
+// Choices that autotuning makes in place of the heuristics. They keep those that are left at 0, and
+// ignore what does not apply or would not be valid.
+struct Overrides {
+  int threads = 0;
+  int unroll = 0;
+  int resident = 0;
+  int neighbours = 0;  // The threads that take neighbouring rows, where vectors lie across rows.
+  int cluster = 0;
+  std::optional<bool> prefetch;
+  std::optional<Kind> loop;  // kShared, kStreamed or kSplit, even if a row would fit in registers.
+};
+
+int Or(int chosen, int otherwise) { return chosen != 0 ? chosen : otherwise; }
+
 class SectionScheduler {
  public:
   SectionScheduler(const SectionFacts& facts, absl::Span<const int64_t> symbols,
-                   absl::Span<const int32_t> alignments, const DeviceProperties& device)
+                   absl::Span<const int32_t> alignments, const DeviceProperties& device,
+                   const Overrides& overrides)
       : facts_(facts),
         section_(facts.section()),
         symbols_(symbols),
         device_(device),
+        overrides_(overrides),
         vectorizer_(facts, symbols, alignments),
         rows_(Evaluate(section_.rows(), symbols)),
         columns_(Evaluate(section_.columns(), symbols)),
@@ -51,6 +69,7 @@ class SectionScheduler {
     s_.wide_indices = std::max({MagnitudeBound(section_, symbols_), rows_, columns_}) >=
                       std::numeric_limits<int32_t>::max();
     s_.axis = section_.rank() - 1;
+    s_.threads = std::min(Or(overrides_.threads, kBlockThreads), device_.max_threads);
     s_.widths.assign(facts_.sites().size(), 1);
     if (columns_ == 0) {
       s_.kind = Kind::kNoColumns;
@@ -141,6 +160,7 @@ class SectionScheduler {
     }
     if (s_.tiled_sites.empty()) return false;
     s_.kind = Kind::kTranspose;
+    s_.threads = kBlockThreads;
     s_.axis = axis;
     Vectorize(FitLanes(s_.tile_axis, PreferredLanes()));
     return true;
@@ -154,13 +174,14 @@ class SectionScheduler {
     if (facts_.IsPointwise() && TryPeeling()) {
       s_.kind = Kind::kSplit;
       const bool short_rows = vectorizer_.extent(s_.axis) < 8 * kMinPeeledColumns;
-      s_.rows = {.team = short_rows ? 64 : kBlockThreads, .unroll = std::min(2, Unroll(1))};
+      s_.rows = {.team = short_rows ? 64 : s_.threads,
+                 .unroll = std::min(Or(overrides_.unroll, 2), Unroll(1))};
       return;
     }
     // A grid that is known to be small needs its threads more than it needs loads in flight.
     const Expr count = facts_.Count(facts_.all_axes());
     const bool small = count.max() / s_.lanes < int64_t{2048} * device_.compute_units;
-    if (!small) s_.rows.unroll = std::min(Unroll(1), s_.lanes > 2 ? 2 : 4);
+    if (!small) s_.rows.unroll = std::min(Unroll(1), Or(overrides_.unroll, s_.lanes > 2 ? 2 : 4));
   }
 
   void ScheduleStages() {
@@ -176,7 +197,10 @@ class SectionScheduler {
     }
     const bool column_stages = !facts_.Stages(Stage::Kind::kColumn).empty();
     if (column_stages && along_rows() && TryRegisters(/*fuse_columns=*/true)) return;
-    if (column_stages) s_.columns = LoopingSweep(section_.parallel_axes(), 1);
+    if (column_stages) {
+      s_.columns = LoopingSweep(section_.parallel_axes(), 1);
+      s_.resident = Or(overrides_.resident, s_.resident);
+    }
     if (!facts_.CombinesAlongRows()) {
       s_.kind = Kind::kMap;
     } else if (!TryRegisters(/*fuse_columns=*/false)) {
@@ -205,42 +229,46 @@ class SectionScheduler {
   }
 
   bool TryRegisters(bool fuse_columns) {
+    if (overrides_.loop) return false;
     const std::vector<Pass> passes = facts_.Passes(/*split=*/false, fuse_columns);
     const int words = facts_.LiveWords(passes);
     const int64_t vectors = VectorsOf(section_.inner_axes());
     const bool rereads = passes.size() > 1 || fuse_columns;
-    int low = 1, high = kBlockThreads;
+    int low = 1, high = s_.threads;
     if (along_rows()) {
       low = LineThreads();
-      if (rereads) high = max_team();
+      if (rereads) high = std::max(high, max_team());
     } else {
-      high = facts_.Stages(Stage::Kind::kScan).empty() ? kBlockThreads / LineThreads() : 1;
+      high = facts_.Stages(Stage::Kind::kScan).empty() ? s_.threads / LineThreads() : 1;
     }
-    const int preferred = std::min(Unroll(words), 8);
+    const int preferred = Or(overrides_.unroll, std::min(Unroll(words), 8));
     const int team = PowerOfTwo(DivideUp(vectors, preferred), low, high);
     int64_t unroll = DivideUp(vectors, team);
     if (!section_.columns().is_constant()) unroll = PowerOfTwo(unroll, preferred, 1 << 20);
     // A longer row is better off in shared memory, which column stages cannot use.
-    const bool spacious = fuse_columns || (rereads && !along_rows());
+    const bool spacious = overrides_.unroll != 0 || fuse_columns || (rereads && !along_rows());
     if (unroll > Unroll(words, spacious ? kMaxWords : kPreferredWords)) return false;
     if (fuse_columns && unroll * s_.lanes * words > kMaxWords) return false;
     s_.kind = Kind::kRegisters;
     s_.fuse_columns = fuse_columns;
     s_.rows = {.team = team, .unroll = static_cast<int>(unroll)};
-    s_.threads = std::max(team, kBlockThreads);
+    s_.threads = std::max(team, s_.threads);
+    s_.prefetch = overrides_.prefetch.value_or(fuse_columns);
+    if (fuse_columns) s_.resident = Or(overrides_.resident, 1024 / s_.threads);
     return true;
   }
 
   // The team for a loop over `swept`, with a row for each position along the other axes.
   Sweep LoopingSweep(uint64_t swept, int words) const {
-    const int unroll = std::min(Unroll(words), s_.lanes > 2 ? 4 : 8);
+    const int unroll = Or(overrides_.unroll, std::min(Unroll(words), s_.lanes > 2 ? 4 : 8));
     const int64_t vectors = VectorsOf(swept);
-    if (swept & AxisBit(s_.axis)) return {vectors < 512 ? 32 : kBlockThreads, unroll};
+    if (swept & AxisBit(s_.axis)) return {vectors < 512 ? 32 : s_.threads, unroll};
     const int64_t row_vectors = VectorsOf(facts_.all_axes() & ~swept);
     if (vectors < 64 && row_vectors >= kBlockThreads) return {1, unroll};
-    int neighbours = 32;
-    if (s_.axis >= 0 && vectorizer_.extent(s_.axis) < 32 * s_.lanes) neighbours = LineThreads();
-    return {kBlockThreads / neighbours, unroll};
+    int neighbours = Or(overrides_.neighbours, 32);
+    if (s_.axis >= 0 && vectorizer_.extent(s_.axis) < neighbours * s_.lanes)
+      neighbours = LineThreads();
+    return {s_.threads / neighbours, unroll};
   }
 
   void ScheduleLoop() {
@@ -259,27 +287,36 @@ class SectionScheduler {
       column_bytes += ByteSize(online.body[load].dtype);
     const int64_t vectors = VectorsOf(section_.inner_axes());
     const int64_t room = device_.shared_bytes - kMaxScratchBytes;
-    const int threads = columns_ * column_bytes > room / 6 ? max_team() : kBlockThreads;
+    const int threads =
+        overrides_.threads == 0 && columns_ * column_bytes > room / 6 ? max_team() : s_.threads;
     const auto block_bytes = [&](int cluster) {
       return SharedElements(vectors, s_.lanes, threads, cluster).constant() * column_bytes;
     };
     int cluster = 1;
     while (!scans && cluster < device_.max_cluster && block_bytes(cluster) > room / 3) cluster *= 2;
-    const bool shares = along_rows() && s_.rows.team == kBlockThreads && column_bytes > 0 &&
-                        block_bytes(cluster) <= room;
+    const bool whole_blocks = along_rows() && s_.rows.team == s_.threads;
+    const int forced_cluster =
+        whole_blocks && !scans ? std::min(overrides_.cluster, device_.max_cluster) : 0;
+    cluster = Or(forced_cluster, cluster);
+    const bool shares = overrides_.loop.value_or(Kind::kShared) == Kind::kShared && whole_blocks &&
+                        column_bytes > 0 && block_bytes(cluster) <= room;
 
     const int64_t blocks =
-        DivideUp(VectorsOf(section_.parallel_axes()), kBlockThreads / s_.rows.team) *
+        DivideUp(VectorsOf(section_.parallel_axes()), s_.threads / s_.rows.team) *
         (shares ? cluster : 1);
     const int64_t steps = vectors / (s_.rows.team * s_.rows.unroll);
-    if (blocks < 2 * device_.compute_units && steps >= 4 * kMinChunkSteps) {
+    const bool few_blocks = blocks < 2 * device_.compute_units;
+    if ((overrides_.loop ? overrides_.loop == Kind::kSplit : few_blocks) &&
+        steps >= 4 * kMinChunkSteps) {
       s_.kind = Kind::kSplit;
+      s_.resident = Or(overrides_.resident, s_.resident);
     } else if (shares) {
       s_.kind = Kind::kShared;
       s_.threads = threads;
       s_.rows.team = threads * cluster;
     } else {
       s_.kind = Kind::kStreamed;
+      s_.rows.team *= Or(forced_cluster, 1);
     }
   }
 
@@ -287,22 +324,49 @@ class SectionScheduler {
   const Section& section_;
   absl::Span<const int64_t> symbols_;
   const DeviceProperties& device_;
+  const Overrides& overrides_;
   Vectorizer vectorizer_;
   int64_t rows_, columns_;
   int cost_;
   SectionSchedule s_;
 };
 
+Schedule ScheduleWith(const Kernel& kernel, absl::Span<const int64_t> symbols,
+                      absl::Span<const int32_t> alignments, const DeviceProperties& device,
+                      const Overrides& overrides) {
+  Schedule schedule{.subgroup_width = device.subgroup_width, .compute_units = device.compute_units};
+  for (const Section& section : kernel.sections) {
+    const SectionFacts facts(kernel, section);
+    schedule.sections.push_back(
+        SectionScheduler(facts, symbols, alignments, device, overrides).Run());
+  }
+  return schedule;
+}
+
 }  // namespace
 
 Schedule ChooseSchedule(const Kernel& kernel, absl::Span<const int64_t> symbols,
                         absl::Span<const int32_t> alignments, const DeviceProperties& device) {
-  Schedule schedule{.subgroup_width = device.subgroup_width, .compute_units = device.compute_units};
-  for (const Section& section : kernel.sections) {
-    const SectionFacts facts(kernel, section);
-    schedule.sections.push_back(SectionScheduler(facts, symbols, alignments, device).Run());
+  return ScheduleWith(kernel, symbols, alignments, device, {});
+}
+
+std::vector<Schedule> CandidateSchedules(const Kernel& kernel, absl::Span<const int64_t> symbols,
+                                         absl::Span<const int32_t> alignments,
+                                         const DeviceProperties& device) {
+  std::vector<Schedule> candidates;
+  const auto add = [&](const Overrides& overrides) {
+    Schedule schedule = ScheduleWith(kernel, symbols, alignments, device, overrides);
+    if (std::ranges::count(candidates, schedule) == 0) candidates.push_back(std::move(schedule));
+  };
+  add({});
+  for (int threads : {128, 256, 512}) {
+    for (int unroll : {1, 2, 4, 8}) add({.threads = threads, .unroll = unroll});
   }
-  return schedule;
+  for (int resident : {2, 3, 6, 8}) add({.resident = resident});
+  for (int neighbours : {8, 16}) add({.neighbours = neighbours});
+  for (bool prefetch : {false, true}) add({.prefetch = prefetch});
+  for (Kind loop : {Kind::kShared, Kind::kStreamed, Kind::kSplit}) add({.loop = loop});
+  return candidates;
 }
 
 }  // namespace crossfuse::simt

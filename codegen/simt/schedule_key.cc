@@ -33,6 +33,8 @@ void ForEachField(S& s, Visit visit) {
   visit("fuse_columns", s.fuse_columns);
   visit("column_team", s.columns.team);
   visit("column_unroll", s.columns.unroll);
+  visit("resident", s.resident);
+  visit("prefetch", s.prefetch);
   visit("tile_axis", s.tile_axis);
   visit("tiled", s.tiled_sites);
   visit("widths", s.widths);
@@ -82,11 +84,13 @@ bool IsPowerOfTwo(int n, int low, int high) {
 bool Fits(const SectionSchedule& s, const SectionFacts& facts) {
   const int rank = facts.section().rank();
   const std::vector<Site>& sites = facts.sites();
-  if (!IsPowerOfTwo(s.threads, kBlockThreads, 1024) || !IsPowerOfTwo(s.lanes, 1, 16) ||
-      s.axis < (rank > 0 ? 0 : -1) || s.axis >= rank || s.widths.size() != sites.size()) {
+  if (!IsPowerOfTwo(s.threads, kMinBlockThreads, 1024) || !IsPowerOfTwo(s.lanes, 1, 16) ||
+      s.axis < (rank > 0 ? 0 : -1) || s.axis >= rank || s.widths.size() != sites.size() ||
+      s.resident < 1 || s.resident > 64) {
     return false;
   }
-  const bool clusters = s.kind == Kind::kShared && s.axis >= facts.section().parallel &&
+  const bool clusters = (s.kind == Kind::kShared || s.kind == Kind::kStreamed) &&
+                        s.axis >= facts.section().parallel &&
                         facts.Stages(Stage::Kind::kScan).empty();
   for (const auto& [sweep, blocks] :
        {std::pair(s.rows, clusters ? 16 : 1), std::pair(s.columns, 1)}) {
@@ -104,7 +108,7 @@ bool Fits(const SectionSchedule& s, const SectionFacts& facts) {
     return site >= 0 && site < sites.size() && sites[site].buffer >= 0 && !sites[site].indirect;
   };
   if (s.peel_site != -1 && (!is_direct(s.peel_site) || rank == 0)) return false;
-  if (s.fuse_columns && s.kind != Kind::kRegisters) return false;
+  if ((s.fuse_columns || s.prefetch) && s.kind != Kind::kRegisters) return false;
   if (s.kind == Kind::kMap) return !facts.CombinesAlongRows();
   if (s.kind != Kind::kTranspose) return true;
   return facts.IsPointwise() && s.tile_axis >= 0 && s.tile_axis < rank && s.tile_axis != s.axis &&

@@ -23,12 +23,12 @@ Expr EmitMap(BodyEmitter& body, Store::Scope scope) {
   const int lanes = schedule.peel_site < 0 ? schedule.lanes : 1;
   const int unroll = schedule.kind == Kind::kMap ? schedule.rows.unroll : 1;
   const Expr vectors = body.VectorCount(axes, lanes);
-  const int per_block = kBlockThreads * unroll;
+  const int per_block = schedule.threads * unroll;
 
   std::vector<Position> slots;
   for (int step = 0; step < unroll; ++step) {
-    const std::string vector =
-        index.Let("(", index.type(), ")block * ", per_block, " + thread + ", step * kBlockThreads);
+    const std::string vector = index.Let("(", index.type(), ")block * ", per_block, " + thread + ",
+                                         step * schedule.threads);
     const std::string valid = vectors.divisor() % per_block == 0
                                   ? ""
                                   : body.code().Let("bool", vector, " < ", index.Uniform(vectors));
@@ -233,7 +233,7 @@ class SectionEmitter {
 
   void AddMap(Store::Scope scope) {
     if (facts_.Stores(scope).empty()) return;
-    Add(kBlockThreads, [&](BodyEmitter& body, Part&) { return EmitMap(body, scope); });
+    Add(schedule_.threads, [&](BodyEmitter& body, Part&) { return EmitMap(body, scope); });
   }
 
   void AddChunks(uint64_t kept_axes, const Sweep& sweep, const Pass& pass, Partials& partials) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <iterator>
 #include <utility>
 
 #include "simt/limits.h"
@@ -14,10 +15,6 @@ namespace {
 using absl::StrCat;
 using Kind = SectionSchedule::Kind;
 using States = std::map<int, std::vector<State>>;
-
-// The threads that a compute unit is given when rows are split, or when blocks loop over rows.
-constexpr int kSplitThreadsPerUnit = 2048;
-constexpr int kLoopingThreadsPerUnit = 1024;
 
 Accumulator AccumulatorOf(BodyEmitter& body, int stage) {
   return Accumulator(body.context().dialect, body.context().facts.section(), stage);
@@ -153,12 +150,18 @@ Accumulator SweepEmitter::AccumulatorOf(int stage) const {
   return simt::AccumulatorOf(body_, stage);
 }
 
-void SweepEmitter::EnterRows(const std::string& row_block) {
+Coordinates SweepEmitter::LocateRow(const std::string& row_block, bool may_be_past_end) {
   const int teams = team_.teams_in_block();
   const std::string row =
       index_.Let("(", index_.type(), ")", row_block, " * ", teams, " + ", team_.Number(code_));
-  const std::string valid = teams == 1 ? "" : Below(body_, row, row_vectors_, row_blocks_ * teams);
-  row_.kept = body_.Locate(kept_axes_, row, valid, schedule_.lanes);
+  const Expr covered = row_blocks_ * teams + (may_be_past_end ? 1 : 0);
+  const std::string valid =
+      teams == 1 && !may_be_past_end ? "" : Below(body_, row, row_vectors_, covered);
+  return body_.Locate(kept_axes_, row, valid, schedule_.lanes);
+}
+
+void SweepEmitter::EnterRows(const std::string& row_block) {
+  row_.kept = LocateRow(row_block, /*may_be_past_end=*/false);
   if (schedule_.peel_site < 0) return;
 
   Position start = row_;
@@ -192,6 +195,21 @@ void SweepEmitter::PlaceRegisterSlots() {
   }
 }
 
+// Asks for those of `instrs` that load a row's own data.
+void SweepEmitter::WarmCache(const std::vector<int32_t>& instrs, const Coordinates& row) {
+  for (int32_t instr : instrs) {
+    if (context_.facts.section().body[instr].kind != Instr::Kind::kLoad) continue;
+    const Site& site = context_.facts.sites()[context_.facts.SiteOfInstr(instr)];
+    if (site.indirect || !(site.axes & kept_axes_) || !(site.axes & swept_axes_)) continue;
+    for (const Coordinates& place : register_slots_) {
+      const Position slot = {row, place};
+      const std::string address = "(XF_GLOBAL const u8*)(" + body_.Address(site, slot, 0) + ")";
+      code_.When(Both(slot.valid(), body_.MayAccess(site, slot, 0)),
+                 Call("xf_prefetch", address) + ";");
+    }
+  }
+}
+
 void SweepEmitter::AllocateSharedRows(const std::vector<Pass>& passes) {
   const Expr elements =
       SharedElements(swept_vectors_, schedule_.lanes, schedule_.threads, cluster());
@@ -217,8 +235,7 @@ Expr SweepEmitter::EmitWholeRows(const std::vector<Pass>& passes, Partials& colu
         column_variables_[stage].push_back(AccumulatorOf(stage).Declare(code_));
       }
     }
-    blocks = Min(CeilDiv(row_blocks_, 8),
-                 context_.compute_units * (kLoopingThreadsPerUnit / schedule_.threads));
+    blocks = Min(CeilDiv(row_blocks_, 8), context_.compute_units * schedule_.resident);
     row_block = code_.NewName();
     code_.OpenLoop(StrCat("for (", index_.type(), " ", row_block, " = block; ", row_block, " < ",
                           index_.Uniform(row_blocks_), "; ", row_block,
@@ -226,9 +243,28 @@ Expr SweepEmitter::EmitWholeRows(const std::vector<Pass>& passes, Partials& colu
   }
 
   EnterRows(row_block);
+  if (!passes.empty()) {
+    const std::vector<int32_t> first = context_.facts.Roots(passes.front());
+    for (const Coordinates& place : register_slots_) body_.Prefetch(first, {row_.kept, place});
+  }
+  if (schedule_.prefetch) {
+    std::vector<int32_t> roots;
+    for (const Pass& pass : passes) {
+      std::ranges::copy(context_.facts.Roots(pass), std::back_inserter(roots));
+    }
+    std::vector<int32_t> needed = context_.facts.Needed(roots);
+    if (schedule_.fuse_columns) {
+      WarmCache(needed, LocateRow(index_.Let(row_block, " + ", index_.Uniform(blocks)), true));
+    } else if (!passes.empty()) {
+      for (int32_t loaded : context_.facts.Needed(context_.facts.Roots(passes.front()))) {
+        std::erase(needed, loaded);
+      }
+      WarmCache(needed, row_.kept);
+    }
+  }
   for (const Pass& pass : passes) {
     StartScans(pass, nullptr, "");
-    Publish(body_, team_, RunPass(pass, "0u", index_.Uniform(swept_vectors_), ""), row_);
+    Publish(body_, team_, RunPass(pass, {"0u", index_.Uniform(swept_vectors_), step()}, ""), row_);
     // Each thread reads back only what it wrote, so no barrier is needed.
     for (int32_t instr : context_.facts.Needed(context_.facts.Roots(pass))) {
       if (shared_rows_.contains(instr)) body_.KeepInShared(instr, shared_rows_[instr], true);
@@ -262,27 +298,38 @@ void SweepEmitter::LeaveColumnPartials(Partials& partials) {
 }
 
 Expr SweepEmitter::EmitChunks(const Pass& pass, Partials& partials) {
+  const bool scans = !pass.scan_totals.empty() || !pass.scans.empty();
+  const Expr steps = CeilDiv(swept_vectors_, step());
+  const Expr wanted =
+      Max(FloorDiv(context_.compute_units * schedule_.resident, Max(row_blocks_, 1)), 1);
   // A pass that leaves no partials can have as many chunks as it likes.
-  const int step = team_.size() * unroll_;
-  Expr steps = kMinChunkSteps;
-  if (!pass.reductions.empty() || !pass.scan_totals.empty() || !pass.scans.empty()) {
-    const int blocks = context_.compute_units * (kSplitThreadsPerUnit / schedule_.threads);
-    const Expr wanted = Max(FloorDiv(blocks, Max(row_blocks_, 1)), 1);
-    steps = Max(CeilDiv(CeilDiv(swept_vectors_, step), wanted), kMinChunkSteps);
-  }
-  const Expr chunks = CeilDiv(swept_vectors_, steps * step);
+  Expr chunk_steps = kMinChunkSteps;
+  if (scans || !pass.reductions.empty()) chunk_steps = Max(CeilDiv(steps, wanted), kMinChunkSteps);
+  const Expr chunks = CeilDiv(steps, chunk_steps);
 
-  // Neighbouring blocks take neighbouring memory.
-  auto [row_block, chunk] = index_.DivMod(index_.Let("block"), along_ ? chunks : row_blocks_);
-  if (!along_) std::swap(row_block, chunk);
+  // Neighbouring blocks take neighbouring memory. But a last pass that only stores goes backwards
+  // along all rows at once, so as to start with what the pass before it left in the cache.
+  const bool backwards = !scans && pass.reductions.empty() && !partials.arrays.empty();
+  const bool chunk_fastest = along_ && !backwards;
+  auto [row_block, chunk] =
+      index_.DivMod(index_.Let("block"), chunk_fastest ? chunks : row_blocks_);
+  if (!chunk_fastest) std::swap(row_block, chunk);
+  if (backwards) chunk = index_.Let(index_.Uniform(chunks), " - 1 - ", chunk);
   EnterRows(row_block);
-  const std::string length = index_.Uniform(steps * step);
-  const std::string begin = index_.Let(chunk, " * ", length);
-  const std::string count = index_.Uniform(swept_vectors_);
-  const std::string end =
-      index_.Let(count, " - ", begin, " < ", length, " ? ", count, " : ", begin, " + ", length);
+
+  Range range = {.end = index_.Uniform(swept_vectors_)};
+  if (scans || pass.reductions.empty()) {
+    const std::string length = index_.Uniform(chunk_steps * step());
+    range.begin = index_.Let(chunk, " * ", length);
+    range.end = index_.Let(range.end, " - ", range.begin, " < ", length, " ? ", range.end, " : ",
+                           range.begin, " + ", length);
+    range.stride = step();
+  } else {  // The chunks interleave, so that together they move along the row once.
+    range.begin = index_.Let(chunk, " * ", step());
+    range.stride = chunks * step();
+  }
   StartScans(pass, &partials, chunk);
-  const States states = RunPass(pass, begin, end, StrCat("(", chunk, " == 0)"));
+  const States states = RunPass(pass, std::move(range), StrCat("(", chunk, " == 0)"));
 
   for (const auto& [stage, lanes] : states) {
     partials.axes = kept_axes_;
@@ -315,8 +362,7 @@ void SweepEmitter::Update(const States& variables, const States& states) {
   }
 }
 
-States SweepEmitter::RunPass(const Pass& pass, const std::string& begin, std::string end,
-                             const std::string& does_ends) {
+States SweepEmitter::RunPass(const Pass& pass, Range range, const std::string& does_ends) {
   body_.Hoist(context_.facts.Roots(pass), swept_axes_, row_);
   States states;
   if (!register_slots_.empty()) {
@@ -334,8 +380,10 @@ States SweepEmitter::RunPass(const Pass& pass, const std::string& begin, std::st
       }
     }
   }
-  if (!head_.empty()) end = index_.Let(Choose(end + " < " + whole_vectors_, end, whole_vectors_));
-  RunLoop(pass, begin, end, states);
+  if (!head_.empty()) {
+    range.end = index_.Let(Choose(range.end + " < " + whole_vectors_, range.end, whole_vectors_));
+  }
+  RunLoop(pass, range, states);
   if (!head_.empty()) {
     const std::string member = team_.Member(code_);
     const std::string bulk = index_.Let(whole_vectors_, " * ", schedule_.lanes);
@@ -353,21 +401,20 @@ States SweepEmitter::RunPass(const Pass& pass, const std::string& begin, std::st
   return states;
 }
 
-void SweepEmitter::RunLoop(const Pass& pass, const std::string& begin, const std::string& end,
-                           const States& variables) {
+void SweepEmitter::RunLoop(const Pass& pass, const Range& range, const States& variables) {
   // A scan has shuffles and barriers inside the loop, so all its threads make the same trips.
   const bool lockstep = !pass.scans.empty();
   const std::string member = team_.Member(code_);
   const std::string first = code_.NewName();
-  code_.OpenLoop(StrCat("for (", index_.type(), " ", first, " = ", begin,
-                        lockstep ? "" : " + " + member, "; ", first, " < ", end, "; ", first,
-                        " += ", team_.size() * unroll_, ")"));
+  code_.OpenLoop(StrCat("for (", index_.type(), " ", first, " = ", range.begin,
+                        lockstep ? "" : " + " + member, "; ", first, " < ", range.end, "; ", first,
+                        " += ", index_.Uniform(range.stride), ")"));
   std::vector<Position> slots;
   for (int step = 0; step < unroll_; ++step) {
     const std::string vector =
         index_.Let(first, lockstep ? " + " + member : "", " + ", step * team_.size());
     const bool inside = step == 0 && !lockstep;
-    slots.push_back(Slot(vector, inside ? "" : code_.Let("bool", vector, " < ", end)));
+    slots.push_back(Slot(vector, inside ? "" : code_.Let("bool", vector, " < ", range.end)));
   }
   Update(variables, RunSlots(pass, slots));
   code_.Close();

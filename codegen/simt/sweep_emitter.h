@@ -38,18 +38,25 @@ class SweepEmitter {
   // The states of a pass's stages: one for each lane of the kept axes.
   using States = std::map<int, std::vector<State>>;
 
+  // A team takes a step's worth of vectors at `begin`, and again after each `stride`.
+  struct Range {
+    std::string begin, end;
+    Expr stride;
+  };
+
+  int step() const { return team_.size() * unroll_; }
   Accumulator AccumulatorOf(int stage) const;
+  Coordinates LocateRow(const std::string& row_block, bool may_be_past_end);
   void EnterRows(const std::string& row_block);
   Position Slot(const std::string& vector, std::string valid);
   void PlaceRegisterSlots();
+  void WarmCache(const std::vector<int32_t>& instrs, const Coordinates& row);
   void AllocateSharedRows(const std::vector<Pass>& passes);
 
-  // Runs the pass over vectors [begin, end) of the row, and over its ragged ends where `does_ends`
-  // holds. Every member of the team gets the reductions' states.
-  States RunPass(const Pass& pass, const std::string& begin, std::string end,
-                 const std::string& does_ends);
-  void RunLoop(const Pass& pass, const std::string& begin, const std::string& end,
-               const States& variables);
+  // Runs the pass over those vectors of the row, and over its ragged ends where `does_ends` holds.
+  // Every member of the team gets the reductions' states.
+  States RunPass(const Pass& pass, Range range, const std::string& does_ends);
+  void RunLoop(const Pass& pass, const Range& range, const States& variables);
   States RunSlots(const Pass& pass, const std::vector<Position>& slots);
   void RunScan(int stage, const Position& slot);
   void AccumulateColumns(int stage, int slot_number, const Position& slot);

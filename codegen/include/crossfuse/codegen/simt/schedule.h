@@ -21,12 +21,13 @@ struct DeviceProperties {
   int64_t shared_bytes = 48 * 1024;  // The most that a block can have.
 };
 
-// The size of a block, unless a long row needs more.
+// The usual size of a block, and the least.
 inline constexpr int kBlockThreads = 256;
+inline constexpr int kMinBlockThreads = 128;
 
 // A team is the threads that share one row, and a sweep is their loop over its columns.
 struct Sweep {
-  int team = 1;    // Under kShared it may be a cluster of several blocks.
+  int team = 1;    // Under kShared and kStreamed it may be a cluster of several blocks.
   int unroll = 1;  // Vectors that a thread loads before it uses any.
   friend bool operator==(const Sweep&, const Sweep&) = default;
 };
@@ -63,6 +64,10 @@ struct SectionSchedule {
   // Column stages accumulate in registers during the pass over the rows, or else have this sweep.
   bool fuse_columns = false;
   Sweep columns;
+  // The blocks that each compute unit is given, where they share out the work of leaving partials.
+  int resident = 4;
+  // Under kRegisters, data is asked into the cache ahead of the pass or the row that loads it.
+  bool prefetch = false;
 
   int tile_axis = -1;  // For kTranspose, the axis along which the tiled loads are contiguous.
   std::vector<int> tiled_sites;
@@ -80,6 +85,11 @@ struct Schedule {
 // `symbols` and `alignments` are as in xf_select_args.
 Schedule ChooseSchedule(const Kernel& kernel, absl::Span<const int64_t> symbols,
                         absl::Span<const int32_t> alignments, const DeviceProperties& device);
+
+// Schedules that are worth timing against each other. The first is ChooseSchedule's.
+std::vector<Schedule> CandidateSchedules(const Kernel& kernel, absl::Span<const int64_t> symbols,
+                                         absl::Span<const int32_t> alignments,
+                                         const DeviceProperties& device);
 
 // The variant key, such as "subgroup=32 units=132; map axis=1 lanes=4 unroll=2 widths=4,4".
 std::string ToString(const Schedule& schedule);
