@@ -27,6 +27,7 @@ add_library(crossfuse_cuda_simulator SHARED
   driver/api_launch.cc
   driver/api_memory.cc
   driver/api_stream.cc
+  driver/capture.cc
   driver/device.cc
   driver/entry_points.cc
   driver/state.cc)

@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <cstring>
 
+#include "driver/capture.h"
 #include "driver/state.h"
 
 namespace crossfuse::cudasim {
@@ -37,6 +38,9 @@ void Destroy(Context& context) {
   } catch (const Fault& fault) {
     Report("destroying a context", fault);
   }
+  AbandonCaptures(context);
+  driver.graphs.RemoveAllOf(context);
+  driver.graph_execs.RemoveAllOf(context);
   driver.streams.RemoveAllOf(context);
   driver.events.RemoveAllOf(context);
   driver.functions.RemoveAllOf(context);
@@ -196,8 +200,12 @@ CUresult cuCtxGetDevice_v2(CUdevice* device, CUcontext handle) {
 CUresult cuCtxGetDevice(CUdevice* device) { return cuCtxGetDevice_v2(device, nullptr); }
 
 CUresult cuCtxSynchronize_v2(CUcontext handle) {
-  return Call("cuCtxSynchronize",
-              [&] { WaitFor(handle != nullptr ? Usable(FindContext(handle)) : CurrentContext()); });
+  return Call("cuCtxSynchronize", [&] {
+    Context& context = handle != nullptr ? Usable(FindContext(handle)) : CurrentContext();
+    RequireNotCapturing(context);
+    RequireSafeFromCapture();
+    WaitFor(context);
+  });
 }
 
 CUresult cuCtxSynchronize() { return cuCtxSynchronize_v2(nullptr); }

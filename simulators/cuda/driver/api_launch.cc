@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "driver/capture.h"
 #include "driver/state.h"
 #include "machine/decoder.h"
 #include "machine/warp.h"
@@ -36,12 +37,15 @@ void AllocateGlobals(const Syntax& syntax, Module& module) {
 
 void Release(const Module& module) {
   for (const auto& [name, address] : module.globals) TheDriver().memory.Free(address);
-  for (const auto& [name, handle] : module.functions) TheDriver().functions.objects.erase(handle);
+  for (const auto& [name, handle] : module.functions) {
+    TheDriver().functions.objects.extract(handle).mapped()->unloaded = true;
+  }
 }
 
 CUmodule Load(const void* image) {
   Driver& driver = TheDriver();
   auto module = std::make_shared<Module>(Module{&CurrentContext()});
+  RequireSafeFromCapture();
   Cubin cubin = ReadCubin(&Required(static_cast<const char*>(image)));
   module->ptx = std::move(cubin.ptx);
   const Syntax syntax = ParsePtx(module->ptx);
@@ -211,7 +215,13 @@ void EnqueueLaunch(const CUlaunchConfig& config, CUfunction handle, void** param
   }
   CheckLimits(*function, launch);
   launch.parameters = CopyParameters(function->kernel, parameters, extra);
-  Enqueue(stream, [function, launch = std::move(launch)] { Execute(launch); });
+  Enqueue(stream, [function, launch = std::move(launch)] {
+    if (function->unloaded) {
+      Fail(CUDA_ERROR_LAUNCH_FAILED, "a graph launched kernel %s after its module was unloaded",
+           function->kernel.name.c_str());
+    }
+    Execute(launch);
+  });
 }
 
 int FunctionAttribute(const LoadedFunction& function, CUfunction_attribute attribute) {
@@ -254,6 +264,7 @@ CUresult cuModuleUnload(CUmodule handle) {
   return Call(__func__, [&] {
     const Module& module = *TheDriver().modules.Get(handle);
     CurrentContext();
+    RequireSafeFromCapture();
     WaitFor(*module.context);
     Release(module);
     TheDriver().modules.Remove(handle);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "driver/capture.h"
 #include "driver/state.h"
 
 namespace crossfuse::cudasim {
@@ -47,6 +48,10 @@ CUresult Copy(const char* function, uint64_t to, Side to_side, uint64_t from, Si
     if (bytes == 0) return;
     char* const target = Resolve(to, bytes, to_side);
     const char* const source = Resolve(from, bytes, from_side);
+    if (!handle) RequireSafeFromCapture();
+    if (IsPageable(from) || IsPageable(to)) {
+      RequireNotCapturing(*stream, "a copy of pageable memory");
+    }
     if (IsPageable(from) && !IsPageable(to)) {
       if (!handle) {
         Enqueue(stream, nullptr);
@@ -74,6 +79,7 @@ CUresult Fill(const char* function, uint64_t to, T value, size_t count,
     CurrentContext();
     const std::shared_ptr<Stream> stream = FindStream(handle.value_or(nullptr));
     if (count == 0) return;
+    if (!handle) RequireSafeFromCapture();
     if (to % sizeof(T) != 0) Fail(CUDA_ERROR_INVALID_VALUE, "0x%lx is misaligned", to);
     const size_t bytes = std::min(count, SIZE_MAX / sizeof(T)) * sizeof(T);
     Resolve(to, bytes);
@@ -85,6 +91,7 @@ CUresult Fill(const char* function, uint64_t to, T value, size_t count,
 uint64_t Allocate(Allocation::Kind kind, size_t bytes) {
   Driver& driver = TheDriver();
   const int device = CurrentContext().device;
+  RequireSafeFromCapture();
   if (bytes == 0) Fail(CUDA_ERROR_INVALID_VALUE, "an allocation cannot be empty");
   const uint64_t available = driver.model.memory_bytes() - driver.memory.BytesUsedOn(device);
   if (bytes > available) {
@@ -107,6 +114,7 @@ int OwnerOf(Allocation::Kind kind, uint64_t address) {
 void Free(Allocation::Kind kind, uint64_t address) {
   CurrentContext();
   if (address == 0) return;
+  RequireSafeFromCapture();
   WaitFor(TheDriver().contexts[OwnerOf(kind, address)]);
   TheDriver().memory.Free(address);
 }

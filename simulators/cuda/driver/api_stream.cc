@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "driver/capture.h"
 #include "driver/state.h"
 
 namespace crossfuse::cudasim {
@@ -20,6 +21,8 @@ void Poll(const std::vector<Milestone>& milestones) {
 
 std::vector<Milestone> AllWorkBefore(CUstream handle) {
   const std::shared_ptr<Stream> stream = FindStream(handle);
+  RequireNotCapturing(*stream, "a wait for the stream, or a query of it,");
+  RequireSafeFromCapture();
   std::vector<Milestone> milestones;
   if (stream == stream->context->legacy_stream) milestones = ImplicitWaits(*stream);
   milestones.push_back(End(stream));
@@ -29,6 +32,14 @@ std::vector<Milestone> AllWorkBefore(CUstream handle) {
 Event& FindEvent(CUevent handle) {
   Event& event = *TheDriver().events.Get(handle);
   Usable(*event.context);
+  return event;
+}
+
+// An event that the host is about to wait for or ask about.
+const Event& ObserveEvent(CUevent handle) {
+  const Event& event = FindEvent(handle);
+  RequireNotCapturing(event);
+  RequireSafeFromCapture();
   return event;
 }
 
@@ -52,7 +63,7 @@ CUresult cuStreamCreate(CUstream* handle, unsigned flags) {
 
 CUresult cuStreamDestroy(CUstream handle) {
   return Call(__func__, [&] {
-    TheDriver().streams.Get(handle);
+    RequireNotCapturing(*TheDriver().streams.Get(handle), "destroying the stream");
     TheDriver().streams.Remove(handle);
   });
 }
@@ -86,23 +97,11 @@ CUresult cuStreamQuery(CUstream handle) {
   return Call(__func__, [&] { Poll(AllWorkBefore(handle)); });
 }
 
-// There is no entry point that begins a capture, so no stream is ever in one.
-CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus* status) {
-  return Call(__func__, [&] {
-    FindStream(handle);
-    Required(status) = CU_STREAM_CAPTURE_STATUS_NONE;
-  });
-}
-
-CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
-  thread_local CUstreamCaptureMode current = CU_STREAM_CAPTURE_MODE_GLOBAL;
-  return Call(__func__, [&] { std::swap(Required(mode), current); });
-}
-
 CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags) {
   return Call(__func__, [&] {
     const std::shared_ptr<Stream> stream = FindStream(handle);
-    if (flags != 0) Fail(CUDA_ERROR_INVALID_VALUE, "flags are only for use during a capture");
+    if (flags != 0) Fail(CUDA_ERROR_INVALID_VALUE, "external events are not simulated");
+    if (CaptureEventWait(stream, FindEvent(event))) return;
     const Milestone& milestone = FindEvent(event).milestone;
     if (!Reached(milestone)) Enqueue(stream, nullptr, {milestone});
   });
@@ -132,6 +131,7 @@ CUresult cuEventRecord(CUevent handle, CUstream stream_handle) {
     if (event.context != stream->context) {
       Fail(CUDA_ERROR_INVALID_HANDLE, "the event and the stream belong to different contexts");
     }
+    if (CaptureEventRecord(event, *stream)) return;
     event.time = std::make_shared<Event::Time>();
     Enqueue(stream, [time = event.time] { *time = std::chrono::steady_clock::now(); });
     event.milestone = End(stream);
@@ -140,21 +140,24 @@ CUresult cuEventRecord(CUevent handle, CUstream stream_handle) {
 
 CUresult cuEventSynchronize(CUevent handle) {
   return Call(__func__, [&] {
-    const Milestone& milestone = FindEvent(handle).milestone;
+    const Milestone& milestone = ObserveEvent(handle).milestone;
     if (!Reached(milestone)) WaitFor(milestone);
   });
 }
 
 CUresult cuEventQuery(CUevent handle) {
-  return Call(__func__, [&] { Poll({FindEvent(handle).milestone}); });
+  return Call(__func__, [&] { Poll({ObserveEvent(handle).milestone}); });
 }
 
 // This is the time that the simulation took, which says nothing about a GPU.
 CUresult cuEventElapsedTime(float* milliseconds, CUevent start_handle, CUevent end_handle) {
   return Call(__func__, [&] {
-    const Event &start = FindEvent(start_handle), &end = FindEvent(end_handle);
+    const Event &start = ObserveEvent(start_handle), &end = ObserveEvent(end_handle);
     if (!start.time || !end.time || ((start.flags | end.flags) & CU_EVENT_DISABLE_TIMING)) {
       Fail(CUDA_ERROR_INVALID_HANDLE, "an event was never recorded, or has timing disabled");
+    }
+    if (start.context != end.context) {
+      Fail(CUDA_ERROR_INVALID_HANDLE, "the events belong to different contexts");
     }
     Poll({start.milestone, end.milestone});
     Required(milliseconds) =

@@ -4,6 +4,8 @@
 
 #include <cstdio>
 
+#include "driver/capture.h"
+
 namespace crossfuse::cudasim {
 namespace {
 
@@ -121,6 +123,7 @@ std::vector<Milestone> ImplicitWaits(const Stream& stream) {
 
 void Enqueue(const std::shared_ptr<Stream>& stream, std::function<void()> run,
              std::vector<Milestone> after) {
+  if (CaptureWork(*stream, run)) return;
   for (Milestone& wait : ImplicitWaits(*stream)) after.push_back(std::move(wait));
   stream->queue.push_back({std::move(after), std::move(run)});
   if (stream->queue.size() > kQueueDepth) WaitFor({stream, stream->done + 1});

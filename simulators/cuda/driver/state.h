@@ -18,7 +18,10 @@
 
 namespace crossfuse::cudasim {
 
+struct Capture;
 struct Context;
+struct Graph;
+struct GraphExec;
 struct Stream;
 
 // The moment when a stream has done this many pieces of work.
@@ -39,6 +42,8 @@ struct Stream {
   int priority = 0;
   std::deque<Work> queue;
   uint64_t done = 0;
+  std::shared_ptr<Capture> capture;
+  std::vector<int> captured_tail;  // The nodes that the next captured work follows.
 };
 
 struct Event {
@@ -48,6 +53,8 @@ struct Event {
   unsigned flags = 0;
   Milestone milestone;  // Has no stream until the event is recorded.
   std::shared_ptr<Time> time;
+  std::shared_ptr<Capture> capture;  // The one that it was last recorded in.
+  std::vector<int> captured_tail;
 };
 
 struct Module {
@@ -67,6 +74,7 @@ struct LoadedFunction {
   int max_dynamic_shared_bytes = 0;
   int preferred_carveout = -1;
   bool allows_large_clusters = false;
+  bool unloaded = false;
 };
 
 // A device's primary context.
@@ -114,6 +122,9 @@ struct Driver {
   HandleTable<CUevent, Event> events{"event"};
   HandleTable<CUmodule, Module> modules{"module"};
   HandleTable<CUfunction, LoadedFunction> functions{"function"};
+  HandleTable<CUgraph, Graph> graphs{"graph"};
+  HandleTable<CUgraphExec, GraphExec> graph_execs{"executable graph"};
+  std::vector<std::shared_ptr<Capture>> captures;  // Those that have not ended.
 };
 
 Driver& TheDriver();
