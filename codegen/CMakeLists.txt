@@ -5,6 +5,7 @@ crossfuse_library(crossfuse_codegen
     simt/code.cc
     simt/helpers.cc
     simt/index_emitter.cc
+    simt/plugin.cc
     simt/program.cc
     simt/scalar_ops.cc
     simt/schedule.cc
@@ -16,5 +17,6 @@ crossfuse_library(crossfuse_codegen
     simt/team.cc
     simt/vector_ops.cc
     simt/vectorize.cc
-  PUBLIC crossfuse_device_api
-  PRIVATE absl::str_format absl::strings)
+    vendor_library.cc
+  PUBLIC crossfuse_device_api absl::inlined_vector
+  PRIVATE absl::str_format absl::strings ${CMAKE_DL_LIBS})

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "crossfuse/codegen/vendor_library.h"
 #include "crossfuse/device_api/kernel.h"
 
 namespace crossfuse::cuda {
@@ -31,7 +32,7 @@ class Compiler {
 
  private:
   static absl::StatusOr<const Compiler*> Find();
-  static absl::StatusOr<const Compiler*> Open(const std::string& path);
+  static absl::StatusOr<const Compiler*> Open(VendorLibrary library);
   absl::Status CheckArchitecture(int architecture) const;
 
   int release_ = 0;  // 1302 for 13.2.

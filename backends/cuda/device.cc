@@ -1,10 +1,9 @@
 #include "device.h"
 
 #include <algorithm>
-#include <atomic>
 #include <utility>
 
-#include "crossfuse/codegen/simt/program.h"
+#include "crossfuse/codegen/simt/plugin.h"
 #include "crossfuse/device_api/status.h"
 #include "dialect.h"
 #include "executable.h"
@@ -79,8 +78,7 @@ absl::StatusOr<void*> CudaDevice::Alloc(int64_t size) {
   const ScopedContext scope(driver_, context_);
   XF_RETURN_IF_ERROR(scope.status());
   const ScopedRelaxedCapture relaxed(driver_);
-  // Whole words, since an atomic update of a narrow element swaps the word around it.
-  const size_t bytes = (static_cast<size_t>(std::max<int64_t>(size, 1)) + 3) / 4 * 4;
+  const size_t bytes = simt::AllocationBytes(size);
   CUdeviceptr address = 0;
   if (const CUresult result = driver_.alloc(&address, bytes); result != CUDA_SUCCESS) {
     return driver_.Error(result, absl::StrCat("allocating ", size, " bytes"));
@@ -131,9 +129,8 @@ absl::StatusOr<std::unique_ptr<plugin::Executable>> CudaDevice::Load(Kernel kern
                                                                      absl::string_view variant,
                                                                      absl::string_view artifact) {
   // The artifact is a plain cubin. How to launch it follows from the description and the variant.
-  XF_ASSIGN_OR_RETURN(const simt::Schedule schedule, simt::ParseSchedule(variant, kernel));
   XF_ASSIGN_OR_RETURN(simt::Program program,
-                      simt::Generate(kernel, schedule, CudaDialect(target_.architecture)));
+                      simt::Generate(kernel, variant, CudaDialect(target_.architecture)));
   const ScopedContext scope(driver_, context_);
   XF_RETURN_IF_ERROR(scope.status());
   const ScopedRelaxedCapture relaxed(driver_);
@@ -152,14 +149,6 @@ absl::Status CudaDevice::Synchronize(xf_stream stream) {
   return TakeFault();
 }
 
-absl::Status CudaDevice::TakeFault() {
-  const auto take = [&](int word) {
-    const std::atomic_ref<uint32_t> flag(faults_[word]);
-    return flag.load(std::memory_order_relaxed) != 0 && flag.exchange(0) != 0;
-  };
-  const uint32_t flag = (take(simt::kIndexFaultWord) ? plugin::kFaultIndex : 0) |
-                        (take(simt::kDivisionFaultWord) ? plugin::kFaultDivision : 0);
-  return flag == 0 ? absl::OkStatus() : plugin::FaultStatus(flag);
-}
+absl::Status CudaDevice::TakeFault() { return simt::TakeFault(faults_); }
 
 }  // namespace crossfuse::cuda

@@ -1,11 +1,9 @@
 // The CUDA plugin: the SIMT scheduler, NVRTC and the driver API.
-#include "crossfuse/device_api/plugin.h"
+#include "crossfuse/codegen/simt/plugin.h"
 
 #include <utility>
 
 #include "compiler.h"
-#include "crossfuse/codegen/simt/program.h"
-#include "crossfuse/device_api/status.h"
 #include "device.h"
 #include "dialect.h"
 #include "driver.h"
@@ -14,9 +12,9 @@
 namespace crossfuse::cuda {
 namespace {
 
-constexpr size_t kMaxParameterBytes = 32764;
+constexpr int64_t kMaxParameterBytes = 32764;
 
-class CudaPlugin final : public plugin::Plugin {
+class CudaPlugin final : public simt::Plugin<Target> {
  public:
   explicit CudaPlugin(const xf_host&) {}
 
@@ -40,30 +38,22 @@ class CudaPlugin final : public plugin::Plugin {
     return compiler->version();
   }
 
-  absl::StatusOr<std::string> Select(absl::string_view target, const Kernel& kernel,
-                                     absl::Span<const int64_t> symbols,
-                                     absl::Span<const int32_t> alignments) override {
-    XF_ASSIGN_OR_RETURN(const Target parsed, ParseTarget(target));
-    return ToString(simt::ChooseSchedule(kernel, symbols, alignments, parsed.properties));
+ private:
+  absl::StatusOr<Target> Parse(absl::string_view target) const override {
+    return ParseTarget(target);
   }
 
-  absl::StatusOr<plugin::Compiled> Compile(absl::string_view target, const Kernel& kernel,
-                                           absl::string_view variant, bool) override {
-    XF_ASSIGN_OR_RETURN(const Target parsed, ParseTarget(target));
-    XF_ASSIGN_OR_RETURN(const simt::Schedule schedule, simt::ParseSchedule(variant, kernel));
-    XF_ASSIGN_OR_RETURN(simt::Program program,
-                        simt::Generate(kernel, schedule, CudaDialect(parsed.architecture)));
-    const size_t parameters =
-        kernel.buffers.size() + kernel.scalars.size() + 2 + program.uniforms.size();
-    if (8 * parameters > kMaxParameterBytes) {
-      return absl::UnimplementedError(
-          absl::StrCat("the kernel needs ", parameters, " parameters, more than CUDA allows"));
-    }
+  std::unique_ptr<simt::Dialect> MakeDialect(const Target& target) const override {
+    return std::make_unique<CudaDialect>(target.architecture);
+  }
+
+  absl::StatusOr<plugin::Compiled> Build(const Target& target, const Kernel& kernel,
+                                         const simt::Program& program) const override {
+    XF_RETURN_IF_ERROR(simt::CheckParameters(kernel, program, kMaxParameterBytes));
     XF_ASSIGN_OR_RETURN(const Compiler* compiler, Compiler::Get());
     XF_ASSIGN_OR_RETURN(Cubin cubin,
-                        compiler->Compile(program.source, parsed.architecture, kernel.numerics));
+                        compiler->Compile(program.source, target.architecture, kernel.numerics));
     return plugin::Compiled{.artifact = std::move(cubin.bytes),
-                            .source = std::move(program.source),
                             .report = {{"registers", cubin.registers},
                                        {"spill_bytes", cubin.spill_bytes},
                                        {"shared_bytes", cubin.shared_bytes}}};

@@ -1,11 +1,8 @@
 #include "target.h"
 
-#include <vector>
-
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "crossfuse/device_api/status.h"
+#include "crossfuse/codegen/simt/plugin.h"
 
 namespace crossfuse::cuda {
 namespace {
@@ -25,10 +22,10 @@ constexpr Typical kTypical[] = {
 }  // namespace
 
 absl::StatusOr<Target> ParseTarget(absl::string_view text) {
-  std::vector<absl::string_view> parts = absl::StrSplit(text, ',');
+  absl::string_view name = simt::TargetArchitecture(text);
   Target target;
-  bool ok = absl::ConsumePrefix(&parts[0], "sm_") &&
-            absl::SimpleAtoi(parts[0], &target.architecture) && target.architecture > 0;
+  const bool ok = absl::ConsumePrefix(&name, "sm_") &&
+                  absl::SimpleAtoi(name, &target.architecture) && target.architecture > 0;
   simt::DeviceProperties& properties = target.properties;
   for (const Typical& typical : kTypical) {
     if (typical.architecture > target.architecture) break;
@@ -38,15 +35,7 @@ absl::StatusOr<Target> ParseTarget(absl::string_view text) {
   // Later architectures have clusters too, but on parts that may be too small to place eight
   // blocks that each fill a multiprocessor.
   if (target.architecture >= 90 && target.architecture < 110) properties.max_cluster = 8;
-  for (int i = 1; ok && i < parts.size(); ++i) {
-    if (absl::ConsumePrefix(&parts[i], "units=")) {
-      ok = absl::SimpleAtoi(parts[i], &properties.compute_units) && properties.compute_units > 0;
-    } else {
-      ok = absl::ConsumePrefix(&parts[i], "shared=") &&
-           absl::SimpleAtoi(parts[i], &properties.shared_bytes) && properties.shared_bytes > 0;
-    }
-  }
-  if (!ok) {
+  if (!ok || !simt::ReadTargetFields(text, properties)) {
     return Invalid("\"", text,
                    "\" is not a CUDA target, such as sm_90 or sm_90,units=132,shared=232448");
   }

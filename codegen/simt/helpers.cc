@@ -111,6 +111,17 @@ absl::Status Define(absl::string_view source, const Dialect& dialect, std::set<s
 
 }  // namespace
 
+std::optional<std::string> FindFunction(absl::Span<const absl::string_view> definitions,
+                                        absl::string_view name) {
+  for (absl::string_view text : definitions) {
+    const size_t begin = text.find(' ') + 1;
+    if (text.substr(begin, text.find('(') - begin) == name) {
+      return absl::StrCat("XF_FUNCTION ", text);
+    }
+  }
+  return std::nullopt;
+}
+
 absl::StatusOr<std::string> DefineHelpers(absl::string_view source, const Dialect& dialect) {
   std::set<std::string> seen;
   std::string definitions;

@@ -92,10 +92,13 @@ absl::StatusOr<Program> Generate(const Kernel& kernel, const Schedule& schedule,
   const std::string parameters = ParameterList(kernel, program.uniforms);
   std::string kernels;
   for (int i = 0; i < bodies.size(); ++i) {
+    const std::optional<std::string> rows = program.kernels[i].dynamic_shared_bytes != 0
+                                                ? dialect.DynamicSharedParameter()
+                                                : std::nullopt;
     StrAppend(&kernels, "\n",
               dialect.KernelPrefix(program.kernels[i].name, program.kernels[i].threads,
                                    program.kernels[i].cluster),
-              "(\n    ", parameters, ") {\n", bodies[i], "}\n");
+              "(\n    ", parameters, rows ? ",\n    " + *rows : "", ") {\n", bodies[i], "}\n");
   }
   XF_ASSIGN_OR_RETURN(const std::string helpers, DefineHelpers(kernels, dialect));
   program.source = StrCat("// ", ToString(schedule), "\n", dialect.Preamble(), helpers, kernels);

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "absl/strings/string_view.h"
+#include "absl/types/span.h"
 #include "crossfuse/device_api/dtype.h"
 
 namespace crossfuse::simt {
@@ -31,6 +32,9 @@ class Dialect {
   // that the launch gives it.
   virtual std::string DeclareShared(absl::string_view name, int64_t bytes) const = 0;
   virtual std::string DeclareDynamicShared(absl::string_view name) const = 0;
+  // If the language passes that array to a kernel, the parameter. It comes last, and only in
+  // kernels that have such an array.
+  virtual std::optional<std::string> DynamicSharedParameter() const { return std::nullopt; }
 
   // The name for f32 or f64 of a function that C calls `name` for doubles. Also asked for rsqrt.
   virtual std::string MathFunction(absl::string_view name, DType dtype) const = 0;
@@ -52,5 +56,9 @@ class Dialect {
   // for combiner C and type T, then scatters use it in place of a compare-and-swap loop.
   virtual std::optional<std::string> Function(absl::string_view name) const = 0;
 };
+
+// For Dialect::Function: the one of `definitions`, each "TYPE NAME(...) {...}", that has this name.
+std::optional<std::string> FindFunction(absl::Span<const absl::string_view> definitions,
+                                        absl::string_view name);
 
 }  // namespace crossfuse::simt
