@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -49,9 +50,7 @@ def register_torch_device(
 
 
 def _current_cuda_stream(index: int) -> int:
-    import torch
-
-    handle: int = torch._C._cuda_getCurrentRawStream(index)
+    handle: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(index)
     return handle
 
 

@@ -94,7 +94,20 @@ class Runner {
   const Graph& graph() const { return graph_; }
 
   // Empties the list, as AOTAutograd's boxed convention asks.
-  nb::object Call(nb::list arguments) const {
+  nb::object CallBoxed(nb::list arguments) const {
+    Slots slots = FillSlots(arguments);
+    arguments.clear();
+    return Call(slots);
+  }
+
+  nb::object CallPlainly(const nb::args& arguments) const {
+    Slots slots = FillSlots(arguments);
+    return Call(slots);
+  }
+
+ private:
+  template <typename Sequence>
+  Slots FillSlots(const Sequence& arguments) const {
     if (arguments.size() != wiring_.arguments) {
       Raise(Invalid("the graph takes ", wiring_.arguments, " arguments, not ", arguments.size()));
     }
@@ -102,8 +115,10 @@ class Runner {
     slots.reserve(wiring_.arguments + wiring_.later_slots.size());
     for (nb::handle argument : arguments) slots.push_back(nb::borrow(argument));
     slots.insert(slots.end(), wiring_.later_slots.begin(), wiring_.later_slots.end());
-    arguments.clear();
+    return slots;
+  }
 
+  nb::object Call(Slots& slots) const {
     absl::InlinedVector<int64_t, 8> symbols;
     absl::InlinedVector<std::optional<int64_t>, 8> known;
     for (const SymbolSource& source : wiring_.symbols) {
@@ -129,7 +144,6 @@ class Runner {
     return outputs_.Build({torch_, *outputs, slots, symbols});
   }
 
- private:
   absl::StatusOr<std::vector<Tensor>> Run(const Arguments& arguments, Host& host) const {
     if (!program_) return RunReference(graph_, arguments, &host);
     if (on_mismatch_.is_none()) return program_->Run(arguments, &host);
@@ -208,7 +222,8 @@ void BindRunner(nb::module_& m) {
            "device"_a.none(), "offload"_a, "fast"_a, "deterministic"_a,
            "on_mismatch"_a = nb::none())
       .def_prop_ro("graph", &Runner::graph)
-      .def("__call__", &Runner::Call);
+      .def("__call__", &Runner::CallBoxed)
+      .def("call", &Runner::CallPlainly);
   nb::class_<LaunchInfo>(m, "Launch", "One launch of a fused kernel.")
       .def_prop_ro("device", [](const LaunchInfo& l) { return l.device ? l.device->id() : ""; })
       .def_prop_ro("simulated",

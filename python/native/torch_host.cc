@@ -1,5 +1,7 @@
 #include "torch_host.h"
 
+#include <unistd.h>
+
 #include "crossfuse/device_api/status.h"
 
 namespace crossfuse::python {
@@ -67,7 +69,14 @@ void TorchHost::BeginBlocking() {
 }
 
 void TorchHost::EndBlocking() {
-  if (--blocking_depth_ == 0) PyEval_RestoreThread(thread_state_);
+  if (--blocking_depth_ > 0) return;
+  try {
+    PyEval_RestoreThread(thread_state_);
+  } catch (...) {
+    // An exiting Python before 3.14 ends a daemon thread by unwinding it, which would abort the
+    // process at the first destructor. The thread waits here for the process to end.
+    for (;;) pause();
+  }
 }
 
 void TorchHost::Rethrow(const absl::Status& status) const {

@@ -3,9 +3,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from harness import TENSORS
 
 ROOT = Path(__file__).parents[2]
 os.environ.setdefault("CROSSFUSE_CACHE_DIR", str(ROOT / "build" / "dev" / "cache"))
+if TENSORS != "cpu":
+    torch.set_default_device(TENSORS)
+    torch.backends.cudnn.allow_tf32 = False
 
 
 @pytest.fixture(autouse=True)
@@ -22,8 +26,11 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: a long test, which runs only with --full")
+    config.addinivalue_line("markers", "cpu: skipped if CROSSFUSE_TEST_TENSORS names a GPU")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("full") and not item.config.getoption("--full"):
         pytest.skip("needs --full")
+    if item.get_closest_marker("cpu") and TENSORS != "cpu":
+        pytest.skip("concerns only CPU tensors")

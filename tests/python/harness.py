@@ -7,17 +7,21 @@ from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path, tree
 
 import crossfuse
 
+# Where tensors are made unless a test says otherwise.
+TENSORS = os.environ.get("CROSSFUSE_TEST_TENSORS", "cpu")
 # The simulated tests run some of the others again, with this set.
-DEVICE = os.environ.get("CROSSFUSE_TEST_DEVICE", "cpu:0")
+DEVICE = os.environ.get("CROSSFUSE_TEST_DEVICE", f"{TENSORS}:0")
 
 
 def compiled(fn, *, dynamic=False, device=DEVICE, strict=True, **options):
+    if device == "reference" and TENSORS != "cpu":
+        device = DEVICE  # The interpreter takes only CPU tensors.
     options = {"device": device, "strict": strict, **options}
     return torch.compile(fn, backend="crossfuse", fullgraph=True, dynamic=dynamic, options=options)
 
 
-def leaf(*shape, dtype=torch.float32):
-    return torch.randn(shape).to(dtype).requires_grad_()
+def leaf(*shape, dtype=torch.float32, device=None):
+    return torch.randn(shape, device=device).to(dtype).requires_grad_()
 
 
 def tensors(tree):
@@ -33,7 +37,7 @@ def duplicate(args):
             return x
         storage = x.untyped_storage()
         storage = storages.setdefault(storage._cdata, storage.clone())
-        view = torch.empty(0, dtype=x.dtype).set_(storage, x.storage_offset(), x.shape, x.stride())
+        view = x.detach().new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
         return view.requires_grad_(x.requires_grad)
 
     return tree_map_only(torch.Tensor, copy, args)
@@ -70,7 +74,7 @@ def _gradients(outputs, args):
     if not roots:
         return []
     draws = torch.Generator().manual_seed(1)
-    seeds = [torch.randn(y.shape, generator=draws).to(y.dtype) for y in roots]
+    seeds = [torch.randn(y.shape, generator=draws, device="cpu").to(y) for y in roots]
     found = torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
     return [None if x is None else x.contiguous() for x in found]
 

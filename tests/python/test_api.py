@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import check, compiled, leaf
+from harness import TENSORS, check, compiled, leaf
 
 import crossfuse
 from crossfuse import _native, _torch_devices, errors
@@ -36,6 +36,7 @@ def test_ops_that_pytorch_defines_late_are_translated():
     assert "prims.fma.default" in python(code).stdout.split()
 
 
+@pytest.mark.cpu
 def test_the_console_script_runs_the_command():
     command = [Path(sys.executable).with_name("crossfuse"), "devices"]
     assert "cpu:0" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
@@ -75,6 +76,7 @@ def test_packages_declare_plugins(tmp_path):
         ({"check": True, "numerics": "fast"}, "no error bounds"),
         ({"device": "abacus:0"}, "abacus"),
         ({"device": "cpu:7"}, "cpu:7"),
+        ({"check": True, "cuda_graphs": True}, "cannot see a replay"),
     ],
 )
 def test_a_bad_option_is_named(options, message):
@@ -97,6 +99,7 @@ def test_check_passes_a_correct_device():
     check(fn, (leaf(6, 20), leaf(20, 3), torch.zeros(20)), check=True)
 
 
+@pytest.mark.cpu
 def test_check_saves_a_mismatch_as_a_case_that_repeats_it(tmp_path, monkeypatch):
     plugin = (PREFIX / "lib").resolve().parent / "tests/conformance/libfaulty_plugin.so"
     if not plugin.exists():
@@ -125,7 +128,7 @@ def test_profiles_nest_and_end():
 
 def test_explain():
     report = str(crossfuse.explain(lambda x: x.exp().digamma(), torch.ones(4)))
-    assert "on cpu:0: reads 16 bytes" in report
+    assert f"on {TENSORS}:0: reads 16 bytes" in report
     assert "aten.digamma.default: it has no translation" in report
 
 
@@ -144,6 +147,7 @@ def test_tensors_can_be_read_without_dlpack(monkeypatch):
     check(lambda x: (x.t() * 2) @ x, (torch.randn(9, 8)[1:, ::2],))
 
 
+@pytest.mark.cpu
 def test_a_registered_device_supplies_memory_streams_and_rounding(monkeypatch):
     monkeypatch.setitem(_torch_devices.REGISTERED, "cpu", None)
     requests = []
@@ -163,7 +167,7 @@ def test_a_registered_device_supplies_memory_streams_and_rounding(monkeypatch):
     total, quotient = compiled(lambda x: (x + 0.3, x.float() / 0.3))(x)
     assert requests == [0, (500,), (500,)]
     assert torch.equal(total, (x.float() + 0.3).bfloat16())
-    assert torch.equal(quotient, x.float() * (1 / torch.tensor(0.3)))
+    assert torch.equal(quotient, x.float() * (1 / 0.3))
 
 
 def test_a_mistake_in_a_graph_raises_and_leaves_it_usable():

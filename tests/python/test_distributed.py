@@ -59,6 +59,7 @@ def compare_on_one_rank(rank, store):
 
 @pytest.mark.full
 @pytest.mark.skipif(not dist.is_available(), reason="this PyTorch has no distributed package")
+@pytest.mark.cpu
 def test_ddp_fsdp_and_tensor_parallelism_follow_eager(tmp_path, monkeypatch):
     monkeypatch.setenv("CROSSFUSE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

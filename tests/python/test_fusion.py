@@ -62,6 +62,7 @@ def test_inputs_are_updated_in_place():
     check(fn, (torch.randn(2, 19), torch.randn(6, 19), torch.tensor([4, -1])), exact=True)
 
 
+@pytest.mark.cpu
 def test_weights_mapped_from_a_file_may_start_at_any_byte():
     x = torch.randn(5, 40)
     mapped = torch.frombuffer(bytearray(b"." + x.numpy().tobytes()), dtype=x.dtype, offset=1)
@@ -69,6 +70,7 @@ def test_weights_mapped_from_a_file_may_start_at_any_byte():
     torch.testing.assert_close(compiled(lambda w: w.view(5, 40).softmax(1))(mapped), x.softmax(1))
 
 
+@pytest.mark.cpu
 def test_a_bad_index_raises_and_the_next_call_works():
     fn = compiled(lambda x, i: x[i] + 1)
     x = torch.randn(4, 50)

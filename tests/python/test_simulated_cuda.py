@@ -12,6 +12,7 @@ from crossfuse._devices import PREFIX
     not (PREFIX / "lib/crossfuse/plugins/crossfuse_cuda.so").exists(),
     reason="the CUDA plugin was not built",
 )
+@pytest.mark.cpu
 def test_fusions_offload_to_simulated_cuda():
     tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
     result = subprocess.run(

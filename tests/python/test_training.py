@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import check, compiled, leaf
+from harness import TENSORS, check, compiled, leaf
 from torch.utils.checkpoint import checkpoint
 
 
@@ -39,7 +39,7 @@ def test_weighted_cross_entropy(reduction, extra):
 
 def test_autocast():
     def fn(x, w):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(TENSORS, torch.bfloat16):
             return F.silu(x @ w) * 2
 
     check(fn, (leaf(5, 8), leaf(8, 6)), rtol=2e-2, atol=2e-2)

@@ -127,9 +127,9 @@ class Builder:
         return self.g.symbol(f"s{self._symbols}", low, HIGHEST)
 
     def next_seed(self) -> Value:
-        """A key for one random op. Each run is given one seed, as a scalar of its own."""
+        """A key for one random op. Each run is given one seed, as an input of its own."""
         if self.seed is None:
-            self.seed = self.scalar(DType.i64, SEED)
+            self.seed = self.make_input(self, SEED).value
         self._draws += 1
         return self.g.apply("add", self.seed, self._draws)
 

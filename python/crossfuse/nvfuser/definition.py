@@ -10,15 +10,16 @@ from typing import Any
 
 import torch
 
+from crossfuse import _native
 from crossfuse._native import DType
 from crossfuse.errors import InvalidArgumentError, UnsupportedError
-from crossfuse.nvfuser.builder import Builder, Input, Operand, Step, Term
+from crossfuse.nvfuser.builder import SEED, Builder, Input, Operand, Step, Term
 from crossfuse.nvfuser.cases import case_text
 from crossfuse.nvfuser.dtypes import DataType, is_integer, native, torch_dtype_to_nvfuser_dtype
 from crossfuse.nvfuser.handles import Handle, Scalar, Tensor
 from crossfuse.nvfuser.ops import OPS
 from crossfuse.nvfuser.ops.views import with_stride_order
-from crossfuse.nvfuser.programs import Fusion, Programs
+from crossfuse.nvfuser.programs import Fusion, Programs, draw_seed
 from crossfuse.pytorch.options import REFERENCE
 
 
@@ -165,10 +166,7 @@ class FusionDefinition:
         **nvfuser_options: Any,
     ) -> list[torch.Tensor]:
         """Runs where the tensors are, or offloads CPU tensors to `device`. A number is a GPU's."""
-        if self._programs is None:
-            self._programs = Programs(self._finished())
-        name = f"cuda:{device}" if isinstance(device, int) else device and str(device)
-        return self._programs.run(_flattened(inputs), name)
+        return self._run(inputs, device, None)
 
     def validate(
         self,
@@ -178,11 +176,11 @@ class FusionDefinition:
         **nvfuser_options: Any,
     ) -> list[torch.Tensor]:
         """Executes, and asserts that the outputs are near those given, or else the reference's."""
+        seed = draw_seed(torch.device("cpu"))
         if reference_outputs is None:
             copies = [x.to("cpu", copy=True) if isinstance(x, torch.Tensor) else x for x in inputs]
-            with torch.random.fork_rng(devices=[]):
-                reference_outputs = self.execute(copies, device=REFERENCE)
-        outputs = self.execute(inputs, device=device)
+            reference_outputs = self._run(copies, REFERENCE, seed)
+        outputs = self._run(inputs, device, seed)
         for got, want in zip(outputs, reference_outputs, strict=True):
             torch.testing.assert_close(
                 got, want, equal_nan=True, check_device=False, **_tolerance(want)
@@ -192,6 +190,17 @@ class FusionDefinition:
     def save_case(self, path: str | os.PathLike[str], inputs: Sequence[Any]) -> None:
         """Writes a file for `crossfuse conformance`, with these inputs' layouts and ranges."""
         Path(path).write_text(case_text(self._finished(), _flattened(inputs)), encoding="utf-8")
+
+    def _run(
+        self,
+        inputs: Sequence[Any],
+        device: str | int | torch.device | None,
+        seed: torch.Tensor | None,
+    ) -> list[torch.Tensor]:
+        if self._programs is None:
+            self._programs = Programs(self._finished())
+        name = f"cuda:{device}" if isinstance(device, int) else device and str(device)
+        return self._programs.run(_flattened(inputs), name, seed)
 
     def _finished(self) -> Fusion:
         if not self._fusion.steps:
@@ -206,6 +215,8 @@ class FusionDefinition:
         return self._record("an input", lambda b: b.make_input(b, position))
 
     def _sketch_input(self, b: Builder, position: int) -> Term:
+        if position == SEED:
+            return Term(b.scalar(_native.DType.i64, SEED))
         declared = self._fusion.inputs[position]
         if declared.shape is None:
             sources = frozenset([position] if is_integer(declared.dtype) else [])

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from crossfuse import _native
-from crossfuse._native import Expr
+from crossfuse._native import DType, Expr
 from crossfuse._torch_devices import REGISTERED
 from crossfuse.errors import InvalidArgumentError, UnsupportedError
 from crossfuse.nvfuser.builder import SEED, Builder, Input, Step, Term
@@ -31,7 +31,7 @@ log = logging.getLogger("crossfuse")
 # For each input, its extents, or its value if it is a scalar that decides a size. A string names a
 # symbol.
 Pattern = tuple[tuple[int | str, ...], ...]
-Run = Callable[[Sequence[Any]], list[torch.Tensor]]
+Run = Callable[[Sequence[Any], torch.Tensor | None], list[torch.Tensor]]
 _REMEMBERED_CALLS = 1024
 
 
@@ -93,10 +93,13 @@ class Built:
         b.finish()
         self.outputs = [_native.TensorRef(index) for index in range(len(b.outputs))]
         for position, node in self.tensors.items():
-            self.wiring.add_input(position, None, node in b.updated, False)
+            self.wiring.add_input(self._slot(position), None, node in b.updated, False)
         for position in b.scalars:
-            self.wiring.add_scalar(len(fusion.inputs) if position == SEED else position)
+            self.wiring.add_scalar(self._slot(position))
         wire_calls(self.wiring, b.calls, self.outputs)
+
+    def _slot(self, position: int) -> int:
+        return len(self._fusion.inputs) if position == SEED else position
 
     def _extent(self, b: Builder, position: int, dim: int | None) -> Expr:
         extent = self._pattern[position][dim or 0]
@@ -109,6 +112,13 @@ class Built:
         return self._symbols[extent]
 
     def _make_input(self, b: Builder, position: int) -> Term:
+        if position == SEED and b.standalone:
+            return Term(b.scalar(DType.i64, SEED))
+        if position == SEED:
+            # In the device's memory, so that each replay of a captured CUDA graph gets a new one.
+            seed = b.g.input(DType.i64, [], "seed")
+            self.tensors[SEED] = seed.id
+            return Term(seed)
         declared = self._fusion.inputs[position]
         if position in self._fusion.sizing:
             size = self._extent(b, position, None)
@@ -119,6 +129,10 @@ class Built:
         value = b.g.input(declared.dtype, shape, f"in{position}")
         self.tensors[position] = value.id
         return Term(value, is_input=True)
+
+
+def draw_seed(device: torch.device) -> torch.Tensor:
+    return torch.randint(LOWEST, HIGHEST, (), device=device)
 
 
 def _home(inputs: Sequence[Any], device: str | None) -> torch.device:
@@ -148,7 +162,10 @@ class Programs:
         self._compiled: dict[Any, Run] = {}
         self._by_call: dict[Any, Run] = {}
 
-    def run(self, inputs: Sequence[Any], device: str | None) -> list[torch.Tensor]:
+    def run(
+        self, inputs: Sequence[Any], device: str | None, seed: torch.Tensor | None
+    ) -> list[torch.Tensor]:
+        """Without a seed, random ops follow the generator of the outputs' device."""
         sizing, deterministic = self._fusion.sizing, torch.are_deterministic_algorithms_enabled()
         traits = [
             (x.shape, x.dtype, x.device, x.layout, x.is_neg())
@@ -158,20 +175,20 @@ class Programs:
         ]
         call = (device, deterministic, *traits)
         if known := self._by_call.get(call):
-            return known(inputs)
+            return known(inputs, seed)
 
         extents = self._fusion.extents(inputs)
         pattern = self._generalize(extents)
         try:
             run = self._compile(pattern, inputs, device)
-            outputs = run(inputs)
+            outputs = run(inputs, seed)
         except (InvalidArgumentError, UnsupportedError):
             # A computed size may be 1 and broadcast, which only constants show. Sizes are checked
             # before anything is written, and a real mistake is told better with constants too.
             if pattern == extents:
                 raise
             run = self._compile(extents, inputs, device)
-            outputs = run(inputs)
+            outputs = run(inputs, seed)
         if len(self._by_call) >= _REMEMBERED_CALLS:
             self._by_call.clear()
         self._by_call[call] = run
@@ -224,9 +241,10 @@ class Programs:
         is_random = b.seed is not None
         updated = [position for position, node in built.tensors.items() if node in b.updated]
 
-        def run(inputs: Sequence[Any]) -> list[torch.Tensor]:
-            seed = int(torch.randint(LOWEST, HIGHEST, (), device="cpu")) if is_random else 0
-            outputs = list(runner([*inputs, seed]))
+        def run(inputs: Sequence[Any], seed: torch.Tensor | None) -> list[torch.Tensor]:
+            if is_random:
+                seed = draw_seed(home) if seed is None else seed.to(home)
+            outputs = list(runner.call(*inputs, seed))
             if updated:  # Autograd must learn that tensors which it may have saved have changed.
                 torch.autograd.graph.increment_version([inputs[i] for i in updated])
             return outputs

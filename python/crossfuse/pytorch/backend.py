@@ -16,15 +16,15 @@ from torch._dynamo.backends.common import aot_autograd
 from crossfuse import _native
 from crossfuse._profile import Fallback, record
 from crossfuse.errors import MismatchError, UnsupportedError
+from crossfuse.pytorch import cuda_graphs
 from crossfuse.pytorch.decompositions import decompositions
+from crossfuse.pytorch.direct import direct_call
 from crossfuse.pytorch.importer import Importer
 from crossfuse.pytorch.options import Options
 from crossfuse.pytorch.target import Target, find_target
-from crossfuse.pytorch.values import Untranslatable
+from crossfuse.pytorch.values import BoxedFunction, Untranslatable
 
 log = logging.getLogger("crossfuse")
-
-BoxedFunction = Callable[[list[Any]], Any]
 
 
 def crossfuse(
@@ -33,26 +33,46 @@ def crossfuse(
     *,
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
+    name: str | None = None,
 ) -> Callable[..., Any]:
-    """Compiles a graph of Dynamo's. `mode` names presets of Inductor's, and changes nothing."""
-    compiler = functools.partial(compile_aten, options=Options.parse(options))
+    """Compiles a graph of Dynamo's. `name` labels it for PyTorch's own tools."""
+    settings = Options.parse(options, mode)
     training = torch.is_grad_enabled() and any(
         getattr(x, "requires_grad", False) for x in example_inputs
     )
-    compiled: Callable[..., Any] = aot_autograd(
-        fw_compiler=compiler,
-        bw_compiler=compiler,
-        inference_compiler=compiler,
+    recorder = cuda_graphs.Recorder() if settings.cuda_graphs else None
+    # The backward compiler lives as long as the compiled code, so it must not hold the examples.
+    argument_count = len(example_inputs)
+    direct: Callable[..., Any] | None = None
+
+    def compiler(role: cuda_graphs.Role, graph: torch.fx.GraphModule, inputs: Any) -> BoxedFunction:
+        nonlocal direct
+        function, fallbacks = compile_aten(graph, settings)
+        if recorder:
+            function = recorder.wrap(function, graph, role, bool(fallbacks))
+        if role == "inference" and not training:
+            direct = direct_call(function, graph, argument_count)
+        # On the instance, since AOTAutograd's wrappers copy that dictionary and not the class's.
+        vars(function)["_boxed_call"] = True
+        return function
+
+    wrapped: Callable[..., Any] = aot_autograd(
+        fw_compiler=functools.partial(compiler, "forward"),
+        bw_compiler=functools.partial(compiler, "backward"),
+        inference_compiler=functools.partial(compiler, "inference"),
         decompositions=decompositions(training),
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
     )(module, example_inputs)
-    return compiled
+    return direct or wrapped
+
+
+vars(crossfuse)["reset"] = cuda_graphs.reset  # torch.compiler.reset() calls it.
 
 
 def compile_aten(
-    module: torch.fx.GraphModule, example_inputs: Sequence[Any], *, options: Options
-) -> BoxedFunction:
+    module: torch.fx.GraphModule, options: Options
+) -> tuple[BoxedFunction, list[Fallback]]:
     """Compiles a graph of ATen ops whose nodes carry their traced values."""
     function: BoxedFunction
     try:
@@ -79,9 +99,7 @@ def compile_aten(
     if options.strict and fallbacks:
         causes = "".join(f"\n  {fallback}" for fallback in dict.fromkeys(fallbacks))
         raise UnsupportedError(f"strict is set, and these would run in PyTorch:{causes}")
-    # On the instance, since AOTAutograd's wrappers copy that dictionary and not the class's.
-    vars(function)["_boxed_call"] = True
-    return function
+    return function, fallbacks
 
 
 def _report(options: Options, target: Target, message: str, case: str) -> None:

@@ -33,8 +33,7 @@ _FURTHER = """
 # These are exact, or much faster, only as PyTorch's own kernels.
 _LEFT_WHOLE = frozenset(
     """_euclidean_dist _trilinear bernoulli isin special_log_ndtr max_unpool2d max_unpool3d
-    cudnn_batch_norm cudnn_batch_norm_backward miopen_batch_norm
-    miopen_batch_norm_backward""".split()
+    miopen_batch_norm miopen_batch_norm_backward""".split()
 )
 # The partitioner recomputes only ops that it knows. Given these in pieces, it can save a row's
 # statistics in place of a whole result.

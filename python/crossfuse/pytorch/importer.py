@@ -157,6 +157,9 @@ class Importer:
         for node in self._module.graph.nodes:
             if node.op in ("call_method", "call_module"):
                 raise Untranslatable(f"{node.target} is not an operator")
+            if getattr(node.target, "namespace", "") == "streams":
+                # Kernels are ordered by their data alone, so they could overtake a wait.
+                raise Untranslatable(f"{node.target} orders work between streams")
             if node.target is aten.copy_.default and node.args[0].op == "placeholder":
                 mutated |= _storages(_traced(node.args[0]))
             elif isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:

@@ -12,6 +12,11 @@ from crossfuse.errors import InvalidArgumentError
 
 # The device that is no plugin's: the interpreter that defines what a graph means.
 REFERENCE = "reference"
+# The options that Inductor's modes stand for. Any other mode changes nothing.
+_MODES = {
+    "reduce-overhead": {"cuda_graphs": True},
+    "max-autotune": {"cuda_graphs": True},
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,10 +25,11 @@ class Options:
     strict: bool = False
     numerics: str = "eager"
     check: bool | str | os.PathLike[str] = False  # A path is the folder for failing cases.
+    cuda_graphs: bool = False
 
     @staticmethod
-    def parse(given: Mapping[str, Any] | None) -> Options:
-        values = dict(given or {})
+    def parse(given: Mapping[str, Any] | None, mode: str | None = None) -> Options:
+        values: dict[str, Any] = {**_MODES.get(mode or "", {}), **(given or {})}
         known = [field.name for field in dataclasses.fields(Options)]
         if unknown := [name for name in values if name not in known]:
             raise InvalidArgumentError(
@@ -35,12 +41,15 @@ class Options:
         options = Options(**values)
         if not isinstance(options.device, str | None):
             raise InvalidArgumentError(f'device is a name such as "cuda:0", not {options.device!r}')
-        if not isinstance(options.strict, bool):
-            raise InvalidArgumentError(f"strict is True or False, not {options.strict!r}")
+        for name in ("strict", "cuda_graphs"):
+            if not isinstance(value := getattr(options, name), bool):
+                raise InvalidArgumentError(f"{name} is True or False, not {value!r}")
         if options.numerics not in ("eager", "fast"):
             raise InvalidArgumentError(f'numerics is "eager" or "fast", not {options.numerics!r}')
         if not isinstance(options.check, bool | str | os.PathLike):
             raise InvalidArgumentError(f"check is True, False or a folder, not {options.check!r}")
         if options.check and options.numerics != "eager":
             raise InvalidArgumentError('check needs numerics="eager": others have no error bounds')
+        if options.check and options.cuda_graphs:
+            raise InvalidArgumentError("check cannot see a replay, so cuda_graphs must be off")
         return options

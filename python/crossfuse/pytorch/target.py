@@ -47,9 +47,14 @@ def _allocator(registered: TorchDevice, device: torch.device) -> Callable[..., A
     # A shortcut allocates on the current device, which is surely this one only if it is alone.
     if shortcut and torch.get_device_module(device).device_count() == 1:
         return shortcut
-    return lambda sizes, strides, dtype: torch.empty_strided(
-        sizes, strides, dtype=dtype, device=device
-    )
+    current, index = getattr(torch._C, f"_{device.type}_getDevice", None), device.index
+
+    def allocate(sizes: Any, strides: Any, dtype: torch.dtype) -> Any:
+        if shortcut and current and current() == index:
+            return shortcut(sizes, strides, dtype)
+        return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+
+    return allocate
 
 
 def _reinterpret(x: torch.Tensor, sizes: Any, strides: Any, offset: int) -> torch.Tensor:

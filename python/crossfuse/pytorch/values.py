@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,9 @@ FLOATS = NARROW_FLOATS | {DType.f32, DType.f64}
 # Kernels convert to and from these, and do nothing else with them.
 FLOAT8 = {torch.float8_e4m3fn: Float8.e4m3fn, torch.float8_e5m2: Float8.e5m2}
 MAX_RANK = 16
+
+# A compiled graph. It empties its list of arguments, so that they can be freed while it runs.
+BoxedFunction = Callable[[list[Any]], Any]
 
 
 class Untranslatable(Exception):

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import check, compiled, leaf
+from harness import TENSORS, check, compiled, leaf
 
 import crossfuse
 
@@ -46,7 +46,7 @@ def test_gradients_of_activations():
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
 def test_autocast_chooses_eagers_types_in_both_directions(dtype):
     def program(x, y, weight):
-        with torch.autocast("cpu", dtype):
+        with torch.autocast(TENSORS, dtype):
             product = ((x * 2.0).softmax(-1) * 3.0) @ weight
             return product, ((y * 2.0).softmax(-1) * 3.0).softmax(-1) * 4.0
 

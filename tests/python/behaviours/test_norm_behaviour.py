@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import check, compiled, leaf
+from harness import TENSORS, check, compiled, leaf
 
 FULL = pytest.mark.full
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -120,7 +120,7 @@ def test_batch_norm_modules_in_every_mode(shape, dtype, settings):
 
 class ResidualNorms(torch.nn.ModuleList):
     def forward(self, x, y):
-        with torch.autocast("cpu"):
+        with torch.autocast(TENSORS, torch.bfloat16):
             normalized = self[0](x)
             return (normalized + self[1](y)).relu(), (normalized + y).relu()
 

@@ -1,15 +1,14 @@
 """Each op of `fd.ops` beside the same mathematics in PyTorch."""
 
 import math
-import os
 
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import DEVICE
 
 from crossfuse.nvfuser import DataType, FusionDefinition
 
-DEVICE = os.environ.get("CROSSFUSE_TEST_DEVICE", "cpu:0")
 SPECIAL = torch.tensor([-math.inf, -3.5, -1, -0.5, -0.0, 0, 0.5, 1, 2.5, 9, math.inf, math.nan])
 
 

@@ -167,9 +167,10 @@ def test_a_mistake_raises_at_its_line_and_leaves_the_definition_usable(mistake, 
         with pytest.raises(error, match=message):
             mistake(fd, x)
         fd.add_output(x)
-    assert fd.execute([torch.ones(2, 3)], device="reference")[0].sum() == 6
+    assert fd.execute([torch.ones(2, 3, device="cpu")], device="reference")[0].sum() == 6
 
 
+@pytest.mark.cpu
 def test_inputs_are_checked_on_every_call():
     with FusionDefinition() as fd:
         x, index = fd.define_tensor([-1, 3]), fd.define_tensor([-1], dtype=DataType.Int)

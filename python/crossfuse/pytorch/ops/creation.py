@@ -46,6 +46,8 @@ def arange(cx: Context, *bounds: Scalar, **placement: Any) -> Value:
     else:
         dtype = DType.f32
     value = cx.g.cast(cx.g.iota(cx.shape, 0), dtype)
+    if dtype in FLOATS and not cx.cpu_rounding:
+        return cx.g.apply("fma", value, cx.cast(step, dtype), cx.cast(start, dtype))
     if step != 1:
         value = cx.g.apply("mul", value, cx.cast(step, dtype))
     return value if start == 0 else cx.g.apply("add", value, cx.cast(start, dtype))

@@ -163,15 +163,24 @@ def multiply(cx: Context, a: Operand, b: Operand) -> Value:
     return cx.g.apply("and" if cx.dtype == DType.bool else "mul", _term(cx, a), _factor(cx, b))
 
 
+def _reciprocal(cx: Context, x: Operand) -> Value:
+    """CUDA inverts a scalar divisor in f64."""
+    if isinstance(x, int | float) and x != 0:
+        return _unrounded(cx, 1 / x)
+    return cx.g.cast(cx.g.apply("div", 1, cx.cast(x, DType.f64)), widened(cx.dtype))
+
+
 @translates("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode true_divide.Tensor")
 def divide(cx: Context, a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Value:
     g = cx.g
     by_reciprocal = not cx.cpu_rounding and cx.dtype in FLOATS and _is_scalar(b)
-    if by_reciprocal and rounding_mode != "floor":
-        quotient = g.apply("mul", _rounded(cx, a), g.apply("div", 1, _unrounded(cx, b)))
-        return g.apply("trunc", quotient) if rounding_mode else quotient
+    if by_reciprocal and rounding_mode is None:
+        return g.apply("mul", _rounded(cx, a), _reciprocal(cx, b))
+    if by_reciprocal and rounding_mode == "trunc":
+        inverse = g.apply("div", 1, _unrounded(cx, b))
+        return g.apply("trunc", g.apply("mul", _rounded(cx, a), inverse))
     if rounding_mode is None:
-        return g.apply("div", _term(cx, a), _factor(cx, b))
+        return g.apply("div", _rounded(cx, a), _factor(cx, b))
     whole = g.floor_divide if rounding_mode == "floor" else g.trunc_divide
     if _is_exact_factor(cx, b):
         return whole(_rounded(cx, a), _unrounded(cx, b))
