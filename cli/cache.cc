@@ -1,6 +1,3 @@
-#include <filesystem>
-#include <fstream>
-
 #include "absl/strings/str_format.h"
 #include "commands.h"
 #include "console.h"
@@ -9,42 +6,22 @@
 #include "files.h"
 
 namespace crossfuse::cli {
-namespace {
-
-namespace fs = std::filesystem;
-
-// The folder is the user's choice and may hold other things, so a name is not proof enough.
-bool IsEntry(const fs::directory_entry& file) {
-  std::error_code error;
-  if (file.path().extension() != ".kernel" || !file.is_regular_file(error)) return false;
-  constexpr absl::string_view kStart = "crossfuse kernel ";
-  std::string start(kStart.size(), '\0');
-  std::ifstream(file.path(), std::ios::binary).read(start.data(), std::ssize(start));
-  return start == kStart;
-}
-
-}  // namespace
 
 absl::StatusOr<bool> Cache(const CacheOptions& options) {
-  CacheReport report{.directory = KernelCacheDirectory(), .cleared = options.clear};
-  std::error_code error;
-  for (fs::directory_iterator file(report.directory, error), end; !error && file != end;
-       file.increment(error)) {
-    const uintmax_t bytes = IsEntry(*file) ? file->file_size(error) : 0;
-    if (bytes == 0 || error) continue;  // Another process may have removed it.
-    if (options.clear && !fs::remove(*file, error) && error) break;
-    ++report.kernels;
-    report.bytes += static_cast<int64_t>(bytes);
-  }
-  if (error && error != std::errc::no_such_file_or_directory) {
-    return Invalid("cannot ", options.clear ? "clear " : "read ", report.directory, ": ",
-                   error.message());
-  }
+  XF_ASSIGN_OR_RETURN(const KernelCacheUsage usage, MeasureKernelCache(options.clear));
+  const CacheReport report{.directory = KernelCacheDirectory(),
+                           .kernels = usage.kernels,
+                           .choices = usage.choices,
+                           .bytes = usage.bytes,
+                           .limit_bytes = KernelCacheLimit(),
+                           .cleared = options.clear};
   if (report.directory.empty()) {
     absl::PrintF("no kernels are kept on disk; set CROSSFUSE_CACHE_DIR to keep them\n");
   } else {
-    absl::PrintF("%s: %s%s, %s\n", report.directory, options.clear ? "removed " : "",
-                 Plural(report.kernels, "kernel"), FormatBytes(report.bytes));
+    absl::PrintF("%s: %s%s, %s, %s of at most %s\n", report.directory,
+                 options.clear ? "removed " : "", Plural(report.kernels, "kernel"),
+                 Plural(report.choices, "tuning choice"), FormatBytes(report.bytes),
+                 FormatBytes(report.limit_bytes));
   }
   XF_RETURN_IF_ERROR(WriteFile(options.json, CacheJson(report)));
   return true;

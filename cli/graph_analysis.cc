@@ -122,12 +122,8 @@ class Demand {
 constexpr int kBoxWidth = 170, kBoxHeight = 40, kColumnPitch = 190, kRowPitch = 62, kMargin = 30;
 
 std::string Title(const Node& node, int id) {
-  constexpr absl::string_view kKinds[] = {
-      "input",  "scalar",  "constant",    "size",      "iota",  "",      "reduce",
-      "scan",   "reshape", "permute",     "broadcast", "slice", "pad",   "cat",
-      "gather", "scatter", "materialize", "alias",     "call",  "result"};
-  std::string title = absl::StrCat("%", id, " ", kKinds[static_cast<int>(node.kind)]);
-  if (node.kind == NodeKind::kPointwise) return absl::StrCat(title, Info(node.op).name);
+  if (node.kind == NodeKind::kPointwise) return absl::StrCat("%", id, " ", Info(node.op).name);
+  const std::string title = absl::StrCat("%", id, " ", Name(node.kind));
   if (node.kind == NodeKind::kConstant) return absl::StrCat(title, " ", node.literal.ToString());
   const bool reduces = node.kind == NodeKind::kReduce || node.kind == NodeKind::kScan;
   return absl::StrCat(title, " ", reduces ? Name(node.reduction) : node.name);

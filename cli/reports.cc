@@ -104,7 +104,9 @@ std::string BenchJson(const std::vector<RunReport>& reports) {
 std::string CacheJson(const CacheReport& report) {
   return Dump({{"directory", report.directory},
                {"kernels", report.kernels},
+               {"choices", report.choices},
                {"bytes", report.bytes},
+               {"limit_bytes", report.limit_bytes},
                {"cleared", report.cleared}});
 }
 

@@ -28,8 +28,8 @@ std::string BenchJson(const std::vector<RunReport>& reports);
 
 struct CacheReport {
   std::string directory;
+  int64_t kernels = 0, choices = 0, bytes = 0, limit_bytes = 0;
   bool cleared = false;
-  int64_t kernels = 0, bytes = 0;
 };
 std::string CacheJson(const CacheReport& report);
 

@@ -9,6 +9,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "crossfuse/device_api/status.h"
@@ -62,38 +63,65 @@ absl::StatusOr<Tensor> MakeTensor(DType dtype, const Sizes& sizes, absl::string_
   return tensor;
 }
 
-// The text between `open` and `close` that follows a key of the header's dictionary.
-absl::string_view Field(absl::string_view header, absl::string_view key, char open, char close) {
+// What follows a key of the header's dictionary, which is a Python literal.
+absl::string_view ValueOf(absl::string_view header, absl::string_view key) {
   const size_t at = header.find(StrCat("'", key, "'"));
-  const size_t begin = at == header.npos ? at : header.find(open, at + key.size() + 2);
-  if (begin == header.npos) return "?";
-  header.remove_prefix(begin + 1);
-  return absl::StripAsciiWhitespace(header.substr(0, header.find(close)));
+  if (at == header.npos) return "";
+  absl::string_view rest = absl::StripLeadingAsciiWhitespace(header.substr(at + key.size() + 2));
+  return absl::ConsumePrefix(&rest, ":") ? absl::StripLeadingAsciiWhitespace(rest) : "";
+}
+
+std::optional<absl::string_view> Inside(absl::string_view text, char open, char close) {
+  const size_t end = text.find(close, 1);
+  if (text.empty() || text[0] != open || end == text.npos) return std::nullopt;
+  return text.substr(1, end - 1);
+}
+
+absl::StatusOr<Sizes> ReadNpyShape(absl::string_view header) {
+  const std::optional<absl::string_view> list = Inside(ValueOf(header, "shape"), '(', ')');
+  Sizes sizes;
+  for (absl::string_view size : absl::StrSplit(list.value_or("?"), ',', absl::SkipWhitespace())) {
+    size = absl::StripSuffix(absl::StripAsciiWhitespace(size), "L");  // As Python 2 wrote them.
+    if (!absl::SimpleAtoi(size, &sizes.emplace_back())) return Invalid("its shape is malformed");
+  }
+  return sizes;
 }
 
 absl::StatusOr<Tensor> DecodeNpy(absl::string_view bytes) {
-  const bool first_version = absl::StartsWith(bytes, "\x01");
+  const int version = bytes.empty() ? 1 : static_cast<uint8_t>(bytes[0]);
+  if (version < 1 || version > 3) {
+    return Invalid("it has version ", version, " of the .npy format, and Crossfuse reads 1 to 3");
+  }
   bytes.remove_prefix(std::min<size_t>(bytes.size(), 2));
-  XF_ASSIGN_OR_RETURN(const absl::string_view header, TakeHeader(bytes, first_version ? 2 : 4));
-  const absl::string_view type = Field(header, "descr", '\'', '\'');
-  const auto dtype = std::ranges::find_if(kAllDTypes, [&](DType d) {
-    return type == StrCat("<", NpyName(d)) || type == StrCat("|", NpyName(d));
-  });
+  XF_ASSIGN_OR_RETURN(const absl::string_view given, TakeHeader(bytes, version == 1 ? 2 : 4));
+  const std::string header = absl::StrReplaceAll(given, {{"\"", "'"}});
+
+  const std::optional<absl::string_view> type = Inside(ValueOf(header, "descr"), '\'', '\'');
+  if (!type) return Invalid("its elements are not plain numbers");
+  absl::string_view name = *type;
+  const bool big_endian = absl::StartsWith(name, ">");
+  if (name.find_first_of("<>=|") == 0) name.remove_prefix(1);
+  const DType* dtype = std::ranges::find(kAllDTypes, name, NpyName);
   if (dtype == std::end(kAllDTypes)) {
-    return Invalid("Crossfuse has no type for NumPy's '", absl::CHexEscape(type.substr(0, 20)),
+    return Invalid("Crossfuse has no type for NumPy's '", absl::CHexEscape(type->substr(0, 20)),
                    "'");
   }
-  Sizes sizes;
-  for (const absl::string_view size :
-       absl::StrSplit(Field(header, "shape", '(', ')'), ',', absl::SkipWhitespace())) {
-    if (!absl::SimpleAtoi(size, &sizes.emplace_back())) return Invalid("its shape is malformed");
+  XF_ASSIGN_OR_RETURN(Sizes sizes, ReadNpyShape(header));
+  const absl::string_view order = ValueOf(header, "fortran_order");
+  const bool column_major = absl::StartsWith(order, "True");
+  if (!column_major && !order.empty() && !absl::StartsWith(order, "False")) {
+    return Invalid("its fortran_order is neither True nor False");
   }
-  const bool column_major = absl::StartsWith(Field(header, "fortran_order", ':', ','), "True");
+
   if (column_major) std::ranges::reverse(sizes);
   XF_ASSIGN_OR_RETURN(Tensor tensor, MakeTensor(*dtype, sizes, bytes));
   if (column_major) {
     std::ranges::reverse(tensor.sizes);
     std::ranges::reverse(tensor.strides);
+  }
+  char* const data = static_cast<char*>(tensor.data());
+  for (size_t at = 0; big_endian && at < bytes.size(); at += ByteSize(*dtype)) {
+    std::reverse(data + at, data + at + ByteSize(*dtype));
   }
   return tensor;
 }
@@ -101,8 +129,10 @@ absl::StatusOr<Tensor> DecodeNpy(absl::string_view bytes) {
 absl::StatusOr<NamedTensors> DecodeSafetensors(absl::string_view bytes) {
   XF_ASSIGN_OR_RETURN(const absl::string_view header, TakeHeader(bytes, 8));
   NamedTensors tensors;
+  uint64_t total = 0;
   try {
     const Json entries = Json::parse(header.begin(), header.end());
+    if (!entries.is_object()) return Invalid("its safetensors header is not an object");
     for (const auto& [name, entry] : entries.items()) {
       if (name == "__metadata__") continue;
       const auto type = entry.at("dtype").get<std::string>();
@@ -111,6 +141,7 @@ absl::StatusOr<NamedTensors> DecodeSafetensors(absl::string_view bytes) {
       const auto sizes = entry.at("shape").get<std::vector<int64_t>>();
       const auto [begin, end] = entry.at("data_offsets").get<std::pair<uint64_t, uint64_t>>();
       if (begin > end || end > bytes.size()) return Invalid("'", name, "' lies outside the file");
+      if ((total += end - begin) > bytes.size()) return Invalid("its tensors overlap");
       XF_ASSIGN_OR_RETURN(Tensor tensor, MakeTensor(*dtype, {sizes.begin(), sizes.end()},
                                                     bytes.substr(begin, end - begin)));
       tensors.emplace_back(name, std::move(tensor));
@@ -124,6 +155,10 @@ absl::StatusOr<NamedTensors> DecodeSafetensors(absl::string_view bytes) {
 }  // namespace
 
 absl::StatusOr<NamedTensors> DecodeTensors(absl::string_view bytes) {
+  if (absl::StartsWith(bytes, "PK\3\4")) {
+    return Invalid(
+        "it is a zip archive, as .npz and .pt files are; save .npy or safetensors files");
+  }
   if (!absl::ConsumePrefix(&bytes, kNpyMagic)) return DecodeSafetensors(bytes);
   XF_ASSIGN_OR_RETURN(Tensor tensor, DecodeNpy(bytes));
   return NamedTensors{{"", std::move(tensor)}};

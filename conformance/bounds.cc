@@ -1,5 +1,6 @@
 #include "bounds.h"
 
+#include <cmath>
 #include <cstring>
 #include <optional>
 
@@ -104,6 +105,20 @@ bool KeepsNans(Op op, DType dtype) {
   return op == Op::kSelect || op == Op::kBitcast || (on_sign && ComputeType(dtype) == dtype);
 }
 
+// A product that goes into a sum, rounded or not. Both factors have the order's type.
+Range Term(const PointwiseRule& multiply, const Order& order, Range a, Range b) {
+  const Range rounded = multiply({a, b, {}});
+  if (!order.is_float() || order.IsNan(rounded.low)) return rounded;
+  if (a.exact() && b.exact()) {
+    const auto number = [&](Range x) { return reference::ToDouble(order.dtype(), x.low); };
+    if (std::isinf(number(a)) || std::isinf(number(b)) ||
+        std::fma(number(a), number(b), -number(rounded)) == 0) {
+      return rounded;
+    }
+  }
+  return {order.Unrank(order.Rank(rounded.low) - 1), order.Unrank(order.Rank(rounded.high) + 1)};
+}
+
 class Evaluator {
  public:
   Evaluator(const Graph& graph, const CaseArguments& arguments)
@@ -147,7 +162,8 @@ class Evaluator {
   }
 
   bool HasKnownNans(const Node& node) const {
-    if (node.kind == NodeKind::kReduce || node.kind == NodeKind::kScan || node.combines) {
+    if (node.kind == NodeKind::kReduce || node.kind == NodeKind::kScan ||
+        node.kind == NodeKind::kMatmul || node.combines) {
       return !IsFloat(node.dtype);
     }
     if (node.kind == NodeKind::kCall) return AllKnownNans(node);
@@ -187,6 +203,7 @@ class Evaluator {
       case NodeKind::kPointwise: return Pointwise(node);
       case NodeKind::kReduce:
       case NodeKind::kScan: return Reduce(node);
+      case NodeKind::kMatmul: return Matmul(node);
       case NodeKind::kGather: return Gather(node);
       case NodeKind::kScatter: return Scatter(node);
       default: return Move(node, node.operands.size());
@@ -262,6 +279,37 @@ class Evaluator {
         if (scan) out.Set(start + offset, fold.Result(out.value(start + offset)));
       }
       if (!scan) out.Set(row, fold.Result(out.value(row)));
+    }
+    return out.Finish();
+  }
+
+  absl::StatusOr<Bounds> Matmul(const Node& node) const {
+    XF_ASSIGN_OR_RETURN(const Tensor value, Apply(node, &Bounds::value, 0));
+    if (!IsFloat(node.dtype) && AllExact(node.operands)) return Exact(value);
+    const DType wide = ComputeType(node.dtype);
+    const auto convert = [](DType from, DType to) {
+      return [rule = PointwiseRule(Op::kCast, from, to, false), same = from == to](Range x) {
+        return same ? x : rule({x, {}, {}});
+      };
+    };
+    const auto widen = convert(node.dtype, wide), narrow = convert(wide, node.dtype);
+    std::vector<Range> factors[2];
+    for (int side : {0, 1}) {
+      XF_ASSIGN_OR_RETURN(const Elements x, Elements::Of(of(node.operands[side])));
+      for (int64_t i = 0, count = x.size(); i < count; ++i) factors[side].push_back(widen(x[i]));
+    }
+    XF_ASSIGN_OR_RETURN(Elements out, Elements::For(value));
+    const int64_t m = value.sizes[node.rank() - 2], n = value.sizes.back();
+    const int64_t k = of(node.operands[0]).value.sizes.back();
+    const Order order(wide);
+    const PointwiseRule multiply(Op::kMul, wide, wide, false);
+    for (int64_t i = 0, count = out.size(); i < count; ++i) {
+      Fold fold(Reduction::kSum, order, Fold::Method::kMatrixUnit);
+      for (int64_t j = 0; j < k; ++j) {
+        fold.Add(Term(multiply, order, factors[0][i / n * k + j],
+                      factors[1][(i / n / m * k + j) * n + i % n]));
+      }
+      out.Set(i, narrow(fold.Result(widen({out.value(i), out.value(i)}).low)));
     }
     return out.Finish();
   }

@@ -71,7 +71,8 @@ class PointwiseRule {
 class Fold {
  public:
   // How partial results may be formed, which decides how many roundings they may have met.
-  enum class Method : uint8_t { kBlocked, kSequential, kRoundingEachStep };
+  // Matrix units add in any order, and cut off where they should round.
+  enum class Method : uint8_t { kBlocked, kSequential, kRoundingEachStep, kMatrixUnit };
 
   Fold(Reduction reduction, const Order& order, Method method);
   void Add(Range element);

@@ -98,6 +98,7 @@ void Fold::AddFloat(Range element) {
 
 long double Fold::Roundings() const {
   const int64_t most = std::max<int64_t>(count_ - 1, 0);
+  if (method_ == Method::kMatrixUnit) return 2 * most;
   return method_ == Method::kBlocked ? std::min(most, kBlockedRoundings) : most;
 }
 

@@ -4,6 +4,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "case_files.h"
 #include "crossfuse/conformance/fuzz.h"
 #include "crossfuse/device_api/status.h"
@@ -36,7 +37,8 @@ bool MatchesPattern(absl::string_view name, absl::string_view pattern) {
 absl::StatusOr<Expectations> Expectations::Parse(absl::string_view text) {
   Expectations expectations;
   int number = 0;
-  for (const absl::string_view line : absl::StrSplit(text, '\n')) {
+  for (const absl::string_view line :
+       absl::StrSplit(absl::StripPrefix(text, "\xEF\xBB\xBF"), '\n')) {
     ++number;
     const std::vector<std::string> words =
         absl::StrSplit(line, absl::ByAnyChar(" \t\r"), absl::SkipEmpty());

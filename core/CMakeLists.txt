@@ -9,6 +9,7 @@ crossfuse_library(crossfuse_core
     compiler/indexing.cc
     compiler/launches.cc
     compiler/lower.cc
+    compiler/matmul.cc
     compiler/plan.cc
     compiler/roots.cc
     compiler/section_passes.cc
@@ -35,6 +36,7 @@ crossfuse_library(crossfuse_core
     runtime/executables.cc
     runtime/executor.cc
     runtime/host.cc
+    runtime/library.cc
     runtime/log.cc
     runtime/offload.cc
     runtime/overlap.cc
@@ -43,6 +45,7 @@ crossfuse_library(crossfuse_core
     runtime/program.cc
     runtime/tensor.cc
     runtime/thread_pool.cc
+    runtime/tuner.cc
 
     text/lexer.cc
     text/literal.cc

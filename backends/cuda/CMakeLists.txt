@@ -6,7 +6,8 @@ if(NOT CudaHeaders_FOUND)
 endif()
 
 crossfuse_plugin(cuda
-  SOURCES compiler.cc device.cc dialect.cc driver.cc executable.cc plugin.cc target.cc
+  SOURCES compiler.cc context.cc device.cc dialect.cc driver.cc executable.cc plugin.cc streams.cc
+          target.cc
   PRIVATE crossfuse_codegen CudaHeaders::headers absl::inlined_vector absl::strings ${CMAKE_DL_LIBS})
 
 get_filename_component(cuda_root "${CudaHeaders_INCLUDE_DIR}/.." REALPATH)

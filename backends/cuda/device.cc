@@ -17,15 +17,16 @@ constexpr int kMaxArguments = 256;
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<plugin::Device>> CudaDevice::Open(const Driver& driver, int index) {
-  std::unique_ptr<CudaDevice> device(new CudaDevice(driver));
-  XF_RETURN_IF_ERROR(device->Initialize(index));
+  CUdevice handle = 0;
+  XF_RETURN_IF_ERROR(driver.Check(driver.device_get(&handle, index), "finding the device"));
+  std::unique_ptr<CudaDevice> device(new CudaDevice(driver, handle));
+  XF_RETURN_IF_ERROR(device->ReadProperties(handle));
   return device;
 }
 
-absl::Status CudaDevice::Initialize(int index) {
-  XF_RETURN_IF_ERROR(driver_.Check(driver_.device_get(&device_, index), "finding the device"));
+absl::Status CudaDevice::ReadProperties(CUdevice device) {
   char name[256] = {};
-  XF_RETURN_IF_ERROR(driver_.Check(driver_.device_name(name, sizeof(name) - 1, device_),
+  XF_RETURN_IF_ERROR(driver_.Check(driver_.device_name(name, sizeof(name) - 1, device),
                                    "reading the device's name"));
   name_ = name;
 
@@ -35,35 +36,38 @@ absl::Status CudaDevice::Initialize(int index) {
         std::pair(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
         std::pair(&target_.properties.compute_units, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
         std::pair(&shared_bytes, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)}) {
-    XF_RETURN_IF_ERROR(driver_.Check(driver_.device_attribute(value, attribute, device_),
+    XF_RETURN_IF_ERROR(driver_.Check(driver_.device_attribute(value, attribute, device),
                                      "reading the device's properties"));
   }
   target_.architecture = 10 * major + minor;
   target_.properties.shared_bytes = shared_bytes;
+  return absl::OkStatus();
+}
 
-  XF_RETURN_IF_ERROR(
-      driver_.Check(driver_.retain_context(&context_, device_), "retaining the primary context"));
-  const ScopedContext scope(driver_, context_);
-  XF_RETURN_IF_ERROR(scope.status());
-  const ScopedRelaxedCapture relaxed(driver_);
+absl::Status CudaDevice::AllocateFaultFlag() {
+  const std::lock_guard lock(modules_mutex_);
+  if (faults_ != nullptr) return absl::OkStatus();
   void* faults = nullptr;
   XF_RETURN_IF_ERROR(driver_.Check(
       driver_.host_alloc(&faults, simt::kFaultWords * sizeof(uint32_t), CU_MEMHOSTALLOC_DEVICEMAP),
       "allocating the fault flag"));
+  if (const CUresult result = driver_.host_device_pointer(&fault_address_, faults, 0);
+      result != CUDA_SUCCESS) {
+    driver_.host_free(faults);
+    return driver_.Error(result, "mapping the fault flag");
+  }
+  std::fill_n(static_cast<uint32_t*>(faults), simt::kFaultWords, 0);
   faults_ = static_cast<uint32_t*>(faults);
-  std::fill_n(faults_, simt::kFaultWords, 0);
-  return driver_.Check(driver_.host_device_pointer(&fault_address_, faults, 0),
-                       "mapping the fault flag");
+  return absl::OkStatus();
 }
 
 CudaDevice::~CudaDevice() {
-  if (context_ == nullptr) return;
-  if (const ScopedContext scope(driver_, context_); scope.status().ok()) {
+  if (!context_.retained()) return;
+  if (const RelaxedContext scope(context_); scope.status().ok()) {
     driver_.synchronize_context();
     for (const auto& [cubin, module] : modules_) driver_.unload_module(module);
     if (faults_ != nullptr) driver_.host_free(faults_);
   }
-  driver_.release_context(device_);
 }
 
 absl::StatusOr<std::string> CudaDevice::Query(absl::string_view key) {
@@ -75,9 +79,8 @@ absl::StatusOr<std::string> CudaDevice::Query(absl::string_view key) {
 }
 
 absl::StatusOr<void*> CudaDevice::Alloc(int64_t size) {
-  const ScopedContext scope(driver_, context_);
+  const RelaxedContext scope(context_);
   XF_RETURN_IF_ERROR(scope.status());
-  const ScopedRelaxedCapture relaxed(driver_);
   const size_t bytes = simt::AllocationBytes(size);
   CUdeviceptr address = 0;
   if (const CUresult result = driver_.alloc(&address, bytes); result != CUDA_SUCCESS) {
@@ -87,15 +90,14 @@ absl::StatusOr<void*> CudaDevice::Alloc(int64_t size) {
 }
 
 void CudaDevice::Free(void* base) {
-  const ScopedContext scope(driver_, context_);
-  const ScopedRelaxedCapture relaxed(driver_);
+  const RelaxedContext scope(context_);
   driver_.free(reinterpret_cast<CUdeviceptr>(base));
 }
 
 absl::Status CudaDevice::Copy(xf_copy_kind kind, xf_pointer to, xf_pointer from, int64_t size,
                               xf_stream stream) {
   if (size == 0) return absl::OkStatus();
-  const ScopedContext scope(driver_, context_);
+  const ScopedContext scope(context_);
   XF_RETURN_IF_ERROR(scope.status());
   const auto on_host = [](xf_pointer p) { return static_cast<char*>(p.base) + p.offset; };
   const auto queue = static_cast<CUstream>(stream);
@@ -131,9 +133,9 @@ absl::StatusOr<std::unique_ptr<plugin::Executable>> CudaDevice::Load(Kernel kern
   // The artifact is a plain cubin. How to launch it follows from the description and the variant.
   XF_ASSIGN_OR_RETURN(simt::Program program,
                       simt::Generate(kernel, variant, CudaDialect(target_.architecture)));
-  const ScopedContext scope(driver_, context_);
+  const RelaxedContext scope(context_);
   XF_RETURN_IF_ERROR(scope.status());
-  const ScopedRelaxedCapture relaxed(driver_);
+  XF_RETURN_IF_ERROR(AllocateFaultFlag());
   CUmodule module = nullptr;
   if (!program.kernels.empty()) {
     XF_ASSIGN_OR_RETURN(module, LoadModule(artifact));
@@ -142,13 +144,16 @@ absl::StatusOr<std::unique_ptr<plugin::Executable>> CudaDevice::Load(Kernel kern
 }
 
 absl::Status CudaDevice::Synchronize(xf_stream stream) {
-  const ScopedContext scope(driver_, context_);
+  const RelaxedContext scope(context_);
   XF_RETURN_IF_ERROR(scope.status());
   XF_RETURN_IF_ERROR(driver_.Check(driver_.synchronize_stream(static_cast<CUstream>(stream)),
                                    "waiting for the stream"));
   return TakeFault();
 }
 
-absl::Status CudaDevice::TakeFault() { return simt::TakeFault(faults_); }
+absl::Status CudaDevice::TakeFault() {
+  uint32_t* const faults = faults_.load(std::memory_order_acquire);
+  return faults == nullptr ? absl::OkStatus() : simt::TakeFault(faults);
+}
 
 }  // namespace crossfuse::cuda

@@ -1,13 +1,15 @@
-// One GPU, used through its primary context, which PyTorch and the CUDA runtime share.
+// One GPU.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <string>
 
+#include "context.h"
 #include "crossfuse/device_api/plugin.h"
-#include "driver.h"
+#include "streams.h"
 #include "target.h"
 
 namespace crossfuse::cuda {
@@ -29,9 +31,10 @@ class CudaDevice final : public plugin::Device {
   absl::StatusOr<std::unique_ptr<plugin::Executable>> Load(Kernel kernel, absl::string_view variant,
                                                            absl::string_view artifact) override;
   absl::Status Synchronize(xf_stream stream) override;
+  plugin::Streams* streams() override { return &streams_; }
 
   const Driver& driver() const { return driver_; }
-  CUcontext context() const { return context_; }
+  PrimaryContext& context() { return context_; }
   const Target& target() const { return target_; }
 
   // Where kernels flag faults: pinned host memory, so that looking costs no copy and no wait.
@@ -40,16 +43,18 @@ class CudaDevice final : public plugin::Device {
   absl::Status TakeFault();
 
  private:
-  explicit CudaDevice(const Driver& driver) : driver_(driver) {}
-  absl::Status Initialize(int index);
+  CudaDevice(const Driver& driver, CUdevice device)
+      : driver_(driver), context_(driver, device), streams_(context_) {}
+  absl::Status ReadProperties(CUdevice device);
+  absl::Status AllocateFaultFlag();
   absl::StatusOr<CUmodule> LoadModule(absl::string_view cubin);
 
   const Driver& driver_;
-  CUdevice device_ = 0;
-  CUcontext context_ = nullptr;
+  PrimaryContext context_;
+  CudaStreams streams_;
   std::string name_;
   Target target_;
-  uint32_t* faults_ = nullptr;
+  std::atomic<uint32_t*> faults_ = nullptr;  // Null until a kernel is loaded.
   CUdeviceptr fault_address_ = 0;
 
   // Modules stay until the device closes, as a captured graph may outlive its executable. They are

@@ -44,17 +44,4 @@ absl::Status Driver::Error(CUresult result, absl::string_view action) const {
                                             : absl::InternalError(message);
 }
 
-ScopedContext::ScopedContext(const Driver& driver, CUcontext context) : driver_(driver) {
-  CUcontext current = nullptr;
-  result_ = driver.current_context(&current);
-  if (result_ != CUDA_SUCCESS || current == context) return;
-  result_ = driver.push_context(context);
-  pushed_ = result_ == CUDA_SUCCESS;
-}
-
-ScopedContext::~ScopedContext() {
-  CUcontext popped = nullptr;
-  if (pushed_) driver_.pop_context(&popped);
-}
-
 }  // namespace crossfuse::cuda

@@ -40,6 +40,14 @@ namespace crossfuse::cuda {
   X(set_function_attribute, "cuFuncSetAttribute", PFN_cuFuncSetAttribute_v9000)               \
   X(launch, "cuLaunchKernel", PFN_cuLaunchKernel_v4000)                                       \
   X(synchronize_stream, "cuStreamSynchronize", PFN_cuStreamSynchronize_v2000)                 \
+  X(create_stream, "cuStreamCreate", PFN_cuStreamCreate_v2000)                                \
+  X(destroy_stream, "cuStreamDestroy_v2", PFN_cuStreamDestroy_v4000)                          \
+  X(is_capturing, "cuStreamIsCapturing", PFN_cuStreamIsCapturing_v10000)                      \
+  X(create_event, "cuEventCreate", PFN_cuEventCreate_v2000)                                   \
+  X(destroy_event, "cuEventDestroy_v2", PFN_cuEventDestroy_v4000)                             \
+  X(record_event, "cuEventRecord", PFN_cuEventRecord_v2000)                                   \
+  X(synchronize_event, "cuEventSynchronize", PFN_cuEventSynchronize_v2000)                    \
+  X(elapsed_time, "cuEventElapsedTime", PFN_cuEventElapsedTime_v2000)                         \
   X(exchange_capture_mode, "cuThreadExchangeStreamCaptureMode",                               \
     PFN_cuThreadExchangeStreamCaptureMode_v10010)
 
@@ -56,40 +64,6 @@ struct Driver {
 #define XF_DECLARE(member, symbol, Type) Type member = nullptr;
   XF_CUDA_FUNCTIONS(XF_DECLARE)
 #undef XF_DECLARE
-};
-
-// Makes a context current until the end of a scope. A thread may have another one, or none at all:
-// PyTorch's autograd threads start so.
-class ScopedContext {
- public:
-  ScopedContext(const Driver& driver, CUcontext context);
-  ~ScopedContext();
-  ScopedContext(const ScopedContext&) = delete;
-  ScopedContext& operator=(const ScopedContext&) = delete;
-
-  absl::Status status() const { return driver_.Check(result_, "making the context current"); }
-
- private:
-  const Driver& driver_;
-  CUresult result_;
-  bool pushed_ = false;
-};
-
-// Lets this thread allocate and load modules while some stream is being captured into a graph.
-class ScopedRelaxedCapture {
- public:
-  explicit ScopedRelaxedCapture(const Driver& driver)
-      : driver_(driver), exchanged_(driver.exchange_capture_mode(&mode_) == CUDA_SUCCESS) {}
-  ~ScopedRelaxedCapture() {
-    if (exchanged_) driver_.exchange_capture_mode(&mode_);
-  }
-  ScopedRelaxedCapture(const ScopedRelaxedCapture&) = delete;
-  ScopedRelaxedCapture& operator=(const ScopedRelaxedCapture&) = delete;
-
- private:
-  const Driver& driver_;
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-  bool exchanged_;
 };
 
 }  // namespace crossfuse::cuda

@@ -47,7 +47,7 @@ absl::StatusOr<std::unique_ptr<plugin::Executable>> CudaExecutable::Create(
 
 absl::Status CudaExecutable::Launch(const xf_launch_args& args) const {
   const Driver& driver = device_.driver();
-  const ScopedContext scope(driver, device_.context());
+  const ScopedContext scope(device_.context());
   XF_RETURN_IF_ERROR(scope.status());
 
   const absl::Span<const Grid> grids = Grids(args);

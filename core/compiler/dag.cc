@@ -61,10 +61,6 @@ Shape WithoutOnes(const Shape& shape) {
 }
 
 std::string ToString(const Dag& dag) {
-  constexpr absl::string_view kKinds[] = {
-      "input",  "scalar",  "constant",    "size",      "iota",  "",      "",
-      "scan",   "reshape", "permute",     "broadcast", "slice", "pad",   "cat",
-      "gather", "scatter", "materialize", "alias",     "call",  "result"};
   auto exprs = [](const std::vector<Expr>& list) {
     return absl::StrJoin(list, ", ", [](std::string* out, const Expr& e) { *out += ToString(e); });
   };
@@ -74,7 +70,7 @@ std::string ToString(const Dag& dag) {
     absl::StrAppend(&out, "  %", id, ": ", Name(node.dtype), "[", exprs(node.shape), "] = ",
                     node.kind == NodeKind::kPointwise ? Info(node.op).name
                     : node.kind == NodeKind::kReduce  ? Name(node.reduction)
-                                                      : kKinds[static_cast<int>(node.kind)]);
+                                                      : Name(node.kind));
     if (node.kind == NodeKind::kConstant) absl::StrAppend(&out, " ", node.literal.ToString());
     if (!node.name.empty()) absl::StrAppend(&out, " ", node.name);
     for (Value operand : node.operands) absl::StrAppend(&out, " %", operand.id);

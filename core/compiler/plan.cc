@@ -1,6 +1,7 @@
 #include "compiler/plan.h"
 
 #include "compiler/launches.h"
+#include "compiler/matmul.h"
 #include "compiler/passes.h"
 #include "crossfuse/device_api/status.h"
 #include "runtime/log.h"
@@ -25,7 +26,21 @@ class StepWriter {
     plan_.launches.push_back(std::move(launch));
   }
 
+  void AddMatmul(int call) {
+    Launch launch{.name = dag_[call].name};
+    launch.buffers =
+        launch.matrices = {dag_[call].operands[0].id, dag_[call].operands[1].id, results_[call][0]};
+    for (int& buffer : launch.buffers) {
+      launch.kernel.buffers.push_back({dag_[buffer].dtype, Access::kRead});
+      buffer = dag_.Owner(buffer);
+    }
+    launch.kernel.buffers.back().access = Access::kWrite;
+    AddLaunch(std::move(launch));
+  }
+
   void AddCall(int node) {
+    // Simplifying may have left the product without a reader.
+    if (dag_[node].ref == kLibraryMatmul) return results_[node].empty() ? void() : AddMatmul(node);
     CallSite call{node};
     for (Value operand : dag_[node].operands) call.operands.push_back(Show(operand.id));
     std::vector<int> used = call.operands;

@@ -11,7 +11,7 @@
 
 namespace crossfuse {
 
-// One kernel, with the arguments that it takes.
+// One kernel, or one call of the device's library, with the arguments that it takes.
 struct Launch {
   Kernel kernel;
   std::string bytes;  // The kernel, serialized.
@@ -20,6 +20,8 @@ struct Launch {
   std::vector<Expr> symbols;  // In the plan's symbols.
   std::vector<int> scalars;   // Positions among the graph's.
   std::vector<Group> groups;  // One for each section.
+  // For the library's matmul, the nodes a, b and c. The kernel then has only its buffers.
+  std::vector<int> matrices;
 };
 
 // A tensor that exists during a run.

@@ -26,6 +26,14 @@ absl::string_view Name(Reduction reduction) {
   return kNames[static_cast<int>(reduction)];
 }
 
+absl::string_view Name(NodeKind kind) {
+  constexpr absl::string_view kNames[] = {
+      "input",  "scalar",  "constant",    "size",      "iota",  "pointwise", "reduce",
+      "scan",   "reshape", "permute",     "broadcast", "slice", "pad",       "cat",
+      "gather", "scatter", "materialize", "alias",     "call",  "result",    "matmul"};
+  return kNames[static_cast<int>(kind)];
+}
+
 std::vector<Expr> RowMajorStrides(const Shape& shape) {
   std::vector<Expr> strides(shape.size(), 1);
   for (int d = std::ssize(shape) - 2; d >= 0; --d) strides[d] = strides[d + 1] * shape[d + 1];

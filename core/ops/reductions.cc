@@ -131,18 +131,17 @@ Normalized RmsNorm(Graph& g, Value x, const Dims& dims, std::optional<Value> wei
 }
 
 Value Matmul(Graph& g, Value a, Value b) {
-  if (g.rank(a) < 2 || g.rank(b) < 2 || g.dtype(a) != g.dtype(b)) {
-    return g.Fail("matmul", absl::StrCat("takes matrices of one type, not ", g.Describe(a), " and ",
-                                         g.Describe(b)));
-  }
-  Shape rows = g.shape(a), columns = g.shape(b);
-  // Reshaping b to a's inner size checks that the two agree, where broadcasting would stretch a 1.
-  columns[columns.size() - 2] = rows.back();
-  rows.push_back(1);
-  columns.insert(columns.end() - 2, 1);
-  Value left = g.Reshape(Widen(g, a), rows);
-  Value products = Mul(g, left, g.Reshape(Widen(g, b), columns));
-  return Convert(g, g.Reduce(Reduction::kSum, products, {g.rank(products) - 2}), g.dtype(a));
+  if (g.rank(a) < 2 || g.rank(b) < 2) return g.Matmul(a, b);
+  const Shape left = g.shape(a), right = g.shape(b);
+  const Shape batch =
+      BroadcastShapes({left.begin(), left.end() - 2}, {right.begin(), right.end() - 2});
+  const auto spread = [&](Value x, const Shape& own) {
+    Shape shape = batch;
+    shape.insert(shape.end(), own.end() - 2, own.end());
+    return BroadcastTo(g, x, shape);
+  };
+  const Value first = spread(a, left);
+  return g.Matmul(first, spread(b, right));
 }
 
 }  // namespace crossfuse::ops

@@ -6,7 +6,10 @@
 #include "absl/strings/str_join.h"
 #include "crossfuse/device_api/status.h"
 #include "runtime/abi_call.h"
+#include "runtime/library.h"
+#include "runtime/log.h"
 #include "runtime/overlap.h"
+#include "runtime/tuner.h"
 
 namespace crossfuse {
 namespace {
@@ -51,6 +54,52 @@ absl::Status CheckMemory(const Plan& plan, absl::Span<const int64_t> symbols,
   return absl::OkStatus();
 }
 
+// The variants to compile for a launch: one, or else all that are to be timed for this choice.
+struct Variants {
+  std::vector<std::string> keys;
+  std::optional<TuningChoice> choice;
+};
+
+absl::StatusOr<Variants> ChooseVariants(const Device& device, const Launch& launch,
+                                        absl::Span<const int64_t> symbols,
+                                        const Alignments& alignments, bool autotune) {
+  std::vector<std::string> keys;
+  if (autotune && IsTunable(launch.kernel)) {
+    XF_ASSIGN_OR_RETURN(keys, CandidateVariants(device, launch.bytes, symbols, alignments));
+  }
+  if (keys.size() < 2) {
+    XF_ASSIGN_OR_RETURN(std::string key,
+                        device.plugin().Select(device.target(), launch.bytes, symbols, alignments));
+    return Variants{{std::move(key)}};
+  }
+  XF_ASSIGN_OR_RETURN(TuningChoice choice, TuningChoice::For(device, launch.bytes, symbols, keys));
+  if (const auto known = choice.Recall(); known && std::ranges::count(keys, *known) > 0) {
+    return Variants{{*known}};
+  }
+  return Variants{std::move(keys), std::move(choice)};
+}
+
+// `blank`, made ready to run a variant.
+absl::StatusOr<PreparedLaunch> PrepareVariant(Device& device, PreparedLaunch blank,
+                                              const std::string& variant,
+                                              absl::StatusOr<Executable> executable,
+                                              absl::Span<const int64_t> symbols) {
+  XF_ASSIGN_OR_RETURN(blank.executable, std::move(executable));
+  std::string record;
+  const StringSink sink(record);
+  xf_prepare_args args{sizeof(args), symbols.data(), &sink, 0, 1};
+  XF_RETURN_IF_ERROR(CallAbi(device.id(), device.plugin().table().prepare, device.handle(),
+                             blank.executable.get(), &args));
+  blank.variant = variant;
+  blank.record.resize(record.size() / sizeof(PreparedLaunch::Block) + 1);
+  std::memcpy(blank.record.data(), record.data(), record.size());
+  blank.record_size = record.size();
+  blank.workspace_size = args.workspace_size;
+  blank.info.device = &device;
+  blank.info.device_kernels = args.device_kernels;
+  return blank;
+}
+
 }  // namespace
 
 int32_t AlignmentOf(const Tensor& tensor) {
@@ -77,12 +126,21 @@ absl::StatusOr<std::unique_ptr<BoundPlan>> BoundPlan::Bind(std::shared_ptr<const
       own.usual.alignments.push_back(slot < std::ssize(inputs) ? AlignmentOf(inputs[slot])
                                                                : kFullAlignment);
     }
+    for (size_t i = 0; i < launch.buffers.size(); ++i) {
+      own.updates |= launch.buffers[i] < std::ssize(inputs) &&
+                     launch.kernel.buffers[i].access != Access::kRead;
+    }
     LaunchInfo& info = own.usual.info;
     info.name = launch.name;
     for (const Group& group : launch.groups) {
       const Cost cost = EstimateCost(plan->dag, group.lowered, plan_symbols);
       info.bytes_read += static_cast<int64_t>(cost.bytes_read);
       info.bytes_written += static_cast<int64_t>(cost.bytes_written);
+    }
+    for (int node : launch.matrices) {
+      const Tensor& matrix = own.matrices.emplace_back(LayoutOf(*plan, node, plan_symbols, inputs));
+      (node == launch.matrices.back() ? info.bytes_written : info.bytes_read) +=
+          std::min(matrix.span_bytes(), matrix.numel() * ByteSize(matrix.dtype));
     }
     own.idle = info.bytes_written == 0;
   }
@@ -92,7 +150,8 @@ absl::StatusOr<std::unique_ptr<BoundPlan>> BoundPlan::Bind(std::shared_ptr<const
   return bound;
 }
 
-absl::Status BoundPlan::Compile(Device& device) {
+absl::Status BoundPlan::Compile(Device& device, const CompileOptions& options) {
+  options_ = options;
   std::vector<int> indices;
   std::vector<PreparedLaunch*> targets;
   for (int index = 0; index < std::ssize(launches_); ++index) {
@@ -105,29 +164,50 @@ absl::Status BoundPlan::Compile(Device& device) {
 
 absl::Status BoundPlan::Prepare(Device& device, absl::Span<const int> indices,
                                 absl::Span<PreparedLaunch* const> targets) const {
+  std::vector<Variants> variants;
   std::vector<KernelVariant> requests;
   for (size_t i = 0; i < indices.size(); ++i) {
-    const std::string& kernel = plan_->launches[indices[i]].bytes;
-    XF_ASSIGN_OR_RETURN(std::string variant, device.plugin().Select(device.target(), kernel,
-                                                                    launches_[indices[i]].symbols,
-                                                                    targets[i]->alignments));
-    requests.push_back({kernel, std::move(variant)});
+    const Launch& launch = plan_->launches[indices[i]];
+    if (!launch.matrices.empty()) {
+      absl::StatusOr<PreparedLaunch> prepared =
+          PrepareVariant(device, *targets[i], "",
+                         LoadMatmul(device, launches_[indices[i]].matrices, targets[i]->alignments,
+                                    options_.numerics),
+                         {});
+      XF_RETURN_IF_ERROR(InKernel(prepared.status(), launch.name));
+      *targets[i] = *std::move(prepared);
+      variants.emplace_back();
+      continue;
+    }
+    absl::StatusOr<Variants> chosen = ChooseVariants(device, launch, launches_[indices[i]].symbols,
+                                                     targets[i]->alignments, options_.autotune);
+    XF_RETURN_IF_ERROR(InKernel(chosen.status(), launch.name));
+    for (const std::string& key : chosen->keys) requests.push_back({launch.bytes, key});
+    variants.push_back(*std::move(chosen));
   }
-  XF_ASSIGN_OR_RETURN(std::vector<Executable> executables, GetExecutables(device, requests));
+  std::vector<absl::StatusOr<Executable>> executables = GetExecutables(device, requests);
+  auto executable = executables.begin();
   for (size_t i = 0; i < indices.size(); ++i) {
-    PreparedLaunch& target = *targets[i];
-    target.executable = std::move(executables[i]);
-    std::string record;
-    const StringSink sink(record);
-    xf_prepare_args args{sizeof(args), launches_[indices[i]].symbols.data(), &sink, 0, 1};
-    XF_RETURN_IF_ERROR(CallAbi(device.id(), device.plugin().table().prepare, device.handle(),
-                               target.executable.get(), &args));
-    target.record.resize(record.size() / sizeof(PreparedLaunch::Block) + 1);
-    std::memcpy(target.record.data(), record.data(), record.size());
-    target.record_size = record.size();
-    target.workspace_size = args.workspace_size;
-    target.info.device = &device;
-    target.info.device_kernels = args.device_kernels;
+    const Launch& launch = plan_->launches[indices[i]];
+    const std::vector<int64_t>& symbols = launches_[indices[i]].symbols;
+    std::vector<PreparedLaunch> ready;
+    for (const std::string& key : variants[i].keys) {
+      absl::StatusOr<PreparedLaunch> prepared =
+          PrepareVariant(device, *targets[i], key, std::move(*executable++), symbols);
+      if (prepared.ok()) {
+        ready.push_back(*std::move(prepared));
+      } else if (ready.empty()) {
+        return InKernel(prepared.status(), launch.name);
+      } else {
+        Log(Topic::kTuning, absl::StrCat("kernel=", launch.name, " failed=\"",
+                                         prepared.status().message(), "\" variant=\"", key, "\""));
+      }
+    }
+    if (!ready.empty()) *targets[i] = ready.front();
+    if (variants[i].choice) {
+      targets[i]->tuner = std::make_shared<Tuner>(*std::move(variants[i].choice), launch, symbols,
+                                                  std::move(ready));
+    }
   }
   return absl::OkStatus();
 }

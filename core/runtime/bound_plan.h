@@ -3,38 +3,22 @@
 
 #include <memory>
 #include <mutex>
-#include <string>
 #include <vector>
 
-#include "absl/container/inlined_vector.h"
 #include "compiler/plan.h"
 #include "crossfuse/program.h"
-#include "runtime/executables.h"
+#include "runtime/prepared_launch.h"
 
 namespace crossfuse {
-
-using Alignments = absl::InlinedVector<int32_t, 16>;
 
 // What a plugin is told of a tensor's address. Few classes keep the variants few.
 int32_t AlignmentOf(const Tensor& tensor);
 
-// A launch that is ready to run on buffers with these alignments.
-struct PreparedLaunch {
-  struct alignas(16) Block {
-    char bytes[16];
-  };
-
-  Alignments alignments;
-  Executable executable;
-  std::vector<Block> record;
-  size_t record_size = 0;
-  int64_t workspace_size = 0;
-  LaunchInfo info;
-};
-
 struct BoundLaunch {
   std::vector<int64_t> symbols;
-  bool idle = false;  // It would store nothing.
+  std::vector<Tensor> matrices;  // The layouts of Launch::matrices.
+  bool idle = false;             // It would store nothing.
+  bool updates = false;          // It writes to an input.
   // Its alignments are those of the first call.
   PreparedLaunch usual;
 };
@@ -46,7 +30,7 @@ class BoundPlan {
                                                          std::vector<int64_t> symbols,
                                                          absl::Span<const int64_t> plan_symbols,
                                                          absl::Span<const Tensor> inputs);
-  absl::Status Compile(Device& device);
+  absl::Status Compile(Device& device, const CompileOptions& options);
 
   const Plan& plan() const { return *plan_; }
   const std::vector<int64_t>& symbols() const { return symbols_; }
@@ -66,6 +50,7 @@ class BoundPlan {
   std::vector<int64_t> symbols_;
   std::vector<Tensor> layouts_;
   std::vector<BoundLaunch> launches_;
+  CompileOptions options_;
   mutable std::mutex mutex_;
   mutable std::vector<std::vector<std::shared_ptr<const PreparedLaunch>>> realigned_;
 };

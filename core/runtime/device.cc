@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <chrono>
 #include <mutex>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/numbers.h"
 #include "crossfuse/device_api/status.h"
@@ -126,6 +128,40 @@ absl::Status Device::Copy(xf_copy_kind kind, xf_pointer to, xf_pointer from, int
 
 absl::Status Device::Synchronize(xf_stream stream) {
   return CallAbi(id_, plugin_->table().synchronize, handle_, stream);
+}
+
+absl::StatusOr<bool> Device::IsCapturing(xf_stream stream) {
+  const auto* streams = FindExtension<xf_streams_extension>(plugin_->table(), XF_EXTENSION_STREAMS);
+  if (!streams) return false;
+  int32_t capturing = 0;
+  const absl::Status status =
+      CallAbi(id_, streams->stream_is_capturing, handle_, stream, &capturing);
+  if (!status.ok() && !absl::IsUnimplemented(status)) return status;
+  return capturing != 0;
+}
+
+absl::StatusOr<double> Device::Time(absl::FunctionRef<absl::Status()> work, xf_stream stream) {
+  const auto* streams = FindExtension<xf_streams_extension>(plugin_->table(), XF_EXTENSION_STREAMS);
+  xf_event start = nullptr, end = nullptr;
+  const absl::Status created = streams ? CallAbi(id_, streams->event_create, handle_, &start)
+                                       : absl::UnimplementedError("it has no events");
+  if (absl::IsUnimplemented(created)) {
+    XF_RETURN_IF_ERROR(Synchronize(stream));
+    const auto began = std::chrono::steady_clock::now();
+    XF_RETURN_IF_ERROR(work());
+    XF_RETURN_IF_ERROR(Synchronize(stream));
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
+  }
+  XF_RETURN_IF_ERROR(created);
+  const absl::Cleanup drop_start = [&] { streams->event_destroy(handle_, start); };
+  XF_RETURN_IF_ERROR(CallAbi(id_, streams->event_create, handle_, &end));
+  const absl::Cleanup drop_end = [&] { streams->event_destroy(handle_, end); };
+  XF_RETURN_IF_ERROR(CallAbi(id_, streams->event_record, handle_, start, stream));
+  XF_RETURN_IF_ERROR(work());
+  XF_RETURN_IF_ERROR(CallAbi(id_, streams->event_record, handle_, end, stream));
+  double seconds = 0;
+  XF_RETURN_IF_ERROR(CallAbi(id_, streams->event_elapsed, handle_, start, end, &seconds));
+  return seconds;
 }
 
 }  // namespace crossfuse

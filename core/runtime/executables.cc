@@ -5,6 +5,7 @@
 #include <atomic>
 #include <deque>
 #include <mutex>
+#include <system_error>
 #include <thread>
 
 #include "absl/container/flat_hash_map.h"
@@ -60,15 +61,6 @@ std::string RequestKey(const KernelVariant& request) {
   return absl::StrCat(request.variant.size(), "\n", request.variant, request.kernel);
 }
 
-// All but the request that a compiled kernel depends on. A rebuilt plugin is another plugin.
-absl::StatusOr<std::string> CompilerKey(const Device& device) {
-  XF_ASSIGN_OR_RETURN(const std::string fingerprint, device.plugin().Fingerprint());
-  struct stat file = {};
-  stat(device.plugin().path().c_str(), &file);
-  return absl::StrCat(device.plugin().name(), " ", file.st_size, " ", file.st_mtim.tv_sec, ".",
-                      file.st_mtim.tv_nsec, "\n", fingerprint, "\n", device.target(), "\n");
-}
-
 absl::StatusOr<Executable> Load(Device& device, const KernelVariant& request,
                                 absl::string_view artifact) {
   const xf_plugin& table = device.plugin().table();
@@ -76,16 +68,15 @@ absl::StatusOr<Executable> Load(Device& device, const KernelVariant& request,
                           Bytes(artifact)};
   xf_executable* loaded = nullptr;
   XF_RETURN_IF_ERROR(CallAbi(device.id(), table.load, device.handle(), &args, &loaded));
-  return Executable(loaded, [&table, handle = device.handle()](xf_executable* executable) {
-    table.unload(handle, executable);
-  });
+  return Own(device, loaded);
 }
 
 absl::StatusOr<Executable> Obtain(Device& device, const std::string& compiler,
                                   const KernelVariant& request) {
   const std::string directory = KernelCacheDirectory(), key = compiler + RequestKey(request);
   const bool with_source = IsLogged(Topic::kSource);
-  if (const auto artifact = with_source ? std::nullopt : ReadCacheEntry(directory, key)) {
+  if (const auto artifact =
+          with_source ? std::nullopt : ReadCacheEntry(directory, Entry::kKernel, key)) {
     if (absl::StatusOr<Executable> loaded = Load(device, request, *artifact); loaded.ok()) {
       ++disk_hit_count;
       return loaded;
@@ -97,17 +88,30 @@ absl::StatusOr<Executable> Obtain(Device& device, const std::string& compiler,
   ++compiled_count;
   Log(Topic::kSource, compiled.source);
   Log(Topic::kCache, absl::StrCat("compiled a kernel for ", device.id(), ": ", request.variant));
-  WriteCacheEntry(directory, key, compiled.artifact);
+  WriteCacheEntry(directory, Entry::kKernel, key, compiled.artifact);
   return Load(device, request, compiled.artifact);
 }
 
 }  // namespace
 
+Executable Own(const Device& device, xf_executable* loaded) {
+  return Executable(loaded, [unload = device.plugin().table().unload, handle = device.handle()](
+                                xf_executable* executable) { unload(handle, executable); });
+}
+
 KernelCacheStats GetKernelCacheStats() {
   return {compiled_count, disk_hit_count, memory_hit_count};
 }
 
-absl::StatusOr<std::vector<Executable>> GetExecutables(Device& device,
+absl::StatusOr<std::string> CompilerKey(const Device& device) {
+  XF_ASSIGN_OR_RETURN(const std::string fingerprint, device.plugin().Fingerprint());
+  struct stat file = {};
+  stat(device.plugin().path().c_str(), &file);
+  return absl::StrCat(device.plugin().name(), " ", file.st_size, " ", file.st_mtim.tv_sec, ".",
+                      file.st_mtim.tv_nsec, "\n", fingerprint, "\n", device.target(), "\n");
+}
+
+std::vector<absl::StatusOr<Executable>> GetExecutables(Device& device,
                                                        absl::Span<const KernelVariant> requests) {
   std::vector<absl::StatusOr<Executable>> results(requests.size());
   std::vector<std::string> keys;
@@ -122,26 +126,28 @@ absl::StatusOr<std::vector<Executable>> GetExecutables(Device& device,
   memory_hit_count += std::ssize(requests) - std::ssize(missing);
 
   if (!missing.empty()) {
-    XF_ASSIGN_OR_RETURN(const std::string compiler, CompilerKey(device));
+    const absl::StatusOr<std::string> compiler = CompilerKey(device);
     std::atomic<size_t> next = 0;
     auto work = [&] {
       for (size_t n = next++; n < missing.size(); n = next++) {
         const size_t i = missing[n];
-        results[i] = Obtain(device, compiler, requests[i]);
+        results[i] = compiler.ok() ? Obtain(device, *compiler, requests[i]) : compiler.status();
         if (results[i].ok()) MemoryCache::Get().Add(keys[i], *results[i]);
       }
     };
     std::vector<std::jthread> helpers(std::min<size_t>(AvailableCores(), missing.size()) - 1);
-    for (std::jthread& helper : helpers) helper = std::jthread(work);
+    try {
+      for (std::jthread& helper : helpers) helper = std::jthread(work);
+    } catch (const std::system_error&) {
+      // The process may have no more threads. Those that did start share the work.
+    }
     work();
   }
 
-  std::vector<Executable> executables;
-  for (const std::string& key : keys) {
-    XF_ASSIGN_OR_RETURN(Executable executable, results[first_with_key.at(key)]);
-    executables.push_back(std::move(executable));
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (const size_t first = first_with_key.at(keys[i]); first != i) results[i] = results[first];
   }
-  return executables;
+  return results;
 }
 
 }  // namespace crossfuse

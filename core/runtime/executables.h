@@ -13,6 +13,8 @@ namespace crossfuse {
 // Unloads when the last reference goes.
 using Executable = std::shared_ptr<xf_executable>;
 
+Executable Own(const Device& device, xf_executable* loaded);
+
 struct KernelVariant {
   absl::string_view kernel;
   std::string variant;
@@ -20,7 +22,10 @@ struct KernelVariant {
 
 // Takes each from memory, or else from disk, or else compiles it. Equal requests are served once,
 // and the others side by side.
-absl::StatusOr<std::vector<Executable>> GetExecutables(Device& device,
+std::vector<absl::StatusOr<Executable>> GetExecutables(Device& device,
                                                        absl::Span<const KernelVariant> requests);
+
+// All but the request that a compiled kernel depends on. A rebuilt plugin is another plugin.
+absl::StatusOr<std::string> CompilerKey(const Device& device);
 
 }  // namespace crossfuse

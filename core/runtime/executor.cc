@@ -3,18 +3,21 @@
 #include <algorithm>
 #include <cstring>
 #include <optional>
+#include <utility>
 
 #include "absl/strings/str_join.h"
 #include "crossfuse/device_api/status.h"
-#include "runtime/abi_call.h"
 #include "runtime/offload.h"
 #include "runtime/overlap.h"
+#include "runtime/tuner.h"
 
 namespace crossfuse {
 namespace {
 
 // Below this, letting other threads in would cost more than the launch.
 constexpr int64_t kLongLaunchBytes = 1 << 18;
+// Temporaries past this are not allocated early, since they could have taken turns in one place.
+constexpr int64_t kMaxReservedBytes = 256 << 20;
 
 // Strides matter only along dims that have several elements.
 bool SameLayout(const Tensor& a, const Tensor& b) {
@@ -43,10 +46,18 @@ class Run {
   absl::StatusOr<std::vector<Tensor>> All() {
     absl::Status status;
     for (auto step = plan_.steps.begin(); status.ok() && step != plan_.steps.end(); ++step) {
-      status = Do(*step);
+      if (!updating_ && !mirrors_ && step->kind == Step::Kind::kLaunch &&
+          bound_.launch(step->index).updates) {
+        status = Reserve(step);
+      }
+      if (status.ok()) status = Do(*step);
     }
     // Even after a failure, so that nothing is in flight and no fault is left for the next run.
     status.Update(Wait());
+    if (!status.ok() && updating_) {
+      return absl::Status(status.code(),
+                          absl::StrCat(status.message(), "; inputs may have been updated"));
+    }
     XF_RETURN_IF_ERROR(status);
     if (mirrors_) {
       for (int slot = 0; slot < std::ssize(arguments_.inputs); ++slot)
@@ -70,14 +81,7 @@ class Run {
 
   absl::Status Do(const Step& step) {
     switch (step.kind) {
-      case Step::Kind::kAllocate: {
-        const Tensor& layout = bound_.layout(step.index);
-        XF_ASSIGN_OR_RETURN(Owned(step.index),
-                            plan_.slots[step.index].visible
-                                ? host_.Allocate(layout.dtype, layout.sizes, layout.strides, place_)
-                                : Scratch(layout.dtype, layout.sizes, layout.strides));
-        break;
-      }
+      case Step::Kind::kAllocate: return Allocate(step.index);
       case Step::Kind::kView: {
         const Tensor& layout = bound_.layout(step.index);
         const int base = plan_.slots[step.index].base;
@@ -96,6 +100,48 @@ class Run {
     return absl::OkStatus();
   }
 
+  absl::Status Allocate(int slot) {
+    if (Owned(slot).owner) return absl::OkStatus();  // It was reserved.
+    const Tensor& layout = bound_.layout(slot);
+    XF_ASSIGN_OR_RETURN(Owned(slot),
+                        plan_.slots[slot].visible
+                            ? host_.Allocate(layout.dtype, layout.sizes, layout.strides, place_)
+                            : Scratch(layout.dtype, layout.sizes, layout.strides));
+    return absl::OkStatus();
+  }
+
+  // Launches run one after another, so they can share one workspace.
+  absl::Status GrowWorkspace(int64_t bytes) {
+    if (bytes <= workspace_bytes_) return absl::OkStatus();
+    workspace_owner_.reset();
+    workspace_bytes_ = 0;
+    XF_ASSIGN_OR_RETURN(Tensor memory, Scratch(DType::kU8, {bytes}, {1}));
+    workspace_ = {memory.base, memory.offset};
+    workspace_owner_ = std::move(memory.owner);
+    workspace_bytes_ = bytes;
+    return absl::OkStatus();
+  }
+
+  // Before an input is overwritten, takes the memory that the steps up to the next call will need,
+  // so that running out of it leaves the inputs as they were.
+  absl::Status Reserve(std::vector<Step>::const_iterator step) {
+    int64_t temporary_bytes = 0, workspace_bytes = 0;
+    for (; step != plan_.steps.end() && step->kind != Step::Kind::kCall; ++step) {
+      if (step->kind == Step::Kind::kLaunch) {
+        const PreparedLaunch& usual = bound_.launch(step->index).usual;
+        workspace_bytes = std::max(
+            workspace_bytes, usual.tuner ? usual.tuner->workspace_size() : usual.workspace_size);
+      } else if (step->kind == Step::Kind::kAllocate) {
+        if (!plan_.slots[step->index].visible) {
+          temporary_bytes += bound_.layout(step->index).span_bytes();
+          if (temporary_bytes > kMaxReservedBytes) continue;
+        }
+        XF_RETURN_IF_ERROR(Allocate(step->index));
+      }
+    }
+    return GrowWorkspace(workspace_bytes);
+  }
+
   // Memory that only kernels touch.
   absl::StatusOr<Tensor> Scratch(DType dtype, const Sizes& sizes, const Sizes& strides) {
     if (mirrors_) return Tensor::Empty(dtype, sizes, strides, &device_);
@@ -110,7 +156,15 @@ class Run {
     if (!in_flight_) return absl::OkStatus();
     in_flight_ = false;
     const Blocking blocking(host_);
-    return device_.Synchronize();
+    const absl::Status status = device_.Synchronize();
+    const auto launched = std::exchange(unawaited_, {});
+    if (status.ok() || launched.empty()) return status;
+    std::vector<absl::string_view> names;
+    for (int index : launched) {
+      const std::string& name = plan_.launches[index].name;
+      if (std::ranges::count(names, name) == 0) names.push_back(name);
+    }
+    return InKernel(status, absl::StrJoin(names, " or "));
   }
 
   // Where a kernel finds the slot.
@@ -133,16 +187,20 @@ class Run {
   absl::Status Launch(int index) {
     const crossfuse::Launch& launch = plan_.launches[index];
     if (bound_.launch(index).idle) return absl::OkStatus();
-    absl::InlinedVector<xf_pointer, 16> buffers;
+    LaunchOperands operands;
+    operands.stream = borrowed_.value_or(nullptr);
     Alignments alignments;
     for (size_t i = 0; i < launch.buffers.size(); ++i) {
       XF_ASSIGN_OR_RETURN(const Tensor* tensor,
                           Reach(launch.buffers[i], launch.kernel.buffers[i].access));
-      buffers.push_back({tensor->base, tensor->offset});
+      operands.buffers.push_back({tensor->base, tensor->offset});
       alignments.push_back(AlignmentOf(*tensor));
     }
-    absl::InlinedVector<uint64_t, 8> scalars;
-    for (int scalar : launch.scalars) scalars.push_back(arguments_.scalars[scalar].bits);
+    for (size_t i = 0; i < launch.matrices.size(); ++i) {
+      const Tensor& matrix = bound_.launch(index).matrices[i];
+      operands.buffers[i].offset += matrix.offset * ByteSize(matrix.dtype);
+    }
+    for (int scalar : launch.scalars) operands.scalars.push_back(arguments_.scalars[scalar].bits);
 
     const PreparedLaunch* prepared = &bound_.launch(index).usual;
     std::shared_ptr<const PreparedLaunch> realigned;
@@ -151,30 +209,61 @@ class Run {
       XF_ASSIGN_OR_RETURN(realigned, bound_.Realign(device_, index, alignments));
       prepared = realigned.get();
     }
-    Tensor workspace;
-    if (prepared->workspace_size > 0) {
-      XF_ASSIGN_OR_RETURN(workspace, Scratch(DType::kU8, {prepared->workspace_size}, {1}));
-    }
-    const xf_launch_args args{sizeof(args),
-                              {prepared->record.data(), prepared->record_size},
-                              buffers.data(),
-                              scalars.data(),
-                              {workspace.base, workspace.offset},
-                              borrowed_.value_or(nullptr)};
-    host_.OnLaunch(prepared->info);
     in_flight_ = !device_.host_memory() && !borrowed_;
+    if (in_flight_) unawaited_.push_back(index);
+    if (Tuner* tuner = prepared->tuner.get()) {
+      if (!tuner->winner()) XF_RETURN_IF_ERROR(Blame(Tune(*tuner, launch, operands), launch));
+      if (tuner->winner()) prepared = tuner->winner();
+    }
+    XF_RETURN_IF_ERROR(GrowWorkspace(prepared->workspace_size));
+    operands.workspace = workspace_;
+    host_.OnLaunch(prepared->info);
+    updating_ |= bound_.launch(index).updates && !mirrors_;
     std::optional<Blocking> blocking;
     if (device_.host_memory() &&
         prepared->info.bytes_read + prepared->info.bytes_written > kLongLaunchBytes) {
       blocking.emplace(host_);
     }
-    return CallAbi(device_.id(), device_.plugin().table().launch, device_.handle(),
-                   prepared->executable.get(), &args);
+    return Blame(prepared->Run(operands), launch);
+  }
+
+  // A device that runs behind the host may report any earlier kernel's fault at this launch.
+  absl::Status Blame(absl::Status status, const crossfuse::Launch& launch) const {
+    if (status.ok()) return status;
+    const bool certain = device_.host_memory() || !absl::IsOutOfRange(status);
+    return InKernel(status, certain ? launch.name : launch.name + " or an earlier one");
+  }
+
+  // Times the candidates on this call's own memory, but for copies of what they would update twice.
+  // During a capture, or without room for those copies, it leaves the matter to a later call.
+  absl::Status Tune(Tuner& tuner, const crossfuse::Launch& launch, LaunchOperands operands) {
+    XF_ASSIGN_OR_RETURN(const bool capturing, device_.IsCapturing(operands.stream));
+    if (capturing) return absl::OkStatus();
+    if (!GrowWorkspace(tuner.workspace_size()).ok()) return absl::OkStatus();
+    operands.workspace = workspace_;
+    std::vector<Tensor> copies;
+    const std::vector<bool> updated = UpdatedBuffers(launch.kernel);
+    for (size_t i = 0; i < updated.size(); ++i) {
+      const int64_t bytes = At(launch.buffers[i]).span_bytes();
+      if (!updated[i] || bytes == 0) continue;
+      const xf_pointer original = operands.buffers[i];
+      const int64_t skew = (reinterpret_cast<uintptr_t>(original.base) + original.offset) % 64;
+      const absl::StatusOr<Tensor> copy = Scratch(DType::kU8, {skew + bytes}, {1});
+      if (!copy.ok()) return absl::OkStatus();
+      copies.push_back(*copy);
+      operands.buffers[i] = {copy->base, copy->offset + skew};
+      XF_RETURN_IF_ERROR(
+          device_.Copy(XF_COPY_ON_DEVICE, operands.buffers[i], original, bytes, operands.stream));
+    }
+    const Blocking blocking(host_);
+    return tuner.Tune(operands);
   }
 
   absl::Status Call(const CallSite& call) {
     const DagNode& node = plan_.dag[call.node];
     XF_RETURN_IF_ERROR(Wait());
+    workspace_owner_.reset();
+    workspace_bytes_ = 0;
     absl::InlinedVector<Tensor, 4> operands, results(call.results.size());
     for (int slot : call.operands) {
       XF_RETURN_IF_ERROR(Reveal(slot));
@@ -225,8 +314,13 @@ class Run {
   const std::optional<xf_stream> borrowed_;
   absl::InlinedVector<Tensor, 8> owned_;  // The slots that follow the inputs.
   std::vector<Tensor> stand_ins_;
+  xf_pointer workspace_ = {};
+  std::shared_ptr<void> workspace_owner_;
+  int64_t workspace_bytes_ = 0;
   std::optional<Mirrors> mirrors_;
+  bool updating_ = false;   // A launch that writes to the caller's inputs has been made.
   bool in_flight_ = false;  // On the default stream.
+  absl::InlinedVector<int, 8> unawaited_;  // The launches among what is in flight.
 };
 
 }  // namespace

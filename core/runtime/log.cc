@@ -10,7 +10,7 @@
 namespace crossfuse {
 namespace {
 
-constexpr absl::string_view kNames[] = {"graph", "kernels", "source", "cache", "plugins"};
+constexpr absl::string_view kNames[] = {"graph", "kernels", "source", "cache", "plugins", "tuning"};
 
 unsigned ReadTopics() {
   const char* list = std::getenv("CROSSFUSE_LOG");
@@ -19,9 +19,8 @@ unsigned ReadTopics() {
     const size_t position = std::ranges::find(kNames, entry) - std::begin(kNames);
     if (entry == "all") return ~0u;
     if (position == std::size(kNames)) {
-      const std::string text = absl::StrCat("crossfuse: CROSSFUSE_LOG has no topic '", entry,
-                                            "'; it has all, ", absl::StrJoin(kNames, ", "), "\n");
-      std::fputs(text.c_str(), stderr);
+      Warn(absl::StrCat("CROSSFUSE_LOG has no topic '", entry, "'; it has all, ",
+                        absl::StrJoin(kNames, ", ")));
     }
     topics |= 1u << position;
   }
@@ -29,6 +28,10 @@ unsigned ReadTopics() {
 }
 
 }  // namespace
+
+void Warn(absl::string_view message) {
+  std::fputs(absl::StrCat("crossfuse: ", message, "\n").c_str(), stderr);
+}
 
 bool IsLogged(Topic topic) {
   static const unsigned kTopics = ReadTopics();

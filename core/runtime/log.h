@@ -5,9 +5,11 @@
 
 namespace crossfuse {
 
-enum class Topic { kGraph, kKernels, kSource, kCache, kPlugins };
+enum class Topic { kGraph, kKernels, kSource, kCache, kPlugins, kTuning };
 
 bool IsLogged(Topic topic);
 void Log(Topic topic, absl::string_view message);
+// Written whatever the topics.
+void Warn(absl::string_view message);
 
 }  // namespace crossfuse

@@ -1,15 +1,18 @@
 #include "crossfuse/program.h"
 
 #include <algorithm>
-#include <mutex>
+#include <cstdlib>
 
-#include "absl/container/flat_hash_map.h"
+#include "absl/strings/numbers.h"
+#include "compiler/matmul.h"
 #include "compiler/plan.h"
 #include "compiler/specialize.h"
 #include "crossfuse/device_api/status.h"
 #include "runtime/bound_plan.h"
 #include "runtime/executor.h"
+#include "runtime/log.h"
 #include "runtime/overlap.h"
+#include "runtime/recent_map.h"
 
 namespace crossfuse {
 namespace {
@@ -32,34 +35,17 @@ CallKey KeyOf(const Arguments& arguments) {
   return key;
 }
 
-// Keeps what was used lately: when the newer half is full, the older half is forgotten.
-template <typename Key, typename Item>
-class RecentMap {
- public:
-  explicit RecentMap(size_t half) : half_(half) {}
+// The ways to plan a graph. Each is tried if the plugin does not support the one before.
+enum class Strategy { kLibrary, kFused, kUnfused };
 
-  std::shared_ptr<const Item> Find(const Key& key) {
-    const std::lock_guard lock(mutex_);
-    if (const auto it = newer_.find(key); it != newer_.end()) return it->second;
-    const auto it = older_.find(key);
-    return it == older_.end() ? nullptr : Keep(key, it->second);
+bool AutotuneIsForced() {
+  const char* text = std::getenv("CROSSFUSE_AUTOTUNE");
+  bool forced = false;
+  if (text && *text && !absl::SimpleAtob(text, &forced)) {
+    Warn(absl::StrCat("CROSSFUSE_AUTOTUNE is '", text, "'; it takes 0 or 1"));
   }
-
-  std::shared_ptr<const Item> Add(const Key& key, std::shared_ptr<const Item> item) {
-    const std::lock_guard lock(mutex_);
-    return Keep(key, std::move(item));
-  }
-
- private:
-  std::shared_ptr<const Item> Keep(const Key& key, std::shared_ptr<const Item> item) {
-    if (newer_.size() >= half_) older_ = std::exchange(newer_, {});
-    return newer_[key] = std::move(item);
-  }
-
-  const size_t half_;
-  std::mutex mutex_;
-  absl::flat_hash_map<Key, std::shared_ptr<const Item>> newer_, older_;
-};
+  return forced;
+}
 
 }  // namespace
 
@@ -68,10 +54,14 @@ class Program::Impl {
   Impl(Graph graph, Device& device, const CompileOptions& options)
       : graph_(std::move(graph)),
         device_(device),
-        numerics_(options.numerics),
-        offload_(options.offload && !device.host_memory()),
+        options_(options),
         specializer_(graph_),
         updated_(graph_.inputs().size()) {
+    options_.offload &= !device.host_memory();
+    options_.autotune |= AutotuneIsForced();
+    for (int id = 0; id < graph_.size(); ++id) {
+      has_matmul_ |= graph_.node(id).kind == NodeKind::kMatmul;
+    }
     for (const InputUpdate& update : graph_.updates())
       updated_[graph_.node(update.input).ref] = true;
   }
@@ -89,32 +79,35 @@ class Program::Impl {
     }
     XF_RETURN_IF_ERROR(CheckAddresses(arguments.inputs));
     if (!graph_.updates().empty()) XF_RETURN_IF_ERROR(CheckOverlap(arguments.inputs));
-    return Execute(*bound, arguments, device_, offload_, host);
+    return Execute(*bound, arguments, device_, options_.offload, host);
   }
 
  private:
   absl::StatusOr<std::shared_ptr<const BoundPlan>> Bind(const Arguments& arguments) {
     XF_ASSIGN_OR_RETURN(const std::vector<int64_t> symbols, BindSymbols(graph_, arguments));
     const Specialization call = specializer_.Classify(symbols, arguments.inputs);
-    // A plugin that does not support a fused kernel may still support its ops one by one.
-    for (bool fuse : {true, false}) {
-      std::shared_ptr<const Plan> plan = plans_.Find({call.signature, fuse});
+    absl::Status status;
+    for (Strategy strategy : {Strategy::kLibrary, Strategy::kFused, Strategy::kUnfused}) {
+      if (strategy == Strategy::kLibrary && !has_matmul_) continue;
+      std::shared_ptr<const Plan> plan = plans_.Find({call.signature, strategy});
       if (!plan) {
-        XF_ASSIGN_OR_RETURN(Plan made, MakePlan(specializer_.Apply(call),
-                                                {device_.max_arguments(), fuse}, numerics_));
-        plan = plans_.Add({call.signature, fuse}, std::make_shared<Plan>(std::move(made)));
+        XF_ASSIGN_OR_RETURN(
+            Plan made,
+            MakePlan(LowerMatmuls(specializer_.Apply(call), strategy == Strategy::kLibrary),
+                     {device_.max_arguments(), strategy != Strategy::kUnfused}, options_.numerics));
+        plan = plans_.Add({call.signature, strategy}, std::make_shared<Plan>(std::move(made)));
       }
       XF_ASSIGN_OR_RETURN(std::shared_ptr<BoundPlan> bound,
                           BoundPlan::Bind(plan, symbols, call.values, arguments.inputs));
-      const absl::Status status = bound->Compile(device_);
+      status = bound->Compile(device_, options_);
       if (status.ok()) return bound;
-      if (!fuse || !absl::IsUnimplemented(status)) return status;
+      if (!absl::IsUnimplemented(status)) break;
     }
-    return absl::InternalError("no plan was made");
+    return status;
   }
 
   absl::Status CheckAddresses(absl::Span<const Tensor> inputs) const {
-    const bool on_host = offload_ || device_.host_memory();
+    const bool on_host = options_.offload || device_.host_memory();
     for (size_t i = 0; i < inputs.size(); ++i) {
       const Tensor& input = inputs[i];
       if (on_host ? input.device && !input.device->host_memory() : input.device != &device_) {
@@ -155,11 +148,11 @@ class Program::Impl {
 
   const Graph graph_;
   Device& device_;
-  const Numerics numerics_;
-  const bool offload_;
+  CompileOptions options_;
+  bool has_matmul_ = false;
   const Specializer specializer_;
   std::vector<bool> updated_;
-  RecentMap<std::pair<Signature, bool>, Plan> plans_{32};
+  RecentMap<std::pair<Signature, Strategy>, Plan> plans_{32};
   RecentMap<CallKey, BoundPlan> bound_plans_{256};
 };
 
@@ -188,18 +181,21 @@ absl::StatusOr<std::vector<PlannedLaunch>> PlanLaunches(const Graph& graph,
   XF_ASSIGN_OR_RETURN(std::vector<int64_t> symbols, BindSymbols(graph, arguments));
   const Specializer specializer(graph);
   const Specialization call = specializer.Classify(symbols, arguments.inputs);
-  XF_ASSIGN_OR_RETURN(Plan made, MakePlan(specializer.Apply(call), {}, options.numerics));
+  XF_ASSIGN_OR_RETURN(
+      Plan made,
+      MakePlan(LowerMatmuls(specializer.Apply(call), /*use_library=*/false), {}, options.numerics));
   XF_ASSIGN_OR_RETURN(const std::unique_ptr<BoundPlan> bound,
                       BoundPlan::Bind(std::make_shared<Plan>(std::move(made)), std::move(symbols),
                                       call.values, arguments.inputs));
   const Plan& plan = bound->plan();
   std::vector<PlannedLaunch> launches;
   for (int index = 0; index < std::ssize(plan.launches); ++index) {
-    const auto& [values, idle, usual] = bound->launch(index);
-    if (idle) continue;
+    const BoundLaunch& own = bound->launch(index);
+    if (own.idle) continue;
+    const PreparedLaunch& usual = own.usual;
     PlannedLaunch launch{usual.info,
                          plan.launches[index].kernel,
-                         values,
+                         own.symbols,
                          {usual.alignments.begin(), usual.alignments.end()}};
     for (const Group& group : plan.launches[index].groups) {
       for (int id : group.lowered.computed) launch.nodes.push_back({plan.dag[id].origin});

@@ -219,21 +219,14 @@ class Parser : text::Reader {
     }
     if (const std::optional<Op> op = ParseOp(name)) return Pointwise(function, *op);
     static const auto& rules = *new absl::flat_hash_map<absl::string_view, Value (Parser::*)()>{
-        {"size", &Parser::SizeValue},
-        {"iota", &Parser::Iota},
-        {"reduce", &Parser::Reduce},
-        {"scan", &Parser::Scan},
-        {"reshape", &Parser::Reshape},
-        {"permute", &Parser::Permute},
-        {"broadcast", &Parser::Broadcast},
-        {"slice", &Parser::Slice},
-        {"pad", &Parser::Pad},
-        {"cat", &Parser::Cat},
-        {"gather", &Parser::Gather},
-        {"scatter", &Parser::Scatter},
-        {"materialize", &Parser::Materialize},
-        {"alias", &Parser::Alias},
-        {"call", &Parser::Call},
+        {"size", &Parser::SizeValue},  {"iota", &Parser::Iota},
+        {"reduce", &Parser::Reduce},   {"scan", &Parser::Scan},
+        {"matmul", &Parser::Matmul},   {"reshape", &Parser::Reshape},
+        {"permute", &Parser::Permute}, {"broadcast", &Parser::Broadcast},
+        {"slice", &Parser::Slice},     {"pad", &Parser::Pad},
+        {"cat", &Parser::Cat},         {"gather", &Parser::Gather},
+        {"scatter", &Parser::Scatter}, {"materialize", &Parser::Materialize},
+        {"alias", &Parser::Alias},     {"call", &Parser::Call},
         {"result", &Parser::Result}};
     if (const auto rule = rules.find(name); rule != rules.end()) return (this->*rule->second)();
     Fail(function, StrCat("there is no operation called '", name, "'"));
@@ -289,6 +282,11 @@ class Parser : text::Reader {
     const Reduction reduction = ReductionName();
     const Value x = Next("x").Expression();
     return graph_.Scan(reduction, x, Next("dim").SmallInteger());
+  }
+
+  Value Matmul() {
+    const Value a = Expression();
+    return graph_.Matmul(a, Next("b").Expression());
   }
 
   Value Reshape() {

@@ -115,6 +115,7 @@ class Printer {
         return StrCat("reduce(", Name(node.reduction), ", ", x, ", dims=", dims, ")");
       case NodeKind::kScan:
         return StrCat("scan(", Name(node.reduction), ", ", x, ", dim=", node.dims[0], ")");
+      case NodeKind::kMatmul: return StrCat("matmul(", Names(operands), ")");
       case NodeKind::kReshape: return StrCat("reshape(", x, ", ", Exprs(node.shape), ")");
       case NodeKind::kPermute: return StrCat("permute(", x, ", ", dims, ")");
       case NodeKind::kBroadcast:

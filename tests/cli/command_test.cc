@@ -111,7 +111,11 @@ TEST_F(CommandTest, RunReadsAndWritesTensorFiles) {
            {Npy("{'descr': '|i1', 'shape': (1, 3)}", "abc"), "but this holds i8[1, 3]"},
            {Npy("{'descr': '|u1', 'shape': (2, 3)}", "abc"), "does not match its 3 bytes"},
            {Npy("{'descr': '|u1', 'shape': (-1, -3)}", "abc"), "x.npy: "},
-           {Npy("{'descr': '>f4', 'shape': (1,)}", "abcd"), "no type for NumPy's '>f4'"},
+           {Npy("{'descr': '<u4', 'shape': (1,)}", "abcd"), "no type for NumPy's '<u4'"},
+           {Npy("{'descr': [('a', '|u1')], 'shape': (1, 3)}", "abc"), "not plain numbers"},
+           {Npy("{'descr': '|u1', 'fortran_order': 1, 'shape': (1, 3)}", "abc"), "fortran_order"},
+           {"\x93NUMPY\4", "version 4"},
+           {"PK\3\4", ".npz"},
            {Npy("{'descr': '|u1'}", ""), "shape is malformed"},
            {Read("y.safetensors").substr(0, Read("y.safetensors").size() - 1), "outside the file"},
            {std::string("\2\0\0\0\0\0\0\0{]", 10), "header is malformed"},
@@ -119,6 +123,24 @@ TEST_F(CommandTest, RunReadsAndWritesTensorFiles) {
            {"", "not a whole"}}) {
     Write("x.npy", bytes);
     EXPECT_THAT(Run("run g.xf --input x.npy", 2), HasSubstr(cause));
+  }
+}
+
+TEST_F(CommandTest, EveryFormOfANpyFileGivesTheSameResult) {
+  Write("g.xf", "crossfuse 1\nx = input i16[2, 2]\noutput add(x, 1)\n");
+  const std::string plain = "{'descr': '<i2', 'fortran_order': False, 'shape': (2, 2), }";
+  const auto with_long_header = [&](char version) {
+    return absl::StrCat("\x93NUMPY",
+                        std::string{version, 0, static_cast<char>(plain.size()), 0, 0, 0}, plain,
+                        "aAbBcCdD");
+  };
+  for (const std::string& bytes :
+       {Npy(plain, "aAbBcCdD"), with_long_header(2), with_long_header(3),
+        Npy("{'descr': '>i2', 'fortran_order': False, 'shape': (2L, 2L)}", "AaBbCcDd"),
+        Npy(R"({"shape":(2,2),"fortran_order" : True,"descr":">i2"})", "AaCcBbDd")}) {
+    Write("x.npy", bytes);
+    Run("run g.xf --repeat 1 --input x.npy --output y.npy", 0);
+    EXPECT_THAT(Read("y.npy"), EndsWith("bAcBdCeD")) << bytes;
   }
 }
 

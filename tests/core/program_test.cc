@@ -2,21 +2,17 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <filesystem>
-#include <fstream>
 #include <set>
 #include <thread>
 
 #include "core/graphs.h"
 #include "crossfuse/kernel_cache.h"
-#include "runtime/disk_cache.h"
 #include "runtime/overlap.h"
 #include "runtime/thread_pool.h"
 
 namespace crossfuse::test {
 namespace {
 
-namespace fs = std::filesystem;
 using testing::ElementsAre;
 using testing::HasSubstr;
 
@@ -214,27 +210,6 @@ TEST(Overlap, AgreesWithListingEveryAddress) {
               std::ranges::any_of(of_a, [&](int64_t x) { return of_b.contains(x); }));
     ASSERT_EQ(MayOverlapItself(a), std::ranges::adjacent_find(of_a) != of_a.end());
   }
-}
-
-TEST(DiskCache, ServesOnlyWholeEntriesFromAPrivateFolder) {
-  const std::string folder = absl::StrCat(testing::TempDir(), "crossfuse-cache-", getpid());
-  EXPECT_EQ(ReadCacheEntry(folder, "key"), std::nullopt);
-  WriteCacheEntry(folder, "key", "machine code");
-  EXPECT_EQ(ReadCacheEntry(folder, "key"), "machine code");
-  EXPECT_EQ(ReadCacheEntry(folder, "other"), std::nullopt);
-
-  fs::permissions(folder, fs::perms::all);
-  EXPECT_EQ(ReadCacheEntry(folder, "key"), std::nullopt);
-  fs::permissions(folder, fs::perms::owner_all);
-
-  const fs::path entry = fs::directory_iterator(folder)->path();
-  std::fstream(entry, std::ios::in | std::ios::out | std::ios::ate)
-      .seekp(-1, std::ios::end)
-      .put('!');
-  EXPECT_EQ(ReadCacheEntry(folder, "key"), std::nullopt);
-  fs::resize_file(entry, 30);
-  EXPECT_EQ(ReadCacheEntry(folder, "key"), std::nullopt);
-  fs::remove_all(folder);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "crossfuse/xf_plugin.h"
@@ -73,6 +74,11 @@ class Device {
   absl::Status Copy(xf_copy_kind kind, xf_pointer to, xf_pointer from, int64_t bytes,
                     xf_stream stream = nullptr);
   absl::Status Synchronize(xf_stream stream = nullptr);
+  // Whether the stream's work is being recorded into a graph instead of run.
+  absl::StatusOr<bool> IsCapturing(xf_stream stream);
+  // The seconds that the device takes for what `work` puts on the stream, by the device's own clock
+  // if it has one. That work has ended on return.
+  absl::StatusOr<double> Time(absl::FunctionRef<absl::Status()> work, xf_stream stream = nullptr);
 
  private:
   class Pool;

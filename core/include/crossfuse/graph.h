@@ -74,7 +74,10 @@ enum class NodeKind : uint8_t {
   kAlias,        // sizes: strides; offset
   kCall,         // name; ref: position among the calls. Has no value itself.
   kResult,       // operands: {call}; ref: which result; sizes: strides
+  kMatmul,       //
 };
+
+absl::string_view Name(NodeKind kind);
 
 struct Node {
   NodeKind kind = NodeKind::kInput;
@@ -141,6 +144,9 @@ class Graph {
   Value Reduce(Reduction reduction, Value x, Dims dims);
   // An inclusive running sum, prod, min or max.
   Value Scan(Reduction reduction, Value x, int dim);
+  // [..., m, k] times [..., k, n], with one type and the same leading dims. It sums as Reduce does,
+  // and a product need not be rounded before it is added.
+  Value Matmul(Value a, Value b);
 
   Value Reshape(Value x, Shape shape);  // In row-major order.
   Value Permute(Value x, Dims dims);    // Dim i of the result is dims[i] of x.

@@ -68,6 +68,9 @@ struct CompileOptions {
   Numerics numerics;
   // The caller's tensors are in host memory whatever the device, and are copied there and back.
   bool offload = false;
+  // A kernel's first launch times the plugin's variants of it, and the fastest is kept, on disk
+  // too. CROSSFUSE_AUTOTUNE=1 sets this for every program.
+  bool autotune = false;
 };
 
 // A graph, ready to run on one device. Plans and kernels are made when a call first needs them: a
@@ -105,7 +108,7 @@ struct PlannedLaunch {
 };
 
 // The launches that a Program would make for these arguments. It needs no device, and never reads
-// the tensors' memory.
+// the tensors' memory. A matmul is planned as for a device that has no library.
 absl::StatusOr<std::vector<PlannedLaunch>> PlanLaunches(const Graph& graph,
                                                         const Arguments& arguments,
                                                         const CompileOptions& options = {});

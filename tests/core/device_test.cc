@@ -1,0 +1,162 @@
+// What the runtime asks of a device, and how it bears the device's failures.
+#include "core/graphs.h"
+#include "core/staged_device.h"
+
+namespace crossfuse::test {
+namespace {
+
+using testing::AllOf;
+using testing::EndsWith;
+using testing::HasSubstr;
+
+class DeviceTest : public testing::Test {
+ protected:
+  std::unique_ptr<Program> Make(absl::string_view text, CompileOptions options) {
+    return Program::Create(Parse(text), device.get(), options).value();
+  }
+  // The variants that one more call launches, whose results must be right.
+  std::string Launches(const Program& program, const std::vector<int64_t>& symbols = {}) {
+    script.launched.clear();
+    ExpectSameAsReference(program, InputsOf(program.graph(), symbols));
+    return script.launched;
+  }
+
+  static constexpr CompileOptions kPlain = {.offload = true};
+  static constexpr CompileOptions kTuned = {.offload = true, .autotune = true};
+  StagedDevice device;
+  Script& script = StagedDevice::script;
+};
+
+using Tuning = DeviceTest;
+constexpr absl::string_view kRowSums = "symbol n\nx = input f32[n, 40]\noutput reduce(sum, x, [1])";
+
+TEST_F(Tuning, IsOffUnlessAskedFor) {
+  EXPECT_EQ(Launches(*Make(kRowSums, kPlain), {9}), "0");
+  setenv("CROSSFUSE_AUTOTUNE", "1", 1);
+  const auto program = Make(kRowSums, kPlain);
+  unsetenv("CROSSFUSE_AUTOTUNE");
+  EXPECT_THAT(Launches(*program, {9}), EndsWith("21"));
+}
+
+TEST_F(Tuning, KeepsTheFastestForNearSizesAndOtherPrograms) {
+  const auto program = Make(kRowSums, kTuned);
+  EXPECT_THAT(Launches(*program, {9}), AllOf(HasSubstr("01"), HasSubstr("12"), EndsWith("1")));
+  script.seconds = "321";
+  EXPECT_EQ(Launches(*program, {9}), "1");
+  EXPECT_EQ(Launches(*program, {10}), "1");
+  EXPECT_EQ(Launches(*Make(kRowSums, kTuned), {11}), "1");
+  EXPECT_THAT(Launches(*program, {40}), AllOf(HasSubstr("01"), EndsWith("2")));
+}
+
+TEST_F(Tuning, LeavesTheDefaultOnATie) {
+  script.seconds = "222";
+  EXPECT_THAT(Launches(*Make(kRowSums, kTuned), {9}), EndsWith("20"));
+}
+
+TEST_F(Tuning, PassesOverCandidatesThatFail) {
+  script.seconds = "3x2";
+  EXPECT_THAT(Launches(*Make(kRowSums, kTuned), {9}), EndsWith("2"));
+  script.seconds = "32c";
+  EXPECT_THAT(Launches(*Make("x = input f32[9]\noutput neg(x)", kTuned)), EndsWith("1"));
+}
+
+TEST_F(Tuning, AppliesUpdatesAndAccumulationsOnce) {
+  for (const char* text : {"x = input f32[50]\nupdate x = add(x, 1)",
+                           R"(x = input f32[6]
+                              u = input f32[30]
+                              i = input i64[30]
+                              output scatter(x, u, [i], [0], sum))",
+                           R"(x = input f32[6]
+                              u = input f32[30]
+                              i = input i64[30]
+                              update x = scatter(x, u, [i], [0], sum))"}) {
+    EXPECT_THAT(Launches(*Make(text, kTuned)), EndsWith("21")) << text;
+  }
+}
+
+TEST_F(Tuning, SkipsKernelsThatRepeatingWouldHarm) {
+  // Each run would bring the divisor nearer to zero.
+  EXPECT_EQ(Launches(*Make("x = input i32[50]\nupdate x = sub(div(x, x), 1)", kTuned)), "0");
+  CompileOptions deterministic = kTuned;
+  deterministic.numerics.deterministic = true;
+  EXPECT_EQ(Launches(*Make(kRowSums, deterministic), {9}), "0");
+}
+
+TEST_F(Tuning, WaitsUntilACaptureHasEnded) {
+  struct Borrowing : Host {
+    std::optional<xf_stream> Stream() override { return this; }
+  } host;
+  const auto program = Make(kRowSums, {.autotune = true});
+  const std::vector<Tensor> inputs = {Filled(DType::kF32, {9, 40}).CopyTo(device.get()).value()};
+  script.capturing = true;
+  script.waits = 0;
+  ASSERT_TRUE(program->Run({inputs}, &host).ok());
+  EXPECT_EQ(script.launched, "0");
+  EXPECT_EQ(script.waits, 0);
+  script.capturing = false;
+  ASSERT_TRUE(program->Run({inputs}, &host).ok());
+  EXPECT_THAT(script.launched, EndsWith("21"));
+}
+
+using Failure = DeviceTest;
+
+// Fails the first call of a function, then the second, and so on until the run gets by.
+TEST_F(Failure, AnywhereIsAnErrorThatLeavesTheInputsAndTheProgramIntact) {
+  for (const std::string function :
+       {"select", "compile", "load", "prepare", "alloc", "launch", "synchronize"}) {
+    int failures = 0;
+    for (int nth = 1; failures == nth - 1; ++nth) {
+      device = StagedDevice();
+      const auto program = Make(R"(
+          x = input f32[30, 40]
+          total = reduce(sum, reduce(max, x, [1]), [0])
+          update x = sub(x, total))",
+                                kPlain);
+      const std::vector<Tensor> inputs = InputsOf(program->graph());
+      const std::vector<double> before = Values(inputs[0]);
+      script.countdowns[function] = nth;
+      const absl::Status status = program->Run({inputs}).status();
+      if (status.ok()) continue;
+      ++failures;
+      EXPECT_THAT(status.message(), HasSubstr("injected into " + function));
+      const bool is_of_a_kernel = function != "alloc" && function != "synchronize";
+      if (is_of_a_kernel) EXPECT_THAT(status.message(), HasSubstr("(in kernel "));
+      // The last wait is for the results' way back, which has then begun.
+      if (function != "synchronize") EXPECT_EQ(Values(inputs[0]), before) << status;
+      ExpectSameAsReference(*program, inputs);
+    }
+    EXPECT_GE(failures, 2) << function;
+  }
+}
+
+TEST_F(Failure, ToAllocateComesBeforeAnyInputIsUpdated) {
+  struct Stingy : Host {
+    absl::StatusOr<Tensor> Allocate(DType dtype, const Sizes& sizes, const Sizes& strides,
+                                    Device* device) override {
+      if (--countdown == 0) return absl::ResourceExhaustedError("no memory");
+      return Host::Allocate(dtype, sizes, strides, device);
+    }
+    int countdown = 0;
+  } host;
+  const auto program = OnCpu(Parse(R"(
+      x = input f32[300, 500]
+      y = input f32[700, 400]
+      cache = input f32[6]
+      i = input i64[2]
+      update cache = scatter(cache, broadcast(f32(9), [2]), [i], [0])
+      update x = neg(x)
+      rows = reduce(sum, y, [1])
+      output reduce(max, rows, [0]), exp(sub(rows, reduce(sum, rows, [0]))))"));
+  const std::vector<Tensor> inputs = InputsOf(program->graph());
+  const std::vector<double> x = Values(inputs[0]), cache = Values(inputs[2]);
+  int failures = 0;
+  for (host.countdown = 1; !program->Run({inputs}, &host).ok(); host.countdown = failures + 1) {
+    ++failures;
+    ASSERT_EQ(Values(inputs[0]), x) << "at allocation " << failures;
+    ASSERT_EQ(Values(inputs[2]), cache) << "at allocation " << failures;
+  }
+  EXPECT_GE(failures, 2);
+}
+
+}  // namespace
+}  // namespace crossfuse::test
