@@ -135,7 +135,8 @@ std::string Substitute(absl::string_view text, const Binding& binding) {
 absl::StatusOr<bool> Matches(const Binding& binding, const Words& conditions) {
   bool all = true;
   for (const absl::string_view condition : conditions) {
-    const std::pair<std::string, std::string> pair = absl::StrSplit(condition, '=');
+    const std::pair<std::string, std::string> pair =
+        absl::StrSplit(condition, absl::MaxSplits('=', 1));
     const auto found = absl::c_find_if(binding, [&](auto& p) { return p.first == pair.first; });
     if (found == binding.end()) return Invalid("there is no parameter called '", pair.first, "'");
     all = all && found->second == pair.second;

@@ -6,10 +6,10 @@ if(NOT CudaHeaders_FOUND)
 endif()
 
 crossfuse_plugin(cuda
-  SOURCES compiler.cc context.cc device.cc dialect.cc driver.cc executable.cc plugin.cc streams.cc
-          target.cc
+  SOURCES compiler.cc context.cc cublas_lt.cc device.cc dialect.cc driver.cc executable.cc matmul.cc
+          plugin.cc streams.cc target.cc
   PRIVATE crossfuse_codegen CudaHeaders::headers absl::inlined_vector absl::strings ${CMAKE_DL_LIBS})
 
 get_filename_component(cuda_root "${CudaHeaders_INCLUDE_DIR}/.." REALPATH)
-set_source_files_properties(compiler.cc PROPERTIES
+set_source_files_properties(compiler.cc cublas_lt.cc PROPERTIES
   COMPILE_DEFINITIONS "CROSSFUSE_CUDA_ROOT=\"${cuda_root}\"")

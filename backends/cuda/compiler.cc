@@ -9,6 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "crossfuse/device_api/status.h"
+#include "toolkit.h"
 
 namespace crossfuse::cuda {
 namespace {
@@ -16,15 +17,6 @@ namespace {
 using absl::StrCat;
 
 constexpr const char* kLibraryNames[] = {"libnvrtc.so.13", "libnvrtc.so.12"};
-
-// The folders that may hold NVRTC, the best first.
-std::vector<std::string> SearchFolders() {
-  std::vector<std::string> folders = WheelFolders({"nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"});
-  AddToolkitFolders({CROSSFUSE_CUDA_ROOT, Environment("CUDA_HOME"), Environment("CUDA_PATH"),
-                     "/usr/local/cuda", "/opt/cuda"},
-                    folders);
-  return folders;
-}
 
 // The greatest number in the log that `unit` follows.
 int64_t Greatest(absl::string_view log, absl::string_view unit) {
@@ -49,9 +41,9 @@ absl::StatusOr<const Compiler*> Compiler::Get() {
 
 absl::StatusOr<const Compiler*> Compiler::Find() {
   const std::string path = Environment("CROSSFUSE_NVRTC");
-  absl::StatusOr<VendorLibrary> library = path.empty()
-                                              ? VendorLibrary::Find(SearchFolders(), kLibraryNames)
-                                              : VendorLibrary::Open(path);
+  absl::StatusOr<VendorLibrary> library =
+      path.empty() ? VendorLibrary::Find(ToolkitFolders("nvidia/cuda_nvrtc/lib"), kLibraryNames)
+                   : VendorLibrary::Open(path);
   if (library.ok()) return Open(*std::move(library));
   if (!path.empty()) return WithContext(library.status(), "CROSSFUSE_NVRTC");
   return absl::UnavailableError(StrCat(
@@ -85,19 +77,22 @@ absl::StatusOr<const Compiler*> Compiler::Open(VendorLibrary library) {
   return compiler.release();
 }
 
-absl::Status Compiler::CheckArchitecture(int architecture) const {
+// A GPU also runs the cubins of earlier GPUs of its generation, which an older NVRTC may know.
+absl::StatusOr<int> Compiler::NearestArchitecture(int architecture) const {
   int count = 0;
   architecture_count_(&count);
   std::vector<int> known(count);
   architectures_(known.data());
-  if (std::ranges::count(known, architecture) != 0) return absl::OkStatus();
+  for (int nearest = architecture; nearest / 10 == architecture / 10 && nearest > 0; --nearest) {
+    if (std::ranges::count(known, nearest) != 0) return nearest;
+  }
   return Invalid("NVRTC ", release_ / 100, ".", release_ % 100, " cannot compile for sm_",
                  architecture, "; it knows sm_", absl::StrJoin(known, ", sm_"));
 }
 
 absl::StatusOr<Cubin> Compiler::Compile(const std::string& source, int architecture,
                                         const Numerics& numerics) const {
-  XF_RETURN_IF_ERROR(CheckArchitecture(architecture));
+  XF_ASSIGN_OR_RETURN(architecture, NearestArchitecture(architecture));
   const std::string target = StrCat("--gpu-architecture=sm_", architecture);
   // With -lineinfo the cubin keeps its PTX, for profilers and simulators; the code is the same.
   std::vector<const char*> options = {

@@ -33,7 +33,7 @@ class Compiler {
  private:
   static absl::StatusOr<const Compiler*> Find();
   static absl::StatusOr<const Compiler*> Open(VendorLibrary library);
-  absl::Status CheckArchitecture(int architecture) const;
+  absl::StatusOr<int> NearestArchitecture(int architecture) const;
 
   int release_ = 0;  // 1302 for 13.2.
   std::string version_;

@@ -9,14 +9,11 @@
 
 #include "context.h"
 #include "crossfuse/device_api/plugin.h"
+#include "matmul.h"
 #include "streams.h"
 #include "target.h"
 
 namespace crossfuse::cuda {
-
-inline CUdeviceptr Address(xf_pointer pointer) {
-  return reinterpret_cast<CUdeviceptr>(pointer.base) + pointer.offset;
-}
 
 class CudaDevice final : public plugin::Device {
  public:
@@ -32,6 +29,10 @@ class CudaDevice final : public plugin::Device {
                                                            absl::string_view artifact) override;
   absl::Status Synchronize(xf_stream stream) override;
   plugin::Streams* streams() override { return &streams_; }
+  absl::StatusOr<std::unique_ptr<plugin::Executable>> LoadMatmul(
+      const xf_matmul_args& args) override {
+    return library_.Load(args);
+  }
 
   const Driver& driver() const { return driver_; }
   PrimaryContext& context() { return context_; }
@@ -44,7 +45,7 @@ class CudaDevice final : public plugin::Device {
 
  private:
   CudaDevice(const Driver& driver, CUdevice device)
-      : driver_(driver), context_(driver, device), streams_(context_) {}
+      : driver_(driver), context_(driver, device), streams_(context_), library_(context_) {}
   absl::Status ReadProperties(CUdevice device);
   absl::Status AllocateFaultFlag();
   absl::StatusOr<CUmodule> LoadModule(absl::string_view cubin);
@@ -52,6 +53,7 @@ class CudaDevice final : public plugin::Device {
   const Driver& driver_;
   PrimaryContext context_;
   CudaStreams streams_;
+  MatmulLibrary library_;
   std::string name_;
   Target target_;
   std::atomic<uint32_t*> faults_ = nullptr;  // Null until a kernel is loaded.

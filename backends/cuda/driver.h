@@ -5,6 +5,7 @@
 #include <cudaTypedefs.h>
 
 #include "absl/status/statusor.h"
+#include "crossfuse/xf_plugin.h"
 
 namespace crossfuse::cuda {
 
@@ -50,6 +51,10 @@ namespace crossfuse::cuda {
   X(elapsed_time, "cuEventElapsedTime", PFN_cuEventElapsedTime_v2000)                         \
   X(exchange_capture_mode, "cuThreadExchangeStreamCaptureMode",                               \
     PFN_cuThreadExchangeStreamCaptureMode_v10010)
+
+inline CUdeviceptr Address(xf_pointer pointer) {
+  return reinterpret_cast<CUdeviceptr>(pointer.base) + pointer.offset;
+}
 
 struct Driver {
   // Opens and initializes the driver on the first call.

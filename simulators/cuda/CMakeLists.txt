@@ -59,3 +59,13 @@ set_target_properties(crossfuse_cuda_simulator PROPERTIES
   LINK_DEPENDS "${exports}"
   LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${CROSSFUSE_SIMULATOR_DIR}/cuda")
 install(TARGETS crossfuse_cuda_simulator LIBRARY DESTINATION ${CROSSFUSE_SIMULATOR_DIR}/cuda)
+
+add_library(crossfuse_cublas_simulator SHARED blas/cublas_lt.cc)
+target_include_directories(crossfuse_cublas_simulator PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
+target_link_libraries(crossfuse_cublas_simulator
+  PRIVATE crossfuse_cuda_simulator CudaHeaders::headers)
+set_target_properties(crossfuse_cublas_simulator PROPERTIES
+  OUTPUT_NAME cublasLt
+  SUFFIX .so.13
+  LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${CROSSFUSE_SIMULATOR_DIR}/cuda")
+install(TARGETS crossfuse_cublas_simulator LIBRARY DESTINATION ${CROSSFUSE_SIMULATOR_DIR}/cuda)
