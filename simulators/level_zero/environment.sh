@@ -1,0 +1,7 @@
+# Sourced by scripts/simulate. The real loader opens the simulator in place of the system's drivers,
+# with its validation layer in between.
+export ZE_ENABLE_ALT_DRIVERS=$folder/libze_simulated_gpu.so
+export ZE_ENABLE_VALIDATION_LAYER=1 ZE_ENABLE_PARAMETER_VALIDATION=1
+
+export CROSSFUSE_SIMULATE_LEVEL_ZERO_OPENCL=${CROSSFUSE_SIMULATE_LEVEL_ZERO_OPENCL:-$root/.venv/lib/libintelocl.so}
+needs+=("$CROSSFUSE_SIMULATE_LEVEL_ZERO_OPENCL")
