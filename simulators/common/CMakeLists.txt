@@ -8,10 +8,10 @@ crossfuse_library(crossfuse_simulator
   SOURCES fault.cc host_code.cc memory.cc
   PRIVATE ${CMAKE_DL_LIBS})
 
-# Kernels are compiled and linked by the tools that build the simulator.
-string(REGEX MATCH "-fuse-ld=[^ ]+" linker "${CMAKE_SHARED_LINKER_FLAGS}")
+# GNU ld starts in a fraction of the time that lld takes to load LLVM.
+find_program(CROSSFUSE_HOST_LINKER NAMES ld.bfd ld REQUIRED)
 set_source_files_properties(host_code.cc PROPERTIES COMPILE_DEFINITIONS
-  "CROSSFUSE_HOST_COMPILER=\"${CMAKE_CXX_COMPILER}\";CROSSFUSE_HOST_LINKER=\"${linker}\"")
+  "CROSSFUSE_HOST_COMPILER=\"${CMAKE_CXX_COMPILER}\";CROSSFUSE_HOST_LINKER=\"${CROSSFUSE_HOST_LINKER}\"")
 
 # The library crossfuse_<plugin>_simulator, in that plugin's folder of simulators. It has the first
 # of the vendor's FILES as its name and the rest as links, and exports what matches EXPORTS.

@@ -53,36 +53,51 @@ class TemporaryFile {
   bool created_;
 };
 
-}  // namespace
-
-HostCode CompileForHost(std::string_view source, const std::vector<std::string>& options) {
-  const TemporaryFile input(source), output, log;
-  for (const TemporaryFile* file : {&input, &output, &log}) {
-    if (!file->problem().empty()) return {.log = file->problem()};
-  }
-  Dl_info simulator;
-  dladdr(reinterpret_cast<const void*>(&CompileForHost), &simulator);
-  std::vector<const char*> command = {
-      CROSSFUSE_HOST_COMPILER, "-shared", "-fPIC", "-nostdlib", "-s", "-o", output.path()};
-  if (sizeof(CROSSFUSE_HOST_LINKER) > 1) command.push_back(CROSSFUSE_HOST_LINKER);
-  for (const std::string& option : options) command.push_back(option.c_str());
-  command.insert(command.end(),
-                 {"-x", "c++", "-", "-x", "none", simulator.dli_fname, "-lm", "-lgcc", nullptr});
-
-  // The source comes on stdin, so that no temporary name gets into the library.
+// Runs a program with `input` as its stdin. Appends its stderr, or why it did not run, to `log`.
+bool Execute(std::vector<const char*> command, const TemporaryFile& input, std::string& log) {
+  const TemporaryFile errors;
+  command.push_back(nullptr);
   posix_spawn_file_actions_t files;
   posix_spawn_file_actions_init(&files);
   posix_spawn_file_actions_addopen(&files, STDIN_FILENO, input.path(), O_RDONLY, 0);
-  posix_spawn_file_actions_addopen(&files, STDERR_FILENO, log.path(), O_WRONLY, 0);
+  posix_spawn_file_actions_addopen(&files, STDERR_FILENO, errors.path(), O_WRONLY, 0);
   pid_t child = 0;
   const int error =
       posix_spawn(&child, command[0], &files, nullptr, const_cast<char**>(command.data()), environ);
   posix_spawn_file_actions_destroy(&files);
-  if (error != 0) return {.log = Format("cannot run %s: %s", command[0], std::strerror(error))};
+  if (error != 0) {
+    log += Format("cannot run %s: %s", command[0], std::strerror(error));
+    return false;
+  }
   int status = 0;
   while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
   }
-  return {status == 0 ? output.Read() : "", log.Read()};
+  log += errors.Read();
+  return status == 0;
+}
+
+}  // namespace
+
+// Starting processes takes most of the time. With -c, Clang is one process and not three.
+HostCode CompileForHost(std::string_view source, const std::vector<std::string>& options) {
+  const TemporaryFile input(source), object, library;
+  for (const TemporaryFile* file : {&input, &object, &library}) {
+    if (!file->problem().empty()) return {.log = file->problem()};
+  }
+  // The source comes on stdin, so that no temporary name gets into the library.
+  std::vector<const char*> compile = {CROSSFUSE_HOST_COMPILER, "-c", "-fPIC", "-o", object.path()};
+  for (const std::string& option : options) compile.push_back(option.c_str());
+  compile.insert(compile.end(), {"-x", "c++", "-"});
+  Dl_info simulator;
+  dladdr(reinterpret_cast<const void*>(&CompileForHost), &simulator);
+  HostCode code;
+  if (Execute(compile, input, code.log) &&
+      Execute({CROSSFUSE_HOST_LINKER, "-shared", "-s", "-Bsymbolic", "--eh-frame-hdr", "-o",
+               library.path(), object.path(), simulator.dli_fname},
+              input, code.log)) {
+    code.library = library.Read();
+  }
+  return code;
 }
 
 void* LoadHostCode(int code, const void* library) {

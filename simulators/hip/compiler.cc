@@ -91,16 +91,17 @@ std::string Translate(std::string source, std::string_view architecture) {
 
 void Compile(Program& program, int count, const char* const* given) {
   // Without optimization a kernel compiles several times faster, and each access is still there.
-  std::vector<std::string> options = {"-O0",
-                                      "-fsanitize=thread",
-                                      "-fno-sanitize-link-runtime",
-                                      "-mllvm",
-                                      "-tsan-instrument-func-entry-exit=0",
-                                      "-fno-exceptions",
-                                      "-fno-asynchronous-unwind-tables",
-                                      "-fno-math-errno",
-                                      "-Wl,-Bsymbolic",
-                                      "-Wl,-z,defs"};
+  std::vector<std::string> options = {
+      "-O0",
+      "-fsanitize=thread",
+      "-fno-sanitize-link-runtime",
+      "-mllvm",
+      "-tsan-instrument-func-entry-exit=0",
+      "-fno-exceptions",
+      "-fno-asynchronous-unwind-tables",
+      "-fno-math-errno",
+
+  };
   std::string_view architecture;
   for (int i = 0; i < count; ++i) {
     const std::string_view option = given[i];

@@ -13,7 +13,8 @@ struct HostCode {
 };
 
 // Runs the compiler that built the simulator. The library is linked against the calling simulator,
-// so the source can call whatever that exports. The same input gives the same bytes.
+// so the source can call whatever that exports, and the C and C++ libraries. The same input gives
+// the same bytes.
 HostCode CompileForHost(std::string_view source, const std::vector<std::string>& options);
 
 // A handle for dlsym and dlclose, given the start of such a library. Fails with `code`.
