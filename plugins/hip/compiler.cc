@@ -91,6 +91,8 @@ absl::StatusOr<plugin::Compiled> Compiler::Compile(const std::string& source,
                            "-O3",
                            "-std=c++17",
                            "-w",
+                           "-fuse-cuid=none",  // Or each code object would hold a random name.
+
                            "-fno-gpu-flush-denormals-to-zero",
                            "-fhip-fp32-correctly-rounded-divide-sqrt",
                            numerics.fast ? "-ffp-contract=fast" : "-ffp-contract=off"};

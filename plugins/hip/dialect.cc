@@ -33,6 +33,15 @@ constexpr absl::string_view kDefinitions[] = {
   asm("" : "+v"(x));
   return __builtin_bit_cast(u16, (_Float16)x);
 })",
+    // In ROCm 5 sqrtf is the bare instruction, whatever the options: it is an ULP out, and flushes
+    // subnormals. The sign of a residual tells whether a neighbour is nearer.
+    R"(f32 xf_sqrt_f32(f32 x) {
+  const bool tiny = x < 0x1p-96f;
+  const f32 y = tiny ? x * 0x1p32f : x, s = __builtin_amdgcn_sqrtf(y);
+  const f32 below = xf_from_bits_f32(xf_bits_f32(s) - 1), above = xf_from_bits_f32(xf_bits_f32(s) + 1);
+  const f32 root = fmaf(-above, s, y) > 0 ? above : fmaf(-below, s, y) <= 0 ? below : s;
+  return (x == 0) | (x == __builtin_inff()) ? x : tiny ? root * 0x1p-16f : root;
+})",
     "f32 xf_rough_reciprocal_f32(f32 x) { return __builtin_amdgcn_rcpf(x); }",
 
     "u32 xf_compare_swap_u32(u32* p, u32 old, u32 x) { return atomicCAS(p, old, x); }",
@@ -78,6 +87,7 @@ std::string HipDialect::DeclareDynamicShared(absl::string_view name) const {
 }
 
 std::string HipDialect::MathFunction(absl::string_view name, DType dtype) const {
+  if (name == "sqrt" && dtype == DType::kF32) return "xf_sqrt_f32";
   return absl::StrCat(name, dtype == DType::kF32 ? "f" : "");
 }
 

@@ -25,6 +25,10 @@ constexpr absl::string_view kDefinitions[] = {
 
     "f32 xf_widen_f16(u16 x) { return (f32)as_half(x); }",
     "u16 xf_narrow_f16(f32 x) { return as_ushort(convert_half_rte(x)); }",
+    // Intel's tanh reaches 1 too early, by 3 ULP.
+    R"(f32 xf_tanh_f32(f32 x) {
+  return fabs(x) > 4 ? copysign(1 - 2 / (exp(2 * fabs(x)) + 1), x) : tanh(x);
+})",
 
     R"(u32 xf_compare_swap_u32(__global u32* p, u32 old, u32 x) {
   return atomic_cmpxchg(p, old, x);
@@ -78,8 +82,8 @@ std::optional<std::string> OpenClDialect::DynamicSharedParameter() const {
   return "__local u32x4* dynamic_shared";
 }
 
-std::string OpenClDialect::MathFunction(absl::string_view name, DType) const {
-  return std::string(name);
+std::string OpenClDialect::MathFunction(absl::string_view name, DType dtype) const {
+  return name == "tanh" && dtype == DType::kF32 ? "xf_tanh_f32" : std::string(name);
 }
 
 std::optional<std::string> OpenClDialect::Function(absl::string_view name) const {

@@ -110,7 +110,8 @@ void Compile(Program& program, int count, const char* const* given) {
     } else if (option == "-w" || option.starts_with("-std=") ||
                option.starts_with("-ffp-contract=")) {
       options.emplace_back(option);
-    } else if (!option.starts_with("-O") && option != "-fno-gpu-flush-denormals-to-zero" &&
+    } else if (!option.starts_with("-O") && option != "-fuse-cuid=none" &&
+               option != "-fno-gpu-flush-denormals-to-zero" &&
                option != "-fhip-fp32-correctly-rounded-divide-sqrt") {
       Fail(HIPRTC_ERROR_INVALID_OPTION, "the option %s is not simulated", given[i]);
     }

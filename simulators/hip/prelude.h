@@ -58,6 +58,12 @@ extern "C" double fma(double, double, double) noexcept;
 static float rsqrtf(float x) { return 1 / sqrt(x); }
 static double rsqrt(double x) { return 1 / sqrt(x); }
 static float __builtin_amdgcn_rcpf(float x) { return 1 / x; }
+// As inexact as the instruction may be: an ULP out either way, and zero for a subnormal.
+static float __builtin_amdgcn_sqrtf(float x) {
+  const float root = sqrtf(fabsf(x) < 0x1p-126f ? 0 * x : x);
+  const unsigned error = root > 0 && root < __builtin_inff() ? __builtin_bit_cast(unsigned, x) % 3 - 1 : 0;
+  return __builtin_bit_cast(float, __builtin_bit_cast(unsigned, root) + error);
+}
 
 // Parameters lie in one buffer, each aligned to its size. Clang evaluates arguments in order.
 template <class T> __SIM_UNCHECKED static T __sim_take(const char* buffer, unsigned& at) {
