@@ -32,20 +32,12 @@ function(crossfuse_library name)
   target_link_libraries(${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
 endfunction()
 
-# A device plugin: crossfuse_<name>.so, which exports the ABI's one symbol and nothing else.
+# A device plugin that is part of Crossfuse.
+include(CrossfusePlugin)
 function(crossfuse_plugin name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;PRIVATE")
-  set(target crossfuse_${name})
-  set(exports "${PROJECT_SOURCE_DIR}/device_api/plugin.map")
-  add_library(${target} MODULE ${arg_SOURCES})
-  target_include_directories(${target} PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
-  target_link_libraries(${target} PRIVATE crossfuse_device_api ${arg_PRIVATE})
-  target_link_options(${target} PRIVATE "LINKER:--version-script=${exports},--gc-sections")
-  set_target_properties(${target} PROPERTIES
-    PREFIX ""
-    LINK_DEPENDS "${exports}"
+  crossfuse_add_plugin(${name} DESTINATION ${CROSSFUSE_PLUGIN_DIR} ${ARGN})
+  set_target_properties(crossfuse_${name} PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${CROSSFUSE_PLUGIN_DIR}")
-  install(TARGETS ${target} LIBRARY DESTINATION ${CROSSFUSE_PLUGIN_DIR})
 endfunction()
 
 # Says why an optional part is not built.

@@ -20,3 +20,16 @@ crossfuse_library(crossfuse_codegen
     vendor_library.cc
   PUBLIC crossfuse_device_api absl::inlined_vector
   PRIVATE absl::str_format absl::strings ${CMAKE_DL_LIBS})
+
+crossfuse_library(crossfuse_tile
+  SOURCES
+    tile/compute.cc
+    tile/dialect.cc
+    tile/frame.cc
+    tile/phase.cc
+    tile/plan.cc
+    tile/program.cc
+    tile/rewriter.cc
+    tile/tiling.cc
+    tile/transfer.cc
+  PUBLIC crossfuse_codegen)

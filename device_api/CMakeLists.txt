@@ -23,5 +23,5 @@ crossfuse_library(crossfuse_device_api
   PUBLIC
     absl::flat_hash_map absl::flat_hash_set absl::function_ref absl::inlined_vector absl::span
     absl::status absl::statusor absl::str_format absl::strings Threads::Threads
-  PRIVATE flatbuffers::flatbuffers)
+  PRIVATE $<BUILD_INTERFACE:flatbuffers::flatbuffers>)
 target_include_directories(crossfuse_device_api SYSTEM PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")

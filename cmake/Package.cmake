@@ -1,0 +1,26 @@
+# The installed package: the headers, the schema and the static libraries, for find_package.
+
+include(CMakePackageConfigHelpers)
+
+# Each library is Crossfuse::NAME, in this build and in the package.
+foreach(name IN ITEMS device_api codegen tile core conformance)
+  add_library(Crossfuse::${name} ALIAS crossfuse_${name})
+  set_target_properties(crossfuse_${name} PROPERTIES EXPORT_NAME ${name})
+  target_compile_features(crossfuse_${name} INTERFACE cxx_std_20)
+  install(TARGETS crossfuse_${name} EXPORT Crossfuse
+          ARCHIVE DESTINATION lib INCLUDES DESTINATION include)
+endforeach()
+install(DIRECTORY device_api/include/ codegen/include/ core/include/ conformance/include/
+        DESTINATION include)
+install(FILES device_api/kernel.fbs DESTINATION share/crossfuse)
+install(DIRECTORY plugins/example DESTINATION share/crossfuse)
+
+set(folder lib/cmake/Crossfuse)
+install(EXPORT Crossfuse NAMESPACE Crossfuse:: FILE CrossfuseTargets.cmake DESTINATION ${folder})
+configure_package_config_file(cmake/CrossfuseConfig.cmake.in package/CrossfuseConfig.cmake
+  INSTALL_DESTINATION ${folder} PATH_VARS CROSSFUSE_PLUGIN_DIR NO_CHECK_REQUIRED_COMPONENTS_MACRO)
+write_basic_package_version_file(package/CrossfuseConfigVersion.cmake COMPATIBILITY SameMajorVersion)
+install(FILES "${PROJECT_BINARY_DIR}/package/CrossfuseConfig.cmake"
+              "${PROJECT_BINARY_DIR}/package/CrossfuseConfigVersion.cmake"
+              cmake/CrossfusePlugin.cmake cmake/plugin.map
+        DESTINATION ${folder})

@@ -1,0 +1,289 @@
+// kernel.h and op.h say what everything here must compute.
+#include "machine.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <vector>
+
+#include "crossfuse/device_api/analysis.h"
+#include "crossfuse/device_api/plugin.h"
+
+namespace example {
+namespace {
+
+using namespace crossfuse;
+using Kind = Instr::Kind;
+
+int64_t IntegerOp(Op op, DType dtype, int64_t a, int64_t b) {
+  const uint64_t x = a, y = b, width = BitWidth(dtype);  // Unsigned, so that overflow wraps.
+  switch (op) {
+    case Op::kAdd: return x + y;
+    case Op::kSub: return x - y;
+    case Op::kMul: return x * y;
+    case Op::kDiv: return b == 0 ? 0 : b == -1 ? -x : a / b;
+    case Op::kRem: return b == 0 || b == -1 ? 0 : a % b;
+    case Op::kMin: return std::min(a, b);
+    case Op::kMax: return std::max(a, b);
+    case Op::kNeg: return -x;
+    case Op::kAbs: return a < 0 ? -x : x;
+    case Op::kAnd: return a & b;
+    case Op::kOr: return a | b;
+    case Op::kXor: return a ^ b;
+    case Op::kNot: return dtype == DType::kBool ? !a : ~a;
+    case Op::kShl: return y < width ? x << y : 0;
+    case Op::kShr: return a >> (y < width ? y : 63);
+    default: break;  // pow
+  }
+  if (b < 0 && a != 1 && a != -1) return 0;
+  uint64_t power = 1;
+  for (uint64_t rest = y, base = x; rest != 0; rest /= 2, base *= base)
+    power *= rest % 2 ? base : 1;
+  return power;
+}
+
+// The spare bits of long double keep these well within their bounds.
+long double MathFunction(Op op, long double x, long double y) {
+  int sign = 0;
+  switch (op) {
+    case Op::kRem: return fmodl(x, y);
+    case Op::kPow: return powl(x, y);
+    case Op::kAtan2: return atan2l(x, y);
+    case Op::kHypot: return hypotl(x, y);
+    case Op::kFloor: return floorl(x);
+    case Op::kCeil: return ceill(x);
+    case Op::kTrunc: return truncl(x);
+    case Op::kRound: return nearbyintl(x);
+    case Op::kRsqrt: return 1 / sqrtl(x);
+    case Op::kExp: return expl(x);
+    case Op::kExp2: return exp2l(x);
+    case Op::kExpm1: return expm1l(x);
+    case Op::kLog: return logl(x);
+    case Op::kLog2: return log2l(x);
+    case Op::kLog10: return log10l(x);
+    case Op::kLog1p: return log1pl(x);
+    case Op::kSin: return sinl(x);
+    case Op::kCos: return cosl(x);
+    case Op::kTan: return tanl(x);
+    case Op::kAsin: return asinl(x);
+    case Op::kAcos: return acosl(x);
+    case Op::kAtan: return atanl(x);
+    case Op::kSinh: return sinhl(x);
+    case Op::kCosh: return coshl(x);
+    case Op::kTanh: return tanhl(x);
+    case Op::kAsinh: return asinhl(x);
+    case Op::kAcosh: return acoshl(x);
+    case Op::kAtanh: return atanhl(x);
+    case Op::kErf: return erfl(x);
+    case Op::kErfc: return erfcl(x);
+    default: return lgammal_r(x, &sign);
+  }
+}
+
+template <typename T>
+double FloatOp(Op op, T x, T y, T z) {
+  switch (op) {
+    case Op::kAdd: return x + y;
+    case Op::kSub: return x - y;
+    case Op::kMul: return x * y;
+    case Op::kDiv: return x / y;
+    case Op::kSqrt: return std::sqrt(x);
+    case Op::kFma: return std::fma(x, y, z);
+    case Op::kMin: return x < y || std::isnan(x) ? x : y;
+    case Op::kMax: return x > y || std::isnan(x) ? x : y;
+    default: return static_cast<T>(MathFunction(op, x, y));
+  }
+}
+
+template <typename T>
+bool Compare(Op op, T a, T b) {
+  return op == Op::kEq ? a == b : op == Op::kNe ? a != b : op == Op::kLt ? a < b : a <= b;
+}
+
+Literal Apply(Op op, DType result, Literal a, Literal b = {}, Literal c = {}) {
+  if (op == Op::kCast) return a.CastTo(result);
+  if (op == Op::kBitcast) return {result, a.bits};
+  if (op == Op::kSelect) return a.bits ? b : c;
+  const bool compares = op >= Op::kEq && op <= Op::kLe;
+  if (!IsFloat(a.dtype)) {
+    return Literal::FromInt(result, compares ? Compare(op, a.AsInt(), b.AsInt())
+                                             : IntegerOp(op, result, a.AsInt(), b.AsInt()));
+  }
+  const uint64_t sign = uint64_t{1} << (BitWidth(a.dtype) - 1);
+  if (op == Op::kNeg) return {result, a.bits ^ sign};
+  if (op == Op::kAbs || op == Op::kCopysign) return {result, (a.bits & ~sign) | (b.bits & sign)};
+  const double x = a.AsDouble(), y = b.AsDouble(), z = c.AsDouble();
+  if (compares) return Literal::FromInt(result, Compare(op, x, y));
+  return Literal::FromDouble(
+      result, (result == DType::kF64 ? FloatOp<double>(op, x, y, z) : FloatOp<float>(op, x, y, z)));
+}
+
+Literal Combine(Combiner combiner, Literal a, Literal b) {
+  constexpr Op kOps[] = {Op::kAdd, Op::kMul, Op::kMin, Op::kMax};
+  return Apply(kOps[static_cast<int>(combiner) - 1], a.dtype, a, b);
+}
+
+Literal Pairwise(Combiner combiner, DType dtype, absl::Span<const Literal> xs) {
+  if (xs.size() < 2) return xs.empty() ? Identity(combiner, dtype) : xs[0];
+  return Combine(combiner, Pairwise(combiner, dtype, xs.first(xs.size() / 2)),
+                 Pairwise(combiner, dtype, xs.subspan(xs.size() / 2)));
+}
+
+// Computes each instruction for all the rows and columns along which it varies, and stores last.
+class SectionRun {
+ public:
+  SectionRun(const Section& section, absl::Span<const int64_t> symbols, const xf_pointer* buffers,
+             const uint64_t* scalars)
+      : section_(section),
+        dependence_(AnalyzeDependence(section)),
+        symbols_(symbols),
+        buffers_(buffers),
+        scalars_(scalars),
+        rows_(Evaluate(section.rows(), symbols)),
+        columns_(Evaluate(section.columns(), symbols)) {
+    for (const Expr& extent : section.extents) extents_.push_back(Evaluate(extent, symbols));
+  }
+
+  uint32_t Run() {
+    for (size_t id = 0; id < section_.body.size(); ++id) {
+      std::vector<uint64_t>& bits = values_.emplace_back();
+      Visit(ByRow(id), ByColumn(id), [&] { bits.push_back(Compute(id).bits); });
+    }
+    for (const Store& store : section_.stores) {
+      Visit(store.scope != Store::Scope::kColumn, store.scope != Store::Scope::kRow, [&] {
+        if (!Holds(store.guard)) return;
+        Literal x = Value(store.value);
+        if (store.mode == Store::Mode::kCombine) {
+          const Literal old = Load(store.buffer, x.dtype, store.index);
+          x = Combine(store.combiner, old, x);
+        }
+        std::memcpy(Element(store.buffer, x.dtype, store.index), &x.bits, ByteSize(x.dtype));
+      });
+    }
+    return faults_;
+  }
+
+ private:
+  bool ByRow(int32_t id) const { return dependence_[id].axes & section_.parallel_axes(); }
+  bool ByColumn(int32_t id) const { return dependence_[id].axes & section_.inner_axes(); }
+
+  void Visit(bool rows, bool columns, absl::FunctionRef<void()> body) {
+    for (row_ = 0; row_ < (rows ? rows_ : 1); ++row_) {
+      for (column_ = 0; column_ < (columns ? columns_ : 1); ++column_) body();
+    }
+  }
+
+  Literal Value(int32_t id) const { return Value(id, row_, column_); }
+  Literal Value(int32_t id, int64_t row, int64_t column) const {
+    if (!ByRow(id)) row = 0;
+    return {section_.body[id].dtype, values_[id][ByColumn(id) ? row * columns_ + column : row]};
+  }
+
+  int64_t Index(const Expr& e) const {
+    return Evaluate(e, [&](Var var) {
+      if (var.kind == VarKind::kSymbol) return symbols_[var.index];
+      if (var.kind == VarKind::kValue) return Value(var.index).AsInt();
+      const bool parallel = var.index < section_.parallel;
+      int64_t rest = parallel ? row_ : column_;
+      for (int axis = (parallel ? section_.parallel : section_.rank()) - 1; axis > var.index;
+           --axis) {
+        rest /= extents_[axis];
+      }
+      return rest % extents_[var.index];
+    });
+  }
+  bool Holds(const Guard& guard) const {
+    return std::ranges::all_of(guard, [&](const Expr& e) { return Index(e) >= 0; });
+  }
+
+  char* Element(int buffer, DType dtype, const Expr& index) const {
+    return Address(buffers_[buffer]) + Index(index) * ByteSize(dtype);
+  }
+  Literal Load(int buffer, DType dtype, const Expr& index) const {
+    Literal x{dtype};
+    std::memcpy(&x.bits, Element(buffer, dtype, index), ByteSize(dtype));
+    return x;
+  }
+
+  Literal Compute(int32_t id) {
+    const Instr& instr = section_.body[id];
+    std::array<Literal, 3> x;
+    for (size_t i = 0; i < instr.operands.size(); ++i) x[i] = Value(instr.operands[i]);
+    switch (instr.kind) {
+      case Kind::kConstant: return instr.literal;
+      case Kind::kScalar:
+        return {instr.dtype, scalars_[instr.ref] & ~uint64_t{0} >> (64 - BitWidth(instr.dtype))};
+      case Kind::kIndex: return Literal::FromInt(instr.dtype, Index(instr.index));
+      case Kind::kTest: return Literal::FromInt(instr.dtype, Holds(instr.guard));
+      case Kind::kLoad:
+        return Holds(instr.guard) ? Load(instr.ref, instr.dtype, instr.index) : Literal{};
+      case Kind::kCheckIndex:
+        if (x[0].bits < static_cast<uint64_t>(Index(instr.index))) return x[0];
+        if (Holds(instr.guard)) faults_ |= plugin::kFaultIndex;
+        return {};
+      case Kind::kResult: return Result(id, section_.stages[instr.ref])[instr.result];
+      case Kind::kOp: break;
+    }
+    if (CanFault(instr.op, instr.dtype) && x[1].bits == 0 && Holds(instr.guard)) {
+      faults_ |= plugin::kFaultDivision;
+    }
+    return Apply(instr.op, instr.dtype, x[0], x[1], x[2]);
+  }
+
+  std::array<Literal, 2> Result(int32_t id, const Stage& stage) const {
+    const int32_t operand = stage.operands[0];
+    const DType dtype = section_.body[operand].dtype;
+    if (stage.kind == Stage::Kind::kScan) {
+      if (column_ == 0) return {Value(operand)};
+      return {Combine(stage.combiner, Value(id, row_, column_ - 1), Value(operand))};
+    }
+    const bool across = stage.kind == Stage::Kind::kRow;
+    std::vector<Literal> xs;
+    for (int64_t i = 0; i < (across ? columns_ : rows_); ++i) {
+      xs.push_back(across ? Value(operand, row_, i) : Value(operand, i, column_));
+    }
+    if (stage.combiner <= Combiner::kMax) return {Pairwise(stage.combiner, dtype, xs)};
+    if (stage.combiner == Combiner::kMoments) {
+      long double mean = 0, squares = 0;
+      for (const Literal& x : xs) mean += x.AsDouble();
+      mean /= xs.size();
+      for (const Literal& x : xs) squares += (x.AsDouble() - mean) * (x.AsDouble() - mean);
+      return {Literal::FromDouble(dtype, mean), Literal::FromDouble(dtype, squares)};
+    }
+    const Literal best =
+        Pairwise(stage.combiner == Combiner::kArgMin ? Combiner::kMin : Combiner::kMax, dtype, xs);
+    int64_t first = xs.empty() ? 0 : INT64_MAX;
+    for (size_t i = 0; i < xs.size(); ++i) {
+      const bool nan = Apply(Op::kNe, DType::kBool, xs[i], xs[i]).bits;
+      if (nan || Apply(Op::kEq, DType::kBool, xs[i], best).bits) {
+        first = std::min(first, Value(stage.operands[1], row_, i).AsInt());
+      }
+    }
+    return {best, Literal::FromInt(DType::kI64, first)};
+  }
+
+  const Section& section_;
+  const std::vector<Dependence> dependence_;
+  const absl::Span<const int64_t> symbols_;
+  const xf_pointer* const buffers_;
+  const uint64_t* const scalars_;
+  const int64_t rows_, columns_;
+  std::vector<int64_t> extents_;
+  std::vector<std::vector<uint64_t>> values_;
+  int64_t row_ = 0, column_ = 0;
+  uint32_t faults_ = 0;
+};
+
+}  // namespace
+
+uint32_t Run(const Kernel& kernel, absl::Span<const int64_t> symbols, const xf_pointer* buffers,
+             const uint64_t* scalars) {
+  uint32_t faults = 0;
+  for (const Section& section : kernel.sections) {
+    faults |= SectionRun(section, symbols, buffers, scalars).Run();
+  }
+  return faults;
+}
+
+}  // namespace example

@@ -1,0 +1,13 @@
+# Stand-ins for AscendCL and aclrtc that run kernels on a model of the core. See docs/ascend.md.
+
+if(NOT CROSSFUSE_BUILD_SIMULATORS)
+  return()
+endif()
+
+crossfuse_simulator(ascend
+  FILES libascendcl.so libacl_rtc.so
+  EXPORTS acl* __sim_*
+  SOURCES core.cc runtime.cc vector_unit.cc
+  PRIVATE ${CMAKE_DL_LIBS})
+# The vendor's declarations, as the plugin has them.
+target_include_directories(crossfuse_ascend_simulator PRIVATE "${PROJECT_SOURCE_DIR}/plugins/ascend")

@@ -1,0 +1,84 @@
+// One vector core of a 910B: its unified buffer, its four pipes, and its transfers.
+//
+// Instructions take effect at once, in program order. Each 32-byte block remembers who last wrote
+// and read it, and each pipe how far it knows the others to have come, so an access that hardware
+// could reorder is a fault whether or not it would have gone wrong.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "crossfuse/simulator/memory.h"
+
+#define XF_SHARE(...) __VA_ARGS__
+#include "interface.inc"
+#undef XF_SHARE
+
+namespace crossfuse::ascendsim {
+
+inline constexpr int kBlock = 32;
+inline constexpr int kReservedBytes = 8 * 1024;
+
+// Bytes of global memory.
+struct Traffic {
+  uint64_t loaded = 0, stored = 0;  // By DMA.
+  uint64_t scalar = 0;
+};
+
+int SizeOf(int type);
+const char* TypeName(int type);
+[[noreturn, gnu::format(printf, 1, 2)]] void Violation(const char* format, ...);
+
+class Core {
+ public:
+  Core(int buffer_bytes, const simulator::Memory& memory);
+
+  // A launch runs its blocks one after another. Between the two calls, kernels reach this core.
+  void Start(int device, int block, int blocks);
+  void Finish();
+  static Core& Running();
+
+  long Block(bool count) const { return count ? blocks_ : block_; }
+  void Flag(bool set, int from, int to, int id);
+  void Barrier(int pipe);
+  void* Local(const sim_operand& tensor, unsigned index, bool write);
+  void* Global(void* address, int type, bool write);
+  void Transfer(bool store, sim_operand local, char* global, const sim_transfer& transfer);
+
+  // Begins an instruction of that pipe, whose accesses follow.
+  void Issue(sim_pipe pipe, const char* name);
+  // Checks that an operand is aligned and has `bytes`, and gives its address.
+  char* Operand(const sim_operand& tensor, size_t bytes, int alignment = kBlock);
+  void Read(size_t address, size_t bytes);
+  void Write(size_t address, size_t bytes);
+  // Overwrites the end of the buffer, as some instructions do.
+  void ClobberReserved();
+
+  Traffic traffic;
+
+ private:
+  using Clock = std::array<uint32_t, 4>;  // For each pipe, a count of its instructions.
+  struct History {
+    Clock read = {};
+    uint32_t written = 0, writer = 0;
+  };
+
+  void CheckRange(size_t address, size_t bytes) const;
+  void CheckGlobal(const char* address, size_t bytes);
+  [[noreturn]] void Hazard(const char* verb, size_t block, int other, const char* deed) const;
+
+  const simulator::Memory& memory_;
+  simulator::Range last_allocation_;
+  int device_ = 0, block_ = 0, blocks_ = 0;
+  std::vector<char> buffer_;
+  std::vector<History> history_;
+  Clock issued_ = {};
+  std::array<Clock, 4> finished_ = {};  // What each pipe's next instruction may rely on.
+  std::optional<Clock> flags_[4][4][8];
+  sim_pipe pipe_ = sim_scalar;
+  const char* name_ = "";
+};
+
+}  // namespace crossfuse::ascendsim

@@ -1,0 +1,387 @@
+// The entry points of AscendCL and aclrtc.
+#include <dlfcn.h>
+
+#include <cstdio>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <string>
+#include <type_traits>
+#include <utility>
+
+#include "acl.h"
+#include "core.h"
+#include "crossfuse/simulator/handles.h"
+#include "crossfuse/simulator/host_code.h"
+
+namespace crossfuse::ascendsim {
+namespace {
+
+using namespace ascend::acl;
+using simulator::Allocation;
+using simulator::Fail;
+using simulator::Fault;
+using simulator::Handles;
+
+constexpr size_t kMemoryBytes = size_t{16} << 30;
+constexpr size_t kMaxQueued = 1024;
+constexpr size_t kMaxArguments = 512;
+constexpr Error kCompilationFailed = 176003;
+
+#define XF_SHARE(...) #__VA_ARGS__
+constexpr char kHeader[] =
+#include "interface.inc"
+#include "kernel_operator.inc"
+    ;
+#undef XF_SHARE
+
+struct Stream {
+  int device;
+  std::deque<std::function<void()>> work;
+};
+struct Binary {
+  int device;
+  void* library;
+};
+struct Function {
+  Handle binary;
+  std::string name;
+  void* code;
+};
+struct Program {
+  std::string source;
+  simulator::HostCode code;
+};
+
+int Setting(const char* variable, int fallback, int low, int high) {
+  return simulator::Setting(kInvalidParameter, variable, fallback, low, high);
+}
+
+struct State {
+  const int devices = Setting("CROSSFUSE_SIMULATE_ASCEND_DEVICES", 1, 0, 16);
+  const int cores = Setting("CROSSFUSE_SIMULATE_ASCEND_CORES", 48, 1, 1024);
+  const int buffer_bytes = 1024 * Setting("CROSSFUSE_SIMULATE_ASCEND_BUFFER_KIB", 192, 16, 1024);
+  const bool trace = Setting("CROSSFUSE_SIMULATE_ASCEND_TRACE", 0, 0, 1);
+
+  bool initialized = false;
+  simulator::Memory memory;
+  Core core{buffer_bytes, memory};
+  Traffic traffic;
+  // A device's one context is the handle of its default stream.
+  std::map<int, Handle> contexts;
+  Handles<Handle, Stream> streams{kInvalidParameter, "stream or context"};
+  Handles<Handle, Binary> binaries{kInvalidParameter, "binary"};
+  Handles<Handle, Function> functions{kInvalidParameter, "function"};
+};
+
+std::mutex mutex;
+thread_local Handle current = nullptr;
+thread_local std::string recent_error;
+
+State& GetState() {
+  static State* const state = new State;
+  return *state;
+}
+
+template <typename Body>
+Error Entry(Body body, const char* function = __builtin_FUNCTION()) {
+  const std::lock_guard lock(mutex);
+  return simulator::Guarded<Error>("Ascend", function, [&] {
+    try {
+      body(GetState());
+    } catch (const Fault& fault) {
+      recent_error = fault.message;
+      throw;
+    }
+  });
+}
+
+int CurrentDevice(const State& s) {
+  if (current == nullptr) Fail(kNoContext, "this thread has no context");
+  return s.streams[current].device;
+}
+
+void CheckDevice(const State& s, int64_t device) {
+  if (!s.initialized) Fail(kInvalidParameter, "aclInit has not been called");
+  if (device < 0 || device >= s.devices) Fail(kInvalidParameter, "there is no device %ld", device);
+}
+
+Stream& StreamOf(State& s, Handle handle) {
+  const int device = CurrentDevice(s);
+  Stream& stream = s.streams[handle == nullptr ? current : handle];
+  if (stream.device != device) Fail(kInvalidParameter, "the stream is of another device");
+  return stream;
+}
+
+// Work runs only when something waits for it. A fault drops the rest of the stream's work.
+void Drain(Stream& stream) {
+  for (const std::function<void()>& work : std::exchange(stream.work, {})) work();
+}
+
+void Enqueue(Stream& stream, std::function<void()> work) {
+  stream.work.push_back(std::move(work));
+  if (stream.work.size() > kMaxQueued) Drain(stream);
+}
+
+void Allocate(State& s, int owner, void** result, size_t size) {
+  if (size == 0) Fail(kInvalidParameter, "the size is 0");
+  *result = s.memory.Allocate(owner, size, 64, kMemoryBytes);
+  if (*result == nullptr) throw Fault{kOutOfMemory};
+}
+
+// It waits for nothing, so work that still needs the memory faults.
+void Free(State& s, bool host, void* address) {
+  const Allocation* allocation = s.memory.Find(address);
+  if (allocation == nullptr || allocation->begin != address ||
+      (allocation->owner == Allocation::kHost) != host) {
+    Fail(kInvalidParameter, "cannot free %s", s.memory.Describe(address).c_str());
+  }
+  s.memory.Free(*allocation);
+}
+
+void CheckCopy(const State& s, void* to, size_t capacity, const void* from, size_t size,
+               CopyKind kind) {
+  if (size > capacity) Fail(kInvalidParameter, "%zu bytes do not fit in %zu", size, capacity);
+  for (const auto& [address, on_device] :
+       {std::pair<const void*, bool>(to, kind != CopyKind::kToHost),
+        std::pair(from, kind != CopyKind::kToDevice)}) {
+    const Allocation* allocation = s.memory.Find(address);
+    if (on_device != (allocation != nullptr && allocation->owner != Allocation::kHost) ||
+        (allocation != nullptr && !allocation->Holds(address, size))) {
+      Fail(kInvalidParameter, "a copy of %zu bytes needs %s memory at %s", size,
+           on_device ? "device" : "host", s.memory.Describe(address).c_str());
+    }
+  }
+}
+
+// Every parameter is an 8-byte integer or pointer, and a function ignores arguments past its own.
+template <size_t... I>
+void Call(void* code, const uint64_t* arguments, std::index_sequence<I...>) {
+  reinterpret_cast<void (*)(decltype(I)...)>(code)(arguments[I]...);
+}
+
+// From the last block to the first, since nothing promises an order.
+void Run(State& s, Handle handle, int blocks, const std::vector<uint64_t>& arguments) {
+  const Function& function = s.functions[handle];
+  const int device = s.binaries[function.binary].device;
+  s.core.traffic = {};
+  for (int block = blocks - 1; block >= 0; --block) {
+    try {
+      s.core.Start(device, block, blocks);
+      Call(function.code, arguments.data(), std::make_index_sequence<kMaxArguments>());
+      s.core.Finish();
+    } catch (const Fault& fault) {
+      Fail(fault.code, "%s, block %d: %s", function.name.c_str(), block, fault.message.c_str());
+    }
+  }
+  const auto [loaded, stored, scalar] = s.core.traffic;
+  s.traffic.loaded += loaded, s.traffic.stored += stored, s.traffic.scalar += scalar;
+  if (!s.trace) return;
+  std::fprintf(stderr, "Ascend simulator: %s: blocks=%d dma_in=%lu dma_out=%lu scalar_bytes=%lu\n",
+               function.name.c_str(), blocks, loaded, stored, scalar);
+}
+
+Program& ProgramOf(Handle handle) { return *static_cast<Program*>(handle); }
+
+}  // namespace
+
+extern "C" {
+
+Error aclInit(const char*) {
+  return Entry([](State& s) {
+    if (std::exchange(s.initialized, true)) throw Fault{kAlreadyInitialized};
+  });
+}
+
+const char* aclGetRecentErrMsg() { return recent_error.empty() ? nullptr : recent_error.c_str(); }
+const char* aclrtGetSocName() { return "Ascend910B2"; }
+
+Error aclrtGetDeviceCount(uint32_t* count) {
+  return Entry([&](State& s) { *count = s.devices; });
+}
+
+Error aclrtGetDeviceInfo(uint32_t device, Attribute attribute, int64_t* value) {
+  return Entry([&](State& s) {
+    CheckDevice(s, device);
+    if (attribute != Attribute::kVectorCores && attribute != Attribute::kUnifiedBufferBytes) {
+      Fail(kInvalidParameter, "that attribute is not modelled");
+    }
+    *value = attribute == Attribute::kVectorCores ? s.cores : s.buffer_bytes;
+  });
+}
+
+Error aclrtSetDevice(int32_t device) {
+  return Entry([&](State& s) {
+    CheckDevice(s, device);
+    if (!s.contexts.contains(device)) s.contexts[device] = s.streams.Add({device});
+    current = s.contexts[device];
+  });
+}
+
+Error aclrtGetCurrentContext(Handle* context) {
+  *context = current;
+  return current == nullptr ? kNoContext : 0;
+}
+
+Error aclrtSetCurrentContext(Handle context) {
+  return Entry([&](State& s) { current = s.contexts.at(s.streams[context].device); });
+}
+
+Error aclrtCreateStream(Handle* stream) {
+  return Entry([&](State& s) { *stream = s.streams.Add({CurrentDevice(s)}); });
+}
+
+Error aclrtMalloc(void** address, size_t size, AllocationPolicy) {
+  return Entry([&](State& s) { Allocate(s, CurrentDevice(s), address, size); });
+}
+Error aclrtMallocHost(void** address, size_t size) {
+  return Entry([&](State& s) { Allocate(s, Allocation::kHost, address, size); });
+}
+Error aclrtFree(void* address) {
+  return Entry([&](State& s) { Free(s, false, address); });
+}
+Error aclrtFreeHost(void* address) {
+  return Entry([&](State& s) { Free(s, true, address); });
+}
+
+// It does not wait for any stream.
+Error aclrtMemcpy(void* to, size_t capacity, const void* from, size_t size, CopyKind kind) {
+  return Entry([&](State& s) {
+    CurrentDevice(s);
+    CheckCopy(s, to, capacity, from, size, kind);
+    std::memmove(to, from, size);
+  });
+}
+
+Error aclrtMemcpyAsync(void* to, size_t capacity, const void* from, size_t size, CopyKind kind,
+                       Handle stream) {
+  return Entry([&](State& s) {
+    if (kind == CopyKind::kOnDevice &&
+        (reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % 64 != 0) {
+      Fail(kInvalidParameter, "a stream's copy within the device must be aligned to 64");
+    }
+    CheckCopy(s, to, capacity, from, size, kind);
+    Enqueue(StreamOf(s, stream), [=, &s] {
+      CheckCopy(s, to, capacity, from, size, kind);
+      std::memmove(to, from, size);
+    });
+  });
+}
+
+Error aclrtSynchronizeStream(Handle stream) {
+  return Entry([&](State& s) { Drain(StreamOf(s, stream)); });
+}
+
+Error aclrtSynchronizeDevice() {
+  return Entry([](State& s) {
+    const int device = CurrentDevice(s);
+    for (const auto& [handle, stream] : s.streams) {
+      if (stream->device == device) Drain(*stream);
+    }
+  });
+}
+
+Error aclrtBinaryLoadFromData(const void* image, size_t size, const LoadOptions* options,
+                              Handle* binary) {
+  return Entry([&](State& s) {
+    if (options == nullptr || options->count != 1 || options->options[0].type != kMagicOption ||
+        options->options[0].value[0] != kAiCoreElfMagic || size < 64) {
+      Fail(kInvalidParameter, "aclrtc's binaries need the AI Core magic number");
+    }
+    *binary = s.binaries.Add({CurrentDevice(s), simulator::LoadHostCode(kInvalidParameter, image)});
+  });
+}
+
+Error aclrtBinaryGetFunction(Handle binary, const char* name, Handle* function) {
+  return Entry([&](State& s) {
+    void* const code = dlsym(s.binaries[binary].library, name);
+    if (code == nullptr) Fail(kInvalidParameter, "the binary has no kernel %s", name);
+    *function = s.functions.Add({binary, name, code});
+  });
+}
+
+Error aclrtBinaryUnLoad(Handle binary) {
+  return Entry([&](State& s) {
+    dlclose(s.binaries[binary].library);
+    s.binaries.Remove(binary);
+  });
+}
+
+Error aclrtLaunchKernelWithHostArgs(Handle function, uint32_t blocks, Handle stream,
+                                    LaunchConfig* config, void* arguments, size_t size,
+                                    Placeholder*, size_t placeholders) {
+  return Entry([&](State& s) {
+    if (s.binaries[s.functions[function].binary].device != CurrentDevice(s)) {
+      Fail(kInvalidParameter, "the kernel was loaded on another device");
+    }
+    if (blocks < 1 || blocks > 65535)
+      Fail(kInvalidParameter, "a launch cannot have %u blocks", blocks);
+    if (config != nullptr || placeholders != 0 || size > kMaxArguments * 8) {
+      Fail(kInvalidParameter, "this form of launch is not modelled");
+    }
+    std::vector<uint64_t> slots(kMaxArguments);
+    std::memcpy(slots.data(), arguments, size);
+    Enqueue(StreamOf(s, stream), [=, &s] { Run(s, function, static_cast<int>(blocks), slots); });
+  });
+}
+
+// The simulator's own: what all kernels that have run so far have moved.
+Error aclsimGetTraffic(Traffic* traffic) {
+  return Entry([&](State& s) { *traffic = s.traffic; });
+}
+
+Error aclrtcCreateProg(Handle* program, const char* source, const char*, int headers, const char**,
+                       const char**) {
+  if (headers != 0) return kInvalidParameter;
+  *program = new Program{source};
+  return 0;
+}
+
+Error aclrtcCompileProg(Handle handle, int count, const char** options) {
+  Program& program = ProgramOf(handle);
+  constexpr std::string_view kInclude = "#include \"kernel_operator.h\"";
+  const size_t at = program.source.find(kInclude);
+  if (count != 1 || std::strcmp(options[0], "--npu-arch=dav-2201") != 0 ||
+      at == std::string::npos) {
+    program.code.log = "the model needs --npu-arch=dav-2201 alone, and kernel_operator.h";
+    return kCompilationFailed;
+  }
+  program.code = simulator::CompileForHost(
+      std::string(program.source).replace(at, kInclude.size(), std::string(kHeader) + "#line 1"),
+      {"-std=c++17", "-O0", "-nostdinc", "-ffp-contract=off", "-fvisibility=hidden",
+       "-fno-exceptions", "-fasynchronous-unwind-tables", "-w"});
+  return program.code.library.empty() ? kCompilationFailed : 0;
+}
+
+Error aclrtcGetBinDataSize(Handle program, size_t* size) {
+  *size = ProgramOf(program).code.library.size();
+  return 0;
+}
+Error aclrtcGetBinData(Handle program, char* bytes) {
+  ProgramOf(program).code.library.copy(bytes, std::string::npos);
+  return 0;
+}
+Error aclrtcGetCompileLogSize(Handle program, size_t* size) {
+  *size = ProgramOf(program).code.log.size() + 1;
+  return 0;
+}
+Error aclrtcGetCompileLog(Handle program, char* log) {
+  std::strcpy(log, ProgramOf(program).code.log.c_str());
+  return 0;
+}
+Error aclrtcDestroyProg(Handle* program) {
+  delete &ProgramOf(std::exchange(*program, nullptr));
+  return 0;
+}
+
+}  // extern "C"
+
+#define XF_CHECK(name, Result, ...) \
+  static_assert(std::is_same_v<decltype(name), Result(__VA_ARGS__)>);
+XF_ACL_FUNCTIONS(XF_CHECK)
+XF_ACLRTC_FUNCTIONS(XF_CHECK)
+#undef XF_CHECK
+
+}  // namespace crossfuse::ascendsim
