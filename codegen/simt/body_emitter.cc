@@ -70,14 +70,19 @@ Coordinates BodyEmitter::Locate(uint64_t axes, const std::string& flat, std::str
   for (int axis = section_.rank() - 1; axis >= 0; --axis) {
     if ((axes & AxisBit(axis)) && axis != fastest) order.push_back(axis);
   }
-  std::string rest = flat;
+  const int tile = context_.schedule.tile;
+  const int tile_axis = tile > 1 ? context_.schedule.tile_axis : -1;
+  std::string rest = flat, within_tile;
   for (int axis : order) {
-    const int step = axis == fastest ? lanes : 1;
+    const int step = axis == fastest ? lanes : axis == tile_axis ? tile : 1;
     std::string name = rest;
     if (axis != order.back()) {
       std::tie(rest, name) = index_.DivMod(rest, FloorDiv(section_.extents[axis], step));
     }
-    place.names[axis] = step == 1 ? name : index_.Let(name, " * ", step);
+    if (step != 1) name = index_.Let(name, " * ", step);
+    if (axis == tile_axis) name = index_.Let(name, " + ", within_tile);
+    if (axis == fastest && tile > 1) std::tie(rest, within_tile) = index_.DivMod(rest, tile);
+    place.names[axis] = name;
   }
   return place;
 }

@@ -44,6 +44,7 @@ struct Overrides {
   int resident = 0;
   int neighbours = 0;  // The threads that take neighbouring rows, where vectors lie across rows.
   int cluster = 0;
+  int tile = 0;
   std::optional<bool> prefetch;
   std::optional<Kind> loop;  // kShared, kStreamed or kSplit, even if a row would fit in registers.
 };
@@ -166,6 +167,27 @@ class SectionScheduler {
     return true;
   }
 
+  // Where the axis is shorter than a cache line, finds a load that goes on along another axis than
+  // the one that threads would take next.
+  void TileShortRuns() {
+    const uint64_t others = facts_.all_axes() & ~AxisBit(s_.axis);
+    const int64_t run = vectorizer_.extent(s_.axis);
+    for (int site = 0; site < facts_.sites().size(); ++site) {
+      const Site& load = facts_.sites()[site];
+      if (load.buffer < 0 || load.indirect || (load.axes & others) != others) continue;
+      const int next = vectorizer_.DensestAxis(site, others);
+      const int64_t run_bytes = run * load.element_bytes;
+      if (run_bytes >= kLineBytes || next < 0 || next == LastLongAxis(others) ||
+          vectorizer_.Step(site, s_.axis) != 1 || vectorizer_.Step(site, next) != run) {
+        continue;
+      }
+      s_.tile =
+          FitLanes(next, Or(overrides_.tile, PowerOfTwo(DivideUp(kLineBytes, run_bytes), 2, 16)));
+      if (s_.tile > 1) s_.tile_axis = next;
+      return;
+    }
+  }
+
   void ScheduleMap() {
     s_.kind = Kind::kMap;
     if (section_.rank() == 0 || (facts_.IsPointwise() && TryTranspose())) return;
@@ -178,6 +200,7 @@ class SectionScheduler {
                  .unroll = std::min(Or(overrides_.unroll, 2), Unroll(1))};
       return;
     }
+    if (facts_.IsPointwise()) TileShortRuns();
     // A grid that is known to be small needs its threads more than it needs loads in flight.
     const Expr count = facts_.Count(facts_.all_axes());
     const bool small = count.max() / s_.lanes < int64_t{2048} * device_.compute_units;
@@ -222,6 +245,7 @@ class SectionScheduler {
   // How many neighbouring threads it takes to cover a cache line, or the whole axis.
   int LineThreads() const {
     if (s_.axis < 0) return 1;
+    if (overrides_.neighbours != 0 && !along_rows()) return overrides_.neighbours;
     const int element_bytes = kMaxAccessBytes / vectorizer_.PreferredLanes(s_.axis);
     const int line = std::clamp(kLineBytes / (s_.lanes * std::min(element_bytes, 8)), 8, 32);
     if (!section_.extents[s_.axis].is_constant()) return line;
@@ -364,6 +388,7 @@ std::vector<Schedule> CandidateSchedules(const Kernel& kernel, absl::Span<const 
   }
   for (int resident : {2, 3, 6, 8}) add({.resident = resident});
   for (int neighbours : {8, 16}) add({.neighbours = neighbours});
+  for (int tile : {8, 16}) add({.tile = tile});
   for (bool prefetch : {false, true}) add({.prefetch = prefetch});
   for (Kind loop : {Kind::kShared, Kind::kStreamed, Kind::kSplit}) add({.loop = loop});
   return candidates;

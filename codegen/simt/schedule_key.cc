@@ -36,6 +36,7 @@ void ForEachField(S& s, Visit visit) {
   visit("resident", s.resident);
   visit("prefetch", s.prefetch);
   visit("tile_axis", s.tile_axis);
+  visit("tile", s.tile);
   visit("tiled", s.tiled_sites);
   visit("widths", s.widths);
 }
@@ -109,11 +110,15 @@ bool Fits(const SectionSchedule& s, const SectionFacts& facts) {
   };
   if (s.peel_site != -1 && (!is_direct(s.peel_site) || rank == 0)) return false;
   if ((s.fuse_columns || s.prefetch) && s.kind != Kind::kRegisters) return false;
+  const bool can_tile =
+      facts.IsPointwise() && s.tile_axis >= 0 && s.tile_axis < rank && s.tile_axis != s.axis;
+  if (s.tile != 1 && !(s.kind == Kind::kMap && can_tile && IsPowerOfTwo(s.tile, 2, 64)))
+    return false;
   if (s.kind == Kind::kMap) return !facts.CombinesAlongRows();
   if (s.kind != Kind::kTranspose) return true;
-  return facts.IsPointwise() && s.tile_axis >= 0 && s.tile_axis < rank && s.tile_axis != s.axis &&
-         std::ranges::all_of(
-             s.tiled_sites, [&](int site) { return is_direct(site) && sites[site].store < 0; });
+  return can_tile && std::ranges::all_of(s.tiled_sites, [&](int site) {
+           return is_direct(site) && sites[site].store < 0;
+         });
 }
 
 }  // namespace

@@ -71,6 +71,9 @@ struct SectionSchedule {
 
   int tile_axis = -1;  // For kTranspose, the axis along which the tiled loads are contiguous.
   std::vector<int> tiled_sites;
+  // For kMap with a short axis: threads take so many positions along `tile_axis` before they move
+  // along any other, so that loads and stores which lie in different orders both fill cache lines.
+  int tile = 1;
 
   friend bool operator==(const SectionSchedule&, const SectionSchedule&) = default;
 };
