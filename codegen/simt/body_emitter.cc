@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "absl/strings/str_join.h"
 #include "simt/accumulator.h"
 #include "simt/scalar_ops.h"
 #include "simt/vector_ops.h"
@@ -43,6 +44,25 @@ std::string ChunkType(DType dtype, int width) {
   if (width == 1) return std::string(MemoryTypeName(dtype));
   const int bytes = width * ByteSize(dtype);
   return bytes <= 4 ? StrCat("u", bytes * 8) : StrCat("u32x", bytes / 4);
+}
+
+std::string Pack(DType dtype, const Lanes& values, int first, int width) {
+  if (width == 1) return At(values, first);
+  const int size = ByteSize(dtype);
+  std::vector<std::string> words;
+  for (int element = 0; element < width; ++element) {
+    const std::string bits = ToBits(dtype, At(values, first + element));
+    if (size == 8) {
+      words.push_back("(u32)" + bits);
+      words.push_back(StrCat("(u32)(", bits, " >> 32)"));
+    } else if (element * size % 4 == 0) {
+      words.push_back(bits);
+    } else {
+      absl::StrAppend(&words.back(), " | ", bits, " << ", element * size % 4 * 8);
+    }
+  }
+  if (words.size() == 1) return StrCat("(", ChunkType(dtype, width), ")(", words[0], ")");
+  return Call(StrCat("xf_words", words.size()), absl::StrJoin(words, ", "));
 }
 
 BodyEmitter::BodyEmitter(SectionContext& context)
@@ -153,6 +173,11 @@ void BodyEmitter::KeepInShared(int32_t load, std::string array, bool filled) {
   kept_[load] = {std::move(array), filled};
 }
 
+const BodyEmitter::Kept* BodyEmitter::KeptAt(int32_t load, const Position& position) const {
+  const auto found = kept_.find(load);
+  return found == kept_.end() || position.swept.vector_number.empty() ? nullptr : &found->second;
+}
+
 std::string BodyEmitter::Index(const Expr& e, const Position& position, int lane) {
   return index_.Emit(e, [&](Var var) {
     if (var.kind == VarKind::kValue) {
@@ -228,6 +253,7 @@ Lanes BodyEmitter::Emit(int32_t number, const Position& position) {
 Lanes BodyEmitter::Fetch(int32_t number, const Position& position) {
   const std::string key = "packed " + Key(number, position);
   if (const Lanes* known = code_.Find(key)) return *known;
+  if (Realigns(number, position)) return code_.Remember(key, FetchAround(number, position));
 
   const Instr& instr = section_.body[number];
   const Site& site = facts_.sites()[facts_.SiteOfInstr(number)];
@@ -236,9 +262,7 @@ Lanes BodyEmitter::Fetch(int32_t number, const Position& position) {
   const std::string type = ChunkType(instr.dtype, width);
   const std::string zero = width == 1 ? "0" : ZeroChunk(width * site.element_bytes);
   const std::string inside = ValidAlong(facts_.dependence(number).axes, position);
-  const auto found = kept_.find(number);
-  const Kept* kept =
-      found == kept_.end() || position.swept.vector_number.empty() ? nullptr : &found->second;
+  const Kept* kept = KeptAt(number, position);
 
   Lanes chunks;
   for (int lane = 0; lane < (uniform ? 1 : position.lanes()); lane += width) {
@@ -262,17 +286,63 @@ Lanes BodyEmitter::Fetch(int32_t number, const Position& position) {
   return code_.Remember(key, std::move(chunks));
 }
 
+bool BodyEmitter::Realigns(int32_t instr, const Position& position) const {
+  const Kept* kept = KeptAt(instr, position);
+  return WidthOf(instr, position) > 1 && (kept == nullptr || !kept->filled) &&
+         std::ranges::count(context_.schedule.realigned_sites, facts_.SiteOfInstr(instr)) != 0;
+}
+
+// The two aligned vectors, the offset into them, and the condition under which they are not loaded
+// because they might reach past an end of the row.
+Lanes BodyEmitter::FetchAround(int32_t number, const Position& position) {
+  const Site& site = facts_.sites()[facts_.SiteOfInstr(number)];
+  const int axis = position.vector().vector_axis;
+  const std::string& first = position.vector().names.at(axis);
+  const std::string wanted =
+      Both(ValidAlong(facts_.dependence(number).axes, position), MayAccess(site, position, 0));
+  const std::string inside =
+      code_.Let("bool", "(", first, " >= ", position.lanes(), ") & (", first, " + ",
+                2 * position.lanes(), " <= ", index_.Uniform(section_.extents[axis]), ")");
+  const std::string address = StrCat("(XF_GLOBAL const u8*)(", Address(site, position, 0), ")");
+  const std::string offset =
+      code_.Let("u32", "(u32)(u64)", address, " & ", 16 - site.element_bytes);
+  Lanes around;
+  for (int half = 0; half < 2; ++half) {
+    around.push_back(code_.Variable("u32x4", ZeroChunk(16)));
+    code_.When(Both(wanted, inside), StrCat(around.back(), " = ((XF_GLOBAL const u32x4*)(", address,
+                                            " - ", offset, "))[", half, "];"));
+  }
+  around.push_back(offset);
+  around.push_back(Both(wanted, "!" + inside));
+  return around;
+}
+
+std::string BodyEmitter::Realign(int32_t number, const Position& position, const Lanes& around) {
+  const std::string chunk =
+      code_.Variable("u32x4", Call("xf_realign", around[0], around[1], around[2]));
+  Lanes elements;
+  for (int lane = 0; lane < position.lanes(); ++lane) {
+    elements.push_back(StrCat(
+        "*(", Address(facts_.sites()[facts_.SiteOfInstr(number)], position, 0), " + ", lane, ")"));
+  }
+  code_.When(
+      around[3],
+      StrCat(chunk, " = ", Pack(section_.body[number].dtype, elements, 0, position.lanes()), ";"));
+  return chunk;
+}
+
 Lanes BodyEmitter::EmitLoad(int32_t number, const Position& position) {
   const DType dtype = section_.body[number].dtype;
   const int width = std::max(WidthOf(number, position), 1);
-  const auto kept = kept_.find(number);
-  const bool fills =
-      kept != kept_.end() && !kept->second.filled && !position.swept.vector_number.empty();
+  const Kept* kept = KeptAt(number, position);
+  const bool fills = kept != nullptr && !kept->filled;
   Lanes lanes;
-  for (const std::string& chunk : Fetch(number, position)) {
+  Lanes chunks = Fetch(number, position);
+  if (Realigns(number, position)) chunks = {Realign(number, position, chunks)};
+  for (const std::string& chunk : chunks) {
     if (fills) {
       code_.When(position.swept.valid,
-                 StrCat("*(XF_SHARED ", ChunkType(dtype, width), "*)(", kept->second.array, " + (",
+                 StrCat("*(XF_SHARED ", ChunkType(dtype, width), "*)(", kept->array, " + (",
                         position.swept.vector_number, " * ", position.lanes(), " + ", lanes.size(),
                         ")) = ", chunk, ";"));
     }

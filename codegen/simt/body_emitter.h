@@ -57,6 +57,8 @@ struct SectionContext {
 
 // The type that moves `width` elements in one access.
 std::string ChunkType(DType dtype, int width);
+// An expression of that type for `width` of the values, from number `first` on.
+std::string Pack(DType dtype, const Lanes& values, int first, int width);
 
 class BodyEmitter {
  public:
@@ -95,11 +97,15 @@ class BodyEmitter {
     bool filled = false;
   };
 
+  const Kept* KeptAt(int32_t load, const Position& position) const;
   std::string Key(int32_t instr, const Position& position) const;
   std::string ValidAlong(uint64_t axes, const Position& position) const;
   int WidthOf(int32_t instr, const Position& position) const;
   Lanes Emit(int32_t instr, const Position& position);
   Lanes Fetch(int32_t instr, const Position& position);
+  bool Realigns(int32_t instr, const Position& position) const;
+  Lanes FetchAround(int32_t instr, const Position& position);
+  std::string Realign(int32_t instr, const Position& position, const Lanes& around);
   Lanes EmitLoad(int32_t instr, const Position& position);
   Lanes EmitOp(int32_t instr, const Position& position);
   Lanes EmitCheck(int32_t instr, const Position& position);

@@ -61,6 +61,15 @@ constexpr Portable kPortable[] = {
   u32x4 v; v.x = x; v.y = y; v.z = z; v.w = w;
   return v;
 })"},
+    // The 16 bytes that start so many bytes into `low`.
+    {"xf_realign", R"(u32x4 xf_realign(u32x4 low, u32x4 high, u32 bytes) {
+  u32 a = low.x, b = low.y, c = low.z, d = low.w, e = high.x, f = high.y;
+  if (bytes & 8) { a = c; b = d; c = e; d = f; e = high.z; f = high.w; }
+  if (bytes & 4) { a = b; b = c; c = d; d = e; e = f; }
+  const u32 bits = bytes % 4 * 8;
+  return xf_words4((u32)(((u64)b << 32 | a) >> bits), (u32)(((u64)c << 32 | b) >> bits),
+                   (u32)(((u64)d << 32 | c) >> bits), (u32)(((u64)e << 32 | d) >> bits));
+})"},
     {"xf_philox_block", R"(u32x4 xf_philox_block(i64 seed, i64 position) {
   const u64 block = (u64)position >> 2;
   u32 key0 = (u32)seed, key1 = (u32)((u64)seed >> 32);

@@ -45,6 +45,7 @@ struct Overrides {
   int neighbours = 0;  // The threads that take neighbouring rows, where vectors lie across rows.
   int cluster = 0;
   int tile = 0;
+  bool realign = true;
   std::optional<bool> prefetch;
   std::optional<Kind> loop;  // kShared, kStreamed or kSplit, even if a row would fit in registers.
 };
@@ -113,12 +114,27 @@ class SectionScheduler {
     return lanes;
   }
 
+  // Regains wide loads from long rows that are not aligned as the vectors are.
+  void Realign() {
+    s_.realigned_sites.clear();
+    if (!overrides_.realign || vectorizer_.extent(s_.axis) < kMinPeeledColumns) return;
+    for (int site = 0; site < s_.widths.size(); ++site) {
+      const bool narrow = s_.widths[site] != 0 && 2 * s_.widths[site] < s_.lanes;
+      if (!narrow || !vectorizer_.CanRealign(site, s_.axis, s_.lanes)) continue;
+      s_.widths[site] = s_.lanes;
+      s_.realigned_sites.push_back(site);
+    }
+  }
+
   void Vectorize(int lanes) {
     s_.lanes = FitLanes(s_.axis, lanes);
-    bool any_wide = false;
     for (int site = 0; site < s_.widths.size(); ++site) {
       const bool tiled = std::ranges::count(s_.tiled_sites, site) != 0;
       s_.widths[site] = vectorizer_.Width(site, tiled ? s_.tile_axis : s_.axis, s_.lanes);
+    }
+    if (s_.kind != Kind::kTranspose) Realign();
+    bool any_wide = false;
+    for (int site = 0; site < s_.widths.size(); ++site) {
       any_wide |= s_.widths[site] > 1 && facts_.sites()[site].buffer >= 0;
     }
     if (!any_wide) {
@@ -138,6 +154,7 @@ class SectionScheduler {
     for (int site = 0; site < s_.widths.size(); ++site) {
       s_.widths[site] = vectorizer_.PeeledWidth(site, s_.axis, lanes, peel_site);
     }
+    Realign();
     return true;
   }
 
@@ -389,6 +406,7 @@ std::vector<Schedule> CandidateSchedules(const Kernel& kernel, absl::Span<const 
   for (int resident : {2, 3, 6, 8}) add({.resident = resident});
   for (int neighbours : {8, 16}) add({.neighbours = neighbours});
   for (int tile : {8, 16}) add({.tile = tile});
+  add({.realign = false});
   for (bool prefetch : {false, true}) add({.prefetch = prefetch});
   for (Kind loop : {Kind::kShared, Kind::kStreamed, Kind::kSplit}) add({.loop = loop});
   return candidates;

@@ -1,32 +1,11 @@
 #include "simt/store_emitter.h"
 
-#include "absl/strings/str_join.h"
 #include "simt/scalar_ops.h"
 
 namespace crossfuse::simt {
 namespace {
 
 using absl::StrCat;
-
-std::string Pack(Code& code, DType dtype, const Lanes& values, int first, int width) {
-  if (width == 1) return At(values, first);
-  const int size = ByteSize(dtype);
-  std::vector<std::string> words;
-  for (int element = 0; element < width; ++element) {
-    const std::string bits = ToBits(dtype, At(values, first + element));
-    if (size == 8) {
-      const std::string both = code.Let("u64", bits);
-      words.push_back("(u32)" + both);
-      words.push_back(StrCat("(u32)(", both, " >> 32)"));
-    } else if (element * size % 4 == 0) {
-      words.push_back(bits);
-    } else {
-      absl::StrAppend(&words.back(), " | ", bits, " << ", element * size % 4 * 8);
-    }
-  }
-  if (words.size() == 1) return StrCat("(", ChunkType(dtype, width), ")(", words[0], ")");
-  return Call(StrCat("xf_words", words.size()), absl::StrJoin(words, ", "));
-}
 
 void EmitAtomic(Code& code, const Dialect& dialect, Combiner combiner, DType dtype,
                 const std::string& address, const std::string& value) {
@@ -76,7 +55,7 @@ void EmitStore(BodyEmitter& body, int number, const Position& position) {
     if (direct) {
       code.When(Both(position.valid(), allowed),
                 StrCat("*(XF_GLOBAL ", ChunkType(dtype, width), "*)(", address,
-                       ") = ", Pack(code, dtype, values, lane, width), ";"));
+                       ") = ", Pack(dtype, values, lane, width), ";"));
     } else if (deferred == context.deferred_stores.end()) {
       code.OpenIf(Both(position.valid(), allowed));
       EmitAtomic(code, context.dialect, store.combiner, dtype, address, At(values, lane));

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <tuple>
 
 namespace crossfuse::simt {
 
@@ -121,24 +122,41 @@ int Vectorizer::Width(int site, int axis, int lanes) const {
   return 1;
 }
 
+bool Vectorizer::IsContiguous(const Site& site, int axis) const {
+  uint64_t irregular = site.indirect_axes;
+  for (const Expr& condition : site.guard) irregular |= condition.axes();
+  return !(irregular & AxisBit(axis)) && StrideOf(Bind(site.index), axis) == Expr(1);
+}
+
+bool Vectorizer::CanRealign(int site, int axis, int lanes) const {
+  const Site& s = facts_.sites()[site];
+  // It reads its neighbours' elements too, which they must not be writing.
+  return s.buffer >= 0 && facts_.kernel().buffers[s.buffer].access == Access::kRead &&
+         lanes * s.element_bytes == kMaxAccessBytes && IsContiguous(s, axis);
+}
+
 int Vectorizer::PeelSite(int axis, int lanes) const {
+  // A store comes first, since only a load has another way to be wide.
   int best = -1;
+  std::tuple<bool, bool, double> best_claim;
   for (int site = 0; site < facts_.sites().size(); ++site) {
     const Site& s = facts_.sites()[site];
-    if (s.buffer < 0 || s.indirect || PeeledWidth(site, axis, lanes, site) < 2) continue;
-    if (best < 0 || Footprint(site) > Footprint(best)) best = site;
+    if (s.buffer < 0 || s.indirect) continue;
+    const bool wide = PeeledWidth(site, axis, lanes, site) > 1;
+    const bool realigns = CanRealign(site, axis, lanes);
+    const std::tuple claim(wide, !realigns && s.store >= 0, Footprint(site));
+    if ((wide || realigns) && (best < 0 || claim > best_claim)) {
+      best = site;
+      best_claim = claim;
+    }
   }
   return best;
 }
 
 int Vectorizer::PeeledWidth(int site, int axis, int lanes, int peel_site) const {
   const Site& s = facts_.sites()[site];
-  uint64_t irregular = s.indirect_axes;
-  for (const Expr& condition : s.guard) irregular |= condition.axes();
-  if (irregular & AxisBit(axis)) return 1;
-  const Expr index = Bind(s.index);
-  if (StrideOf(index, axis) != Expr(1)) return 1;
-  const int64_t divisor = (index - Bind(facts_.sites()[peel_site].index)).divisor();
+  if (!IsContiguous(s, axis)) return 1;
+  const int64_t divisor = (Bind(s.index) - Bind(facts_.sites()[peel_site].index)).divisor();
   int width = WidestAccess(s, lanes);
   while (divisor % width != 0) width /= 2;
   return width;

@@ -36,7 +36,11 @@ class Vectorizer {
   // As Width, where vectors start at the positions at which `peel_site` is aligned.
   int PeeledWidth(int site, int axis, int lanes, int peel_site) const;
 
+  // Whether the site is a load that can cut a vector out of two aligned ones.
+  bool CanRealign(int site, int axis, int lanes) const;
+
  private:
+  bool IsContiguous(const Site& site, int axis) const;
   // With the symbols' values put in, and `position` for `axis`.
   Expr Bind(const Expr& e, int axis, const Expr& position) const;
   Expr Bind(const Expr& e) const { return Bind(e, -1, 0); }

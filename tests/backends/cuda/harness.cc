@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <gtest/gtest.h>
 
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <map>
@@ -80,14 +81,36 @@ Arrays MakeInputs(const Case& c) {
   return arrays;
 }
 
+absl::StatusOr<Session>& SharedSession() {
+  static absl::StatusOr<Session> session = Open();
+  return session;
+}
+
+int64_t OffsetOf(const Case& c, const Buffer& buffer) {
+  return buffer.access == Access::kRead ? c.misalignment * ByteSize(buffer.dtype) : 0;
+}
+
+// Calls the plugin's select, or a function of the same form.
+absl::Status Select(decltype(xf_plugin::select) function, const Case& c, const xf_sink* keys) {
+  const std::string description = Serialize(c.kernel);
+  std::vector<int32_t> alignments;
+  for (const Buffer& buffer : c.kernel.buffers) {
+    alignments.push_back(1 << std::countr_zero(static_cast<uint64_t>(64 | OffsetOf(c, buffer))));
+  }
+  const xf_select_args args = {sizeof(args),
+                               c.target.c_str(),
+                               {description.data(), description.size()},
+                               c.symbols.data(),
+                               alignments.data()};
+  return Call(function, &args, keys);
+}
+
 absl::StatusOr<xf_executable*> Build(Session& s, const Case& c, std::string& variant) {
   const std::string description = Serialize(c.kernel);
   const xf_bytes kernel = {description.data(), description.size()};
-  const std::vector<int32_t> alignments(c.kernel.buffers.size(), 64);
-  const xf_select_args select = {sizeof(select), c.target.c_str(), kernel, c.symbols.data(),
-                                 alignments.data()};
   Text key, artifact;
-  XF_RETURN_IF_ERROR(Call(s.plugin->select, &select, key.sink()));
+  key.value = c.variant;
+  if (key.value.empty()) XF_RETURN_IF_ERROR(Select(s.plugin->select, c, key.sink()));
   if (c.force_wide_indices) absl::StrReplaceAll({{" axis=", " wide=1 axis="}}, &key.value);
   variant = key.value;
   xf_executable*& executable = s.executables[description + variant];
@@ -103,7 +126,7 @@ absl::StatusOr<xf_executable*> Build(Session& s, const Case& c, std::string& var
 }  // namespace
 
 absl::StatusOr<Outcome> Launch(const Case& c) {
-  static absl::StatusOr<Session> session = Open();
+  absl::StatusOr<Session>& session = SharedSession();
   XF_RETURN_IF_ERROR(session.status());
   XF_RETURN_IF_ERROR(Verify(c.kernel));
   const xf_plugin& plugin = *session->plugin;
@@ -124,7 +147,9 @@ absl::StatusOr<Outcome> Launch(const Case& c) {
       bytes[i].append(reinterpret_cast<const char*>(&bits), ByteSize(dtype));
     }
     if (bytes[i].empty()) continue;
-    XF_RETURN_IF_ERROR(Call(plugin.alloc, device, bytes[i].size(), &buffers[i].base));
+    buffers[i].offset = OffsetOf(c, c.kernel.buffers[i]);
+    XF_RETURN_IF_ERROR(
+        Call(plugin.alloc, device, buffers[i].offset + bytes[i].size(), &buffers[i].base));
     XF_RETURN_IF_ERROR(Call(plugin.copy, device, XF_COPY_TO_DEVICE, buffers[i],
                             xf_pointer{bytes[i].data()}, bytes[i].size(), nullptr));
   }
@@ -178,6 +203,18 @@ std::string Check(const Case& c, double tolerance) {
     }
   }
   return outcome->variant;
+}
+
+std::vector<std::string> Candidates(const Case& c) {
+  const auto* tuning = static_cast<const xf_tuning_extension*>(
+      SharedSession().value().plugin->extension(XF_EXTENSION_TUNING, 1));
+  std::vector<std::string> keys;
+  const xf_sink sink = {&keys, [](void* list, const void* data, size_t size) {
+                          static_cast<std::vector<std::string>*>(list)->emplace_back(
+                              static_cast<const char*>(data), size);
+                        }};
+  EXPECT_EQ(Select(tuning->candidates, c, &sink), absl::OkStatus());
+  return keys;
 }
 
 }  // namespace crossfuse::test

@@ -17,6 +17,8 @@ struct Case {
   // If empty, every buffer is just large enough and holds integers from 0 to 6.
   Arrays inputs;
   bool force_wide_indices = false;
+  int misalignment = 0;  // Buffers that are only read start so many elements into their memory.
+  std::string variant;   // If empty, the plugin selects one.
 };
 
 struct Outcome {
@@ -29,5 +31,8 @@ absl::StatusOr<Outcome> Launch(const Case& c);
 
 // Launches, expects the oracle's result within a relative tolerance, and gives the variant.
 std::string Check(const Case& c, double tolerance = 0);
+
+// The variants that autotuning would time.
+std::vector<std::string> Candidates(const Case& c);
 
 }  // namespace crossfuse::test

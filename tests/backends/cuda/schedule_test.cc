@@ -77,6 +77,25 @@ TEST(Map, BroadcastsWithWideAccesses) {
   Check(Grid(5, 0, kInner, write));
 }
 
+TEST(Map, CutsMisalignedLoadsOutOfAlignedVectors) {
+  for (const auto& [dtype, misalignment] : {std::pair(kU8, 15), {kF16, 3}, {kF32, 1}, {kI32, 2}}) {
+    // Rows of an odd length meet the second input at every offset.
+    Case c = Grid(17, 1041, kInner, [&](SectionBuilder& b, const Expr& index) {
+      const int32_t x = b.Cast(b.Input(dtype, index), kF32);
+      b.Output(index, b.Cast(b.Apply(Op::kAdd, x, b.Cast(b.Input(dtype, b.axis(1)), kF32)), dtype));
+    });
+    c.misalignment = misalignment;
+    EXPECT_THAT(Check(c), AllOf(HasSubstr("peel"), HasSubstr("realigned")));
+  }
+}
+
+TEST(Map, TilesAnAxisThatIsShorterThanACacheLine) {
+  Case c;
+  SectionBuilder b(c.kernel, {20, 3, 5, 8}, {});
+  b.Output(b.Dense({0, 1, 2, 3}), b.Input(kF32, b.Dense({1, 2, 0, 3})));
+  EXPECT_THAT(Check(c), HasSubstr("tile_axis=0 tile=4"));
+}
+
 TEST(Map, FollowsGuardsAndGeneralIndices) {
   Case c = Grid(21, 40, kInner, [](SectionBuilder& b, const Expr& index) {
     const Expr i = b.axis(0), j = b.axis(1), divisor = Max(j.limit() - 33, 1);
@@ -167,6 +186,17 @@ TEST(Rows, MoveFromRegistersToSharedMemoryToStreaming) {
   EXPECT_THAT(Check(odd), AllOf(HasSubstr("shared"), HasSubstr("peel")));
   odd.target += ",shared=12288";
   EXPECT_THAT(Check(odd), AllOf(HasSubstr("streamed"), HasSubstr("peel")));
+}
+
+TEST(Rows, KeepWideLoadsFromAMisalignedView) {
+  for (int64_t columns : {1024, 25000, 25001}) {
+    Case c = Grid(4, columns, kInner, Normalize);
+    c.misalignment = 5;
+    EXPECT_THAT(Check(c), AllOf(HasSubstr("lanes=8"), HasSubstr("realigned=0")));
+  }
+  Case across = Grid(1032, 9, kOuter, Statistics);
+  across.misalignment = 3;
+  EXPECT_THAT(Check(across, 1e-5), AllOf(HasSubstr("axis=0"), HasSubstr("realigned=0")));
 }
 
 TEST(Rows, AreSpreadOverAClusterWhenLong) {
@@ -285,6 +315,18 @@ TEST(Sections, ShareDeviceKernels) {
   scalar.Output(0, scalar.Input(kF64, 0));
   Check(c);
   EXPECT_EQ(Launch(c)->device_kernels, 1);
+}
+
+TEST(Candidates, AllGiveTheRightAnswer) {
+  for (Case c : {Grid(2, 33001, kInner, Normalize), Grid(150, 256, kInner, BothWays)}) {
+    const std::vector<std::string> candidates = Candidates(c);
+    ASSERT_GT(candidates.size(), 3);
+    EXPECT_EQ(candidates.front(), Launch(c)->variant);
+    for (const std::string& candidate : candidates) {
+      c.variant = candidate;
+      Check(c);
+    }
+  }
 }
 
 Case Scatter(DType dtype, std::optional<Combiner> combiner) {

@@ -57,6 +57,8 @@ struct SectionSchedule {
   // If not -1, rows start at any alignment. Each is cut into vectors where this site is aligned,
   // and the elements at its two ends are done one at a time.
   int peel_site = -1;
+  // Loads whose vectors are not aligned. Each is cut out of the two aligned ones that it spans.
+  std::vector<int> realigned_sites;
 
   Sweep rows;
   // A sum of exp(x - max x) is found in the pass that finds the maximum, by rescaling as it grows.
