@@ -10,10 +10,10 @@ if(NOT CudaHeaders_FOUND)
 endif()
 
 add_library(crossfuse_cuda_simulator SHARED
-  fault.cc
   ptx/cubin.cc
   ptx/parser.cc
   machine/access.cc
+  machine/causality.cc
   machine/decoder.cc
   machine/executor.cc
   machine/memory.cc
@@ -23,6 +23,9 @@ add_library(crossfuse_cuda_simulator SHARED
   machine/ops_integer.cc
   machine/ops_memory.cc
   machine/ops_sync.cc
+  machine/profiler.cc
+  machine/races.cc
+  machine/special_registers.cc
   driver/api_context.cc
   driver/api_launch.cc
   driver/api_memory.cc
@@ -30,9 +33,12 @@ add_library(crossfuse_cuda_simulator SHARED
   driver/capture.cc
   driver/device.cc
   driver/entry_points.cc
+  driver/profile.cc
+  driver/settings.cc
   driver/state.cc)
 target_include_directories(crossfuse_cuda_simulator PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
-target_link_libraries(crossfuse_cuda_simulator PRIVATE CudaHeaders::headers Threads::Threads)
+target_link_libraries(crossfuse_cuda_simulator
+  PRIVATE crossfuse_simulator CudaHeaders::headers Threads::Threads)
 
 # PTX's integers wrap, and registers are read under several types.
 target_compile_options(crossfuse_cuda_simulator PRIVATE -fwrapv -fno-strict-aliasing -fno-math-errno)
@@ -69,3 +75,15 @@ set_target_properties(crossfuse_cublas_simulator PROPERTIES
   SUFFIX .so.13
   LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${CROSSFUSE_SIMULATOR_DIR}/cuda")
 install(TARGETS crossfuse_cublas_simulator LIBRARY DESTINATION ${CROSSFUSE_SIMULATOR_DIR}/cuda)
+
+# What lets PyTorch put tensors on the simulated devices.
+if(EXISTS "${CudaHeaders_INCLUDE_DIR}/driver_types.h")
+  add_library(crossfuse_cuda_runtime_simulator MODULE runtime/runtime.cc)
+  target_include_directories(crossfuse_cuda_runtime_simulator PRIVATE runtime)
+  target_link_libraries(crossfuse_cuda_runtime_simulator
+    PRIVATE crossfuse_cuda_simulator CudaHeaders::headers)
+  set_target_properties(crossfuse_cuda_runtime_simulator PROPERTIES
+    OUTPUT_NAME cudart_simulated
+    CXX_VISIBILITY_PRESET default
+    LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${CROSSFUSE_SIMULATOR_DIR}/cuda")
+endif()

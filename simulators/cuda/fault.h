@@ -1,23 +1,17 @@
 #pragma once
 
-#include <string>
-
 // cuda.h declares the functions that this library exports.
 #pragma GCC visibility push(default)
 #include <cuda.h>
 #pragma GCC visibility pop
 
+#include "crossfuse/simulator/fault.h"
+
 namespace crossfuse::cudasim {
 
-// A broken rule. It unwinds to the driver entry point, which prints it and returns the code.
-struct Fault {
-  CUresult code;
-  std::string message;
-};
-
-[[gnu::format(printf, 1, 2)]] std::string Format(const char* format, ...);
-
-// Throws a Fault.
-[[noreturn, gnu::format(printf, 2, 3)]] void Fail(CUresult code, const char* format, ...);
+// A fault's code is a CUresult.
+using simulator::Fail;
+using simulator::Fault;
+using simulator::Format;
 
 }  // namespace crossfuse::cudasim

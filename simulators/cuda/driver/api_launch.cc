@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 #include "driver/capture.h"
+#include "driver/profile.h"
+#include "driver/settings.h"
 #include "driver/state.h"
 #include "machine/decoder.h"
 #include "machine/warp.h"
@@ -18,9 +21,9 @@ void AllocateGlobals(const Syntax& syntax, Module& module) {
   for (const Variable& v : syntax.variables) {
     if (v.space != Space::kGlobal && v.space != Space::kConst) continue;
     const auto kind = v.space == Space::kConst ? Allocation::kConstant : Allocation::kVariable;
-    const Allocation& allocation = memory.Allocate(kind, module.context->device, v.bytes);
+    const Allocation& allocation =
+        memory.Allocate(kind, module.context->device, v.bytes, Memory::Contents::kZeros);
     module.globals[v.name] = allocation.address;
-    std::memset(allocation.host, 0, v.bytes);
     char* next = allocation.host;
     for (const Operand& value : v.initializer) {
       uint64_t bits = LiteralBits(value, v.type);
@@ -176,6 +179,64 @@ std::vector<char> CopyParameters(const Kernel& kernel, void** parameters, void**
   return bytes;
 }
 
+void Run(const LoadedFunction& function, Launch launch, const Settings& settings) {
+  if (function.unloaded) {
+    Fail(CUDA_ERROR_LAUNCH_FAILED, "a graph launched kernel %s after its module was unloaded",
+         function.kernel.name.c_str());
+  }
+  Driver& driver = TheDriver();
+  launch.number = ++driver.launches;
+  launch.previous_number = std::exchange(function.context->last_launch, launch.number);
+  launch.sanitize = settings.sanitize;
+  launch.seed = settings.seed == 0 ? 0 : static_cast<uint64_t>(settings.seed) << 32 | launch.number;
+  if (settings.profile.empty()) return Execute(launch);
+
+  Profiler profiler((static_cast<uint64_t>(driver.model.l2_mib) << 20) / 8);
+  launch.profiler = &profiler;
+  launch.sample = settings.sample;
+  if (launch.sample != 0) launch.seed = settings.seed + 1u;  // Spread out, and the same each time.
+  Execute(launch);
+  AppendProfile(settings.profile, function, launch,
+                Occupancy(function, Volume(launch.block), launch.dynamic_shared_bytes),
+                profiler.Total(Volume(launch.grid)));
+}
+
+Launch Configure(const CUlaunchConfig& config, const LoadedFunction& function) {
+  const Driver& driver = TheDriver();
+  Launch launch{.kernel = &function.kernel,
+                .memory = &driver.memory,
+                .device = function.context->device,
+                .multiprocessors = driver.model.multiprocessors,
+                .grid = {config.gridDimX, config.gridDimY, config.gridDimZ},
+                .block = {config.blockDimX, config.blockDimY, config.blockDimZ},
+                .cluster = function.required_cluster.value_or(Extent{1, 1, 1}),
+                .dynamic_shared_bytes = config.sharedMemBytes};
+  for (unsigned i = 0; i < config.numAttrs; ++i) {
+    const CUlaunchAttribute& attribute = (&Required(config.attrs))[i];
+    const CUlaunchAttributeValue& value = attribute.value;
+    switch (attribute.id) {
+      case CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION:
+        launch.cluster = {value.clusterDim.x, value.clusterDim.y, value.clusterDim.z};
+        break;
+      case CU_LAUNCH_ATTRIBUTE_COOPERATIVE: launch.cooperative = value.cooperative != 0; break;
+      case CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION:
+        launch.starts_early = value.programmaticStreamSerializationAllowed != 0;
+        if (launch.starts_early && driver.model.architecture < 90) {
+          Fail(CUDA_ERROR_NOT_SUPPORTED, "programmatic dependent launch begins with sm_90");
+        }
+        break;
+      // These affect only speed.
+      case CU_LAUNCH_ATTRIBUTE_IGNORE:
+      case CU_LAUNCH_ATTRIBUTE_PRIORITY:
+      case CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW:
+      case CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE: break;
+      default: Fail(CUDA_ERROR_NOT_SUPPORTED, "launch attribute %d is not simulated", attribute.id);
+    }
+  }
+  CheckLimits(function, launch);
+  return launch;
+}
+
 void EnqueueLaunch(const CUlaunchConfig& config, CUfunction handle, void** parameters,
                    void** extra) {
   Driver& driver = TheDriver();
@@ -188,39 +249,10 @@ void EnqueueLaunch(const CUlaunchConfig& config, CUfunction handle, void** param
          function->kernel.name.c_str(), function->context->device, stream->context->device,
          context.device);
   }
-  Launch launch{.kernel = &function->kernel,
-                .memory = &driver.memory,
-                .device = context.device,
-                .multiprocessors = driver.model.multiprocessors,
-                .grid = {config.gridDimX, config.gridDimY, config.gridDimZ},
-                .block = {config.blockDimX, config.blockDimY, config.blockDimZ},
-                .cluster = function->required_cluster.value_or(Extent{1, 1, 1}),
-                .dynamic_shared_bytes = config.sharedMemBytes};
-  for (unsigned i = 0; i < config.numAttrs; ++i) {
-    const CUlaunchAttribute& attribute = (&Required(config.attrs))[i];
-    const CUlaunchAttributeValue& value = attribute.value;
-    switch (attribute.id) {
-      case CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION:
-        launch.cluster = {value.clusterDim.x, value.clusterDim.y, value.clusterDim.z};
-        break;
-      case CU_LAUNCH_ATTRIBUTE_COOPERATIVE: launch.cooperative = value.cooperative != 0; break;
-      // These affect only speed.
-      case CU_LAUNCH_ATTRIBUTE_IGNORE:
-      case CU_LAUNCH_ATTRIBUTE_PRIORITY:
-      case CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW:
-      case CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE:
-      case CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: break;
-      default: Fail(CUDA_ERROR_NOT_SUPPORTED, "launch attribute %d is not simulated", attribute.id);
-    }
-  }
-  CheckLimits(*function, launch);
+  Launch launch = Configure(config, *function);
   launch.parameters = CopyParameters(function->kernel, parameters, extra);
-  Enqueue(stream, [function, launch = std::move(launch)] {
-    if (function->unloaded) {
-      Fail(CUDA_ERROR_LAUNCH_FAILED, "a graph launched kernel %s after its module was unloaded",
-           function->kernel.name.c_str());
-    }
-    Execute(launch);
+  Enqueue(stream, [function, launch = std::move(launch), settings = ReadSettings()] {
+    Run(*function, launch, settings);
   });
 }
 
@@ -323,6 +355,18 @@ CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction han
   return Call(__func__, [&] {
     if (threads <= 0) Fail(CUDA_ERROR_INVALID_VALUE, "the block size is %d", threads);
     Required(blocks) = Occupancy(FindFunction(handle), threads, dynamic_shared_bytes);
+  });
+}
+
+// A cluster lies within one group of multiprocessors, and a group has about 16.
+CUresult cuOccupancyMaxActiveClusters(int* clusters, CUfunction handle,
+                                      const CUlaunchConfig* config) {
+  return Call(__func__, [&] {
+    const LoadedFunction& function = FindFunction(handle);
+    const Launch launch = Configure(Required(config), function);
+    const int group = std::min(launch.multiprocessors, 16);
+    const int blocks = Occupancy(function, Volume(launch.block), launch.dynamic_shared_bytes);
+    Required(clusters) = launch.multiprocessors / group * (group * blocks / Volume(launch.cluster));
   });
 }
 

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "driver/capture.h"
+#include "driver/settings.h"
 #include "driver/state.h"
 
 namespace crossfuse::cudasim {
@@ -59,11 +60,15 @@ CUresult Copy(const char* function, uint64_t to, Side to_side, uint64_t from, Si
       }
       Enqueue(stream, [to, staged = std::vector<char>(source, source + bytes)] {
         std::memcpy(Resolve(to, staged.size()), staged.data(), staged.size());
+        TheDriver().memory.Define(to, staged.size());
       });
     } else if (IsPageable(to)) {
       Enqueue(stream, [=] { std::memmove(target, source, bytes); });
     } else {
-      Enqueue(stream, [=] { std::memmove(Resolve(to, bytes), Resolve(from, bytes), bytes); });
+      Enqueue(stream, [=] {
+        std::memmove(Resolve(to, bytes), Resolve(from, bytes), bytes);
+        TheDriver().memory.Define(to, bytes, from);
+      });
     }
     const bool from_pinned = !Memory::IsDeviceAddress(from) && !IsPageable(from);
     if (IsPageable(to) || (!handle && (from_pinned || !Memory::IsDeviceAddress(to)))) {
@@ -83,7 +88,10 @@ CUresult Fill(const char* function, uint64_t to, T value, size_t count,
     if (to % sizeof(T) != 0) Fail(CUDA_ERROR_INVALID_VALUE, "0x%lx is misaligned", to);
     const size_t bytes = std::min(count, SIZE_MAX / sizeof(T)) * sizeof(T);
     Resolve(to, bytes);
-    Enqueue(stream, [=] { std::fill_n(reinterpret_cast<T*>(Resolve(to, bytes)), count, value); });
+    Enqueue(stream, [=] {
+      std::fill_n(reinterpret_cast<T*>(Resolve(to, bytes)), count, value);
+      TheDriver().memory.Define(to, bytes);
+    });
     if (!handle && !Memory::IsDeviceAddress(to)) WaitFor(End(stream));
   });
 }
@@ -97,7 +105,13 @@ uint64_t Allocate(Allocation::Kind kind, size_t bytes) {
   if (bytes > available) {
     Fail(CUDA_ERROR_OUT_OF_MEMORY, "%zu bytes were asked for, and %lu are free", bytes, available);
   }
-  return driver.memory.Allocate(kind, device, bytes).address;
+  using Contents = Memory::Contents;
+  const Settings settings = ReadSettings();
+  const Contents contents = settings.sample != 0 ? Contents::kZeros
+                            : settings.sanitize && kind == Allocation::kDevice
+                                ? Contents::kTracked
+                                : Contents::kPoisoned;
+  return driver.memory.Allocate(kind, device, bytes, contents).address;
 }
 
 int OwnerOf(Allocation::Kind kind, uint64_t address) {

@@ -205,6 +205,7 @@ CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
                                                         .origin = stream.get(),
                                                         .streams = {stream},
                                                         .graph = {stream->context}});
+    stream->capture->handle = TheDriver().graphs.Add({stream->capture, &stream->capture->graph});
     TheDriver().captures.push_back(stream->capture);
   });
 }
@@ -226,11 +227,12 @@ CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
     }
     const bool joined = IsJoined(*capture);
     Finish(capture);
+    if (capture->invalidated || !joined) TheDriver().graphs.Remove(capture->handle);
     Active(*capture);
     if (!joined) {
       Fail(CUDA_ERROR_STREAM_CAPTURE_UNJOINED, "the stream did not wait for work that it forked");
     }
-    *graph = TheDriver().graphs.Add(std::make_shared<Graph>(std::move(capture->graph)));
+    *graph = capture->handle;
   });
 }
 
@@ -242,12 +244,13 @@ CUresult cuStreamGetCaptureInfo(CUstream handle, CUstreamCaptureStatus* status, 
                                 CUgraph* graph, const CUgraphNode** dependencies,
                                 const CUgraphEdgeData** edges, size_t* count) {
   return Call(__func__, [&] {
-    if (graph != nullptr || dependencies != nullptr || edges != nullptr || count != nullptr) {
-      Fail(CUDA_ERROR_NOT_SUPPORTED, "only a capture's status and id are simulated");
-    }
     const std::shared_ptr<Stream> stream = FindStream(handle);
-    Required(status) = StatusOf(*stream);
-    if (id != nullptr && stream->capture != nullptr) *id = stream->capture->id;
+    if ((Required(status) = StatusOf(*stream)) != CU_STREAM_CAPTURE_STATUS_ACTIVE) return;
+    if (dependencies != nullptr || edges != nullptr || count != nullptr) {
+      Fail(CUDA_ERROR_NOT_SUPPORTED, "a capture's dependencies are not simulated");
+    }
+    if (id != nullptr) *id = stream->capture->id;
+    if (graph != nullptr) *graph = stream->capture->handle;
   });
 }
 

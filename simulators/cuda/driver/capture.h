@@ -32,6 +32,7 @@ struct Capture {
   std::vector<std::shared_ptr<Stream>> streams;  // The origin, and those that joined by an event.
   bool invalidated = false;
   Graph graph;
+  CUgraph handle = nullptr;  // Of `graph`.
 };
 
 // Takes the work as a node and returns true if the stream is capturing.

@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <charconv>
-#include <cstdlib>
 #include <string>
+
+#include "driver/settings.h"
 
 namespace crossfuse::cudasim {
 namespace {
@@ -25,20 +26,6 @@ constexpr DeviceModel kModels[] = {
     {121, "GB10", 48, 1536, 24, 100, 128, 24, 4266, 256},
 };
 
-int Setting(const char* variable, int fallback, int low, int high, std::string_view prefix = "") {
-  const char* const text = std::getenv(variable);
-  if (text == nullptr || *text == '\0') return fallback;
-  std::string_view digits = text;
-  if (digits.starts_with(prefix)) digits.remove_prefix(prefix.size());
-  int value = 0;
-  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), value);
-  if (error != std::errc() || end != digits.end() || value < low || value > high) {
-    Fail(CUDA_ERROR_INVALID_VALUE, "%s is '%s', but must be a number from %d to %d", variable, text,
-         low, high);
-  }
-  return value;
-}
-
 // Each quarter of a multiprocessor gives out its registers to whole warps, in units of 256.
 int WarpsByRegisters(int registers) {
   return kRegisters / 4 / ((std::max(registers, 1) + 7) / 8 * 256) * 4;
@@ -47,18 +34,19 @@ int WarpsByRegisters(int registers) {
 }  // namespace
 
 DeviceModel ChosenModel() {
-  const int architecture = Setting("CROSSFUSE_SIMULATE_CUDA_ARCH", 90, 75, 121, "sm_");
+  const int architecture = IntegerSetting("CROSSFUSE_SIMULATE_CUDA_ARCH", 90, 75, 121, "sm_");
   std::string known;
   for (DeviceModel model : kModels) {
     known += Format(" sm_%d", model.architecture);
     if (model.architecture != architecture) continue;
-    model.multiprocessors = Setting("CROSSFUSE_SIMULATE_CUDA_SMS", model.multiprocessors, 1, 1024);
+    model.multiprocessors =
+        IntegerSetting("CROSSFUSE_SIMULATE_CUDA_SMS", model.multiprocessors, 1, 1024);
     return model;
   }
   Fail(CUDA_ERROR_INVALID_VALUE, "CROSSFUSE_SIMULATE_CUDA_ARCH must be one of%s", known.c_str());
 }
 
-int ChosenDeviceCount() { return Setting("CROSSFUSE_SIMULATE_CUDA_DEVICES", 1, 0, 16); }
+int ChosenDeviceCount() { return IntegerSetting("CROSSFUSE_SIMULATE_CUDA_DEVICES", 1, 0, 16); }
 
 bool DeviceModel::Runs(std::string_view target) const {
   if (!target.starts_with("sm_")) return false;

@@ -162,6 +162,7 @@ const EntryPoint kEntryPoints[] = {
     ENTRY(cuModuleLoadDataEx, 2010),
     ENTRY(cuModuleUnload, 2000),
     ENTRY(cuOccupancyMaxActiveBlocksPerMultiprocessor, 6050),
+    ENTRY(cuOccupancyMaxActiveClusters, 11070),
     ENTRY(cuStreamBeginCapture, 10010),
     ENTRY(cuStreamCreate, 2000),
     ENTRY(cuStreamCreateWithPriority, 5050),

@@ -2,8 +2,6 @@
 
 #include <pthread.h>
 
-#include <cstdio>
-
 #include "driver/capture.h"
 
 namespace crossfuse::cudasim {
@@ -57,12 +55,11 @@ void RequireInitialized() {
 }
 
 CUresult Report(const char* function, const Fault& fault) {
-  if (!fault.message.empty()) {
-    const char* name = "";
-    cuGetErrorName(fault.code, &name);
-    std::fprintf(stderr, "CUDA simulator: %s: %s: %s\n", function, name, fault.message.c_str());
-  }
-  return fault.code;
+  const auto code = static_cast<CUresult>(fault.code);
+  const char* name = "";
+  cuGetErrorName(code, &name);
+  simulator::Print("CUDA", Format("%s: %s", function, name).c_str(), fault);
+  return code;
 }
 
 Context& Usable(Context& context) {

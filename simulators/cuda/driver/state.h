@@ -83,6 +83,7 @@ struct Context {
   int references = 0;
   unsigned flags = 0;
   std::optional<Fault> sticky_fault;  // After a kernel faults, every call fails the same way.
+  uint64_t last_launch = 0;           // The number of the last kernel that ran.
   std::shared_ptr<Stream> legacy_stream;
   std::vector<std::shared_ptr<Stream>> streams;  // Destroyed ones stay until they are idle.
 };
@@ -118,6 +119,7 @@ struct Driver {
   DeviceModel model;
   std::deque<Context> contexts;  // One for each device.
   Memory memory;
+  uint64_t launches = 0;
   HandleTable<CUstream, Stream> streams{"stream"};
   HandleTable<CUevent, Event> events{"event"};
   HandleTable<CUmodule, Module> modules{"module"};

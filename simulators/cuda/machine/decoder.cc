@@ -291,6 +291,7 @@ Instruction& Decoder::Emit(Instruction instruction) {
   instruction.guard = guard_;
   instruction.guard_flip = guard_flip_;
   instruction.line = statement_->line;
+  instruction.starts_statement = !std::exchange(statement_started_, true);
   return kernel_.code.emplace_back(instruction);
 }
 
@@ -320,12 +321,14 @@ void Decoder::EmitSimple(Handler handler, Type type, int sources) {
 }
 
 void Decoder::EmitMove(Slot to, Slot from, Type type) {
-  Emit(type == kPred ? MovePredicate : ForCell(type, LANEWISE([](T a) { return a; })), {to, from});
+  Emit(type == kPred ? MovePredicate : ForCell(type, LANEWISE([](T a) { return a; })), {to, from})
+      .role = Role::kMove;
 }
 
 Instruction Decoder::Access(const Operand& address, Space space) {
   if (address.kind != Operand::kAddress || !address.parts.empty()) Refuse();
-  Instruction access{.space = space, .immediate = static_cast<int64_t>(address.value)};
+  Instruction access{
+      .space = space, .role = Role::kOtherAccess, .immediate = static_cast<int64_t>(address.value)};
   const Symbol* symbol = address.name.empty() ? nullptr : FindSymbol(address.name);
   if (symbol == nullptr) {
     if (!address.name.empty()) Refuse("unknown address");
@@ -345,6 +348,15 @@ Instruction Decoder::Access(const Operand& address, Space space) {
   }
   if (access.space == Space::kParam && calls_.size() > 1) access.space = Space::kLocal;
   return access;
+}
+
+void Decoder::NoteStore(Space space, uint32_t bytes) {
+  if (space == Space::kShared || space == Space::kGeneric) {
+    kernel_.smallest_shared_store = std::min(kernel_.smallest_shared_store, bytes);
+  }
+  if (space == Space::kGlobal || space == Space::kGeneric) {
+    kernel_.smallest_global_store = std::min(kernel_.smallest_global_store, bytes);
+  }
 }
 
 std::optional<Slot> Decoder::ParameterSlot(const Operand& address, uint64_t offset, Type type) {
@@ -412,7 +424,7 @@ void Decoder::DecodeInstruction(const Statement& statement) {
     words.remove_prefix(modifiers_.back().size() + 1);
   }
   temporaries_used_ = 0;
-  interruptible_ = false;
+  interruptible_ = statement_started_ = false;
   guard_ = statement.guard ? In(Operand{.name = statement.guard->name}, kPred) : kTrueSlot;
   guard_flip_ = statement.guard && statement.guard->negated ? kAllLanes : 0;
 

@@ -66,6 +66,8 @@ class Decoder {
   // An instruction with its space, address and offset set, for the caller to complete and emit.
   Instruction Access(const Operand& address, Space space);
   Instruction& Emit(Instruction instruction);
+  // Says that the kernel may write this many bytes at a time to a space.
+  void NoteStore(Space space, uint32_t bytes);
   // The slot of a kernel parameter that `address` names directly and that is in bounds.
   std::optional<Slot> ParameterSlot(const Operand& address, uint64_t offset, Type type);
 
@@ -127,6 +129,7 @@ class Decoder {
   Mask guard_flip_ = 0;
   size_t temporaries_used_ = 0;
   bool interruptible_ = false;
+  bool statement_started_ = false;
   std::vector<Instruction> epilogue_;
 };
 

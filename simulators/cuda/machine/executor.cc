@@ -6,14 +6,16 @@
 #include <cfenv>
 #include <cstring>
 #include <memory>
+#include <numeric>
+#include <random>
 
 #include "machine/lanewise.h"
+#include "machine/profiler.h"
+#include "machine/races.h"
 #include "machine/warp.h"
 
 namespace crossfuse::cudasim {
 namespace {
-
-constexpr int kBarriersPerBlock = 16;
 
 // A path gives way after this many backward branches, so that a spin lock's holder gets to run.
 constexpr int kLoopsPerTurn = 4096;
@@ -21,11 +23,25 @@ constexpr int kLoopsPerTurn = 4096;
 // Threads that give way this many times in a row, with no register changed, will spin for ever.
 constexpr int kIdleTurnsBeforeTimeout = 16;
 
-Extent Unflatten(uint64_t index, const Extent& extent) {
-  return {static_cast<uint32_t>(index % extent[0]),
-          static_cast<uint32_t>(index / extent[0] % extent[1]),
-          static_cast<uint32_t>(index / extent[0] / extent[1])};
-}
+// A sample has at least this many clusters.
+constexpr uint64_t kLeastSample = 8;
+
+// Visits each of `count` clusters once. The step is near the golden section of the count, so that
+// the first few are spread evenly over the grid.
+class ClusterOrder {
+ public:
+  ClusterOrder(uint64_t count, uint64_t seed) : count_(count) {
+    if (seed == 0) return;
+    std::mt19937_64 random(seed);
+    next_ = random() % count;
+    step_ = static_cast<uint64_t>(count * (random() % 2 ? 0.6180339887 : 0.3819660113));
+    while (std::gcd(step_, count) != 1) ++step_;
+  }
+  uint64_t Next() { return std::exchange(next_, (next_ + step_) % count_); }
+
+ private:
+  uint64_t count_, next_ = 0, step_ = 1;
+};
 
 struct Path {
   enum State { kReady, kYielded, kAtCollective, kAtBarrier, kAtClusterBarrier };
@@ -42,7 +58,6 @@ struct alignas(64) CacheLine {
 
 struct WarpState : Warp {
   std::vector<Path> paths;
-  Mask arrived_at_cluster = 0;  // In the cluster barrier's current phase.
 };
 
 struct Barrier {
@@ -59,16 +74,30 @@ class Executor {
       : launch_(launch),
         kernel_(*launch.kernel),
         threads_(Volume(launch.block)),
-        warps_per_block_((threads_ + kLanes - 1) / kLanes),
+        warps_per_block_(launch.warps_per_block()),
         cluster_size_(Volume(launch.cluster)),
         blocks_(launch.cooperative ? Volume(launch.grid) : cluster_size_),
         barriers_(blocks_.size()),
         warps_(blocks_.size() * warps_per_block_),
-        recent_allocations_(kernel_.code.size()) {}
+        shared_bytes_(kernel_.dynamic_shared_offset + launch.dynamic_shared_bytes),
+        shared_(blocks_.size() * (shared_bytes_ / sizeof(CacheLine) + 1)),
+        recent_allocations_(kernel_.code.size()) {
+    if (!launch.sanitize) return;
+    races_ = std::make_unique<RaceDetector>(
+        launch, blocks_.size(), std::span(shared_[0].bytes, shared_.size() * sizeof(CacheLine)));
+    causality_ = &races_->causality();
+  }
 
   void RunGrid() {
-    for (uint64_t first = 0; first < Volume(launch_.grid); first += blocks_.size()) {
-      for (size_t i = 0; i < blocks_.size(); ++i) StartBlock(i, first + i);
+    const uint64_t clusters = Volume(launch_.grid) / cluster_size_;
+    ClusterOrder order(clusters, launch_.seed);
+    for (uint64_t turn = 0; turn < clusters && !HasSampled(turn);) {
+      for (size_t first = 0; first < blocks_.size(); first += cluster_size_, ++turn) {
+        const uint64_t cluster = order.Next();
+        for (size_t i = 0; i < cluster_size_; ++i) {
+          StartBlock(first + i, cluster * cluster_size_ + i, turn);
+        }
+      }
       for (bool progress = true; progress;) {
         progress = false;
         for (WarpState& warp : warps_) progress |= RunWarp(warp);
@@ -81,14 +110,19 @@ class Executor {
   }
 
  private:
-  size_t IndexOf(const Block& block) const { return &block - blocks_.data(); }
+  bool HasSampled(uint64_t clusters) const {
+    return launch_.sample != 0 && clusters >= kLeastSample &&
+           launch_.profiler->instructions() >= launch_.sample;
+  }
+
   std::span<WarpState> WarpsOf(std::span<const Block> blocks) {
-    return {&warps_[IndexOf(blocks[0]) * warps_per_block_], blocks.size() * warps_per_block_};
+    return {&warps_[blocks[0].resident * warps_per_block_], blocks.size() * warps_per_block_};
   }
 
   // Blocks are numbered cluster by cluster.
-  void StartBlock(size_t resident, uint64_t number) {
-    Block& block = blocks_[resident];
+  void StartBlock(size_t resident, uint64_t number, uint64_t turn) {
+    Block& block = blocks_[resident] = {.resident = static_cast<uint32_t>(resident),
+                                        .turn = static_cast<uint32_t>(turn)};
     Extent clusters;
     for (int i = 0; i < 3; ++i) clusters[i] = launch_.grid[i] / launch_.cluster[i];
     const Extent cluster = Unflatten(number / cluster_size_, clusters);
@@ -96,8 +130,8 @@ class Executor {
     for (int i = 0; i < 3; ++i) block.index[i] += cluster[i] * launch_.cluster[i];
     block.launch = &launch_;
     block.cluster = {&blocks_[resident - resident % cluster_size_], cluster_size_};
-    block.shared.assign(kernel_.dynamic_shared_offset + launch_.dynamic_shared_bytes,
-                        static_cast<char>(kPoison));
+    block.shared = {shared_[shared_.size() / blocks_.size() * resident].bytes, shared_bytes_};
+    std::ranges::fill(block.shared, static_cast<char>(kPoison));
     block.live_threads = threads_;
     barriers_[resident] = {};
     idle_turns_ = 0;
@@ -107,10 +141,16 @@ class Executor {
       warp.first_thread = thread;
       warp.live = kAllLanes >> (kLanes - std::min<uint32_t>(kLanes, threads_ - thread));
       warp.recent_allocations = recent_allocations_.data();
-      warp.arrived_at_cluster = 0;
+      warp.resident = &warp - warps_.data();
+      warp.arrived_at_cluster = warp.cluster_phases_awaited = 0;
+      warp.ahead_of_previous_grid = launch_.starts_early ? kAllLanes : 0;
+      warp.races = races_.get();
+      warp.profiler = launch_.profiler;
       warp.paths.assign(1, {0, warp.live});
       thread += kLanes;
     }
+    if (races_) races_->StartBlock(block);
+    if (launch_.profiler) launch_.profiler->StartBlock(block);
   }
 
   // The lanes' local memory follows their registers.
@@ -205,8 +245,11 @@ class Executor {
     for (const Path& other : warp.paths) {
       if (other.pc > start) meeting = std::min(meeting, code + other.pc);
     }
+    Profiler* const profiler = warp.profiler;
     for (const Instruction* at = code + start;;) {
       const Instruction& instruction = *at++;
+      if (profiler != nullptr) [[unlikely]]
+        profiler->Step(warp, instruction);
       const Mask lanes = active & (warp.predicate(instruction.guard) ^ instruction.guard_flip);
       if (instruction.flow == Flow::kNext) [[likely]] {
         if (lanes != 0) instruction.handler(warp, instruction, lanes);
@@ -240,19 +283,27 @@ class Executor {
       case Flow::kBarrier: return Arrive(warp, pc, lanes);
       case Flow::kClusterArrive:
         warp.arrived_at_cluster |= lanes;
+        if (causality_) causality_->ArriveAtCluster(warp, !(kernel_.code[pc].ordering & kRelease));
         AddPath(warp, {pc + 1, lanes});
         return ReleaseCluster(*warp.block);
       case Flow::kClusterWait:
+        if (lanes & ~warp.arrived_at_cluster) LeaveCluster(warp);
         AddPath(warp, {pc, lanes & warp.arrived_at_cluster, Path::kAtClusterBarrier});
         return AddPath(warp, {pc + 1, lanes & ~warp.arrived_at_cluster});
-      default: return Exit(warp, lanes);
+      default: return Exit(warp, pc, lanes);
     }
   }
 
   // As on a GPU, nothing waits for threads that have exited.
-  void Exit(WarpState& warp, Mask lanes) {
+  void Exit(WarpState& warp, uint32_t pc, Mask lanes) {
     warp.live &= ~lanes;
-    warp.block->live_threads -= std::popcount(lanes);
+    Block& block = *warp.block;
+    block.live_threads -= std::popcount(lanes);
+    if (block.live_threads == 0 && block.cluster_phases_awaited < block.cluster_phases_needed) {
+      FailAt(warp, kernel_.code[pc], std::countr_zero(lanes), CUDA_ERROR_ILLEGAL_ADDRESS,
+             "a block of the cluster has exited with no barrier after others used its memory");
+    }
+    if (causality_ && warp.live == 0) causality_->Exit(warp);
     Wake(warp, Path::kAtCollective);
     for (int id = 0; id < barriers_used_; ++id) Release(*warp.block, id);
     if (cluster_size_ > 1 || warp.arrived_at_cluster != 0) ReleaseCluster(*warp.block);
@@ -280,6 +331,11 @@ class Executor {
     }
     ready &= lanes;
     if (ready != 0 && instruction.handler != nullptr) instruction.handler(warp, instruction, ready);
+    if (causality_ && instruction.handler == nullptr) {
+      for (Mask left = ready; left != 0; left &= ~members[std::countr_zero(left)]) {
+        causality_->MeetInWarp(warp, members[std::countr_zero(left)]);
+      }
+    }
     if (present != lanes) {
       Mask met = 0;
       ForEachLane(ready, [&](int lane) { met |= members[lane]; });
@@ -303,7 +359,7 @@ class Executor {
              Format("there is no barrier %u of %u threads", id, expected));
     }
     barriers_used_ = std::max<int>(barriers_used_, id + 1);
-    Barrier& barrier = barriers_[IndexOf(*warp.block)][id];
+    Barrier& barrier = barriers_[warp.block->resident][id];
     if (barrier.arrived == 0) barrier = {.expected = expected, .first = &instruction};
     if (expected != barrier.expected || (expected == 0 && barrier.first != &instruction &&
                                          (instruction.immediate & kBarrierAligned))) {
@@ -313,6 +369,7 @@ class Executor {
     // A barrier with a thread count counts whole warps, even a last one that is short of threads.
     const bool whole_warp = expected != 0 && lanes == warp.live;
     barrier.arrived += whole_warp ? kLanes : std::popcount(lanes);
+    if (causality_) causality_->Arrive(warp, id);
     barrier.votes += std::popcount(lanes & warp.predicate(instruction.operands[3]));
     AddPath(warp, instruction.immediate & kBarrierArriveOnly
                       ? Path{pc + 1, lanes}
@@ -333,11 +390,12 @@ class Executor {
   }
 
   void Release(const Block& block, uint32_t id) {
-    Barrier& barrier = barriers_[IndexOf(block)][id];
+    Barrier& barrier = barriers_[block.resident][id];
     const uint32_t needed = barrier.expected != 0 ? barrier.expected : block.live_threads;
     if (barrier.arrived == 0 || barrier.arrived < needed) return;
     for (WarpState& warp : WarpsOf({&block, 1})) {
       Resume(warp, Path::kAtBarrier, id, [&](const Path& path) {
+        if (causality_) causality_->Leave(warp, id, barrier.expected == 0);
         const Instruction& instruction = kernel_.code[path.pc];
         if (!(instruction.immediate & kBarrierCounts)) return;
         uint32_t* const result = warp.lanes<uint32_t>(instruction.operands[0]);
@@ -352,10 +410,17 @@ class Executor {
     for (const WarpState& warp : warps) {
       if (warp.live & ~warp.arrived_at_cluster) return;
     }
+    for (Block& member : block.cluster) ++member.cluster_phases;
+    if (causality_) causality_->CompleteCluster(block);
     for (WarpState& warp : warps) {
       warp.arrived_at_cluster = 0;
-      Resume(warp, Path::kAtClusterBarrier, 0, [](const Path&) {});
+      Resume(warp, Path::kAtClusterBarrier, 0, [&](const Path&) { LeaveCluster(warp); });
     }
+  }
+
+  void LeaveCluster(Warp& warp) {
+    warp.cluster_phases_awaited = warp.block->cluster_phases_awaited = warp.block->cluster_phases;
+    if (causality_) causality_->LeaveCluster(warp);
   }
 
   void CheckForLivelock(const WarpState& spinner) {
@@ -391,7 +456,11 @@ class Executor {
   std::vector<std::array<Barrier, kBarriersPerBlock>> barriers_;
   int barriers_used_ = 0;
   std::vector<WarpState> warps_;
+  const size_t shared_bytes_;
+  std::vector<CacheLine> shared_;
   std::vector<const Allocation*> recent_allocations_;
+  std::unique_ptr<RaceDetector> races_;
+  Causality* causality_ = nullptr;
   std::vector<std::unique_ptr<CacheLine[]>> register_files_;
   std::vector<char*> free_register_files_;
   const WarpState* yielded_ = nullptr;
@@ -412,66 +481,7 @@ class DefaultFloatEnvironment {
   std::fenv_t saved_;
 };
 
-template <typename F>
-SpecialRegister::Fill PerWarp(F) {
-  return [](const Warp& warp, int axis, uint32_t* lanes) {
-    std::fill_n(lanes, kLanes, F{}(warp, warp.launch(), axis));
-  };
-}
-
-template <typename F>
-SpecialRegister::Fill PerLane(F) {
-  return [](const Warp&, int, uint32_t* lanes) {
-    for (int i = 0; i < kLanes; ++i) lanes[i] = F{}(i);
-  };
-}
-
-void FillThreadIndex(const Warp& warp, int axis, uint32_t* lanes) {
-  const Extent& block = warp.launch().block;
-  Extent index = Unflatten(warp.first_thread, block);
-  for (int i = 0; i < kLanes; ++i) {
-    lanes[i] = index[axis];
-    if (++index[0] < block[0]) continue;
-    index[0] = 0;
-    if (++index[1] < block[1]) continue;
-    index[1] = 0;
-    ++index[2];
-  }
-}
-
 }  // namespace
-
-SpecialRegister::Fill FindSpecialRegister(std::string_view name) {
-#define PER_WARP(value)                                                        \
-  PerWarp([]([[maybe_unused]] const Warp& w, [[maybe_unused]] const Launch& l, \
-             [[maybe_unused]] int axis) -> uint32_t { return value; })
-  static const std::pair<std::string_view, SpecialRegister::Fill> kRegisters[] = {
-      {"%tid", FillThreadIndex},
-      {"%ntid", PER_WARP(l.block[axis])},
-      {"%ctaid", PER_WARP(w.block->index[axis])},
-      {"%nctaid", PER_WARP(l.grid[axis])},
-      {"%warpid", PER_WARP(w.first_thread / kLanes)},
-      {"%smid", PER_WARP(w.block->index[0] % l.multiprocessors)},
-      {"%nsmid", PER_WARP(l.multiprocessors)},
-      {"%dynamic_smem_size", PER_WARP(l.dynamic_shared_bytes)},
-      {"%clusterid", PER_WARP(w.block->index[axis] / l.cluster[axis])},
-      {"%nclusterid", PER_WARP(l.grid[axis] / l.cluster[axis])},
-      {"%cluster_ctaid", PER_WARP(w.block->index[axis] % l.cluster[axis])},
-      {"%cluster_nctaid", PER_WARP(l.cluster[axis])},
-      {"%cluster_ctarank", PER_WARP(w.block->rank())},
-      {"%cluster_nctarank", PER_WARP(w.block->cluster.size())},
-      {"%laneid", PerLane([](int i) { return i; })},
-      {"%lanemask_eq", PerLane([](int i) { return Mask{1} << i; })},
-      {"%lanemask_lt", PerLane([](int i) { return ~(kAllLanes << i); })},
-      {"%lanemask_le", PerLane([](int i) { return ~(kAllLanes << i << 1); })},
-      {"%lanemask_ge", PerLane([](int i) { return kAllLanes << i; })},
-      {"%lanemask_gt", PerLane([](int i) { return kAllLanes << i << 1; })}};
-#undef PER_WARP
-  for (const auto& [spelling, fill] : kRegisters) {
-    if (spelling == name) return fill;
-  }
-  return nullptr;
-}
 
 void FailAt(const Warp& warp, const Instruction& instruction, int lane, CUresult code,
             const std::string& what) {

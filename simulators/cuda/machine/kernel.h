@@ -51,6 +51,21 @@ inline constexpr int kMemberOperand = 5;
 // Bits of a barrier's `immediate`.
 enum BarrierFlag { kBarrierAligned = 1, kBarrierArriveOnly = 2, kBarrierCounts = 4 };
 
+inline constexpr int kBarriersPerBlock = 16;
+
+// Bits of an instruction's `ordering`, from the modifiers of an access, a fence or an arrival.
+enum Ordering : uint8_t {
+  kStrong = 1,  // Atomic, volatile or relaxed, so that it cannot race with another such access.
+  kAcquire = 2,
+  kRelease = 4,
+  kNarrowScope = 8,  // The block or the cluster.
+  kNonCoherent = 16,
+  kAsynchronous = 32,
+};
+
+// What an instruction of Flow::kNext does with its operands.
+enum class Role : uint8_t { kCompute, kMove, kLoad, kStore, kOtherAccess };
+
 // Arithmetic has its destination in operands[0] and its sources after it. A memory access has its
 // address there, with `immediate` as the offset, and its data after it.
 struct Instruction {
@@ -59,6 +74,10 @@ struct Instruction {
   Mask guard_flip = 0;
   Flow flow = Flow::kNext;
   Space space = Space::kGeneric;
+  Role role = Role::kCompute;
+  uint8_t ordering = 0;
+  uint8_t element_bytes = 0;      // Of a store's operands.
+  bool starts_statement = false;  // One PTX instruction may become several of these.
   std::array<Slot, 9> operands = {};
   int line = 0;
   int64_t immediate = 0;
@@ -97,6 +116,7 @@ struct Kernel {
   uint32_t local_bytes = 0;
   uint32_t static_shared_bytes = 0;
   uint32_t dynamic_shared_offset = 0;
+  uint32_t smallest_shared_store = 16, smallest_global_store = 32;  // In bytes.
 };
 
 // Names a line of a module's PTX and quotes it.

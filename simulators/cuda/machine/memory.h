@@ -26,6 +26,9 @@ struct Allocation : Region {
 
   Kind kind = kDevice;
   int device = 0;
+  uint32_t* defined = nullptr;  // A bit for each byte that has been written, if that is tracked.
+  mutable uint64_t last_writer = UINT64_MAX;  // The number of a launch.
+  void* block = nullptr;                      // What `host` lies in.
 };
 
 // The unified address space of all devices. Device addresses lie outside the host's range, so the
@@ -35,12 +38,19 @@ class Memory {
  public:
   static bool IsDeviceAddress(uint64_t address) { return address >= kFirstAddress; }
 
-  const Allocation& Allocate(Allocation::Kind kind, int device, uint64_t size);
+  // What fresh memory holds. Zeros take none of the host's memory until they are touched.
+  enum class Contents { kZeros, kPoisoned, kTracked };
+
+  const Allocation& Allocate(Allocation::Kind kind, int device, uint64_t size, Contents contents);
   void Free(uint64_t address);
   void FreeAllOn(int device);
 
   // The allocation that holds this byte, or null.
   const Allocation* Find(uint64_t address) const;
+
+  // Notes that a range was written: from the host, or with what `source` holds. Either may lie in
+  // no allocation.
+  void Define(uint64_t address, uint64_t bytes, uint64_t source = 0) const;
 
   // Says where an address lies relative to the allocations, for a message.
   std::string Describe(uint64_t address) const;

@@ -1,5 +1,5 @@
 // Loads, stores, atomics and address conversions. One thread runs the whole grid, so memory is
-// sequentially consistent, and orderings, scopes and cache hints change nothing.
+// sequentially consistent. Orderings and scopes matter only to the race detector.
 
 #include <cmath>
 
@@ -7,6 +7,8 @@
 #include "machine/decoder.h"
 #include "machine/half.h"
 #include "machine/lanewise.h"
+#include "machine/profiler.h"
+#include "machine/races.h"
 
 namespace crossfuse::cudasim {
 namespace {
@@ -49,9 +51,23 @@ Handler TransferHandler(Type type, int count) {
   });
 }
 
-void IgnoreOrderingAndHints(Decoder& d) {
-  d.IgnoreAll({"weak", "volatile", "relaxed", "acquire", "release", "acq_rel", "mmio", "cta",
-               "cluster", "gpu", "sys", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt"});
+uint8_t TakeOrdering(Decoder& d) {
+  static constexpr uint8_t kOrderings[] = {0,
+                                           0,
+                                           kNonCoherent,
+                                           kStrong,
+                                           kStrong,
+                                           kStrong | kAcquire,
+                                           kStrong | kRelease,
+                                           kStrong | kAcquire | kRelease};
+  const int ordering =
+      d.TakeOneOf({"weak", "nc", "volatile", "relaxed", "acquire", "release", "acq_rel"});
+  d.IgnoreAll({"mmio", "gpu", "sys"});
+  return kOrderings[ordering + 1] | (d.TakeOneOf({"cta", "cluster"}) < 0 ? 0 : kNarrowScope);
+}
+
+void IgnoreHints(Decoder& d) {
+  d.IgnoreAll({"ca", "cg", "cs", "lu", "cv", "wb", "wt"});
   d.IgnoreAll({"L1::evict_normal", "L1::evict_unchanged", "L1::evict_first", "L1::evict_last",
                "L1::no_allocate", "L2::evict_normal", "L2::evict_first", "L2::evict_last",
                "L2::cache_hint", "L2::64B", "L2::128B", "L2::256B"});
@@ -69,7 +85,8 @@ void DecodeTransfer(Decoder& d, bool is_load) {
   const Space space = d.TakeSpace();
   const Type type = d.TakeType();
   const int count = TakeVectorCount(d);
-  IgnoreOrderingAndHints(d);
+  const uint8_t ordering = TakeOrdering(d);
+  IgnoreHints(d);
   const Operand &address = d.operand(is_load ? 1 : 0), &data = d.operand(is_load ? 0 : 1);
   if (is_load && d.ParameterSlot(address, (count - 1) * type.bytes(), type)) {
     for (int i = 0; i < count; ++i) {
@@ -80,6 +97,10 @@ void DecodeTransfer(Decoder& d, bool is_load) {
     return;
   }
   Instruction access = d.Access(address, space);
+  access.role = is_load ? Role::kLoad : Role::kStore;
+  access.ordering = ordering;
+  access.element_bytes = type.bytes();
+  if (!is_load) d.NoteStore(access.space, count * type.bytes());
   access.handler = is_load ? TransferHandler<AccessKind::kRead>(type, count)
                            : TransferHandler<AccessKind::kWrite>(type, count);
   for (int i = 0; i < count; ++i) {
@@ -160,9 +181,11 @@ void DecodeAtomic(Decoder& d, bool returns) {
   const Type type = d.TakeType();
   const int count = TakeVectorCount(d);
   const bool has_policy = d.Take("L2::cache_hint");
-  IgnoreOrderingAndHints(d);
+  IgnoreHints(d);
   const size_t first = returns ? 1 : 0;
   Instruction access = d.Access(d.operand(first), space);
+  access.ordering = TakeOrdering(d) | kStrong;
+  d.NoteStore(access.space, type.bytes());
   if (count > 1) {
     access.handler = CheckWholeVector;
     access.operands[1] = d.Constant(count * type.bytes(), kB32);
@@ -215,10 +238,12 @@ void CommitAsyncCopies(Warp& warp, const Instruction&, Mask lanes) {
 
 // Lands all but the newest `immediate` groups.
 void WaitForAsyncCopies(Warp& warp, const Instruction& instruction, Mask lanes) {
+  if (warp.profiler != nullptr) warp.profiler->AwaitAsyncCopies(warp);
   std::erase_if(warp.async_copies, [&](const AsyncCopy& copy) {
-    const bool due = ((lanes >> copy.lane) & 1) && copy.commits > instruction.immediate;
-    if (due) std::memcpy(copy.to, copy.data.data(), copy.size);
-    return due;
+    if (!((lanes >> copy.lane) & 1) || copy.commits <= instruction.immediate) return false;
+    std::memcpy(copy.to, copy.data.data(), copy.size);
+    if (warp.races != nullptr) warp.races->LandAsyncCopy(warp, instruction, copy);
+    return true;
   });
 }
 
@@ -231,9 +256,11 @@ void DecodeAsyncCopy(Decoder& d) {
     d.Emit(WaitForAsyncCopies, {}).immediate = d.operand(0).value;
   } else {
     const bool has_source_size = d.operand_count() - d.Take("L2::cache_hint") > 3;
-    IgnoreOrderingAndHints(d);
+    IgnoreHints(d);
     Instruction to = d.Access(d.operand(0), d.TakeSpace());
     Instruction from = d.Access(d.operand(1), d.TakeSpace());
+    to.ordering = from.ordering = kAsynchronous;
+    d.NoteStore(Space::kShared, d.operand(2).value);
     to.handler = BeginAsyncCopy;
     to.operands[1] = d.In(2, kB32);
     from.handler = ReadForAsyncCopy;
@@ -241,6 +268,11 @@ void DecodeAsyncCopy(Decoder& d) {
     d.Emit(to);
     d.Emit(from);
   }
+}
+
+void Fence(Warp& warp, const Instruction& instruction, Mask) {
+  if (warp.races == nullptr) return;
+  warp.races->causality().Fence(warp, !(instruction.ordering & kNarrowScope));
 }
 
 }  // namespace
@@ -269,13 +301,16 @@ bool DecodeMemory(Decoder& d) {
                                                                         << kClusterRankShift;
                    })),
            {d.Out(0, type), d.In(1, type), d.In(2, kB32)});
-  } else if (op == "membar" || op == "fence" || op == "prefetch" || op == "prefetchu") {
+  } else if (op == "membar" || op == "fence") {
+    d.IgnoreAll({"gl", "sc"});
+    d.Emit(Fence, {}).ordering = TakeOrdering(d);
+  } else if (op == "prefetch" || op == "prefetchu") {
     d.TakeSpace();
-    d.IgnoreAll({"gl", "sc", "L1", "L2"});
-    IgnoreOrderingAndHints(d);
+    d.IgnoreAll({"L1", "L2"});
+    IgnoreHints(d);
   } else if (op == "createpolicy") {
     d.IgnoreAll({"fractional", "L2::evict_unchanged"});
-    IgnoreOrderingAndHints(d);
+    IgnoreHints(d);
     const Type type = d.TakeType();
     d.EmitMove(d.Out(0, type), d.Constant(0, type), type);
   } else {

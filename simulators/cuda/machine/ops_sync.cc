@@ -148,8 +148,9 @@ void DecodeBarrier(Decoder& d) {
     return;
   }
   if (d.Take("cluster")) {
-    d.IgnoreAll({"release", "acquire", "relaxed"});
-    d.EmitFlow(d.TakeOneOf({"arrive", "wait"}) == 0 ? Flow::kClusterArrive : Flow::kClusterWait);
+    d.IgnoreAll({"release", "acquire"});
+    d.EmitFlow(d.TakeOneOf({"arrive", "wait"}) == 0 ? Flow::kClusterArrive : Flow::kClusterWait)
+        .ordering = d.Take("relaxed") ? 0 : kRelease;
     return;
   }
   d.Take("cta");
@@ -175,6 +176,10 @@ void DecodeBarrier(Decoder& d) {
 
 void ActiveMask(Warp& warp, const Instruction& instruction, Mask lanes) {
   ForEachLane(lanes, [&](int lane) { warp.lanes<Mask>(instruction.operands[0])[lane] = lanes; });
+}
+
+void AwaitPreviousGrid(Warp& warp, const Instruction&, Mask lanes) {
+  warp.ahead_of_previous_grid &= ~lanes;
 }
 
 }  // namespace
@@ -204,7 +209,7 @@ bool DecodeSync(Decoder& d) {
   } else if (op == "nanosleep") {
     d.TakeType();
   } else if (op == "griddepcontrol") {
-    d.IgnoreAll({"wait", "launch_dependents"});  // Launches never overlap.
+    if (d.TakeOneOf({"wait", "launch_dependents"}) == 0) d.Emit(AwaitPreviousGrid, {});
   } else {
     return false;
   }

@@ -12,6 +12,9 @@
 
 namespace crossfuse::cudasim {
 
+class Profiler;
+class RaceDetector;
+
 struct Launch {
   const Kernel* kernel = nullptr;
   const Memory* memory = nullptr;
@@ -21,14 +24,32 @@ struct Launch {
   uint32_t dynamic_shared_bytes = 0;
   bool cooperative = false;
   std::vector<char> parameters;
+
+  // Launches are numbered from 1 as they run. With programmatic dependent launch, one may start
+  // while the previous one runs.
+  uint64_t number = 0, previous_number = 0;
+  bool starts_early = false;
+
+  bool sanitize = true;
+  uint64_t seed = 0;  // Of the order of blocks. With zero they run in order.
+  Profiler* profiler = nullptr;
+  uint64_t sample = 0;  // Unless zero, blocks stop being started after this many instructions.
+
+  size_t warps_per_block() const { return (Volume(block) + kLanes - 1) / kLanes; }
 };
 
 struct Block {
   const Launch* launch = nullptr;
   Extent index;
   std::span<Block> cluster;
-  std::vector<char> shared;
+  std::span<char> shared;
   uint32_t live_threads = 0;
+  uint32_t resident = 0;  // Its place among the blocks that are running.
+  uint32_t turn = 0;      // How many clusters started before its own.
+
+  // The cluster barrier's phases: those that have completed, those that a thread of this block has
+  // waited for, and those that it must wait for because other blocks have used its memory.
+  uint32_t cluster_phases = 0, cluster_phases_awaited = 0, cluster_phases_needed = 0;
 
   int rank() const { return static_cast<int>(this - cluster.data()); }
 };
@@ -47,11 +68,18 @@ struct Warp {
   char* local = nullptr;  // Lane after lane, Kernel::local_bytes each.
   Block* block = nullptr;
   uint32_t first_thread = 0;
+  uint32_t resident = 0;  // Its place among the warps that are running.
   Mask live = 0;
+  Mask arrived_at_cluster = 0;  // In the cluster barrier's current phase.
+  uint32_t cluster_phases_awaited = 0;
+  Mask ahead_of_previous_grid = 0;
   std::vector<AsyncCopy> async_copies;
 
   // The allocation that each instruction last touched, which saves searching for it.
   const Allocation** recent_allocations = nullptr;
+
+  RaceDetector* races = nullptr;  // Either may be null.
+  Profiler* profiler = nullptr;
 
   const Launch& launch() const { return *block->launch; }
   Mask& predicate(Slot slot) const { return *lanes<Mask>(slot); }
@@ -69,6 +97,12 @@ void ForEachLane(Mask lanes, F f) {
 // Throws a Fault that names the kernel, the block, the thread and the PTX line.
 [[noreturn]] void FailAt(const Warp& warp, const Instruction& instruction, int lane, CUresult code,
                          const std::string& what);
+
+inline Extent Unflatten(uint64_t index, const Extent& extent) {
+  return {static_cast<uint32_t>(index % extent[0]),
+          static_cast<uint32_t>(index / extent[0] % extent[1]),
+          static_cast<uint32_t>(index / extent[0] / extent[1])};
+}
 
 // Runs every block of a launch to its end.
 void Execute(const Launch& launch);

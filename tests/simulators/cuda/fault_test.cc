@@ -17,6 +17,7 @@ const char* const kSource = R"(
   KERNEL copy_vector(const int4* from, int4* to) { *to = *from; }
   KERNEL shared_at(int* out, int at) {
     extern __shared__ char bytes[];
+    for (int i = 0; i < 64; ++i) bytes[i] = 0;
     *out = *(volatile int*)(bytes + at);
   }
   KERNEL local_at(int* out, int at) {
@@ -37,9 +38,9 @@ const char* const kSource = R"(
     __syncthreads();
   }
   KERNEL outside_mask(int* out) { *out = __shfl_sync(0xffff, 1, 0); }
-  KERNEL wait_for_last_block(volatile int* flag) {
-    if (blockIdx.x == gridDim.x - 1) *flag = 1;
-    while (*flag != 1) {}
+  KERNEL wait_for_all_blocks(int* count) {
+    atomicAdd(count, 1);
+    while (*(volatile int*)count < gridDim.x * blockDim.x) {}
   }
   KERNEL trap() { __trap(); }
   KERNEL __launch_bounds__(128) bounded() {}
@@ -129,7 +130,7 @@ TEST_F(Faults, AThreadOutsideItsMemberMask) {
 }
 
 TEST_F(Faults, WaitingForABlockThatMayNotBeResident) {
-  ASSERT_CU(Launch(Load(kSource, "wait_for_last_block"), {2, 32}, Allocate<int>(1)));
+  ASSERT_CU(Launch(Load(kSource, "wait_for_all_blocks"), {2, 32}, Upload<int>({0})));
   EXPECT_FAULT(cuCtxSynchronize(), CUDA_ERROR_LAUNCH_TIMEOUT, "endless loop");
 }
 

@@ -6,6 +6,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <cstdlib>
 #include <string>
 #include <vector>
 
@@ -20,6 +21,16 @@ int Architecture();  // Of device 0, such as 90.
 // void` in the source.
 const std::string& Compile(const std::string& source, int architecture = Architecture(),
                            bool line_info = true);
+
+// Sets an environment variable until the end of a scope.
+class ScopedVariable {
+ public:
+  ScopedVariable(const char* name, const char* value) : name_(name) { setenv(name, value, 1); }
+  ~ScopedVariable() { unsetenv(name_); }
+
+ private:
+  const char* name_;
+};
 
 struct Shape {
   unsigned grid = 1, block = 1, shared_bytes = 0;

@@ -27,6 +27,9 @@ TEST_F(Threads, CubReducesAndScans) {
       using Scan = cub::BlockScan<T, 200, kScan>;
       __shared__ typename Reduce::TempStorage reduce;
       __shared__ typename Scan::TempStorage scan;
+      // A raking scan reads its padding, and drops what it finds.
+      for (int at = threadIdx.x; at < sizeof(scan); at += 200) ((char*)&scan)[at] = 0;
+      __syncthreads();
       const int i = blockIdx.x * 200 + threadIdx.x;
       T value = in[i];
       const T sum = Reduce(reduce).Sum(value);
@@ -206,6 +209,7 @@ TEST_F(Threads, AWaitingVoteKeepsItsOperands) {
 
 TEST_F(Threads, AsyncCopiesLandOnlyWhenWaitedFor) {
   if (Architecture() < 80) GTEST_SKIP() << "cp.async begins with sm_80";
+  const ScopedVariable allow_races("CROSSFUSE_SIMULATE_CUDA_SANITIZE", "0");
   const CUfunction function = Load(R"(
     KERNEL pipeline(const int* in, int* out) {
       __shared__ __align__(16) volatile int s[8];
@@ -221,6 +225,40 @@ TEST_F(Threads, AsyncCopiesLandOnlyWhenWaitedFor) {
   const CUdeviceptr out = Allocate<int>(12);
   ASSERT_CU(Launch(function, {}, Upload<int>({1, 2, 3, 4, 5, 6, 7}), out));
   EXPECT_EQ(Download<int>(out, 12), (Ints{1, 2, 3, 4, -1, -1, -1, -1, 5, 6, 7, 0}));
+}
+
+TEST_F(Threads, CacheHintsAndPackedArithmetic) {
+  if (Architecture() < 90) GTEST_SKIP() << "most of these begin with sm_90";
+  const CUfunction function = Load(R"(
+    #define OP(i, text) asm volatile(text : "=r"(out[i]) : "r"(a), "r"(b), "l"(in), "l"(policy))
+    KERNEL tuned(const unsigned* in, unsigned* out) {
+      unsigned long long policy;
+      asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+      asm volatile("prefetch.global.L2::evict_last [%0];" :: "l"(in));
+      unsigned a, b;
+      asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v2.u32 {%0, %1}, [%2];"
+                   : "=r"(a), "=r"(b) : "l"(in));
+      OP(0, "ld.global.nc.L2::cache_hint.u32 %0, [%3], %4;");
+      OP(1, "ld.global.L1::evict_last.u32 %0, [%3+4];");
+      __stcs(out + 2, a);
+      __stwb(out + 3, b);
+      OP(4, "add.rn.bf16x2 %0, %1, %2;");
+      OP(5, "mul.rn.bf16x2 %0, %1, %2;");
+      OP(6, "fma.rn.bf16x2 %0, %1, %2, %1;");
+      OP(7, "max.NaN.bf16x2 %0, %1, %2;");
+      OP(8, "ex2.approx.ftz.bf16x2 %0, %1;");
+      OP(9, "tanh.approx.bf16x2 %0, %1;");
+      OP(10, "sub.rn.f16x2 %0, %1, %1;");
+      OP(11, "set.gt.u32.bf16x2 %0, %1, %2;");
+      OP(12, "redux.sync.max.u32 %0, %1, 1;");
+    })",
+                                   "tuned");
+  const uint32_t a = 0x40003f80, b = 0xbf804040;  // The pairs (2, 1) and (-1, 3).
+  const CUdeviceptr out = Allocate<uint32_t>(13);
+  ASSERT_CU(Launch(function, {}, Upload<uint32_t>({a, b}), out));
+  EXPECT_EQ(Download<uint32_t>(out, 13),
+            (std::vector<uint32_t>{a, b, a, b, 0x3f804080, 0xc0004040, 0x00004080, 0x40004040,
+                                   0x40804000, 0x3f773f43, 0, 0xffff0000, a}));
 }
 
 TEST_F(Threads, CooperativeBlocksWaitForEachOther) {
@@ -261,7 +299,7 @@ TEST_F(Threads, ClustersShareMemory) {
   EXPECT_EQ(Download<int>(out, 8), (Ints{1, 2, 3, 0, 5, 6, 7, 4}));
   stay = false;
   ASSERT_CU(cuLaunchKernelEx(&config, function, arguments, nullptr));
-  EXPECT_FAULT(cuCtxSynchronize(), CUDA_ERROR_ILLEGAL_ADDRESS, "in the cluster has exited");
+  EXPECT_FAULT(cuCtxSynchronize(), CUDA_ERROR_ILLEGAL_ADDRESS, "cluster has exited");
 }
 
 }  // namespace
