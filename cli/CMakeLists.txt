@@ -13,6 +13,7 @@ add_executable(crossfuse_cli
   cache.cc
   conformance.cc
   console.cc
+  counters.cc
   devices.cc
   explain.cc
   files.cc
@@ -25,7 +26,8 @@ add_executable(crossfuse_cli
 target_include_directories(crossfuse_cli PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
 target_compile_definitions(crossfuse_cli PRIVATE CROSSFUSE_VERSION="${PROJECT_VERSION}")
 # Optimizing two large header-only libraries would triple the build time of code that runs once.
-set_source_files_properties(main.cc reports.cc tensor_files.cc PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(counters.cc main.cc reports.cc tensor_files.cc
+  PROPERTIES COMPILE_OPTIONS -O0)
 target_link_libraries(crossfuse_cli
   PRIVATE crossfuse_conformance absl::str_format CLI11::CLI11 nlohmann_json::nlohmann_json)
 set_target_properties(crossfuse_cli PROPERTIES

@@ -53,6 +53,7 @@ Json ToJson(const RunReport& report) {
   if (report.first_call_seconds) json["first_call_seconds"] = *report.first_call_seconds;
   if (report.warm_call_seconds) json["warm_call_seconds"] = *report.warm_call_seconds;
   if (report.copy_seconds) json["copy_seconds"] = *report.copy_seconds;
+  for (const std::string& kernel : report.counters) json["counters"].push_back(Json::parse(kernel));
   if (report.verdict) AddVerdict(*report.verdict, json);
   return json;
 }

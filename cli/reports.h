@@ -19,6 +19,7 @@ struct RunReport {
   std::vector<LaunchInfo> launches;
   // A simulator's time says nothing about the hardware, so it is not taken.
   std::optional<double> first_call_seconds, warm_call_seconds, copy_seconds;
+  std::vector<std::string> counters;  // A simulator's JSON object for each device kernel.
   std::optional<conformance::Verdict> verdict;
 
   int64_t bytes_moved() const;

@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "commands.h"
 #include "console.h"
+#include "counters.h"
 #include "crossfuse/conformance/arguments.h"
 #include "crossfuse/conformance/case_host.h"
 #include "crossfuse/device_api/status.h"
@@ -155,6 +156,34 @@ absl::StatusOr<RunReport> Measure(const Case& c, const conformance::Round& round
   return report;
 }
 
+// A simulator's times would say nothing about hardware, so this shows its counts.
+absl::StatusOr<bool> BenchSimulated(const std::vector<Case>& cases, Device& device,
+                                    const std::string& json) {
+  XF_ASSIGN_OR_RETURN(const std::unique_ptr<CounterFile> file, CounterFile::Create());
+  std::vector<RunReport> reports;
+  for (const Case& c : cases) {
+    for (const conformance::Round& round : c.rounds) {
+      RunReport& report = reports.emplace_back();
+      XF_RETURN_IF_ERROR(WithContext(Session(device).Start(c, round, report).status(), c.name));
+      XF_ASSIGN_OR_RETURN(report.counters, file->Take());
+      if (report.counters.empty() && report.bytes_moved() > 0) {
+        return Invalid(device.id(),
+                       " is simulated, so its times would say nothing about hardware, and its "
+                       "simulator counted nothing");
+      }
+      if (reports.size() == 1) {
+        absl::PrintF("%s\n", Describe(report.device));
+        PrintCounterHeading();
+      }
+      for (const std::string& kernel : report.counters) {
+        XF_RETURN_IF_ERROR(PrintCounters(kernel, absl::StrCat(c.name, " ", Symbols(report))));
+      }
+    }
+  }
+  XF_RETURN_IF_ERROR(WriteFile(json, BenchJson(reports)));
+  return true;
+}
+
 }  // namespace
 
 absl::StatusOr<bool> Run(const RunOptions& options) {
@@ -183,15 +212,13 @@ absl::StatusOr<bool> Run(const RunOptions& options) {
 
 absl::StatusOr<bool> Bench(const BenchOptions& options) {
   XF_ASSIGN_OR_RETURN(Device* const device, conformance::OpenDevice(options.runner));
-  if (device->simulated()) {
-    return Invalid(device->id(), " is simulated, so its times would say nothing about hardware");
-  }
   std::vector<Case> cases;
   for (const std::string& file : options.files) {
     XF_ASSIGN_OR_RETURN(const std::vector<Case> loaded, LoadCases(file));
     cases.insert(cases.end(), loaded.begin(), loaded.end());
   }
   for (Case& c : cases) XF_RETURN_IF_ERROR(WithContext(SetSymbols(options.symbols, c), c.name));
+  if (device->simulated()) return BenchSimulated(cases, *device, options.json);
   absl::PrintF("%s\n%10s %8s %10s %9s %10s  %s\n", Describe(conformance::Summarize(*device)),
                "time", "GB/s", "plain copy", "launches", "first call", "graph");
   std::vector<RunReport> reports;
