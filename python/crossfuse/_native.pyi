@@ -203,9 +203,10 @@ class Runner:
         tensors: TorchTensors,
         stream: Callable[[], int] | None,
         device: Device | None,
-        offload: bool,
-        fast: bool,
-        deterministic: bool,
+        offload: bool = False,
+        fast: bool = False,
+        deterministic: bool = False,
+        autotune: bool = False,
         on_mismatch: Callable[[str, str], None] | None = None,
     ) -> None: ...
     def __call__(self, arguments: list[Any], /) -> Any: ...

@@ -73,7 +73,7 @@ class Runner {
   // run is compared with the reference, and a difference goes to it as a message and a case's text.
   Runner(const Graph& graph, Wiring wiring, nb::handle outputs, const TorchTensors& torch,
          nb::object stream, Device* device, bool offload, bool fast, bool deterministic,
-         nb::object on_mismatch)
+         bool autotune, nb::object on_mismatch)
       : wiring_(std::move(wiring)),
         outputs_(outputs),
         torch_(torch),
@@ -86,7 +86,8 @@ class Runner {
     }
     graph_ = graph;
     if (device) {
-      const CompileOptions options{.numerics = {fast, deterministic}, .offload = offload};
+      const CompileOptions options{
+          .numerics = {fast, deterministic}, .offload = offload, .autotune = autotune};
       program_ = ValueOrRaise(Program::Create(graph, device, options));
     }
   }
@@ -217,10 +218,10 @@ void BindRunner(nb::module_& m) {
            "allocate"_a, "reinterpret"_a, "dtypes"_a, "exchange_api"_a.none());
   nb::class_<Runner>(m, "Runner", nb::dynamic_attr(), nb::is_weak_referenceable())
       .def(nb::init<const Graph&, Wiring, nb::handle, const TorchTensors&, nb::object, Device*,
-                    bool, bool, bool, nb::object>(),
+                    bool, bool, bool, bool, nb::object>(),
            "graph"_a, "wiring"_a, "outputs"_a.none(), "tensors"_a, "stream"_a.none(),
-           "device"_a.none(), "offload"_a, "fast"_a, "deterministic"_a,
-           "on_mismatch"_a = nb::none())
+           "device"_a.none(), "offload"_a = false, "fast"_a = false, "deterministic"_a = false,
+           "autotune"_a = false, "on_mismatch"_a = nb::none())
       .def_prop_ro("graph", &Runner::graph)
       .def("__call__", &Runner::CallBoxed)
       .def("call", &Runner::CallPlainly);

@@ -211,7 +211,7 @@ def test_checkpointing_replays_dropout():
         return checkpoint(lambda t: F.dropout(t, 0.5).square(), x, use_reentrant=False)
 
     x = torch.ones(300, device=GPU, requires_grad=True)
-    y = compiled(fn, strict=False)(x)
+    y = compiled(fn)(x)
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * y)
 
 

@@ -1,5 +1,6 @@
 """Sizes and Python numbers that change from call to call."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from harness import check, compiled, leaf
@@ -68,10 +69,40 @@ def test_a_tensor_of_rank_zero_selects():
     check(lambda x, i: x[i] * 2, (x, torch.tensor(-1)), (x, torch.tensor(2)), exact=True)
 
 
-def test_sizes_that_depend_on_data():
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_work_on_sizes_that_depend_on_data_is_fused(dynamic):
     def fn(x):
-        return (x * 2)[x > 0].sum() + x, x.nonzero().shape[0]
+        rows = (x * 2)[x[:, 0] > 0]
+        return rows.softmax(-1).sum(0) + x, (rows - 1).t(), x.nonzero().shape[0]
 
+    x = torch.rand(20, 3)
+    calls = [(x - share,) for share in (0.5, 0, 1, x[:, 0].sort().values[-2])]
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        profile = check(fn, (torch.randn(20),), (-torch.rand(20),), strict=False)
-    assert "aten.nonzero.default" in {fallback.op for fallback in profile.fallbacks}
+        profile = check(fn, *calls, strict=False, dynamic=dynamic)
+    assert {fallback.op for fallback in profile.fallbacks} == {
+        "aten.index.Tensor",
+        "aten.nonzero.default",
+    }
+
+
+def test_gradients_flow_through_sizes_that_depend_on_data():
+    def fn(x, routes):
+        (chosen,) = torch.where(routes == 1)
+        return torch.zeros_like(x).index_add(0, chosen, F.silu(x[chosen]) * 2)
+
+    calls = [(leaf(6, 9), torch.tensor(r)) for r in ([1, 0, 1, 1, 0, 0], [0] * 6, [0] * 5 + [1])]
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        profile = check(fn, *calls, strict=False)
+    assert [fallback.op for fallback in profile.fallbacks] == ["aten.nonzero.default"]
+
+
+def test_an_item_may_be_a_size():
+    def fn(x, count):
+        n = count.item()
+        torch._check(n >= 0)
+        torch._check(n <= x.shape[0])
+        return x[:n].exp() + torch.arange(n), x.sum() * n
+
+    check(fn, *[(torch.randn(9), torch.tensor(n)) for n in (4, 0, 1, 9)])
+    with pytest.raises(RuntimeError):
+        compiled(fn)(torch.randn(9), torch.tensor(10))

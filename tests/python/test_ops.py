@@ -163,6 +163,7 @@ def test_pooling_and_its_gradients(device):
         """F.max_pool2d(x, 3, 2, 1, return_indices=True)
         F.max_pool2d(x, 2, 3, 0, 2, ceil_mode=True); F.avg_pool2d(x, 2)
         F.avg_pool2d(x, (3, 2), 2, 1, ceil_mode=True, count_include_pad=False)
+        F.max_pool2d(x.mT, (2, 3), (1, 2), (1, 0), (2, 1)); F.max_pool1d(x[0], 3)
         F.avg_pool3d(x, 2, 1, 1); F.adaptive_avg_pool2d(x, 1)""",
     )
     check_each(table, (torch.randn(2, 3, 9, 8, requires_grad=True),), device=device)

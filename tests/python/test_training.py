@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from harness import TENSORS, check, compiled, leaf
 from torch.utils.checkpoint import checkpoint
 
+import crossfuse
+
 
 def test_a_transformer_block():
     def fn(ids, table, qkv, gain):
@@ -91,10 +93,60 @@ def test_distributions():
     torch.testing.assert_close(moments, torch.tensor([0.5, 1 / 12, 0, 1]), rtol=0, atol=0.03)
 
 
-def test_checkpointing_replays_dropout():
+def run_and_count_saved(fn, *args):
+    """The result, and the bytes that are kept for the backward beyond the arguments."""
+    given, saved = {x.untyped_storage().data_ptr() for x in args}, {}
+
+    def keep(x):
+        saved[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+        result = fn(*args)
+    return result, sum(size for address, size in saved.items() if address not in given)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_checkpointing_replays_random_ops_from_a_seed(dynamic):
+    def noisy(t):
+        return (F.dropout(t, 0.5) * torch.randn(t.shape)).square()
+
     def fn(x):
-        return checkpoint(lambda t: F.dropout(t, 0.5).square(), x, use_reentrant=False)
+        return checkpoint(noisy, x, use_reentrant=False), checkpoint(noisy, x, use_reentrant=False)
+
+    x, run = torch.ones(30, 100, requires_grad=True), compiled(fn, dynamic=dynamic)
+    (first, second), saved = run_and_count_saved(run, x)
+    assert saved == 8
+    assert (first == 0).float().mean().item() == pytest.approx(0.5, abs=0.05)
+    assert not torch.equal(first, second)
+    assert not torch.equal(first, run(x)[0])
+    (gradient,) = torch.autograd.grad(first.sum() + second.sum(), x)
+    torch.testing.assert_close(gradient, 2 * (first + second))
+
+
+def test_checkpointed_dropout_agrees_when_only_the_forward_falls_back():
+    def fn(x, pairs):
+        before = torch.view_as_complex(pairs) * 2
+        pairs.add_(1)
+        return checkpoint(lambda t: F.dropout(t, 0.5).square(), x, use_reentrant=False), before
 
     x = torch.ones(300, requires_grad=True)
-    y = compiled(fn, strict=False)(x)
-    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * y)
+    with crossfuse.profile() as profile:
+        y, _ = compiled(fn, strict=False)(x, torch.ones(4, 2))
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * y)
+    assert [fallback.op for fallback in profile.fallbacks] == ["the whole graph"]
+
+
+@pytest.mark.parametrize(
+    ("fn", "bytes_for_each_element"),
+    [
+        (lambda x, w: F.batch_norm(x, None, None, w[:4], w[4:8], training=True).relu(), 0),
+        (lambda x, w: F.gelu(F.layer_norm(x + 1, (32,), w, w)), 0.25),
+        (lambda x, w: F.max_pool2d(x.detach() + w, 3, 2, 1), 0.25),
+        (lambda x, w: F.dropout(x * w, 0.5).sin(), 1),
+    ],
+)
+def test_little_is_saved_for_the_backward(fn, bytes_for_each_element):
+    x = leaf(2, 4, 32, 32)
+    _, saved = run_and_count_saved(compiled(fn), x, leaf(32))
+    assert saved <= bytes_for_each_element * x.numel() + 64

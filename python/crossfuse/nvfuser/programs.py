@@ -235,7 +235,6 @@ class Programs:
             target.stream,
             target.device,
             offload=target.offload,
-            fast=False,
             deterministic=deterministic,
         )
         is_random = b.seed is not None

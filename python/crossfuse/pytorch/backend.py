@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from functorch.compile import min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
 
 from crossfuse import _native
 from crossfuse._profile import Fallback, record
 from crossfuse.errors import MismatchError, UnsupportedError
-from crossfuse.pytorch import cuda_graphs
+from crossfuse.pytorch import cuda_graphs, stages
 from crossfuse.pytorch.decompositions import decompositions
 from crossfuse.pytorch.direct import direct_call
 from crossfuse.pytorch.importer import Importer
 from crossfuse.pytorch.options import Options
+from crossfuse.pytorch.partition import partition
 from crossfuse.pytorch.target import Target, find_target
 from crossfuse.pytorch.values import BoxedFunction, Untranslatable
 
@@ -61,7 +61,7 @@ def crossfuse(
         bw_compiler=functools.partial(compiler, "backward"),
         inference_compiler=functools.partial(compiler, "inference"),
         decompositions=decompositions(training),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         keep_inference_input_mutations=True,
     )(module, example_inputs)
     return direct or wrapped
@@ -74,6 +74,19 @@ def compile_aten(
     module: torch.fx.GraphModule, options: Options
 ) -> tuple[BoxedFunction, list[Fallback]]:
     """Compiles a graph of ATen ops whose nodes carry their traced values."""
+    parts = stages.split(module)
+    compiled = [_compile_stage(m, options) for m in [part.module for part in parts] or [module]]
+    fallbacks = [fallback for _, own in compiled for fallback in own]
+    if options.strict and fallbacks:
+        causes = "".join(f"\n  {fallback}" for fallback in dict.fromkeys(fallbacks))
+        raise UnsupportedError(f"strict is set, and these would run in PyTorch:{causes}")
+    functions = [function for function, _ in compiled]
+    return stages.chain(module, parts, functions) if parts else functions[0], fallbacks
+
+
+def _compile_stage(
+    module: torch.fx.GraphModule, options: Options
+) -> tuple[BoxedFunction, list[Fallback]]:
     function: BoxedFunction
     try:
         target = find_target(module, options.device)
@@ -94,11 +107,9 @@ def compile_aten(
             offload=target.offload,
             fast=options.numerics == "fast",
             deterministic=torch.are_deterministic_algorithms_enabled(),
+            autotune=options.autotune,
             on_mismatch=functools.partial(_report, options, target) if options.check else None,
         )
-    if options.strict and fallbacks:
-        causes = "".join(f"\n  {fallback}" for fallback in dict.fromkeys(fallbacks))
-        raise UnsupportedError(f"strict is set, and these would run in PyTorch:{causes}")
     return function, fallbacks
 
 

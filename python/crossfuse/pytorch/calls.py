@@ -11,6 +11,7 @@ from torch.fx.node import map_aggregate
 
 from crossfuse._native import SlotRef, Value, Wiring
 from crossfuse._profile import Fallback
+from crossfuse.pytorch.sizes import HIGHEST, LOWEST
 
 aten = torch.ops.aten
 
@@ -22,6 +23,8 @@ _LIBRARY = frozenset(
 _ATTENTION = ("_scaled_dot_product_", "_flash_attention_", "_efficient_attention_")
 # Past their first, these ops' results are the library's own business, and need not look as traced.
 _PRIVATE_RESULTS = (*_ATTENTION, "mkldnn_rnn", "_cudnn", "cudnn_", "miopen_", "_embedding_bag")
+# The op that draws a seed from PyTorch's generator, and its arguments.
+SEED_DRAW = aten.randint.low, (LOWEST, HIGHEST, ())
 # These parse their arguments faster than the operators do.
 _DIRECT = {
     aten.mm.default: torch.mm,
@@ -38,6 +41,10 @@ def _aten_name(target: Any) -> str:
 def is_library(target: Any) -> bool:
     name = _aten_name(target)
     return name in _LIBRARY or name.startswith(_ATTENTION)
+
+
+def is_seed_draw(node: torch.fx.Node) -> bool:
+    return (node.target, node.args) == SEED_DRAW
 
 
 def has_private_results(target: Any) -> bool:

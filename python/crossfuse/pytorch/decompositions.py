@@ -9,7 +9,12 @@ from typing import Any
 
 import torch
 from torch import _decomp
-from torch._prims_common import compute_elementwise_output_strides, is_contiguous_or_false
+from torch._prims_common import (
+    compute_elementwise_output_strides,
+    is_contiguous_or_false,
+    suggest_memory_format,
+)
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
 from crossfuse.pytorch import calls
@@ -29,18 +34,28 @@ _FURTHER = """
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_bicubic2d
     as_strided_copy narrow_copy permute_copy view_copy unbind_copy.int
     adaptive_max_pool2d adaptive_max_pool3d dist elu special_ndtr
+    linalg_vector_norm softshrink_backward
 """
 # These are exact, or much faster, only as PyTorch's own kernels.
 _LEFT_WHOLE = frozenset(
-    """_euclidean_dist _trilinear bernoulli isin special_log_ndtr max_unpool2d max_unpool3d
+    """_euclidean_dist _trilinear isin special_log_ndtr max_unpool2d max_unpool3d
     miopen_batch_norm miopen_batch_norm_backward""".split()
 )
 # The partitioner recomputes only ops that it knows. Given these in pieces, it can save a row's
 # statistics in place of a whole result.
-_FOR_TRAINING = "_log_softmax detach transpose.int"
+_FOR_TRAINING = "_log_softmax native_layer_norm detach transpose.int"
 # Eager lays these out as any other elementwise result, but PyTorch traces them with other strides.
 _MISTRACED = "copysign.Tensor floor_divide xlogy.Tensor special_xlog1py"
 _tracing_plainly = contextvars.ContextVar("tracing_plainly", default=False)
+
+
+def _plainly(op: Any, *operands: Any) -> Any:
+    """Traces the op that is being decomposed."""
+    token = _tracing_plainly.set(True)
+    try:
+        return op(*operands)
+    finally:
+        _tracing_plainly.reset(token)
 
 
 def _with_eager_strides(op: Any, decompose: Callable[..., Any] | None) -> Callable[..., Any]:
@@ -48,11 +63,7 @@ def _with_eager_strides(op: Any, decompose: Callable[..., Any] | None) -> Callab
         tensors = [x for x in operands if isinstance(x, torch.Tensor)]
         if _tracing_plainly.get() or all(map(is_contiguous_or_false, tensors)):
             return decompose(*operands) if decompose else NotImplemented
-        token = _tracing_plainly.set(True)
-        try:
-            result = op(*operands)
-        finally:
-            _tracing_plainly.reset(token)
+        result = _plainly(op, *operands)
         strides = compute_elementwise_output_strides(*(x.expand(result.shape) for x in tensors))
         return aten.copy.default(result.new_empty_strided(result.shape, strides), result)
 
@@ -91,6 +102,52 @@ def _mse_loss(x: torch.Tensor, target: torch.Tensor, reduction: int = 1) -> torc
 def _power_of_number(base: float, exponents: torch.Tensor) -> Any:
     """Unlike other elementwise ops, eager's gives a contiguous result."""
     return NotImplemented if is_contiguous_or_false(exponents) else base ** exponents.contiguous()
+
+
+def _bernoulli(x: torch.Tensor, chance: Any = None, *, generator: Any = None) -> Any:
+    if generator is not None:
+        return NotImplemented
+    draws = torch.rand_like(x, dtype=torch.float32)
+    return (draws < (x if chance is None else chance)).to(x.dtype)
+
+
+def _dropout(x: torch.Tensor, chance: float, train: bool | None) -> tuple[torch.Tensor, ...]:
+    """In pieces, so that a backward which has the mask can compute the result again."""
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    kept = torch.rand_like(x, dtype=torch.float32) < 1 - chance
+    # A product, where a selection would hide a dropped NaN that eager shows.
+    return x * kept * (1 / (1 - chance) if chance != 1 else 0.0), kept
+
+
+def _max_pool_backward(grad: torch.Tensor, x: torch.Tensor, *settings: Any) -> Any:
+    """Needs a byte for each window, where PyTorch's keeps the input and an int64."""
+    size, step, padding, dilation = ([*n, *n][:2] for n in settings[:4])
+    step, positions, width = step or size, settings[-1], x.shape[-1]
+    if _tracing_plainly.get() or size[0] * size[1] > 256:
+        return NotImplemented
+    # A plane's positions fit in 32 bits, in which division is much cheaper.
+    small = statically_known_true(x.shape[-2] * width < 2**31)
+    whole = torch.int32 if small else torch.int64
+    top, left = (
+        torch.arange(positions.shape[d], dtype=whole, device=x.device) * step[d] - padding[d]
+        for d in (-2, -1)
+    )
+    top = top.unsqueeze(1)
+
+    def quotient(a: torch.Tensor, b: Any) -> torch.Tensor:
+        return a if statically_known_true(b == 1) else torch.div(a, b, rounding_mode="trunc")
+
+    row = quotient(positions.to(whole), width)
+    column = positions.to(whole) - row * width
+    place = quotient(row - top, dilation[0]) * size[1] + quotient(column - left, dilation[1])
+    place = place.to(torch.uint8).to(whole)  # The narrow one is what the partitioner saves.
+    down = quotient(place, size[1])
+    positions = (top + down * dilation[0]) * width + left + (place - down * size[1]) * dilation[1]
+    layout = suggest_memory_format(x)
+    like = torch.empty(x.shape, dtype=x.dtype, device=x.device, memory_format=layout)
+    op = aten.max_pool2d_with_indices_backward.default
+    return _plainly(op, grad, like, *settings[:-1], positions.long())
 
 
 def _for_each(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -156,6 +213,9 @@ def decompositions(training: bool) -> Table:
     }
     if training:
         table |= _decomp.get_decompositions(overloads(_FOR_TRAINING))
+        table[aten.max_pool2d_with_indices_backward.default] = _max_pool_backward
+    table |= dict.fromkeys(overloads("bernoulli bernoulli.p bernoulli.Tensor"), _bernoulli)
+    table[aten.native_dropout.default] = _dropout
     table |= dict.fromkeys(overloads("nll_loss_backward nll_loss2d_backward"), _nll_loss_backward)
     table |= {aten.mse_loss.default: _mse_loss, **_foreach_table()}
     table |= {op: _with_eager_strides(op, table.get(op)) for op in overloads(_MISTRACED)}

@@ -20,7 +20,7 @@ from crossfuse.pytorch import calls
 from crossfuse.pytorch.calls import Call
 from crossfuse.pytorch.context import Context, overloads
 from crossfuse.pytorch.ops import TRANSLATIONS, float8, numbers
-from crossfuse.pytorch.sizes import HIGHEST, LOWEST, Sizes, formula
+from crossfuse.pytorch.sizes import Sizes, formula
 from crossfuse.pytorch.values import DTYPES, Number, Opaque, Tensor, Untranslatable, obstacle
 
 aten = torch.ops.aten
@@ -145,7 +145,7 @@ class Importer:
     def next_seed(self) -> Value:
         """A key for one random op. PyTorch's generator is drawn from once in each run."""
         if self._seed is None:
-            args, kwargs = (LOWEST, HIGHEST, ()), {"device": self.device}
+            args, kwargs = calls.SEED_DRAW[1], {"device": self.device}
             self._seed = self._scalar_call(torch.randint, args, kwargs, DType.i64)
         self._draws += 1
         return self.graph.apply("add", self._seed, self._draws)
@@ -204,7 +204,9 @@ class Importer:
                 return float8.translate(Context(self, node), self._results[node.args[0]])
             return self._translate(node)
         except (Untranslatable, InvalidArgumentError) as problem:
-            expected = calls.is_library(node.target) or float8.is_view(node)
+            expected = (
+                calls.is_library(node.target) or calls.is_seed_draw(node) or float8.is_view(node)
+            )
             call = self._call(node, None if expected else str(problem))
             several = isinstance(_traced(node), list | tuple)
             return call if several else self._import_result(node, call, 0)

@@ -15,7 +15,8 @@ REFERENCE = "reference"
 # The options that Inductor's modes stand for. Any other mode changes nothing.
 _MODES = {
     "reduce-overhead": {"cuda_graphs": True},
-    "max-autotune": {"cuda_graphs": True},
+    "max-autotune": {"autotune": True, "cuda_graphs": True},
+    "max-autotune-no-cudagraphs": {"autotune": True},
 }
 
 
@@ -25,6 +26,7 @@ class Options:
     strict: bool = False
     numerics: str = "eager"
     check: bool | str | os.PathLike[str] = False  # A path is the folder for failing cases.
+    autotune: bool = False
     cuda_graphs: bool = False
 
     @staticmethod
@@ -41,7 +43,7 @@ class Options:
         options = Options(**values)
         if not isinstance(options.device, str | None):
             raise InvalidArgumentError(f'device is a name such as "cuda:0", not {options.device!r}')
-        for name in ("strict", "cuda_graphs"):
+        for name in ("strict", "autotune", "cuda_graphs"):
             if not isinstance(value := getattr(options, name), bool):
                 raise InvalidArgumentError(f"{name} is True or False, not {value!r}")
         if options.numerics not in ("eager", "fast"):

@@ -4,43 +4,57 @@ from __future__ import annotations
 
 from typing import Any
 
-from crossfuse._native import DType, Value
-from crossfuse.pytorch.context import Context, Operand, Scalar, translates
-from crossfuse.pytorch.values import Tensor, Untranslatable, widened
+import torch
+
+from crossfuse._native import DType, Graph, Runner, TensorRef, Value, Wiring
+from crossfuse.pytorch.context import TRANSLATIONS, Context, Translation, translates
+from crossfuse.pytorch.target import target_of
+from crossfuse.pytorch.values import DTYPES, Tensor, Untranslatable
+
+aten = torch.ops.aten
+
+# For each random op, the one that makes its result without the numbers, and whether it is normal.
+UNDRAWN = {
+    aten.rand.default: (aten.empty.memory_format, False),
+    aten.rand_like.default: (aten.empty_like.default, False),
+    aten.randn.default: (aten.empty.memory_format, True),
+    aten.randn_like.default: (aten.empty_like.default, True),
+}
 
 
-def _seed(cx: Context, options: dict[str, Any]) -> Value:
+@translates("rand rand_like randn randn_like")
+def draw(cx: Context, *_: Any, **options: Any) -> Value:
     if options.get("generator") is not None or options.get("pin_memory"):
         raise Untranslatable("it has a generator of its own, or its result is pinned")
-    return cx.importer.next_seed()
+    distribution = cx.g.normal if UNDRAWN[cx.node.target][1] else cx.g.uniform
+    return distribution(cx.importer.next_seed(), cx.shape, cx.dtype)
 
 
-@translates("rand rand_like")
-def uniform(cx: Context, *_: Any, **options: Any) -> Value:
-    return cx.g.uniform(_seed(cx, options), cx.shape, cx.dtype)
+def _keyed(g: Graph, seed: Value, stream: int, normal: bool, shape: Any, dtype: DType) -> Value:
+    return (g.normal if normal else g.uniform)(g.apply("add", seed, stream), shape, dtype)
 
 
-@translates("randn randn_like")
-def normal(cx: Context, *_: Any, **options: Any) -> Value:
-    return cx.g.normal(_seed(cx, options), cx.shape, cx.dtype)
+def _redraw(cx: Context, _: Tensor, seed: Tensor, stream: int, normal: bool) -> Value:
+    return _keyed(cx.g, seed.value, stream, normal, cx.shape, cx.dtype)
 
 
-@translates("bernoulli.p bernoulli.Tensor")
-def bernoulli(cx: Context, _: Tensor, chance: Operand, **options: Any) -> Value:
-    draws = cx.g.uniform(_seed(cx, options), cx.shape, DType.f32)
-    return cx.g.apply("lt", draws, cx.operand(chance, DType.f32))
+def _redraw_alone(
+    like: torch.Tensor, seed: torch.Tensor, stream: int, normal: bool
+) -> torch.Tensor:
+    """The same numbers, for a graph that PyTorch runs: the other direction may be fused."""
+    g, wiring = Graph(), Wiring(1)
+    key = g.input(DType.i64, [], "seed")
+    g.output(_keyed(g, key, stream, normal, list(like.shape), DTYPES[like.dtype]))
+    wiring.add_input(0, None, False, False)
+    host = target_of(torch.device("cpu"), None)
+    runner = Runner(g, wiring, TensorRef(0), host.tensors, None, host.device)
+    return torch.empty_like(like).copy_(runner.call(seed.cpu()))
 
 
-translates("bernoulli")(lambda cx, x, **options: bernoulli(cx, x, x, **options))
-
-
-@translates("native_dropout")
-def dropout(cx: Context, x: Tensor, chance: Scalar, train: bool | None) -> tuple[Value, Value]:
-    g = cx.g
-    if train is False:
-        return x.value, g.full([], True, DType.bool)
-    kept_share = 1.0 - cx.constant(chance)
-    kept = bernoulli(cx, x, kept_share)
-    # A product, where a selection would hide a dropped NaN that eager shows.
-    masked = g.apply("mul", g.widen(x.value), g.cast(kept, widened(x.dtype)))
-    return g.apply("mul", masked, 1 / kept_share if kept_share else 0.0), kept
+_library = torch.library.Library("crossfuse", "DEF")
+_library.define("redraw(Tensor like, Tensor seed, int stream, bool normal) -> Tensor")
+_library.impl("redraw", _redraw_alone, "CompositeExplicitAutograd")
+_library.impl("redraw", lambda like, *_: torch.empty_like(like), "Meta")
+# Random numbers in the form of `like`, which depend only on the seed and the stream.
+REDRAW = torch.ops.crossfuse.redraw.default
+TRANSLATIONS[REDRAW] = Translation(_redraw, view=False)
