@@ -6,6 +6,8 @@
 #include <mutex>
 #include <utility>
 
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
 #include "compiler.h"
 #include "context.h"
 #include "crossfuse/codegen/simt/plugin.h"
@@ -89,6 +91,10 @@ class LevelZeroDevice final : public plugin::Device {
     if (key == XF_QUERY_HOST_MEMORY) return "0";
     // Leaves half of the parameters' room to sizes and divisors.
     if (key == XF_QUERY_MAX_ARGUMENTS) return StrCat(target_.parameter_bytes / 16);
+    if (uint64_t address = 0;
+        absl::ConsumePrefix(&key, "reaches:") && absl::SimpleAtoi(key, &address)) {
+      return Reaches(reinterpret_cast<const void*>(address));
+    }
     return absl::NotFoundError(StrCat("the Level Zero plugin knows no key \"", key, "\""));
   }
 
@@ -162,6 +168,18 @@ class LevelZeroDevice final : public plugin::Device {
       XF_ASSIGN_OR_RETURN(context_, Context::Create(ze_, gpu_));
     }
     return context_.get();
+  }
+
+  // Whether memory that someone else allocated is this GPU's and valid in our context, as "1" or
+  // "0". PyTorch keeps its context to itself, so only the driver can say.
+  absl::StatusOr<std::string> Reaches(const void* address) {
+    XF_ASSIGN_OR_RETURN(Context* const context, GetContext());
+    ze_memory_allocation_properties_t memory = {ZE_STRUCTURE_TYPE_MEMORY_ALLOCATION_PROPERTIES};
+    ze_device_handle_t owner = nullptr;
+    XF_RETURN_IF_ERROR(
+        Check(ze_.zeMemGetAllocProperties(context->handle(), address, &memory, &owner),
+              "asking about an allocation"));
+    return memory.type == ZE_MEMORY_TYPE_DEVICE && owner == gpu_.device ? "1" : "0";
   }
 
   // This is where the driver compiles SPIR-V to machine code.

@@ -25,9 +25,18 @@ constexpr absl::string_view kDefinitions[] = {
 
     "f32 xf_widen_f16(u16 x) { return (f32)as_half(x); }",
     "u16 xf_narrow_f16(f32 x) { return as_ushort(convert_half_rte(x)); }",
-    // Intel's tanh reaches 1 too early, by 3 ULP.
+    // OpenCL allows more error than Crossfuse does, and these two of Intel's are 3 ULP out. The
+    // polynomial is a fit to (tanh(x) / x - 1) / x^2 that gives a result within 1 ULP.
     R"(f32 xf_tanh_f32(f32 x) {
-  return fabs(x) > 4 ? copysign(1 - 2 / (exp(2 * fabs(x)) + 1), x) : tanh(x);
+  if (fabs(x) > 1) return copysign(1 - 2 / (exp(2 * fabs(x)) + 1), x);
+  const f32 u = x * x;
+  f32 p = fma(fma(fma(-0.0003592021f, u, 0.0023038774f), u, -0.0079493495f), u, 0.021488665f);
+  p = fma(fma(fma(p, u, -0.0538804f), u, 0.13332352f), u, -0.33333296f);
+  return copysign(fma(p * u, x, x), x);
+})",
+    R"(f64 xf_cos_f64(f64 x) {
+  const f64 c = cos(x), s = sin(x);
+  return fabs(c) > 0.9 ? copysign(sqrt(fma(-s, s, 1.0)), c) : c;
 })",
 
     R"(u32 xf_compare_swap_u32(__global u32* p, u32 old, u32 x) {
@@ -83,7 +92,8 @@ std::optional<std::string> OpenClDialect::DynamicSharedParameter() const {
 }
 
 std::string OpenClDialect::MathFunction(absl::string_view name, DType dtype) const {
-  return name == "tanh" && dtype == DType::kF32 ? "xf_tanh_f32" : std::string(name);
+  const std::string own = absl::StrCat("xf_", name, "_", Name(dtype));
+  return Function(own) ? own : std::string(name);
 }
 
 std::optional<std::string> OpenClDialect::Function(absl::string_view name) const {

@@ -22,6 +22,7 @@ namespace crossfuse::level_zero {
   X(zeContextDestroy)                        \
   X(zeMemAllocDevice)                        \
   X(zeMemAllocHost)                          \
+  X(zeMemGetAllocProperties)                 \
   X(zeMemFree)                               \
   X(zeCommandListCreateImmediate)            \
   X(zeCommandListDestroy)                    \

@@ -147,6 +147,7 @@ class Device:
     target: str
     simulated: bool
     host_memory: bool
+    def _query(self, key: str) -> str: ...
 
 class Launch:
     device: str
@@ -201,7 +202,7 @@ class Runner:
         wiring: Wiring,
         outputs: object,
         tensors: TorchTensors,
-        stream: Callable[[], int] | None,
+        stream: Callable[[], int | None] | None,
         device: Device | None,
         offload: bool = False,
         fast: bool = False,

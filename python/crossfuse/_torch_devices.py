@@ -16,7 +16,7 @@ Rounding = Literal["cpu", "cuda"]
 class TorchDevice:
     plugin: str
     allocate: Callable[..., Any] | None
-    current_stream: Callable[[int], int] | None
+    current_stream: Callable[[int], int | None] | None
     rounding: Rounding
 
 
@@ -28,7 +28,7 @@ def register_torch_device(
     plugin: str,
     *,
     allocate: Callable[..., Any] | None = None,
-    current_stream: Callable[[int], int] | None = None,
+    current_stream: Callable[[int], int | None] | None = None,
     rounding: Rounding = "cuda",
 ) -> None:
     """Makes a plugin run the graphs whose tensors are on a PyTorch device type, such as "xpu".
@@ -42,6 +42,8 @@ def register_torch_device(
             memory is aligned to 64 bytes. By default it is PyTorch's `empty_strided`.
         current_stream: Given a device's index, returns the vendor's handle of PyTorch's current
             stream. Without it kernels go to the default stream, and each call waits for them.
+            If the plugin cannot use that stream, the function waits for it and returns None, and
+            is called again after each op that PyTorch runs.
         rounding: Whose eager kernels the device's own resemble in how they round scalars.
     """
     if rounding not in get_args(Rounding):
@@ -54,5 +56,11 @@ def _current_cuda_stream(index: int) -> int:
     return handle
 
 
+def _wait_for_xpu_stream(index: int) -> None:
+    """It is a SYCL queue, which does not give away its command list."""
+    sys.modules["torch"].xpu.current_stream(index).synchronize()
+
+
 register_torch_device("cpu", "cpu", rounding="cpu")
 register_torch_device("cuda", "cuda", current_stream=_current_cuda_stream)
+register_torch_device("xpu", "level_zero", current_stream=_wait_for_xpu_stream)

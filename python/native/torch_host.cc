@@ -16,11 +16,16 @@ auto TorchHost::Guarded(Function function) -> decltype(function()) {
   }
 }
 
+Tensor TorchHost::Hold(Tensor tensor) {
+  if (wait_) held_.push_back(tensor.owner);
+  return tensor;
+}
+
 absl::StatusOr<Tensor> TorchHost::Allocate(DType dtype, const Sizes& sizes, const Sizes& strides,
                                            Device*) {
   return Guarded([&]() -> absl::StatusOr<Tensor> {
-    if (strides.size() == sizes.size()) return torch_.Allocate(dtype, sizes, strides);
-    return torch_.Allocate(dtype, sizes, RowMajorStrides(sizes));
+    if (strides.size() == sizes.size()) return Hold(torch_.Allocate(dtype, sizes, strides));
+    return Hold(torch_.Allocate(dtype, sizes, RowMajorStrides(sizes)));
   });
 }
 
@@ -34,7 +39,10 @@ absl::Status TorchHost::Call(int index, absl::string_view name, absl::Span<const
                              absl::Span<const int64_t> symbols, absl::Span<Tensor> results) {
   if (index < 0 || index >= calls_.size()) return Invalid("no function was given for ", name);
   return Guarded([&] {
+    // With no stream lent, the core has waited for its kernels before a call.
+    std::erase_if(held_, [](const auto& owner) { return owner.use_count() == 1; });
     Run(calls_[index], {torch_, operands, slots_, symbols}, results);
+    if (wait_) wait_();
     return absl::OkStatus();
   });
 }
@@ -54,7 +62,7 @@ void TorchHost::Run(const ExternalCall& call, const Ingredients& from, absl::Spa
   for (int position : call.results) {
     if (position >= results.size()) continue;
     nb::object result = several ? Checked(PySequence_GetItem(returned.ptr(), position)) : returned;
-    results[position] = torch_.Conform(result, results[position]);
+    results[position] = Hold(torch_.Conform(result, results[position]));
   }
   if (call.keep) slots_[*call.keep] = std::move(returned);
   for (int slot : call.release) slots_[slot].reset();

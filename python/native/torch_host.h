@@ -27,11 +27,17 @@ using Slots = absl::InlinedVector<nb::object, 16>;
 
 class TorchHost final : public Host {
  public:
-  // `stream` is None, or returns the current stream's handle.
+  // `stream` is None, or returns the current stream's handle. A stream that cannot be lent is
+  // waited for by that function, which then returns None.
   TorchHost(const TorchTensors& torch, absl::Span<const ExternalCall> calls, nb::handle stream,
             Slots& slots, bool recording)
       : torch_(torch), calls_(calls), slots_(slots), recording_(recording) {
-    if (!stream.is_none()) stream_ = reinterpret_cast<xf_stream>(nb::cast<uintptr_t>(stream()));
+    if (stream.is_none()) return;
+    if (const nb::object handle = stream(); handle.is_none()) {
+      wait_ = stream;
+    } else {
+      stream_ = reinterpret_cast<xf_stream>(nb::cast<uintptr_t>(handle));
+    }
   }
 
   absl::StatusOr<Tensor> Allocate(DType dtype, const Sizes& sizes, const Sizes& strides,
@@ -55,6 +61,7 @@ class TorchHost final : public Host {
   // Keeps exceptions out of the core.
   template <typename Function>
   auto Guarded(Function function) -> decltype(function());
+  Tensor Hold(Tensor tensor);
   void Run(const ExternalCall& call, const Ingredients& from, absl::Span<Tensor> results);
 
   const TorchTensors& torch_;
@@ -62,6 +69,10 @@ class TorchHost final : public Host {
   Slots& slots_;
   bool recording_;
   std::optional<xf_stream> stream_;
+  nb::handle wait_;
+  // With `wait_`, PyTorch's allocator does not know of our kernels, so memory stays out of its
+  // hands until they have ended.
+  std::vector<std::shared_ptr<void>> held_;
   int blocking_depth_ = 0;
   PyThreadState* thread_state_ = nullptr;
   std::exception_ptr exception_;

@@ -31,8 +31,8 @@ void Build(const State& s, const ze_module_desc_t& description, Module& module) 
   }
   const std::string_view flags = description.pBuildFlags != nullptr ? description.pBuildFlags : "";
   const bool rounds = flags.find("-ze-fp32-correctly-rounded-divide-sqrt") != flags.npos;
-  module.program =
-      std::make_unique<HostProgram>(words, rounds ? "-cl-fp32-correctly-rounded-divide-sqrt" : "");
+  module.program = std::make_unique<HostProgram>(
+      module.spirv.for_host, rounds ? "-cl-fp32-correctly-rounded-divide-sqrt" : "");
 }
 
 void ModuleCreate(State& s, ze_context_handle_t context, ze_device_handle_t,
@@ -158,14 +158,14 @@ void EventHostReset(State& s, ze_event_handle_t event) {
   s.events[event].signalled = false;
 }
 
-void CommandListCreateImmediate(State& s, ze_context_handle_t context, ze_device_handle_t,
+void CommandListCreateImmediate(State& s, ze_context_handle_t context, ze_device_handle_t device,
                                 const ze_command_queue_desc_t* description,
                                 ze_command_list_handle_t* list) {
   CheckType(*description, ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC);
   if (description->mode != ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS) {
     Fail(kUnsupported, "only asynchronous lists are simulated");
   }
-  *list = s.lists.Add({s.contexts.Share(context), description->ordinal});
+  *list = s.lists.Add({s.contexts.Share(context), device, description->ordinal});
 }
 
 void CommandListDestroy(State& s, ze_command_list_handle_t list) {
@@ -191,12 +191,13 @@ void Append(State& s, CommandList& list, Command command, ze_event_handle_t sign
 void CheckMemory(const State& s, const CommandList& list, const void* address, size_t size,
                  bool may_be_ordinary) {
   const Allocation* found = s.memory.Find(address);
-  if (found == nullptr ? may_be_ordinary
-                       : found->Holds(address, size) && (found->owner == Allocation::kHost ||
-                                                         found->owner == list.context->number)) {
+  if (found == nullptr
+          ? may_be_ordinary
+          : found->Holds(address, size) && (found->owner == Allocation::kHost ||
+                                            found->owner == list.context->Owner(list.device))) {
     return;
   }
-  Fail(kInvalid, "the %zu bytes at %s are not in an allocation of this context", size,
+  Fail(kInvalid, "the %zu bytes at %s are not in an allocation of this context and device", size,
        s.memory.Describe(address).c_str());
 }
 

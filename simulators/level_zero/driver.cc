@@ -28,9 +28,7 @@ void DriverGet(State&, uint32_t* count, ze_driver_handle_t* drivers) {
 }
 
 void DeviceGet(State& s, ze_driver_handle_t, uint32_t* count, ze_device_handle_t* devices) {
-  Enumerate(s.devices, count, devices, [](uintptr_t i, auto& device) {
-    device = reinterpret_cast<ze_device_handle_t>(2 + i);
-  });
+  Enumerate(s.devices, count, devices, [](uint32_t i, auto& device) { device = DeviceHandle(i); });
 }
 
 void DeviceGetProperties(State& s, ze_device_handle_t, ze_device_properties_t* p) {
@@ -96,7 +94,7 @@ void* Allocate(State& s, int owner, size_t size, size_t alignment) {
 
 void MemAllocDevice(State& s, ze_context_handle_t context,
                     const ze_device_mem_alloc_desc_t* description, size_t size, size_t alignment,
-                    ze_device_handle_t, void** base) {
+                    ze_device_handle_t device, void** base) {
   CheckType(*description, ZE_STRUCTURE_TYPE_DEVICE_MEM_ALLOC_DESC);
   if (const auto* relaxed =
           static_cast<const ze_relaxed_allocation_limits_exp_desc_t*>(description->pNext)) {
@@ -104,7 +102,7 @@ void MemAllocDevice(State& s, ze_context_handle_t context,
   } else if (size >= kMaxAllocationBytes) {
     Fail(ZE_RESULT_ERROR_UNSUPPORTED_SIZE, "%zu bytes are more than maxMemAllocSize", size);
   }
-  *base = Allocate(s, s.contexts[context].number, size, alignment);
+  *base = Allocate(s, s.contexts[context].Owner(device), size, alignment);
 }
 
 void MemAllocHost(State& s, ze_context_handle_t, const ze_host_mem_alloc_desc_t* description,
@@ -113,11 +111,26 @@ void MemAllocHost(State& s, ze_context_handle_t, const ze_host_mem_alloc_desc_t*
   *base = Allocate(s, Allocation::kHost, size, alignment);
 }
 
+void MemGetAllocProperties(State& s, ze_context_handle_t context, const void* address,
+                           ze_memory_allocation_properties_t* p, ze_device_handle_t* device) {
+  CheckType(*p, ZE_STRUCTURE_TYPE_MEMORY_ALLOCATION_PROPERTIES);
+  const Allocation* found = s.memory.Find(address);
+  p->type = ZE_MEMORY_TYPE_UNKNOWN;
+  if (found == nullptr) return;
+  if (found->owner == Allocation::kHost) {
+    p->type = ZE_MEMORY_TYPE_HOST;
+  } else if (found->owner / kMaxDevices == s.contexts[context].number) {
+    p->type = ZE_MEMORY_TYPE_DEVICE;
+    if (device != nullptr) *device = DeviceHandle(found->owner % kMaxDevices);
+  }
+}
+
 // Unlike CUDA's and HIP's, it waits for nothing.
 void MemFree(State& s, ze_context_handle_t context, void* base) {
   const Allocation* found = s.memory.Find(base);
   if (found == nullptr || found->begin != base ||
-      (found->owner != Allocation::kHost && found->owner != s.contexts[context].number)) {
+      (found->owner != Allocation::kHost &&
+       found->owner / kMaxDevices != s.contexts[context].number)) {
     Fail(kInvalid, "%s is not the start of an allocation of this context",
          s.memory.Describe(base).c_str());
   }
@@ -136,7 +149,8 @@ void MemFree(State& s, ze_context_handle_t context, void* base) {
 State::State()
     : model(kModels[simulator::Choice(kInvalid, "CROSSFUSE_SIMULATE_LEVEL_ZERO_ARCH",
                                       {"pvc", "acm-g10"})]),
-      devices(simulator::Setting(kInvalid, "CROSSFUSE_SIMULATE_LEVEL_ZERO_DEVICES", 1, 0, 16)) {}
+      devices(simulator::Setting(kInvalid, "CROSSFUSE_SIMULATE_LEVEL_ZERO_DEVICES", 1, 0,
+                                 kMaxDevices)) {}
 
 State& GetState() {
   static State* const state = new State;
@@ -173,6 +187,7 @@ ze_result_t zeGetContextProcAddrTable(ze_api_version_t, ze_context_dditable_t* t
 ze_result_t zeGetMemProcAddrTable(ze_api_version_t, ze_mem_dditable_t* table) {
   XF_ENTRY(Mem, AllocDevice);
   XF_ENTRY(Mem, AllocHost);
+  XF_ENTRY(Mem, GetAllocProperties);
   XF_ENTRY(Mem, Free);
   return ZE_RESULT_SUCCESS;
 }

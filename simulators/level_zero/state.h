@@ -30,6 +30,15 @@ inline constexpr uint64_t kMaxAllocationBytes = uint64_t{4} << 30;
 inline constexpr uint64_t kTicksPerSecond = 12'500'000;
 inline constexpr int kTimestampBits = 36;
 
+inline constexpr int kMaxDevices = 16;
+
+inline ze_device_handle_t DeviceHandle(uintptr_t number) {
+  return reinterpret_cast<ze_device_handle_t>(number + 2);
+}
+inline int NumberOf(ze_device_handle_t device) {
+  return static_cast<int>(reinterpret_cast<uintptr_t>(device) - 2);
+}
+
 struct Model {
   const char* name;
   uint32_t cores, engines_in_core, shared_bytes, least_subgroup;
@@ -37,7 +46,9 @@ struct Model {
 };
 
 struct Context {
-  int number;  // It owns its device memory under this number.
+  int number;
+  // Device memory belongs to one device in one context.
+  int Owner(ze_device_handle_t device) const { return number * kMaxDevices + NumberOf(device); }
 };
 
 struct EventPool {
@@ -62,6 +73,7 @@ struct Command {
 
 struct CommandList {
   std::shared_ptr<Context> context;
+  ze_device_handle_t device;
   uint32_t ordinal;
   std::deque<Command> commands;
 };

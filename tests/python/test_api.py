@@ -170,6 +170,17 @@ def test_a_registered_device_supplies_memory_streams_and_rounding(monkeypatch):
     assert torch.equal(quotient, x.float() * (1 / 0.3))
 
 
+@pytest.mark.cpu
+def test_a_stream_that_cannot_be_lent_is_waited_for_before_kernels(monkeypatch):
+    monkeypatch.setitem(_torch_devices.REGISTERED, "cpu", None)
+    waits = []
+    crossfuse.register_torch_device("cpu", "cpu", current_stream=waits.append, rounding="cpu")
+    x = torch.ones(4, 4)
+    result = compiled(lambda x: ((x + 1) @ x).relu() @ x - 1)(x)
+    assert waits == [0, 0, 0]  # At the start, and after each matmul.
+    assert torch.equal(result, torch.full((4, 4), 31.0))
+
+
 def test_a_mistake_in_a_graph_raises_and_leaves_it_usable():
     g = _native.Graph()
     a, b = g.input(_native.DType.f32, [2], "a"), g.input(_native.DType.f32, [3], "b")

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._pytree import tree_leaves
 
 from crossfuse import _native
 from crossfuse._devices import find_device
 from crossfuse._torch_devices import REGISTERED, Rounding, TorchDevice
-from crossfuse.errors import InvalidArgumentError
+from crossfuse.errors import Error, InvalidArgumentError
 from crossfuse.pytorch.options import REFERENCE
 from crossfuse.pytorch.values import DTYPES, Untranslatable
 
@@ -27,7 +28,7 @@ class Target:
     torch_device: torch.device
     rounding: Rounding
     tensors: _native.TorchTensors
-    stream: Callable[[], int] | None
+    stream: Callable[[], int | None] | None
     device: _native.Device | None  # None for the reference interpreter.
     offload: bool
 
@@ -61,6 +62,27 @@ def _reinterpret(x: torch.Tensor, sizes: Any, strides: Any, offset: int) -> torc
     return x.detach().as_strided(sizes, strides, x.storage_offset() + offset)
 
 
+def _own_device(home: torch.device, plugin: str) -> str:
+    """The device that runs kernels on these tensors where they lie."""
+    on_rocm = home.type == plugin == "cuda" and torch.version.hip  # ROCm's tensors are "cuda" too.
+    own = f"{'hip' if on_rocm else plugin}:{home.index or 0}"
+    if not on_rocm and plugin != "level_zero":
+        return own
+    try:
+        device = find_device(own)
+    except Error as problem:  # These two plugins are in a build only if it found their headers.
+        raise Untranslatable(str(problem)) from None
+    if plugin == "level_zero":
+        with unset_fake_temporarily():
+            sample = torch.empty(1, device=home)
+        if device._query(f"reaches:{sample.data_ptr()}") != "1":
+            raise Untranslatable(
+                f"the driver does not let {own} use the memory of {home}; "
+                f"keep the tensors on the CPU and offload with the option device={own!r}"
+            )
+    return own
+
+
 def find_target(module: torch.fx.GraphModule, requested: str | None) -> Target:
     return target_of(_main_device(module), requested)
 
@@ -69,10 +91,7 @@ def target_of(home: torch.device, requested: str | None) -> Target:
     _share_threads()
     registered = REGISTERED[home.type]
     on_host = home.type == "cpu"
-    if home.type == "cuda" and registered.plugin == "cuda" and torch.version.hip:
-        raise Untranslatable("no plugin is registered for ROCm's tensors")
-
-    own = f"{registered.plugin}:{home.index or 0}"
+    own = _own_device(home, registered.plugin)
     if not on_host and requested not in (None, own, own.removesuffix(":0")):
         raise InvalidArgumentError(
             f"the option device={requested!r} offloads CPU tensors, but these are on {home}"

@@ -1,0 +1,96 @@
+"""The HIP and Level Zero plugins under PyTorch, as far as a PyTorch without those GPUs allows."""
+
+import inspect
+import json
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from conftest import ROOT
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_leaves
+
+from crossfuse._devices import PREFIX
+from crossfuse.errors import UnavailableError
+from crossfuse.pytorch import backend, target
+from crossfuse.pytorch.importer import Importer
+from crossfuse.pytorch.values import Untranslatable
+
+sys.path.insert(0, str(ROOT / "benchmarks"))
+import workloads
+
+WORKLOADS = [name for name in vars(workloads) if name.startswith("load_")]
+# scripts/test-vendors sets it: PLUGIN:TARGET, separated by spaces.
+TARGETS = os.environ.get("CROSSFUSE_TEST_TARGETS", "hip:gfx90a level_zero:pvc").split()
+
+
+def test_rocm_tensors_go_to_the_hip_plugin(monkeypatch):
+    def only_the_second(name):
+        if name != "hip:1":
+            raise UnavailableError(f"there is no device {name}")
+
+    monkeypatch.setattr(target, "find_device", only_the_second)
+    assert target._own_device(torch.device("cuda:1"), "cuda") == "cuda:1"
+    monkeypatch.setattr(torch.version, "hip", "6.3")
+    assert target._own_device(torch.device("cuda:1"), "cuda") == "hip:1"
+    with pytest.raises(Untranslatable, match="no device hip:0"):
+        target._own_device(torch.device("cuda:0"), "cuda")
+
+
+def test_xpu_tensors_are_shared_only_if_the_driver_agrees(monkeypatch):
+    answers = iter("10")
+    device = SimpleNamespace(_query=lambda key: next(answers))
+    monkeypatch.setattr(target, "find_device", lambda name: device)
+    assert target._own_device(torch.device("cpu"), "level_zero") == "level_zero:0"
+    with pytest.raises(Untranslatable, match="offload with the option device='level_zero:0'"):
+        target._own_device(torch.device("cpu"), "level_zero")
+
+
+def graphs_of(load, arguments, monkeypatch):
+    """The workload's graphs as cases, with their inputs' strides. No tensor gets memory."""
+    cases = []
+
+    def record(module, options):
+        imported = Importer(module, torch.device("cpu"), "cuda")
+        lines = [str(imported.graph)]
+        for node in module.graph.find_nodes(op="placeholder"):
+            traced = node.meta["val"]
+            if f"\n{node.name} = input" in lines[0] and traced.dim():
+                strides = ",".join(map(str, traced.stride()))
+                lines.append(f"#! input {node.name} strides={strides} fill=values:0")
+        cases.append("\n".join(lines) + "\n")
+        return (lambda inputs: module(*inputs)), []
+
+    monkeypatch.setattr(backend, "compile_aten", record)
+    monkeypatch.setattr(backend, "direct_call", lambda *_: None)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        fn, inputs = load(*arguments)
+        results = torch.compile(fn, backend=backend.crossfuse, fullgraph=True)(*inputs)
+        if trained := [x for x in tree_leaves(results) if x.requires_grad]:
+            torch.autograd.backward(trained, [torch.empty_like(x) for x in trained])
+    return cases
+
+
+@pytest.mark.full
+@pytest.mark.cpu
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_the_benchmarks_do_not_spill(name, monkeypatch, tmp_path):
+    load = getattr(workloads, name)
+    lows = [(torch.float32,), (torch.bfloat16,)]
+    reports = {}
+    for low in lows if "low" in inspect.signature(load).parameters else [()]:
+        for number, case in enumerate(graphs_of(load, (8, *low), monkeypatch)):
+            (tmp_path / "case.xf").write_text(case)
+            for plugin, gpu in (entry.split(":") for entry in TARGETS):
+                command = [PREFIX / "bin/crossfuse", "compile", "case.xf", "--json", "out.json"]
+                command += ["--device", plugin, "--target", gpu]
+                subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.DEVNULL)
+                for i, launch in enumerate(
+                    json.loads((tmp_path / "out.json").read_text())["launches"]
+                ):
+                    reports[gpu, *low, number, i, launch["name"]] = launch["report"]
+    assert reports
+    assert not {key: report for key, report in reports.items() if "spill_bytes=0\n" not in report}
