@@ -7,6 +7,7 @@ option(CROSSFUSE_BUILD_SIMULATORS "Build the stand-ins for vendors' drivers" OFF
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(Targets)
+include(Sanitizers)
 
 find_package(absl REQUIRED)
 find_package(Threads REQUIRED)

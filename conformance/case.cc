@@ -13,6 +13,7 @@
 #include "absl/strings/strip.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/text.h"
+#include "lines.h"
 
 namespace crossfuse::conformance {
 namespace {
@@ -49,8 +50,7 @@ absl::Status AtLine(int number, const absl::Status& status) {
 absl::StatusOr<std::vector<Section>> SplitSections(absl::string_view text, absl::string_view name) {
   std::vector<Section> sections = {{.name = std::string(name)}};
   int number = 0;
-  for (const absl::string_view line :
-       absl::StrSplit(absl::StripPrefix(text, "\xEF\xBB\xBF"), '\n')) {
+  for (const absl::string_view line : SplitLines(text)) {
     ++number;
     const Words words = Directive(line);
     if (words.empty() || words[0] != "case") {

@@ -4,10 +4,10 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
 #include "case_files.h"
 #include "crossfuse/conformance/fuzz.h"
 #include "crossfuse/device_api/status.h"
+#include "lines.h"
 
 namespace crossfuse::conformance {
 
@@ -37,11 +37,10 @@ bool MatchesPattern(absl::string_view name, absl::string_view pattern) {
 absl::StatusOr<Expectations> Expectations::Parse(absl::string_view text) {
   Expectations expectations;
   int number = 0;
-  for (const absl::string_view line :
-       absl::StrSplit(absl::StripPrefix(text, "\xEF\xBB\xBF"), '\n')) {
+  for (const absl::string_view line : SplitLines(text)) {
     ++number;
     const std::vector<std::string> words =
-        absl::StrSplit(line, absl::ByAnyChar(" \t\r"), absl::SkipEmpty());
+        absl::StrSplit(line, absl::ByAnyChar(" \t"), absl::SkipEmpty());
     if (words.empty() || words[0][0] == '#') continue;
     if (words.size() < 3 || (words[0] != "unsupported" && words[0] != "fail")) {
       return Invalid(number, ":1: expected 'unsupported FEATURE REASON' or 'fail PATTERN REASON'");

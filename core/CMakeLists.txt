@@ -35,6 +35,7 @@ crossfuse_library(crossfuse_core
     runtime/disk_cache.cc
     runtime/executables.cc
     runtime/executor.cc
+    runtime/fork_guard.cc
     runtime/host.cc
     runtime/library.cc
     runtime/log.cc

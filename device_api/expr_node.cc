@@ -170,6 +170,9 @@ class InternTable {
   std::unordered_multimap<uint64_t, Entry> entries_;
 };
 
+// Made when the library loads, so that its host can put a fork handler ahead of this one.
+[[maybe_unused]] const InternTable& kTableAtLoad = InternTable::Get();
+
 Expr LimitedVariable(Var var, const Expr& limit) {
   const int64_t max = Unbounded(limit.max()) ? limit.max() : std::max<int64_t>(limit.max() - 1, 0);
   return ExprFactory::Intern({.kind = Kind::kVar, .var = var, .lhs = limit, .min = 0, .max = max});

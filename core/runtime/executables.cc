@@ -13,6 +13,7 @@
 #include "crossfuse/kernel_cache.h"
 #include "runtime/abi_call.h"
 #include "runtime/disk_cache.h"
+#include "runtime/fork_guard.h"
 #include "runtime/log.h"
 #include "runtime/thread_pool.h"
 
@@ -129,6 +130,7 @@ std::vector<absl::StatusOr<Executable>> GetExecutables(Device& device,
     const absl::StatusOr<std::string> compiler = CompilerKey(device);
     std::atomic<size_t> next = 0;
     auto work = [&] {
+      const ForkGuard guard(ForkGuard::Helper{});
       for (size_t n = next++; n < missing.size(); n = next++) {
         const size_t i = missing[n];
         results[i] = compiler.ok() ? Obtain(device, *compiler, requests[i]) : compiler.status();

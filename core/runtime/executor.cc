@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_join.h"
 #include "crossfuse/device_api/status.h"
+#include "runtime/fork_guard.h"
 #include "runtime/offload.h"
 #include "runtime/overlap.h"
 #include "runtime/tuner.h"
@@ -206,6 +207,7 @@ class Run {
     std::shared_ptr<const PreparedLaunch> realigned;
     if (alignments != prepared->alignments) {
       const Blocking blocking(host_);
+      const ForkGuard guard;
       XF_ASSIGN_OR_RETURN(realigned, bound_.Realign(device_, index, alignments));
       prepared = realigned.get();
     }
@@ -256,6 +258,7 @@ class Run {
           device_.Copy(XF_COPY_ON_DEVICE, operands.buffers[i], original, bytes, operands.stream));
     }
     const Blocking blocking(host_);
+    const ForkGuard guard;
     return tuner.Tune(operands);
   }
 

@@ -17,6 +17,7 @@
 #include "crossfuse/device_api/kernel.h"
 #include "crossfuse/device_api/status.h"
 #include "runtime/abi_call.h"
+#include "runtime/fork_guard.h"
 #include "runtime/log.h"
 #include "runtime/thread_pool.h"
 
@@ -130,6 +131,7 @@ absl::StatusOr<Plugin*> LoadPlugin(const std::string& path) {
     return absl::AlreadyExistsError(
         StrCat(context, ": ", plugin->path(), " already has the name ", table->name));
   }
+  ForkGuard::WaitBeforeOtherHandlers();
   plugin = std::make_unique<Plugin>(*table, file);
   Log(Topic::kPlugins, StrCat("loaded ", table->name, " from ", file));
   return plugin.get();

@@ -10,6 +10,7 @@
 #include "crossfuse/device_api/status.h"
 #include "runtime/bound_plan.h"
 #include "runtime/executor.h"
+#include "runtime/fork_guard.h"
 #include "runtime/log.h"
 #include "runtime/overlap.h"
 #include "runtime/recent_map.h"
@@ -74,6 +75,7 @@ class Program::Impl {
     std::shared_ptr<const BoundPlan> bound = bound_plans_.Find(key);
     if (!bound) {
       const Blocking blocking(host);
+      const ForkGuard guard;
       XF_ASSIGN_OR_RETURN(bound, Bind(arguments));
       bound_plans_.Add(key, bound);
     }

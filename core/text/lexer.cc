@@ -28,15 +28,21 @@ void Lexer::StartLine() {
   line_start_ = ++position_;
 }
 
+bool Lexer::AtEndOfLine() const {
+  const char c = At(position_);
+  return position_ == text_.size() || c == '\n' || (c == '\r' && At(position_ + 1) != '\n');
+}
+
 void Lexer::SkipBlanks() {
-  for (;;) {
-    const char c = At(position_);
-    if (c == ' ' || c == '\t' || c == '\r') {
+  while (position_ < text_.size()) {
+    const char c = text_[position_];
+    if (AtEndOfLine()) {
+      if (open_brackets_ <= 0) return;
+      StartLine();
+    } else if (c == ' ' || c == '\t' || c == '\r') {
       ++position_;
     } else if (c == '#') {
-      position_ = std::min(text_.find('\n', position_), text_.size());
-    } else if (c == '\n' && open_brackets_ > 0) {
-      StartLine();
+      while (!AtEndOfLine()) ++position_;
     } else {
       return;
     }
@@ -58,7 +64,7 @@ TokenKind Lexer::Scan() {
     return TokenKind::kWord;
   }
   if (first == '"') {
-    while (position_ < text_.size() && text_[position_] != '\n') {
+    while (!AtEndOfLine()) {
       const char c = text_[position_++];
       if (c == '"') return TokenKind::kString;
       if (c == '\\' && (At(position_) == '"' || At(position_) == '\\')) ++position_;
@@ -80,7 +86,7 @@ Token Lexer::Next() {
   const size_t start = position_;
   Token token{.line = line_, .column = static_cast<int>(start - line_start_) + 1};
   if (start == text_.size()) return token;
-  if (text_[start] == '\n') {
+  if (AtEndOfLine()) {
     token.kind = TokenKind::kEndOfLine;
     StartLine();
     return token;

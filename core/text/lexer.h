@@ -36,6 +36,7 @@ class Lexer {
 
  private:
   char At(size_t position) const { return position < text_.size() ? text_[position] : '\0'; }
+  bool AtEndOfLine() const;
   void SkipBlanks();
   void StartLine();
   TokenKind Scan();

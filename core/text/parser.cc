@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/text.h"
@@ -378,6 +379,9 @@ class Parser : text::Reader {
 absl::StatusOr<Graph> ParseGraph(absl::string_view text) {
   if (text.size() > kMaxTextBytes) {
     return Invalid("1:1: the text is longer than ", kMaxTextBytes >> 20, " MiB");
+  }
+  if (absl::StartsWith(text, "\xFF\xFE") || absl::StartsWith(text, "\xFE\xFF")) {
+    return Invalid("1:1: the text is in UTF-16; save it as UTF-8");
   }
   return Parser(text).Parse();
 }

@@ -9,6 +9,7 @@
 #include <sstream>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 
 namespace {
 
@@ -142,6 +143,37 @@ TEST_F(CommandTest, EveryFormOfANpyFileGivesTheSameResult) {
     Run("run g.xf --repeat 1 --input x.npy --output y.npy", 0);
     EXPECT_THAT(Read("y.npy"), EndsWith("bAcBdCeD")) << bytes;
   }
+}
+
+TEST_F(CommandTest, EveryWayOfSavingACaseGivesTheSameCase) {
+  const std::string clean =
+      "crossfuse 1\n# A note\n#! let n=5\nsymbol n\nx = input i32[n]\noutput add(x,\n 1)\n";
+  Write("g.xf", clean);
+  const std::string printed = Run("conformance g.xf --print", 0);
+  EXPECT_THAT(printed, AllOf(HasSubstr("let n=5"), HasSubstr("add(")));
+  for (const std::string& saved :
+       {absl::StrReplaceAll(clean, {{"\n", "\r\n"}}), absl::StrReplaceAll(clean, {{"\n", "\r"}}),
+        absl::StrReplaceAll(clean, {{" ", "\t"}, {"\n", " \n"}}), "\xEF\xBB\xBF" + clean,
+        clean.substr(0, clean.size() - 1)}) {
+    Write("g.xf", saved);
+    EXPECT_EQ(Run("conformance g.xf --print", 0), printed);
+  }
+  Write("g.xf", std::string("\xFF\xFE"
+                            "c\0r\0",
+                            6));
+  EXPECT_THAT(Run("run g.xf", 2), HasSubstr("g.xf:1:1: the text is in UTF-16"));
+}
+
+TEST_F(CommandTest, NoNameReachesGeneratedCode) {
+  Write("g.xf", R"(crossfuse 1
+symbol marker_a
+%0 = input f32[marker_a] "*/ marker_b\n#error"
+marker_c = scalar f32
+output mul(%0, marker_c))");
+  EXPECT_THAT(Run("compile g.xf --source -o out", 0), testing::Not(HasSubstr("marker")));
+  // Every plugin gets the same description.
+  EXPECT_THAT(Read("out/launch_0.kernel"),
+              AllOf(testing::Not(""), testing::Not(HasSubstr("marker"))));
 }
 
 TEST_F(CommandTest, BenchFillsTheCacheAndClearingSparesOtherFiles) {

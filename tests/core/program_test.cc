@@ -2,6 +2,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <atomic>
+#include <fstream>
 #include <set>
 #include <thread>
 
@@ -169,6 +171,89 @@ TEST(Program, RunsOnSeveralThreadsAtOnce) {
         ExpectSameAsReference(*program, InputsOf(program->graph(), {n}));
     });
   }
+}
+
+TEST(Program, CompilesInAChildThatIsForkedWhileAnotherThreadCompiles) {
+  const auto compile = [](int number) {
+    const auto program =
+        OnCpu(Parse(absl::StrCat("x = input i32[9]\noutput add(x, ", number, ")")));
+    return program->Run({InputsOf(program->graph())}).ok();
+  };
+  const std::string folder = KernelCacheDirectory();
+  setenv("CROSSFUSE_CACHE_DIR", "", 1);
+  ASSERT_TRUE(compile(0));
+  for (int round = 1; round <= 6; ++round) {
+    // The fork comes when the other thread has begun, and that thread does nothing afterwards.
+    struct Signalling : Host {
+      void BeginBlocking() override { begun = true; }
+      void EndBlocking() override { may_end.wait(false); }
+      std::atomic<bool> begun = false, may_end = false;
+    } host;
+    const auto program =
+        OnCpu(Parse(absl::StrCat("x = input f32[99]\noutput pow(x, 0.", round, ")")));
+    const std::vector<Tensor> inputs = InputsOf(program->graph());
+    const std::jthread other([&] { EXPECT_TRUE(program->Run({inputs}, &host).ok()); });
+    while (!host.begun) std::this_thread::yield();
+    std::this_thread::sleep_for(std::chrono::microseconds(100 << round));
+    const pid_t child = fork();
+    if (child == 0) {
+      alarm(300);
+      _exit(compile(round) ? 0 : 1);
+    }
+    host.may_end = true;
+    host.may_end.notify_all();
+    int status = -1;
+    waitpid(child, &status, 0);
+    EXPECT_EQ(status, 0);
+  }
+  setenv("CROSSFUSE_CACHE_DIR", folder.c_str(), 1);
+}
+
+int64_t ResidentKiB() {
+  int64_t size = 0, resident = 0;
+  std::ifstream("/proc/self/statm") >> size >> resident;
+  return resident * getpagesize() / 1024;
+}
+
+// The sanitizers hold freed memory back, and find leaks in their own way.
+#if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer)
+constexpr int64_t kAllowedGrowthKiB = INT64_MAX;
+#else
+constexpr int64_t kAllowedGrowthKiB = 4096;
+#endif
+
+TEST(Memory, StaysBoundedOverWarmCallsFromFourThreads) {
+  const auto program = OnCpu(Parse("symbol n\nx = input f32[n, 8]\noutput reduce(sum, x, [1])"));
+  const auto call = [&](int times) {
+    std::vector<std::jthread> threads;
+    for (int t = 0; t < 4; ++t) {
+      threads.emplace_back([&, t] {
+        const std::vector<Tensor> inputs = InputsOf(program->graph(), {2 + t % 2});
+        for (int i = 0; i < times; ++i) ASSERT_TRUE(program->Run({inputs}).ok());
+      });
+    }
+  };
+  call(100);
+  const int64_t before = ResidentKiB();
+  call(25'000);
+  RecordProperty("growth_kib", ResidentKiB() - before);
+  EXPECT_LE(ResidentKiB() - before, kAllowedGrowthKiB);
+}
+
+// It takes about 15 s, so it runs only with --gtest_also_run_disabled_tests.
+TEST(Memory, DISABLED_StaysBoundedOverCompileAndDropCycles) {
+  const std::string folder = KernelCacheDirectory();
+  setenv("CROSSFUSE_CACHE_DIR", "", 1);
+  int64_t before = 0;
+  for (int cycle = -400; cycle < 2000; ++cycle) {
+    if (cycle == 0) before = ResidentKiB();  // The cache in memory is full by now.
+    const auto program =
+        OnCpu(Parse(absl::StrCat("x = input i32[", 500 + cycle, "]\noutput mul(x, ", cycle, ")")));
+    ASSERT_TRUE(program->Run({InputsOf(program->graph())}).ok());
+  }
+  RecordProperty("growth_kib", ResidentKiB() - before);
+  EXPECT_LE(ResidentKiB() - before, kAllowedGrowthKiB);
+  setenv("CROSSFUSE_CACHE_DIR", folder.c_str(), 1);
 }
 
 TEST(ThreadPool, CoversTheRangeInAForkedChildToo) {

@@ -137,5 +137,12 @@ TEST(TextTest, DamagedTextIsAGraphOrAPlacedError) {
   }
 }
 
+TEST(TextTest, ALineMayEndInACarriageReturnAlone) {
+  EXPECT_EQ(
+      std::string(
+          ParseGraph("crossfuse 1\r# note\r\nx = input f32[\r3]\routput y").status().message()),
+      "5:8: there is no value called 'y'");
+}
+
 }  // namespace
 }  // namespace crossfuse

@@ -14,4 +14,9 @@ if(TARGET crossfuse_cuda_simulator)
     CUDA_PLUGIN="$<TARGET_FILE:crossfuse_cuda>")
   set_source_files_properties(oracle.cc PROPERTIES COMPILE_OPTIONS -O1)
   add_dependencies(cuda_simulated_test crossfuse_cuda crossfuse_cuda_simulator)
+
+  crossfuse_test(cuda_program_test SIMULATE cuda
+    SOURCES program_test.cc PRIVATE crossfuse_core crossfuse_cuda_simulator CudaHeaders::headers)
+  set_property(TEST cuda_program_test APPEND PROPERTY ENVIRONMENT CROSSFUSE_SIMULATE_CUDA_DEVICES=2)
+  add_dependencies(cuda_program_test crossfuse_cuda crossfuse_cublas_simulator)
 endif()
