@@ -68,7 +68,7 @@ TEST_F(OpsTest, MistakesAreNamed) {
   LogSoftmax(g, Of({1}), 3);
   EXPECT_THAT(Mistake(), HasSubstr("dim 3"));
   Matmul(g, Counting({2, 3}), Counting({1, 2}));
-  EXPECT_THAT(Mistake(), HasSubstr("f32[2, 3] cannot be multiplied by f32[1, 2]"));
+  EXPECT_THAT(Mistake(), HasSubstr("i64[2, 3] cannot be multiplied by i64[1, 2]"));
   ReplaceSlice(g, Counting({4}), Counting({2}), 0, 3);
   EXPECT_THAT(Mistake(), HasSubstr("outside"));
   Windows(g, Counting({4}), 0, 3, 3, 1);

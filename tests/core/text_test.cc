@@ -27,6 +27,7 @@ g = scatter(x, gather(x, [%1], dims=[0]), [%1], dims=[0], combine=sum)
 h = alias(materialize(g, strides=[1, n]), [m], strides=[2], offset=1)
 k = call("my op", [h, broadcast(c, [n, 3], dims=[0])])
 r = result(k, index=1, bool[m, 2], strides=[1, m])
+s = matmul(x, permute(x, [1, 0]))
 require n*m <= 1000 "too large"
 update x = g
 output d, f, r, f32(0x7fc00001), i64(-9223372036854775808)
@@ -55,7 +56,7 @@ TEST(TextTest, RoundTripsEveryKindOfNode) {
                 a.ref == b.ref && a.name == b.name)
         << "node " << id;
   }
-  EXPECT_EQ(kinds, (2U << static_cast<int>(NodeKind::kResult)) - 1);
+  EXPECT_EQ(kinds, (2U << static_cast<int>(NodeKind::kMatmul)) - 1);
   EXPECT_EQ(again->symbols()[0].expr, Expr::Symbol(0, 2, 4096));
   EXPECT_EQ(again->requirements().size(), graph->requirements().size());
   EXPECT_EQ(again->requirements().back().message, "too large");
