@@ -1,3 +1,6 @@
+"""Runs other tests again on the CUDA simulator, each time in a process of its own."""
+
+import json
 import os
 import subprocess
 import sys
@@ -7,19 +10,65 @@ from conftest import ROOT
 
 from crossfuse._devices import PREFIX
 
+pytestmark = [
+    pytest.mark.cpu,
+    pytest.mark.skipif(
+        not (PREFIX / "lib/crossfuse/plugins/crossfuse_cuda.so").exists(),
+        reason="the CUDA plugin was not built",
+    ),
+]
 
-@pytest.mark.skipif(
-    not (PREFIX / "lib/crossfuse/plugins/crossfuse_cuda.so").exists(),
-    reason="the CUDA plugin was not built",
-)
-@pytest.mark.cpu
-def test_fusions_offload_to_simulated_cuda():
-    tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
+
+
+def simulate(*arguments, program=sys.executable, statuses=(0,), **variables):
     result = subprocess.run(
-        [ROOT / "scripts/simulate", "cuda", *tests, ROOT / "tests/python/test_fusion.py"],
-        env={**os.environ, "CROSSFUSE_TEST_DEVICE": "cuda:0"},
+        [ROOT / "scripts/simulate", "cuda", program, *arguments],
+        cwd=ROOT / "tests/python",
+        env={**os.environ, **variables},
         capture_output=True,
         text=True,
         check=False,
     )
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.returncode in statuses, result.stdout + result.stderr
+    return result.stdout
+
+
+def on_cuda_tensors(*arguments):
+    if not sys.modules["torch"].version.cuda:
+        pytest.skip("needs PyTorch's CUDA build")
+    path = [str(ROOT / "simulators/cuda/runtime"), *sys.path]
+    variables = {"PYTHONPATH": os.pathsep.join(path), "CROSSFUSE_SIMULATE_CUDA_DEVICES": "2"}
+    simulate(*PYTEST, "-psimulated_torch", *arguments, CROSSFUSE_TEST_TENSORS="cuda", **variables)
+
+
+def test_fusions_offload_to_simulated_cuda():
+    simulate(*PYTEST, "test_fusion.py", CROSSFUSE_TEST_DEVICE="cuda:0")
+
+
+def test_cuda_tensors_on_borrowed_memory_and_streams():
+    on_cuda_tensors("test_borrowed_cuda.py")
+
+
+def test_the_traffic_table_counts_a_sample_at_gpu_size(tmp_path):
+    if not sys.modules["torch"].version.cuda:
+        pytest.skip("needs PyTorch's CUDA build")
+    table = tmp_path / "table.json"
+    options = ["-k", "transpose", "--sample", "50000", "--json", table]
+    assert "no times" in simulate(ROOT / "benchmarks/traffic.py", *options, statuses=(0, 1))
+    (row,) = json.loads(table.read_text())["rows"]
+    assert row["least_bytes"] == 3 * 16384 * 4096 * 2
+    assert row["traffic"] == pytest.approx(1, abs=0.05)
+    assert all(k["counted_blocks"] < k["blocks"] / 10 for k in row["kernels"])
+
+
+def test_bench_shows_counters_and_no_times(tmp_path):
+    (tmp_path / "g.xf").write_text("crossfuse 1\nx = input f32[65536]\noutput exp(x)\n")
+    options = ["--device", "cuda:0", "--json", tmp_path / "bench.json"]
+    text = simulate("bench", tmp_path / "g.xf", *options, program=PREFIX / "bin/crossfuse")
+    assert "nothing is timed" in text
+    (run,) = json.loads((tmp_path / "bench.json").read_text())["runs"]
+    assert not [key for key in run if "seconds" in key]
+    (kernel,) = run["counters"]
+    assert kernel["read"]["sectors"] == kernel["written"]["sectors"] == 65536 * 4 / 32
+    assert kernel["registers"] > 0

@@ -1,0 +1,110 @@
+"""Plans on memory and streams that PyTorch borrows from the CUDA simulator.
+
+The simulator runs a stream's work only when something waits for it, so a launch on the wrong stream
+or a needless wait shows every time. test_simulated_cuda.py runs these in a process of their own.
+"""
+
+import sys
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import check, compiled, leaf
+
+import crossfuse
+
+pytestmark = pytest.mark.skipif("simulated_torch" not in sys.modules, reason="needs the simulator")
+
+
+def late(values):
+    """A tensor that gets these values only when the current stream's work is done."""
+    x = torch.zeros(values.shape, device="cuda")
+    torch.cuda.synchronize()
+    return x.copy_(values, non_blocking=True)
+
+
+def test_a_call_goes_on_the_current_stream_and_does_not_wait():
+    fn, values = compiled(lambda x: (x - x.mean()).abs()), torch.randn(70_000, device="cpu")
+    fn(late(values))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = late(values)
+        before = torch.cuda.memory_allocated()
+        y = fn(x)
+        assert 0 <= torch.cuda.memory_allocated() - before - y.nbytes < 512
+        assert torch.cuda.default_stream().query()
+        assert not torch.cuda.current_stream().query()
+        torch.testing.assert_close(y.cpu(), (values - values.mean()).abs())
+
+
+def test_queued_calls_share_freed_memory_in_the_order_of_their_stream():
+    fn = compiled(lambda x: x - x.sum(0) / 4096)
+    inputs = [torch.randn(4096, 8) + i for i in range(3)]
+    fn(inputs[0])
+    torch.cuda.synchronize()
+    results = []
+    for stream, x in zip([torch.cuda.Stream(), torch.cuda.Stream()] * 3, inputs * 2, strict=True):
+        with torch.cuda.stream(stream):
+            results.append(fn(fn(x)))
+    torch.cuda.synchronize()
+    torch.testing.assert_close(results, [x - x.mean(0) for x in inputs] * 2)
+
+
+def test_a_thread_with_no_context_can_call():
+    fn, x, results = compiled(lambda x: x.sin()), torch.randn(100), []
+    fn(x)
+    thread = threading.Thread(target=lambda: results.append(fn(x)))
+    thread.start()
+    thread.join()
+    torch.testing.assert_close(results, [x.sin()])
+
+
+def test_a_training_step_with_a_library_call():
+    def fn(x, weight, gain, target):
+        return F.cross_entropy(F.layer_norm(x @ weight, (33,), gain), target)
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        args = leaf(20, 16), leaf(16, 33), leaf(33), torch.randint(0, 33, (20,))
+        profile = check(fn, args, rtol=1e-4, atol=1e-5)
+    assert {(launch.device, launch.simulated) for launch in profile.launches} == {("cuda:0", True)}
+
+
+def test_cpu_scalars_are_read_when_the_call_is_made():
+    fn, x = compiled(lambda x, s: x * s), torch.ones(5)
+    scale = torch.tensor(0.0, device="cpu")
+    results = [fn(x, scale.fill_(i)) for i in range(3)]
+    assert [y[0].item() for y in results] == [0, 1, 2]
+
+
+def test_scalars_follow_cudas_rounding():
+    def fn(x, low, scale):
+        return x / 1.7, low + 0.3, low * scale
+
+    x, scale = torch.randn(999, device="cpu"), torch.tensor(0.3, device="cpu")
+    low = x.bfloat16()
+    got = [y.cpu() for y in compiled(fn)(x.cuda(), low.cuda(), scale)]
+    # A division is a multiplication, and a scalar is not rounded to the tensor's type first.
+    want = [x * (1 / 1.7), (low.float() + 0.3).bfloat16(), (low.float() * scale).bfloat16()]
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    assert not torch.equal(got[0], x / 1.7)
+
+
+def test_a_graph_replays_on_new_values():
+    fn, x = compiled(lambda x: (x - x.amax(0)).exp()), torch.randn(3000, 8)
+    fn(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = fn(x)
+    for _ in range(2):
+        x.copy_(torch.randn(3000, 8))
+        graph.replay()
+        torch.testing.assert_close(y, (x - x.amax(0)).exp())
+
+
+def test_reduce_overhead_replays():
+    fn = torch.compile(lambda x: x.softmax(-1), backend="crossfuse", mode="reduce-overhead")
+    for x in torch.randn(4, 8, 16):
+        with crossfuse.profile() as profile:
+            y = fn(x)
+        torch.testing.assert_close(y, x.softmax(-1))
+    assert not profile.launches
