@@ -107,6 +107,14 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   return Forward(cuMemcpyAsync, to, from, bytes, stream);
 }
 
+cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, CUstream stream) {
+  return Forward(cuMemsetD8Async, to, value, bytes, stream);
+}
+
+// PyTorch's own kernels are machine code. It looks for their failure in the last error.
+cudaError_t cudaLaunchKernel() { return Result(CUDA_ERROR_NOT_SUPPORTED); }
+cudaError_t cudaLaunchKernelExC() { return Result(CUDA_ERROR_NOT_SUPPORTED); }
+
 cudaError_t cudaStreamCreateWithPriority(CUstream* stream, unsigned flags, int priority) {
   return Forward(cuStreamCreateWithPriority, stream, flags, priority);
 }

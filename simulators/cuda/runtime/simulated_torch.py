@@ -41,13 +41,6 @@ def _over(memory, like):
     return x
 
 
-def _written(op, args, kwargs):
-    for position, formal in enumerate(op._schema.arguments):
-        if formal.is_write:
-            actual = args[position] if position < len(args) else kwargs.get(formal.name)
-            yield from (x for x in tree_leaves(actual) if x is not None and x.is_cuda)
-
-
 def _run_on_copies(op, args, kwargs, device):
     copies, originals = {}, {}
 
@@ -56,8 +49,9 @@ def _run_on_copies(op, args, kwargs, device):
         if x.is_cuda:
             storage = x.untyped_storage()
             if storage._cdata not in copies:
-                copies[storage._cdata] = _bytes(storage).to(CPU)
-            copy = _over(copies[storage._cdata], x)
+                host = _bytes(storage).to(CPU)
+                copies[storage._cdata] = host, host.clone(), storage
+            copy = _over(copies[storage._cdata][0], x)
         originals[id(copy)] = x
         return copy
 
@@ -70,9 +64,10 @@ def _run_on_copies(op, args, kwargs, device):
     if kwargs.get("device"):
         host_kwargs["device"] = CPU
     result = op(*host_args, **host_kwargs)
-    for x in _written(op, args, kwargs):
-        storage = x.untyped_storage()
-        _bytes(storage).copy_(copies[storage._cdata], non_blocking=True)
+    # A schema does not always say what is written: batch norm's leaves out its running statistics.
+    for host, before, storage in copies.values():
+        if op._schema.is_mutable or not host.equal(before):
+            _bytes(storage).copy_(host, non_blocking=True)
     return tree_map_only(torch.Tensor, from_host, result)
 
 
@@ -109,5 +104,8 @@ class _OperatorsOnTheCpu(TorchDispatchMode):
 
 
 torch.backends.cudnn.enabled = False
+torch.backends.cuda.enable_cudnn_sdp(False)
+torch.backends.cuda.enable_flash_sdp(False)
+torch.backends.cuda.enable_mem_efficient_sdp(False)
 torch.cuda._sleep = lambda cycles: None  # A simulated stream is always behind.
 _OperatorsOnTheCpu().__enter__()

@@ -27,6 +27,12 @@ foreach(architecture IN ITEMS 75 121)
     ENVIRONMENT CROSSFUSE_SIMULATE_CUDA_ARCH=${architecture})
 endforeach()
 
+if(TARGET crossfuse_cuda)
+  crossfuse_test(cuda_every_schedule_test SIMULATE cuda
+    SOURCES every_schedule_test.cc PRIVATE crossfuse_conformance crossfuse_codegen)
+  add_dependencies(cuda_every_schedule_test crossfuse_cuda crossfuse_cuda_simulator)
+endif()
+
 if(EXISTS "${Python_EXECUTABLE}")
   add_test(NAME cuda_simulator_beside_pytorch
     COMMAND "${PROJECT_SOURCE_DIR}/scripts/simulate" cuda
