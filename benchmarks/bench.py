@@ -10,21 +10,22 @@ from __future__ import annotations
 
 import argparse
 import ctypes
+import importlib.util
 import inspect
 import json
 import math
 import os
+import re
 import statistics
 import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-import workloads
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 Step = Callable[[], list[torch.Tensor]]
@@ -32,6 +33,18 @@ Step = Callable[[], list[torch.Tensor]]
 
 def tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def find_workloads(paths: list[Path]) -> Iterator[tuple[str, Any]]:
+    for path in paths:
+        spec = importlib.util.spec_from_file_location(path.stem, path)
+        if not path.is_file() or spec is None or spec.loader is None:
+            sys.exit(f"{path} is not a Python file")
+        module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        for name, load in list(vars(module).items()):
+            if name.startswith("load_"):
+                yield name.removeprefix("load_"), load
 
 
 def keep_freed_memory() -> None:
@@ -157,10 +170,12 @@ def call_overhead(args: argparse.Namespace) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    default = [Path(__file__).with_name("workloads.py")]
+    parser.add_argument("paths", nargs="*", type=Path, default=default, help="files of workloads")
     parser.add_argument("--backend", default="crossfuse")
     parser.add_argument("--tensors", default="cpu", choices=("cpu", "cuda"))
     parser.add_argument("--dtypes", default="float32,bfloat16")
-    parser.add_argument("-k", default="", help="run the workloads whose name holds this text")
+    parser.add_argument("-k", default="", help="run the workloads whose name matches this pattern")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--cold", action="store_true", help="start from empty kernel caches")
     parser.add_argument("--json", type=Path, help="also write every figure here")
@@ -183,13 +198,13 @@ def main() -> None:
         f"{'x first call':>14}"
     )
     rows, ratios = {}, []
-    for name, load in list(vars(workloads).items()):
-        if not name.startswith("load_") or args.k not in name:
+    for name, load in find_workloads(args.paths):
+        if not re.search(args.k, name):
             continue
         for dtype in (
             args.dtypes.split(",") if "low" in inspect.signature(load).parameters else [""]
         ):
-            label = f"{name.removeprefix('load_')} {dtype}".strip()
+            label = f"{name} {dtype}".strip()
             row = rows[label] = measure(load, [getattr(torch, dtype)] if dtype else [], args)
             t, first = row["seconds"], row["first_call"]
             ratios.append([t[k] / t[ours] for k in ("eager", "inductor", "floor")])

@@ -10,11 +10,14 @@ crossfuse_library(crossfuse_core
     compiler/launches.cc
     compiler/lower.cc
     compiler/matmul.cc
+    compiler/one_hot_sums.cc
     compiler/plan.cc
     compiler/roots.cc
     compiler/section_passes.cc
     compiler/simplify.cc
     compiler/specialize.cc
+    compiler/split_reductions.cc
+    compiler/value_range.cc
 
     graph/graph.cc
     graph/operations.cc

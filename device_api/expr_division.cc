@@ -88,6 +88,21 @@ std::optional<int64_t> FixedQuotient(const Expr& r, const Expr& b) {
   return IsNonNegative(r) && IsNonNegative(b - 1 - r) ? std::optional<int64_t>(0) : std::nullopt;
 }
 
+// With each coefficient taken modulo a constant b, if what is left needs no division. That is how
+// (i*2 + j*114) % 113, a sliding window, becomes i*2 + j.
+std::optional<Split> SplitCoefficients(const Expr& r, const Expr& b) {
+  if (!b.is_constant()) return std::nullopt;
+  Polynomial quotient, rest = Expand(r);
+  for (Term& term : rest.terms) {
+    quotient.terms.push_back({FloorDivide(term.coefficient, b.constant()), term.factors});
+    term.coefficient = FloorModulo(term.coefficient, b.constant());
+  }
+  const Expr low = ExprFactory::Sum(std::move(rest));
+  const std::optional<int64_t> k = FixedQuotient(low, b);
+  if (!k) return std::nullopt;
+  return Split{ExprFactory::Sum(std::move(quotient)) + *k, low - b * *k};
+}
+
 // r == factor * high + low and b == factor * cofactor, with 0 <= low < factor.
 struct Digits {
   Expr factor, cofactor, high, low;
@@ -179,6 +194,7 @@ Expr FloorDiv(const Expr& a, const Expr& b) {
 
   const auto [quotient, r] = SplitBy(a, b);
   if (const auto k = FixedQuotient(r, b)) return quotient + *k;
+  if (const auto split = SplitCoefficients(r, b)) return quotient + split->quotient;
   if (const auto digits = SplitAtCommonFactor(r, b)) {
     return quotient + FloorDiv(digits->high, digits->cofactor);
   }
@@ -203,6 +219,7 @@ Expr Mod(const Expr& a, const Expr& b) {
   const Expr r = SplitBy(a, b).rest;
   if (b.is_constant() && r.divisor() % b.constant() == 0) return 0;
   if (const auto k = FixedQuotient(r, b)) return r - b * *k;
+  if (const auto split = SplitCoefficients(r, b)) return split->rest;
   if (const auto digits = SplitAtCommonFactor(r, b)) {
     return digits->factor * Mod(digits->high, digits->cofactor) + digits->low;
   }

@@ -6,7 +6,8 @@
 namespace crossfuse {
 
 struct Cost {
-  double bytes_read = 0;  // Each element counts once: a row that is read again is on chip.
+  double bytes_read = 0;        // Each element counts once.
+  double bytes_read_again = 0;  // By later passes over rows too long to stay on chip.
   double bytes_written = 0;
   double work = 0;  // In the units of OpInfo::cost.
 

@@ -40,10 +40,12 @@ Expr Dag::ReducedCount(const DagNode& reduce) const {
 }
 
 bool Dag::IsUnrolled(const DagNode& reduce) const {
-  constexpr int kMaxUnrolled = 4;
-  if (reduce.kind != NodeKind::kReduce || reduce.reduction > Reduction::kMax) return false;
+  constexpr int kLongestSide = 4, kLargestWindow = 16;
+  if (reduce.kind != NodeKind::kReduce || reduce.reduction > Reduction::kArgMax) return false;
+  auto is_short = [&](int d) { return (*this)[reduce.operands[0]].shape[d].max() <= kLongestSide; };
   const Expr count = ReducedCount(reduce);
-  return count.is_constant() && count.constant() <= kMaxUnrolled;
+  return count.is_constant() && count.constant() <= kLargestWindow &&
+         std::ranges::all_of(reduce.dims, is_short);
 }
 
 bool Dag::IsStage(const DagNode& node) const {

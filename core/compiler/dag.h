@@ -60,7 +60,7 @@ struct Dag {
   double Bytes(int id) const;
   // How many elements a kReduce combines into each result.
   Expr ReducedCount(const DagNode& reduce) const;
-  // Whether a kReduce is short enough to be written out as pointwise ops.
+  // Whether a kReduce is a window small enough to be written out as pointwise ops.
   bool IsUnrolled(const DagNode& reduce) const;
   // A kScan, or a kReduce that is not unrolled.
   bool IsStage(const DagNode& node) const;

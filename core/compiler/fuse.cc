@@ -49,10 +49,11 @@ class Fuser {
       XF_ASSIGN_OR_RETURN(groups_[id], Build({id}));
     }
     if (options_.enabled) {
-      MergeAll();
+      MergeAll(/*may_add_passes=*/false);
+      MergeAll(/*may_add_passes=*/true);
       bool dropped = false;
       for (int id = dag_.size() - 1; id >= 0; --id) dropped |= TryRecomputing(id);
-      if (dropped) MergeAll();
+      if (dropped) MergeAll(/*may_add_passes=*/true);
     }
     return Collect();
   }
@@ -166,16 +167,20 @@ class Fuser {
     return candidates;
   }
 
-  void MergeAll() {
+  // A merge that makes a long row be read again saves little, and would stand in the way of one
+  // that shares a pass. So those wait.
+  void MergeAll(bool may_add_passes) {
     for (int round = 0, merged = 1; merged > 0 && round < kMaxRounds; ++round) {
       merged = 0;
       for (const Candidate& candidate : FindCandidates()) {
         const int a = group_of_[candidate.first], b = group_of_[candidate.second];
-        if (a == b ||
-            !tried_.insert({std::min(a, b), std::max(a, b), version_[a] + version_[b]}).second) {
-          continue;
-        }
-        const absl::Status status = order_[a] < order_[b] ? TryMerging(a, b) : TryMerging(b, a);
+        if (a == b) continue;
+        const auto [it, fresh] =
+            put_off_.try_emplace({std::min(a, b), std::max(a, b), version_[a] + version_[b]});
+        if (!fresh && !(it->second && may_add_passes)) continue;
+        const absl::Status status = order_[a] < order_[b] ? TryMerging(a, b, may_add_passes)
+                                                          : TryMerging(b, a, may_add_passes);
+        it->second = absl::IsAborted(status);
         merged += status.ok();
         if (!status.ok() && std::ranges::binary_search(Neighbours(b, before_), a)) {
           groups_[b].boundary = std::string(status.message());
@@ -203,7 +208,7 @@ class Fuser {
     return reached;
   }
 
-  absl::Status TryMerging(int early, int late) {
+  absl::Status TryMerging(int early, int late, bool may_add_passes) {
     const std::optional<Ids> later = Between(early, late, behind_);
     const std::optional<Ids> earlier = later ? Between(late, early, before_) : std::nullopt;
     if (!earlier) return absl::FailedPreconditionError("other work has to run between them");
@@ -216,8 +221,13 @@ class Fuser {
       }
     }
     XF_ASSIGN_OR_RETURN(Group merged, Build(std::move(members)));
-    if (merged.cost.total() >= groups_[early].cost.total() + groups_[late].cost.total()) {
+    const Cost &first = groups_[early].cost, &second = groups_[late].cost;
+    if (merged.cost.total() >= first.total() + second.total()) {
       return absl::FailedPreconditionError("recomputing would cost more than storing");
+    }
+    if (!may_add_passes &&
+        merged.cost.bytes_read_again > first.bytes_read_again + second.bytes_read_again) {
+      return absl::AbortedError("a long row would be read twice");
     }
     for (int id : groups_[late].members) group_of_[id] = early;
     groups_[early] = std::move(merged);
@@ -315,7 +325,8 @@ class Fuser {
   // For each group. `order_` is topological, and `version_` grows whenever the group changes.
   std::vector<Group> groups_;
   std::vector<int> order_, version_;
-  absl::flat_hash_set<std::tuple<int, int, int>> tried_;
+  // For each merge that was tried, whether it was only put off.
+  absl::flat_hash_map<std::tuple<int, int, int>, bool> put_off_;
 };
 
 }  // namespace

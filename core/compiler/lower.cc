@@ -33,6 +33,10 @@ Combiner CombinerOf(Reduction reduction) {
   return kCombiners[static_cast<int>(reduction)];
 }
 
+bool IsPosition(Reduction reduction) {
+  return reduction == Reduction::kArgMin || reduction == Reduction::kArgMax;
+}
+
 // Walks back from the stores. Each view turns the index of its result into that of its operand.
 class Lowerer {
  public:
@@ -161,11 +165,6 @@ class Lowerer {
                       .guard = guard});
   }
 
-  int32_t IndexValue(const Expr& e) {
-    if (e.is_constant()) return body_.Constant(Literal::FromInt(DType::kI64, e.constant()));
-    return body_.Add({.kind = Kind::kIndex, .dtype = DType::kI64, .index = e});
-  }
-
   int32_t Compute(int id, const Index& index, const Guard& guard) {
     const DagNode& node = dag_[id];
     const Value x = node.operands.empty() ? Value{} : node.operands[0];
@@ -174,8 +173,8 @@ class Lowerer {
       case NodeKind::kScalar:
         return body_.Add({.kind = Kind::kScalar, .dtype = node.dtype, .ref = node.ref});
       case NodeKind::kConstant: return body_.Constant(node.literal);
-      case NodeKind::kSize: return IndexValue(node.sizes[0]);
-      case NodeKind::kIota: return IndexValue(index[node.dims[0]]);
+      case NodeKind::kSize: return body_.Index(node.sizes[0]);
+      case NodeKind::kIota: return body_.Index(index[node.dims[0]]);
       case NodeKind::kMaterialize: return Emit(x, index, guard);
       case NodeKind::kReshape: return Emit(x, Reindex(index, node.shape, dag_[x].shape), guard);
       case NodeKind::kPermute:
@@ -244,18 +243,26 @@ class Lowerer {
     std::vector<int32_t> checks;
   };
 
-  // The element of `shape` that a gather reads, or a scatter writes, at `index`.
-  Indirect Follow(absl::Span<const Value> indices, const Dims& dims, const Shape& shape,
-                  const Index& index, const Guard& guard) {
+  // The element of `shape` that a gather reads, or a scatter writes, at `index`. An index that is
+  // known to be in range needs no check. A scatter keeps one, which marks its store as a scatter.
+  Indirect Follow(const DagNode& node, const Shape& shape, const Index& index, const Guard& guard) {
+    const auto indices = absl::MakeConstSpan(node.operands).last(node.dims.size());
     auto rest = index.begin() + dag_[indices[0]].rank();
     const Index position(index.begin(), rest);
     Indirect target{{.guard = guard}};
-    for (int d = 0; d < std::ssize(shape); ++d) {
-      if (!Contains(dims, d)) {
+    for (size_t d = 0, next = 0; d < shape.size(); ++d) {
+      if (!Contains(node.dims, static_cast<int>(d))) {
         target.site.index.push_back(*rest++);
         continue;
       }
-      const int32_t raw = Emit(indices[target.checks.size()], position, guard);
+      const int32_t raw = Emit(indices[next++], position, guard);
+      const bool marks =
+          node.kind == NodeKind::kScatter && next == indices.size() && target.checks.empty();
+      if (const std::optional<Expr> known = body_.IndexOf(raw);
+          known && !marks && IsNonNegative(*known) && IsNonNegative(shape[d] - 1 - *known)) {
+        target.site.index.push_back(*known);
+        continue;
+      }
       target.checks.push_back(body_.Add({.kind = Kind::kCheckIndex,
                                          .dtype = DType::kI64,
                                          .operands = {raw},
@@ -269,15 +276,14 @@ class Lowerer {
 
   // A bad index is an error even where the value does not depend on it, so give the check a use.
   int32_t AfterCheck(int32_t value, int32_t check) {
-    const int32_t passed = body_.Apply(Op::kLe, {IndexValue(0), check}, DType::kBool);
+    const int32_t passed = body_.Apply(Op::kLe, {body_.Index(0), check}, DType::kBool);
     const DType dtype = body_.TypeOf(value);
     return body_.Apply(Op::kSelect, {passed, value, body_.Constant({dtype, 0})}, dtype);
   }
 
   int32_t Gather(const DagNode& node, const Index& index, const Guard& guard) {
     const Value x = node.operands[0];
-    const Indirect source = Follow(absl::MakeConstSpan(node.operands).subspan(1), node.dims,
-                                   dag_[x].shape, index, guard);
+    const Indirect source = Follow(node, dag_[x].shape, index, guard);
     int32_t value = Emit(x, source.site.index, source.site.guard);
     for (int32_t check : source.checks) {
       if (!body_.DependsOn(value, check)) value = AfterCheck(value, check);
@@ -288,8 +294,7 @@ class Lowerer {
   void StoreScattered(int id) {
     const DagNode& node = dag_[id];
     const Index index = domain_.PositionOf(node.operands[1].id)->index;
-    Indirect target =
-        Follow(absl::MakeConstSpan(node.operands).subspan(2), node.dims, node.shape, index, {});
+    Indirect target = Follow(node, node.shape, index, {});
     // A bad index is replaced by 0, and that element of the caller's tensor must not be lost.
     for (int32_t check : node.into.valid() ? target.checks : std::vector<int32_t>()) {
       const int32_t raw = out_.section.body[check].operands[0];
@@ -324,19 +329,27 @@ class Lowerer {
     return body_.Widen(Emit(node.operands[0], std::move(kept), guard));
   }
 
+  // A minimum or maximum whose position is also wanted comes with that for nothing.
+  Reduction SharedReduction(const DagNode& node) const {
+    if (node.reduction != Reduction::kMin && node.reduction != Reduction::kMax)
+      return node.reduction;
+    const Reduction finder =
+        node.reduction == Reduction::kMin ? Reduction::kArgMin : Reduction::kArgMax;
+    const bool wanted = std::ranges::any_of(out_.computed, [&](int id) {
+      const DagNode& other = dag_[id];
+      return other.kind == NodeKind::kReduce && other.reduction == finder &&
+             other.operands == node.operands && other.dims == node.dims;
+    });
+    return wanted ? finder : node.reduction;
+  }
+
   int32_t Unroll(const DagNode& node, const Index& index, const Guard& guard) {
-    constexpr Op kOps[] = {Op::kAdd, Op::kMul, Op::kMin, Op::kMax};
-    const DType dtype = ComputeType(node.dtype);
     const Expr count = dag_.ReducedCount(node);
-    // A sum starts from +0, so that a sum of negative zeros is positive.
-    std::optional<int32_t> total;
-    if (node.reduction == Reduction::kSum && IsFloat(dtype)) total = body_.Constant({dtype, 0});
-    for (int64_t i = 0; i < count.constant(); ++i) {
-      const int32_t next = Summand(node, index, Reindex({i}, {count}, ReducedSizes(node)), guard);
-      total =
-          total ? body_.Apply(kOps[static_cast<int>(node.reduction)], {*total, next}, dtype) : next;
-    }
-    return body_.Cast(*total, node.dtype);
+    std::vector<int32_t> terms;
+    for (int64_t i = 0; i < count.constant(); ++i)
+      terms.push_back(Summand(node, index, Reindex({i}, {count}, ReducedSizes(node)), guard));
+    const std::array<int32_t, 2> results = body_.Combine(CombinerOf(SharedReduction(node)), terms);
+    return body_.Cast(results[IsPosition(node.reduction)], node.dtype);
   }
 
   uint64_t AxesOf(const Index& index, const Guard& guard) const {
@@ -358,14 +371,14 @@ class Lowerer {
     }
     const Shape sizes = ReducedSizes(node);
     const Index reduced = domain_.Sweep(/*inner=*/by_row, node.operands[0].id, sizes);
+    const Reduction reduction = by_row ? SharedReduction(node) : node.reduction;
     Stage stage{by_row ? Stage::Kind::kRow : Stage::Kind::kColumn,
-                CombinerOf(node.reduction),
+                CombinerOf(reduction),
                 {Summand(node, index, reduced, guard)}};
-    const bool position =
-        node.reduction == Reduction::kArgMin || node.reduction == Reduction::kArgMax;
-    if (position) stage.operands.push_back(IndexValue(Dot(reduced, RowMajorStrides(sizes))));
-    return body_.Cast(body_.Result(stage, position || node.reduction == Reduction::kM2),
-                      node.dtype);
+    if (IsPosition(reduction))
+      stage.operands.push_back(body_.Index(Dot(reduced, RowMajorStrides(sizes))));
+    const bool second = IsPosition(node.reduction) || node.reduction == Reduction::kM2;
+    return body_.Cast(body_.Result(stage, second), node.dtype);
   }
 
   int32_t Scan(const DagNode& node, const Index& index, const Guard& guard) {

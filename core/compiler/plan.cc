@@ -113,7 +113,7 @@ void Dump(const char* when, const Dag& dag) {
 absl::StatusOr<Plan> MakePlan(const Dag& specialized, const FusionOptions& options,
                               const Numerics& numerics) {
   Dump("specialized", specialized);
-  const Dag simplified = Simplify(specialized);
+  const Dag simplified = SplitReductions(FoldOneHotSums(Simplify(specialized)));
   Dump("simplified", simplified);
   Plan plan{AssignMemory(simplified)};
   Dump("with memory assigned", plan.dag);

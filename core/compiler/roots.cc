@@ -23,6 +23,11 @@ bool Regroups(const Dag& dag, const DagNode& node) {
          WithoutOnes(node.shape) != WithoutOnes(dag[node.operands[0]].shape);
 }
 
+bool Widens(const Dag& dag, const DagNode& node) {
+  return node.kind == NodeKind::kPointwise && node.op == Op::kCast &&
+         ByteSize(node.dtype) > ByteSize(dag[node.operands[0]].dtype);
+}
+
 int Copies(const Dag& dag, const DagNode& node) {
   return dag.IsUnrolled(node) ? static_cast<int>(dag.ReducedCount(node).constant()) : 1;
 }
@@ -58,7 +63,11 @@ std::vector<bool> FindSharedNodes(const Dag& dag) {
           node.kind == NodeKind::kBroadcast ||
           (node.kind == NodeKind::kGather && dag.Elements(operand.id) < dag.Elements(id));
       Path& theirs = paths[operand.id];
-      if (repeated || (theirs.root >= 0 && theirs.id != path.id)) shared[operand.id] = true;
+      // What is stored for a widened value's users had better be the narrow one.
+      if (repeated || (shared[id] && Widens(dag, node)) ||
+          (theirs.root >= 0 && theirs.id != path.id)) {
+        shared[operand.id] = true;
+      }
       theirs = path;
     }
   }

@@ -197,9 +197,6 @@ class Simplifier {
                    node.shape);
     }
     if (count != 1 || dag_.IsUnrolled(node)) return std::nullopt;
-    if (node.dtype != dag_[node.operands[0]].dtype || !IsFloat(node.dtype)) {
-      return Splat(DType::kI64, 0, node.shape);
-    }
     const Value only = Reshape(node.operands[0], node.shape);
     if (node.reduction == Reduction::kMean) return only;
     DagNode deviation = Like(NodeKind::kPointwise, only, node.shape);
@@ -220,6 +217,20 @@ class Simplifier {
 };
 
 }  // namespace
+
+Dag Rebuild(const Dag& old, absl::FunctionRef<Value(Dag&, DagNode, int)> replace) {
+  Dag dag{.hints = old.hints};
+  std::vector<Value> renamed;
+  for (DagNode node : old.nodes) {
+    for (Value& operand : node.operands) operand = renamed[operand.id];
+    renamed.push_back(replace(dag, std::move(node), std::ssize(renamed)));
+  }
+  for (Value input : old.inputs) dag.inputs.push_back(renamed[input.id]);
+  for (Value output : old.outputs) dag.outputs.push_back(renamed[output.id]);
+  for (const auto& [input, value] : old.updates)
+    dag.updates.push_back({renamed[input.id], renamed[value.id]});
+  return dag;
+}
 
 Dag Simplify(const Dag& dag) { return Simplifier(dag).Run(); }
 

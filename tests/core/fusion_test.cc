@@ -141,6 +141,58 @@ TEST(Fusion, ANestedReductionIsABoundaryWithAReason) {
   EXPECT_THAT(launches[1].boundary, HasSubstr("do not fit one grid"));
 }
 
+TEST(Fusion, ATotalSharesThePassOfARowReduction) {
+  const auto launches = Plan(R"(
+      x = input f32[300, 700]
+      centred = sub(x, broadcast(reduce(max, x, [0]), [300, 700], [1]))
+      output reduce(sum, mul(centred, x), [0, 1]))");
+  ASSERT_THAT(launches, SizeIs(2));
+  EXPECT_EQ(launches[1].info.bytes_read, 700 * 4);
+}
+
+TEST(Fusion, ASumOfOneTermNeedsNoStage) {
+  const Section section = Only(R"(
+      i = input i8[40]
+      g = input bf16[40]
+      x = input f32[40, 99]
+      chosen = eq(broadcast(iota([99], 0), [40, 99], [1]), broadcast(cast(i, i64), [40, 99], [0]))
+      hot = cast(select(chosen, broadcast(g, [40, 99], [0]), 0), f32)
+      output sub(hot, mul(x, broadcast(reduce(sum, hot, [1]), [40, 99], [0]))))");
+  EXPECT_THAT(section.stages, SizeIs(0));
+}
+
+TEST(Fusion, ALongRowsSecondPassReadsWhatTheFirstStored) {
+  const Graph graph = Parse(R"(
+      x = input f16[2, 4, 1000000]
+      pooled = cast(reduce(max, x, [1]), f32)
+      total = broadcast(reduce(sum, pooled, [1]), [2, 1000000], [0])
+      output cast(div(pooled, total), f16))");
+  const std::vector<PlannedLaunch> launches = PlanLaunches(graph, {InputsOf(graph)}).value();
+  ASSERT_THAT(launches, SizeIs(2));
+  EXPECT_NEAR(launches[1].info.bytes_read, 4e6, 100);
+}
+
+TEST(Fusion, IndicesMadeOfPositionsNeedNoCheck) {
+  EXPECT_TRUE(AllStrided(Only(R"(
+      x = input f32[20, 33]
+      i = add(mul(iota([9], 0), 2), 1)
+      output gather(x, [select(lt(i, 0), add(i, 20), i)], [0]))")));
+}
+
+TEST(Fusion, AMaximumAndItsPositionShareTheirWork) {
+  EXPECT_THAT(
+      Only("x = input f32[5, 33]\noutput reduce(max, x, [1]), reduce(argmax, x, [1])").stages,
+      SizeIs(1));
+  const Section window = Only(R"(
+      x = input f32[50, 3, 3]
+      output reduce(min, x, [1, 2]), div(reduce(argmin, x, [1, 2]), 3))");
+  EXPECT_THAT(window.stages, SizeIs(0));
+  EXPECT_EQ(Count(window, Op::kMin), 0);
+  for (const Instr& instr : window.body) {
+    if (instr.op == Op::kDiv) EXPECT_EQ(instr.dtype, DType::kI32);
+  }
+}
+
 TEST(Fusion, ACheapWideValueIsRecomputedRatherThanStored) {
   const auto launches = Plan(R"(
       x = input i8[600, 1000]

@@ -36,6 +36,12 @@ TEST_F(ExprTest, FlattenUndoesUnflatten) {
   EXPECT_EQ(Mod(flat, 2) + Mod(FloorDiv(flat, 2), 3) * 2, Mod(flat, 6));
 }
 
+TEST_F(ExprTest, ASlidingWindowNeedsNoDivision) {
+  const Expr start = Expr::Axis(0, 54), tap = Expr::Axis(1, 5);
+  EXPECT_EQ(Mod(start * 2 + tap * 114, 113), start * 2 + tap);
+  EXPECT_EQ(FloorDiv(start * 2 + tap * 114, 113), tap);
+}
+
 TEST_F(ExprTest, ProvesBoundsBetweenSymbols) {
   EXPECT_TRUE(IsNonNegative(m * n - 1 - (i * n + j)));
   EXPECT_TRUE(IsNonNegative(m * n - n));
