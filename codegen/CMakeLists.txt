@@ -5,6 +5,7 @@ crossfuse_library(crossfuse_codegen
     simt/code.cc
     simt/helpers.cc
     simt/index_emitter.cc
+    simt/packing.cc
     simt/plugin.cc
     simt/program.cc
     simt/scalar_ops.cc
@@ -12,11 +13,14 @@ crossfuse_library(crossfuse_codegen
     simt/schedule_key.cc
     simt/section_emitter.cc
     simt/section_facts.cc
+    simt/stage_states.cc
     simt/store_emitter.cc
     simt/sweep_emitter.cc
     simt/team.cc
     simt/vector_ops.cc
     simt/vectorize.cc
+    simt/window_loads.cc
+    simt/workspace_arrays.cc
     vendor_library.cc
   PUBLIC crossfuse_device_api absl::inlined_vector
   PRIVATE absl::str_format absl::strings ${CMAKE_DL_LIBS})

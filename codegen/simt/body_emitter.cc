@@ -4,32 +4,17 @@
 #include <cmath>
 #include <utility>
 
-#include "absl/strings/str_join.h"
 #include "simt/accumulator.h"
+#include "simt/packing.h"
 #include "simt/scalar_ops.h"
 #include "simt/vector_ops.h"
+#include "simt/window_loads.h"
+#include "simt/workspace_arrays.h"
 
 namespace crossfuse::simt {
 namespace {
 
 using absl::StrCat;
-
-std::string ZeroChunk(int bytes) {
-  if (bytes == 16) return "xf_words4(0, 0, 0, 0)";
-  return bytes == 8 ? "xf_words2(0, 0)" : "0";
-}
-
-std::string Unpack(DType dtype, int width, const std::string& chunk, int element) {
-  if (width == 1) return dtype == DType::kBool ? chunk + " != 0" : chunk;
-  const int size = ByteSize(dtype);
-  const int byte = element * size;
-  const auto word = [&](int i) { return width * size <= 4 ? chunk : StrCat(chunk, kWordNames[i]); };
-  if (size == 8) {
-    return FromBits(dtype, StrCat("(u64)", word(byte / 4 + 1), " << 32 | ", word(byte / 4)));
-  }
-  if (byte % 4 == 0) return FromBits(dtype, word(byte / 4));
-  return FromBits(dtype, StrCat(word(byte / 4), " >> ", byte % 4 * 8));
-}
 
 // The vendor's compiler turns a division by such a constant into one multiplication.
 bool IsPowerOfTwo(const Instr& instr) {
@@ -39,31 +24,6 @@ bool IsPowerOfTwo(const Instr& instr) {
 }
 
 }  // namespace
-
-std::string ChunkType(DType dtype, int width) {
-  if (width == 1) return std::string(MemoryTypeName(dtype));
-  const int bytes = width * ByteSize(dtype);
-  return bytes <= 4 ? StrCat("u", bytes * 8) : StrCat("u32x", bytes / 4);
-}
-
-std::string Pack(DType dtype, const Lanes& values, int first, int width) {
-  if (width == 1) return At(values, first);
-  const int size = ByteSize(dtype);
-  std::vector<std::string> words;
-  for (int element = 0; element < width; ++element) {
-    const std::string bits = ToBits(dtype, At(values, first + element));
-    if (size == 8) {
-      words.push_back("(u32)" + bits);
-      words.push_back(StrCat("(u32)(", bits, " >> 32)"));
-    } else if (element * size % 4 == 0) {
-      words.push_back(bits);
-    } else {
-      absl::StrAppend(&words.back(), " | ", bits, " << ", element * size % 4 * 8);
-    }
-  }
-  if (words.size() == 1) return StrCat("(", ChunkType(dtype, width), ")(", words[0], ")");
-  return Call(StrCat("xf_words", words.size()), absl::StrJoin(words, ", "));
-}
 
 BodyEmitter::BodyEmitter(SectionContext& context)
     : context_(context),
@@ -251,9 +211,17 @@ Lanes BodyEmitter::Emit(int32_t number, const Position& position) {
 
 // The accesses of a load, still packed, so that nothing waits for one before the next is issued.
 Lanes BodyEmitter::Fetch(int32_t number, const Position& position) {
+  if (HasWindow(number, position)) {
+    const int leader = facts_.WindowOf(facts_.SiteOfInstr(number), context_.schedule.axis).leader;
+    const Site& site = facts_.sites()[leader];
+    const std::string key = "window " + Key(site.instr, position);
+    if (const Lanes* known = code_.Find(key)) return *known;
+    const std::string wanted =
+        Both(ValidAlong(facts_.dependence(number).axes, position), MayAccess(site, position, 0));
+    return code_.Remember(key, FetchWindow(*this, leader, position, wanted));
+  }
   const std::string key = "packed " + Key(number, position);
   if (const Lanes* known = code_.Find(key)) return *known;
-  if (Realigns(number, position)) return code_.Remember(key, FetchAround(number, position));
 
   const Instr& instr = section_.body[number];
   const Site& site = facts_.sites()[facts_.SiteOfInstr(number)];
@@ -286,49 +254,10 @@ Lanes BodyEmitter::Fetch(int32_t number, const Position& position) {
   return code_.Remember(key, std::move(chunks));
 }
 
-bool BodyEmitter::Realigns(int32_t instr, const Position& position) const {
+bool BodyEmitter::HasWindow(int32_t instr, const Position& position) const {
   const Kept* kept = KeptAt(instr, position);
   return WidthOf(instr, position) > 1 && (kept == nullptr || !kept->filled) &&
-         std::ranges::count(context_.schedule.realigned_sites, facts_.SiteOfInstr(instr)) != 0;
-}
-
-// The two aligned vectors, the offset into them, and the condition under which they are not loaded
-// because they might reach past an end of the row.
-Lanes BodyEmitter::FetchAround(int32_t number, const Position& position) {
-  const Site& site = facts_.sites()[facts_.SiteOfInstr(number)];
-  const int axis = position.vector().vector_axis;
-  const std::string& first = position.vector().names.at(axis);
-  const std::string wanted =
-      Both(ValidAlong(facts_.dependence(number).axes, position), MayAccess(site, position, 0));
-  const std::string inside =
-      code_.Let("bool", "(", first, " >= ", position.lanes(), ") & (", first, " + ",
-                2 * position.lanes(), " <= ", index_.Uniform(section_.extents[axis]), ")");
-  const std::string address = StrCat("(XF_GLOBAL const u8*)(", Address(site, position, 0), ")");
-  const std::string offset =
-      code_.Let("u32", "(u32)(u64)", address, " & ", 16 - site.element_bytes);
-  Lanes around;
-  for (int half = 0; half < 2; ++half) {
-    around.push_back(code_.Variable("u32x4", ZeroChunk(16)));
-    code_.When(Both(wanted, inside), StrCat(around.back(), " = ((XF_GLOBAL const u32x4*)(", address,
-                                            " - ", offset, "))[", half, "];"));
-  }
-  around.push_back(offset);
-  around.push_back(Both(wanted, "!" + inside));
-  return around;
-}
-
-std::string BodyEmitter::Realign(int32_t number, const Position& position, const Lanes& around) {
-  const std::string chunk =
-      code_.Variable("u32x4", Call("xf_realign", around[0], around[1], around[2]));
-  Lanes elements;
-  for (int lane = 0; lane < position.lanes(); ++lane) {
-    elements.push_back(StrCat(
-        "*(", Address(facts_.sites()[facts_.SiteOfInstr(number)], position, 0), " + ", lane, ")"));
-  }
-  code_.When(
-      around[3],
-      StrCat(chunk, " = ", Pack(section_.body[number].dtype, elements, 0, position.lanes()), ";"));
-  return chunk;
+         std::ranges::count(context_.schedule.windowed_sites, facts_.SiteOfInstr(instr)) != 0;
 }
 
 Lanes BodyEmitter::EmitLoad(int32_t number, const Position& position) {
@@ -338,7 +267,9 @@ Lanes BodyEmitter::EmitLoad(int32_t number, const Position& position) {
   const bool fills = kept != nullptr && !kept->filled;
   Lanes lanes;
   Lanes chunks = Fetch(number, position);
-  if (Realigns(number, position)) chunks = {Realign(number, position, chunks)};
+  if (HasWindow(number, position)) {
+    chunks = {CutFromWindow(*this, facts_.SiteOfInstr(number), position, chunks)};
+  }
   for (const std::string& chunk : chunks) {
     if (fills) {
       code_.When(position.swept.valid,
@@ -423,14 +354,8 @@ Lanes BodyEmitter::EmitSavedResult(int32_t number, const Position& position) {
                       accumulator.Finish(code_, accumulator.Identity())[instr.result])};
   }
   const uint64_t axes = section_.parallel_axes();
-  Lanes lanes;
-  for (int lane = 0; lane < position.LanesAlong(axes); ++lane) {
-    const std::string element =
-        StrCat(saved->second[instr.result], "[", Index(facts_.Linear(axes), position, lane), "]");
-    lanes.push_back(
-        code_.Read(TypeName(instr.dtype), Choose(ValidAlong(axes, position), element, "0")));
-  }
-  return lanes;
+  return ReadArray(*this, {saved->second[instr.result], instr.dtype, axes, position},
+                   ValidAlong(axes, position));
 }
 
 }  // namespace crossfuse::simt

@@ -55,11 +55,6 @@ struct SectionContext {
   std::map<int, DeferredStore> deferred_stores;
 };
 
-// The type that moves `width` elements in one access.
-std::string ChunkType(DType dtype, int width);
-// An expression of that type for `width` of the values, from number `first` on.
-std::string Pack(DType dtype, const Lanes& values, int first, int width);
-
 class BodyEmitter {
  public:
   explicit BodyEmitter(SectionContext& context);
@@ -90,6 +85,7 @@ class BodyEmitter {
 
   // From now on the load also writes to `array` in shared memory, or reads from there.
   void KeepInShared(int32_t load, std::string array, bool filled);
+  bool IsInShared(int32_t load) const { return kept_.contains(load) && kept_.at(load).filled; }
 
  private:
   struct Kept {
@@ -103,9 +99,7 @@ class BodyEmitter {
   int WidthOf(int32_t instr, const Position& position) const;
   Lanes Emit(int32_t instr, const Position& position);
   Lanes Fetch(int32_t instr, const Position& position);
-  bool Realigns(int32_t instr, const Position& position) const;
-  Lanes FetchAround(int32_t instr, const Position& position);
-  std::string Realign(int32_t instr, const Position& position, const Lanes& around);
+  bool HasWindow(int32_t instr, const Position& position) const;
   Lanes EmitLoad(int32_t instr, const Position& position);
   Lanes EmitOp(int32_t instr, const Position& position);
   Lanes EmitCheck(int32_t instr, const Position& position);

@@ -27,6 +27,11 @@ class IndexEmitter {
 
   // A value made of symbols.
   std::string Uniform(const Expr& value) { return resources_.Value(value, wide_); }
+  // The condition value < count, where values below `covered` occur.
+  std::string Below(const std::string& value, const Expr& count, const Expr& covered) {
+    if (count.is_constant() && count == covered) return "";
+    return code_.Let("bool", value, " < ", Uniform(count));
+  }
   // `name_of` is asked for axes and values.
   std::string Emit(const Expr& e, absl::FunctionRef<std::string(Var)> name_of);
   // The quotient and remainder of a value that is not negative, by one made of symbols.

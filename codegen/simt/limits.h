@@ -5,6 +5,9 @@
 
 namespace crossfuse::simt {
 
+// The widest load or store of one thread.
+inline constexpr int kMaxAccessBytes = 16;
+
 // The most shared memory that a team uses at once to combine its threads' values.
 inline constexpr int kMaxScratchBytes = 8 * 1024;
 

@@ -27,6 +27,7 @@ constexpr int kMaxUnrolledCost = 4096;
 // Neighbouring threads should cover a cache line.
 constexpr int kLineBytes = 128;
 constexpr int kMinPeeledColumns = 1024;
+constexpr int kMinWindowedColumns = 32;
 constexpr int kMinTileExtent = 16;
 
 int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -45,7 +46,7 @@ struct Overrides {
   int neighbours = 0;  // The threads that take neighbouring rows, where vectors lie across rows.
   int cluster = 0;
   int tile = 0;
-  bool realign = true;
+  bool windows = true;
   std::optional<bool> prefetch;
   std::optional<Kind> loop;  // kShared, kStreamed or kSplit, even if a row would fit in registers.
 };
@@ -114,15 +115,24 @@ class SectionScheduler {
     return lanes;
   }
 
-  // Regains wide loads from long rows that are not aligned as the vectors are.
-  void Realign() {
+  // Regains wide loads where vectors are strided or misaligned. A load that is not plain falls back
+  // to single elements at both ends of each row, so its rows must be long.
+  void UseWindows() {
+    s_.windowed_sites.clear();
     s_.realigned_sites.clear();
-    if (!overrides_.realign || vectorizer_.extent(s_.axis) < kMinPeeledColumns) return;
-    for (int site = 0; site < s_.widths.size(); ++site) {
-      const bool narrow = s_.widths[site] != 0 && 2 * s_.widths[site] < s_.lanes;
-      if (!narrow || !vectorizer_.CanRealign(site, s_.axis, s_.lanes)) continue;
+    for (int site = 0; overrides_.windows && site < s_.widths.size(); ++site) {
+      const int shortest = facts_.sites()[site].IsPlain() ? kMinWindowedColumns : kMinPeeledColumns;
+      const bool narrow =
+          s_.widths[site] == 1 || (s_.widths[site] > 1 && 2 * s_.widths[site] < s_.lanes);
+      if (!narrow || !vectorizer_.CanUseWindow(site, s_.axis, s_.lanes) ||
+          vectorizer_.extent(s_.axis) < shortest) {
+        continue;
+      }
       s_.widths[site] = s_.lanes;
-      s_.realigned_sites.push_back(site);
+      s_.windowed_sites.push_back(site);
+      if (s_.peel_site >= 0 || !vectorizer_.WindowIsAligned(site, s_.axis, s_.lanes)) {
+        s_.realigned_sites.push_back(site);
+      }
     }
   }
 
@@ -132,7 +142,7 @@ class SectionScheduler {
       const bool tiled = std::ranges::count(s_.tiled_sites, site) != 0;
       s_.widths[site] = vectorizer_.Width(site, tiled ? s_.tile_axis : s_.axis, s_.lanes);
     }
-    if (s_.kind != Kind::kTranspose) Realign();
+    if (s_.kind != Kind::kTranspose) UseWindows();
     bool any_wide = false;
     for (int site = 0; site < s_.widths.size(); ++site) {
       any_wide |= s_.widths[site] > 1 && facts_.sites()[site].buffer >= 0;
@@ -154,7 +164,7 @@ class SectionScheduler {
     for (int site = 0; site < s_.widths.size(); ++site) {
       s_.widths[site] = vectorizer_.PeeledWidth(site, s_.axis, lanes, peel_site);
     }
-    Realign();
+    UseWindows();
     return true;
   }
 
@@ -359,6 +369,9 @@ class SectionScheduler {
       s_.kind = Kind::kStreamed;
       s_.rows.team *= Or(forced_cluster, 1);
     }
+    // Few blocks fit beside a long row in shared memory, and they have too few loads in flight.
+    s_.prefetch =
+        overrides_.prefetch.value_or(s_.kind == Kind::kShared && block_bytes(cluster) > room / 3);
   }
 
   const SectionFacts& facts_;
@@ -406,7 +419,7 @@ std::vector<Schedule> CandidateSchedules(const Kernel& kernel, absl::Span<const 
   for (int resident : {2, 3, 6, 8}) add({.resident = resident});
   for (int neighbours : {8, 16}) add({.neighbours = neighbours});
   for (int tile : {8, 16}) add({.tile = tile});
-  add({.realign = false});
+  add({.windows = false});
   for (bool prefetch : {false, true}) add({.prefetch = prefetch});
   for (Kind loop : {Kind::kShared, Kind::kStreamed, Kind::kSplit}) add({.loop = loop});
   return candidates;

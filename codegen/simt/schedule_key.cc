@@ -29,6 +29,7 @@ void ForEachField(S& s, Visit visit) {
   visit("team", s.rows.team);
   visit("unroll", s.rows.unroll);
   visit("peel", s.peel_site);
+  visit("windowed", s.windowed_sites);
   visit("realigned", s.realigned_sites);
   visit("online", s.online_softmax);
   visit("fuse_columns", s.fuse_columns);
@@ -110,13 +111,13 @@ bool Fits(const SectionSchedule& s, const SectionFacts& facts) {
     return site >= 0 && site < sites.size() && sites[site].buffer >= 0 && !sites[site].indirect;
   };
   if (s.peel_site != -1 && (!is_direct(s.peel_site) || rank == 0)) return false;
-  for (int site : s.realigned_sites) {
-    if (site < 0 || site >= sites.size() || sites[site].store >= 0 || s.widths[site] != s.lanes ||
-        s.lanes * sites[site].element_bytes != 16 || rank == 0) {
+  for (int site : s.windowed_sites) {
+    if (site < 0 || site >= sites.size() || s.widths[site] != s.lanes ||
+        !facts.FitsWindow(site, s.axis, s.lanes)) {
       return false;
     }
   }
-  if ((s.fuse_columns || s.prefetch) && s.kind != Kind::kRegisters) return false;
+  if (s.fuse_columns && s.kind != Kind::kRegisters) return false;
   const bool can_tile =
       facts.IsPointwise() && s.tile_axis >= 0 && s.tile_axis < rank && s.tile_axis != s.axis;
   if (s.tile != 1 && !(s.kind == Kind::kMap && can_tile && IsPowerOfTwo(s.tile, 2, 64)))

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "simt/limits.h"
+
 namespace crossfuse::simt {
 
 namespace {
@@ -77,6 +79,39 @@ void SectionFacts::AddSite(Site site) {
   Walk(site.index, note_data);
   for (const Expr& e : site.guard) Walk(e, note_data);
   sites_.push_back(std::move(site));
+}
+
+Window SectionFacts::WindowOf(int site, int axis) const {
+  const Site& load = sites_[site];
+  const Expr stride = StrideOf(load.index, axis).value_or(1);
+  if (!stride.is_constant() || stride.constant() < 2 || stride.constant() > kMaxWindowStride) {
+    return {.leader = site};
+  }
+  // The loads that differ by constants, in order of address, are cut into runs within one stride.
+  std::vector<std::pair<int64_t, int>> earlier;
+  for (int other = 0; other < sites_.size(); ++other) {
+    const Site& s = sites_[other];
+    if (s.store >= 0 || s.buffer != load.buffer || s.guard != load.guard) continue;
+    const Expr distance = s.index - load.index;
+    if (distance.is_constant() && distance.constant() <= 0) {
+      earlier.emplace_back(distance.constant(), other);
+    }
+  }
+  std::ranges::sort(earlier);
+  std::pair<int64_t, int> leader = earlier.front();
+  for (const auto& next : earlier) {
+    if (next.first - leader.first >= stride.constant()) leader = next;
+  }
+  return {leader.second, static_cast<int>(-leader.first), static_cast<int>(stride.constant())};
+}
+
+bool SectionFacts::FitsWindow(int site, int axis, int lanes) const {
+  const Site& s = sites_[site];
+  // A window holds other threads' elements too, which they must not be writing.
+  if (axis < 0 || s.buffer < 0 || kernel_.buffers[s.buffer].access != Access::kRead) return false;
+  const int bytes = lanes * s.element_bytes;
+  return lanes > 1 && bytes <= kMaxAccessBytes &&
+         bytes * WindowOf(site, axis).stride % kMaxAccessBytes == 0;
 }
 
 std::vector<int> SectionFacts::Stages(Stage::Kind kind) const {

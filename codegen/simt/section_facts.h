@@ -30,6 +30,17 @@ struct Site {
   uint64_t axes = 0;           // Along which the index varies.
   uint64_t indirect_axes = 0;  // Along which the data in its index and guard vary.
   bool indirect = false;
+
+  // Whether it is used at every position, and at an index that the position alone gives.
+  bool IsPlain() const { return !indirect && guard.empty(); }
+};
+
+// Loads that interleave along an axis, such as x[2 i] and x[2 i + 1], can share their accesses.
+inline constexpr int kMaxWindowStride = 4;
+struct Window {
+  int leader;      // The site of the first of them, which is its own leader.
+  int offset = 0;  // From there, in elements.
+  int stride = 1;  // 1 unless it is a constant up to kMaxWindowStride.
 };
 
 // The work of one sweep along a row. Entries are numbers of stages, or of stores.
@@ -54,6 +65,10 @@ class SectionFacts {
   int SiteOfStore(int store) const {
     return static_cast<int>(sites_.size() - section_.stores.size()) + store;
   }
+
+  Window WindowOf(int site, int axis) const;
+  // Whether the site is a load whose vectors have windows of whole accesses.
+  bool FitsWindow(int site, int axis, int lanes) const;
 
   std::vector<int> Stages(Stage::Kind kind) const;
   std::vector<int> Stores(Store::Scope scope) const;

@@ -1,5 +1,6 @@
 #include "simt/store_emitter.h"
 
+#include "simt/packing.h"
 #include "simt/scalar_ops.h"
 
 namespace crossfuse::simt {

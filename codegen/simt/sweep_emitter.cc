@@ -1,7 +1,6 @@
 #include "simt/sweep_emitter.h"
 
 #include <algorithm>
-#include <bit>
 #include <iterator>
 #include <utility>
 
@@ -14,120 +13,6 @@ namespace {
 
 using absl::StrCat;
 using Kind = SectionSchedule::Kind;
-using States = std::map<int, std::vector<State>>;
-
-Accumulator AccumulatorOf(BodyEmitter& body, int stage) {
-  return Accumulator(body.context().dialect, body.context().facts.section(), stage);
-}
-
-// The condition value < count, where values below `covered` occur.
-std::string Below(BodyEmitter& body, const std::string& value, const Expr& count,
-                  const Expr& covered) {
-  if (count.is_constant() && count == covered) return "";
-  return body.code().Let("bool", value, " < ", body.index().Uniform(count));
-}
-
-void ReduceAcross(BodyEmitter& body, const Team& team, States& states) {
-  std::vector<Partial> partials;
-  for (const auto& [stage, lanes] : states) {
-    for (const State& state : lanes) partials.push_back({AccumulatorOf(body, stage), state});
-  }
-  team.Reduce(body.code(), partials);
-  auto next = partials.begin();
-  for (auto& [stage, lanes] : states) {
-    for (State& state : lanes) state = (next++)->state;
-  }
-}
-
-void AllocatePartials(BodyEmitter& body, int stage, Partials& partials) {
-  const Accumulator accumulator = AccumulatorOf(body, stage);
-  for (DType dtype : accumulator.fields()) {
-    partials.arrays[stage].push_back(body.context().resources.Allocate(
-        MemoryTypeName(dtype), ByteSize(dtype),
-        partials.count * body.context().facts.Count(partials.axes)));
-  }
-}
-
-// The elements that hold partial number `number` of a position.
-State PartialAt(BodyEmitter& body, const Partials& partials, int stage, const std::string& number,
-                const Position& position, int lane) {
-  const SectionFacts& facts = body.context().facts;
-  const std::string index = body.code().Let(
-      "u64", "(u64)", number, " * ", body.index().Uniform(facts.Count(partials.axes)), " + ",
-      body.Index(facts.Linear(partials.axes), position, lane));
-  State elements = partials.arrays.at(stage);
-  for (std::string& element : elements) absl::StrAppend(&element, "[", index, "]");
-  return elements;
-}
-
-void Assign(Code& code, const std::string& condition, const State& to, const State& from) {
-  for (int i = 0; i < to.size(); ++i) code.When(condition, StrCat(to[i], " = ", from[i], ";"));
-}
-
-// Gives every member of the team the merger of its row's first `count` partials.
-States MergePartials(BodyEmitter& body, const Team& team, const Partials& partials,
-                     const std::vector<int>& stages, const std::string& count,
-                     const Position& row) {
-  constexpr int kUnroll = 4;
-  Code& code = body.code();
-  States states;
-  for (int stage : stages) {
-    for (int lane = 0; lane < row.lanes(); ++lane) {
-      states[stage].push_back(AccumulatorOf(body, stage).Declare(code));
-    }
-  }
-  const std::string first = code.NewName();
-  code.OpenLoop(StrCat("for (u32 ", first, " = ", team.Member(code), "; ", first, " < ", count,
-                       "; ", first, " += ", kUnroll * team.size(), ")"));
-  for (const auto& [stage, variables] : states) {
-    const Accumulator accumulator = AccumulatorOf(body, stage);
-    for (int lane = 0; lane < row.lanes(); ++lane) {
-      std::vector<State> loaded;
-      for (int step = 0; step < kUnroll; ++step) {
-        const std::string number = code.Let("u32", first, " + ", step * team.size());
-        const std::string exists = Both(row.valid(), code.Let("bool", number, " < ", count));
-        loaded.push_back(
-            accumulator.Mask(code, exists, PartialAt(body, partials, stage, number, row, lane)));
-      }
-      accumulator.Update(code, variables[lane], accumulator.MergePairwise(code, loaded));
-    }
-  }
-  code.Close();
-  for (auto& [stage, lanes] : states) {
-    for (State& state : lanes) state = AccumulatorOf(body, stage).Read(code, state);
-  }
-  ReduceAcross(body, team, states);
-  return states;
-}
-
-// Makes finished stages' results known to the code that follows, and to later device kernels.
-void Publish(BodyEmitter& body, const Team& team, const States& states, const Position& row) {
-  Code& code = body.code();
-  const SectionContext& context = body.context();
-  for (const auto& [stage, lanes] : states) {
-    const Accumulator accumulator = AccumulatorOf(body, stage);
-    const auto saved = context.saved_results.find(stage);
-    for (int result = 0; result < accumulator.results(); ++result) {
-      Lanes values;
-      for (const State& state : lanes) values.push_back(accumulator.Finish(code, state)[result]);
-      body.DefineResult(stage, result, row, values);
-      if (saved == context.saved_results.end()) continue;
-      for (int lane = 0; lane < values.size(); ++lane) {
-        const std::string number = body.Index(context.facts.Linear(row.kept.axes), row, lane);
-        code.When(Both(team.IsLeader(code), row.valid()),
-                  StrCat(saved->second[result], "[", number, "] = ", values[lane], ";"));
-      }
-    }
-  }
-}
-
-void StoreOncePerRow(BodyEmitter& body, const Team& team, const std::vector<int>& stores,
-                     const Position& row) {
-  if (stores.empty()) return;
-  body.code().OpenIf(team.IsLeader(body.code()));
-  EmitStores(body, stores, row);
-  body.code().Close();
-}
 
 }  // namespace
 
@@ -156,7 +41,7 @@ Coordinates SweepEmitter::LocateRow(const std::string& row_block, bool may_be_pa
       index_.Let("(", index_.type(), ")", row_block, " * ", teams, " + ", team_.Number(code_));
   const Expr covered = row_blocks_ * teams + (may_be_past_end ? 1 : 0);
   const std::string valid =
-      teams == 1 && !may_be_past_end ? "" : Below(body_, row, row_vectors_, covered);
+      teams == 1 && !may_be_past_end ? "" : index_.Below(row, row_vectors_, covered);
   return body_.Locate(kept_axes_, row, valid, schedule_.lanes);
 }
 
@@ -191,23 +76,44 @@ void SweepEmitter::PlaceRegisterSlots() {
   for (int step = 0; step < unroll_; ++step) {
     const std::string vector = index_.Let(team_.Member(code_), " + ", step * team_.size());
     const Expr covered = Max(swept_vectors_, (step + 1) * team_.size());
-    register_slots_.push_back(Slot(vector, Below(body_, vector, swept_vectors_, covered)).swept);
+    register_slots_.push_back(Slot(vector, index_.Below(vector, swept_vectors_, covered)).swept);
   }
 }
 
 // Asks for those of `instrs` that load a row's own data.
-void SweepEmitter::WarmCache(const std::vector<int32_t>& instrs, const Coordinates& row) {
+void SweepEmitter::WarmCache(const std::vector<int32_t>& instrs, const Coordinates& row,
+                             const std::vector<Coordinates>& places) {
   for (int32_t instr : instrs) {
     if (context_.facts.section().body[instr].kind != Instr::Kind::kLoad) continue;
     const Site& site = context_.facts.sites()[context_.facts.SiteOfInstr(instr)];
     if (site.indirect || !(site.axes & kept_axes_) || !(site.axes & swept_axes_)) continue;
-    for (const Coordinates& place : register_slots_) {
+    if (body_.IsInShared(instr)) continue;
+    for (const Coordinates& place : places) {
       const Position slot = {row, place};
       const std::string address = "(XF_GLOBAL const u8*)(" + body_.Address(site, slot, 0) + ")";
       code_.When(Both(slot.valid(), body_.MayAccess(site, slot, 0)),
                  Call("xf_prefetch", address) + ";");
     }
   }
+}
+
+// Issues the first pass's loads before anything waits, and asks for the data that comes after them.
+void SweepEmitter::StartLoads(const std::vector<Pass>& passes, const std::string& row_block,
+                              const Expr& blocks) {
+  const SectionFacts& facts = context_.facts;
+  const std::vector<int32_t> first = facts.Roots(passes.front());
+  for (const Coordinates& place : register_slots_) body_.Prefetch(first, {row_.kept, place});
+  if (!schedule_.prefetch) return;
+  std::vector<int32_t> roots;
+  for (const Pass& pass : passes) std::ranges::copy(facts.Roots(pass), std::back_inserter(roots));
+  std::vector<int32_t> needed = facts.Needed(roots);
+  Coordinates row = row_.kept;
+  if (schedule_.fuse_columns) {
+    row = LocateRow(index_.Let(row_block, " + ", index_.Uniform(blocks)), /*may_be_past_end=*/true);
+  } else {
+    for (int32_t loaded : facts.Needed(first)) std::erase(needed, loaded);
+  }
+  WarmCache(needed, row, register_slots_);
 }
 
 void SweepEmitter::AllocateSharedRows(const std::vector<Pass>& passes) {
@@ -243,25 +149,7 @@ Expr SweepEmitter::EmitWholeRows(const std::vector<Pass>& passes, Partials& colu
   }
 
   EnterRows(row_block);
-  if (!passes.empty()) {
-    const std::vector<int32_t> first = context_.facts.Roots(passes.front());
-    for (const Coordinates& place : register_slots_) body_.Prefetch(first, {row_.kept, place});
-  }
-  if (schedule_.prefetch) {
-    std::vector<int32_t> roots;
-    for (const Pass& pass : passes) {
-      std::ranges::copy(context_.facts.Roots(pass), std::back_inserter(roots));
-    }
-    std::vector<int32_t> needed = context_.facts.Needed(roots);
-    if (schedule_.fuse_columns) {
-      WarmCache(needed, LocateRow(index_.Let(row_block, " + ", index_.Uniform(blocks)), true));
-    } else if (!passes.empty()) {
-      for (int32_t loaded : context_.facts.Needed(context_.facts.Roots(passes.front()))) {
-        std::erase(needed, loaded);
-      }
-      WarmCache(needed, row_.kept);
-    }
-  }
+  if (!register_slots_.empty() && !passes.empty()) StartLoads(passes, row_block, blocks);
   for (const Pass& pass : passes) {
     StartScans(pass, nullptr, "");
     Publish(body_, team_, RunPass(pass, {"0u", index_.Uniform(swept_vectors_), step()}, ""), row_);
@@ -289,10 +177,11 @@ void SweepEmitter::LeaveColumnPartials(Partials& partials) {
   ReduceAcross(body_, same_column, states);
   for (const auto& [stage, lanes] : states) {
     AllocatePartials(body_, stage, partials);
-    for (int i = 0; i < lanes.size(); ++i) {
-      const Position column = {.swept = register_slots_[i / schedule_.lanes]};
-      Assign(code_, Both(same_column.IsLeader(code_), column.valid()),
-             PartialAt(body_, partials, stage, "block", column, i % schedule_.lanes), lanes[i]);
+    for (int slot = 0; slot < unroll_; ++slot) {
+      WritePartial(body_, partials, stage, "block", {.swept = register_slots_[slot]},
+                   same_column.IsLeader(code_),
+                   absl::MakeConstSpan(lanes).subspan(static_cast<size_t>(slot) * schedule_.lanes,
+                                                      schedule_.lanes));
     }
   }
 }
@@ -335,10 +224,7 @@ Expr SweepEmitter::EmitChunks(const Pass& pass, Partials& partials) {
     partials.axes = kept_axes_;
     partials.count = chunks;
     AllocatePartials(body_, stage, partials);
-    for (int lane = 0; lane < lanes.size(); ++lane) {
-      Assign(code_, Both(team_.IsLeader(code_), row_.valid()),
-             PartialAt(body_, partials, stage, chunk, row_, lane), lanes[lane]);
-    }
+    WritePartial(body_, partials, stage, chunk, row_, team_.IsLeader(code_), lanes);
   }
   return row_blocks_ * chunks;
 }
@@ -416,6 +302,15 @@ void SweepEmitter::RunLoop(const Pass& pass, const Range& range, const States& v
     const bool inside = step == 0 && !lockstep;
     slots.push_back(Slot(vector, inside ? "" : code_.Let("bool", vector, " < ", range.end)));
   }
+  if (schedule_.prefetch) {
+    std::vector<Coordinates> next;
+    for (int step = 0; step < unroll_; ++step) {
+      const std::string vector = index_.Let(first, lockstep ? " + " + member : "", " + ",
+                                            index_.Uniform(range.stride + step * team_.size()));
+      next.push_back(Slot(vector, code_.Let("bool", vector, " < ", range.end)).swept);
+    }
+    WarmCache(context_.facts.Needed(context_.facts.Roots(pass)), row_.kept, next);
+  }
   Update(variables, RunSlots(pass, slots));
   code_.Close();
 }
@@ -481,25 +376,6 @@ void SweepEmitter::RunScan(int stage, const Position& slot) {
     accumulator.Update(code_, carry, prefix.total);
   }
   body_.DefineResult(stage, 0, slot, results);
-}
-
-Expr EmitFinish(BodyEmitter& body, const Partials& partials, const std::vector<int>& stages,
-                const std::vector<int>& stores) {
-  // Eight neighbouring rows fill a memory sector; the other threads share the partials.
-  const Expr rows = body.context().facts.Count(partials.axes);
-  const int teams =
-      static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(rows.max(), 1, 8))));
-  const Team team(kBlockThreads, body.context().subgroup_width, kBlockThreads / teams, false);
-  const Expr blocks = CeilDiv(rows, teams);
-  IndexEmitter& index = body.index();
-  const std::string number =
-      index.Let("(", index.type(), ")block * ", teams, " + ", team.Number(body.code()));
-  const Position row = {
-      .kept = body.Locate(partials.axes, number, Below(body, number, rows, blocks * teams), 1)};
-  const std::string count = body.context().resources.Value(partials.count, /*wide=*/false);
-  Publish(body, team, MergePartials(body, team, partials, stages, count, row), row);
-  StoreOncePerRow(body, team, stores, row);
-  return blocks;
 }
 
 }  // namespace crossfuse::simt

@@ -1,5 +1,4 @@
-// Writes the device code in which teams of threads sweep along rows, and the code that finishes the
-// partial results which they leave in the workspace.
+// Writes the device code in which teams of threads sweep along rows.
 #pragma once
 
 #include <cstdint>
@@ -8,16 +7,10 @@
 #include <vector>
 
 #include "simt/body_emitter.h"
+#include "simt/stage_states.h"
 #include "simt/team.h"
 
 namespace crossfuse::simt {
-
-// Partial results in the workspace: `count` for each position along `axes`.
-struct Partials {
-  uint64_t axes = 0;
-  Expr count;
-  std::map<int, State> arrays;  // By stage, an array for each field.
-};
 
 // A sweep has a row for each position along `kept_axes`, and runs along the rest. For column stages
 // the section's columns are its rows. Each method writes a whole part and returns its block count.
@@ -35,9 +28,6 @@ class SweepEmitter {
   const Expr& dynamic_shared_bytes() const { return dynamic_shared_bytes_; }
 
  private:
-  // The states of a pass's stages: one for each lane of the kept axes.
-  using States = std::map<int, std::vector<State>>;
-
   // A team takes a step's worth of vectors at `begin`, and again after each `stride`.
   struct Range {
     std::string begin, end;
@@ -50,7 +40,10 @@ class SweepEmitter {
   void EnterRows(const std::string& row_block);
   Position Slot(const std::string& vector, std::string valid);
   void PlaceRegisterSlots();
-  void WarmCache(const std::vector<int32_t>& instrs, const Coordinates& row);
+  void WarmCache(const std::vector<int32_t>& instrs, const Coordinates& row,
+                 const std::vector<Coordinates>& places);
+  void StartLoads(const std::vector<Pass>& passes, const std::string& row_block,
+                  const Expr& blocks);
   void AllocateSharedRows(const std::vector<Pass>& passes);
 
   // Runs the pass over those vectors of the row, and over its ragged ends where `does_ends` holds.
@@ -83,9 +76,5 @@ class SweepEmitter {
   std::map<int32_t, std::string> shared_rows_;
   Expr dynamic_shared_bytes_;
 };
-
-// Combines the partials of `stages`, then does `stores`. Blocks have kBlockThreads.
-Expr EmitFinish(BodyEmitter& body, const Partials& partials, const std::vector<int>& stages,
-                const std::vector<int>& stores);
 
 }  // namespace crossfuse::simt

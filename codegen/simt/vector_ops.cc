@@ -1,5 +1,6 @@
 #include "simt/vector_ops.h"
 
+#include "simt/packing.h"
 #include "simt/scalar_ops.h"
 
 namespace crossfuse::simt {

@@ -7,8 +7,6 @@
 
 namespace crossfuse::simt {
 
-inline constexpr absl::string_view kWordNames[] = {".x", ".y", ".z", ".w"};
-
 // From f32 to a 16-bit float. GPUs round two values at once, and leave them packed for a store.
 Lanes NarrowInPairs(Code& code, DType dtype, const Lanes& values);
 

@@ -122,17 +122,22 @@ int Vectorizer::Width(int site, int axis, int lanes) const {
   return 1;
 }
 
-bool Vectorizer::IsContiguous(const Site& site, int axis) const {
+bool Vectorizer::Advances(const Site& site, int axis, int stride) const {
   uint64_t irregular = site.indirect_axes;
   for (const Expr& condition : site.guard) irregular |= condition.axes();
-  return !(irregular & AxisBit(axis)) && StrideOf(Bind(site.index), axis) == Expr(1);
+  return !(irregular & AxisBit(axis)) && StrideOf(Bind(site.index), axis) == Expr(stride);
 }
 
-bool Vectorizer::CanRealign(int site, int axis, int lanes) const {
-  const Site& s = facts_.sites()[site];
-  // It reads its neighbours' elements too, which they must not be writing.
-  return s.buffer >= 0 && facts_.kernel().buffers[s.buffer].access == Access::kRead &&
-         lanes * s.element_bytes == kMaxAccessBytes && IsContiguous(s, axis);
+bool Vectorizer::CanUseWindow(int site, int axis, int lanes) const {
+  return facts_.FitsWindow(site, axis, lanes) &&
+         Advances(facts_.sites()[site], axis, facts_.WindowOf(site, axis).stride);
+}
+
+bool Vectorizer::WindowIsAligned(int site, int axis, int lanes) const {
+  const Site& leader = facts_.sites()[facts_.WindowOf(site, axis).leader];
+  const Expr start = Bind(leader.index, axis, Expr::Axis(axis, extents_[axis] / lanes) * lanes);
+  return alignments_[leader.buffer] >= kMaxAccessBytes &&
+         start.divisor() % (kMaxAccessBytes / leader.element_bytes) == 0;
 }
 
 int Vectorizer::PeelSite(int axis, int lanes) const {
@@ -143,7 +148,7 @@ int Vectorizer::PeelSite(int axis, int lanes) const {
     const Site& s = facts_.sites()[site];
     if (s.buffer < 0 || s.indirect) continue;
     const bool wide = PeeledWidth(site, axis, lanes, site) > 1;
-    const bool realigns = CanRealign(site, axis, lanes);
+    const bool realigns = CanUseWindow(site, axis, lanes);
     const std::tuple claim(wide, !realigns && s.store >= 0, Footprint(site));
     if ((wide || realigns) && (best < 0 || claim > best_claim)) {
       best = site;
@@ -155,7 +160,7 @@ int Vectorizer::PeelSite(int axis, int lanes) const {
 
 int Vectorizer::PeeledWidth(int site, int axis, int lanes, int peel_site) const {
   const Site& s = facts_.sites()[site];
-  if (!IsContiguous(s, axis)) return 1;
+  if (!Advances(s, axis, 1)) return 1;
   const int64_t divisor = (Bind(s.index) - Bind(facts_.sites()[peel_site].index)).divisor();
   int width = WidestAccess(s, lanes);
   while (divisor % width != 0) width /= 2;

@@ -5,11 +5,10 @@
 #include <vector>
 
 #include "absl/types/span.h"
+#include "simt/limits.h"
 #include "simt/section_facts.h"
 
 namespace crossfuse::simt {
-
-inline constexpr int kMaxAccessBytes = 16;
 
 class Vectorizer {
  public:
@@ -36,11 +35,12 @@ class Vectorizer {
   // As Width, where vectors start at the positions at which `peel_site` is aligned.
   int PeeledWidth(int site, int axis, int lanes, int peel_site) const;
 
-  // Whether the site is a load that can cut a vector out of two aligned ones.
-  bool CanRealign(int site, int axis, int lanes) const;
+  // Whether the site can be one of SectionSchedule::windowed_sites, and if so without realigning.
+  bool CanUseWindow(int site, int axis, int lanes) const;
+  bool WindowIsAligned(int site, int axis, int lanes) const;
 
  private:
-  bool IsContiguous(const Site& site, int axis) const;
+  bool Advances(const Site& site, int axis, int stride) const;
   // With the symbols' values put in, and `position` for `axis`.
   Expr Bind(const Expr& e, int axis, const Expr& position) const;
   Expr Bind(const Expr& e) const { return Bind(e, -1, 0); }

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <optional>
 #include <random>
+#include <tuple>
 
 #include "backends/cuda/harness.h"
 #include "codegen/section_builder.h"
@@ -86,6 +87,19 @@ TEST(Map, CutsMisalignedLoadsOutOfAlignedVectors) {
     });
     c.misalignment = misalignment;
     EXPECT_THAT(Check(c), AllOf(HasSubstr("peel"), HasSubstr("realigned")));
+  }
+}
+
+TEST(Map, SharesWideAccessesAmongInterleavedLoads) {
+  for (const auto& [dtype, stride, misalignment] :
+       {std::tuple(kF16, 2, 0), {kF16, 2, 1}, {kI32, 3, 0}, {kU8, 4, 7}, {kF64, 2, 1}}) {
+    Case c = Grid(7, 48, kInner, [&](SectionBuilder& b, const Expr& index) {
+      const int buffer = b.NewBuffer(dtype, Access::kRead);
+      // The last is a stride past the first, and so starts a window of its own.
+      for (int offset : {1, 0, stride}) b.Output(index, b.Load(buffer, index * stride + offset));
+    });
+    c.misalignment = misalignment;
+    EXPECT_THAT(Check(c), HasSubstr("windowed=0,1,2"));
   }
 }
 

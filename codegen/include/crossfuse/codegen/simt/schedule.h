@@ -57,7 +57,9 @@ struct SectionSchedule {
   // If not -1, rows start at any alignment. Each is cut into vectors where this site is aligned,
   // and the elements at its two ends are done one at a time.
   int peel_site = -1;
-  // Loads whose vectors are not aligned. Each is cut out of the two aligned ones that it spans.
+  // Strided or misaligned loads that cut their vectors out of full accesses, and those of them
+  // whose first element may be anywhere in an access.
+  std::vector<int> windowed_sites;
   std::vector<int> realigned_sites;
 
   Sweep rows;
@@ -68,7 +70,7 @@ struct SectionSchedule {
   Sweep columns;
   // The blocks that each compute unit is given, where they share out the work of leaving partials.
   int resident = 4;
-  // Under kRegisters, data is asked into the cache ahead of the pass or the row that loads it.
+  // A row's data is asked into the cache ahead of the step, pass or row that loads it.
   bool prefetch = false;
 
   int tile_axis = -1;  // For kTranspose, the axis along which the tiled loads are contiguous.
