@@ -5,7 +5,8 @@ file(GLOB wheel_folders
   "${PROJECT_SOURCE_DIR}/.venv/lib/python3*/site-packages/nvidia/cu13/include")
 find_path(CudaHeaders_INCLUDE_DIR nvrtc.h
   HINTS ${wheel_folders} "$ENV{CUDA_HOME}/include" "$ENV{CUDA_PATH}/include"
-  PATHS /usr/local/cuda/include /opt/cuda/include)
+  PATHS /usr/local/cuda/include /opt/cuda/include
+  PATH_SUFFIXES nvidia/cu13/include) # Under the site-packages that a wheel's build names as a prefix.
 
 include(FindPackageHandleStandardArgs)
 find_package_handle_standard_args(CudaHeaders REQUIRED_VARS CudaHeaders_INCLUDE_DIR)

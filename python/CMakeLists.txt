@@ -39,5 +39,5 @@ foreach(entry IN LISTS entries subpackages ITEMS "${PROJECT_BINARY_DIR}/bin"
 endforeach()
 
 if(SKBUILD)
-  install(TARGETS crossfuse_python LIBRARY DESTINATION .)
+  include(Wheel.cmake)
 endif()

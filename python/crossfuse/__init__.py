@@ -2,6 +2,9 @@
 
 With PyTorch, use `torch.compile(fn, backend="crossfuse")`. Importing this package does not import
 PyTorch.
+
+What is public is named in `__all__` here and in `crossfuse.nvfuser`, along with `crossfuse.errors`.
+Every other module may change.
 """
 
 from crossfuse._devices import devices, load_plugin

@@ -146,7 +146,7 @@ class Device:
     name: str
     target: str
     simulated: bool
-    host_memory: bool
+    _host_memory: bool
     def _query(self, key: str) -> str: ...
 
 class Launch:

@@ -43,7 +43,7 @@ void BindDevices(nb::module_& m) {
       .def_prop_ro("name", &Device::name)
       .def_prop_ro("target", &Device::target)
       .def_prop_ro("simulated", &Device::simulated)
-      .def_prop_ro("host_memory", &Device::host_memory)
+      .def_prop_ro("_host_memory", &Device::host_memory)
       .def("_query", [](const Device& device,
                         const std::string& key) { return ValueOrRaise(device.Query(key.c_str())); })
       .def("__str__", &Device::id)

@@ -24,6 +24,15 @@ def python(code, **environment):
     return result
 
 
+def test_the_public_names_are_the_documented_ones():
+    from crossfuse import nvfuser
+
+    names = "Device Error Fallback Launch Profile devices explain load_plugin profile"
+    assert set(crossfuse.__all__) == {*names.split(), "register_torch_device", "__version__"}
+    assert {"DataType", "FusionDefinition"} <= set(nvfuser.__all__)
+    assert [x for x in dir(crossfuse.Device) if x[0] != "_"] == "id name simulated target".split()
+
+
 def test_devices_need_no_pytorch():
     code = "import sys, crossfuse; print(*crossfuse.devices(), 'torch' in sys.modules)"
     words = python(code).stdout.split()

@@ -47,13 +47,24 @@ def test_group_norm_trains_with_symbolic_channels():
     check(lambda x, w, b: F.group_norm(x, 2, w, b), *calls, dynamic=True, rtol=1e-4, atol=1e-4)
 
 
-def test_many_lengths_share_few_kernels():
-    fn = compiled(lambda x: (x * 3).softmax(-1), dynamic=True)
-    before = _native.kernels_compiled()
-    for n in range(2, 120):
-        x = torch.randn(3, n + 2)
-        torch.testing.assert_close(fn(x), (x * 3).softmax(-1))
-    assert _native.kernels_compiled() - before <= 8
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: (x * 3).softmax(-1),
+        pytest.param(lambda x: F.layer_norm(x.t() + 5, (8,)), marks=pytest.mark.full),
+        pytest.param(lambda x: F.gelu(x[:, 1:] + x[0, :-1]), marks=pytest.mark.full),
+        pytest.param(lambda x: x.square().mean(0), marks=pytest.mark.full),
+    ],
+)
+def test_200_lengths_share_few_variants_of_a_kernel(fn, tmp_path, monkeypatch):
+    monkeypatch.setenv("CROSSFUSE_CACHE_DIR", str(tmp_path))
+    run, before = compiled(fn, dynamic=True), _native.kernels_compiled()
+    for n in [*range(9, 109), *range(109, 4209, 41)]:
+        x = torch.randn(8, n)
+        torch._dynamo.mark_static(x, 0)
+        torch.testing.assert_close(run(x), fn(x), rtol=1e-4, atol=1e-4)
+    print(f"{(count := _native.kernels_compiled() - before)} variants")
+    assert 1 <= count <= 8
 
 
 def test_an_item_feeds_a_kernel_and_python():

@@ -65,6 +65,31 @@ def test_inputs_that_overlap_only_later_are_refused():
     assert torch.equal(base, before)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "gradient"), [(torch.complex64, False), (torch.float32, True)], ids=str
+)
+def test_overlap_is_refused_where_pytorch_makes_the_update(dtype, gradient):
+    def fresh(count):
+        return torch.randn(count, dtype=dtype, requires_grad=gradient) * 1
+
+    fn = compiled(lambda a, b: a.neg_() - b, strict=False)
+    fn(fresh(37), fresh(37))
+    base = fresh(80)
+    before = base.detach().clone()
+    with pytest.raises(crossfuse.Error, match="shares memory"):
+        fn(base[:37], base[5:42])
+    assert torch.equal(base, before)
+    torch.testing.assert_close(fn(base[:37], base[40:77]), -before[:37] - before[40:77])
+
+
+def test_a_mutation_is_seen_by_autograd():
+    x, w = torch.randn(3), torch.randn(3, requires_grad=True)
+    loss = (x * w).sum()
+    compiled(lambda x: x.add_(1).sum())(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
+
+
 @pytest.mark.parametrize("by_index", [True, False])
 def test_a_cache_write_touches_only_the_new_rows(by_index):
     def fn(cache, position, new):

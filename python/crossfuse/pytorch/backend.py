@@ -15,7 +15,7 @@ from torch._dynamo.backends.common import aot_autograd
 from crossfuse import _native
 from crossfuse._profile import Fallback, record
 from crossfuse.errors import MismatchError, UnsupportedError
-from crossfuse.pytorch import cuda_graphs, stages
+from crossfuse.pytorch import cuda_graphs, overlap, stages
 from crossfuse.pytorch.decompositions import decompositions
 from crossfuse.pytorch.direct import direct_call
 from crossfuse.pytorch.importer import Importer
@@ -50,6 +50,7 @@ def crossfuse(
         function, fallbacks = compile_aten(graph, settings)
         if recorder:
             function = recorder.wrap(function, graph, role, bool(fallbacks))
+        function = overlap.guarded(function, graph, bool(fallbacks))
         if role == "inference" and not training:
             direct = direct_call(function, graph, argument_count)
         # On the instance, since AOTAutograd's wrappers copy that dictionary and not the class's.

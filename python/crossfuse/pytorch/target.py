@@ -112,5 +112,5 @@ def target_of(home: torch.device, requested: str | None) -> Target:
         tensors=tensors,
         stream=functools.partial(stream, home.index or 0) if stream else None,
         device=device,
-        offload=on_host and device is not None and not device.host_memory,
+        offload=on_host and device is not None and not device._host_memory,
     )
