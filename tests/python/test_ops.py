@@ -122,6 +122,7 @@ def test_views_and_rearrangements(device):
         x.select_scatter(x[:, 0], 1, -1); x[0].diag_embed()
         x.diagonal_scatter(x[0, :, :3], -1, 0, 2); (x + 1).as_strided((3, 3), (7, 2), 4)
         x.as_strided((5, 2), (3, 1)) + 1; x.mT.neg().as_strided((3, 5), (5, 1), 7)
+        x.as_strided((0, 3), (3, 1)) + 1
         F.pixel_shuffle(x, 2); x.as_strided_scatter(x[0, :2, :2], (2, 2), (9, 2), 3)
         F.interpolate(x, scale_factor=2.0)""",
     )

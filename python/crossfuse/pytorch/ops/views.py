@@ -203,6 +203,8 @@ def as_strided(
 ) -> Tensor:
     if x.by_value:
         raise Untranslatable("the tensor is on the CPU")
+    if Expr(0) in cx.shape:
+        return Tensor(cx.g.full(cx.shape, 0, x.dtype), cx.results[0])
     start = _window_start(cx, x, sizes, strides, offset)
     meta = cx.results[0]
     if start.constant is not None and not x.awaits_update and is_dense(meta, range(len(sizes))):
