@@ -26,7 +26,9 @@ constexpr int kMaxTeam = 512;
 constexpr int kMaxUnrolledCost = 4096;
 // Neighbouring threads should cover a cache line.
 constexpr int kLineBytes = 128;
-constexpr int kMinPeeledColumns = 1024;
+constexpr int kMinPeeledColumns = 512;
+// It has a thread for each element of a row's two ragged ends.
+constexpr int kMinPeeledTeam = 32;
 constexpr int kMinWindowedColumns = 32;
 constexpr int kMinTileExtent = 16;
 
@@ -222,8 +224,10 @@ class SectionScheduler {
     Vectorize(PreferredLanes());
     if (facts_.IsPointwise() && TryPeeling()) {
       s_.kind = Kind::kSplit;
-      const bool short_rows = vectorizer_.extent(s_.axis) < 8 * kMinPeeledColumns;
-      s_.rows = {.team = short_rows ? 64 : s_.threads,
+      const int64_t vectors = vectorizer_.extent(s_.axis) / s_.lanes;
+      s_.rows = {.team = vectors < 256    ? kMinPeeledTeam
+                         : vectors < 2048 ? 64
+                                          : s_.threads,
                  .unroll = std::min(Or(overrides_.unroll, 2), Unroll(1))};
       return;
     }
@@ -253,13 +257,13 @@ class SectionScheduler {
     }
     if (!facts_.CombinesAlongRows()) {
       s_.kind = Kind::kMap;
-    } else if (!TryRegisters(/*fuse_columns=*/false)) {
-      if (!column_stages && facts_.Stages(Stage::Kind::kScan).empty() &&
-          section_.inner_axes() == AxisBit(s_.axis)) {
-        TryPeeling();
-      }
-      ScheduleLoop();
+      return;
     }
+    if (!column_stages && facts_.Stages(Stage::Kind::kScan).empty() && s_.axis >= 0 &&
+        section_.inner_axes() == AxisBit(s_.axis)) {
+      TryPeeling();
+    }
+    if (!TryRegisters(/*fuse_columns=*/false)) ScheduleLoop();
   }
 
   int LastLongAxis(uint64_t axes) const {
@@ -287,7 +291,7 @@ class SectionScheduler {
     const bool rereads = passes.size() > 1 || fuse_columns;
     int low = 1, high = s_.threads;
     if (along_rows()) {
-      low = LineThreads();
+      low = s_.peel_site < 0 ? LineThreads() : kMinPeeledTeam;
       if (rereads) high = std::max(high, max_team());
     } else {
       high = facts_.Stages(Stage::Kind::kScan).empty() ? s_.threads / LineThreads() : 1;

@@ -110,7 +110,9 @@ bool Fits(const SectionSchedule& s, const SectionFacts& facts) {
   const auto is_direct = [&](int site) {
     return site >= 0 && site < sites.size() && sites[site].buffer >= 0 && !sites[site].indirect;
   };
-  if (s.peel_site != -1 && (!is_direct(s.peel_site) || rank == 0)) return false;
+  if (s.peel_site != -1 &&
+      (!is_direct(s.peel_site) || rank == 0 || s.fuse_columns || s.rows.team < 2 * s.lanes))
+    return false;
   for (int site : s.windowed_sites) {
     if (site < 0 || site >= sites.size() || s.widths[site] != s.lanes ||
         !facts.FitsWindow(site, s.axis, s.lanes)) {

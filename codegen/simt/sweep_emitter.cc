@@ -72,12 +72,25 @@ Position SweepEmitter::Slot(const std::string& vector, std::string valid) {
   return slot;
 }
 
+// The thread's element among those before and after a peeled row's whole vectors.
+Coordinates SweepEmitter::RaggedEnd() {
+  const std::string member = team_.Member(code_);
+  const std::string bulk = index_.Let(whole_vectors_, " * ", schedule_.lanes);
+  const std::string columns = index_.Uniform(context_.facts.Count(swept_axes_));
+  const std::string column = index_.Let(member, " + (", member, " < ", head_, " ? 0 : ", bulk, ")");
+  return body_.Locate(swept_axes_, column, code_.Let("bool", member, " < ", columns, " - ", bulk),
+                      1);
+}
+
 void SweepEmitter::PlaceRegisterSlots() {
   for (int step = 0; step < unroll_; ++step) {
     const std::string vector = index_.Let(team_.Member(code_), " + ", step * team_.size());
     const Expr covered = Max(swept_vectors_, (step + 1) * team_.size());
-    register_slots_.push_back(Slot(vector, index_.Below(vector, swept_vectors_, covered)).swept);
+    const std::string valid = head_.empty() ? index_.Below(vector, swept_vectors_, covered)
+                                            : code_.Let("bool", vector, " < ", whole_vectors_);
+    register_slots_.push_back(Slot(vector, valid).swept);
   }
+  if (!head_.empty()) register_slots_.push_back(RaggedEnd());
 }
 
 // Asks for those of `instrs` that load a row's own data.
@@ -129,12 +142,12 @@ void SweepEmitter::AllocateSharedRows(const std::vector<Pass>& passes) {
 }
 
 Expr SweepEmitter::EmitWholeRows(const std::vector<Pass>& passes, Partials& column_partials) {
-  if (schedule_.kind == Kind::kRegisters) PlaceRegisterSlots();
   if (schedule_.kind == Kind::kShared) AllocateSharedRows(passes);
 
   Expr blocks = row_blocks_ * cluster();
   std::string row_block = code_.Let("u32", "block / ", cluster());
   if (schedule_.fuse_columns) {
+    PlaceRegisterSlots();
     // Few blocks take many rows each, so that the partials are small beside the data.
     for (int stage : context_.facts.Stages(Stage::Kind::kColumn)) {
       for (int i = 0; i < unroll_ * schedule_.lanes; ++i) {
@@ -149,7 +162,10 @@ Expr SweepEmitter::EmitWholeRows(const std::vector<Pass>& passes, Partials& colu
   }
 
   EnterRows(row_block);
-  if (!register_slots_.empty() && !passes.empty()) StartLoads(passes, row_block, blocks);
+  if (schedule_.kind == Kind::kRegisters) {
+    if (!schedule_.fuse_columns) PlaceRegisterSlots();
+    if (!passes.empty()) StartLoads(passes, row_block, blocks);
+  }
   for (const Pass& pass : passes) {
     StartScans(pass, nullptr, "");
     Publish(body_, team_, RunPass(pass, {"0u", index_.Uniform(swept_vectors_), step()}, ""), row_);
@@ -271,13 +287,9 @@ States SweepEmitter::RunPass(const Pass& pass, Range range, const std::string& d
   }
   RunLoop(pass, range, states);
   if (!head_.empty()) {
-    const std::string member = team_.Member(code_);
-    const std::string bulk = index_.Let(whole_vectors_, " * ", schedule_.lanes);
-    const std::string columns = index_.Uniform(context_.facts.Count(swept_axes_));
-    code_.OpenIf(Both(does_ends, StrCat("(", member, " < ", columns, " - ", bulk, ")")));
-    const std::string column =
-        index_.Let(member, " + (", member, " < ", head_, " ? 0 : ", bulk, ")");
-    Update(states, RunSlots(pass, {{row_.kept, body_.Locate(swept_axes_, column, "", 1)}}));
+    Coordinates end = RaggedEnd();
+    code_.OpenIf(Both(does_ends, std::exchange(end.valid, "")));
+    Update(states, RunSlots(pass, {{row_.kept, end}}));
     code_.Close();
   }
   for (auto& [stage, lanes] : states) {

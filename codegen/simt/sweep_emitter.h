@@ -39,6 +39,7 @@ class SweepEmitter {
   Coordinates LocateRow(const std::string& row_block, bool may_be_past_end);
   void EnterRows(const std::string& row_block);
   Position Slot(const std::string& vector, std::string valid);
+  Coordinates RaggedEnd();
   void PlaceRegisterSlots();
   void WarmCache(const std::vector<int32_t>& instrs, const Coordinates& row,
                  const std::vector<Coordinates>& places);

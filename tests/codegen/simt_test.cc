@@ -60,8 +60,11 @@ TEST(Widths, FollowStridesAndAlignments) {
   const Kernel kernel = Centre();
   EXPECT_THAT(Choose(kernel, {9, 64, 64}).sections[0].widths, ElementsAre(4, 4));
   EXPECT_THAT(Choose(kernel, {9, 64, 66}).sections[0].widths, ElementsAre(2, 4));
-  EXPECT_THAT(Choose(kernel, {9, 64, 65}).sections[0].widths, ElementsAre(1, 4));
-  EXPECT_THAT(Choose(kernel, {9, 64, 64}, {4, 8}).sections[0].widths, ElementsAre(1, 2));
+  EXPECT_THAT(Choose(kernel, {9, 16, 17}).sections[0].widths, ElementsAre(1, 4));
+  EXPECT_THAT(Choose(kernel, {9, 16, 16}, {4, 8}).sections[0].widths, ElementsAre(1, 2));
+  // In longer rows a misaligned load stays wide.
+  EXPECT_THAT(Choose(kernel, {9, 64, 65}).sections[0].realigned_sites, ElementsAre(0));
+  EXPECT_THAT(Choose(kernel, {9, 64, 64}, {4, 8}).sections[0].widths, ElementsAre(4, 2));
   EXPECT_EQ(Choose(kernel, {9, 63, 64}).sections[0].lanes, 1);
 }
 

@@ -196,6 +196,11 @@ TEST(Rows, MoveFromRegistersToSharedMemoryToStreaming) {
   EXPECT_THAT(Check(Grid(11, 1000, kInner, Normalize)), HasSubstr("registers"));
   EXPECT_THAT(Check(Grid(3, 9000, kInner, Normalize)), HasSubstr("registers threads=512"));
   EXPECT_THAT(Check(Grid(4, 25000, kInner, Normalize)), HasSubstr("shared"));
+  for (int64_t columns : {513, 5003}) {
+    const auto peeled = AllOf(HasSubstr("registers"), HasSubstr("peel"));
+    EXPECT_THAT(Check(Grid(11, columns, kInner, Normalize)), peeled);
+    EXPECT_THAT(Check(Grid(5, columns, kInner, Statistics), 1e-5), peeled);
+  }
   Case odd = Grid(4, 16411, kInner, Normalize);
   EXPECT_THAT(Check(odd), AllOf(HasSubstr("shared"), HasSubstr("peel")));
   odd.target += ",shared=12288";
