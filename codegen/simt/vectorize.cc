@@ -76,7 +76,11 @@ Expr Vectorizer::Bind(const Expr& e, int axis, const Expr& position) const {
     if (var.kind == VarKind::kValue) {
       return Expr::Value(var.index, std::max<int64_t>(Evaluate(variable.limit(), symbols_), 1));
     }
-    return var.index == axis ? position : Expr::Axis(var.index, extents_[var.index]);
+    if (var.index == axis) return position;
+    // Idle threads lie past the end of an axis, and still load what does not depend on it. So an
+    // extent that happens to be 1 must not make the axis vanish from a proof of alignment.
+    const bool fixed = facts_.section().extents[var.index].is_constant();
+    return Expr::Axis(var.index, std::max<int64_t>(extents_[var.index], fixed ? 1 : 2));
   });
 }
 
