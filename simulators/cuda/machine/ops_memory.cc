@@ -270,6 +270,15 @@ void DecodeAsyncCopy(Decoder& d) {
   }
 }
 
+// Any address is allowed.
+void Prefetch(Warp& warp, const Instruction& instruction, Mask lanes) {
+  if (warp.profiler == nullptr) return;
+  const uint64_t* const base = warp.lanes<uint64_t>(instruction.operands[0]);
+  ForEachLane(lanes, [&](int lane) {
+    warp.profiler->CountPrefetch(warp, base[lane] + instruction.immediate);
+  });
+}
+
 void Fence(Warp& warp, const Instruction& instruction, Mask) {
   if (warp.races == nullptr) return;
   warp.races->causality().Fence(warp, !(instruction.ordering & kNarrowScope));
@@ -305,7 +314,9 @@ bool DecodeMemory(Decoder& d) {
     d.IgnoreAll({"gl", "sc"});
     d.Emit(Fence, {}).ordering = TakeOrdering(d);
   } else if (op == "prefetch" || op == "prefetchu") {
-    d.TakeSpace();
+    Instruction prefetch = d.Access(d.operand(0), d.TakeSpace());
+    prefetch.handler = Prefetch;
+    d.Emit(prefetch);
     d.IgnoreAll({"L1", "L2"});
     IgnoreHints(d);
   } else if (op == "createpolicy") {

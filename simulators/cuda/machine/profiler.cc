@@ -44,6 +44,7 @@ void Profiler::StartBlock(const Block& block) {
 }
 
 void Profiler::End(Batch& batch) {
+  batch.bytes[1] += std::exchange(batch.prefetched, {}).size() * kSectorBytes;
   for (int large = 0; large < 2; ++large) {
     if (batch.bytes[large] == 0) continue;
     in_flight_[large].bytes += std::exchange(batch.bytes[large], 0);
@@ -101,11 +102,18 @@ void Profiler::CountGlobal(const Access& access, Mask lanes, const Allocation& a
     // What hits in L1 is never in flight.
     Batch& batch = batches_[access.warp.resident];
     batch.bytes[allocation.size > cached_bytes_] += (recent.moved - before) * kSectorBytes;
+    for (const uint64_t sector : sectors) batch.prefetched.erase(sector);
     if (access.instruction.role != Role::kLoad) continue;
     for (const Slot slot : std::span(access.instruction.operands).subspan(1)) {
       batch.needs[slot / 4] = batch.number;
     }
   }
+}
+
+void Profiler::CountPrefetch(const Warp& warp, uint64_t address) {
+  const Allocation* const allocation = warp.launch().memory->Find(address);
+  if (allocation == nullptr || allocation->size <= cached_bytes_) return;
+  batches_[warp.resident].prefetched.insert(address / kSectorBytes);
 }
 
 void Profiler::AwaitAsyncCopies(const Warp& warp) {

@@ -4,6 +4,7 @@
 
 #include <map>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "machine/access.h"
@@ -40,6 +41,7 @@ class Profiler {
   void Step(const Warp& warp, const Instruction& instruction);
   void CountGlobal(const Access& access, Mask lanes, const Allocation& allocation);
   void CountShared(const Access& access, Mask lanes);
+  void CountPrefetch(const Warp& warp, uint64_t address);
   // The warp is about to wait for some of its asynchronous copies.
   void AwaitAsyncCopies(const Warp& warp);
 
@@ -58,6 +60,7 @@ class Profiler {
     uint32_t number = 1;
     std::vector<uint32_t> needs;  // For each slot, the batch that its value depends on.
     bool used = false;
+    std::unordered_set<uint64_t> prefetched;  // Sectors that it asked for, and has not loaded.
     BySize<uint64_t> bytes = {};
     BySize<bool> warp_has_loaded = {};
   };

@@ -93,7 +93,7 @@ class _OperatorsOnTheCpu(TorchDispatchMode):
         gpus = [x.device for x in tree_leaves((args, kwargs)) if getattr(x, "is_cuda", False)]
         if (
             all(place.type != "cuda" for place in places + gpus)
-            or getattr(op, "namespace", "") not in ("aten", "prims")
+            or not isinstance(op, torch._ops.OpOverload)
             or op.is_view
             or torch.Tag.inplace_view in op.tags
             or op.overloadpacket in _NO_KERNEL

@@ -32,6 +32,10 @@ const char* const kSource = R"(
   KERNEL unrolled(const int* in, int* out, int) {
     out[I] = in[I] + in[I + 32] + in[I + 64] + in[I + 96];
   }
+  KERNEL prefetching(const int* in, int* out, int ahead) {
+    asm volatile("prefetch.global.L2 [%0];" :: "l"(in + I + ahead));
+    out[I] = in[I];
+  }
   KERNEL chased(const int* in, int* out, int) { out[I] = in[in[I] + I + 32]; }
   KERNEL twice(const volatile int* in, int* out, int n) {
     for (int pass = 0; pass < 2; ++pass) for (int i = I; i < n; i += 32) in[i];
@@ -127,6 +131,10 @@ TEST_F(Profile, BytesInFlightAreThoseOfIndependentLoads) {
   EXPECT_EQ(Count("bytes_in_flight_per_sm"), 128);
   Run("unrolled", {132, 32});
   EXPECT_EQ(Count("bytes_in_flight_per_sm"), 512);
+  for (const auto [ahead, bytes] : {std::pair(0, 128), {32, 256}, {1 << 28, 128}}) {
+    Run("prefetching", {132, 32}, ahead, 2 << 20);
+    EXPECT_EQ(Count("bytes_in_flight_per_sm"), bytes) << ahead;
+  }
   Run("chased", {132, 32});
   EXPECT_EQ(Count("bytes_in_flight_per_sm"), 128);
   Run("strided", {132 * 3, 1024}, 1, 1 << 19);
