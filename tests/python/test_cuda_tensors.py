@@ -36,6 +36,15 @@ SCALAR_RULES = """
 """
 
 
+@pytest.fixture(autouse=True)
+def no_default_device():
+    """Dynamo cannot trace `item` while one is set."""
+    torch.set_default_device(None)
+    yield
+    if harness.TENSORS != "cpu":
+        torch.set_default_device(harness.TENSORS)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_scalars_round_as_in_eager(dtype):
     x, y = randn(2, 4099).to(dtype)
@@ -100,6 +109,16 @@ def test_transfers_fallbacks_and_empty_tensors():
         return y.cpu() + 1, y.sum().item(), empty.sum(0) + 1
 
     check(fn, (randn(50), randn(50).cpu(), randn(0, 3)), strict=False, rtol=1e-5, atol=1e-4)
+
+
+def test_items_are_numbers_positions_and_sizes():
+    def fn(x, count):
+        n = count.item()
+        torch._check(n >= 0)
+        torch._check(n < x.shape[0])
+        return x[:n].exp(), x[count] * x.max().item()
+
+    check(fn, *[(randn(9), torch.tensor(n, device=GPU)) for n in (4, 0)])
 
 
 def test_both_directions_run_on_the_current_stream_of_any_thread():

@@ -67,6 +67,7 @@ def test_200_lengths_share_few_variants_of_a_kernel(fn, tmp_path, monkeypatch):
     assert 1 <= count <= 8
 
 
+@pytest.mark.cpu
 def test_an_item_feeds_a_kernel_and_python():
     def fn(x, count):
         peak = x.max().item()
@@ -75,6 +76,7 @@ def test_an_item_feeds_a_kernel_and_python():
     check(fn, (torch.randn(9), torch.tensor(3)), (torch.randn(9), torch.tensor(-1)), exact=True)
 
 
+@pytest.mark.cpu
 def test_a_tensor_of_rank_zero_selects():
     x = torch.randn(4, 3)
     check(lambda x, i: x[i] * 2, (x, torch.tensor(-1)), (x, torch.tensor(2)), exact=True)
@@ -107,6 +109,7 @@ def test_gradients_flow_through_sizes_that_depend_on_data():
     assert [fallback.op for fallback in profile.fallbacks] == ["aten.nonzero.default"]
 
 
+@pytest.mark.cpu
 def test_an_item_may_be_a_size():
     def fn(x, count):
         n = count.item()
