@@ -58,8 +58,11 @@ class StepWriter {
     for (Value output : dag_.outputs) plan_.outputs.push_back(Show(output.id));
     std::vector<bool> kept(plan_.slots.size());
     for (int slot : plan_.outputs) kept[slot] = true;
+    for (const InputUpdate& update : dag_.updates) kept[slot_of_[update.input.id]] = true;
     std::vector<std::vector<int>> frees(steps_.size());
-    for (size_t slot = dag_.inputs.size(); slot < plan_.slots.size(); ++slot) {
+    for (size_t slot = 0; slot < plan_.slots.size(); ++slot) {
+      // The caller lets go of its inputs when the run ends.
+      if (slot < dag_.inputs.size() && last_use_[slot] + 1 >= steps_.size()) continue;
       if (!kept[slot]) frees[last_use_[slot]].push_back(static_cast<int>(slot));
     }
     for (size_t i = 0; i < steps_.size(); ++i) {

@@ -94,6 +94,10 @@ class Run {
       case Step::Kind::kLaunch: return Launch(step.index);
       case Step::Kind::kCall: return Call(plan_.calls[step.index]);
       case Step::Kind::kFree:
+        if (step.index < std::ssize(arguments_.inputs)) {
+          if (device_.host_memory() || borrowed_) host_.Release(step.index);
+          break;
+        }
         Owned(step.index).owner.reset();
         if (mirrors_) mirrors_->Drop(step.index);
         break;

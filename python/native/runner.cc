@@ -136,9 +136,11 @@ class Runner {
     inputs.reserve(wiring_.inputs.size());
     for (const InputSource& source : wiring_.inputs) {
       inputs.push_back(ReadInput(source, slots[source.slot], symbols));
+      slots[source.slot].reset();  // So that a saved activation is freed after its last use.
     }
 
-    TorchHost host(torch_, wiring_.calls, stream_, slots, recorder != nullptr);
+    TorchHost host(torch_, wiring_.calls, stream_, slots, absl::MakeSpan(inputs),
+                   recorder != nullptr);
     absl::StatusOr<std::vector<Tensor>> outputs = Run({inputs, scalars, known}, host);
     if (recorder) nb::borrow(recorder)(host.launches(), host.fallbacks());
     if (!outputs.ok()) host.Rethrow(outputs.status());

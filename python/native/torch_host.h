@@ -30,8 +30,8 @@ class TorchHost final : public Host {
   // `stream` is None, or returns the current stream's handle. A stream that cannot be lent is
   // waited for by that function, which then returns None.
   TorchHost(const TorchTensors& torch, absl::Span<const ExternalCall> calls, nb::handle stream,
-            Slots& slots, bool recording)
-      : torch_(torch), calls_(calls), slots_(slots), recording_(recording) {
+            Slots& slots, absl::Span<Tensor> inputs, bool recording)
+      : torch_(torch), calls_(calls), slots_(slots), inputs_(inputs), recording_(recording) {
     if (stream.is_none()) return;
     if (const nb::object handle = stream(); handle.is_none()) {
       wait_ = stream;
@@ -47,6 +47,7 @@ class TorchHost final : public Host {
   absl::Status Call(int index, absl::string_view name, absl::Span<const Tensor> operands,
                     absl::Span<const int64_t> symbols, absl::Span<Tensor> results) override;
   std::optional<xf_stream> Stream() override { return stream_; }
+  void Release(int input) override { inputs_[input].owner.reset(); }
   void OnLaunch(const LaunchInfo& launch) override;
   void BeginBlocking() override;
   void EndBlocking() override;
@@ -67,6 +68,7 @@ class TorchHost final : public Host {
   const TorchTensors& torch_;
   absl::Span<const ExternalCall> calls_;
   Slots& slots_;
+  absl::Span<Tensor> inputs_;
   bool recording_;
   std::optional<xf_stream> stream_;
   nb::handle wait_;

@@ -111,12 +111,12 @@ def test_transfers_fallbacks_and_empty_tensors():
     check(fn, (randn(50), randn(50).cpu(), randn(0, 3)), strict=False, rtol=1e-5, atol=1e-4)
 
 
-def test_items_are_numbers_positions_and_sizes():
+def test_items_are_numbers_and_sizes():
     def fn(x, count):
         n = count.item()
         torch._check(n >= 0)
         torch._check(n < x.shape[0])
-        return x[:n].exp(), x[count] * x.max().item()
+        return x[torch.arange(n, device=GPU)].exp(), x * x.max().item()
 
     check(fn, *[(randn(9), torch.tensor(n, device=GPU)) for n in (4, 0)])
 

@@ -5,6 +5,7 @@ import weakref
 import pytest
 import torch
 from harness import check, compiled
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import crossfuse
 
@@ -111,6 +112,32 @@ def test_a_call_holds_on_to_nothing():
     references = [weakref.ref(x), weakref.ref(y)]
     del x, y
     assert [reference() for reference in references] == [None, None]
+
+
+def test_a_backward_frees_each_activation_after_its_last_use():
+    saved, alive = [], []
+
+    def keep(x):
+        saved.append(StorageWeakRef(x.untyped_storage()))
+        return x.detach()
+
+    @torch.library.custom_op("crossfuse_test::count_saved", mutates_args=())
+    def count_saved(x: torch.Tensor) -> torch.Tensor:
+        alive.append(sum(not reference.expired() for reference in saved))
+        return x.clone()
+
+    count_saved.register_fake(torch.empty_like)
+    count_saved.register_autograd(lambda _, gradient: count_saved(gradient))
+
+    def fn(x, w):
+        return ((count_saved(x) @ w).sin() @ w).sin().sum()
+
+    x, w = torch.randn(4, 4, requires_grad=True), torch.randn(4, 4)
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+        loss = compiled(fn, strict=False)(x, w)
+    loss.backward()
+    weights = saved.count(StorageWeakRef(w.untyped_storage()))
+    assert (len(saved) - weights, alive[-1] - weights) == (2, 0)
 
 
 def test_saved_tensors_may_come_back_in_another_layout():

@@ -47,6 +47,14 @@ def test_autocast():
     check(fn, (leaf(5, 8), leaf(8, 6)), rtol=2e-2, atol=2e-2)
 
 
+def test_a_graph_may_be_retained_after_one_that_was_not():
+    fn, x = compiled(lambda x: (x @ x).sin().sum()), leaf(4, 4)
+    want = torch.autograd.grad(fn(x), x)
+    loss = fn(x)
+    for retain in (True, False):
+        torch.testing.assert_close(torch.autograd.grad(loss, x, retain_graph=retain), want)
+
+
 def test_checkpointing():
     def fn(x, w):
         return checkpoint(lambda t: (t @ w).sigmoid(), x, use_reentrant=False) * x
@@ -91,6 +99,14 @@ def test_distributions():
     assert narrow.max() < 1
     moments = torch.stack([uniform.mean(), uniform.var(), normal.mean(), normal.var()])
     torch.testing.assert_close(moments, torch.tensor([0.5, 1 / 12, 0, 1]), rtol=0, atol=0.03)
+
+
+def test_bernoulli_takes_numbers_and_tensors():
+    def fn(p):
+        return p.bernoulli(), p.bernoulli(0.6), p.clone().bernoulli_(1 - p), p.bool().bernoulli(0.0)
+
+    shares = [x.double().mean().item() for x in compiled(fn)(torch.full((40000,), 0.1))]
+    assert shares == pytest.approx([0.1, 0.6, 0.9, 0], abs=0.01)
 
 
 def run_and_count_saved(fn, *args):

@@ -57,6 +57,9 @@ class Host {
   // A borrowed stream on which to launch without waiting. With none, the run uses the default
   // stream and has ended when Run returns.
   virtual std::optional<xf_stream> Stream() { return std::nullopt; }
+  // The run will not look at this input again, and what it has launched is ordered before any reuse
+  // of the memory. A host that holds the last reference can free it now. Not every input is named.
+  virtual void Release(int /*input*/) {}
   virtual void OnLaunch(const LaunchInfo&) {}
   // Brackets work that touches nothing of the host's and may take long: compiling, and large
   // launches on a device that runs them at once. A Python host releases the interpreter's lock.

@@ -51,6 +51,9 @@ def crossfuse(
         if recorder:
             function = recorder.wrap(function, graph, role, bool(fallbacks))
         function = overlap.guarded(function, graph, bool(fallbacks))
+        if role == "forward":
+            # No saved tensor is overwritten, so PyTorch need not refuse a later retain_graph.
+            torch._guards.TracingContext.get().fw_metadata.bw_donated_idxs = []
         if role == "inference" and not training:
             direct = direct_call(function, graph, argument_count)
         # On the instance, since AOTAutograd's wrappers copy that dictionary and not the class's.
