@@ -34,6 +34,7 @@ crossfuse_plugin(cpu
     plugin.cc
     point.cc
     reduction.cc
+    routines.cc
     schedule.cc
     target.cc
     tiling.cc

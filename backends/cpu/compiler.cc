@@ -18,6 +18,7 @@
 #include "llvm/Target/TargetMachine.h"
 #include "llvm/Transforms/Scalar.h"
 #include "llvm/Transforms/Utils.h"
+#include "routines.h"
 
 namespace crossfuse::cpu {
 namespace {
@@ -70,8 +71,9 @@ absl::StatusOr<plugin::Compiled> CompileKernel(const Target& target, const Kerne
   llvm::Module module("kernel", context);
   module.setTargetTriple(machine->getTargetTriple().str());
   module.setDataLayout(machine->createDataLayout());
-  for (int i = 0; i < schedules.size(); ++i) {
-    EmitSection(module, target, MakePlan(kernel, kernel.sections[i], schedules[i]), i);
+  const Routines routines = FindRoutines(kernel, schedules);
+  for (int i = 0; const auto& [own, schedule] : routines.distinct) {
+    EmitSection(module, target, MakePlan(own, own.sections[0], schedule), i++);
   }
   const bool tunes = machine->getMCSubtargetInfo()->isCPUStringValid(target.cpu);
   for (llvm::Function& function : module) {

@@ -255,6 +255,7 @@ class PhaseEmitter {
       PrefetchAlong(point, number);
       Restore(point, pass);
       for (size_t i = 0; i < scans.size(); ++i) ScanAlong(point, scans[i], carries[i]);
+      point.Compute(pass.saves);
       point.Compute(pass.roots);
       for (int32_t i : pass.saves) point.WriteArray(plan_.value_arrays.at(i), point.Get(i));
       for (size_t i = 0; i < stages.size(); ++i) {

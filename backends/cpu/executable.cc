@@ -6,9 +6,11 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "crossfuse/device_api/status.h"
 #include "jit.h"
 #include "normalize.h"
+#include "routines.h"
 #include "tiling.h"
 
 namespace crossfuse::cpu {
@@ -55,14 +57,14 @@ char* Scratch(int64_t bytes) {
 
 class CpuExecutable final : public plugin::Executable {
  public:
-  CpuExecutable(const xf_host& host, Kernel kernel)
-      : host_(host), kernel_(Normalize(std::move(kernel))) {}
+  CpuExecutable(const xf_host& host, Routines routines)
+      : host_(host), routines_(std::move(routines)) {}
 
-  absl::Status Load(absl::string_view variant, absl::string_view object) {
-    XF_ASSIGN_OR_RETURN(std::vector<Schedule> schedules, DecodeVariant(kernel_, variant));
+  absl::Status Load(absl::string_view object) {
     XF_ASSIGN_OR_RETURN(code_, LinkedCode::Link(object));
-    for (int i = 0; i < schedules.size(); ++i) {
-      plans_.push_back(MakePlan(kernel_, kernel_.sections[i], std::move(schedules[i])));
+    for (int i = 0; i < routines_.distinct.size(); ++i) {
+      const auto& [kernel, schedule] = routines_.distinct[i];
+      plans_.push_back(MakePlan(kernel, kernel.sections[0], schedule));
       functions_.emplace_back();
       for (int phase = 0; phase < plans_[i].phases.size(); ++phase) {
         XF_ASSIGN_OR_RETURN(void* address, code_->Find(PhaseName(i, phase)));
@@ -79,8 +81,9 @@ class CpuExecutable final : public plugin::Executable {
     record.insert(record.end(), symbols.begin(), symbols.end());
     std::vector<std::vector<Job>> jobs;
     std::vector<double> work;
-    for (int section = 0; section < plans_.size(); ++section) {
-      const Tiling tiling = Tile(plans_[section], symbols, prepared.workspace_size);
+    for (int section = 0; section < routines_.calls.size(); ++section) {
+      const Plan& plan = plans_[routines_.calls[section].routine];
+      const Tiling tiling = Tile(plan, symbols, prepared.workspace_size);
       header.scratch_bytes = std::max(header.scratch_bytes, tiling.scratch_bytes);
       const int64_t extents_at = Append(record, tiling.extents);
       const int64_t offsets_at = Append(record, tiling.array_offsets);
@@ -147,7 +150,6 @@ class CpuExecutable final : public plugin::Executable {
   static void RunTasks(int64_t begin, int64_t end, void* context) {
     Run& run = *static_cast<Run*>(context);
     Task task;
-    task.buffers = run.args->buffers;
     task.scalars = run.args->scalars;
     task.symbols = run.record + sizeof(Header) / 8;
     task.workspace = static_cast<char*>(run.args->workspace.base) + run.args->workspace.offset;
@@ -163,17 +165,20 @@ class CpuExecutable final : public plugin::Executable {
       const int64_t from = std::max(begin, first) - first;
       const int64_t to = std::min(end, job.tasks_end) - first;
       if (from < to) {
-        faults |=
-            run.executable->RunBoxes(run.record, job, from, job.serial ? job.boxes : to, task);
+        faults |= run.executable->RunBoxes(run, job, from, job.serial ? job.boxes : to, task);
       }
       first = job.tasks_end;
     }
     if (faults != 0) run.faults |= faults;
   }
 
-  uint32_t RunBoxes(const int64_t* record, const Job& job, int64_t first, int64_t last,
-                    Task& task) const {
-    const Plan& plan = plans_[job.section];
+  uint32_t RunBoxes(const Run& run, const Job& job, int64_t first, int64_t last, Task& task) const {
+    const RoutineCall& call = routines_.calls[job.section];
+    absl::InlinedVector<xf_pointer, 256> buffers;
+    for (int buffer : call.buffers) buffers.push_back(run.args->buffers[buffer]);
+    task.buffers = buffers.data();
+    const Plan& plan = plans_[call.routine];
+    const int64_t* record = run.record;
     const std::vector<int>& order = plan.schedule.order;
     const int64_t* extents = record + job.extents_at;
     const int64_t* tile = record + job.tile_at;
@@ -199,7 +204,7 @@ class CpuExecutable final : public plugin::Executable {
         }
         task.end[axis] = std::min(task.begin[axis] + tile[axis], extents[axis]);
       }
-      faults |= functions_[job.section][job.phase](&task);
+      faults |= functions_[call.routine][job.phase](&task);
     }
     if (plan.schedule.stream) FenceStreamingStores();
     return faults;
@@ -213,8 +218,9 @@ class CpuExecutable final : public plugin::Executable {
   }
 
   const xf_host& host_;
-  const Kernel kernel_;
+  const Routines routines_;
   std::unique_ptr<LinkedCode> code_;
+  // For each routine.
   std::vector<Plan> plans_;
   std::vector<std::vector<PhaseFunction>> functions_;
 };
@@ -225,8 +231,10 @@ absl::StatusOr<std::unique_ptr<plugin::Executable>> LoadExecutable(const xf_host
                                                                    Kernel kernel,
                                                                    absl::string_view variant,
                                                                    absl::string_view object) {
-  auto executable = std::make_unique<CpuExecutable>(host, std::move(kernel));
-  XF_RETURN_IF_ERROR(executable->Load(variant, object));
+  kernel = Normalize(std::move(kernel));
+  XF_ASSIGN_OR_RETURN(const std::vector<Schedule> schedules, DecodeVariant(kernel, variant));
+  auto executable = std::make_unique<CpuExecutable>(host, FindRoutines(kernel, schedules));
+  XF_RETURN_IF_ERROR(executable->Load(object));
   return executable;
 }
 

@@ -200,6 +200,62 @@ Value* CallLibm(Ir& ir, Op op, llvm::ArrayRef<Value*> operands) {
   return ir.Get(copies[0]);
 }
 
+// `quick` in the lanes that are `usual`. SLEEF is called only if some are not.
+Value* OrElseSleef(Ir& ir, Value* usual, Value* quick, Op op, llvm::ArrayRef<Value*> operands) {
+  return ir.IfElse(
+      ir.All(usual), [&] { return quick; },
+      [&] { return ir.CreateSelect(usual, quick, CallSleef(ir, op, operands)); });
+}
+
+// |x| = n * pi/2 + r, with |r| <= pi/4 or a little more. Three parts of pi/2 serve below 2^15.
+Value* SinOrCos(Ir& ir, Op op, Value* x) {
+  Value* a = ir.Abs(x);
+  Value* rounder = Ir::Real(x, kRounder + (op == Op::kCos));
+  Value* shifted = ir.Fma(a, Ir::Real(x, 2 / std::numbers::pi), rounder);
+  Value* n = ir.CreateFSub(shifted, rounder);
+  Value* r = a;
+  for (double part : {0x1.921fb6p+0, -0x1.777a5cp-25, -0x1.ee59dap-50})
+    r = ir.Fma(n, Ir::Real(x, -part), r);
+  Value* square = ir.CreateFMul(r, r);
+  Value* sine = ir.Fma(
+      ir.CreateFMul(Horner(ir, square, {-0.166666538, 0.00833210628, -0.000195078464}), square), r,
+      r);
+  Value* cosine = Horner(ir, square, {1, -0.5, 0.0416666456, -0.00138873036, 2.44311959e-05});
+  Value* quadrant = ir.AsInt(shifted);
+  Value* magnitude = ir.CreateSelect(ir.CreateIsNeg(ir.CreateShl(quadrant, 31)), cosine, sine);
+  Value* sign = ir.CreateShl(quadrant, 30);
+  if (op == Op::kSin) sign = ir.CreateXor(sign, ir.AsInt(x));
+  Value* quick = ir.AsFloat(ir.CreateXor(ir.AsInt(magnitude), ir.CreateAnd(sign, 0x80000000)));
+  return OrElseSleef(ir, ir.CreateFCmpOLT(a, Ir::Real(x, 0x1p15)), quick, op, {x});
+}
+
+// 2^(y * log2(x)) by Taylor series in f64, to about 32 bits, so that exact powers come out exact.
+Value* Pow(Ir& ir, Value* x, Value* y) {
+  const auto widen = [&](Value* v) { return ir.CreateFPExt(v, Ir::Like(ir.getDoubleTy(), v)); };
+  constexpr int64_t kRootOfHalf = 0x3f3504f3;
+  Value* bits = ir.AsInt(x);
+  Value* exponent = ir.CreateAShr(ir.CreateSub(bits, Ir::Int(bits, kRootOfHalf)), 23);
+  Value* m = widen(ir.AsFloat(ir.CreateSub(bits, ir.CreateShl(exponent, 23))));
+  Value* one = Ir::Real(m, 1);
+  Value* t = ir.CreateFDiv(ir.CreateFSub(m, one), ir.CreateFAdd(m, one));
+  std::vector<double> logarithm, power = {1};
+  for (int k = 1; k <= 13; k += 2) logarithm.push_back(2 * std::numbers::log2e / k);
+  for (int k = 1; k <= 8; ++k) power.push_back(power.back() * std::numbers::ln2 / k);
+  Value* log2 = ir.Fma(t, Horner(ir, ir.CreateFMul(t, t), logarithm),
+                       ir.CreateSIToFP(exponent, m->getType()));
+  Value* z = AtLeast(ir, AtMost(ir, ir.CreateFMul(widen(y), log2), 200), -200);
+  Value* rounder = Ir::Real(z, 0x1.8p52 + 1023);
+  Value* shifted = ir.CreateFAdd(z, rounder);
+  Value* result =
+      ir.CreateFMul(Horner(ir, ir.CreateFSub(z, ir.CreateFSub(shifted, rounder)), power),
+                    ir.AsFloat(ir.CreateShl(ir.AsInt(shifted), 52)));
+  Value* infinity = Ir::Real(x, kInfinity);
+  Value* usual =
+      ir.CreateAnd({ir.CreateFCmpOGE(x, Ir::Real(x, 0x1p-126)), ir.CreateFCmpOLT(x, infinity),
+                    ir.CreateFCmpOLT(ir.Abs(y), infinity)});
+  return OrElseSleef(ir, usual, ir.CreateFPTrunc(result, x->getType()), Op::kPow, {x, y});
+}
+
 // Whether SLEEF gives up on some finite arguments, all of which are near the ends of the type's
 // range. Its f64 function then still covers every f32.
 bool SleefHasLimitedRange(Op op) {
@@ -218,6 +274,10 @@ Value* EmitMath(Ir& ir, Op op, llvm::ArrayRef<Value*> operands, Facts facts) {
     if (op == Op::kLog) return Log(ir, x);
     if (op == Op::kLog1p) return Log1p(ir, x);
     return op == Op::kErf ? Erf(ir, x) : Tanh(ir, x);
+  }
+  if (single && ir.target().has_fma()) {
+    if (op == Op::kSin || op == Op::kCos) return SinOrCos(ir, op, x);
+    if (op == Op::kPow) return Pow(ir, x, operands[1]);
   }
   // In f64, SLEEF's pow also overflows too early, and its tan loses the least subnormal's sign.
   if (!single && (SleefHasLimitedRange(op) || op == Op::kPow || op == Op::kTan)) {

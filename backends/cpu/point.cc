@@ -47,10 +47,62 @@ Value* Point::End(int axis) const {
 }
 
 void Point::Compute(absl::Span<const int32_t> roots) {
-  const auto known = [&](int32_t i) { return values_[i] != nullptr; };
-  for (int32_t i : Slice(frame_->section(), roots, known)) {
-    if (!known(i)) values_[i] = Emit(i);
+  const Section& section = frame_->section();
+  const std::vector<int32_t> work = Slice(section, roots, [&](int32_t i) { return values_[i]; });
+  // An arm of a pad or concatenation is named by its select and its position. What only one arm
+  // needs is left to that arm, and everything else belongs to kAll.
+  constexpr int kNone = -2, kAll = -1;
+  std::vector<int> owner(section.body.size(), kNone);
+  for (int32_t root : roots) owner[root] = kAll;
+  for (int32_t i : llvm::reverse(work)) {
+    int position = 0;
+    const bool has_arms = owner[i] == kAll && IsChoice(section.body[i]);
+    ForEachInput(section.body[i], [&](int32_t input) {
+      const int user = has_arms && position > 0 ? 2 * i + position - 1 : owner[i];
+      owner[input] = owner[input] == kNone || owner[input] == user ? user : kAll;
+      ++position;
+    });
   }
+  for (int32_t i : work) {
+    if (values_[i] || owner[i] != kAll) continue;
+    values_[i] = IsChoice(section.body[i]) ? EmitChoice(section.body[i]) : Emit(i);
+  }
+}
+
+bool Point::IsChoice(const Instr& instr) const {
+  return lanes_.count > 1 && instr.kind == Instr::Kind::kOp && instr.op == Op::kSelect &&
+         frame_->section().body[instr.operands[0]].kind == Instr::Kind::kTest;
+}
+
+// Most steps lie wholly within one part of a concatenation, and skip the work of the others.
+Value* Point::EmitChoice(const Instr& select) {
+  constexpr int kWorthABranch = 10;
+  Ir& ir = this->ir();
+  const Section& section = frame_->section();
+  Value* condition = values_[select.operands[0]];
+  const auto arm = [&](int32_t value, Value* chosen) {
+    int cost = 0;
+    bool faults = false;
+    for (int32_t i : Slice(section, {value}, [&](int32_t x) { return values_[x]; })) {
+      const Instr& instr = section.body[i];
+      cost += Cost(instr) + static_cast<int>(instr.guard.size());
+      faults |= instr.kind == Instr::Kind::kCheckIndex ||
+                (instr.kind == Instr::Kind::kOp && CanFault(instr.op, instr.dtype));
+    }
+    const auto compute = [&](Point& point) {
+      point.Compute({value});
+      return point.Get(value);
+    };
+    if (cost < kWorthABranch || faults) return compute(*this);
+    Point inner = *this;
+    Type* type = Ir::Vector(ir.RegisterType(select.dtype), lanes_.count);
+    return ir.IfElse(
+        ir.Any(chosen), [&] { return ir.Splat(compute(inner), lanes_.count); },
+        [&] { return llvm::Constant::getNullValue(type); });
+  };
+  Value* inside = arm(select.operands[1], condition);
+  Value* outside = arm(select.operands[2], ir.CreateNot(condition));
+  return EmitOp(ir, Op::kSelect, select.dtype, select.dtype, {condition, inside, outside});
 }
 
 void Point::Hoist(absl::Span<const int32_t> instrs) {

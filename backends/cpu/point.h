@@ -40,7 +40,8 @@ class Point {
   Value* Begin(int axis) const;
   Value* End(int axis) const;
 
-  // Stages' results have to be set; everything else can be computed.
+  // Stages' results have to be set; everything else can be computed. Only the roots are sure to be
+  // known afterwards.
   void Compute(absl::Span<const int32_t> roots);
   // Computes those of these instructions that do not wait for another loop.
   void Hoist(absl::Span<const int32_t> instrs);
@@ -66,6 +67,8 @@ class Point {
 
  private:
   Value* Emit(int32_t index);
+  bool IsChoice(const Instr& instr) const;
+  Value* EmitChoice(const Instr& select);
   bool IsPhiloxRun(const Instr& instr) const;
   std::optional<std::vector<Value*>> NarrowOperands(const Instr& instr) const;
   Value* EmitExpr(const Expr& e, bool all_lanes) const;

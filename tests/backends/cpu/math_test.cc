@@ -69,14 +69,35 @@ INSTANTIATE_TEST_SUITE_P(
                     Function{Op::kErf, std::erf, true}, Function{Op::kTanh, std::tanh, true},
                     Function{Op::kExp2, std::exp2}, Function{Op::kExpm1, std::expm1, true},
                     Function{Op::kLog2, std::log2}, Function{Op::kLog10, std::log10},
-                    Function{Op::kLog1p, std::log1p, true}, Function{Op::kSin, std::sin},
-                    Function{Op::kCos, std::cos}, Function{Op::kTan, std::tan},
+                    Function{Op::kLog1p, std::log1p, true}, Function{Op::kSin, std::sin, true},
+                    Function{Op::kCos, std::cos, true}, Function{Op::kTan, std::tan},
                     Function{Op::kAsin, std::asin}, Function{Op::kAcos, std::acos},
                     Function{Op::kAtan, std::atan}, Function{Op::kSinh, std::sinh},
                     Function{Op::kCosh, std::cosh}, Function{Op::kAsinh, std::asinh},
                     Function{Op::kAcosh, std::acosh}, Function{Op::kAtanh, std::atanh},
                     Function{Op::kErfc, std::erfc}, Function{Op::kLgamma, std::lgamma}),
     [](const auto& info) { return std::string(Info(info.param.op).name); });
+
+TEST(PowTest, RoundsWellAndIsExactOnWholeNumbers) {
+  constexpr int64_t kCount = 1 << 16;
+  Builder b({kCount}, 1);
+  b.Write(b.Apply(Op::kPow, {b.Load(DType::kF32, b.axis(0)), b.Load(DType::kF32, b.axis(0))}),
+          b.axis(0));
+  const Runner runner = Runner::Create(b.kernel, {}).value();
+  std::vector<Memory> buffers = MakeBuffers(b.kernel, {}, true);
+  float *x = buffers[0].data<float>(), *y = buffers[1].data<float>();
+  for (bool whole : {false, true}) {
+    std::vector<double> want;
+    for (uint32_t i = 0; i < kCount; ++i) {
+      // Any base, with an exponent that takes the result from below f32's range to above it.
+      x[i] = whole ? static_cast<float>(i % 16) : std::bit_cast<float>(i * 2654435761U >> i % 2);
+      y[i] = whole ? static_cast<float>(i % 7) : (i % 321 - 160.3F) / std::log2(std::abs(x[i]));
+      want.push_back(static_cast<float>(std::pow(double{x[i]}, double{y[i]})));
+    }
+    ASSERT_TRUE(runner.Run(buffers).ok());
+    EXPECT_EQ(FirstDifference(buffers[2], want, whole ? 0 : 0x1p-23), -1);
+  }
+}
 
 TEST(SoftmaxTest, ExpOfTheDistanceFromTheMaximumStaysWithinItsBound) {
   constexpr int64_t kCount = 1 << 16;

@@ -131,6 +131,21 @@ TEST(MapTest, GuardedElementsAreNotTouched) {
   }
 }
 
+TEST(RowTest, CostlyPartsOfAConcatenationAreSkippedOutsideThem) {
+  Builder b({5, 150}, 1);
+  const Expr i = b.axis(0), j = b.axis(1);
+  const auto join = [&](const Expr& inside, int32_t part, int32_t rest) {
+    const Instr test{.kind = Instr::Kind::kTest, .dtype = DType::kBool, .guard = {inside}};
+    return b.Apply(Op::kSelect, {b.Add(test), part, rest});
+  };
+  const auto part = [&](int first) {
+    return b.Apply(Op::kExp, {b.Load(kF32, i * 50 + j - first, {j - first, first + 49 - j})});
+  };
+  const int32_t whole = join(49 - j, part(0), join(99 - j, part(50), part(100)));
+  b.Write(b.Apply(Op::kDiv, {whole, b.Reduce(kRow, Combiner::kSum, {whole})}), b.Dense({0, 1}));
+  Check(b, "^along", 1e-5);
+}
+
 TEST(RowTest, AlongRows) {
   Check(Softmax({7, 133}, {0, 1}), "^along.*keep", 1e-5);
   Check(Softmax({7, 333}, {0, 1}, kBF16, true), "^along.*paired keep", 1e-2);
@@ -306,7 +321,7 @@ TEST(ThreadTest, KernelsCompileAndLoadConcurrently) {
 
 TEST(SectionTest, SectionsWithDifferentPhasesShareALaunch) {
   Builder b = Softmax({2, 70001}, {0, 1});
-  for (const Builder& other : {Sum({77}, {0}, {0}, kBF16), Softmax({301, 9}, {1, 0})}) {
+  for (const Builder& other : {Sum({77}, {0}, {0}, kBF16), Softmax({301, 9}, {1, 0}), Builder(b)}) {
     Section section = other.section();
     const auto shift = static_cast<int32_t>(b.kernel.buffers.size());
     for (Instr& instr : section.body) instr.ref += instr.kind == Instr::Kind::kLoad ? shift : 0;
@@ -315,6 +330,10 @@ TEST(SectionTest, SectionsWithDifferentPhasesShareALaunch) {
     for (const Buffer& buffer : other.kernel.buffers) b.kernel.buffers.push_back(buffer);
   }
   Check(b, "split; map.*; across", 1e-5);
+  // The first and the last are alike, and share their code.
+  const std::string source = Source(b.kernel, Select(b.kernel, {}).value()).value();
+  EXPECT_THAT(source, HasSubstr("section2"));
+  EXPECT_THAT(source, testing::Not(HasSubstr("section3")));
 }
 
 TEST(VariantTest, OneServesManySizes) {

@@ -1,0 +1,35 @@
+#include "routines.h"
+
+#include <algorithm>
+
+#include "absl/container/flat_hash_map.h"
+
+namespace crossfuse::cpu {
+
+Routines FindRoutines(const Kernel& kernel, absl::Span<const Schedule> schedules) {
+  Routines routines;
+  absl::flat_hash_map<std::pair<std::string, std::string>, int> numbers;
+  for (size_t i = 0; i < schedules.size(); ++i) {
+    Kernel own{kernel.symbols, {}, kernel.scalars, {kernel.sections[i]}, kernel.numerics};
+    RoutineCall& call = routines.calls.emplace_back();
+    const auto renumber = [&](int32_t& buffer) {
+      const int32_t number = std::ranges::find(call.buffers, buffer) - call.buffers.begin();
+      if (number == std::ssize(call.buffers)) {
+        call.buffers.push_back(buffer);
+        own.buffers.push_back(kernel.buffers[buffer]);
+      }
+      buffer = number;
+    };
+    for (Instr& instr : own.sections[0].body) {
+      if (instr.kind == Instr::Kind::kLoad) renumber(instr.ref);
+    }
+    for (Store& store : own.sections[0].stores) renumber(store.buffer);
+    const auto [it, fresh] = numbers.try_emplace({Serialize(own), EncodeVariant({schedules[i]})},
+                                                 std::ssize(routines.distinct));
+    if (fresh) routines.distinct.push_back({std::move(own), schedules[i]});
+    call.routine = it->second;
+  }
+  return routines;
+}
+
+}  // namespace crossfuse::cpu
