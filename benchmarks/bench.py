@@ -124,6 +124,13 @@ def widen(x: torch.Tensor) -> torch.Tensor:
     return x.detach().float().requires_grad_(x.requires_grad) if x.dtype == torch.bfloat16 else x
 
 
+def compilers(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    """The arguments of torch.compile for the rival, and then for the backend."""
+    rival = {"static": args.backend} if args.dynamic else {"inductor": "inductor"}
+    settings = {name: {"backend": backend, "dynamic": False} for name, backend in rival.items()}
+    return settings | {args.backend: {"backend": args.backend, "dynamic": args.dynamic}}
+
+
 def measure(load: Any, low: list[torch.dtype], args: argparse.Namespace) -> dict[str, Any]:
     def build() -> tuple[Any, tuple[Any, ...]]:
         torch.manual_seed(0)
@@ -137,10 +144,10 @@ def measure(load: Any, low: list[torch.dtype], args: argparse.Namespace) -> dict
     steps: dict[str, Any] = {}
     first_call: dict[str, float] = {}
     torch._dynamo.reset()
-    for name in dict.fromkeys(("eager", "inductor", args.backend)):
+    for name, settings in {"eager": {}, **compilers(args)}.items():
         fn, inputs = build()
-        if name != "eager":
-            fn = torch.compile(fn, backend=name, fullgraph=True, dynamic=False)
+        if settings:
+            fn = torch.compile(fn, fullgraph=True, **settings)
         steps[name], seeds = make_step(fn, inputs)
         start = time.perf_counter()
         results, written = results_and_writes(steps[name], inputs)
@@ -163,7 +170,7 @@ def call_overhead(args: argparse.Namespace) -> dict[str, float]:
     def fn(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
         return torch.softmax(a * b + c, -1) * 2
 
-    fns = {name: torch.compile(fn, backend=name) for name in ("inductor", args.backend)}
+    fns = {name: torch.compile(fn, **settings) for name, settings in compilers(args).items()}
     steps = {name: lambda f=f: f(*inputs) for name, f in {"eager": fn, **fns}.items()}
     return race(steps, args.tensors, args.rounds, calls=500)
 
@@ -178,6 +185,9 @@ def main() -> None:
     parser.add_argument("-k", default="", help="run the workloads whose name matches this pattern")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--cold", action="store_true", help="start from empty kernel caches")
+    parser.add_argument(
+        "--dynamic", action="store_true", help="race symbolic sizes against the backend's static"
+    )
     parser.add_argument("--json", type=Path, help="also write every figure here")
     args = parser.parse_args()
 
@@ -188,13 +198,13 @@ def main() -> None:
         for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CROSSFUSE_CACHE_DIR"):
             os.environ[variable] = os.path.join(scratch.name, variable)
 
-    if args.tensors == "cpu":
+    if args.tensors == "cpu" and not args.dynamic:
         require_vectorized_inductor()
 
-    ours, overhead = args.backend, call_overhead(args)
+    ours, rival, overhead = args.backend, next(iter(compilers(args))), call_overhead(args)
     print("call overhead, us:", ", ".join(f"{k} {t * 1e6:.1f}" for k, t in overhead.items()))
     print(
-        f"{'workload':46}{'ms':>8}{'x eager':>9}{'x inductor':>12}{'of floor':>10}"
+        f"{'workload':46}{'ms':>8}{'x eager':>9}{'x ' + rival:>12}{'of floor':>10}"
         f"{'x first call':>14}"
     )
     rows, ratios = {}, []
@@ -207,20 +217,18 @@ def main() -> None:
             label = f"{name} {dtype}".strip()
             row = rows[label] = measure(load, [getattr(torch, dtype)] if dtype else [], args)
             t, first = row["seconds"], row["first_call"]
-            ratios.append([t[k] / t[ours] for k in ("eager", "inductor", "floor")])
-            ratios[-1].append(first["inductor"] / first[ours])
+            ratios.append([t[k] / t[ours] for k in ("eager", rival, "floor")])
+            ratios[-1].append(first[rival] / first[ours])
             print(f"{label:46}{t[ours] * 1e3:8.2f}", end="")
             print("{:9.2f}{:12.2f}{:10.2f}{:14.1f}".format(*ratios[-1]), flush=True)
     if args.json:
         args.json.write_text(json.dumps({"overhead": overhead, "workloads": rows}, indent=1))
     if not ratios:
         sys.exit("no workload matches")
-    means = [statistics.geometric_mean(column) for column in zip(*ratios, strict=True)]
+    eager, other, floor, first = map(statistics.geometric_mean, zip(*ratios, strict=True))
     print(
-        "geomean: {:.2f}x eager, {:.2f}x inductor, {:.2f} of floor, {:.1f}x first call;".format(
-            *means
-        ),
-        f"worst {min(row[1] for row in ratios):.2f}x inductor",
+        f"geomean: {eager:.2f}x eager, {other:.2f}x {rival}, {floor:.2f} of floor,",
+        f"{first:.1f}x first call; worst {min(row[1] for row in ratios):.2f}x {rival}",
     )
 
 
