@@ -38,6 +38,7 @@ crossfuse_plugin(cpu
     schedule.cc
     target.cc
     tiling.cc
+    variant.cc
   PRIVATE ${llvm_libraries} ${CMAKE_DL_LIBS})
 # Only generated code calls SLEEF, while most of the libraries that LLVM asks for go unused.
 target_link_options(crossfuse_cpu PRIVATE "LINKER:--no-as-needed,${SLEEF_LIBRARY},--as-needed")

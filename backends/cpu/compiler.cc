@@ -18,7 +18,7 @@
 #include "llvm/Target/TargetMachine.h"
 #include "llvm/Transforms/Scalar.h"
 #include "llvm/Transforms/Utils.h"
-#include "routines.h"
+#include "variant.h"
 
 namespace crossfuse::cpu {
 namespace {
@@ -64,14 +64,13 @@ absl::StatusOr<llvm::TargetMachine*> MachineFor(const Target& target) {
 
 absl::StatusOr<plugin::Compiled> CompileKernel(const Target& target, const Kernel& kernel,
                                                absl::string_view variant, bool want_source) {
-  XF_ASSIGN_OR_RETURN(const std::vector<Schedule> schedules, DecodeVariant(kernel, variant));
+  XF_ASSIGN_OR_RETURN(const Routines routines, ApplyVariant(kernel, variant));
   XF_ASSIGN_OR_RETURN(llvm::TargetMachine * machine, MachineFor(target));
   llvm::LLVMContext context;
   context.setDiscardValueNames(true);
   llvm::Module module("kernel", context);
   module.setTargetTriple(machine->getTargetTriple().str());
   module.setDataLayout(machine->createDataLayout());
-  const Routines routines = FindRoutines(kernel, schedules);
   for (int i = 0; const auto& [own, schedule] : routines.distinct) {
     EmitSection(module, target, MakePlan(own, own.sections[0], schedule), i++);
   }

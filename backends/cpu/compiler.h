@@ -9,7 +9,7 @@
 
 namespace crossfuse::cpu {
 
-// The kernel is normalized. The source is the LLVM IR that instruction selection received.
+// The source is the LLVM IR that instruction selection received.
 absl::StatusOr<plugin::Compiled> CompileKernel(const Target& target, const Kernel& kernel,
                                                absl::string_view variant, bool want_source);
 

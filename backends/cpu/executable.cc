@@ -9,9 +9,8 @@
 #include "absl/container/inlined_vector.h"
 #include "crossfuse/device_api/status.h"
 #include "jit.h"
-#include "normalize.h"
-#include "routines.h"
 #include "tiling.h"
+#include "variant.h"
 
 namespace crossfuse::cpu {
 namespace {
@@ -228,12 +227,11 @@ class CpuExecutable final : public plugin::Executable {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<plugin::Executable>> LoadExecutable(const xf_host& host,
-                                                                   Kernel kernel,
+                                                                   const Kernel& kernel,
                                                                    absl::string_view variant,
                                                                    absl::string_view object) {
-  kernel = Normalize(std::move(kernel));
-  XF_ASSIGN_OR_RETURN(const std::vector<Schedule> schedules, DecodeVariant(kernel, variant));
-  auto executable = std::make_unique<CpuExecutable>(host, FindRoutines(kernel, schedules));
+  XF_ASSIGN_OR_RETURN(Routines routines, ApplyVariant(kernel, variant));
+  auto executable = std::make_unique<CpuExecutable>(host, std::move(routines));
   XF_RETURN_IF_ERROR(executable->Load(object));
   return executable;
 }

@@ -9,7 +9,7 @@
 namespace crossfuse::cpu {
 
 absl::StatusOr<std::unique_ptr<plugin::Executable>> LoadExecutable(const xf_host& host,
-                                                                   Kernel kernel,
+                                                                   const Kernel& kernel,
                                                                    absl::string_view variant,
                                                                    absl::string_view object);
 

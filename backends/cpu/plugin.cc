@@ -8,9 +8,8 @@
 #include "compiler.h"
 #include "crossfuse/device_api/status.h"
 #include "executable.h"
-#include "normalize.h"
-#include "schedule.h"
 #include "target.h"
+#include "variant.h"
 
 namespace crossfuse::cpu {
 namespace {
@@ -53,7 +52,7 @@ class CpuDevice final : public plugin::Device {
 
   absl::StatusOr<std::unique_ptr<plugin::Executable>> Load(Kernel kernel, absl::string_view variant,
                                                            absl::string_view artifact) override {
-    return LoadExecutable(host_, std::move(kernel), variant, artifact);
+    return LoadExecutable(host_, kernel, variant, artifact);
   }
 
   absl::Status Synchronize(xf_stream) override { return absl::OkStatus(); }
@@ -75,22 +74,17 @@ class CpuPlugin final : public plugin::Plugin {
     return std::make_unique<CpuDevice>(host_);
   }
 
-  absl::StatusOr<std::string> Select(absl::string_view text, const Kernel& original,
+  absl::StatusOr<std::string> Select(absl::string_view text, const Kernel& kernel,
                                      absl::Span<const int64_t> symbols,
                                      absl::Span<const int32_t>) override {
     XF_ASSIGN_OR_RETURN(const Target target, ParseTarget(text));
-    const Kernel kernel = Normalize(original);
-    std::vector<Schedule> schedules;
-    for (const Section& section : kernel.sections) {
-      schedules.push_back(ChooseSchedule(target, kernel, section, symbols));
-    }
-    return EncodeVariant(schedules);
+    return ChooseVariant(target, kernel, symbols);
   }
 
   absl::StatusOr<plugin::Compiled> Compile(absl::string_view text, const Kernel& kernel,
                                            absl::string_view variant, bool want_source) override {
     XF_ASSIGN_OR_RETURN(const Target target, ParseTarget(text));
-    return CompileKernel(target, Normalize(kernel), variant, want_source);
+    return CompileKernel(target, kernel, variant, want_source);
   }
 
  private:

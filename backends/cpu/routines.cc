@@ -1,14 +1,14 @@
 #include "routines.h"
 
 #include <algorithm>
-
-#include "absl/container/flat_hash_map.h"
+#include <string>
+#include <utility>
 
 namespace crossfuse::cpu {
 
 Routines FindRoutines(const Kernel& kernel, absl::Span<const Schedule> schedules) {
   Routines routines;
-  absl::flat_hash_map<std::pair<std::string, std::string>, int> numbers;
+  std::vector<std::pair<std::string, Schedule>> keys;
   for (size_t i = 0; i < schedules.size(); ++i) {
     Kernel own{kernel.symbols, {}, kernel.scalars, {kernel.sections[i]}, kernel.numerics};
     RoutineCall& call = routines.calls.emplace_back();
@@ -24,10 +24,11 @@ Routines FindRoutines(const Kernel& kernel, absl::Span<const Schedule> schedules
       if (instr.kind == Instr::Kind::kLoad) renumber(instr.ref);
     }
     for (Store& store : own.sections[0].stores) renumber(store.buffer);
-    const auto [it, fresh] = numbers.try_emplace({Serialize(own), EncodeVariant({schedules[i]})},
-                                                 std::ssize(routines.distinct));
-    if (fresh) routines.distinct.push_back({std::move(own), schedules[i]});
-    call.routine = it->second;
+    std::pair key(Serialize(own), schedules[i]);
+    call.routine = std::ranges::find(keys, key) - keys.begin();
+    if (call.routine < std::ssize(keys)) continue;
+    keys.push_back(std::move(key));
+    routines.distinct.push_back({std::move(own), schedules[i]});
   }
   return routines;
 }

@@ -6,10 +6,6 @@
 #include <numeric>
 #include <optional>
 
-#include "absl/strings/numbers.h"
-#include "absl/strings/str_join.h"
-#include "absl/strings/str_split.h"
-#include "crossfuse/device_api/status.h"
 #include "plan.h"
 
 namespace crossfuse::cpu {
@@ -25,14 +21,6 @@ constexpr int64_t kLongestStagedRow = 16 << 10;
 // With fewer tasks than this, long rows are split. It must not depend on the thread count.
 constexpr int64_t kFewTasks = 16;
 constexpr int64_t kSplitElements = 1 << 16;
-constexpr int kMostLanes = 64;
-
-constexpr absl::string_view kKindNames[] = {"map", "along", "across"};
-constexpr std::pair<absl::string_view, bool Schedule::*> kFlags[] = {{"paired", &Schedule::paired},
-                                                                     {"split", &Schedule::split},
-                                                                     {"keep", &Schedule::keep},
-                                                                     {"stream", &Schedule::stream},
-                                                                     {"peel", &Schedule::peel}};
 
 // A load or a store, at the sizes of one launch.
 struct Traffic {
@@ -360,44 +348,6 @@ class Chooser {
   Schedule schedule_;
 };
 
-std::optional<Schedule> Decode(const Kernel& kernel, const Section& section,
-                               absl::string_view text) {
-  Schedule schedule;
-  std::vector<int> lanes;
-  for (absl::string_view word : absl::StrSplit(text, ' ')) {
-    const std::pair<absl::string_view, absl::string_view> field = absl::StrSplit(word, '=');
-    std::vector<int> numbers;
-    for (absl::string_view digits : absl::StrSplit(field.second, ',', absl::SkipEmpty())) {
-      if (!absl::SimpleAtoi(digits, &numbers.emplace_back())) return std::nullopt;
-    }
-    if (field.first == "order") schedule.order = numbers;
-    if (field.first == "source") schedule.source_order = numbers;
-    if (field.first == "lanes") lanes = numbers;
-    for (const auto& [name, flag] : kFlags) schedule.*flag |= word == name;
-  }
-  std::vector<int> axes(section.rank());
-  std::iota(axes.begin(), axes.end(), 0);
-  const auto is_order = [&](const std::vector<int>& order) {
-    return std::is_permutation(order.begin(), order.end(), axes.begin(), axes.end());
-  };
-  if (!is_order(schedule.order) || lanes.size() != 2 || lanes[1] < 2 || lanes[0] < lanes[1] ||
-      lanes[0] > kMostLanes || !std::has_single_bit<unsigned>(lanes[1]) ||
-      lanes[0] % lanes[1] != 0 ||
-      !(schedule.source_order.empty() || is_order(schedule.source_order))) {
-    return std::nullopt;
-  }
-  schedule.lanes = lanes[0];
-  schedule.tail_lanes = lanes[1];
-  if (section.parallel < section.rank()) {
-    schedule.kind =
-        schedule.axis() < section.parallel ? Schedule::Kind::kAcross : Schedule::Kind::kAlong;
-  }
-  if (EncodeVariant({schedule}) != text ||
-      (schedule.peel && !LeadingStore(kernel, section, schedule.axis())))
-    return std::nullopt;
-  return schedule;
-}
-
 }  // namespace
 
 Schedule ChooseSchedule(const Target& target, const Kernel& kernel, const Section& section,
@@ -430,34 +380,6 @@ bool PrefersSourceOrder(const Schedule& schedule, const Instr& load) {
   if (!near || !near->is_constant() || near->constant() <= 0) return false;
   return !far || !far->is_constant() ||
          std::abs(far->constant()) > std::max<int64_t>(near->constant(), 4);
-}
-
-std::string EncodeVariant(absl::Span<const Schedule> schedules) {
-  return absl::StrJoin(schedules, "; ", [](std::string* out, const Schedule& schedule) {
-    absl::StrAppend(out, kKindNames[static_cast<int>(schedule.kind)],
-                    " order=", absl::StrJoin(schedule.order, ","), " lanes=", schedule.lanes, ",",
-                    schedule.tail_lanes);
-    for (const auto& [name, flag] : kFlags) {
-      if (schedule.*flag) absl::StrAppend(out, " ", name);
-    }
-    if (!schedule.source_order.empty()) {
-      absl::StrAppend(out, " source=", absl::StrJoin(schedule.source_order, ","));
-    }
-  });
-}
-
-absl::StatusOr<std::vector<Schedule>> DecodeVariant(const Kernel& kernel,
-                                                    absl::string_view variant) {
-  const std::vector<absl::string_view> parts = absl::StrSplit(variant, "; ", absl::SkipEmpty());
-  std::vector<Schedule> schedules;
-  for (size_t i = 0; i < parts.size() && i < kernel.sections.size(); ++i) {
-    if (auto schedule = Decode(kernel, kernel.sections[i], parts[i]))
-      schedules.push_back(*schedule);
-  }
-  if (parts.size() != kernel.sections.size() || schedules.size() != parts.size()) {
-    return Invalid("'", variant, "' is not a variant of this kernel");
-  }
-  return schedules;
 }
 
 }  // namespace crossfuse::cpu

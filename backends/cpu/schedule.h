@@ -1,16 +1,16 @@
-// How a section is laid over vectors, loops and threads. Schedules are the variant key.
+// How a section is laid over vectors, loops and threads.
 #pragma once
 
 #include <cstdint>
-#include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "crossfuse/device_api/kernel.h"
 #include "target.h"
 
 namespace crossfuse::cpu {
+
+inline constexpr int kMostLanes = 64;
 
 struct Schedule {
   enum class Kind : uint8_t {
@@ -39,6 +39,8 @@ struct Schedule {
   // those alone is staged a tile at a time.
   std::vector<int> source_order;
 
+  friend bool operator==(const Schedule&, const Schedule&) = default;
+
   int axis() const { return order.back(); }
   // Along this axis, boxes start at multiples of the result, and arrays are padded to it.
   int Unit(int which) const {
@@ -60,10 +62,5 @@ inline constexpr int64_t kShortestRaggedStream = 2048;
 
 // Whether a load is read badly in the schedule's order, and well in its source order.
 bool PrefersSourceOrder(const Schedule& schedule, const Instr& load);
-
-// For example "along order=0,1 lanes=32,8 keep", with "; " between sections.
-std::string EncodeVariant(absl::Span<const Schedule> schedules);
-absl::StatusOr<std::vector<Schedule>> DecodeVariant(const Kernel& kernel,
-                                                    absl::string_view variant);
 
 }  // namespace crossfuse::cpu

@@ -343,6 +343,13 @@ TEST(VariantTest, OneServesManySizes) {
     EXPECT_EQ(Select(b.kernel, {99, columns}).value(), variant);
 }
 
+TEST(VariantTest, AShortLineOfALargeSectionIsAConstant) {
+  const Builder b = Softmax({90000, 3}, {0, 1}, kF32, true);
+  Check(b, "^s1=3: ", 1e-5);
+  EXPECT_THAT(Source(b.kernel, "s2=3: along order=0,1 lanes=8,8").status().ToString(),
+              HasSubstr("not a variant"));
+}
+
 TEST(VariantTest, BadArgumentsAreNamed) {
   const Builder b = Sum({8}, {0}, {0}, kF32);
   const std::string variant = Select(b.kernel, {}).value();
