@@ -170,7 +170,7 @@ std::string IdentityOf(const Frame& frame, const Stage& stage) {
   return Constant(Identity(stage.combiner, TypeOf(frame, stage)));
 }
 
-// The most positions that any tile has along an inner axis.
+// The most positions that any tile has along an axis.
 std::string Span(const Frame& frame, int axis) {
   return Call("(i32)xf_min_i64", frame.Index(frame.section.extents[axis], 0),
               frame.tiling.step(axis));
@@ -240,23 +240,25 @@ void Drain(Frame& frame, const Stage& stage, const Value& to, const Value& from)
 Value Fold(Frame& frame, const Stage& stage, const Value& tile) {
   simt::Code& code = frame.code;
   const Shape& shape = tile.shape;
-  const auto is_inner = [&](int axis) { return axis >= frame.section.parallel; };
-  const Shape row = frame.ShapeOf(frame.section.parallel_axes());
+  const uint64_t kept = stage.kind == Stage::Kind::kColumn ? frame.section.inner_axes()
+                                                           : frame.section.parallel_axes();
+  const auto folds = [&](int axis) { return (Bit(axis) & ~kept) != 0; };
+  const Shape row = frame.ShapeOf(kept);
   const Combining combining(frame, stage);
   const std::string pitch = StrCat(shape.pitch);
-  if (is_inner(shape.line_axis)) {
+  if (folds(shape.line_axis)) {
     code.Open(StrCat("for (i32 n = ", Span(frame, shape.line_axis), ", kept; n > 1; n = kept)"));
     code.Line("kept = (n + 1) / 2;");
     combining.Run(tile, "0", tile, "kept * " + pitch, "(n - kept) * " + pitch);
     code.Close();
   }
   Value result = tile;
-  if (is_inner(shape.lane_axis)) {
+  if (folds(shape.lane_axis)) {
     // Halves must start aligned, so the last few lanes are left to a horizontal fold.
     const std::string fold = Function("v_fold", OpName(stage.combiner), tile.dtype);
     const int words = frame.context.device.alignment / 4;
     const std::string lanes = code.Variable("i32", Span(frame, shape.lane_axis));
-    const std::string lines = is_inner(shape.line_axis) ? "1" : shape.Lines();
+    const std::string lines = folds(shape.line_axis) ? "1" : shape.Lines();
     code.Open(StrCat("for (i32 kept; ", lanes, " > ",
                      frame.Has(fold) ? frame.context.device.granule : words, "; ", lanes,
                      " = kept)"));
@@ -280,7 +282,7 @@ Value Fold(Frame& frame, const Stage& stage, const Value& tile) {
       frame.Write(result, total, "line");
       code.Close();
     }
-  } else if (is_inner(shape.line_axis)) {
+  } else if (folds(shape.line_axis)) {
     result.shape = row;
     result = frame.Copy(result, row);
   }

@@ -17,7 +17,7 @@ Value NewAccumulator(Frame& frame, const Stage& stage, const Shape& shape);
 void Accumulate(Frame& frame, const Stage& stage, const Value& accumulator, const Value& x);
 // Combines all of `from` into `to`, and resets it.
 void Drain(Frame& frame, const Stage& stage, const Value& to, const Value& from);
-// Reduces a tile along its inner axes, pairwise, and destroys it.
+// Reduces a tile along the stage's axes, pairwise, and destroys it.
 Value Fold(Frame& frame, const Stage& stage, const Value& tile);
 // The running values of a tile, from and to a carry for each row.
 Value Scan(Frame& frame, const Stage& stage, const Value& x, const Value& carry);

@@ -40,8 +40,11 @@ class PhaseEmitter {
         column_loops_(section_.inner_axes() & ~phase.tiling.covered) {}
 
   PhaseCode Run() {
-    Step whole;
-    for (const Store& store : section_.stores) whole.stores.push_back(&store);
+    Step whole, columns;
+    for (const Store& store : section_.stores) {
+      (store.scope == Store::Scope::kColumn ? columns : whole).stores.push_back(&store);
+    }
+    for (const Store* store : columns.stores) whole.results.push_back(store->value);
     for (int axis = 0; axis < section_.rank(); ++axis) {
       if (!(frame_.tiling.covered & Bit(axis))) continue;
       code_.Line("const i64 a", axis, " = 0;");
@@ -49,6 +52,9 @@ class PhaseEmitter {
     }
     if (row_loops_ != 0) Hoist(whole, row_loops_ | column_loops_, /*before_stages=*/true);
 
+    for (const int32_t id : whole.results) {
+      accumulators_[id] = NewAccumulator(frame_, StageOf(id), tile_);
+    }
     const bool serial = IsSerial(section_, frame_.context);
     const Expr blocks = Steps(row_loops_);
     OpenLoop("block", row_loops_, "turn", Text(blocks), serial ? "1" : "xf_cores()");
@@ -59,6 +65,13 @@ class PhaseEmitter {
       Stream();
     }
     CloseLoop();
+    for (const Store* store : columns.stores) {
+      const int32_t id = store->value;
+      frame_.known[id] = Fold(frame_, StageOf(id), accumulators_[id]);
+      code_.Line("b", store->buffer, " += turn * ",
+                 Text(section_.columns() * ByteSize(section_.body[id].dtype)), ";");
+    }
+    if (!columns.stores.empty()) Run(columns);
     code_.Line("xf_end();");
     return {frame_.Declarations() + code_.text(), serial ? Expr(1) : blocks, frame_.scratch_bytes(),
             frame_.scalar_loops};
@@ -71,14 +84,7 @@ class PhaseEmitter {
     return section_.body[id].kind == Instr::Kind::kResult && StageOf(id).kind == kind;
   }
 
-  Expr Steps(uint64_t axes) const {
-    Expr steps = 1;
-    for (int axis = 0; axis < section_.rank(); ++axis) {
-      const int step = frame_.tiling.step(axis);
-      if (axes & Bit(axis)) steps = steps * FloorDiv(section_.extents[axis] + (step - 1), step);
-    }
-    return steps;
-  }
+  Expr Steps(uint64_t axes) const { return CountTiles(section_, frame_.tiling, axes); }
 
   // A loop over the tiles along these axes, in row-major order.
   void OpenLoop(const std::string& name, uint64_t axes, const std::string& begin,
@@ -250,7 +256,8 @@ class PhaseEmitter {
     std::set<int32_t> in_output;
     for (const Store* store : step.stores) {
       const Shape shape =
-          store->scope == Store::Scope::kElement ? tile_ : frame_.ShapeOf(section_.parallel_axes());
+          frame_.ShapeOf((store->scope == Store::Scope::kColumn ? 0 : section_.parallel_axes()) |
+                         (store->scope == Store::Scope::kRow ? 0 : section_.inner_axes()));
       if (stores.emplace_back(frame_, *store, shape).StoresInPlace() &&
           frame_.ShapeOf(frame_.dependence[store->value].axes).axes() == shape.axes()) {
         in_output.insert(store->value);
@@ -312,6 +319,15 @@ class PhaseEmitter {
 
 PhaseCode Emit(const Phase& phase, const Context& context) {
   return PhaseEmitter(phase, context).Run();
+}
+
+Expr CountTiles(const Section& section, const Tiling& tiling, uint64_t axes) {
+  Expr count = 1;
+  for (int axis = 0; axis < section.rank(); ++axis) {
+    if (!(axes & ~tiling.covered & Bit(axis))) continue;
+    count = count * FloorDiv(section.extents[axis] + (tiling.step(axis) - 1), tiling.step(axis));
+  }
+  return count;
 }
 
 bool IsSerial(const Section& section, const Context& context) {

@@ -21,7 +21,8 @@ struct Tiling {
 };
 
 struct Phase {
-  // It is lowered, has no column stages or stores, and none of its extents is 0.
+  // It is lowered, and none of its extents is 0. It has column stages only if a tile spans its
+  // rows' whole length. Each core then stores its own partial results, in its row of the buffer.
   Section section;
   // The last parallel axis numbers the parts of a row, and the stages cover only that part.
   bool split = false;
@@ -46,6 +47,9 @@ struct PhaseCode {
 };
 
 PhaseCode Emit(const Phase& phase, const Context& context);
+
+// How many tiles there are along these axes.
+Expr CountTiles(const Section& section, const Tiling& tiling, uint64_t axes);
 
 // Whether positions can collide in a way that needs all of them on one core.
 bool IsSerial(const Section& section, const Context& context);

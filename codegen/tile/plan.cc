@@ -18,10 +18,10 @@ namespace {
 
 using Scope = Store::Scope;
 
-// The index into a dense array over the first `count` axes.
-Expr Dense(const Section& section, int count) {
+// The index into a dense array over a range of axes.
+Expr Dense(const Section& section, int begin, int end) {
   Expr index = 0;
-  for (int axis = 0; axis < count; ++axis)
+  for (int axis = begin; axis < end; ++axis)
     index = index * section.extents[axis] + section.axis(axis);
   return index;
 }
@@ -60,7 +60,7 @@ class Planner {
       const bool wide = positions && Take("wide", 0, 1, [&] {
                           return MagnitudeBound(section, *symbols_) >= INT32_MAX;
                         });
-      AddSection(Lower(section, wide));
+      AddSection(Lower(section, wide, kernel.numerics.fast));
     }
     valid &= unread_.empty();
   }
@@ -103,13 +103,62 @@ class Planner {
   int Keep(Rewriter& rewriter, int32_t value) {
     const int buffer = NewBuffer(rewriter.TypeOf(value), rewriter.to.rows());
     rewriter.to.stores.push_back(
-        {Scope::kRow, buffer, Dense(rewriter.to, rewriter.to.parallel), value});
+        {Scope::kRow, buffer, Dense(rewriter.to, 0, rewriter.to.parallel), value});
     return buffer;
   }
 
-  // Column stages are the row stages of the transposed section, which reads the row stages' results
-  // from the workspace.
+  // Where the rows stay in the scratchpad, each core combines the columns of its own rows as it
+  // goes, and a second phase combines the cores' results.
+  bool FuseColumns(const Section& section) {
+    Rewriter rows(section);
+    CopyStores(rows, Scope::kElement, Scope::kElement);
+    CopyStores(rows, Scope::kRow, Scope::kRow);
+    const int inner = section.rank() - section.parallel;
+    std::vector<Expr> extents(section.extents.begin() + section.parallel, section.extents.end());
+    const Expr column = Dense(section, section.parallel, section.rank());
+    const int first_buffer = static_cast<int>(plan.context.buffers.size());
+    std::map<int32_t, int> partials;
+    for (int32_t id = 0; id < std::ssize(section.body); ++id) {
+      const Instr& instr = section.body[id];
+      if (instr.kind != Instr::Kind::kResult) continue;
+      if (section.stages[instr.ref].kind != Stage::Kind::kColumn) continue;
+      partials[id] = NewBuffer(instr.dtype, section.columns() * plan.context.device.cores);
+      const int32_t value = rows.Copy(id);
+      rows.to.stores.push_back({Scope::kColumn, partials[id], column, value});
+    }
+    if (partials.empty()) return false;
+    if (!Take("fused", 0, 1, [&] { return CanFuseColumns(rows.to, plan.context, *symbols_); })) {
+      plan.workspace_bytes = *(plan.workspace_offsets.end() - std::ssize(partials));
+      plan.workspace_offsets.resize(plan.workspace_offsets.size() - partials.size());
+      plan.context.buffers.resize(first_buffer);
+      return false;
+    }
+    AddPhase({rows.to});
+    const Tiling& tiling = plan.sections.back().back().tiling;
+    valid &= (section.inner_axes() & ~tiling.covered) == 0;
+
+    extents.push_back(
+        Min(CountTiles(section, tiling, section.parallel_axes()), plan.context.device.cores));
+    std::vector<int> axes(section.rank());
+    for (int axis = 0; axis < section.rank(); ++axis)
+      axes[axis] = std::max(axis - section.parallel, -1);
+    Rewriter cores(section, extents, inner, axes);
+    cores.replace = [&](int32_t id) -> std::optional<int32_t> {
+      if (!partials.contains(id)) return std::nullopt;
+      const Instr& instr = section.body[id];
+      const Expr index = cores.Map(column) + cores.to.axis(inner) * section.columns();
+      return cores.Reduce(section.stages[instr.ref].combiner,
+                          cores.Load(partials[id], instr.dtype, index));
+    };
+    CopyStores(cores, Scope::kColumn, Scope::kRow);
+    AddRows(cores.to);
+    return true;
+  }
+
+  // Otherwise column stages are the row stages of the transposed section, which reads the row
+  // stages' results from the workspace.
   void AddSection(const Section& section) {
+    if (section.parallel > 0 && FuseColumns(section)) return;
     const int inner = section.rank() - section.parallel;
     std::vector<Expr> extents = section.extents;
     std::rotate(extents.begin(), extents.begin() + section.parallel, extents.end());
@@ -134,12 +183,12 @@ class Planner {
         return columns.Reduce(stage.combiner, columns.Copy(stage.operands[0]));
       }
       return columns.Load(Keep(before, before.Copy(id)), instr.dtype,
-                          columns.Map(Dense(section, section.parallel)));
+                          columns.Map(Dense(section, 0, section.parallel)));
     };
     last.replace = [&](int32_t id) -> std::optional<int32_t> {
       if (section.body[id].kind != Instr::Kind::kResult) return std::nullopt;
       return last.Load(Keep(columns, columns.Copy(id)), section.body[id].dtype,
-                       Dense(last.to, inner));
+                       Dense(last.to, 0, inner));
     };
     for (const Store& store : section.stores) {
       if (store.scope == Scope::kColumn) (updates(store) ? last : columns).Copy(store, Scope::kRow);
@@ -186,7 +235,7 @@ class Planner {
     std::vector<Expr> sweep_extents = section.extents, combine_extents = ParallelExtents(section);
     sweep_extents.insert(sweep_extents.begin() + section.parallel, parts);
     combine_extents.emplace_back(parts);
-    const Expr row = Dense(section, section.parallel);
+    const Expr row = Dense(section, 0, section.parallel);
     const Expr partial = row + Expr::Axis(section.parallel, parts) * section.rows();
 
     std::map<int32_t, int> finished;  // From a result to its buffer.

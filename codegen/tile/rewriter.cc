@@ -93,7 +93,8 @@ namespace {
 
 class Lowering : public Rewriter {
  public:
-  Lowering(const Section& section, bool wide_indices) : Rewriter(section), wide_(wide_indices) {
+  Lowering(const Section& section, bool wide_indices, bool fast)
+      : Rewriter(section), wide_(wide_indices), fast_(fast) {
     replace = [this](int32_t id) { return Replace(id); };
   }
 
@@ -132,9 +133,16 @@ class Lowering : public Rewriter {
     }
     if (instr.kind != Instr::Kind::kOp) return std::nullopt;
     const int32_t a = instr.operands.front(), b = instr.operands.back();
-    if (Narrow(a) && Narrow(b)) {
-      if (instr.op == Op::kCast) return Cast(*Narrow(a), instr.dtype);
-      if (instr.dtype == DType::kBool) return Apply(instr.op, {*Narrow(a), *Narrow(b)});
+    if (instr.op == Op::kCast && Narrow(a)) return Cast(*Narrow(a), instr.dtype);
+    if (instr.op >= Op::kEq && instr.op <= Op::kLe) {
+      if (!IsPosition(a) && !IsPosition(b) && !(Narrow(a) && Narrow(b))) return std::nullopt;
+      return Apply(instr.op, {Clamped(a), Clamped(b)});
+    }
+    if (instr.op == Op::kPhilox && IsPosition(b) && IsNonNegative(from.body[b].index)) {
+      return Philox(Copy(a), *Narrow(b));
+    }
+    if (instr.op == Op::kFma && fast_) {
+      return Apply(Op::kAdd, {Apply(Op::kMul, {Copy(a), Copy(instr.operands[1])}), Copy(b)});
     }
     if (instr.dtype != DType::kF32) return std::nullopt;
     if (instr.op == Op::kTanh) return Tanh(Copy(a));
@@ -184,6 +192,50 @@ class Lowering : public Rewriter {
       result = Cast(Copy(instr.operands[0]), DType::kI32);
     }
     return narrow_[id] = result;
+  }
+
+  // Whether an old i64 is an index, and so lies strictly inside the range of i32.
+  bool IsPosition(int32_t id) { return from.body[id].kind == Instr::Kind::kIndex && Narrow(id); }
+
+  // An i32 that compares with any position as this old i64 does.
+  int32_t Clamped(int32_t id) {
+    if (Narrow(id)) return *Narrow(id);
+    const int32_t x = Copy(id), low = Apply(Op::kMax, {x, Number(x, INT32_MIN)});
+    return Cast(Apply(Op::kMin, {low, Number(x, INT32_MAX)}), DType::kI32);
+  }
+
+  int32_t Philox(int32_t seed, int32_t position) {
+    const auto with = [&](Op op, int32_t x, int64_t y) {
+      return Apply(op, {x, Constant(Literal::FromInt(TypeOf(x), y))});
+    };
+    const auto low = [&](int32_t x) { return with(Op::kAnd, x, 0xffff); };
+    const auto high = [&](int32_t x) { return low(with(Op::kShr, x, 16)); };
+    // The high word of the unsigned x * m, from products of halves, mixed with two other words.
+    const auto mix = [&](int32_t x, int64_t m, int32_t other, int32_t key) {
+      const int32_t x0 = low(x), x1 = high(x);
+      const int32_t u =
+          Apply(Op::kAdd, {with(Op::kMul, x0, m >> 16), high(with(Op::kMul, x0, m & 0xffff))});
+      const int32_t v = Apply(Op::kAdd, {with(Op::kMul, x1, m & 0xffff), low(u)});
+      const int32_t top =
+          Apply(Op::kAdd, {with(Op::kMul, x1, m >> 16), Apply(Op::kAdd, {high(u), high(v)})});
+      return Apply(Op::kXor, {top, Apply(Op::kXor, {other, key})});
+    };
+    constexpr int64_t kFirst = 0xd2511f53, kSecond = 0xcd9e8d57;
+    const int32_t zero = Number(position, 0), key0 = Cast(seed, DType::kI32);
+    const int32_t key1 = Cast(with(Op::kShr, seed, 32), DType::kI32);
+    std::array<int32_t, 4> c = {with(Op::kShr, position, 2), zero, zero, zero};
+    for (int64_t round = 0; round < 10; ++round) {
+      c = {mix(c[2], kSecond, c[1], with(Op::kAdd, key0, round * 0x9e3779b9)),
+           with(Op::kMul, c[2], kSecond),
+           mix(c[0], kFirst, c[3], with(Op::kAdd, key1, round * 0xbb67ae85)),
+           with(Op::kMul, c[0], kFirst)};
+    }
+    const auto bit = [&](int64_t mask) {
+      return Cast(with(Op::kAnd, position, mask), DType::kBool);
+    };
+    const int32_t odd = bit(1);
+    return Apply(Op::kSelect, {bit(2), Apply(Op::kSelect, {odd, c[3], c[2]}),
+                               Apply(Op::kSelect, {odd, c[1], c[0]})});
   }
 
   // The corrected two-pass method, in which equal values give exactly their value and 0.
@@ -254,7 +306,7 @@ class Lowering : public Rewriter {
     return Saturating(x, a, 1, series, Apply(Op::kExp, {log_erfc}));
   }
 
-  bool wide_;
+  bool wide_, fast_;
   std::map<int32_t, Results> results_;
   std::map<int32_t, std::optional<int32_t>> narrow_;
   std::vector<std::pair<Expr, int32_t>> positions_;
@@ -262,8 +314,8 @@ class Lowering : public Rewriter {
 
 }  // namespace
 
-Section Lower(const Section& section, bool wide_indices) {
-  Lowering lowering(section, wide_indices);
+Section Lower(const Section& section, bool wide_indices, bool fast) {
+  Lowering lowering(section, wide_indices, fast);
   for (const Store& store : section.stores) lowering.Copy(store, store.scope);
   return std::move(lowering.to);
 }

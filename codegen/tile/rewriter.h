@@ -41,7 +41,8 @@ class Rewriter {
 };
 
 // The same section in simpler terms. Its only combiners are sum, prod, min and max; rsqrt, tanh and
-// erf of f32 are made of basic ops; and unless `wide_indices`, positions are computed in i32.
-Section Lower(const Section& section, bool wide_indices);
+// erf of f32 are made of basic ops; and unless `wide_indices`, positions and the random bits that
+// follow from them are computed in i32.
+Section Lower(const Section& section, bool wide_indices, bool fast);
 
 }  // namespace crossfuse::tile

@@ -14,6 +14,8 @@ constexpr int64_t kWorthwhileTile = 2048;
 constexpr int64_t kBurst = 64;
 // A multiple of lines with which 16-bit elements can be transposed.
 constexpr int64_t kTransposedLines = 16;
+// Lines among which a load that they have in common costs little, if it must be repeated.
+constexpr int64_t kSharingLines = 16;
 constexpr int64_t kLongRowSteps = 256;
 
 class Chooser {
@@ -23,7 +25,7 @@ class Chooser {
         section_(phase.section),
         context_(context),
         multiple_(LaneMultiple(section_, context)),
-        scans_(std::ranges::count(section_.stages, Stage::Kind::kScan, &Stage::kind) > 0),
+        scans_(Has(Stage::Kind::kScan)),
         contiguous_bytes_(section_.rank()) {
     for (const Expr& extent : section_.extents) extents_.push_back(Evaluate(extent, symbols));
     for (const Instr& instr : section_.body) {
@@ -39,14 +41,16 @@ class Chooser {
     Tiling tiling{.lane_axis = lane_axis_, .lanes = static_cast<int>(multiple_)};
     if (lane_axis_ < 0) return tiling;
     const int64_t height = line_axis_ < 0 ? 1 : Wanted(line_axis_);
-    const bool transposes = line_axis_ >= 0 && contiguous_bytes_[line_axis_] > 0;
+    const bool transposes = IsWorthTransposing(line_axis_);
+    const int64_t whole = RoundUp(extents_[lane_axis_], multiple_);
     int64_t lanes = elements;
     if (transposes) {
       lanes = std::min(elements / kTransposedLines, std::max(kBurst, elements / height));
     } else if (IsInner(line_axis_) && !IsInner(lane_axis_)) {
       lanes = std::min(elements, elements / height >= kBurst ? elements / height : 4 * kBurst);
+    } else if (whole > elements && LinesShareALoad()) {
+      lanes = std::min(elements, std::max(elements / std::min(height, kSharingLines), 4 * kBurst));
     }
-    const int64_t whole = RoundUp(extents_[lane_axis_], multiple_);
     const int64_t unit = lanes >= context_.device.granule ? context_.device.granule : multiple_;
     if (lanes < whole || !section_.extents[lane_axis_].is_constant()) lanes = lanes / unit * unit;
     lanes = std::clamp(lanes, multiple_, RoundUp(Wanted(lane_axis_), multiple_));
@@ -71,6 +75,9 @@ class Chooser {
     int64_t elements = context_.device.max_tile;
     for (;;) {
       trial.tiling = Shape(elements);
+      if (Has(Stage::Kind::kColumn) && (section_.inner_axes() & ~trial.tiling.covered)) {
+        return trial.tiling;
+      }
       const int64_t bytes = Emit(trial, context_).scratch_bytes;
       const int64_t used = int64_t{trial.tiling.lines} * trial.tiling.lanes;
       if (bytes <= context_.device.scratch_bytes || used <= multiple_) break;
@@ -99,7 +106,21 @@ class Chooser {
   }
 
  private:
+  bool Has(Stage::Kind kind) const {
+    return std::ranges::count(section_.stages, kind, &Stage::kind) > 0;
+  }
   bool IsInner(int axis) const { return axis >= section_.parallel; }
+
+  bool IsWorthTransposing(int axis) const {
+    return axis >= 0 && contiguous_bytes_[axis] * 8 > contiguous_bytes_[lane_axis_];
+  }
+
+  bool LinesShareALoad() const {
+    return std::ranges::any_of(section_.body, [&](const Instr& instr) {
+      return instr.kind == Instr::Kind::kLoad &&
+             (instr.index.axes() & (Bit(line_axis_) | Bit(lane_axis_))) == Bit(lane_axis_);
+    });
+  }
 
   // Sizes that vary are rounded up, so that a few variants serve all of them.
   int64_t Wanted(int axis) const {
@@ -143,9 +164,7 @@ class Chooser {
   int ChooseLineAxis() const {
     if (lane_axis_ < 0) return -1;
     const int transposed = Best([&](int axis) { return contiguous_bytes_[axis]; });
-    if (transposed >= 0 && contiguous_bytes_[transposed] * 8 > contiguous_bytes_[lane_axis_]) {
-      return transposed;
-    }
+    if (IsWorthTransposing(transposed)) return transposed;
     // Past the lines that fill a tile, a longer axis is no better than a nearer one.
     const int64_t enough = CeilDiv(context_.device.max_tile / 2, extents_[lane_axis_]);
     const auto length = [&](int axis) { return std::min(extents_[axis], enough); };
@@ -173,6 +192,18 @@ Tiling ChooseTiling(const Phase& phase, const Context& context, absl::Span<const
 int ChooseParts(const Section& section, const Context& context, absl::Span<const int64_t> symbols) {
   const Phase whole{section};
   return Chooser(whole, context, symbols).Parts();
+}
+
+bool CanFuseColumns(const Section& section, const Context& context,
+                    absl::Span<const int64_t> symbols) {
+  if (Evaluate(Product(section.extents), symbols) == 0 || IsSerial(section, context)) return false;
+  Phase phase{section};
+  phase.tiling = Chooser(phase, context, symbols).Choose();
+  const int64_t blocks =
+      Evaluate(CountTiles(section, phase.tiling, section.parallel_axes()), symbols);
+  return (section.inner_axes() & ~phase.tiling.covered) == 0 &&
+         blocks <= kLongRowSteps * context.device.cores &&
+         Emit(phase, context).scratch_bytes <= context.device.scratch_bytes;
 }
 
 int LaneMultiple(const Section& section, const Context& context) {

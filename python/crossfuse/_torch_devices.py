@@ -61,6 +61,13 @@ def _wait_for_xpu_stream(index: int) -> None:
     sys.modules["torch"].xpu.current_stream(index).synchronize()
 
 
+def _current_npu_stream(index: int) -> int:
+    """Asking for it also drains torch_npu's own queue of ops into the stream."""
+    handle: int = sys.modules["torch_npu"]._C._npu_getCurrentRawStream(index)
+    return handle
+
+
 register_torch_device("cpu", "cpu", rounding="cpu")
 register_torch_device("cuda", "cuda", current_stream=_current_cuda_stream)
 register_torch_device("xpu", "level_zero", current_stream=_wait_for_xpu_stream)
+register_torch_device("npu", "ascend", current_stream=_current_npu_stream)

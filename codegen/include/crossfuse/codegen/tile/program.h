@@ -43,7 +43,7 @@ struct Program {
 };
 
 // The variant key: every choice that depends on the sizes, such as
-// "empty=0 lane=1 line=0 parts=1 lanes=512 lines=8 covered=2". "Unsupported" if even the smallest
+// "parts=1 lane=1 line=0 lanes=512 lines=8 covered=2 long=0". "Unsupported" if even the smallest
 // tiles do not fit.
 absl::StatusOr<std::string> ChooseSchedule(const Kernel& kernel, absl::Span<const int64_t> symbols,
                                            const DeviceProperties& device, const Dialect& dialect);

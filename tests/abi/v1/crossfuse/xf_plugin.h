@@ -1,0 +1,269 @@
+/* The binary interface between Crossfuse and a device plugin. It is C11 and stands alone.
+ *
+ * A plugin is a shared library that exports one symbol, xf_get_plugin. A kernel goes through
+ *
+ *   select   description + sizes + alignments -> variant key       once for each shape
+ *   compile  description + variant key        -> artifact bytes    once, then cached on disk
+ *   load     artifact                         -> executable        once for each device
+ *   prepare  executable + sizes               -> launch record     once for each shape
+ *   launch   launch record + pointers                              on each call
+ *
+ * These rules hold for every function unless it says otherwise.
+ *   Ownership   Arguments are borrowed until the function returns. Neither side frees what the
+ *               other allocated: bytes of unknown length go out through an xf_sink.
+ *   Threads     Any function may be called from any thread, and from several at once. A plugin
+ *               leaves the thread's current device and context as it found them.
+ *   Failure     The result is an xf_code, and the reason is written to `error`. Nothing throws or
+ *               aborts. XF_UNSUPPORTED lets the host try another way; any other code is final.
+ *   Growth      A struct starts with its size and only gains fields at its end. Numbers are never
+ *               reused. A plugin is never unloaded.
+ */
+#ifndef CROSSFUSE_XF_PLUGIN_H_
+#define CROSSFUSE_XF_PLUGIN_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define XF_ABI_VERSION 1
+
+/* Numbered as Abseil's and gRPC's status codes; any of those may be returned. */
+typedef int32_t xf_code;
+enum {
+  XF_OK = 0,
+  XF_INVALID_ARGUMENT = 3,
+  XF_NOT_FOUND = 5,
+  XF_OUT_OF_MEMORY = 8,
+  XF_OUT_OF_RANGE = 11, /* A kernel met a bad index or divided an integer by zero. */
+  XF_UNSUPPORTED = 12,
+  XF_INTERNAL = 13,
+  XF_UNAVAILABLE = 14
+};
+
+typedef struct xf_bytes {
+  const void* data;
+  size_t size;
+} xf_bytes;
+
+/* Receives bytes and copies them. Several writes append. */
+typedef struct xf_sink {
+  void* context;
+  void (*write)(void* context, const void* data, size_t size);
+} xf_sink;
+
+typedef struct xf_device xf_device;
+typedef struct xf_executable xf_executable;
+
+/* The vendor's own stream handle, borrowed. Null is the device's default stream. */
+typedef void* xf_stream;
+
+/* A place in device memory. `base` comes from alloc, or is a device address that a framework lent.
+ * Only the plugin may add the two. */
+typedef struct xf_pointer {
+  void* base;
+  int64_t offset; /* In bytes. */
+} xf_pointer;
+
+/* What the host offers. The table outlives the plugin. */
+typedef struct xf_host {
+  uint32_t struct_size;
+  uint32_t min_version, max_version; /* The ABI versions that the host speaks. */
+  /* The most threads that parallel_for would use now. It may change between calls. */
+  int32_t (*thread_count)(void);
+  /* Calls `body` on disjoint ranges that cover [0, count), on the host's threads and the caller's,
+   * and returns when all have ended. */
+  void (*parallel_for)(int64_t count, void (*body)(int64_t begin, int64_t end, void* context),
+                       void* context);
+  void (*log)(const char* message);
+} xf_host;
+
+/* Keys of `query`. Every answer is text. */
+#define XF_QUERY_NAME "name"     /* Required. The device's name, for people. */
+#define XF_QUERY_TARGET "target" /* Required. What select and compile need to know of it. */
+/* Required, and asked with a null device. Changes whenever compile's output could. */
+#define XF_QUERY_FINGERPRINT "fingerprint"
+/* "1" if kernels read and write ordinary host memory, and have ended when launch returns. */
+#define XF_QUERY_HOST_MEMORY "host_memory"
+/* The most buffers, symbols and scalars, together, that a kernel should have. */
+#define XF_QUERY_MAX_ARGUMENTS "max_arguments"
+
+typedef int32_t xf_copy_kind;
+enum { XF_COPY_TO_DEVICE = 1, XF_COPY_TO_HOST = 2, XF_COPY_ON_DEVICE = 3 };
+
+typedef struct xf_select_args {
+  uint32_t struct_size;
+  const char* target;
+  xf_bytes kernel;        /* A kernel description: see kernel.fbs. */
+  const int64_t* symbols; /* A value for each of its symbols. */
+  /* For each buffer, a power of two up to 64 that divides its address in every launch. Only in
+   * host memory can an address be less aligned than its elements. */
+  const int32_t* alignments;
+} xf_select_args;
+
+typedef struct xf_compile_args {
+  uint32_t struct_size;
+  const char* target;
+  xf_bytes kernel;
+  xf_bytes variant;
+  const xf_sink* artifact;
+  const xf_sink* source; /* Null, or receives the generated code as text. */
+  /* Null, or receives "key=value" lines, such as registers and spill_bytes. */
+  const xf_sink* report;
+} xf_compile_args;
+
+typedef struct xf_load_args {
+  uint32_t struct_size;
+  xf_bytes kernel;
+  xf_bytes variant;
+  xf_bytes artifact; /* What compile made of the two, perhaps in another process. */
+} xf_load_args;
+
+typedef struct xf_prepare_args {
+  uint32_t struct_size;
+  const int64_t* symbols; /* Values for which select chose this executable's variant. */
+  const xf_sink* record;  /* Receives plain data, which the host hands back aligned to 16. */
+  int64_t workspace_size; /* Out: the scratch bytes that a launch needs. */
+  int32_t device_kernels; /* Out: how many device kernels a launch runs. */
+} xf_prepare_args;
+
+typedef struct xf_launch_args {
+  uint32_t struct_size;
+  xf_bytes record;
+  const xf_pointer* buffers; /* One for each of the description's buffers. */
+  const uint64_t* scalars;   /* Each in its own type, in the low bytes of its slot. */
+  xf_pointer workspace;      /* Aligned to 64, not initialized, and this launch's alone. */
+  xf_stream stream;
+} xf_launch_args;
+
+typedef struct xf_plugin {
+  uint32_t struct_size;
+  uint32_t version;        /* The ABI version chosen from the host's range. */
+  uint32_t kernel_version; /* The newest kernel description that the plugin reads. */
+  const char* name;        /* Lower case; devices are called NAME:INDEX. */
+
+  /* Opens the vendor's driver. If there are no devices the result is still XF_OK, and `error`
+   * receives the reason. */
+  xf_code (*device_count)(int32_t* count, const xf_sink* error);
+  /* Shares the context that frameworks use on that device, if the vendor has such a thing. */
+  xf_code (*device_open)(int32_t index, xf_device** device, const xf_sink* error);
+  /* The host has freed and unloaded everything of the device's. */
+  void (*device_close)(xf_device* device);
+  /* XF_NOT_FOUND for a key that the plugin does not know. */
+  xf_code (*query)(xf_device* device, const char* key, const xf_sink* value, const xf_sink* error);
+
+  /* At least one byte, aligned to 64. Pooling is the host's job. */
+  xf_code (*alloc)(xf_device* device, int64_t size, void** base, const xf_sink* error);
+  /* No unfinished work uses the memory. */
+  void (*free)(xf_device* device, void* base);
+  /* Copies in stream order. Host memory, given as a base and an offset too, stays valid and
+   * untouched until the stream is synchronized. */
+  xf_code (*copy)(xf_device* device, xf_copy_kind kind, xf_pointer to, xf_pointer from,
+                  int64_t size, xf_stream stream, const xf_sink* error);
+
+  /* Writes a short key that names how to run the kernel at these sizes. A few keys should serve
+   * all sizes. Needs no device. */
+  xf_code (*select)(const xf_select_args* args, const xf_sink* variant, const xf_sink* error);
+  /* Depends on its arguments and the fingerprint alone. Needs no device. */
+  xf_code (*compile)(const xf_compile_args* args, const xf_sink* error);
+  xf_code (*load)(xf_device* device, const xf_load_args* args, xf_executable** executable,
+                  const xf_sink* error);
+  /* Launches may still be running; the plugin waits for them if it has to. */
+  void (*unload)(xf_device* device, xf_executable* executable);
+  xf_code (*prepare)(xf_device* device, xf_executable* executable, xf_prepare_args* args,
+                     const xf_sink* error);
+  /* Never allocates device memory, compiles or waits for the device. XF_OUT_OF_RANGE reports, and
+   * clears, a fault that this or an earlier kernel is known to have flagged. */
+  xf_code (*launch)(xf_device* device, xf_executable* executable, const xf_launch_args* args,
+                    const xf_sink* error);
+  /* Waits for the stream's work, then reports and clears a flagged fault as launch does. */
+  xf_code (*synchronize)(xf_device* device, xf_stream stream, const xf_sink* error);
+
+  /* Optional. The table of a named extension at that version, or null. */
+  const void* (*extension)(const char* name, uint32_t version);
+} xf_plugin;
+
+/* Extensions. Each is optional, and any of their functions may answer XF_UNSUPPORTED for a device
+ * that lacks the feature. The host then does without. All are at version 1. */
+
+/* Streams that the host owns, events, and the device's own clock. */
+#define XF_EXTENSION_STREAMS "streams"
+
+/* The vendor's own event handle. */
+typedef void* xf_event;
+
+typedef struct xf_streams_extension {
+  uint32_t struct_size;
+  /* The stream's work is not ordered with any other stream's, the default one included. */
+  xf_code (*stream_create)(xf_device* device, xf_stream* stream, const xf_sink* error);
+  /* Its work has ended. */
+  void (*stream_destroy)(xf_device* device, xf_stream stream);
+  /* Whether work on the stream is being recorded into a graph instead of run. While it is, the host
+   * neither waits for the stream nor times it. */
+  xf_code (*stream_is_capturing)(xf_device* device, xf_stream stream, int32_t* capturing,
+                                 const xf_sink* error);
+  xf_code (*event_create)(xf_device* device, xf_event* event, const xf_sink* error);
+  /* It may be recorded and not yet reached. */
+  void (*event_destroy)(xf_device* device, xf_event event);
+  /* Marks the end of the work that is now on the stream, in place of any earlier mark. */
+  xf_code (*event_record)(xf_device* device, xf_event event, xf_stream stream,
+                          const xf_sink* error);
+  /* Waits until `end` is reached, and gives the time since `start`, which was recorded earlier on
+   * the same stream. */
+  xf_code (*event_elapsed)(xf_device* device, xf_event start, xf_event end, double* seconds,
+                           const xf_sink* error);
+} xf_streams_extension;
+
+/* Other ways to run a kernel, which the host times when it is asked to autotune. */
+#define XF_EXTENSION_TUNING "tuning"
+
+typedef struct xf_tuning_extension {
+  uint32_t struct_size;
+  /* Writes variant keys, one with each call of the sink, and first the one that select gives. Each
+   * is valid at these sizes and alignments, and keeps the kernel's numerics. Needs no device. */
+  xf_code (*candidates)(const xf_select_args* args, const xf_sink* variants, const xf_sink* error);
+} xf_tuning_extension;
+
+/* Calls into the vendor's libraries. Without them, the host writes the operation as a kernel. */
+#define XF_EXTENSION_LIBRARY "library"
+
+/* A batch of matrices. Strides count elements. Rows or columns are dense: one stride is 1, and the
+ * other is at least the length of what it steps over. */
+typedef struct xf_matrix {
+  int32_t dtype;        /* 7 for f16, 8 for bf16, 9 for f32 and 10 for f64. */
+  int32_t alignment;    /* As in xf_select_args. */
+  int64_t batch_stride; /* 0 if an operand repeats one matrix. */
+  int64_t row_stride;
+  int64_t column_stride;
+} xf_matrix;
+
+/* c = a b, for each of `batch` matrices. a is m by k and b is k by n, and they have one type. c is
+ * row-major, and has that type or, from f16 and bf16, f32. Every size is at least 1. Sums are kept
+ * in f32 or better until the end, and repeat from run to run. */
+typedef struct xf_matmul_args {
+  uint32_t struct_size;
+  int32_t fast; /* If 1, operands and partial sums may be rounded further, as for TF32. */
+  int64_t batch, m, n, k;
+  xf_matrix a, b, c;
+} xf_matmul_args;
+
+typedef struct xf_library_extension {
+  uint32_t struct_size;
+  /* The executable is prepared, launched and unloaded like any other. It has no symbols and no
+   * scalars, and its buffers are a, b and c. */
+  xf_code (*load_matmul)(xf_device* device, const xf_matmul_args* args, xf_executable** executable,
+                         const xf_sink* error);
+} xf_library_extension;
+
+/* The exported symbol. Touches no driver. The table stays valid for the life of the process. */
+typedef xf_code (*xf_get_plugin_fn)(const xf_host* host, const xf_plugin** plugin,
+                                    const xf_sink* error);
+#define XF_GET_PLUGIN_SYMBOL "xf_get_plugin"
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* CROSSFUSE_XF_PLUGIN_H_ */

@@ -1,0 +1,117 @@
+"""What a vendor and a C++ user do: build outside the tree, against an installed Crossfuse."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import ROOT
+
+import crossfuse
+from crossfuse._devices import PREFIX
+
+BUILD = (PREFIX / "lib").resolve().parent
+
+pytestmark = [
+    pytest.mark.cpu,
+    pytest.mark.skipif(not (BUILD / "CMakeCache.txt").exists(), reason="needs a build tree"),
+]
+
+
+def run(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def build(source, prefix, *options):
+    folder = source / "build"
+    run("cmake", "-S", source, "-B", folder, "-GNinja", f"-DCMAKE_PREFIX_PATH={prefix}", *options)
+    run("cmake", "--build", folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    """An installation that has been moved, as one in a wheel is."""
+    folder = tmp_path_factory.mktemp("kit")
+    run("cmake", "--install", BUILD, "--prefix", folder / "first")
+    yield (folder / "first").rename(folder / "prefix")
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def plugin(prefix):
+    source = shutil.copytree(prefix / "share/crossfuse/example", prefix.parent / "example")
+    return build(source, prefix) / "crossfuse_example.so"
+
+
+def test_the_example_exports_one_symbol(plugin):
+    assert run("nm", "-D", "--defined-only", "-j", plugin).split() == ["xf_get_plugin"]
+
+
+@pytest.mark.parametrize(
+    "cases",
+    [
+        ["--quick", "-k", "abi", "-k", "repros/founding", "-k", "ops/faults", "-k", "philox"],
+        pytest.param([], marks=pytest.mark.full),
+    ],
+    ids=["sample", "all"],
+)
+def test_the_example_conforms(prefix, plugin, cases):
+    report = run(prefix / "bin/crossfuse", "conformance", "--plugin", plugin, *cases)
+    assert "example:0" in report
+    assert " 0 failed" in report
+    assert "no random number generator" in report
+
+
+def test_torch_compile_runs_on_the_example(plugin):
+    def fn(x, weight):
+        return torch.nn.functional.layer_norm(x, weight.shape, weight).softmax(0)
+
+    (device,) = crossfuse.load_plugin(plugin)
+    args = torch.randn(5, 48), torch.randn(48)
+    options = {"device": device.id, "strict": True}
+    with crossfuse.profile() as profile:
+        result = torch.compile(fn, backend="crossfuse", options=options)(*args)
+    torch.testing.assert_close(result, fn(*args))
+    assert {launch.device for launch in profile.launches} == {"example:0"}
+
+
+CONSUMER = """
+cmake_minimum_required(VERSION 3.25)
+project(App LANGUAGES C CXX)
+find_package(Crossfuse REQUIRED)
+add_executable(app rms_norm.cc)
+target_link_libraries(app PRIVATE Crossfuse::core)
+file(WRITE "${CMAKE_BINARY_DIR}/plugins.txt" "${Crossfuse_PLUGIN_DIR}")
+
+file(GLOB_RECURSE headers "${CMAKE_PREFIX_PATH}/include/*.h")
+list(TRANSFORM headers REPLACE ".+" "#include \\"\\\\0\\"\\n")
+file(WRITE "${CMAKE_BINARY_DIR}/headers.cc" ${headers})
+target_sources(app PRIVATE "${CMAKE_BINARY_DIR}/headers.cc")
+target_link_libraries(app PRIVATE Crossfuse::tile Crossfuse::conformance)
+"""
+
+
+@pytest.mark.full
+def test_a_cpp_program_builds_with_every_installed_header(prefix, tmp_path):
+    shutil.copy(ROOT / "examples/rms_norm.cc", tmp_path)
+    (tmp_path / "CMakeLists.txt").write_text(CONSUMER)
+    folder = build(tmp_path, prefix)
+    plugins = (folder / "plugins.txt").read_text()
+    assert Path(plugins).is_relative_to(prefix)
+    run(folder / "app", "cpu:0", env={**os.environ, "CROSSFUSE_PLUGIN_PATH": plugins})
+
+
+@pytest.mark.full
+def test_the_example_wheel_registers_through_its_entry_point(prefix, tmp_path):
+    source = shutil.copytree(prefix / "share/crossfuse/example", tmp_path / "source")
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site"]
+    run(*pip, f"-Ccmake.define.CMAKE_PREFIX_PATH={prefix}", source)
+    path = os.pathsep.join([str(tmp_path / "site"), str(PREFIX.parent)])
+    script = "import crossfuse; print(*(device.id for device in crossfuse.devices()))"
+    assert "example:0" in run(sys.executable, "-c", script, env={**os.environ, "PYTHONPATH": path})

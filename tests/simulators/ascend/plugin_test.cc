@@ -1,0 +1,80 @@
+// The Ascend plugin where conformance does not reach: inside a framework, and on bad input.
+#include <gmock/gmock.h>
+
+#include "crossfuse/program.h"
+#include "crossfuse/text.h"
+#include "simulators/ascend/entry_points.h"
+
+namespace crossfuse::ascend::acl {
+namespace {
+
+using testing::HasSubstr;
+
+constexpr char kDivide[] = "crossfuse 1\nx = input i32[]\noutput div(12, x)";
+
+class Framework : public Host {
+ public:
+  std::optional<xf_stream> Stream() override { return stream; }
+  Handle stream = nullptr;
+};
+
+uint64_t BytesStored() {
+  uint64_t counts[3];
+  aclsimGetTraffic(counts);
+  return counts[1];
+}
+
+TEST(AscendPlugin, BorrowsAStreamAndLeavesTheContextAlone) {
+  Device* device = FindDevice("ascend:1").value();
+  Framework framework;
+  Handle own = nullptr, after = nullptr;
+  ASSERT_EQ(aclrtSetDevice(1), 0);
+  ASSERT_EQ(aclrtCreateStream(&framework.stream), 0);
+  ASSERT_EQ(aclrtSetDevice(0), 0);
+  ASSERT_EQ(aclrtGetCurrentContext(&own), 0);
+
+  const auto program = Program::Create(ParseGraph(kDivide).value(), device).value();
+  std::vector<Tensor> kept;
+  const auto divide = [&](int32_t x) {
+    const Tensor host = Tensor::Empty(DType::kI32, {}).value();
+    *static_cast<int32_t*>(host.data()) = x;
+    kept.push_back(host.CopyTo(device).value());
+    auto outputs = program->Run({.inputs = {&kept.back(), 1}}, &framework);
+    if (outputs.ok()) kept.push_back(outputs->front());
+    return outputs.status();
+  };
+  const uint64_t before = BytesStored();
+  EXPECT_TRUE(divide(0).ok());
+  EXPECT_EQ(BytesStored(), before) << "the launch waited";
+  EXPECT_THAT(device->Synchronize(framework.stream).ToString(), HasSubstr("divided by zero"));
+  EXPECT_TRUE(divide(4).ok());
+  EXPECT_TRUE(device->Synchronize(framework.stream).ok());
+  EXPECT_EQ(*static_cast<int32_t*>(kept.back().CopyTo(nullptr).value().data()), 3);
+  ASSERT_EQ(aclrtGetCurrentContext(&after), 0);
+  EXPECT_EQ(after, own);
+}
+
+TEST(AscendPlugin, RefusesWhatItCannotSchedule) {
+  const Plugin& plugin = *FindPlugin("ascend").value();
+  const Graph graph =
+      ParseGraph("crossfuse 1\nx = input f32[9, 40]\noutput reduce(sum, exp(x), [1])").value();
+  const Tensor x = Tensor::Empty(DType::kF32, {9, 40}).value();
+  const PlannedLaunch launch = PlanLaunches(graph, {.inputs = {&x, 1}}).value().front();
+  const std::string kernel = Serialize(launch.kernel);
+  const auto select = [&](const char* target) {
+    return plugin.Select(target, kernel, launch.symbols, launch.alignments);
+  };
+  EXPECT_THAT(select("dav-3510").status().ToString(), HasSubstr("is not an Ascend target"));
+  EXPECT_TRUE(absl::IsUnimplemented(select("dav-2201,buffer=8448").status()));
+
+  const std::string key = select("dav-2201").value();
+  EXPECT_EQ(key, "parts=1 lane=1 line=0 lanes=40 lines=9 covered=3 long=0");
+  for (const std::string& bad :
+       {std::string(), key + " more=1", std::string(key).replace(key.find("40"), 2, "41")}) {
+    EXPECT_THAT(plugin.Compile("dav-2201", kernel, bad, false).status().ToString(),
+                HasSubstr("is not a tile schedule"));
+  }
+}
+
+}  // namespace
+}  // namespace crossfuse::ascend::acl
