@@ -42,8 +42,8 @@ def register_torch_device(
             memory is aligned to 64 bytes. By default it is PyTorch's `empty_strided`.
         current_stream: Given a device's index, returns the vendor's handle of PyTorch's current
             stream. Without it kernels go to the default stream, and each call waits for them.
-            If the plugin cannot use that stream, the function waits for it and returns None, and
-            is called again after each op that PyTorch runs.
+            It is called again after each op that PyTorch runs. If the plugin cannot use that
+            stream, the function waits for it and returns None.
         rounding: Whose eager kernels the device's own resemble in how they round scalars.
     """
     if rounding not in get_args(Rounding):

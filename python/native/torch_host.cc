@@ -17,7 +17,7 @@ auto TorchHost::Guarded(Function function) -> decltype(function()) {
 }
 
 Tensor TorchHost::Hold(Tensor tensor) {
-  if (wait_) held_.push_back(tensor.owner);
+  if (waited_) held_.push_back(tensor.owner);
   return tensor;
 }
 
@@ -42,7 +42,7 @@ absl::Status TorchHost::Call(int index, absl::string_view name, absl::Span<const
     // With no stream lent, the core has waited for its kernels before a call.
     std::erase_if(held_, [](const auto& owner) { return owner.use_count() == 1; });
     Run(calls_[index], {torch_, operands, slots_, symbols}, results);
-    if (wait_) wait_();
+    if (!current_stream_.is_none()) current_stream_();
     return absl::OkStatus();
   });
 }

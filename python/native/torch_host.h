@@ -28,13 +28,20 @@ using Slots = absl::InlinedVector<nb::object, 16>;
 class TorchHost final : public Host {
  public:
   // `stream` is None, or returns the current stream's handle. A stream that cannot be lent is
-  // waited for by that function, which then returns None.
+  // waited for by that function, which then returns None. It is called again after each of
+  // PyTorch's ops, since some ports queue those on a thread of their own until the stream is asked
+  // for.
   TorchHost(const TorchTensors& torch, absl::Span<const ExternalCall> calls, nb::handle stream,
             Slots& slots, absl::Span<Tensor> inputs, bool recording)
-      : torch_(torch), calls_(calls), slots_(slots), inputs_(inputs), recording_(recording) {
+      : torch_(torch),
+        calls_(calls),
+        slots_(slots),
+        inputs_(inputs),
+        recording_(recording),
+        current_stream_(stream) {
     if (stream.is_none()) return;
     if (const nb::object handle = stream(); handle.is_none()) {
-      wait_ = stream;
+      waited_ = true;
     } else {
       stream_ = reinterpret_cast<xf_stream>(nb::cast<uintptr_t>(handle));
     }
@@ -70,9 +77,10 @@ class TorchHost final : public Host {
   Slots& slots_;
   absl::Span<Tensor> inputs_;
   bool recording_;
+  nb::handle current_stream_;
   std::optional<xf_stream> stream_;
-  nb::handle wait_;
-  // With `wait_`, PyTorch's allocator does not know of our kernels, so memory stays out of its
+  bool waited_ = false;
+  // If `waited_`, PyTorch's allocator does not know of our kernels, so memory stays out of its
   // hands until they have ended.
   std::vector<std::shared_ptr<void>> held_;
   int blocking_depth_ = 0;

@@ -54,7 +54,11 @@ TEST(Streams, KeepOrderAndAreIndependent) {
 TEST(Events, TimeTheWorkBetweenThem) {
   for (int repeat = 0; repeat < 2; ++repeat) {
     RoundTrip trip;
-    const absl::StatusOr<double> seconds = Get(1).Time([&] { return trip.Start(nullptr); });
+    const absl::StatusOr<double> seconds = Get(1).Time([&] {
+      absl::Status status;
+      for (int i = 0; i < 100; ++i) status.Update(trip.Start(nullptr));  // Many ticks of the clock.
+      return status;
+    });
     ASSERT_EQ(seconds.status(), absl::OkStatus());
     EXPECT_GT(*seconds, 0);
     EXPECT_EQ(trip.received, 7);

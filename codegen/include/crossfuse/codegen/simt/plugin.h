@@ -69,7 +69,11 @@ class Plugin : public plugin::Plugin {
   absl::StatusOr<plugin::Compiled> Compile(absl::string_view target, const Kernel& kernel,
                                            absl::string_view variant, bool) final {
     XF_ASSIGN_OR_RETURN(const Target parsed, Parse(target));
-    XF_ASSIGN_OR_RETURN(Program program, Generate(kernel, variant, *MakeDialect(parsed)));
+    XF_ASSIGN_OR_RETURN(const Schedule schedule, ParseSchedule(variant, kernel));
+    if (schedule.subgroup_width != parsed.properties.subgroup_width) {
+      return Invalid("\"", variant, "\" is for another width of subgroup than that of ", target);
+    }
+    XF_ASSIGN_OR_RETURN(Program program, Generate(kernel, schedule, *MakeDialect(parsed)));
     XF_ASSIGN_OR_RETURN(plugin::Compiled compiled, Build(parsed, kernel, program));
     compiled.source = std::move(program.source);
     return compiled;
