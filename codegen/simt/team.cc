@@ -11,6 +11,8 @@ namespace {
 
 using absl::StrCat;
 
+constexpr int kRunsAtOnce = 4;
+
 State Shuffle(Code& code, const Accumulator& accumulator, State state, absl::string_view function,
               const std::string& argument) {
   for (int i = 0; i < state.size(); ++i) {
@@ -142,13 +144,28 @@ void Team::ReduceAcrossSubgroups(Code& code, std::vector<Partial>& partials) con
     code.Line("xf_barrier();");
     for (const State& array : arrays) {
       auto& [accumulator, state] = partials[begin++];
-      std::vector<State> states;
-      for (int run = 0; run < runs; ++run) {
-        State elements = array;
-        for (std::string& e : elements) absl::StrAppend(&e, "[", first, " + ", run * stride(), "]");
-        states.push_back(accumulator.Read(code, elements));
+      const auto merge = [&](const std::string& from, int count) {
+        std::vector<State> states;
+        for (int run = 0; run < count; ++run) {
+          State elements = array;
+          for (std::string& e : elements)
+            absl::StrAppend(&e, "[", from, " + ", run * stride(), "]");
+          states.push_back(accumulator.Read(code, elements));
+        }
+        return accumulator.MergePairwise(code, std::move(states));
+      };
+      if (subgroup_width_ >= 32 || runs <= kRunsAtOnce) {
+        state = merge(first, runs);
+        continue;
       }
-      state = accumulator.MergePairwise(code, std::move(states));
+      // Narrow subgroups leave more runs than a thread has registers to read at once.
+      const State total = accumulator.Declare(code);
+      const std::string from = code.NewName();
+      code.OpenLoop(StrCat("for (u32 ", from, " = ", first, "; ", from, " < ", first, " + ",
+                           runs * stride(), "; ", from, " += ", kRunsAtOnce * stride(), ")"));
+      accumulator.Update(code, total, merge(from, kRunsAtOnce));
+      code.Close();
+      state = accumulator.Read(code, total);
     }
   }
 }
