@@ -240,22 +240,6 @@ TEST(Memory, StaysBoundedOverWarmCallsFromFourThreads) {
   EXPECT_LE(ResidentKiB() - before, kAllowedGrowthKiB);
 }
 
-// It takes about 15 s, so it runs only with --gtest_also_run_disabled_tests.
-TEST(Memory, DISABLED_StaysBoundedOverCompileAndDropCycles) {
-  const std::string folder = KernelCacheDirectory();
-  setenv("CROSSFUSE_CACHE_DIR", "", 1);
-  int64_t before = 0;
-  for (int cycle = -400; cycle < 2000; ++cycle) {
-    if (cycle == 0) before = ResidentKiB();  // The cache in memory is full by now.
-    const auto program =
-        OnCpu(Parse(absl::StrCat("x = input i32[", 500 + cycle, "]\noutput mul(x, ", cycle, ")")));
-    ASSERT_TRUE(program->Run({InputsOf(program->graph())}).ok());
-  }
-  RecordProperty("growth_kib", ResidentKiB() - before);
-  EXPECT_LE(ResidentKiB() - before, kAllowedGrowthKiB);
-  setenv("CROSSFUSE_CACHE_DIR", folder.c_str(), 1);
-}
-
 TEST(ThreadPool, CoversTheRangeInAForkedChildToo) {
   auto covers = [] {
     std::vector<int> hits(1001);

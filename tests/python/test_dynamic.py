@@ -116,8 +116,10 @@ def test_an_item_may_be_a_size():
         n = count.item()
         torch._check(n >= 0)
         torch._check(n <= x.shape[0])
-        return x[torch.arange(n)].exp() + n, x.sum() * n
+        head = x[:n] if slices else x[torch.arange(n)]
+        return head.exp() + torch.arange(n), x.sum() * n
 
+    slices = torch.__version__ >= "2.12"  # Earlier releases cannot trace it.
     check(fn, *[(torch.randn(9), torch.tensor(n)) for n in (4, 0, 1, 9)])
     with pytest.raises(RuntimeError):
         compiled(fn)(torch.randn(9), torch.tensor(10))

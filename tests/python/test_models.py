@@ -1,4 +1,4 @@
-"""A shrunken Llama from `transformers`, with random weights."""
+"""Models from `transformers`: pretrained GPT-2, and a shrunken Llama with random weights."""
 
 import copy
 
@@ -20,6 +20,23 @@ def llama(hf):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 211}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 4}
     return hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=2, **sizes, **heads))
+
+
+@torch.no_grad()
+def test_pretrained_gpt2_generates_eagers_tokens(hf):
+    name = "openai-community/gpt2"
+    try:
+        model = hf.AutoModelForCausalLM.from_pretrained(name)
+        prompt = hf.AutoTokenizer.from_pretrained(name)("A compiler is", return_tensors="pt")
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {error}")
+    settings = {"max_new_tokens": 40, "do_sample": False, "pad_token_id": model.config.eos_token_id}
+    want = model.generate(**prompt, **settings)
+    model.forward = torch.compile(model.forward, backend="crossfuse", options={"strict": True})
+    with crossfuse.profile() as profile:
+        got = model.generate(**prompt, **settings)
+    assert got.tolist() == want.tolist()
+    assert len(profile.launches) > 40 * model.config.n_layer
 
 
 @torch.no_grad()

@@ -1,0 +1,56 @@
+#!/usr/bin/env python3
+"""Compares the peak memory of a warm step on the CPU with eager PyTorch's and TorchInductor's.
+
+Each figure is the most that PyTorch's allocator holds at once, beyond what it held before the step.
+All three take their results and temporaries from that allocator.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import inspect
+import itertools
+import os
+import warnings
+from pathlib import Path
+
+import torch
+from bench import Step, find_workloads, make_step
+
+
+def peak_bytes(step: Step) -> int:
+    step()
+    gc.collect()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return int(max(itertools.accumulate(event.nbytes() for event in events)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    default = [Path(__file__).with_name("models.py")]
+    parser.add_argument("paths", nargs="*", type=Path, default=default, help="files of workloads")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler logs each start and stop.
+
+    names = ("eager", "inductor", "crossfuse")
+    print(f"{'MiB':40}", *(f"{name:>10}" for name in names))
+    for label, load in find_workloads(args.paths):
+        low = [torch.float32] if "low" in inspect.signature(load).parameters else []
+        torch._dynamo.reset()
+        peaks = []
+        for name in names:
+            torch.manual_seed(0)
+            fn, inputs = load(1, *low)
+            if name != "eager":
+                fn = torch.compile(fn, backend=name, fullgraph=True, dynamic=False)
+            peaks.append(peak_bytes(make_step(fn, inputs)[0]))
+        print(f"{label:40}", *(f"{peak / 2**20:10.1f}" for peak in peaks), flush=True)
+
+
+if __name__ == "__main__":
+    main()
