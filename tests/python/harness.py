@@ -83,7 +83,9 @@ def check(fn, *calls, exact=False, rtol=None, atol=None, **options):
     """Each of `calls` is a tuple of arguments. Returns the profile of the last forward call."""
     subject = compiled(fn, **options)
     tolerance = {"rtol": rtol, "atol": atol}
-    for call in calls:
+    # Once a backward has been compiled, a step may take a shorter way.
+    again = calls[-1:] if any(x.requires_grad for x in tensors(calls)) else ()
+    for call in (*calls, *again):
         eager_args, args = duplicate(call), duplicate(call)
         want = fn(*eager_args)
         with crossfuse.profile() as profile:

@@ -17,7 +17,8 @@ from crossfuse._profile import Fallback, record
 from crossfuse.errors import MismatchError, UnsupportedError
 from crossfuse.pytorch import cuda_graphs, overlap, stages
 from crossfuse.pytorch.decompositions import decompositions
-from crossfuse.pytorch.direct import direct_call
+from crossfuse.pytorch.direct import are_plain_arguments, direct_call
+from crossfuse.pytorch.direct_training import DirectTraining
 from crossfuse.pytorch.importer import Importer
 from crossfuse.pytorch.options import Options
 from crossfuse.pytorch.partition import partition
@@ -42,8 +43,9 @@ def crossfuse(
     )
     recorder = cuda_graphs.Recorder() if settings.cuda_graphs else None
     # The backward compiler lives as long as the compiled code, so it must not hold the examples.
-    argument_count = len(example_inputs)
+    argument_count, plain = len(example_inputs), are_plain_arguments(example_inputs)
     direct: Callable[..., Any] | None = None
+    step = DirectTraining(argument_count)
 
     def compiler(role: cuda_graphs.Role, graph: torch.fx.GraphModule, inputs: Any) -> BoxedFunction:
         nonlocal direct
@@ -54,8 +56,10 @@ def crossfuse(
         if role == "forward":
             # No saved tensor is overwritten, so PyTorch need not refuse a later retain_graph.
             torch._guards.TracingContext.get().fw_metadata.bw_donated_idxs = []
-        if role == "inference" and not training:
+        if role == "inference" and plain and not training:
             direct = direct_call(function, graph, argument_count)
+        elif role != "inference" and plain and training and not (recorder or fallbacks):
+            (step.see_forward if role == "forward" else step.see_backward)(function, graph)
         # On the instance, since AOTAutograd's wrappers copy that dictionary and not the class's.
         vars(function)["_boxed_call"] = True
         return function
@@ -68,7 +72,7 @@ def crossfuse(
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )(module, example_inputs)
-    return direct or wrapped
+    return direct or step.in_front_of(wrapped)
 
 
 vars(crossfuse)["reset"] = cuda_graphs.reset  # torch.compiler.reset() calls it.
