@@ -31,6 +31,9 @@ constexpr int kMinPeeledColumns = 512;
 constexpr int kMinPeeledTeam = 32;
 constexpr int kMinWindowedColumns = 32;
 constexpr int kMinTileExtent = 16;
+// The team for a peeled row of a symbolic length, if that is below so many vectors.
+constexpr int kRaggedTeam = 128;
+constexpr int kRaggedVectors = 2048;
 
 int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -263,7 +266,14 @@ class SectionScheduler {
         section_.inner_axes() == AxisBit(s_.axis)) {
       TryPeeling();
     }
-    if (!TryRegisters(/*fuse_columns=*/false)) ScheduleLoop();
+    if (IsRagged() || !TryRegisters(/*fuse_columns=*/false)) ScheduleLoop();
+  }
+
+  // Whether rows have a symbolic length that is no whole number of vectors. In registers, each
+  // doubling of such a length would be one more variant.
+  bool IsRagged() const {
+    return along_rows() && !section_.columns().is_constant() && overrides_.unroll == 0 &&
+           (s_.lanes == 1 || s_.peel_site >= 0);
   }
 
   int LastLongAxis(uint64_t axes) const {
@@ -308,7 +318,8 @@ class SectionScheduler {
     s_.fuse_columns = fuse_columns;
     s_.rows = {.team = team, .unroll = static_cast<int>(unroll)};
     s_.threads = std::max(team, s_.threads);
-    s_.prefetch = overrides_.prefetch.value_or(fuse_columns);
+    // With more vectors a thread has enough in flight, and asking for more evicts them from L2.
+    s_.prefetch = overrides_.prefetch.value_or(fuse_columns && unroll == 1);
     if (fuse_columns) s_.resident = Or(overrides_.resident, 1024 / s_.threads);
     return true;
   }
@@ -334,13 +345,16 @@ class SectionScheduler {
     const bool scans = !facts.Stages(Stage::Kind::kScan).empty();
     s_.rows = LoopingSweep(section_.inner_axes(), facts.LiveWords(passes));
     if (!along_rows() && scans) s_.rows.team = 1;
+    const int64_t vectors = VectorsOf(section_.inner_axes());
+    if (IsRagged() && s_.peel_site >= 0 && vectors < kRaggedVectors) {
+      s_.rows.team = s_.threads = std::min(kRaggedTeam, s_.threads);
+    }
 
     // How the row would lie in shared memory. It is spread over a cluster, where there are such,
     // until three blocks fit on a compute unit: then one can load while another computes.
     int column_bytes = 0;
     for (int32_t load : facts.RereadLoads(passes))
       column_bytes += ByteSize(online.body[load].dtype);
-    const int64_t vectors = VectorsOf(section_.inner_axes());
     const int64_t room = device_.shared_bytes - kMaxScratchBytes;
     const int threads =
         overrides_.threads == 0 && columns_ * column_bytes > room / 6 ? max_team() : s_.threads;
