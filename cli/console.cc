@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <cstdio>
+#include <map>
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/ascii.h"
@@ -83,6 +84,13 @@ void Progress::Add(const CaseResult& result) {
 }
 
 bool PrintTotals(const std::vector<CaseResult>& results) {
+  std::map<std::string, int> reasons;
+  for (const CaseResult& result : results) {
+    if (result.verdict.outcome == conformance::Outcome::kUnsupported) {
+      ++reasons[result.verdict.message];
+    }
+  }
+  for (const auto& [reason, count] : reasons) absl::PrintF("%d unsupported: %s\n", count, reason);
   const Totals totals = Count(results);
   absl::PrintF("%s\n%d passed, %d failed, %d skipped\n", Describe(totals.coverage), totals.passed,
                totals.failed, totals.skipped);

@@ -28,5 +28,6 @@
 #include "absl/strings/str_split.h"
 
 #if !defined(__OPTIMIZE__) && __has_include(<gmock/gmock.h>)  // The tests.
+#define GTEST_HAS_PTHREAD 1  // As GoogleTest's CMake package defines it.
 #include <gmock/gmock.h>
 #endif

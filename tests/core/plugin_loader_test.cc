@@ -7,6 +7,7 @@
 namespace crossfuse {
 namespace {
 
+using testing::ContainsRegex;
 using testing::HasSubstr;
 
 std::string Beside(const std::string& name) {
@@ -35,7 +36,7 @@ TEST(PluginLoader, FindsDevicesByName) {
             "there is no device cpu:3; that plugin has cpu:0");
   EXPECT_THAT(std::string(FindDevice("cpu:x").status().message()), HasSubstr("PLUGIN:INDEX"));
   EXPECT_THAT(std::string(FindDevice("tpu:0").status().message()),
-              HasSubstr("those found are cpu"));
+              ContainsRegex("those found are .*cpu"));
 }
 
 }  // namespace

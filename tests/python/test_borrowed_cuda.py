@@ -108,3 +108,12 @@ def test_reduce_overhead_replays():
             y = fn(x)
         torch.testing.assert_close(y, x.softmax(-1))
     assert not profile.launches
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_floor_division_rounds_once_as_on_a_gpu(dtype):
+    x, y = torch.randn(2, 4096, device="cpu").to(dtype)
+    y /= 100
+    want = (x.double() // y.double()).to(dtype)
+    assert not torch.equal(x // y, want)  # The CPU rounds each step.
+    assert torch.equal(compiled(lambda x, y: x // y)(x.cuda(), y.cuda()).cpu(), want)

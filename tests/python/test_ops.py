@@ -152,7 +152,7 @@ def test_creation(device):
         """torch.arange(7) + 1; torch.arange(9, -4, -3, dtype=torch.int16)
         torch.arange(0.1, 2, 0.3); torch.full((2, 3), 0.3, dtype=torch.float16)
         torch.ones_like(x.t()); x.new_zeros(0, 2); torch.eye(3, 4); torch.linspace(0, 1, 9)
-        x * torch.tensor([1.0, 2.0, 3.0]); x.clone().fill_(2)""",
+        x * torch.tensor([1.0, 2.0, 3.0], device=x.device); x.clone().fill_(2)""",
     )
     check_each(table, (torch.randn(4, 3),), device=device)
 

@@ -48,9 +48,16 @@ except KeyboardInterrupt:
     torch.testing.assert_close(fn(x), layer(x))
     print("interrupted")
 
+# PyTorch itself aborts if Python exits while a daemon thread frees a tensor, so these make none.
+@torch.compile(backend="crossfuse")
+def churn(x):
+    x.sin_()
+
+churn(x)
+
 def forever(started):
     while True:
-        fn(x)
+        churn(x)
         started.set()
 
 for started in (threading.Event(), threading.Event()):

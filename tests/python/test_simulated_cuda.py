@@ -46,6 +46,17 @@ def test_fusions_offload_to_simulated_cuda():
     simulate(*PYTEST, "test_fusion.py", CROSSFUSE_TEST_DEVICE="cuda:0")
 
 
+@pytest.mark.full
+def test_lengths_share_few_variants_on_simulated_cuda():
+    lengths = ["--full", "test_dynamic.py", "-k", "200_lengths"]
+    simulate(*PYTEST, *lengths, CROSSFUSE_TEST_DEVICE="cuda:0")
+
+
+@pytest.mark.full
+def test_the_tests_of_a_gpu_host_keep_their_tensors_on_the_gpu():
+    on_cuda_tensors("test_training.py", "test_direct_training.py")
+
+
 def test_cuda_tensors_on_borrowed_memory_and_streams():
     on_cuda_tensors("test_borrowed_cuda.py")
 

@@ -85,7 +85,7 @@ def test_dropout_follows_the_seed_and_its_own_mask():
     assert not torch.equal(fn(x)[0], first)
     torch.manual_seed(5)
     assert torch.equal(fn(x)[0], first)
-    assert (first == 0).float().mean() == pytest.approx(0.25, abs=0.01)
+    assert (first == 0).float().mean().item() == pytest.approx(0.25, abs=0.01)
     torch.testing.assert_close(first.unique(), torch.tensor([0, 4 / 3]))
     torch.testing.assert_close(torch.autograd.grad(first.sum(), x)[0], first)
 
@@ -125,7 +125,7 @@ def run_and_count_saved(fn, *args):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_checkpointing_replays_random_ops_from_a_seed(dynamic):
     def noisy(t):
-        return (F.dropout(t, 0.5) * torch.randn(t.shape)).square()
+        return (F.dropout(t, 0.5) * torch.randn(t.shape, device=t.device)).square()
 
     def fn(x):
         return checkpoint(noisy, x, use_reentrant=False), checkpoint(noisy, x, use_reentrant=False)

@@ -93,4 +93,5 @@ def test_random_ops_advance_the_generator_and_repeat_with_its_seed():
     assert not any(map(torch.equal, calls[0], second))
     # With one mask for both dropouts, no element would be dropped by the first alone.
     assert (dropped == 2).float().mean().item() == pytest.approx(0.25, abs=0.02)
+    noise = noise.cpu()
     assert [noise.min(), noise.mean(), noise.max()] == pytest.approx([0.6, 1.1, 1.6], abs=0.02)

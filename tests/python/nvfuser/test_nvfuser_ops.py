@@ -216,7 +216,7 @@ def test_random_ops_follow_their_seeds():
 
     uniform, normal, unit, keyed = first = run(0, 5, 8)
     assert (uniform.min(), uniform.max() < 4) == (2, True)
-    assert [normal.mean(), normal.std()] == pytest.approx([1, 3], abs=0.1)
+    assert [normal.mean().item(), normal.std().item()] == pytest.approx([1, 3], abs=0.1)
     assert torch.stack([uniform, unit]).float().corrcoef()[0, 1].abs() < 0.05
     assert list(map(torch.equal, first, run(0, 6, 7))) == [True, True, True, False]
     assert list(map(torch.equal, first, run(1, 5, 8))) == [False, False, False, True]

@@ -184,6 +184,8 @@ def divide(cx: Context, a: Operand, b: Operand, *, rounding_mode: str | None = N
     whole = g.floor_divide if rounding_mode == "floor" else g.trunc_divide
     if _is_exact_factor(cx, b):
         return whole(_rounded(cx, a), _unrounded(cx, b))
+    if rounding_mode == "floor" and not cx.cpu_rounding:  # The CPU rounds each of its steps.
+        return whole(_rounded(cx, a), _rounded(cx, b))
     return whole(cx.operand(a, cx.dtype), cx.operand(b, cx.dtype))
 
 
