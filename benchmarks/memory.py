@@ -49,7 +49,7 @@ def main() -> None:
             if name != "eager":
                 fn = torch.compile(fn, backend=name, fullgraph=True, dynamic=False)
             peaks.append(peak_bytes(make_step(fn, inputs)[0]))
-        print(f"{label:40}", *(f"{peak / 2**20:10.1f}" for peak in peaks), flush=True)
+        print(f"{label:40}", *(f"{peak / 2**20:10.2f}" for peak in peaks), flush=True)
 
 
 if __name__ == "__main__":

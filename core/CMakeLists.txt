@@ -11,6 +11,7 @@ crossfuse_library(crossfuse_core
     compiler/lower.cc
     compiler/matmul.cc
     compiler/one_hot_sums.cc
+    compiler/overwrite.cc
     compiler/plan.cc
     compiler/roots.cc
     compiler/section_passes.cc

@@ -1,6 +1,7 @@
 #include "compiler/launches.h"
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 
 #include "absl/container/flat_hash_map.h"
@@ -142,17 +143,36 @@ std::string NameOf(const Kernel& kernel) {
   return "copy";
 }
 
+// For each group, the earliest place in the program of it or of anything that waits for it. Its own
+// place is not enough, since fusion may have merged early work into a late group.
+std::vector<int> Deadlines(const std::vector<Group>& groups) {
+  std::vector<int> by_place(groups.size()), deadlines(groups.size(), -1);
+  std::iota(by_place.begin(), by_place.end(), 0);
+  std::ranges::sort(by_place, {}, [&](int group) { return groups[group].members.back(); });
+  for (int first : by_place) {
+    for (std::vector<int> pending = {first}; !pending.empty();) {
+      const int group = pending.back();
+      pending.pop_back();
+      if (deadlines[group] >= 0) continue;
+      deadlines[group] = groups[first].members.back();
+      pending.insert(pending.end(), groups[group].after.begin(), groups[group].after.end());
+    }
+  }
+  return deadlines;
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<std::vector<int>>> OrderGroups(const Dag& dag,
                                                           const std::vector<Group>& groups,
                                                           const FusionOptions& options) {
-  auto position = [&](int group) { return groups[group].members.back(); };
-  auto is_call = [&](int group) { return dag[position(group)].kind == NodeKind::kCall; };
+  const std::vector<int> deadlines = Deadlines(groups);
+  auto position = [&](int group) { return deadlines[group]; };
+  auto is_call = [&](int group) { return dag[groups[group].members[0]].kind == NodeKind::kCall; };
   std::vector<std::vector<int>> waiters(groups.size());
   std::vector<size_t> waiting_for(groups.size());
   std::set<std::pair<int, int>> ready;  // By position in the program.
-  std::set<int> pending_calls;
+  std::multiset<int> pending_calls;
   for (int group = 0; group < std::ssize(groups); ++group) {
     for (int other : groups[group].after) waiters[other].push_back(group);
     waiting_for[group] = groups[group].after.size();
@@ -163,7 +183,7 @@ absl::StatusOr<std::vector<std::vector<int>>> OrderGroups(const Dag& dag,
   while (!ready.empty()) {
     std::vector<int>& batch = batches.emplace_back(1, ready.begin()->second);
     ready.erase(ready.begin());
-    pending_calls.erase(position(batch[0]));
+    if (is_call(batch[0])) pending_calls.erase(pending_calls.find(position(batch[0])));
     if (options.enabled && !is_call(batch[0])) {
       Packer packer(dag, groups[batch[0]], options.max_arguments);
       auto it = ready.begin();

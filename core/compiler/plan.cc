@@ -1,7 +1,10 @@
 #include "compiler/plan.h"
 
+#include <algorithm>
+
 #include "compiler/launches.h"
 #include "compiler/matmul.h"
+#include "compiler/overwrite.h"
 #include "compiler/passes.h"
 #include "crossfuse/device_api/status.h"
 #include "runtime/log.h"
@@ -54,11 +57,14 @@ class StepWriter {
     plan_.calls.push_back(std::move(call));
   }
 
-  void Finish() {
+  void Finish(absl::Span<const int> donated) {
     for (Value output : dag_.outputs) plan_.outputs.push_back(Show(output.id));
     std::vector<bool> kept(plan_.slots.size());
     for (int slot : plan_.outputs) kept[slot] = true;
     for (const InputUpdate& update : dag_.updates) kept[slot_of_[update.input.id]] = true;
+    for (int input : donated) {
+      if (!kept[input]) TryTakingOver(input, kept);
+    }
     std::vector<std::vector<int>> frees(steps_.size());
     for (size_t slot = 0; slot < plan_.slots.size(); ++slot) {
       // The caller lets go of its inputs when the run ends.
@@ -72,6 +78,24 @@ class StepWriter {
   }
 
  private:
+  void TryTakingOver(int input, const std::vector<bool>& kept) {
+    const size_t last = last_use_[input];
+    if (last >= steps_.size() || steps_[last].kind != Step::Kind::kLaunch) return;
+    Launch& launch = plan_.launches[steps_[last].index];
+    const auto buffer = std::ranges::find(launch.buffers, input);
+    if (buffer == launch.buffers.end()) return;
+    for (size_t slot = 0; slot < plan_.slots.size(); ++slot) {
+      if (plan_.slots[slot].base == input && (kept[slot] || last_use_[slot] > last)) return;
+    }
+    const int heir = OverwriteInput(plan_, launch, buffer - launch.buffers.begin());
+    if (heir < 0) return;
+    plan_.slots[heir].base = input;
+    for (Step& step : steps_) {
+      if (step.kind == Step::Kind::kAllocate && step.index == heir)
+        step.kind = Step::Kind::kTakeOver;
+    }
+  }
+
   int NewSlot(int node) {
     plan_.slots.push_back({node});
     last_use_.push_back(0);
@@ -114,7 +138,7 @@ void Dump(const char* when, const Dag& dag) {
 }  // namespace
 
 absl::StatusOr<Plan> MakePlan(const Dag& specialized, const FusionOptions& options,
-                              const Numerics& numerics) {
+                              const Numerics& numerics, absl::Span<const int> donated) {
   Dump("specialized", specialized);
   const Dag simplified = SplitReductions(FoldOneHotSums(Simplify(specialized)));
   Dump("simplified", simplified);
@@ -142,7 +166,7 @@ absl::StatusOr<Plan> MakePlan(const Dag& specialized, const FusionOptions& optio
     }
     writer.AddLaunch(std::move(launch));
   }
-  writer.Finish();
+  writer.Finish(donated);
   return plan;
 }
 

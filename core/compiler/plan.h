@@ -27,7 +27,7 @@ struct Launch {
 // A tensor that exists during a run.
 struct Slot {
   int node = 0;
-  int base = -1;  // For a view, the slot that it looks into.
+  int base = -1;  // The slot that it is a view of, or the input whose memory it takes over.
   // Whether the caller or a call gets to see it. The others are the kernels' own.
   bool visible = false;
 };
@@ -39,7 +39,7 @@ struct CallSite {
 };
 
 struct Step {
-  enum class Kind : uint8_t { kAllocate, kView, kLaunch, kCall, kFree };
+  enum class Kind : uint8_t { kAllocate, kTakeOver, kView, kLaunch, kCall, kFree };
   Kind kind;
   int index;  // Of a slot, a launch or a call.
 };
@@ -53,8 +53,9 @@ struct Plan {
   std::vector<int> outputs;  // Slots.
 };
 
-// The whole compiler: simplify, assign memory, fuse, order and pack, and list the steps.
+// The whole compiler: simplify, assign memory, fuse, order and pack, and list the steps. Results
+// may take over the memory of the inputs at the positions `donated`.
 absl::StatusOr<Plan> MakePlan(const Dag& specialized, const FusionOptions& options,
-                              const Numerics& numerics);
+                              const Numerics& numerics, absl::Span<const int> donated = {});
 
 }  // namespace crossfuse

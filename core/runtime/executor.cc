@@ -83,6 +83,7 @@ class Run {
   absl::Status Do(const Step& step) {
     switch (step.kind) {
       case Step::Kind::kAllocate: return Allocate(step.index);
+      case Step::Kind::kTakeOver: return TakeOver(step.index);
       case Step::Kind::kView: {
         const Tensor& layout = bound_.layout(step.index);
         const int base = plan_.slots[step.index].base;
@@ -113,6 +114,28 @@ class Run {
                             ? host_.Allocate(layout.dtype, layout.sizes, layout.strides, place_)
                             : Scratch(layout.dtype, layout.sizes, layout.strides));
     return absl::OkStatus();
+  }
+
+  // Gives the slot the contents of a donated input, in that input's memory if the host allows.
+  absl::Status TakeOver(int slot) {
+    const int input = plan_.slots[slot].base;
+    if (!host_.IsUnshared(input)) {
+      XF_RETURN_IF_ERROR(Allocate(slot));
+      return CopySpan(At(slot), At(input));
+    }
+    const Tensor& layout = bound_.layout(slot);
+    XF_ASSIGN_OR_RETURN(Owned(slot), host_.View(At(input), layout.sizes, layout.strides, 0));
+    return absl::OkStatus();
+  }
+
+  absl::Status CopySpan(const Tensor& to, const Tensor& from) {
+    if (!place_) {
+      std::memcpy(to.data(), from.data(), from.span_bytes());
+      return absl::OkStatus();
+    }
+    in_flight_ = !borrowed_;
+    return device_.Copy(XF_COPY_ON_DEVICE, {to.base, to.offset}, {from.base, from.offset},
+                        from.span_bytes(), borrowed_.value_or(nullptr));
   }
 
   // Launches run one after another, so they can share one workspace.
@@ -301,14 +324,7 @@ class Run {
     if (!threatened) return result;
     XF_ASSIGN_OR_RETURN(Tensor copy,
                         host_.Allocate(result.dtype, result.sizes, result.strides, place_));
-    if (!place_) {
-      std::memcpy(copy.data(), result.data(), result.span_bytes());
-      return copy;
-    }
-    in_flight_ = !borrowed_;
-    XF_RETURN_IF_ERROR(device_.Copy(XF_COPY_ON_DEVICE, {copy.base, copy.offset},
-                                    {result.base, result.offset}, result.span_bytes(),
-                                    borrowed_.value_or(nullptr)));
+    XF_RETURN_IF_ERROR(CopySpan(copy, result));
     return copy;
   }
 

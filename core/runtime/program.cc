@@ -59,6 +59,7 @@ class Program::Impl {
         specializer_(graph_),
         updated_(graph_.inputs().size()) {
     options_.offload &= !device.host_memory();
+    if (options_.offload) options_.donated.clear();
     options_.autotune |= AutotuneIsForced();
     for (int id = 0; id < graph_.size(); ++id) {
       has_matmul_ |= graph_.node(id).kind == NodeKind::kMatmul;
@@ -96,7 +97,8 @@ class Program::Impl {
         XF_ASSIGN_OR_RETURN(
             Plan made,
             MakePlan(LowerMatmuls(specializer_.Apply(call), strategy == Strategy::kLibrary),
-                     {device_.max_arguments(), strategy != Strategy::kUnfused}, options_.numerics));
+                     {device_.max_arguments(), strategy != Strategy::kUnfused}, options_.numerics,
+                     options_.donated));
         plan = plans_.Add({call.signature, strategy}, std::make_shared<Plan>(std::move(made)));
       }
       XF_ASSIGN_OR_RETURN(std::shared_ptr<BoundPlan> bound,
@@ -165,6 +167,11 @@ absl::StatusOr<std::unique_ptr<Program>> Program::Create(Graph graph, Device* de
                                                          const CompileOptions& options) {
   XF_RETURN_IF_ERROR(graph.status());
   if (!device) return Invalid("a program needs a device");
+  for (int input : options.donated) {
+    if (input < 0 || input >= std::ssize(graph.inputs())) {
+      return Invalid("input ", input, " is donated, but the graph has no such input");
+    }
+  }
   return std::unique_ptr<Program>(
       new Program(std::make_unique<Impl>(std::move(graph), *device, options)));
 }

@@ -3,6 +3,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "bindings.h"
 #include "crossfuse/conformance/check.h"
 #include "crossfuse/device_api/status.h"
@@ -71,9 +73,10 @@ class Runner {
  public:
   // With no device, the reference interpreter runs the graph. Unless `on_mismatch` is None, each
   // run is compared with the reference, and a difference goes to it as a message and a case's text.
+  // `donated` holds positions among the arguments.
   Runner(const Graph& graph, Wiring wiring, nb::handle outputs, const TorchTensors& torch,
          nb::object stream, Device* device, bool offload, bool fast, bool deterministic,
-         bool autotune, nb::object on_mismatch)
+         bool autotune, nb::object on_mismatch, const std::vector<int>& donated)
       : wiring_(std::move(wiring)),
         outputs_(outputs),
         torch_(torch),
@@ -86,8 +89,11 @@ class Runner {
     }
     graph_ = graph;
     if (device) {
-      const CompileOptions options{
+      CompileOptions options{
           .numerics = {fast, deterministic}, .offload = offload, .autotune = autotune};
+      for (int i = 0; i < std::ssize(wiring_.inputs); ++i) {
+        if (std::ranges::count(donated, wiring_.inputs[i].slot) > 0) options.donated.push_back(i);
+      }
       program_ = ValueOrRaise(Program::Create(graph, device, options));
     }
   }
@@ -220,10 +226,10 @@ void BindRunner(nb::module_& m) {
            "allocate"_a, "reinterpret"_a, "dtypes"_a, "exchange_api"_a.none());
   nb::class_<Runner>(m, "Runner", nb::dynamic_attr(), nb::is_weak_referenceable())
       .def(nb::init<const Graph&, Wiring, nb::handle, const TorchTensors&, nb::object, Device*,
-                    bool, bool, bool, bool, nb::object>(),
+                    bool, bool, bool, bool, nb::object, const std::vector<int>&>(),
            "graph"_a, "wiring"_a, "outputs"_a.none(), "tensors"_a, "stream"_a.none(),
            "device"_a.none(), "offload"_a = false, "fast"_a = false, "deterministic"_a = false,
-           "autotune"_a = false, "on_mismatch"_a = nb::none())
+           "autotune"_a = false, "on_mismatch"_a = nb::none(), "donated"_a = std::vector<int>())
       .def_prop_ro("graph", &Runner::graph)
       .def("__call__", &Runner::CallBoxed)
       .def("call", &Runner::CallPlainly);

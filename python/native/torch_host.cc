@@ -68,6 +68,11 @@ void TorchHost::Run(const ExternalCall& call, const Ingredients& from, absl::Spa
   for (int slot : call.release) slots_[slot].reset();
 }
 
+bool TorchHost::IsUnshared(int input) {
+  return Guarded([&]() -> absl::StatusOr<bool> { return torch_.IsUnshared(inputs_[input]); })
+      .value_or(false);
+}
+
 void TorchHost::OnLaunch(const LaunchInfo& launch) {
   if (recording_) launches_.push_back(launch);
 }

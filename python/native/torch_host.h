@@ -55,6 +55,7 @@ class TorchHost final : public Host {
                     absl::Span<const int64_t> symbols, absl::Span<Tensor> results) override;
   std::optional<xf_stream> Stream() override { return stream_; }
   void Release(int input) override { inputs_[input].owner.reset(); }
+  bool IsUnshared(int input) override;
   void OnLaunch(const LaunchInfo& launch) override;
   void BeginBlocking() override;
   void EndBlocking() override;

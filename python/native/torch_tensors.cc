@@ -221,6 +221,19 @@ Tensor TorchTensors::Conform(nb::handle object, const Tensor& like) const {
   return tensor;
 }
 
+bool TorchTensors::IsUnshared(const Tensor& tensor) const {
+  const nb::handle object = OwnerOf(tensor);
+  if (!object || tensor.owner.use_count() != 1 || Py_REFCNT(object.ptr()) != 1 ||
+      nb::cast<int>(object.attr("_use_count")()) != 1) {
+    return false;
+  }
+  const nb::object storage = object.attr("untyped_storage")();
+  const nb::object count = nb::module_::import_("torch._C").attr("_storage_Use_Count");
+  // The tensor is one user, and `storage` the other.
+  return nb::cast<int>(count(storage.attr("_cdata"))) == 2 &&
+         nb::cast<bool>(storage.attr("resizable")());
+}
+
 bool SameLayout(const Sizes& sizes, const Sizes& a, const Sizes& b) {
   if (a == b || std::ranges::find(sizes, 0) != sizes.end()) return true;
   for (size_t i = 0; i < sizes.size(); ++i) {

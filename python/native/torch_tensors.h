@@ -30,6 +30,8 @@ class TorchTensors {
   Tensor View(const Tensor& base, const Sizes& sizes, const Sizes& strides, int64_t offset) const;
   // The object itself if it has like's type, strides and device, and otherwise a copy that does.
   Tensor Conform(nb::handle object, const Tensor& like) const;
+  // Whether `tensor` is the only way to its memory, and that memory is from PyTorch's allocator.
+  bool IsUnshared(const Tensor& tensor) const;
 
  private:
   // Fills in all but the owner and device, and returns whether the memory is the host's.

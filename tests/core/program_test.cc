@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cstring>
 #include <fstream>
 #include <set>
 #include <thread>
@@ -52,6 +53,44 @@ TEST(Program, MemoryIsCheckedBeforeItIsTouched) {
               HasSubstr("reach outside a buffer of 6 elements"));
   EXPECT_THAT(Error(*OnCpu(Parse("x = input f32[6]\nupdate x = neg(x)")), {ViewOf(x, {6}, {0}, 0)}),
               HasSubstr("several elements share an address"));
+}
+
+TEST(Program, AResultTakesOverADonatedInputOnlyWhereThatIsSafe) {
+  struct Donor : Host {
+    bool IsUnshared(int) override { return unshared; }
+    bool unshared = false;
+  };
+  const std::pair<const char*, bool> cases[] = {
+      {"output neg(x)", true},
+      {"output sub(x, broadcast(reduce(max, x, [1]), [300, 300], [0]))", true},
+      {"output sub(x, broadcast(reduce(max, x, [0]), [300, 300], [1]))", true},
+      {"output neg(x), reduce(max, x, [0]), reduce(max, x, [1])", true},
+      {"output reshape(neg(x), [90000]), abs(x)", true},
+      {"output add(x, permute(x, [1, 0]))", false},
+      {"output neg(permute(x, [1, 0]))", false},
+      {"output bitcast(x, i32)", false},
+      {"output neg(x), x", false},
+      {"output neg(x), alias(x, [5], [1])", false},
+  };
+  for (const auto& [text, overwrites] : cases) {
+    const Graph graph = Parse(absl::StrCat("x = input f32[300, 300]\n", text));
+    const auto program = Program::Create(graph, *FindDevice("cpu:0"), {.donated = {0}}).value();
+    const std::vector<Tensor> expected = OnCpu(graph)->Run({InputsOf(graph)}).value();
+    for (bool unshared : {false, true}) {
+      const std::vector<Tensor> inputs = InputsOf(graph);
+      Donor host;
+      host.unshared = unshared;
+      const std::vector<Tensor> outputs = program->Run({inputs}, &host).value();
+      const auto same = [](const Tensor& a, const Tensor& b) {
+        return std::memcmp(a.data(), b.data(), b.span_bytes()) == 0;
+      };
+      EXPECT_TRUE(std::ranges::equal(outputs, expected, same)) << text;
+      EXPECT_EQ(!same(inputs[0], InputsOf(graph)[0]), overwrites && unshared) << text;
+    }
+  }
+  const Graph graph = Parse("x = input f32[3]\noutput neg(x)");
+  EXPECT_THAT(Program::Create(graph, *FindDevice("cpu:0"), {.donated = {1}}).status().ToString(),
+              HasSubstr("no such input"));
 }
 
 TEST(Program, ServesAnyStridesAndOffsets) {

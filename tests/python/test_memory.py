@@ -1,6 +1,7 @@
 """Mutation, aliasing and layout."""
 
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -138,6 +139,49 @@ def test_a_backward_frees_each_activation_after_its_last_use():
     loss.backward()
     weights = saved.count(StorageWeakRef(w.untyped_storage()))
     assert (len(saved) - weights, alive[-1] - weights) == (2, 0)
+
+
+@pytest.mark.parametrize("holder", ["nothing", "the graph", "a tensor", "a view", "a hook"])
+def test_a_gradient_is_written_over_an_activation_that_nothing_else_holds(holder):
+    def fn(x):
+        return (x @ w).sin().sum()
+
+    def keep(x):
+        held.append(x)
+        return x
+
+    x, w = torch.randn(300, 300, requires_grad=True), torch.eye(300)
+    run = compiled(fn)
+    for _ in range(2):
+        held = []
+        with (
+            torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x)
+            if holder == "a hook"
+            else nullcontext()
+        ):
+            loss = run(x)
+        if holder in ("a tensor", "a view"):
+            held = [x if holder == "a tensor" else x.detach() for x in loss.grad_fn.saved_tensors]
+        copies = [x.clone() for x in held]
+        for retain in (True, False) if holder == "the graph" else (False,):
+            torch.testing.assert_close(
+                torch.autograd.grad(loss, x, retain_graph=retain)[0], x.cos()
+            )
+        assert all(map(torch.equal, held, copies))
+
+
+def test_an_activation_lends_its_memory_to_a_gradient():
+    def fn(x, bias):
+        return (x @ x + bias).sin().sum()
+
+    x, bias = torch.randn(300, 300) / 20, torch.randn(300, 300, requires_grad=True)
+    run = compiled(fn)
+    for _ in range(2):
+        loss = run(x, bias)
+        addresses = {saved.data_ptr() for saved in loss.grad_fn.saved_tensors}
+        (gradient,) = torch.autograd.grad(loss, bias)
+        torch.testing.assert_close(gradient, (x @ x + bias).cos())
+        assert gradient.data_ptr() in addresses - {bias.data_ptr()}
 
 
 def test_saved_tensors_may_come_back_in_another_layout():

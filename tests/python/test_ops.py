@@ -148,13 +148,15 @@ def test_indexing(device):
 @EACH_DEVICE
 def test_creation(device):
     table = expressions(
-        "x",
-        """torch.arange(7) + 1; torch.arange(9, -4, -3, dtype=torch.int16)
-        torch.arange(0.1, 2, 0.3); torch.full((2, 3), 0.3, dtype=torch.float16)
-        torch.ones_like(x.t()); x.new_zeros(0, 2); torch.eye(3, 4); torch.linspace(0, 1, 9)
-        x * torch.tensor([1.0, 2.0, 3.0], device=x.device); x.clone().fill_(2)""",
+        "x, d",
+        """torch.arange(7, device=d) + 1; torch.arange(9, -4, -3, dtype=torch.int16, device=d)
+        torch.arange(0.1, 2, 0.3, device=d); torch.full((2, 3), 0.3, dtype=torch.float16, device=d)
+        torch.ones_like(x.t()); x.new_zeros(0, 2); torch.eye(3, 4, device=d)
+        torch.linspace(0, 1, 9, device=d); x * torch.tensor([1.0, 2.0, 3.0], device=d)
+        x.clone().fill_(2)""",
     )
-    check_each(table, (torch.randn(4, 3),), device=device)
+    x = torch.randn(4, 3)
+    check_each(table, (x, x.device), device=device)
 
 
 @EACH_DEVICE

@@ -53,8 +53,10 @@ def test_lengths_share_few_variants_on_simulated_cuda():
 
 
 @pytest.mark.full
-def test_the_tests_of_a_gpu_host_keep_their_tensors_on_the_gpu():
-    on_cuda_tensors("test_training.py", "test_direct_training.py")
+def test_training_steps_and_random_ops_on_cuda_tensors():
+    # The others compare with kernels of PyTorch's that the CPU's do not stand in for.
+    chosen = "not (convolution or optimizer)"
+    on_cuda_tensors("test_training.py", "test_direct_training.py", "-k", chosen)
 
 
 def test_cuda_tensors_on_borrowed_memory_and_streams():

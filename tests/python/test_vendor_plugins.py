@@ -53,7 +53,7 @@ def graphs_of(load, arguments, monkeypatch):
     """The workload's graphs as cases, with their inputs' strides. No tensor gets memory."""
     cases = []
 
-    def record(module, options):
+    def record(module, options, donated):
         imported = Importer(module, torch.device("cpu"), "cuda")
         lines = [str(imported.graph)]
         for node in module.graph.find_nodes(op="placeholder"):

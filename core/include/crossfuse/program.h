@@ -60,6 +60,9 @@ class Host {
   // The run will not look at this input again, and what it has launched is ordered before any reuse
   // of the memory. A host that holds the last reference can free it now. Not every input is named.
   virtual void Release(int /*input*/) {}
+  // Whether nothing but this run can still see the memory of this donated input. If not, it is
+  // copied before it is written over.
+  virtual bool IsUnshared(int /*input*/) { return false; }
   virtual void OnLaunch(const LaunchInfo&) {}
   // Brackets work that touches nothing of the host's and may take long: compiling, and large
   // launches on a device that runs them at once. A Python host releases the interpreter's lock.
@@ -74,6 +77,9 @@ struct CompileOptions {
   // A kernel's first launch times the plugin's variants of it, and the fastest is kept, on disk
   // too. CROSSFUSE_AUTOTUNE=1 sets this for every program.
   bool autotune = false;
+  // The positions of inputs that the caller seldom has a further use for. A large result may be
+  // written over one of them: see Host::IsUnshared.
+  std::vector<int> donated;
 };
 
 // A graph, ready to run on one device. Plans and kernels are made when a call first needs them: a

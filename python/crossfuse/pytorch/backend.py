@@ -46,16 +46,21 @@ def crossfuse(
     argument_count, plain = len(example_inputs), are_plain_arguments(example_inputs)
     direct: Callable[..., Any] | None = None
     step = DirectTraining(argument_count)
+    activations: list[int] = []  # The backward's arguments that the forward made for it alone.
 
     def compiler(role: cuda_graphs.Role, graph: torch.fx.GraphModule, inputs: Any) -> BoxedFunction:
-        nonlocal direct
-        function, fallbacks = compile_aten(graph, settings)
+        nonlocal direct, activations
+        # A recording keeps its inputs.
+        donated = activations if role == "backward" and not recorder else []
+        function, fallbacks = compile_aten(graph, settings, donated)
         if recorder:
             function = recorder.wrap(function, graph, role, bool(fallbacks))
         function = overlap.guarded(function, graph, bool(fallbacks))
         if role == "forward":
-            # No saved tensor is overwritten, so PyTorch need not refuse a later retain_graph.
-            torch._guards.TracingContext.get().fw_metadata.bw_donated_idxs = []
+            # Each call sees for itself what else holds them, so PyTorch need not refuse a later
+            # retain_graph.
+            traced = torch._guards.TracingContext.get().fw_metadata
+            activations, traced.bw_donated_idxs = traced.bw_donated_idxs or [], []
         if role == "inference" and plain and not training:
             direct = direct_call(function, graph, argument_count)
         elif role != "inference" and plain and training and not (recorder or fallbacks):
@@ -79,11 +84,15 @@ vars(crossfuse)["reset"] = cuda_graphs.reset  # torch.compiler.reset() calls it.
 
 
 def compile_aten(
-    module: torch.fx.GraphModule, options: Options
+    module: torch.fx.GraphModule, options: Options, donated: Sequence[int] = ()
 ) -> tuple[BoxedFunction, list[Fallback]]:
-    """Compiles a graph of ATen ops whose nodes carry their traced values."""
+    """Compiles a graph of ATen ops whose nodes carry their traced values.
+
+    Results may be written over the arguments at the positions `donated`, if nothing else holds them.
+    """
     parts = stages.split(module)
-    compiled = [_compile_stage(m, options) for m in [part.module for part in parts] or [module]]
+    compiled = [_compile_stage(part.module, options, ()) for part in parts]
+    compiled = compiled or [_compile_stage(module, options, donated)]
     fallbacks = [fallback for _, own in compiled for fallback in own]
     if options.strict and fallbacks:
         causes = "".join(f"\n  {fallback}" for fallback in dict.fromkeys(fallbacks))
@@ -93,7 +102,7 @@ def compile_aten(
 
 
 def _compile_stage(
-    module: torch.fx.GraphModule, options: Options
+    module: torch.fx.GraphModule, options: Options, donated: Sequence[int]
 ) -> tuple[BoxedFunction, list[Fallback]]:
     function: BoxedFunction
     try:
@@ -117,6 +126,7 @@ def _compile_stage(
             deterministic=torch.are_deterministic_algorithms_enabled(),
             autotune=options.autotune,
             on_mismatch=functools.partial(_report, options, target) if options.check else None,
+            donated=donated,
         )
     return function, fallbacks
 
