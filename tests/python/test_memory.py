@@ -184,6 +184,22 @@ def test_an_activation_lends_its_memory_to_a_gradient():
         assert gradient.data_ptr() in addresses - {bias.data_ptr()}
 
 
+@pytest.mark.cpu
+def test_a_large_gradient_of_weights_waits_until_activations_are_freed():
+    def fn(x, small, large):
+        for _ in range(3):
+            x = (x @ small).sin()
+        return (x @ large).sin().sum()
+
+    args = [torch.randn(shape).div(8).requires_grad_() for shape in ((256, 32), (32, 32), (32, 999))]
+    check(fn, args, rtol=1e-3, atol=1e-3)
+    loss = compiled(fn)(*args)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        loss.backward()
+    products = [e.input_shapes[:2] for e in profile.events() if e.name == "aten::mm"]
+    assert products.index([[32, 256], [256, 999]]) > 1
+
+
 def test_saved_tensors_may_come_back_in_another_layout():
     def fn(x, w):
         return (x.t() @ w).sin()

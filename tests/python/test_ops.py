@@ -148,15 +148,14 @@ def test_indexing(device):
 @EACH_DEVICE
 def test_creation(device):
     table = expressions(
-        "x, d",
-        """torch.arange(7, device=d) + 1; torch.arange(9, -4, -3, dtype=torch.int16, device=d)
-        torch.arange(0.1, 2, 0.3, device=d); torch.full((2, 3), 0.3, dtype=torch.float16, device=d)
-        torch.ones_like(x.t()); x.new_zeros(0, 2); torch.eye(3, 4, device=d)
-        torch.linspace(0, 1, 9, device=d); x * torch.tensor([1.0, 2.0, 3.0], device=d)
-        x.clone().fill_(2)""",
+        "x",
+        """torch.arange(7, HERE) + 1; torch.arange(9, -4, -3, dtype=torch.int16, HERE)
+        torch.arange(0.1, 2, 0.3, HERE); torch.full((2, 3), 0.3, dtype=torch.float16, HERE)
+        torch.ones_like(x.t()); x.new_zeros(0, 2); torch.eye(3, 4, HERE)
+        torch.linspace(0, 1, 9, HERE); x * torch.tensor([1.0, 2.0, 3.0], HERE)
+        x.clone().fill_(2)""".replace("HERE", "device=x.device"),
     )
-    x = torch.randn(4, 3)
-    check_each(table, (x, x.device), device=device)
+    check_each(table, (torch.randn(4, 3),), device=device)
 
 
 @EACH_DEVICE

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from crossfuse.pytorch.calls import SEED_DRAW
 from crossfuse.pytorch.ops.random import REDRAW, UNDRAWN
+from crossfuse.pytorch.postpone import postpone_peaks
 
 aten = torch.ops.aten
 _SHIELD = "crossfuse_shield"
@@ -33,6 +34,8 @@ def partition(
             node.replace_all_uses_with(node.args[0])
             forward.graph.erase_node(node)
     forward.recompile()
+    postpone_peaks(backward.graph)
+    backward.recompile()
     return forward, backward
 
 

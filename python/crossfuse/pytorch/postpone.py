@@ -1,0 +1,82 @@
+"""Putting off a backward's matmul that would set its peak of memory.
+
+The gradient of a language model's last weights is large, and comes when every activation is still
+alive. The core cannot move it, since it knows nothing of what a call does.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from crossfuse.pytorch.calls import is_library
+
+_MAX_MOVES = 8
+
+
+def postpone_peaks(graph: Graph) -> None:
+    if any(_operator(node) and node.target._schema.is_mutable for node in graph.nodes):
+        return
+    for _ in range(_MAX_MOVES):
+        if not _postpone_peak(graph):
+            break
+
+
+def _operator(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload)
+
+
+def _is_view(node: Node) -> bool:
+    return _operator(node) and bool(node.target.is_view)
+
+
+def _owner(node: Node) -> Node:
+    return _owner(node.args[0]) if _is_view(node) else node
+
+
+def _bytes(node: Node) -> int:
+    """What the graph frees after the last use of this node and of its views."""
+    meta: Any = node.meta.get("val")
+    held = node.name.startswith(("primals", "tangents"))
+    if held or _is_view(node) or not isinstance(meta, torch.Tensor):
+        return 0
+    count = meta.numel()
+    return int(count if isinstance(count, int) else count.node.hint or 0) * int(meta.element_size())
+
+
+def _postpone_peak(graph: Graph) -> bool:
+    """Memory is judged only during the libraries' calls: what lies between them will be fused."""
+    place = {node: i for i, node in enumerate(graph.nodes)}
+    last_use = dict(place)
+    for node in place:
+        for operand in node.all_input_nodes:
+            last_use[_owner(operand)] = place[node]
+    changes = [0] * (len(place) + 1)
+    for node in place:
+        changes[place[node]] += _bytes(node)
+        changes[last_use[node] + 1] -= _bytes(node)
+    live = dict(zip(place, itertools.accumulate(changes), strict=False))
+    calls = [node for node in place if is_library(node.target)]
+    peak = max(calls, key=live.__getitem__, default=None)
+    if peak is None or not _bytes(peak):
+        return False
+
+    moved = [node for node in place if _owner(node) is peak]
+    users = [place[user] for node in moved for user in node.users if user not in moved]
+    operands = set(map(_owner, peak.all_input_nodes))
+    best, lowest, passed = None, live[peak], 0
+    for call in calls[calls.index(peak) + 1 :]:
+        if place[call] > min(users, default=0):
+            break
+        held = live[call] + sum(_bytes(x) for x in operands if last_use[x] < place[call])
+        if (height := max(passed, held - _bytes(call))) < lowest:
+            best, lowest = call, height
+        passed = max(passed, held - _bytes(peak))
+    if best is None:
+        return False
+    for node in moved:
+        best.prepend(node)
+    return True
