@@ -276,10 +276,12 @@ void __tsan_init() {}
   void __tsan_##verb##n(const void* p) { Machine::current->Check(p, n, n, #verb); } \
   void __tsan_unaligned_##verb##n(const void* p) { Machine::current->Check(p, n, 1, #verb); }
 #define XF_ACCESSES(n) XF_ACCESS(read, n) XF_ACCESS(write, n)
-XF_ACCESSES(1)
-XF_ACCESSES(2)
-XF_ACCESSES(4) XF_ACCESSES(8)
-    XF_ACCESSES(16) void* __tsan_memcpy(void* to, const void* from, size_t bytes) {
+XF_ACCESSES(1);
+XF_ACCESSES(2);
+XF_ACCESSES(4);
+XF_ACCESSES(8);
+XF_ACCESSES(16);
+void* __tsan_memcpy(void* to, const void* from, size_t bytes) {
   Machine::current->Check(from, bytes, 1, "read");
   Machine::current->Check(to, bytes, 1, "write");
   return std::memcpy(to, from, bytes);

@@ -224,16 +224,23 @@ hipError_t hipGetLastError() { return std::exchange(last_error, hipSuccess); }
 const char* hipGetErrorName(hipError_t error) {
   switch (error) {
 #define XF_NAME(name) \
-  case name: return #name;
-    XF_NAME(hipSuccess)
-    XF_NAME(hipErrorInvalidValue)
-    XF_NAME(hipErrorOutOfMemory) XF_NAME(hipErrorNoDevice) XF_NAME(hipErrorInvalidDevice)
-        XF_NAME(hipErrorInvalidImage) XF_NAME(hipErrorNoBinaryForGpu) XF_NAME(hipErrorInvalidHandle)
-            XF_NAME(hipErrorNotFound) XF_NAME(hipErrorNotReady) XF_NAME(hipErrorIllegalAddress)
-                XF_NAME(hipErrorLaunchOutOfResources) XF_NAME(hipErrorLaunchFailure)
-                    XF_NAME(hipErrorNotSupported)
+  case name: return #name
+    XF_NAME(hipSuccess);
+    XF_NAME(hipErrorInvalidValue);
+    XF_NAME(hipErrorOutOfMemory);
+    XF_NAME(hipErrorNoDevice);
+    XF_NAME(hipErrorInvalidDevice);
+    XF_NAME(hipErrorInvalidImage);
+    XF_NAME(hipErrorNoBinaryForGpu);
+    XF_NAME(hipErrorInvalidHandle);
+    XF_NAME(hipErrorNotFound);
+    XF_NAME(hipErrorNotReady);
+    XF_NAME(hipErrorIllegalAddress);
+    XF_NAME(hipErrorLaunchOutOfResources);
+    XF_NAME(hipErrorLaunchFailure);
+    XF_NAME(hipErrorNotSupported);
 #undef XF_NAME
-                        default : return "hipErrorUnknown";
+    default: return "hipErrorUnknown";
   }
 }
 

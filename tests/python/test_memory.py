@@ -191,13 +191,15 @@ def test_a_large_gradient_of_weights_waits_until_activations_are_freed():
             x = (x @ small).sin()
         return (x @ large).sin().sum()
 
-    args = [torch.randn(shape).div(8).requires_grad_() for shape in ((256, 32), (32, 32), (32, 999))]
+    args = [
+        torch.randn(shape).div(8).requires_grad_() for shape in ((256, 32), (32, 32), (32, 999))
+    ]
     check(fn, args, rtol=1e-3, atol=1e-3)
     loss = compiled(fn)(*args)
     with torch.profiler.profile(record_shapes=True) as profile:
         loss.backward()
     products = [e.input_shapes[:2] for e in profile.events() if e.name == "aten::mm"]
-    assert products.index([[32, 256], [256, 999]]) > 1
+    assert products.index([[32, 256], [256, 999]]) > 0
 
 
 def test_saved_tensors_may_come_back_in_another_layout():

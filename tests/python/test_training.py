@@ -39,6 +39,17 @@ def test_weighted_cross_entropy(reduction, extra):
     check(fn, (leaf(6, 5, *extra), torch.randint(0, 5, (6, *extra)), torch.rand(5)))
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize("parameters", [torch.bfloat16, torch.float32])
+def test_batch_norm_rounds_its_statistics_to_the_type_of_its_parameters(parameters):
+    def fn(x, w, b):
+        return F.batch_norm(x, None, None, w, b, training=True)
+
+    # Rounding a mean of about 40 moves the result by up to an eighth.
+    x = (torch.randn(4, 16, 6, 6) + 40).bfloat16().requires_grad_()
+    check(fn, (x, leaf(16, dtype=parameters), leaf(16, dtype=parameters)), rtol=1e-2, atol=2e-2)
+
+
 def test_autocast():
     def fn(x, w):
         with torch.autocast(TENSORS, torch.bfloat16):

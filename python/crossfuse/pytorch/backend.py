@@ -88,7 +88,7 @@ def compile_aten(
 ) -> tuple[BoxedFunction, list[Fallback]]:
     """Compiles a graph of ATen ops whose nodes carry their traced values.
 
-    Results may be written over the arguments at the positions `donated`, if nothing else holds them.
+    Results may be written over the arguments at the places `donated`, if nothing else holds them.
     """
     parts = stages.split(module)
     compiled = [_compile_stage(part.module, options, ()) for part in parts]

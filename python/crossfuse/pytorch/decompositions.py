@@ -18,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
 from crossfuse.pytorch import calls
+from crossfuse.pytorch.batch_norm import with_cpu_statistics
 from crossfuse.pytorch.context import overloads
 from crossfuse.pytorch.ops import TRANSLATIONS
 from crossfuse.pytorch.values import DTYPES, obstacle
@@ -46,6 +47,8 @@ _LEFT_WHOLE = frozenset(
 _FOR_TRAINING = "_log_softmax native_layer_norm detach transpose.int"
 # Eager lays these out as any other elementwise result, but PyTorch traces them with other strides.
 _MISTRACED = "copysign.Tensor floor_divide xlogy.Tensor special_xlog1py"
+_BATCH_NORMS = """native_batch_norm _native_batch_norm_legit.no_stats
+    _native_batch_norm_legit_functional _batch_norm_with_update_functional"""
 _tracing_plainly = contextvars.ContextVar("tracing_plainly", default=False)
 
 
@@ -219,5 +222,6 @@ def decompositions(training: bool) -> Table:
     table |= dict.fromkeys(overloads("nll_loss_backward nll_loss2d_backward"), _nll_loss_backward)
     table |= {aten.mse_loss.default: _mse_loss, **_foreach_table()}
     table |= {op: _with_eager_strides(op, table.get(op)) for op in overloads(_MISTRACED)}
+    table |= {op: with_cpu_statistics(table[op]) for op in overloads(_BATCH_NORMS) if op in table}
     table[aten.pow.Scalar] = _power_of_number
     return {op: _where_translatable(decompose) for op, decompose in table.items()}

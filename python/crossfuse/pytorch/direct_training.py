@@ -64,7 +64,7 @@ class DirectTraining:
         if tangents and computed == [x.requires_grad for x in self._forward.traced.input_info]:
             step = _autograd_function(self._forward, function, tangents)
             # Function's own `apply` only looks for functorch's transforms, which Dynamo guards.
-            self._apply = super(torch.autograd.Function, step).apply
+            self._apply = vars(torch._C._FunctionBase)["apply"].__get__(None, step)
 
 
 def _tangents(nodes: list[Node]) -> dict[int, Layout] | None:

@@ -6,6 +6,7 @@ alive. The core cannot move it, since it knows nothing of what a call does.
 
 from __future__ import annotations
 
+import collections
 import itertools
 from typing import Any
 
@@ -60,23 +61,35 @@ def _postpone_peak(graph: Graph) -> bool:
         changes[last_use[node] + 1] -= _bytes(node)
     live = dict(zip(place, itertools.accumulate(changes), strict=False))
     calls = [node for node in place if is_library(node.target)]
-    peak = max(calls, key=live.__getitem__, default=None)
-    if peak is None or not _bytes(peak):
+    if not calls:
+        return False
+    peak = max(calls, key=live.__getitem__)
+
+    # Of the results that only lie in memory at the peak, the largest is put off.
+    views = collections.defaultdict(list)
+    first_use = dict.fromkeys(place, len(place))
+    for node in reversed(place):
+        views[_owner(node)].append(node)
+        if not _is_view(node):
+            first_use.update(dict.fromkeys(map(_owner, node.all_input_nodes), place[node]))
+    idle = [call for call in calls if place[call] <= place[peak] < first_use[call]]
+    early = max(idle, key=_bytes, default=None)
+    if early is None:
         return False
 
-    moved = [node for node in place if _owner(node) is peak]
-    users = [place[user] for node in moved for user in node.users if user not in moved]
-    operands = set(map(_owner, peak.all_input_nodes))
+    operands = set(map(_owner, early.all_input_nodes))
     best, lowest, passed = None, live[peak], 0
-    for call in calls[calls.index(peak) + 1 :]:
-        if place[call] > min(users, default=0):
+    for call in calls[calls.index(early) + 1 :]:
+        if place[call] > first_use[early]:
             break
         held = live[call] + sum(_bytes(x) for x in operands if last_use[x] < place[call])
-        if (height := max(passed, held - _bytes(call))) < lowest:
+        height = max(passed, held - _bytes(call))
+        if place[call] > place[peak] and height < lowest:
             best, lowest = call, height
-        passed = max(passed, held - _bytes(peak))
+        passed = max(passed, held - _bytes(early))
     if best is None:
         return False
-    for node in moved:
-        best.prepend(node)
+    for node in reversed(views[early]):
+        if place[node] < place[best]:
+            best.prepend(node)
     return True
