@@ -64,7 +64,7 @@ class Profile : public SimulatorTest {
   template <typename... Keys>
   int64_t Count(Keys... keys) const {
     size_t at = 0;
-    for (const std::string key : {keys...}) at = record_.find('"' + key + "\":", at) + key.size();
+    for (const std::string& key : {keys...}) at = record_.find('"' + key + "\":", at) + key.size();
     return std::stoll(record_.substr(at + 3));
   }
 
