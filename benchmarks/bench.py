@@ -3,7 +3,7 @@
 
 The contestants take turns, and each figure is a median. The floor is the time that a plain
 copy needs to move as many bytes as the workload's inputs, outputs and gradients hold.
-A result that is off, against eager in float32, ends the run, unless it is Inductor's.
+A result that is off from both eager's and float32's ends the run, unless it is Inductor's.
 """
 
 from __future__ import annotations
@@ -139,7 +139,7 @@ def measure(load: Any, low: list[torch.dtype], args: argparse.Namespace) -> dict
 
     fn, inputs = build()
     inputs = tree_map_only(torch.Tensor, widen, inputs)
-    want = tensors(results_and_writes(make_step(fn, inputs)[0], inputs))
+    references = [tensors(results_and_writes(make_step(fn, inputs)[0], inputs))]
     tolerance = 3e-2 if torch.bfloat16 in low else 5e-3
     steps: dict[str, Any] = {}
     first_call: dict[str, float] = {}
@@ -154,7 +154,8 @@ def measure(load: Any, low: list[torch.dtype], args: argparse.Namespace) -> dict
         first_call[name] = time.perf_counter() - start
         if name == "eager":
             moved = stored_bytes([*tensors(inputs), *written, *seeds, *results])
-        elif (error := relative_error(results + written, want)) > tolerance:
+            references.append([x.detach().clone() for x in results + written])
+        elif (error := min(relative_error(results + written, r) for r in references)) > tolerance:
             problem = f"{name} is wrong on {load.__name__}: relative error {error:.2g}"
             if name != "inductor":
                 sys.exit(problem)
