@@ -360,14 +360,68 @@ Value* Streams(const Point& point, const Store& store) {
   return spare.max() < 0 ? nullptr : point.ir().CreateIsNotNeg(point.EvaluateFirst(spare));
 }
 
+// The stores that take turns with this one to fill a run of memory, as the parts of a stack along
+// the last dim do, in the order of their addresses. Empty unless this is the first of such a set.
+std::vector<int> Interleaved(const Point& point, int first, absl::Span<const int> stores) {
+  constexpr int kMostParts = 8;
+  const std::vector<Store>& all = point.frame().section().stores;
+  const auto is_plain = [&](int i) {
+    return all[i].buffer == all[first].buffer && all[i].mode == Store::Mode::kAssign &&
+           all[i].guard.empty() && !all[i].index.Contains(VarKind::kValue);
+  };
+  if (point.lanes().count == 1 || point.lanes().mask || !is_plain(first)) return {};
+  const std::optional<Expr> stride = point.Stride(all[first].index);
+  if (!stride || !stride->is_constant() || stride->min() < 2 || stride->min() > kMostParts) {
+    return {};
+  }
+  std::vector<int> parts;
+  for (int64_t offset = 0; offset < stride->constant(); ++offset) {
+    const auto* part = llvm::find_if(
+        stores, [&](int i) { return is_plain(i) && all[i].index == all[first].index + offset; });
+    if (part == stores.end()) return {};
+    parts.push_back(*part);
+  }
+  // Any other store to the buffer would have to keep its place among them.
+  const auto shares = [&](int i) { return all[i].buffer == all[first].buffer; };
+  return llvm::count_if(stores, shares) == parts.size() ? parts : std::vector<int>();
+}
+
+void StoreInterleaved(const Point& point, const std::vector<int>& parts) {
+  Ir& ir = point.ir();
+  const std::vector<Store>& all = point.frame().section().stores;
+  const Store& first = all[parts[0]];
+  const DType dtype = point.frame().plan().kernel->buffers[first.buffer].dtype;
+  const std::vector<int64_t> offsets = point.lanes().Offsets();
+  std::vector<Value*> values;
+  std::vector<int64_t> places;
+  for (int part : parts) {
+    for (int64_t offset : offsets)
+      places.push_back(offset * std::ssize(parts) + std::ssize(values));
+    values.push_back(ir.ToMemory(ir.Splat(point.Get(all[part].value), point.lanes().count), dtype));
+  }
+  ir.Write(ir.CreateShuffleVector(ir.Concat(values), Inverse(places)),
+           ir.CreateGEP(ir.MemoryType(dtype), point.frame().Buffer(first.buffer),
+                        point.EvaluateFirst(first.index)));
+}
+
 }  // namespace
 
 Value* EmitLoad(const Point& point, const Instr& load) {
   return Transfer(point, load.ref, load.index, load.guard).Load();
 }
 
-void EmitStore(const Point& point, const Store& store) {
-  Transfer(point, store.buffer, store.index, store.guard).Write(store, Streams(point, store));
+void EmitStores(const Point& point, absl::Span<const int> stores) {
+  std::vector<int> done;
+  for (int i : stores) {
+    const std::vector<int> parts = Interleaved(point, i, stores);
+    if (!parts.empty()) StoreInterleaved(point, parts);
+    done.insert(done.end(), parts.begin(), parts.end());
+  }
+  for (int i : stores) {
+    if (llvm::is_contained(done, i)) continue;
+    const Store& store = point.frame().section().stores[i];
+    Transfer(point, store.buffer, store.index, store.guard).Write(store, Streams(point, store));
+  }
 }
 
 void EmitPrefetch(const Point& point, const Instr& load, int axis, int64_t distance) {

@@ -9,7 +9,7 @@ namespace crossfuse::cpu {
 Value* EmitLoad(const Point& point, const Instr& load);
 
 // Lanes that collide take effect one after another.
-void EmitStore(const Point& point, const Store& store);
+void EmitStores(const Point& point, absl::Span<const int> stores);
 
 // Fetches into the cache what a contiguous load will read `distance` positions further along
 // `axis`.

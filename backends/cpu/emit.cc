@@ -111,7 +111,7 @@ class PhaseEmitter {
   // All values come first, since a store may change what a load reads.
   void Stores(Point& point, absl::Span<const int> stores) const {
     point.Compute(plan_.Inputs(stores));
-    for (int i : stores) EmitStore(point, section_.stores[i]);
+    EmitStores(point, stores);
   }
 
   void Prefetch(const Point& point, absl::Span<const int32_t> work, int axis,

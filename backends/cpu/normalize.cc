@@ -167,28 +167,19 @@ void SettleAxes(Section& section) {
   }
 }
 
-// A step then covers several short lines, and its accesses become fixed shuffles.
-void MergeShortAxis(Section& section) {
-  const int last = section.rank() - 1;
-  if (last < 1 || section.parallel <= last || section.stores.empty()) return;
+// Makes one axis of the last two parallel ones.
+void MergeLastRowAxes(Section& section) {
+  const int last = --section.parallel;
   const Expr length = section.extents[last];
-  if (!length.is_constant() || length.constant() < 2 || length.constant() >= 8) return;
-  const Expr& index = section.stores[0].index;
-  const auto is_indirect = [](const Instr& instr) {
-    return instr.kind == Instr::Kind::kCheckIndex;
-  };
-  if (StrideOf(index, last) != Expr(1) || StrideOf(index, last - 1) != length ||
-      std::any_of(section.body.begin(), section.body.end(), is_indirect)) {
-    return;
-  }
-  section.extents.pop_back();
-  section.extents.back() = section.extents.back() * length;
-  section.parallel = last;
+  section.extents.erase(section.extents.begin() + last);
+  section.extents[last - 1] = section.extents[last - 1] * length;
   const Expr merged = section.axis(last - 1);
   const auto rewrite = [&](Expr& e) {
     e = Substitute(e, [&](const Expr& variable) {
-      if (variable.var() == Var{VarKind::kAxis, last}) return Mod(merged, length);
-      return variable.var() == Var{VarKind::kAxis, last - 1} ? FloorDiv(merged, length) : variable;
+      const Var var = variable.var();
+      if (var.kind != VarKind::kAxis || var.index < last - 1) return variable;
+      if (var.index > last) return section.axis(var.index - 1);
+      return var.index == last ? Mod(merged, length) : FloorDiv(merged, length);
     });
   };
   for (Instr& instr : section.body) {
@@ -199,6 +190,37 @@ void MergeShortAxis(Section& section) {
     rewrite(store.index);
     std::for_each(store.guard.begin(), store.guard.end(), rewrite);
   }
+}
+
+// Whether a step should cover several short lines. In a map its accesses become fixed shuffles. In
+// a reduction across rows, what divides the merged axis is computed once for each row.
+bool MergesLastRowAxes(const Section& section) {
+  const int last = section.parallel - 1;
+  if (last < 1 || section.stores.empty()) return false;
+  const bool reduces = section.parallel < section.rank();
+  const Expr& length = section.extents[last];
+  const auto is_indirect = [](const Instr& instr) {
+    return instr.kind == Instr::Kind::kCheckIndex;
+  };
+  if (!length.is_constant() || length.constant() < 2 || length.constant() >= (reduces ? 64 : 8) ||
+      std::ranges::any_of(section.body, is_indirect)) {
+    return false;
+  }
+  const auto is_dense = [&](const Expr& index) {
+    return StrideOf(index, last) == Expr(1) && StrideOf(index, last - 1) == length;
+  };
+  if (!reduces) return is_dense(section.stores[0].index);
+  int dense = 0, others = 0;
+  const auto count = [&](const auto& access) {
+    const uint64_t axes = access.index.axes();
+    others += !access.guard.empty();
+    if ((axes & section.inner_axes()) && (axes >> (last - 1) & 3)) {
+      ++(is_dense(access.index) ? dense : others);
+    }
+  };
+  std::ranges::for_each(section.body, count);
+  std::ranges::for_each(section.stores, count);
+  return dense > 0 && others == 0;
 }
 
 }  // namespace
@@ -212,7 +234,7 @@ Kernel Normalize(Kernel kernel) {
       section = MomentsExpander(kernel, section).Run();
     }
     SettleAxes(section);
-    MergeShortAxis(section);
+    if (MergesLastRowAxes(section)) MergeLastRowAxes(section);
   }
   return kernel;
 }
