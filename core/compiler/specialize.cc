@@ -6,6 +6,15 @@
 namespace crossfuse {
 namespace {
 
+// A size that is up to this many times another is planned as that multiple, so that a window such
+// as the 2 of a reshape to [h, 2] is a constant. Larger ratios would make too many plans.
+constexpr int64_t kMostFixedRatio = 4;
+
+template <typename T>
+void AddOnce(std::vector<T>& known, const T& item) {
+  if (std::ranges::find(known, item) == known.end()) known.push_back(item);
+}
+
 Expr NewSymbol(Specialization& made, int64_t value, int64_t min, int64_t max) {
   made.values.push_back(value);
   return Expr::Symbol(std::ssize(made.values) - 1, min, max);
@@ -40,47 +49,71 @@ std::vector<Expr> ClassifyStrides(const Shape& shape, const Tensor& tensor, Spec
 
 }  // namespace
 
-Specializer::Specializer(const Graph& graph) : graph_(graph), divisors_(graph.symbols().size()) {
-  auto note = [&](const Expr& symbol, int64_t divisor) {
-    std::vector<int64_t>& known = divisors_[symbol.var().index];
-    if (std::ranges::find(known, divisor) == known.end()) known.push_back(divisor);
-  };
+Specializer::Specializer(const Graph& graph)
+    : graph_(graph), divisors_(graph.symbols().size()), ratios_(graph.symbols().size()) {
   for (int id = 0; id < graph.size(); ++id) {
     for (const Expr& size : graph.node(id).shape) {
       Walk(size, [&](const Expr& part) {
-        if (part.kind() == Expr::Kind::kVar) note(part, 1);
-        const bool divides =
-            part.kind() == Expr::Kind::kFloorDiv || part.kind() == Expr::Kind::kMod;
-        if (divides && part.lhs().kind() == Expr::Kind::kVar && part.rhs().is_constant() &&
-            part.rhs().constant() > 1) {
-          note(part.lhs(), part.rhs().constant());
+        if (part.kind() == Expr::Kind::kVar) AddOnce(divisors_[part.var().index], int64_t{1});
+        if (part.kind() == Expr::Kind::kFloorDiv || part.kind() == Expr::Kind::kMod) {
+          NoteDivision(part.lhs(), part.rhs());
         }
+      });
+    }
+  }
+  for (const std::vector<Ratio>& ratios : std::vector(ratios_)) {
+    for (const Ratio& ratio : ratios) {
+      Walk(ratio.divisor, [&](const Expr& part) {
+        if (part.kind() == Expr::Kind::kVar) ratios_[part.var().index].clear();
       });
     }
   }
 }
 
+void Specializer::NoteDivision(const Expr& dividend, const Expr& divisor) {
+  const int64_t offset = dividend.kind() == Expr::Kind::kSum ? dividend.constant() : 0;
+  const Expr symbol = dividend - offset;
+  if (symbol.kind() != Expr::Kind::kVar) return;
+  if (!divisor.is_constant()) {
+    AddOnce(ratios_[symbol.var().index], {offset, divisor});
+  } else if (offset == 0 && divisor.constant() > 1) {
+    AddOnce(divisors_[symbol.var().index], divisor.constant());
+  }
+}
+
+Expr Specializer::ClassifySymbol(size_t symbol, absl::Span<const int64_t> symbols,
+                                 Specialization& made) const {
+  const Expr& declared = graph_.symbols()[symbol].expr;
+  const int64_t value = symbols[symbol];
+  if (declared.min() == declared.max()) return value;
+  if (divisors_[symbol].empty() || value < 0) {
+    return NewSymbol(made, value, declared.min(), declared.max());
+  }
+  if (value <= 1) return value;
+  for (const auto& [offset, divisor] : ratios_[symbol]) {
+    const int64_t unit = Evaluate(divisor, symbols), whole = value + offset;
+    if (unit > 1 && whole > 0 && whole % unit == 0 && whole / unit <= kMostFixedRatio) {
+      return Translate(divisor, made.signature) * (whole / unit) - offset;
+    }
+  }
+  int64_t factor = 1;
+  for (int64_t divisor : divisors_[symbol]) {
+    if (value % divisor == 0) factor = std::lcm(factor, divisor);
+  }
+  const int64_t min = (std::max<int64_t>(declared.min(), 2) - 1) / factor + 1;
+  const int64_t max = declared.max() / (declared.max() == kNoUpperBound ? 1 : factor);
+  return NewSymbol(made, value / factor, min, max) * factor;
+}
+
 Specialization Specializer::Classify(absl::Span<const int64_t> symbols,
                                      absl::Span<const Tensor> inputs) const {
   Specialization made;
-  for (size_t i = 0; i < symbols.size(); ++i) {
-    const Expr& declared = graph_.symbols()[i].expr;
-    const int64_t value = symbols[i];
-    Expr meaning = value;
-    if (declared.min() == declared.max()) {
-      // It is a constant under another name.
-    } else if (divisors_[i].empty() || value < 0) {
-      meaning = NewSymbol(made, value, declared.min(), declared.max());
-    } else if (value > 1) {
-      int64_t factor = 1;
-      for (int64_t divisor : divisors_[i]) {
-        if (value % divisor == 0) factor = std::lcm(factor, divisor);
-      }
-      const int64_t min = (std::max<int64_t>(declared.min(), 2) - 1) / factor + 1;
-      const int64_t max = declared.max() / (declared.max() == kNoUpperBound ? 1 : factor);
-      meaning = NewSymbol(made, value / factor, min, max) * factor;
+  made.signature.symbols.resize(symbols.size());
+  for (bool in_terms_of_others : {false, true}) {
+    for (size_t i = 0; i < symbols.size(); ++i) {
+      if (ratios_[i].empty() == in_terms_of_others) continue;
+      made.signature.symbols[i] = ClassifySymbol(i, symbols, made);
     }
-    made.signature.symbols.push_back(meaning);
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
     Shape shape = graph_.shape(graph_.inputs()[i]);

@@ -41,9 +41,21 @@ class Specializer {
   Dag Apply(const Specialization& specialization) const;
 
  private:
+  // A size that is (symbol + offset) // divisor, where the divisor is symbolic.
+  struct Ratio {
+    int64_t offset;
+    Expr divisor;
+    friend bool operator==(const Ratio&, const Ratio&) = default;
+  };
+
+  void NoteDivision(const Expr& dividend, const Expr& divisor);
+  Expr ClassifySymbol(size_t symbol, absl::Span<const int64_t> symbols, Specialization& made) const;
+
   const Graph& graph_;
   // For each symbol, the constants that shapes divide it by; empty unless it is in a shape.
   std::vector<std::vector<int64_t>> divisors_;
+  // For each symbol. No symbol that has any is in the divisor of one.
+  std::vector<std::vector<Ratio>> ratios_;
 };
 
 }  // namespace crossfuse

@@ -102,6 +102,18 @@ TEST(Fusion, ASymbolicSizeIsKnownToBeAMultipleOfItsDivisor) {
   EXPECT_TRUE(AllStrided(Only(kBlocks, {40})));
 }
 
+TEST(Fusion, ASmallRatioOfSymbolicSizesIsAConstant) {
+  constexpr absl::string_view kWindows = R"(
+      symbol n
+      symbol m
+      x = input f32[9, n]
+      y = input f32[9, m]
+      windows = reshape(slice(x, [0, 1], [1, 1], [9, n - 2]), [9, m, (n - 2)//m])
+      output mul(reduce(sum, windows, [2]), y))";
+  EXPECT_TRUE(Only(kWindows, {82, 40}).stages.empty());
+  EXPECT_EQ(Only(kWindows, {402, 40}).stages.size(), 1);
+}
+
 TEST(Fusion, RoundingStaysBetweenNarrowOps) {
   // Widen, round and widen again between the two ops, and round. Negation needs no rounding.
   EXPECT_EQ(Count(Only("x = input bf16[64]\noutput mul(neg(div(x, 3)), 7)"), Op::kCast), 4);
