@@ -132,6 +132,8 @@ class Combining {
     frame.scalar_loops += !vector_;
   }
 
+  bool on_vectors() const { return vector_; }
+
   void Run(const Value& to, const std::string& to_start, const Value& from,
            const std::string& from_start, const std::string& count) const {
     simt::Code& code = frame_.code;
@@ -249,7 +251,14 @@ Value Fold(Frame& frame, const Stage& stage, const Value& tile) {
   if (folds(shape.line_axis)) {
     code.Open(StrCat("for (i32 n = ", Span(frame, shape.line_axis), ", kept; n > 1; n = kept)"));
     code.Line("kept = (n + 1) / 2;");
-    combining.Run(tile, "0", tile, "kept * " + pitch, "(n - kept) * " + pitch);
+    if (combining.on_vectors()) {
+      combining.Run(tile, "0", tile, "kept * " + pitch, "(n - kept) * " + pitch);
+    } else {  // The ends of lines may be unwritten, and the scalar unit pays for each element.
+      code.Open(StrCat("for (i32 at = 0; at < (n - kept) * ", pitch, "; at += ", pitch, ")"));
+      combining.Run(tile, "at", tile, "at + kept * " + pitch,
+                    folds(shape.lane_axis) ? Span(frame, shape.lane_axis) : shape.Lanes());
+      code.Close();
+    }
     code.Close();
   }
   Value result = tile;

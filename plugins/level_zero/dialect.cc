@@ -25,7 +25,7 @@ constexpr absl::string_view kDefinitions[] = {
 
     "f32 xf_widen_f16(u16 x) { return (f32)as_half(x); }",
     "u16 xf_narrow_f16(f32 x) { return as_ushort(convert_half_rte(x)); }",
-    // OpenCL allows more error than Crossfuse does, and these two of Intel's are 3 ULP out. The
+    // OpenCL allows more error than Crossfuse does, and these of Intel's are 3 or 4 ULP out. The
     // polynomial is a fit to (tanh(x) / x - 1) / x^2 that gives a result within 1 ULP.
     R"(f32 xf_tanh_f32(f32 x) {
   if (fabs(x) > 1) return copysign(1 - 2 / (exp(2 * fabs(x)) + 1), x);
@@ -34,10 +34,24 @@ constexpr absl::string_view kDefinitions[] = {
   p = fma(fma(fma(p, u, -0.0538804f), u, 0.13332352f), u, -0.33333296f);
   return copysign(fma(p * u, x, x), x);
 })",
-    R"(f64 xf_cos_f64(f64 x) {
-  const f64 c = cos(x), s = sin(x);
-  return fabs(c) > 0.9 ? copysign(sqrt(fma(-s, s, 1.0)), c) : c;
+    // Intel's reaches 1 when the true value is still 4 ULP short of it.
+    "f32 xf_erf_f32(f32 x) { return fabs(x) > 2 ? copysign(1 - erfc(fabs(x)), x) : erf(x); }",
+    // sin(x + quarters * pi / 2), by Taylor series after a reduction with three parts of pi / 2.
+    R"(f64 xf_turned_sine(f64 x, i32 quarters) {
+  const f64 k = rint(x * 0.6366197723675814);
+  const f64 rough = fma(-k, 6.123233995736766e-17, fma(-k, 1.5707963267948966, x));
+  const f64 r = fma(k, 1.4973849048591698e-33, rough), u = r * r;
+  const i32 q = (i32)k + quarters;
+  f64 s = fma(fma(u, 1.0 / 355687428096000, -1.0 / 1307674368000), u, 1.0 / 6227020800);
+  s = fma(fma(fma(s, u, -1.0 / 39916800), u, 1.0 / 362880), u, -1.0 / 5040);
+  s = fma(fma(fma(s, u, 1.0 / 120), u, -1.0 / 6) * u, r, r);
+  f64 c = fma(fma(u, 1.0 / 20922789888000, -1.0 / 87178291200), u, 1.0 / 479001600);
+  c = fma(fma(fma(c, u, -1.0 / 3628800), u, 1.0 / 40320), u, -1.0 / 720);
+  c = fma(fma(fma(c, u, 1.0 / 24), u, -0.5), u, 1.0);
+  return (q & 2 ? -1 : 1) * (q & 1 ? c : s);
 })",
+    "f64 xf_sin_f64(f64 x) { return x != 0 && fabs(x) < 1e9 ? xf_turned_sine(x, 0) : sin(x); }",
+    "f64 xf_cos_f64(f64 x) { return fabs(x) < 1e9 ? xf_turned_sine(x, 1) : cos(x); }",
 
     R"(u32 xf_compare_swap_u32(__global u32* p, u32 old, u32 x) {
   return atomic_cmpxchg(p, old, x);
