@@ -15,7 +15,7 @@ class Simplifier {
   explicit Simplifier(const Dag& old) : old_(old), dag_{.hints = old.hints} {}
 
   Dag Run() {
-    const std::vector<bool> visible = FindVisibleBuffers();
+    const std::vector<bool> visible = FindVisibleBuffers(), escapes = FindEscapingBuffers();
     for (int id = 0; id < old_.size(); ++id) {
       DagNode node = old_[id];
       origin_ = node.origin;
@@ -23,8 +23,9 @@ class Simplifier {
         operand = node.kind == NodeKind::kCall ? AsBuffer(operand) : renamed_[operand.id];
       }
       const bool unseen = node.kind == NodeKind::kMaterialize && !visible[id];
+      const bool shareable = node.kind == NodeKind::kMaterialize && !escapes[id];
+      const Value made = unseen ? node.operands[0] : shareable ? ShareBuffer(node) : Rewrite(node);
       // Two spellings of a size may be equal only at run time, and users rely on this one.
-      const Value made = unseen ? node.operands[0] : Rewrite(node);
       renamed_.push_back(node.is_buffer() && !unseen ? made : Reshape(made, node.shape));
     }
     for (Value input : old_.inputs) dag_.inputs.push_back(renamed_[input.id]);
@@ -46,6 +47,27 @@ class Simplifier {
       for (Value operand : node.operands) visible[operand.id] = true;
     }
     return visible;
+  }
+
+  // Memory that the caller may get, since a call can return a view of its operand.
+  std::vector<bool> FindEscapingBuffers() const {
+    std::vector<bool> escapes(old_.size());
+    for (Value output : old_.outputs) escapes[output.id] = true;
+    for (int id = old_.size() - 1; id >= 0; --id) {
+      const NodeKind kind = old_[id].kind;
+      if (kind != NodeKind::kCall && kind != NodeKind::kResult && kind != NodeKind::kAlias)
+        continue;
+      for (Value operand : old_[id].operands)
+        escapes[operand.id] = escapes[operand.id] || escapes[id];
+    }
+    return escapes;
+  }
+
+  // Calls that take equal operands, as layers take a mask, get one copy.
+  Value ShareBuffer(const DagNode& node) {
+    const auto [it, fresh] = buffers_.try_emplace({node.operands[0].id, node.shape, node.strides});
+    if (fresh) it->second = Materialize(node);
+    return it->second;
   }
 
   Value AsBuffer(Value old) {
@@ -213,6 +235,7 @@ class Simplifier {
   Dag dag_;
   std::vector<Value> renamed_;
   absl::flat_hash_map<Key, Value> shared_;
+  absl::flat_hash_map<std::tuple<int32_t, Shape, std::vector<Expr>>, Value> buffers_;
   int origin_ = -1;
 };
 

@@ -114,6 +114,26 @@ TEST(Fusion, ASmallRatioOfSymbolicSizesIsAConstant) {
   EXPECT_EQ(Only(kWindows, {402, 40}).stages.size(), 1);
 }
 
+TEST(Fusion, CallsShareAnEqualOperandUnlessTheCallerCouldGetIt) {
+  const auto stores_for = [](absl::string_view outputs) {
+    const Graph graph = Parse(absl::StrCat(R"(
+        x = input f32[64]
+        a = result(call("f", [materialize(exp(x), [1])]), 0, f32[64])
+        b = result(call("g", [materialize(exp(x), [1])]), 0, f32[64])
+        output )",
+                                           outputs));
+    size_t stores = 0;
+    const std::vector<Tensor> inputs = InputsOf(graph, {});
+    const std::vector<PlannedLaunch> launches = PlanLaunches(graph, {inputs}).value();
+    for (const PlannedLaunch& launch : launches) {
+      for (const Section& section : launch.kernel.sections) stores += section.stores.size();
+    }
+    return stores;
+  };
+  EXPECT_EQ(stores_for("add(a, b)"), 2);  // One operand, and the sum.
+  EXPECT_EQ(stores_for("a, b"), 2);       // Two operands, which the results may be views of.
+}
+
 TEST(Fusion, RoundingStaysBetweenNarrowOps) {
   // Widen, round and widen again between the two ops, and round. Negation needs no rounding.
   EXPECT_EQ(Count(Only("x = input bf16[64]\noutput mul(neg(div(x, 3)), 7)"), Op::kCast), 4);
