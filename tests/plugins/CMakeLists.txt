@@ -65,7 +65,8 @@ endif()
 if(TARGET crossfuse_level_zero_simulator)
   set(judge ${simulate} level_zero ${crossfuse} conformance --jobs 1)
   plugin_test(conformance_level_zero RUN ${judge} --device level_zero:0 --filter abi ${sample}
-    --filter OP=tanh:T=f32 --filter OP=cos:T=f64)
+    --filter float_unary:OP=tanh:T=f32 --filter float_unary:OP=erf:T=f32
+    --filter float_unary:OP=cos:T=f64)
   plugin_test(level_zero_arc_has_no_doubles PRINTS "the GPU has no f64"
     WITH CROSSFUSE_SIMULATE_LEVEL_ZERO_ARCH=acm-g10
     RUN ${judge} --device level_zero:0 --case ops/pointwise/float_unary:OP=cos:T=f64)
