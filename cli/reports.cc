@@ -16,8 +16,12 @@ using conformance::Outcome;
 using conformance::Verdict;
 using Json = nlohmann::ordered_json;
 
+// Reports may gain fields. This rises only when one that exists changes its meaning.
+constexpr int kFormatVersion = 1;
+
 // Text from a plugin need not be UTF-8.
 std::string Dump(Json json) {
+  json["version"] = kFormatVersion;
   json["crossfuse_version"] = CROSSFUSE_VERSION;
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
@@ -199,6 +203,10 @@ absl::Status CheckResultsJson(const std::string& json) {
   try {
     // Unlike the ordered kind, this one never copies a value, which deep nesting would not survive.
     const nlohmann::json report = nlohmann::json::parse(json);
+    if (const int version = report.at("version"); version > kFormatVersion) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "it is in version ", version, " of the format, which needs a later Crossfuse"));
+    }
     bool whole = report.at("device").at("id").is_string() &&
                  report.at("device").at("simulated").is_boolean() && report.at("cases").is_array();
     for (const nlohmann::json& c : report.at("cases")) {

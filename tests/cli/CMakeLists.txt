@@ -3,6 +3,7 @@ if(TARGET crossfuse_cli AND TARGET faulty_plugin)
   target_compile_definitions(command_test PRIVATE
     COMMAND="$<TARGET_FILE:crossfuse_cli>"
     FAULTY_PLUGIN="$<TARGET_FILE:faulty_plugin>"
-    EXAMPLES="${PROJECT_SOURCE_DIR}/examples")
+    EXAMPLES="${PROJECT_SOURCE_DIR}/examples"
+    STORED="${CMAKE_CURRENT_SOURCE_DIR}/v1")
   add_dependencies(command_test crossfuse_cli faulty_plugin)
 endif()

@@ -199,6 +199,18 @@ TEST_F(CommandTest, ThePageMergesReportsAndKeepsTheirTextAsText) {
               HasSubstr("not a conformance report"));
 }
 
+TEST_F(CommandTest, OpensWhatVersionOneStored) {
+  EXPECT_THAT(Run("conformance '" STORED "/cases.xf' --json new.json", 0),
+              EndsWith("6 passed, 0 failed, 0 skipped\n"));
+  EXPECT_THAT(Read("new.json"), HasSubstr(R"("version": 1,)"));
+  Run("conformance --merge '" STORED "/report.json' new.json --html page.html", 0);
+  EXPECT_THAT(Read("page.html"), HasSubstr("faulty:0"));
+
+  Write("later.json", absl::StrReplaceAll(Read("new.json"), {{"n\": 1,", "n\": 2,"}}));
+  EXPECT_THAT(Run("conformance --merge later.json --html page.html", 2),
+              HasSubstr("version 2 of the format"));
+}
+
 TEST_F(CommandTest, NamesTheCauseOfEachMistake) {
   Write("bad.xf", "crossfuse 1\nx = input f32[3]\noutput exp(y)\n");
   Write("g.xf", "crossfuse 1\nsymbol n\nx = input i32[n]\noutput div(x, sub(x, x))\n");
