@@ -25,6 +25,13 @@ constexpr absl::string_view kDefinitions[] = {
 
     "f32 xf_widen_f16(u16 x) { return (f32)as_half(x); }",
     "u16 xf_narrow_f16(f32 x) { return as_ushort(convert_half_rte(x)); }",
+    // An exact division takes so many registers on Arc that a variance spills. Nothing says how
+    // good the estimate is, so it is refined twice.
+    R"(f32 xf_rough_reciprocal_f32(f32 x) {
+  f32 r = native_recip(x);
+  r = fma(fma(-x, r, 1.0f), r, r);
+  return fma(fma(-x, r, 1.0f), r, r);
+})",
     // OpenCL allows more error than Crossfuse does, and these of Intel's are 3 or 4 ULP out. The
     // polynomial is a fit to (tanh(x) / x - 1) / x^2 that gives a result within 1 ULP.
     R"(f32 xf_tanh_f32(f32 x) {
