@@ -12,6 +12,7 @@ namespace crossfuse {
 namespace {
 
 constexpr double kSmallBytes = 512 * 1024;
+constexpr double kHugeBytes = 64 << 20;
 constexpr size_t kMaxSections = 24;
 constexpr size_t kMaxPackedInstructions = 1024;
 constexpr int kPackingLookahead = 64;
@@ -169,6 +170,9 @@ absl::StatusOr<std::vector<std::vector<int>>> OrderGroups(const Dag& dag,
   const std::vector<int> deadlines = Deadlines(groups);
   auto position = [&](int group) { return deadlines[group]; };
   auto is_call = [&](int group) { return dag[groups[group].members[0]].kind == NodeKind::kCall; };
+  auto is_huge = [&](int group) {
+    return !is_call(group) && groups[group].cost.bytes() >= kHugeBytes;
+  };
   std::vector<std::vector<int>> waiters(groups.size());
   std::vector<size_t> waiting_for(groups.size());
   std::set<std::pair<int, int>> ready;  // By position in the program.
@@ -197,7 +201,11 @@ absl::StatusOr<std::vector<std::vector<int>>> OrderGroups(const Dag& dag,
     }
     for (int group : batch) {
       for (int waiter : waiters[group]) {
-        if (--waiting_for[waiter] == 0) ready.emplace(position(waiter), waiter);
+        if (--waiting_for[waiter] != 0) continue;
+        // The only reader of a huge result goes next, so that several such are not alive at once.
+        const bool frees = waiters[group].size() == 1 && is_huge(group) && is_huge(waiter) &&
+                           (pending_calls.empty() || *pending_calls.begin() > position(waiter));
+        ready.emplace(frees ? -1 : position(waiter), waiter);
       }
     }
   }

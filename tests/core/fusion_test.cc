@@ -134,6 +134,25 @@ TEST(Fusion, CallsShareAnEqualOperandUnlessTheCallerCouldGetIt) {
   EXPECT_EQ(stores_for("a, b"), 2);       // Two operands, which the results may be views of.
 }
 
+TEST(Fusion, AHugeTemporaryIsReadBeforeTheNextIsMade) {
+  const Graph graph = Parse(R"(
+      x = input f32[9000, 9000]
+      y = input f32[9001, 9000]
+      a = scan(sum, x, 1)
+      b = scan(sum, y, 1)
+      output pad(a, 0, [0, 1], [0, -1]), pad(b, 0, [0, 1], [0, -1]))");
+  float unread = 0;
+  const std::vector<Tensor> inputs = {{DType::kF32, {9000, 9000}, {9000, 1}, &unread},
+                                      {DType::kF32, {9001, 9000}, {9000, 1}, &unread}};
+  const std::vector<PlannedLaunch> launches = PlanLaunches(graph, {inputs}).value();
+  std::vector<size_t> stages;
+  stages.reserve(launches.size());
+  for (const PlannedLaunch& launch : launches) {
+    stages.push_back(launch.kernel.sections[0].stages.size());
+  }
+  EXPECT_THAT(stages, ElementsAre(1, 0, 1, 0));
+}
+
 TEST(Fusion, RoundingStaysBetweenNarrowOps) {
   // Widen, round and widen again between the two ops, and round. Negation needs no rounding.
   EXPECT_EQ(Count(Only("x = input bf16[64]\noutput mul(neg(div(x, 3)), 7)"), Op::kCast), 4);
