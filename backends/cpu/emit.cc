@@ -184,11 +184,15 @@ class PhaseEmitter {
 
   void Map(const Point& start, const Pass& pass) {
     const std::vector<int32_t> work = Work(pass);
+    // Updates in place, such as an optimizer's, are faster with the processor's prefetching alone.
+    const bool updates = llvm::all_of(pass.stores, [&](int i) {
+      return plan_.kernel->buffers[section_.stores[i].buffer].access == Access::kReadWrite;
+    });
     VectorLoops(start, schedule_.order, work, [&](Point& point) {
-      if (pass.restores.empty()) {
-        Prefetch(point, work, schedule_.axis(), kPrefetchElements);
-      } else {
+      if (!pass.restores.empty()) {
         PrefetchRuns(point, work, schedule_.order);
+      } else if (!updates) {
+        Prefetch(point, work, schedule_.axis(), kPrefetchElements);
       }
       Restore(point, pass);
       Stores(point, pass.stores);
