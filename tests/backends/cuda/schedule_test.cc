@@ -33,6 +33,15 @@ Case Grid(int64_t rows, int64_t columns, const std::vector<int>& layout, Write w
   return c;
 }
 
+// Rows of a constant length. Unless it is constant, an odd length is never held in registers.
+template <typename Write>
+Case FixedRows(int64_t rows, int64_t columns, Write write) {
+  Case c = {.symbols = {rows}};
+  SectionBuilder b(c.kernel, {NewSymbol(c.kernel)}, {columns});
+  write(b, b.Dense(kInner));
+  return c;
+}
+
 // Three passes, as in a softmax, with an early store and a row store.
 void Normalize(SectionBuilder& b, const Expr& index) {
   const int32_t x = b.Cast(b.Input(kBF16, index), kF32);
@@ -192,14 +201,19 @@ TEST(Map, TransposesThroughSharedMemory) {
 }
 
 TEST(Rows, MoveFromRegistersToSharedMemoryToStreaming) {
-  EXPECT_THAT(Check(Grid(70, 5, kInner, Normalize)), HasSubstr("registers"));
+  EXPECT_THAT(Check(FixedRows(70, 5, Normalize)), HasSubstr("registers"));
+  EXPECT_THAT(Check(Grid(70, 5, kInner, Normalize)), HasSubstr("streamed"));
   EXPECT_THAT(Check(Grid(11, 1000, kInner, Normalize)), HasSubstr("registers"));
   EXPECT_THAT(Check(Grid(3, 9000, kInner, Normalize)), HasSubstr("registers threads=512"));
   EXPECT_THAT(Check(Grid(4, 25000, kInner, Normalize)), HasSubstr("shared"));
   for (int64_t columns : {513, 5003}) {
     const auto peeled = AllOf(HasSubstr("registers"), HasSubstr("peel"));
-    EXPECT_THAT(Check(Grid(11, columns, kInner, Normalize)), peeled);
-    EXPECT_THAT(Check(Grid(5, columns, kInner, Statistics), 1e-5), peeled);
+    EXPECT_THAT(Check(FixedRows(11, columns, Normalize)), peeled);
+    EXPECT_THAT(Check(FixedRows(5, columns, Statistics), 1e-5), peeled);
+    EXPECT_THAT(Check(Grid(11, columns, kInner, Normalize)),
+                AllOf(HasSubstr("shared"), HasSubstr("peel")));
+    EXPECT_THAT(Check(Grid(5, columns, kInner, Statistics), 1e-5),
+                AllOf(HasSubstr("streamed"), HasSubstr("peel")));
   }
   Case odd = Grid(4, 16411, kInner, Normalize);
   EXPECT_THAT(Check(odd), AllOf(HasSubstr("shared"), HasSubstr("peel")));
@@ -302,7 +316,7 @@ TEST(Rows, MayBeEmpty) {
 }
 
 TEST(Scan, RunsUnderEverySchedule) {
-  EXPECT_THAT(Check(Grid(50, 21, kInner, Cumulate)), HasSubstr("registers"));
+  EXPECT_THAT(Check(FixedRows(50, 21, Cumulate)), HasSubstr("registers"));
   EXPECT_THAT(Check(Grid(4, 5001, kInner, Cumulate)), HasSubstr("streamed"));
   EXPECT_THAT(Check(Grid(1, 40000, kInner, Cumulate)), HasSubstr("split"));
   EXPECT_THAT(Check(Grid(70, 300, kOuter, Cumulate)), HasSubstr("split axis=0"));
