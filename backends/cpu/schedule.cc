@@ -13,6 +13,8 @@ namespace {
 
 // A section that moves more than this does not stay in the last-level cache.
 constexpr double kStreamBytes = 12 << 20;
+// Loads and stores, as in an optimizer's step.
+constexpr double kManyStreams = 7;
 // Below this, all of a section's data stays in a core's own cache whatever the order.
 constexpr double kStageBytes = 256 << 10;
 // Rows up to this long have their saved values in a core's own cache.
@@ -315,6 +317,11 @@ class Chooser {
       return instr.kind == Instr::Kind::kOp && instr.op == Op::kPhilox;
     };
     if (contiguous && accumulators <= 2 && std::ranges::any_of(section_.body, draws)) registers = 4;
+    // Many streams from memory flow best if they take turns a cache line at a time.
+    if (schedule_.kind == Schedule::Kind::kMap && schedule_.stream && narrow == 0 &&
+        other >= kManyStreams && cost <= 64) {
+      registers = std::min(registers, 16 / width);
+    }
     if (gathers || cost > 400 || (along && !plan.scans.empty())) registers = 1;
     const int64_t most = section_.extents[axis].max();
     while (registers > 1 &&
