@@ -2,7 +2,7 @@
 #include "commands.h"
 #include "console.h"
 #include "crossfuse/device_api/status.h"
-#include "crossfuse/kernel_cache.h"
+#include "crossfuse/internal/kernel_cache.h"
 #include "files.h"
 
 namespace crossfuse::cli {

@@ -6,6 +6,7 @@
 #include "console.h"
 #include "crossfuse/conformance/arguments.h"
 #include "crossfuse/device_api/status.h"
+#include "crossfuse/internal/planning.h"
 #include "crossfuse/text.h"
 #include "files.h"
 #include "graph_analysis.h"

@@ -5,7 +5,8 @@
 
 #include "absl/strings/str_format.h"
 #include "crossfuse/device_api/status.h"
-#include "crossfuse/reference.h"
+#include "crossfuse/internal/planning.h"
+#include "crossfuse/internal/reference_parts.h"
 #include "reports.h"
 
 namespace crossfuse::cli {
@@ -55,7 +56,7 @@ class Demand {
     bytes_ += std::ssize(Of(x)) * ByteSize(graph_.dtype(x));
   }
   void Export(Value x) {
-    if (graph_.node(x).kind == NodeKind::kAlias) x = BaseOf(graph_, x).buffer;
+    while (graph_.node(x).kind == NodeKind::kAlias) x = graph_.node(x).operands[0];
     const NodeKind kind = graph_.node(x).kind;
     if (kind != NodeKind::kInput && kind != NodeKind::kResult && exported_.insert(x.id).second) {
       Write(x);

@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "crossfuse/conformance/arguments.h"
+#include "crossfuse/internal/planning.h"
 
 namespace crossfuse::cli {
 

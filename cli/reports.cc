@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "crossfuse/internal/planning.h"
 #include "report_page.h"
 
 namespace crossfuse::cli {

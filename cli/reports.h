@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "crossfuse/conformance/runner.h"
+#include "crossfuse/internal/planning.h"
 #include "crossfuse/program.h"
 
 namespace crossfuse::cli {

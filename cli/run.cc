@@ -11,7 +11,7 @@
 #include "crossfuse/conformance/arguments.h"
 #include "crossfuse/conformance/case_host.h"
 #include "crossfuse/device_api/status.h"
-#include "crossfuse/reference.h"
+#include "crossfuse/internal/reference_parts.h"
 #include "files.h"
 #include "tensor_files.h"
 

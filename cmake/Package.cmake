@@ -3,15 +3,16 @@
 include(CMakePackageConfigHelpers)
 
 # Each library is Crossfuse::NAME, in this build and in the package.
-foreach(name IN ITEMS device_api codegen tile core conformance)
+foreach(name IN ITEMS device_api codegen tile core)
   add_library(Crossfuse::${name} ALIAS crossfuse_${name})
   set_target_properties(crossfuse_${name} PROPERTIES EXPORT_NAME ${name})
   target_compile_features(crossfuse_${name} INTERFACE cxx_std_20)
   install(TARGETS crossfuse_${name} EXPORT Crossfuse
           ARCHIVE DESTINATION lib INCLUDES DESTINATION include)
 endforeach()
-install(DIRECTORY device_api/include/ codegen/include/ core/include/ conformance/include/
-        DESTINATION include)
+# What is installed is promised. internal/ serves only the command, the judge and the tests.
+install(DIRECTORY device_api/include/ codegen/include/ core/include/
+        DESTINATION include PATTERN internal EXCLUDE)
 install(FILES device_api/kernel.fbs DESTINATION share/crossfuse)
 install(DIRECTORY plugins/example DESTINATION share/crossfuse)
 

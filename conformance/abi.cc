@@ -7,6 +7,7 @@
 
 #include "crossfuse/conformance/case_host.h"
 #include "crossfuse/device_api/status.h"
+#include "crossfuse/internal/planning.h"
 #include "fenced_host.h"
 
 namespace crossfuse::conformance {

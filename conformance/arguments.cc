@@ -9,7 +9,8 @@
 
 #include "absl/strings/str_split.h"
 #include "crossfuse/device_api/status.h"
-#include "crossfuse/reference.h"
+#include "crossfuse/internal/planning.h"
+#include "crossfuse/internal/reference_parts.h"
 #include "crossfuse/text.h"
 #include "random.h"
 

@@ -6,7 +6,7 @@
 
 #include "absl/algorithm/container.h"
 #include "crossfuse/device_api/status.h"
-#include "crossfuse/reference.h"
+#include "crossfuse/internal/reference_parts.h"
 #include "range.h"
 
 namespace crossfuse::conformance {

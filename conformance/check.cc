@@ -5,6 +5,7 @@
 #include "absl/strings/str_replace.h"
 #include "bounds.h"
 #include "crossfuse/device_api/status.h"
+#include "crossfuse/internal/planning.h"
 #include "crossfuse/text.h"
 
 namespace crossfuse::conformance {

@@ -6,7 +6,7 @@
 
 #include "bounds.h"
 #include "crossfuse/device_api/status.h"
-#include "crossfuse/reference.h"
+#include "crossfuse/internal/reference_parts.h"
 #include "fenced_host.h"
 
 namespace crossfuse::conformance {

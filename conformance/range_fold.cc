@@ -3,7 +3,7 @@
 #include <cfloat>
 #include <cmath>
 
-#include "crossfuse/reference.h"
+#include "crossfuse/internal/reference_parts.h"
 #include "range.h"
 
 namespace crossfuse::conformance {

@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "absl/container/inlined_vector.h"
-#include "crossfuse/reference.h"
+#include "crossfuse/internal/reference_parts.h"
 #include "range.h"
 
 namespace crossfuse::conformance {

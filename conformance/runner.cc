@@ -16,6 +16,7 @@
 
 #include "crossfuse/conformance/arguments.h"
 #include "crossfuse/device_api/status.h"
+#include "crossfuse/internal/planning.h"
 
 namespace crossfuse::conformance {
 namespace {

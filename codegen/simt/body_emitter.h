@@ -10,6 +10,7 @@
 
 #include "simt/code.h"
 #include "simt/index_emitter.h"
+#include "simt/schedule.h"
 #include "simt/section_facts.h"
 
 namespace crossfuse::simt {

@@ -20,12 +20,6 @@ uint64_t Address(xf_pointer pointer) {
 
 }  // namespace
 
-absl::StatusOr<Program> Generate(const Kernel& kernel, absl::string_view variant,
-                                 const Dialect& dialect) {
-  XF_ASSIGN_OR_RETURN(const Schedule schedule, ParseSchedule(variant, kernel));
-  return Generate(kernel, schedule, dialect);
-}
-
 std::vector<uint8_t> ParameterSizes(const Kernel& kernel, const Program& program) {
   std::vector<uint8_t> sizes(kernel.buffers.size(), 8);
   for (DType dtype : kernel.scalars) sizes.push_back(ByteSize(dtype));

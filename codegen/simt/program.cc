@@ -10,6 +10,7 @@
 #include "crossfuse/device_api/status.h"
 #include "simt/helpers.h"
 #include "simt/scalar_ops.h"
+#include "simt/schedule.h"
 #include "simt/section_emitter.h"
 
 namespace crossfuse::simt {
@@ -103,6 +104,34 @@ absl::StatusOr<Program> Generate(const Kernel& kernel, const Schedule& schedule,
   XF_ASSIGN_OR_RETURN(const std::string helpers, DefineHelpers(kernels, dialect));
   program.source = StrCat("// ", ToString(schedule), "\n", dialect.Preamble(), helpers, kernels);
   return program;
+}
+
+std::string ChooseVariant(const Kernel& kernel, absl::Span<const int64_t> symbols,
+                          absl::Span<const int32_t> alignments, const DeviceProperties& device) {
+  return ToString(ChooseSchedule(kernel, symbols, alignments, device));
+}
+
+std::vector<std::string> CandidateVariants(const Kernel& kernel, absl::Span<const int64_t> symbols,
+                                           absl::Span<const int32_t> alignments,
+                                           const DeviceProperties& device) {
+  std::vector<std::string> keys;
+  for (const Schedule& schedule : CandidateSchedules(kernel, symbols, alignments, device)) {
+    keys.push_back(ToString(schedule));
+  }
+  return keys;
+}
+
+absl::Status CheckVariant(const Kernel& kernel, absl::string_view variant,
+                          const DeviceProperties& device) {
+  XF_ASSIGN_OR_RETURN(const Schedule schedule, ParseSchedule(variant, kernel));
+  if (schedule.subgroup_width == device.subgroup_width) return absl::OkStatus();
+  return Invalid("\"", variant, "\" is for another width of subgroup than ", device.subgroup_width);
+}
+
+absl::StatusOr<Program> Generate(const Kernel& kernel, absl::string_view variant,
+                                 const Dialect& dialect) {
+  XF_ASSIGN_OR_RETURN(const Schedule schedule, ParseSchedule(variant, kernel));
+  return Generate(kernel, schedule, dialect);
 }
 
 uint64_t Evaluate(const Uniform& uniform, absl::Span<const int64_t> symbols) {

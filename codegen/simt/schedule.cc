@@ -1,6 +1,6 @@
 // The heuristics. They aim at the memory roofline: full-width accesses, each input read once, and
 // enough loads in flight on every compute unit.
-#include "crossfuse/codegen/simt/schedule.h"
+#include "simt/schedule.h"
 
 #include <algorithm>
 #include <bit>

@@ -7,9 +7,9 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "crossfuse/codegen/simt/schedule.h"
 #include "crossfuse/device_api/status.h"
 #include "simt/limits.h"
+#include "simt/schedule.h"
 #include "simt/section_facts.h"
 
 namespace crossfuse::simt {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "simt/code.h"
+#include "simt/schedule.h"
 
 namespace crossfuse::simt {
 

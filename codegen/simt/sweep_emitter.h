@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "simt/body_emitter.h"
+#include "simt/schedule.h"
 #include "simt/stage_states.h"
 #include "simt/team.h"
 

@@ -6,6 +6,7 @@
 
 #include "absl/types/span.h"
 #include "simt/limits.h"
+#include "simt/schedule.h"
 #include "simt/section_facts.h"
 
 namespace crossfuse::simt {

@@ -64,8 +64,8 @@ absl::StatusOr<Program> Write(const Kernel& kernel, const Plan& plan) {
 
 }  // namespace
 
-absl::StatusOr<std::string> ChooseSchedule(const Kernel& kernel, absl::Span<const int64_t> symbols,
-                                           const DeviceProperties& device, const Dialect& dialect) {
+absl::StatusOr<std::string> ChooseVariant(const Kernel& kernel, absl::Span<const int64_t> symbols,
+                                          const DeviceProperties& device, const Dialect& dialect) {
   const Plan plan = ChoosePlan(kernel, symbols, device, dialect);
   XF_RETURN_IF_ERROR(Write(kernel, plan).status());
   return plan.key;

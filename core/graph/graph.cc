@@ -40,15 +40,6 @@ std::vector<Expr> RowMajorStrides(const Shape& shape) {
   return strides;
 }
 
-AliasBase BaseOf(const Graph& graph, Value view) {
-  AliasBase base{view, 0};
-  while (graph.node(base.buffer).kind == NodeKind::kAlias) {
-    const Node& alias = graph.node(base.buffer);
-    base = {alias.operands[0], base.offset + alias.offset};
-  }
-  return base;
-}
-
 Expr Graph::Symbol(absl::string_view name, int64_t min, int64_t max) {
   if (!IsIdentifier(name)) {
     Fail("symbol", StrCat("'", name, "' is not an identifier"));

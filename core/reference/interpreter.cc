@@ -3,6 +3,9 @@
 #include <vector>
 
 #include "crossfuse/device_api/status.h"
+#include "crossfuse/internal/planning.h"
+#include "crossfuse/internal/reference_parts.h"
+#include "crossfuse/reference.h"
 #include "reference/kernels.h"
 
 namespace crossfuse {
@@ -198,23 +201,27 @@ class Interpreter {
 absl::Status CheckAlias(const Graph& graph, Value alias, absl::Span<const Tensor> inputs,
                         absl::Span<const int64_t> symbols) {
   const Node& node = graph.node(alias);
-  const AliasBase start = BaseOf(graph, alias);
+  Value first = alias;  // The buffer that began the chain, and where the view starts in it.
+  Expr start = 0;
+  for (; graph.node(first).kind == NodeKind::kAlias; first = graph.node(first).operands[0]) {
+    start = start + graph.node(first).offset;
+  }
   const Tensor view{.dtype = DType::kU8,
                     .sizes = EvaluateAll(node.shape, symbols),
                     .strides = EvaluateAll(node.sizes, symbols)};
-  const Node& buffer = graph.node(start.buffer);
+  const Node& buffer = graph.node(first);
   const Tensor base{.dtype = DType::kU8,
                     .sizes = EvaluateAll(buffer.shape, symbols),
                     .strides = buffer.kind == NodeKind::kInput
                                    ? inputs[buffer.ref].strides
                                    : EvaluateAll(buffer.sizes, symbols)};
   XF_RETURN_IF_ERROR(view.CheckLayout());
-  const int64_t offset = Evaluate(start.offset, symbols);
+  const int64_t offset = Evaluate(start, symbols);
   if (view.numel() == 0 || (offset >= 0 && offset <= base.span_bytes() - view.span_bytes())) {
     return absl::OkStatus();
   }
   return Invalid("alias: ", graph.Describe(alias), " reaches outside the memory of ",
-                 graph.Describe(start.buffer));
+                 graph.Describe(first));
 }
 
 absl::StatusOr<Tensor> EvaluateNode(const Node& node, absl::Span<const Tensor> operands,

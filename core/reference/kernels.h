@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "absl/status/status.h"
-#include "crossfuse/reference.h"
+#include "crossfuse/internal/reference_parts.h"
 
 namespace crossfuse::reference {
 

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <limits>
 
-#include "crossfuse/reference.h"
+#include "crossfuse/internal/reference_parts.h"
 
 namespace crossfuse::reference {
 namespace {

@@ -3,6 +3,7 @@
 
 #include "absl/strings/str_join.h"
 #include "crossfuse/device_api/status.h"
+#include "crossfuse/internal/planning.h"
 #include "crossfuse/program.h"
 
 namespace crossfuse {

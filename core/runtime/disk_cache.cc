@@ -21,7 +21,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "crossfuse/device_api/status.h"
-#include "crossfuse/kernel_cache.h"
+#include "crossfuse/internal/kernel_cache.h"
 #include "runtime/log.h"
 
 namespace crossfuse {

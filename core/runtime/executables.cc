@@ -10,7 +10,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "crossfuse/device_api/status.h"
-#include "crossfuse/kernel_cache.h"
+#include "crossfuse/internal/kernel_cache.h"
 #include "runtime/abi_call.h"
 #include "runtime/disk_cache.h"
 #include "runtime/fork_guard.h"
@@ -20,7 +20,7 @@
 namespace crossfuse {
 namespace {
 
-std::atomic<int64_t> compiled_count, disk_hit_count, memory_hit_count;
+std::atomic<int64_t> compiled_count, disk_hit_count;
 
 // Finds every executable that some program still uses, and keeps the latest few alive beyond that.
 class MemoryCache {
@@ -100,9 +100,7 @@ Executable Own(const Device& device, xf_executable* loaded) {
                                 xf_executable* executable) { unload(handle, executable); });
 }
 
-KernelCacheStats GetKernelCacheStats() {
-  return {compiled_count, disk_hit_count, memory_hit_count};
-}
+KernelCacheStats GetKernelCacheStats() { return {compiled_count, disk_hit_count}; }
 
 absl::StatusOr<std::string> CompilerKey(const Device& device) {
   XF_ASSIGN_OR_RETURN(const std::string fingerprint, device.plugin().Fingerprint());
@@ -124,7 +122,6 @@ std::vector<absl::StatusOr<Executable>> GetExecutables(Device& device,
     results[i] = MemoryCache::Get().Find(keys[i]);
     if (!*results[i]) missing.push_back(i);
   }
-  memory_hit_count += std::ssize(requests) - std::ssize(missing);
 
   if (!missing.empty()) {
     const absl::StatusOr<std::string> compiler = CompilerKey(device);

@@ -8,6 +8,7 @@
 #include "compiler/plan.h"
 #include "compiler/specialize.h"
 #include "crossfuse/device_api/status.h"
+#include "crossfuse/internal/planning.h"
 #include "runtime/bound_plan.h"
 #include "runtime/executor.h"
 #include "runtime/fork_guard.h"

@@ -10,7 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "crossfuse/device_api/analysis.h"
 #include "crossfuse/device_api/status.h"
-#include "crossfuse/kernel_cache.h"
+#include "crossfuse/internal/kernel_cache.h"
 #include "runtime/disk_cache.h"
 #include "runtime/log.h"
 #include "runtime/recent_map.h"

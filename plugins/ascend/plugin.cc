@@ -79,7 +79,7 @@ class AscendPlugin final : public plugin::Plugin {
                                      absl::Span<const int64_t> symbols,
                                      absl::Span<const int32_t>) override {
     XF_ASSIGN_OR_RETURN(const tile::DeviceProperties device, ParseTarget(target));
-    return tile::ChooseSchedule(kernel, symbols, device, Dialect());
+    return tile::ChooseVariant(kernel, symbols, device, Dialect());
   }
 
   absl::StatusOr<plugin::Compiled> Compile(absl::string_view target, const Kernel& kernel,

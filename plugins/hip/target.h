@@ -4,7 +4,7 @@
 #include <string>
 
 #include "absl/strings/string_view.h"
-#include "crossfuse/codegen/simt/schedule.h"
+#include "crossfuse/codegen/simt/program.h"
 
 namespace crossfuse::hip {
 

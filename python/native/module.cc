@@ -4,7 +4,7 @@
 
 #include "bindings.h"
 #include "crossfuse/device.h"
-#include "crossfuse/kernel_cache.h"
+#include "crossfuse/internal/kernel_cache.h"
 
 namespace crossfuse::python {
 namespace {

@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "codegen/section_builder.h"
 #include "crossfuse/codegen/simt/program.h"
+#include "simt/schedule.h"
 
 namespace crossfuse::simt {
 namespace {

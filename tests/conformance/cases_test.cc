@@ -7,7 +7,7 @@
 #include "bounds.h"
 #include "crossfuse/conformance/fuzz.h"
 #include "crossfuse/conformance/suite.h"
-#include "crossfuse/reference.h"
+#include "crossfuse/internal/reference_parts.h"
 #include "range.h"
 
 namespace crossfuse::conformance {

@@ -11,7 +11,7 @@
 #include <fstream>
 
 #include "absl/strings/str_cat.h"
-#include "crossfuse/kernel_cache.h"
+#include "crossfuse/internal/kernel_cache.h"
 
 namespace crossfuse {
 namespace {

@@ -1,6 +1,7 @@
 // What the compiler makes of a graph. Every plan is also run and held to the reference.
 #include "core/graphs.h"
 #include "crossfuse/device_api/analysis.h"
+#include "crossfuse/internal/planning.h"
 
 namespace crossfuse::test {
 namespace {

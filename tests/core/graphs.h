@@ -7,6 +7,7 @@
 #include <random>
 #include <vector>
 
+#include "crossfuse/internal/reference_parts.h"
 #include "crossfuse/program.h"
 #include "crossfuse/reference.h"
 #include "crossfuse/text.h"

@@ -9,7 +9,7 @@
 #include <thread>
 
 #include "core/graphs.h"
-#include "crossfuse/kernel_cache.h"
+#include "crossfuse/internal/kernel_cache.h"
 #include "runtime/overlap.h"
 #include "runtime/thread_pool.h"
 

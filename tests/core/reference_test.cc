@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/strings/str_join.h"
+#include "crossfuse/internal/reference_parts.h"
 #include "crossfuse/text.h"
 
 namespace crossfuse {

@@ -4,7 +4,8 @@ if(NOT TARGET crossfuse_cli)
 endif()
 
 add_library(fuzz_entry OBJECT parser_fuzzer.cc)
-target_include_directories(fuzz_entry PRIVATE "${PROJECT_SOURCE_DIR}/cli")
+target_include_directories(fuzz_entry PRIVATE "${PROJECT_SOURCE_DIR}/cli"
+                                              "${PROJECT_SOURCE_DIR}/codegen")
 target_link_libraries(fuzz_entry PUBLIC crossfuse_codegen crossfuse_conformance)
 target_compile_options(fuzz_entry PRIVATE -O0)
 

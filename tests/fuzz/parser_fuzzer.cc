@@ -6,10 +6,11 @@
 #include <string>
 
 #include "absl/strings/strip.h"
-#include "crossfuse/codegen/simt/schedule.h"
 #include "crossfuse/conformance/arguments.h"
 #include "crossfuse/conformance/suite.h"
+#include "crossfuse/internal/planning.h"
 #include "crossfuse/text.h"
+#include "simt/schedule.h"
 #include "tensor_files.h"
 
 namespace crossfuse {

@@ -13,6 +13,7 @@
 #include "crossfuse/conformance/arguments.h"
 #include "crossfuse/conformance/suite.h"
 #include "crossfuse/device_api/status.h"
+#include "crossfuse/internal/planning.h"
 
 namespace crossfuse::conformance {
 namespace {

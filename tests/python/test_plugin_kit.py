@@ -36,7 +36,7 @@ def build(source, prefix, *options):
 
 @pytest.fixture(scope="module")
 def prefix(tmp_path_factory):
-    """An installation that has been moved, as one in a wheel is."""
+    """An installation that has been moved."""
     folder = tmp_path_factory.mktemp("kit")
     run("cmake", "--install", BUILD, "--prefix", folder / "first")
     yield (folder / "first").rename(folder / "prefix")
@@ -93,7 +93,7 @@ file(GLOB_RECURSE headers "${CMAKE_PREFIX_PATH}/include/*.h")
 list(TRANSFORM headers REPLACE ".+" "#include \\"\\\\0\\"\\n")
 file(WRITE "${CMAKE_BINARY_DIR}/headers.cc" ${headers})
 target_sources(app PRIVATE "${CMAKE_BINARY_DIR}/headers.cc")
-target_link_libraries(app PRIVATE Crossfuse::tile Crossfuse::conformance)
+target_link_libraries(app PRIVATE Crossfuse::tile)
 """
 
 

@@ -244,11 +244,4 @@ class Graph {
 // The strides of a dense row-major tensor.
 std::vector<Expr> RowMajorStrides(const Shape& shape);
 
-// The buffer that began a chain of aliases, and where the view starts in it.
-struct AliasBase {
-  Value buffer;
-  Expr offset;
-};
-AliasBase BaseOf(const Graph& graph, Value view);
-
 }  // namespace crossfuse

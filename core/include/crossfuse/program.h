@@ -24,9 +24,6 @@ struct Arguments {
   absl::Span<const std::optional<int64_t>> symbols;
 };
 
-// The value of every symbol, after checking the arguments' types and sizes and the requirements.
-absl::StatusOr<std::vector<int64_t>> BindSymbols(const Graph& graph, const Arguments& arguments);
-
 // One call of the ABI's launch.
 struct LaunchInfo {
   Device* device = nullptr;
@@ -105,21 +102,5 @@ class Program {
   explicit Program(std::unique_ptr<Impl> impl);
   std::unique_ptr<Impl> impl_;
 };
-
-// One launch of a plan, with what a plugin needs in order to compile it.
-struct PlannedLaunch {
-  LaunchInfo info;  // Without a device.
-  Kernel kernel;
-  std::vector<int64_t> symbols;
-  std::vector<int32_t> alignments;
-  std::vector<Value> nodes;  // The graph's nodes that it computes, in part or whole.
-  std::string boundary;      // Why it is not one with the launch that feeds it, if there is one.
-};
-
-// The launches that a Program would make for these arguments. It needs no device, and never reads
-// the tensors' memory. A matmul is planned as for a device that has no library.
-absl::StatusOr<std::vector<PlannedLaunch>> PlanLaunches(const Graph& graph,
-                                                        const Arguments& arguments,
-                                                        const CompileOptions& options = {});
 
 }  // namespace crossfuse

@@ -8,6 +8,7 @@
 #include <iostream>
 
 #include "absl/strings/str_replace.h"
+#include "crossfuse/internal/planning.h"
 #include "crossfuse/program.h"
 
 namespace crossfuse {

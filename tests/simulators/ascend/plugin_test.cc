@@ -1,6 +1,7 @@
 // The Ascend plugin where conformance does not reach: inside a framework, and on bad input.
 #include <gmock/gmock.h>
 
+#include "crossfuse/internal/planning.h"
 #include "crossfuse/program.h"
 #include "crossfuse/text.h"
 #include "simulators/ascend/entry_points.h"

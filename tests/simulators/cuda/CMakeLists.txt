@@ -29,7 +29,7 @@ endforeach()
 
 if(TARGET crossfuse_cuda)
   crossfuse_test(cuda_every_schedule_test SIMULATE cuda
-    SOURCES every_schedule_test.cc PRIVATE crossfuse_conformance crossfuse_codegen)
+    SOURCES every_schedule_test.cc PRIVATE crossfuse_conformance crossfuse_codegen SEES codegen)
   add_dependencies(cuda_every_schedule_test crossfuse_cuda crossfuse_cuda_simulator)
 endif()
 

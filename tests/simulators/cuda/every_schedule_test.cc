@@ -6,9 +6,10 @@
 #include <map>
 
 #include "absl/strings/str_cat.h"
-#include "crossfuse/codegen/simt/schedule.h"
 #include "crossfuse/conformance/arguments.h"
 #include "crossfuse/conformance/judge.h"
+#include "crossfuse/internal/planning.h"
+#include "simt/schedule.h"
 
 namespace crossfuse {
 namespace {

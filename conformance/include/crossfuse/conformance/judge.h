@@ -5,6 +5,7 @@
 #include <string>
 
 #include "crossfuse/conformance/case.h"
+#include "crossfuse/internal/planning.h"
 #include "crossfuse/program.h"
 
 namespace crossfuse::conformance {

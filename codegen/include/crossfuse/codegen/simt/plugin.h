@@ -15,11 +15,6 @@
 
 namespace crossfuse::simt {
 
-// The program of a variant. Since it follows from these alone, an artifact need hold nothing but
-// the vendor's own binary, and loading generates the program again.
-absl::StatusOr<Program> Generate(const Kernel& kernel, absl::string_view variant,
-                                 const Dialect& dialect);
-
 // The size of each parameter of the program's device kernels.
 std::vector<uint8_t> ParameterSizes(const Kernel& kernel, const Program& program);
 
@@ -51,7 +46,7 @@ class Plugin : public plugin::Plugin {
                                      absl::Span<const int64_t> symbols,
                                      absl::Span<const int32_t> alignments) final {
     XF_ASSIGN_OR_RETURN(const Target parsed, Parse(target));
-    return ToString(ChooseSchedule(kernel, symbols, alignments, parsed.properties));
+    return ChooseVariant(kernel, symbols, alignments, parsed.properties);
   }
 
   absl::StatusOr<std::vector<std::string>> Candidates(absl::string_view target,
@@ -59,21 +54,14 @@ class Plugin : public plugin::Plugin {
                                                       absl::Span<const int64_t> symbols,
                                                       absl::Span<const int32_t> alignments) final {
     XF_ASSIGN_OR_RETURN(const Target parsed, Parse(target));
-    std::vector<std::string> keys;
-    for (const Schedule& s : CandidateSchedules(kernel, symbols, alignments, parsed.properties)) {
-      keys.push_back(ToString(s));
-    }
-    return keys;
+    return CandidateVariants(kernel, symbols, alignments, parsed.properties);
   }
 
   absl::StatusOr<plugin::Compiled> Compile(absl::string_view target, const Kernel& kernel,
                                            absl::string_view variant, bool) final {
     XF_ASSIGN_OR_RETURN(const Target parsed, Parse(target));
-    XF_ASSIGN_OR_RETURN(const Schedule schedule, ParseSchedule(variant, kernel));
-    if (schedule.subgroup_width != parsed.properties.subgroup_width) {
-      return Invalid("\"", variant, "\" is for another width of subgroup than that of ", target);
-    }
-    XF_ASSIGN_OR_RETURN(Program program, Generate(kernel, schedule, *MakeDialect(parsed)));
+    XF_RETURN_IF_ERROR(CheckVariant(kernel, variant, parsed.properties));
+    XF_ASSIGN_OR_RETURN(Program program, Generate(kernel, variant, *MakeDialect(parsed)));
     XF_ASSIGN_OR_RETURN(plugin::Compiled compiled, Build(parsed, kernel, program));
     compiled.source = std::move(program.source);
     return compiled;

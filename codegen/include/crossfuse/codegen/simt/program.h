@@ -1,4 +1,4 @@
-// A scheduled kernel as source code, with what a plugin needs in order to launch it.
+// The SIMT scheduler: from a kernel description to source code for a device with threads.
 #pragma once
 
 #include <cstdint>
@@ -8,10 +8,19 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "crossfuse/codegen/simt/dialect.h"
-#include "crossfuse/codegen/simt/schedule.h"
 #include "crossfuse/device_api/kernel.h"
 
 namespace crossfuse::simt {
+
+inline constexpr int kBlockThreads = 256;  // The usual size of a block.
+
+struct DeviceProperties {
+  int subgroup_width = 32;  // The threads that can shuffle: a power of two from 8 to 64.
+  int compute_units = 1;
+  int max_threads = 1024;            // In a block. At least kBlockThreads.
+  int max_cluster = 1;               // The blocks that can read each other's shared memory.
+  int64_t shared_bytes = 48 * 1024;  // The most that a block can have.
+};
 
 // A parameter that the host computes from the symbols, once for each shape.
 struct Uniform {
@@ -50,8 +59,23 @@ struct Program {
   Expr workspace_bytes;
 };
 
-// `schedule` comes from ChooseSchedule or ParseSchedule for this kernel.
-absl::StatusOr<Program> Generate(const Kernel& kernel, const Schedule& schedule,
+// The variant key: every choice that depends on the sizes, the alignments or the device, such as
+// "subgroup=32 units=132; map axis=1 lanes=4 unroll=2 widths=4,4". `symbols` and `alignments` are
+// as in xf_select_args.
+std::string ChooseVariant(const Kernel& kernel, absl::Span<const int64_t> symbols,
+                          absl::Span<const int32_t> alignments, const DeviceProperties& device);
+// Those that are worth timing against each other. The first is ChooseVariant's.
+std::vector<std::string> CandidateVariants(const Kernel& kernel, absl::Span<const int64_t> symbols,
+                                           absl::Span<const int32_t> alignments,
+                                           const DeviceProperties& device);
+// Refuses a key that was chosen for another width of subgroup.
+absl::Status CheckVariant(const Kernel& kernel, absl::string_view variant,
+                          const DeviceProperties& device);
+
+// Refuses a key that is malformed, or that is not of this kernel's form. Since the program follows
+// from these alone, an artifact need hold nothing but the vendor's own binary, and loading
+// generates the program again.
+absl::StatusOr<Program> Generate(const Kernel& kernel, absl::string_view variant,
                                  const Dialect& dialect);
 
 uint64_t Evaluate(const Uniform& uniform, absl::Span<const int64_t> symbols);

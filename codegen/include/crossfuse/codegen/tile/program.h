@@ -45,8 +45,8 @@ struct Program {
 // The variant key: every choice that depends on the sizes, such as
 // "parts=1 lane=1 line=0 lanes=512 lines=8 covered=2 long=0". "Unsupported" if even the smallest
 // tiles do not fit.
-absl::StatusOr<std::string> ChooseSchedule(const Kernel& kernel, absl::Span<const int64_t> symbols,
-                                           const DeviceProperties& device, const Dialect& dialect);
+absl::StatusOr<std::string> ChooseVariant(const Kernel& kernel, absl::Span<const int64_t> symbols,
+                                          const DeviceProperties& device, const Dialect& dialect);
 
 // Refuses a key that is malformed, or that is not of this kernel's form.
 absl::StatusOr<Program> Generate(const Kernel& kernel, absl::string_view key,

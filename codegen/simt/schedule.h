@@ -9,20 +9,11 @@
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "crossfuse/codegen/simt/program.h"
 #include "crossfuse/device_api/kernel.h"
 
 namespace crossfuse::simt {
 
-struct DeviceProperties {
-  int subgroup_width = 32;  // The threads that can shuffle: a power of two from 8 to 64.
-  int compute_units = 1;
-  int max_threads = 1024;            // In a block. At least 256.
-  int max_cluster = 1;               // The blocks that can read each other's shared memory.
-  int64_t shared_bytes = 48 * 1024;  // The most that a block can have.
-};
-
-// The usual size of a block, and the least.
-inline constexpr int kBlockThreads = 256;
 inline constexpr int kMinBlockThreads = 128;
 
 // A team is the threads that share one row, and a sweep is their loop over its columns.
@@ -102,5 +93,9 @@ std::vector<Schedule> CandidateSchedules(const Kernel& kernel, absl::Span<const 
 std::string ToString(const Schedule& schedule);
 // Refuses a key that is malformed, or that is not of this kernel's form.
 absl::StatusOr<Schedule> ParseSchedule(absl::string_view key, const Kernel& kernel);
+
+// `schedule` comes from ChooseSchedule or ParseSchedule for this kernel.
+absl::StatusOr<Program> Generate(const Kernel& kernel, const Schedule& schedule,
+                                 const Dialect& dialect);
 
 }  // namespace crossfuse::simt

@@ -27,7 +27,6 @@ absl::StatusOr<KernelCacheUsage> MeasureKernelCache(bool clear = false);
 struct KernelCacheStats {
   int64_t compiled = 0;
   int64_t disk_hits = 0;
-  int64_t memory_hits = 0;
 };
 KernelCacheStats GetKernelCacheStats();
 
