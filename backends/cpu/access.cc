@@ -424,7 +424,8 @@ void EmitStores(const Point& point, absl::Span<const int> stores) {
   }
 }
 
-void EmitPrefetch(const Point& point, const Instr& load, int axis, int64_t distance) {
+void EmitPrefetch(const Point& point, const Instr& load, int axis, int64_t distance,
+                  CacheLevel level) {
   Ir& ir = point.ir();
   if (point.lanes().mask || load.index.Contains(VarKind::kValue) ||
       !(load.index.axes() >> axis & 1) || point.Stride(load.index) != Expr(1)) {
@@ -434,9 +435,10 @@ void EmitPrefetch(const Point& point, const Instr& load, int axis, int64_t dista
   Value* address = ir.CreateGEP(ir.MemoryType(load.dtype), point.frame().Buffer(load.ref),
                                 ahead.EvaluateFirst(load.index));
   for (int byte = 0; byte < point.lanes().count * ByteSize(load.dtype); byte += kCacheLine) {
-    ir.CreateIntrinsic(llvm::Intrinsic::prefetch, {ir.getPtrTy()},
-                       {ir.CreatePtrAdd(address, ir.getInt64(byte)), /*write=*/ir.getInt32(0),
-                        /*locality=*/ir.getInt32(3), /*data=*/ir.getInt32(1)});
+    ir.CreateIntrinsic(
+        llvm::Intrinsic::prefetch, {ir.getPtrTy()},
+        {ir.CreatePtrAdd(address, ir.getInt64(byte)), /*write=*/ir.getInt32(0),
+         /*locality=*/ir.getInt32(level == CacheLevel::kFirst ? 3 : 2), /*data=*/ir.getInt32(1)});
   }
 }
 

@@ -11,8 +11,11 @@ Value* EmitLoad(const Point& point, const Instr& load);
 // Lanes that collide take effect one after another.
 void EmitStores(const Point& point, absl::Span<const int> stores);
 
+enum class CacheLevel : uint8_t { kFirst, kSecond };
+
 // Fetches into the cache what a contiguous load will read `distance` positions further along
 // `axis`.
-void EmitPrefetch(const Point& point, const Instr& load, int axis, int64_t distance);
+void EmitPrefetch(const Point& point, const Instr& load, int axis, int64_t distance,
+                  CacheLevel level);
 
 }  // namespace crossfuse::cpu

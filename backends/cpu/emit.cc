@@ -114,13 +114,27 @@ class PhaseEmitter {
     EmitStores(point, stores);
   }
 
-  void Prefetch(const Point& point, absl::Span<const int32_t> work, int axis,
-                int64_t distance) const {
+  void Prefetch(const Point& point, absl::Span<const int32_t> work, int axis, int64_t distance,
+                CacheLevel level = CacheLevel::kFirst) const {
     if (!schedule_.stream) return;
     for (int32_t i : work) {
       const Instr& instr = section_.body[i];
-      if (instr.kind == Instr::Kind::kLoad) EmitPrefetch(point, instr, axis, distance);
+      if (instr.kind == Instr::Kind::kLoad) EmitPrefetch(point, instr, axis, distance, level);
     }
+  }
+
+  // Updates in place, such as an optimizer's, are slower with the usual prefetches than with none.
+  // They gain from nearer ones that stop at the second level.
+  void PrefetchAhead(const Point& point, absl::Span<const int32_t> work) const {
+    bool updates = false, writes = false;
+    for (const Store& store : section_.stores) {
+      if (store.scope != Store::Scope::kElement) continue;
+      (plan_.kernel->buffers[store.buffer].access == Access::kReadWrite ? updates : writes) = true;
+    }
+    if (updates && !writes) {
+      return Prefetch(point, work, schedule_.axis(), kPrefetchElements / 2, CacheLevel::kSecond);
+    }
+    Prefetch(point, work, schedule_.axis(), kPrefetchElements);
   }
 
   // A tile's runs are too short for the processor to find, so each fetches a later one.
@@ -184,15 +198,11 @@ class PhaseEmitter {
 
   void Map(const Point& start, const Pass& pass) {
     const std::vector<int32_t> work = Work(pass);
-    // Updates in place, such as an optimizer's, are faster with the processor's prefetching alone.
-    const bool updates = llvm::all_of(pass.stores, [&](int i) {
-      return plan_.kernel->buffers[section_.stores[i].buffer].access == Access::kReadWrite;
-    });
     VectorLoops(start, schedule_.order, work, [&](Point& point) {
       if (!pass.restores.empty()) {
         PrefetchRuns(point, work, schedule_.order);
-      } else if (!updates) {
-        Prefetch(point, work, schedule_.axis(), kPrefetchElements);
+      } else {
+        PrefetchAhead(point, work);
       }
       Restore(point, pass);
       Stores(point, pass.stores);
@@ -211,7 +221,7 @@ class PhaseEmitter {
   // cache, the costliest later pass also has time to fetch the whole of the next row.
   void PrefetchAlong(const Point& point, int number) const {
     if (!schedule_.keep || rows_.empty()) {
-      return Prefetch(point, Work(plan_.passes[number]), schedule_.axis(), kPrefetchElements);
+      return PrefetchAhead(point, Work(plan_.passes[number]));
     }
     std::vector<int32_t> seen;
     for (int first = 0; first <= number; ++first) {
