@@ -165,6 +165,22 @@ class Transfer {
     return ir_.FromMemory(result, dtype_);
   }
 
+  // Computed indices, such as a reflected pad's, are often consecutive for most steps.
+  Value* LoadRunOrGather() {
+    const std::vector<int64_t> offsets = lanes_.Offsets();
+    Value* indices = ir_.Splat(point_.Evaluate(index_), lanes_.count);
+    Value* first = ir_.Extract(indices, 0, 1);
+    Value* run =
+        ir_.CreateAdd(ir_.Splat(first, lanes_.count), ir_.Lanewise(ir_.getInt64Ty(), offsets));
+    const auto load_run = [&] {
+      Value* bits =
+          ir_.Read(Ir::Vector(element_, lanes_.count), ir_.CreateGEP(element_, buffer_, first));
+      return ir_.FromMemory(ir_.CreateShuffleVector(bits, Narrow(offsets)), dtype_);
+    };
+    return ir_.IfElse(ir_.All(ir_.CreateICmpEQ(indices, run)), load_run,
+                      [&] { return Gather(nullptr); });
+  }
+
   // Two neighbours share a word, from which a shift and a mask take them.
   Value* LoadPairs() {
     const int bits = BitWidth(dtype_), width = lanes_.pair_width;
@@ -181,7 +197,7 @@ class Transfer {
 
   // Covers the lanes with a few vectors and shuffles those, unless the lanes are far apart.
   Value* LoadAll() {
-    if (!pattern_) return Gather(nullptr);
+    if (!pattern_) return point_.Stride(index_) ? Gather(nullptr) : LoadRunOrGather();
     if (IsPaired() && (dtype_ == DType::kBF16 || dtype_ == DType::kBool)) return LoadPairs();
     std::vector<int64_t> sorted = *pattern_;
     std::sort(sorted.begin(), sorted.end());

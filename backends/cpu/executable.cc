@@ -31,6 +31,9 @@ struct Round {
 struct Job {
   int64_t section, phase;
   int64_t tasks_end;  // Counted from the round's first task.
+  // This many jobs, from here on, share their tasks: each task takes a like part of every one's
+  // boxes. It is 0 for all but the first of them.
+  int64_t strands;
   int64_t boxes, serial, parts, blocks;
   int64_t extents_at, tile_at, offsets_at;
 };
@@ -92,9 +95,10 @@ class CpuExecutable final : public plugin::Executable {
         const Grid& grid = tiling.grids[phase];
         if (grid.boxes == 0) continue;
         const int64_t before = jobs[phase].empty() ? 0 : jobs[phase].back().tasks_end;
-        jobs[phase].push_back({section, phase, before + (grid.serial ? 1 : grid.boxes), grid.boxes,
-                               grid.serial, tiling.parts, tiling.blocks, extents_at,
+        jobs[phase].push_back({section, phase, before + (grid.serial ? 1 : grid.boxes), 1,
+                               grid.boxes, grid.serial, tiling.parts, tiling.blocks, extents_at,
                                Append(record, grid.tile), offsets_at});
+        Braid(jobs[phase]);
         work[phase] += grid.work;
       }
     }
@@ -146,6 +150,43 @@ class CpuExecutable final : public plugin::Executable {
     std::atomic<uint32_t> faults = 0;
   };
 
+  // Whether two maps walk the same rows of some buffer, as the parts of a concatenation do.
+  bool ShareRows(int64_t a, int64_t b) const {
+    const auto rows = [&](int64_t section) -> std::pair<Expr, std::vector<int>> {
+      const RoutineCall& call = routines_.calls[section];
+      const Plan& plan = plans_[call.routine];
+      if (plan.schedule.kind != Schedule::Kind::kMap || plan.section->rank() < 2) return {};
+      const int axis = plan.schedule.order.front();
+      std::vector<int> buffers;
+      const auto add = [&](int buffer, const Expr& index) {
+        if (index.axes() >> axis & 1) buffers.push_back(call.buffers[buffer]);
+      };
+      for (const Instr& instr : plan.section->body) {
+        if (instr.kind == Instr::Kind::kLoad) add(instr.ref, instr.index);
+      }
+      for (const Store& store : plan.section->stores) add(store.buffer, store.index);
+      return {plan.section->extents[axis], buffers};
+    };
+    const auto [count_a, buffers_a] = rows(a);
+    const auto [count_b, buffers_b] = rows(b);
+    return count_a == count_b &&
+           std::ranges::find_first_of(buffers_a, buffers_b) != buffers_a.end();
+  }
+
+  // Makes the last job share the tasks of those before it, if they then meet in the cache.
+  void Braid(std::vector<Job>& jobs) const {
+    if (jobs.size() < 2) return;
+    Job& last = jobs.back();
+    const auto first = std::find_if(jobs.rbegin() + 1, jobs.rend(),
+                                    [](const Job& job) { return job.strands > 0; });
+    if (last.serial || first->serial || !ShareRows(first->section, last.section)) return;
+    const int64_t begin = first + 1 == jobs.rend() ? 0 : (first + 1)->tasks_end;
+    const int64_t end = std::max(first->tasks_end, begin + last.boxes);
+    ++first->strands;
+    last.strands = 0;
+    for (auto job = jobs.rbegin(); job <= first; ++job) job->tasks_end = end;
+  }
+
   static void RunTasks(int64_t begin, int64_t end, void* context) {
     Run& run = *static_cast<Run*>(context);
     Task task;
@@ -163,7 +204,17 @@ class CpuExecutable final : public plugin::Executable {
     for (const Job& job : run.jobs) {
       const int64_t from = std::max(begin, first) - first;
       const int64_t to = std::min(end, job.tasks_end) - first;
-      if (from < to) {
+      if (job.strands > 1) {
+        const __int128 tasks = job.tasks_end - first;
+        for (__int128 i = from; i < to; ++i) {
+          for (const Job& strand : absl::MakeConstSpan(&job, job.strands)) {
+            const auto box = [&](__int128 at) {
+              return static_cast<int64_t>(at * strand.boxes / tasks);
+            };
+            faults |= run.executable->RunBoxes(run, strand, box(i), box(i + 1), task);
+          }
+        }
+      } else if (from < to) {
         faults |= run.executable->RunBoxes(run, job, from, job.serial ? job.boxes : to, task);
       }
       first = job.tasks_end;
