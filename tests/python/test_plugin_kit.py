@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import ROOT
+from test_docs import blocks
 
 import crossfuse
 from crossfuse._devices import PREFIX
@@ -87,6 +88,8 @@ project(App LANGUAGES C CXX)
 find_package(Crossfuse REQUIRED)
 add_executable(app rms_norm.cc)
 target_link_libraries(app PRIVATE Crossfuse::core)
+add_executable(manual manual.cc)
+target_link_libraries(manual PRIVATE Crossfuse::core)
 file(WRITE "${CMAKE_BINARY_DIR}/plugins.txt" "${Crossfuse_PLUGIN_DIR}")
 
 file(GLOB_RECURSE headers "${CMAKE_PREFIX_PATH}/include/*.h")
@@ -97,14 +100,29 @@ target_link_libraries(app PRIVATE Crossfuse::tile)
 """
 
 
+MANUAL = """
+#include "crossfuse/device_api/status.h"
+#include "crossfuse/ops.h"
+#include "crossfuse/program.h"
+absl::StatusOr<float> First() {
+  EXAMPLES
+  return *static_cast<float*>(outputs[0].data());
+}
+int main() { return First().value() == 1.0f / 768 ? 0 : 1; }
+"""
+
+
 @pytest.mark.full
-def test_a_cpp_program_builds_with_every_installed_header(prefix, tmp_path):
+def test_cpp_programs_build_with_every_installed_header(prefix, tmp_path):
+    examples = "".join(blocks("docs/cpp.md", "cpp"))
+    (tmp_path / "manual.cc").write_text(MANUAL.replace("EXAMPLES", examples))
     shutil.copy(ROOT / "examples/rms_norm.cc", tmp_path)
     (tmp_path / "CMakeLists.txt").write_text(CONSUMER)
     folder = build(tmp_path, prefix)
     plugins = (folder / "plugins.txt").read_text()
     assert Path(plugins).is_relative_to(prefix)
-    run(folder / "app", "cpu:0", env={**os.environ, "CROSSFUSE_PLUGIN_PATH": plugins})
+    for command in ([folder / "app", "cpu:0"], [folder / "manual"]):
+        run(*command, env={**os.environ, "CROSSFUSE_PLUGIN_PATH": plugins})
 
 
 @pytest.mark.full
