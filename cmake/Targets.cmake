@@ -40,6 +40,17 @@ function(crossfuse_plugin name)
     LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${CROSSFUSE_PLUGIN_DIR}")
 endfunction()
 
+# Every target that is built in this folder or below it.
+function(crossfuse_targets folder result)
+  get_directory_property(targets DIRECTORY "${folder}" BUILDSYSTEM_TARGETS)
+  get_directory_property(children DIRECTORY "${folder}" SUBDIRECTORIES)
+  foreach(child IN LISTS children)
+    crossfuse_targets("${child}" below)
+    list(APPEND targets ${below})
+  endforeach()
+  set(${result} ${targets} PARENT_SCOPE)
+endfunction()
+
 # Says why an optional part is not built.
 function(crossfuse_leave_out part reason)
   message(STATUS "Crossfuse: leaving out ${part}: ${reason}")

@@ -54,12 +54,14 @@ static void Serially(int64_t count, void (*body)(int64_t, int64_t, void*), void*
 }
 static void Ignore(const char* text) { (void)text; }
 
+/* The result lasts until the next call. */
 static Text ReadFixture(const char* name) {
   static char path[4096], bytes[1 << 16];
+  static Text kernel;
   snprintf(path, sizeof(path), "%s/%s.kernel", fixtures, name);
   FILE* file = fopen(path, "rb");
   CHECK(file != NULL);
-  Text kernel = {0};
+  kernel.size = 0;
   Append(&kernel, bytes, fread(bytes, 1, sizeof(bytes), file));
   fclose(file);
   return kernel;
@@ -99,6 +101,9 @@ static xf_code Run(Text kernel, const int64_t* symbols, const uint64_t* scalars,
   for (size_t i = 0; i < count; ++i) plugin->free(device, pointers[i].base);
   plugin->free(device, workspace.base);
   plugin->unload(device, executable);
+  free(variant.data);
+  free(artifact.data);
+  free(record.data);
   return code != XF_OK ? code : waited;
 }
 

@@ -14,6 +14,9 @@ if(TARGET crossfuse_cpu)
   target_compile_definitions(faulty_plugins_test
     PRIVATE FAULTY_PLUGIN="$<TARGET_FILE:faulty_plugin>")
   add_dependencies(faulty_plugins_test faulty_plugin)
+  # The planted crashes are for the runner to report.
+  set_tests_properties(faulty_plugins_test PROPERTIES
+    ENVIRONMENT_MODIFICATION "ASAN_OPTIONS=string_append::handle_segv=0")
 endif()
 
 # The quick tier and a short seeded run of random graphs, with the launcher that follows, if any.

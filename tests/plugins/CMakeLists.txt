@@ -19,6 +19,11 @@ function(plugin_test name)
   set(environment CROSSFUSE_BUILD_DIR=${PROJECT_BINARY_DIR}
                   CROSSFUSE_CACHE_DIR=${PROJECT_BINARY_DIR}/cache ${arg_WITH})
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}")
+  if(name MATCHES level_zero)
+    # Intel's libraries free with the wrong size, and replace the signal stack.
+    set_tests_properties(${name} PROPERTIES ENVIRONMENT_MODIFICATION
+      "ASAN_OPTIONS=string_append::new_delete_type_mismatch=0:use_sigaltstack=0")
+  endif()
   if(arg_PRINTS)
     set_tests_properties(${name} PROPERTIES PASS_REGULAR_EXPRESSION "${arg_PRINTS}")
   endif()

@@ -2,6 +2,7 @@
 // sequentially consistent. Orderings and scopes matter only to the race detector.
 
 #include <cmath>
+#include <cstring>
 
 #include "machine/access.h"
 #include "machine/decoder.h"
@@ -25,13 +26,14 @@ void Transfer(Warp& warp, const Instruction& instruction, Mask lanes) {
   Cell<T>* data[kCount];
   for (int i = 0; i < kCount; ++i) data[i] = warp.lanes<Cell<T>>(instruction.operands[i + 1]);
   ForActiveLanes(lanes, [&](int lane) {
-    T* const memory = reinterpret_cast<T*>(access.host[lane]);
-    for (int i = 0; i < kCount; ++i) {
-      if constexpr (kKind == AccessKind::kRead) {
-        data[i][lane] = memory[i];
-      } else {
-        memory[i] = data[i][lane];
-      }
+    // The host's copy need not be as aligned as the device's address.
+    T elements[kCount];
+    if constexpr (kKind == AccessKind::kRead) {
+      std::memcpy(elements, access.host[lane], sizeof(elements));
+      for (int i = 0; i < kCount; ++i) data[i][lane] = elements[i];
+    } else {
+      for (int i = 0; i < kCount; ++i) elements[i] = data[i][lane];
+      std::memcpy(access.host[lane], elements, sizeof(elements));
     }
   });
 }

@@ -82,8 +82,8 @@ Arrays MakeInputs(const Case& c) {
 }
 
 absl::StatusOr<Session>& SharedSession() {
-  static absl::StatusOr<Session> session = Open();
-  return session;
+  static auto* const session = new absl::StatusOr<Session>(Open());
+  return *session;
 }
 
 int64_t OffsetOf(const Case& c, const Buffer& buffer) {

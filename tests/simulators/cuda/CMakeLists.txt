@@ -33,7 +33,8 @@ if(TARGET crossfuse_cuda)
   add_dependencies(cuda_every_schedule_test crossfuse_cuda crossfuse_cuda_simulator)
 endif()
 
-if(EXISTS "${Python_EXECUTABLE}")
+# Python cannot load a library that was built with sanitizers.
+if(EXISTS "${Python_EXECUTABLE}" AND NOT CROSSFUSE_SANITIZE)
   add_test(NAME cuda_simulator_beside_pytorch
     COMMAND "${PROJECT_SOURCE_DIR}/scripts/simulate" cuda
             "${Python_EXECUTABLE}" "${CMAKE_CURRENT_SOURCE_DIR}/beside_pytorch.py")
