@@ -80,6 +80,10 @@ absl::StatusOr<plugin::Compiled> CompileKernel(const Target& target, const Kerne
     function.setDoesNotThrow();
     function.addFnAttr("tune-cpu", tunes ? target.cpu : "generic");
     function.addFnAttr("prefer-vector-width", absl::StrCat(32 * target.width()));
+    // Otherwise vectors spill to a stack that is aligned to 16 bytes. In some processes a slot then
+    // straddles two pages, and the whole kernel is several times slower.
+    function.addFnAttr(llvm::Attribute::getWithStackAlignment(
+        module.getContext(), llvm::Align(sizeof(float) * target.width())));
   }
   std::string problem;
   if (llvm::raw_string_ostream stream(problem); llvm::verifyModule(module, &stream)) {

@@ -210,6 +210,11 @@ absl::StatusOr<std::string> Source(const Kernel& kernel, const std::string& vari
   return Compile(kernel, variant, target, /*source=*/true);
 }
 
+absl::StatusOr<std::string> Artifact(const Kernel& kernel, const std::string& variant,
+                                     const std::string& target) {
+  return Compile(kernel, variant, target, /*source=*/false);
+}
+
 absl::Status LoadArtifact(const Kernel& kernel, const std::string& variant,
                           const std::string& artifact) {
   return Load(kernel, variant, artifact).status();

@@ -89,6 +89,9 @@ absl::StatusOr<std::string> Select(const Kernel& kernel, const std::vector<int64
 // The generated code, as text.
 absl::StatusOr<std::string> Source(const Kernel& kernel, const std::string& variant,
                                    const std::string& target = "");
+// The same, as an object file.
+absl::StatusOr<std::string> Artifact(const Kernel& kernel, const std::string& variant,
+                                     const std::string& target = "");
 absl::Status LoadArtifact(const Kernel& kernel, const std::string& variant,
                           const std::string& artifact);
 

@@ -374,6 +374,18 @@ TEST(TargetTest, Avx512Compiles) {
     EXPECT_THAT(Source(b.kernel, variant, target).value(), HasSubstr("masked.load.v16"));
   }
 }
+
+TEST(TargetTest, TheStackIsAlignedForSpilledVectors) {
+  const Builder b = Softmax({7, 333}, {0, 1}, kBF16);
+  for (const auto& [target, bytes] :
+       {std::pair{"x86_64:znver3:+avx2,+fma", 32},
+        std::pair{"x86_64:znver4:+avx512f,+avx512bw,+avx512dq,+avx512vl", 64}}) {
+    const std::string and_rsp = std::string("\x48\x83\xe4") + static_cast<char>(-bytes);
+    const std::string variant = Select(b.kernel, {}, target).value();
+    EXPECT_TRUE(Artifact(b.kernel, variant, target).value().find(and_rsp) != std::string::npos)
+        << target;
+  }
+}
 #endif
 
 }  // namespace
