@@ -15,7 +15,7 @@ add_subdirectory(abi)
 
 if(CROSSFUSE_SANITIZE MATCHES "address")
   crossfuse_targets("${PROJECT_SOURCE_DIR}" targets)
-  list(REMOVE_ITEM targets parser_fuzzer)
+  list(FILTER targets EXCLUDE REGEX "_fuzzer$")
   add_library(asan_hooks OBJECT asan_hooks.c)
   foreach(target IN LISTS targets)
     get_target_property(type ${target} TYPE)

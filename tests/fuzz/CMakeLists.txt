@@ -1,18 +1,42 @@
-# Only a build with coverage, such as the preset asan, can fuzz. The others check that it compiles.
-if(NOT TARGET crossfuse_cli)
-  return()
+# Only a build with coverage, such as the preset asan, can fuzz. The others check that the entries
+# compile.
+
+# The program NAME, from NAME.cc. It SEES the private headers of those folders, and has its own copy
+# of the SOURCES, which are in no library that it could link.
+function(crossfuse_fuzzer name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SEES;SOURCES;PRIVATE")
+  list(TRANSFORM arg_SEES PREPEND "${PROJECT_SOURCE_DIR}/")
+  list(TRANSFORM arg_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/")
+  add_library(${name}_entry OBJECT ${name}.cc)
+  target_include_directories(${name}_entry PUBLIC ${arg_SEES})
+  target_link_libraries(${name}_entry PUBLIC ${arg_PRIVATE})
+  target_compile_options(${name}_entry PRIVATE -O0)
+  if(CROSSFUSE_SANITIZE MATCHES "fuzzer")
+    add_executable(${name} ${arg_SOURCES})
+    target_link_libraries(${name} PRIVATE ${name}_entry)
+    target_link_options(${name} PRIVATE -fsanitize=fuzzer -static-libsan)
+    set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+  endif()
+endfunction()
+
+if(TARGET crossfuse_cli)
+  find_package(nlohmann_json REQUIRED)
+  crossfuse_fuzzer(parser_fuzzer
+    SEES backends cli codegen
+    SOURCES
+      backends/cpu/normalize.cc
+      backends/cpu/plan.cc
+      backends/cpu/routines.cc
+      backends/cpu/schedule.cc
+      backends/cpu/variant.cc
+      cli/tensor_files.cc
+    PRIVATE crossfuse_conformance crossfuse_tile nlohmann_json::nlohmann_json)
 endif()
 
-add_library(fuzz_entry OBJECT parser_fuzzer.cc)
-target_include_directories(fuzz_entry PRIVATE "${PROJECT_SOURCE_DIR}/cli"
-                                              "${PROJECT_SOURCE_DIR}/codegen")
-target_link_libraries(fuzz_entry PUBLIC crossfuse_codegen crossfuse_conformance)
-target_compile_options(fuzz_entry PRIVATE -O0)
-
-if(CROSSFUSE_SANITIZE MATCHES "fuzzer")
-  find_package(nlohmann_json REQUIRED)
-  add_executable(parser_fuzzer "${PROJECT_SOURCE_DIR}/cli/tensor_files.cc")
-  target_link_libraries(parser_fuzzer PRIVATE fuzz_entry nlohmann_json::nlohmann_json)
-  target_link_options(parser_fuzzer PRIVATE -fsanitize=fuzzer -static-libsan)
-  set_target_properties(parser_fuzzer PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+if(TARGET crossfuse_cuda_simulator)
+  find_package(CudaHeaders REQUIRED)
+  crossfuse_fuzzer(cubin_fuzzer
+    SEES simulators/cuda
+    SOURCES simulators/cuda/ptx/cubin.cc simulators/cuda/ptx/parser.cc
+    PRIVATE crossfuse_simulator CudaHeaders::headers)
 endif()

@@ -6,12 +6,14 @@
 #include <string>
 
 #include "absl/strings/strip.h"
+#include "cpu/variant.h"
 #include "crossfuse/conformance/arguments.h"
 #include "crossfuse/conformance/suite.h"
 #include "crossfuse/internal/planning.h"
 #include "crossfuse/text.h"
 #include "simt/schedule.h"
 #include "tensor_files.h"
+#include "tile/plan.h"
 
 namespace crossfuse {
 namespace {
@@ -60,14 +62,21 @@ void ReadKernel(absl::string_view bytes) {
   Require(ToString(*again) == ToString(*kernel), ToString(*kernel));
 }
 
-// A key comes from the cache, for a kernel that is sound.
+// A key comes from the cache, for a kernel that is sound. Each scheduler has its own kind.
 void ReadSchedule(absl::string_view bytes) {
   static const Kernel* const kernel = [] {
     const Graph graph =
-        ParseGraph("crossfuse 1\nx = input f32[8, 64]\noutput reduce(sum, x, [1])").value();
+        ParseGraph("crossfuse 1\nsymbol n\nx = input f32[n, 64]\noutput reduce(sum, x, [1])")
+            .value();
     const Tensor input = Tensor::Empty(DType::kF32, {8, 64}).value();
     return new Kernel(PlanLaunches(graph, {{input}}).value()[0].kernel);
   }();
+  static const auto* const dialect = new tile::Dialect("");
+  cpu::ApplyVariant(*kernel, bytes).IgnoreError();
+  const tile::DeviceProperties npu{.cores = 4, .scratch_bytes = 1 << 16};
+  if (const auto plan = tile::ReadPlan(*kernel, bytes, npu, *dialect); plan.ok()) {
+    Require(tile::ReadPlan(*kernel, plan->key, npu, *dialect).ok(), plan->key);
+  }
   const absl::StatusOr<simt::Schedule> schedule = simt::ParseSchedule(bytes, *kernel);
   if (!schedule.ok()) return;
   const std::string key = ToString(*schedule);

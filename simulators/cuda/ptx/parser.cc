@@ -150,6 +150,14 @@ class Parser {
   }
 
   Operand ParseOperand() {
+    constexpr int kDeepest = 32;
+    if (++nesting_ > kDeepest) Unexpected("an operand that is nested less deeply");
+    Operand operand = ParseOperandParts();
+    --nesting_;
+    return operand;
+  }
+
+  Operand ParseOperandParts() {
     if (Accept("{")) return ParseOperands(Operand::kVector, "}");
     if (Accept("(")) return ParseOperands(Operand::kList, ")");
     if (Accept("[")) {
@@ -328,6 +336,7 @@ class Parser {
   std::string_view token_;
   size_t at_ = 0;
   int line_ = 1;
+  int nesting_ = 0;
 };
 
 }  // namespace

@@ -175,6 +175,11 @@ TEST_F(Faults, ModulesThatCannotRun) {
   EXPECT_FAULT(
       load(Compile(R"(KERNEL k(int* p) { asm("prmt.b32.rc8 %0, %0, %0, %0;" : "+r"(*p)); })")),
       CUDA_ERROR_INVALID_PTX, "unknown instruction.*rc8");
+
+  std::string nested = Compile("KERNEL k(int* p) { *p = 1; }");
+  const std::string braces = ".global .b8 a = " + std::string(40, '{');
+  nested.replace(nested.find(".version"), braces.size(), braces);
+  EXPECT_FAULT(load(nested), CUDA_ERROR_INVALID_PTX, "nested less deeply");
 }
 
 TEST_F(Faults, BadCopies) {
