@@ -11,11 +11,11 @@ absl::StatusOr<bool> Devices(const DevicesOptions& options) {
   if (plugins.empty()) absl::PrintF("No plugins were found. Set CROSSFUSE_PLUGIN_PATH.\n");
   for (const PluginListing& plugin : plugins) {
     for (const Device* device : plugin.devices) {
-      absl::PrintF("%-8s %s%s\n", device->id(), device->simulated() ? "(simulated) " : "",
+      absl::PrintF("%-12s %s%s\n", device->id(), device->simulated() ? "(simulated) " : "",
                    device->name());
     }
     if (plugin.devices.empty()) {
-      absl::PrintF("%-8s no devices: %s\n", plugin.name, plugin.problem.message());
+      absl::PrintF("%-12s no devices: %s\n", plugin.name, plugin.problem.message());
     }
   }
   XF_RETURN_IF_ERROR(WriteFile(options.json, DevicesJson(plugins)));
