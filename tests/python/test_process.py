@@ -18,7 +18,7 @@ pytestmark = pytest.mark.cpu
 
 # One process does it all, since starting PyTorch takes longer than any of these.
 JOB = """
-import os, signal, threading, torch
+import gc, os, signal, threading, traceback, torch
 from crossfuse import _native
 
 def layer(x):
@@ -38,10 +38,21 @@ loader = torch.utils.data.DataLoader(
 torch.testing.assert_close(list(loader), [(layer(x), layer(x.double()))] * 2)
 print("forked")
 
-signal.signal(signal.SIGINT, signal.default_int_handler)
-try:
+def press_ctrl_c():
     threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
-    while True:
+
+# Dynamo drops what is raised in its guards, and Python what is raised in a finalizer. Anywhere
+# else, one interrupt must be enough.
+def interrupt(number, frame):
+    if not any("_dynamo/guards" in f.f_code.co_filename for f, _ in traceback.walk_stack(frame)):
+        raise KeyboardInterrupt
+    press_ctrl_c()
+
+gc.collect()
+signal.signal(signal.SIGINT, interrupt)
+try:
+    press_ctrl_c()
+    for _ in range(200_000):
         fn(x)
 except KeyboardInterrupt:
     torch.set_grad_enabled(True)  # PyTorch's own wrappers may have been cut short.
@@ -69,7 +80,12 @@ for started in (threading.Event(), threading.Event()):
 def run_job(cache):
     environment = {**os.environ, "CROSSFUSE_CACHE_DIR": str(cache)}
     result = subprocess.run(
-        [sys.executable, "-c", JOB], env=environment, capture_output=True, text=True, check=False
+        [sys.executable, "-c", JOB],
+        env=environment,
+        capture_output=True,
+        text=True,
+        check=False,
+        timeout=300,
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout.split()
