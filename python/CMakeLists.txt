@@ -17,6 +17,8 @@ nanobind_add_module(crossfuse_python NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   native/torch_tensors.cc)
 target_link_libraries(crossfuse_python PRIVATE crossfuse_conformance crossfuse_core ${CMAKE_DL_LIBS})
 target_compile_definitions(crossfuse_python PRIVATE CROSSFUSE_VERSION="${PROJECT_VERSION}")
+# Otherwise nanobind asks whether the GIL is held at every change of a reference count.
+target_compile_definitions(crossfuse_python PRIVATE $<$<CONFIG:Release>:NDEBUG>)
 set_target_properties(nanobind-static PROPERTIES
   COMPILE_WARNING_AS_ERROR OFF
   EXPORT_COMPILE_COMMANDS OFF)

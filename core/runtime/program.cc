@@ -27,8 +27,8 @@ CallKey KeyOf(const Arguments& arguments) {
   for (const Tensor& input : arguments.inputs) {
     key.push_back(static_cast<int64_t>(input.dtype) | input.sizes.size() << 8 |
                   input.strides.size() << 32);
-    key.insert(key.end(), input.sizes.begin(), input.sizes.end());
-    key.insert(key.end(), input.strides.begin(), input.strides.end());
+    for (int64_t size : input.sizes) key.push_back(size);
+    for (int64_t stride : input.strides) key.push_back(stride);
   }
   for (const Literal& scalar : arguments.scalars) key.push_back(static_cast<int64_t>(scalar.dtype));
   for (const std::optional<int64_t>& symbol : arguments.symbols) {

@@ -104,12 +104,23 @@ class Runner {
   nb::object CallBoxed(nb::list arguments) const {
     Slots slots = FillSlots(arguments);
     arguments.clear();
-    return Call(slots);
+    return Call(slots, 0);
   }
 
-  nb::object CallPlainly(const nb::args& arguments) const {
-    Slots slots = FillSlots(arguments);
-    return Call(slots);
+  // A function of Python's C API, since nanobind's dispatch copies the arguments twice.
+  static PyObject* CallPlainly(PyObject* self, PyObject* arguments) {
+    try {
+      const Runner& runner = *nb::inst_ptr<Runner>(self);
+      Slots slots = runner.FillSlots(nb::borrow<nb::tuple>(arguments));
+      return runner.Call(slots, runner.wiring_.arguments).release().ptr();
+    } catch (nb::python_error& error) {
+      error.restore();
+    } catch (const std::bad_alloc&) {
+      PyErr_NoMemory();
+    } catch (const std::exception& error) {
+      PyErr_SetString(PyExc_RuntimeError, error.what());
+    }
+    return nullptr;
   }
 
  private:
@@ -125,7 +136,8 @@ class Runner {
     return slots;
   }
 
-  nb::object Call(Slots& slots) const {
+  // The caller keeps the objects in the first `lent` slots alive.
+  nb::object Call(Slots& slots, int lent) const {
     absl::InlinedVector<int64_t, 8> symbols;
     absl::InlinedVector<std::optional<int64_t>, 8> known;
     for (const SymbolSource& source : wiring_.symbols) {
@@ -141,7 +153,7 @@ class Runner {
     absl::InlinedVector<Tensor, 8> inputs;
     inputs.reserve(wiring_.inputs.size());
     for (const InputSource& source : wiring_.inputs) {
-      inputs.push_back(ReadInput(source, slots[source.slot], symbols));
+      inputs.push_back(ReadInput(source, slots[source.slot], source.slot < lent, symbols));
       slots[source.slot].reset();  // So that a saved activation is freed after its last use.
     }
 
@@ -169,10 +181,10 @@ class Runner {
     return torch_.ReadScalar(object);
   }
 
-  Tensor ReadInput(const InputSource& source, nb::handle object,
+  Tensor ReadInput(const InputSource& source, nb::handle object, bool lent,
                    absl::Span<const int64_t> symbols) const {
     const bool negated = source.unguarded && nb::cast<bool>(object.attr("is_neg")());
-    Tensor tensor = negated ? torch_.Read(object.attr("resolve_neg")()) : torch_.Read(object);
+    Tensor tensor = negated ? torch_.Read(object.attr("resolve_neg")()) : torch_.Read(object, lent);
     if (!source.strides || source.strides->size() != tensor.strides.size()) return tensor;
 
     Sizes traced;
@@ -232,7 +244,10 @@ void BindRunner(nb::module_& m) {
            "autotune"_a = false, "on_mismatch"_a = nb::none(), "donated"_a = std::vector<int>())
       .def_prop_ro("graph", &Runner::graph)
       .def("__call__", &Runner::CallBoxed)
-      .def("call", &Runner::CallPlainly);
+      .def_prop_ro("call", [](nb::pointer_and_handle<Runner> self) {
+        static PyMethodDef method = {"call", &Runner::CallPlainly, METH_VARARGS, nullptr};
+        return Checked(PyCFunction_New(&method, self.h.ptr()));
+      });
   nb::class_<LaunchInfo>(m, "Launch", "One launch of a fused kernel.")
       .def_prop_ro("device", [](const LaunchInfo& l) { return l.device ? l.device->id() : ""; })
       .def_prop_ro("simulated",

@@ -16,10 +16,14 @@ namespace {
 // Also marks a Tensor's owner as being a Python object.
 struct ReleaseObject {
   void operator()(void* object) const {
+    if (!object) return;
     nb::gil_scoped_acquire lock;
     Py_DECREF(static_cast<PyObject*>(object));
   }
 };
+
+// The owners of lent objects all share this one's count. It has the mark and releases nothing.
+const std::shared_ptr<void>& lender = *new std::shared_ptr<void>(nullptr, ReleaseObject());
 
 nb::handle OwnerOf(const Tensor& tensor) {
   if (!std::get_deleter<ReleaseObject>(tensor.owner)) return {};
@@ -132,7 +136,7 @@ Tensor TorchTensors::Copy(nb::handle object, const Tensor& like) const {
   return copy;
 }
 
-Tensor TorchTensors::Read(nb::handle object) const {
+Tensor TorchTensors::Read(nb::handle object, bool lent) const {
   Tensor tensor;
   if (Describe(object, tensor) != (device_ == nullptr)) {
     Raise(Invalid("a tensor is on ", nb::str(nb::getattr(object, "device")).c_str(),
@@ -140,7 +144,12 @@ Tensor TorchTensors::Read(nb::handle object) const {
   }
   // Autograd makes tensors of zeros that have no memory.
   if (!tensor.base && tensor.numel() > 0) return Copy(object, tensor);
-  Adopt(object, tensor);
+  if (lent) {
+    tensor.device = device_;
+    tensor.owner = std::shared_ptr<void>(lender, object.ptr());
+  } else {
+    Adopt(object, tensor);
+  }
   return tensor;
 }
 

@@ -19,8 +19,8 @@ class TorchTensors {
   TorchTensors(Device* device, nb::object allocate, nb::object reinterpret, nb::dict dtypes,
                nb::handle exchange_api);
 
-  // The result keeps the object alive.
-  Tensor Read(nb::handle object) const;
+  // The result keeps the object alive. If it is `lent`, the caller does, which is cheaper.
+  Tensor Read(nb::handle object, bool lent = false) const;
   // The one element of a tensor in host memory.
   Literal ReadScalar(nb::handle object) const;
   // The object that `tensor` came from, or a view of it.

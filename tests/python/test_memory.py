@@ -1,5 +1,7 @@
 """Mutation, aliasing and layout."""
 
+import gc
+import sys
 import weakref
 from contextlib import nullcontext
 
@@ -113,6 +115,25 @@ def test_a_call_holds_on_to_nothing():
     references = [weakref.ref(x), weakref.ref(y)]
     del x, y
     assert [reference() for reference in references] == [None, None]
+
+
+def test_calls_that_succeed_or_fail_leave_the_callers_references_alone():
+    fn = compiled(lambda x, index: x[index] * 2)
+    x, good, bad = torch.randn(4, 4), torch.tensor([3, 0]), torch.tensor([4, 0])
+
+    def call_twice():
+        with pytest.raises(crossfuse.errors.OutOfRangeError):
+            fn(x, bad)
+        assert torch.equal(fn(x, good), x[good] * 2)
+
+    def counts():
+        gc.collect()
+        return [sys.getrefcount(tensor) for tensor in (x, good, bad)]
+
+    call_twice()
+    before = counts()
+    call_twice()
+    assert counts() == before
 
 
 def test_a_backward_frees_each_activation_after_its_last_use():
