@@ -20,6 +20,7 @@ crossfuse_library(crossfuse_core
     compiler/split_reductions.cc
     compiler/value_range.cc
 
+    graph/coverage.cc
     graph/graph.cc
     graph/operations.cc
 

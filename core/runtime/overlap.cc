@@ -6,6 +6,8 @@
 #include <numeric>
 #include <vector>
 
+#include "crossfuse/internal/overlap.h"
+
 namespace crossfuse {
 namespace {
 
@@ -64,6 +66,27 @@ bool MayOverlap(const Tensor& a, const Tensor& b) {
       sum.Allow(tensor->strides[d] * width, tensor->sizes[d] - 1);
   }
   return sum.MayReach(gap + b_span - 1);
+}
+
+// Sweeps the tensors in order of address, so that only those whose spans meet are compared.
+std::optional<Overlap> FindOverlap(absl::Span<const Tensor> tensors,
+                                   const std::vector<bool>& written) {
+  absl::InlinedVector<std::pair<uintptr_t, int>, 16> starts;
+  for (int i = 0; i < std::ssize(tensors); ++i) {
+    starts.emplace_back(reinterpret_cast<uintptr_t>(tensors[i].base) + tensors[i].offset, i);
+  }
+  std::sort(starts.begin(), starts.end());
+  for (auto first = starts.begin(); first != starts.end(); ++first) {
+    const int a = first->second;
+    const uintptr_t end = first->first + tensors[a].span_bytes();
+    for (auto second = first + 1; second != starts.end() && second->first < end; ++second) {
+      const int b = second->second;
+      if ((written[a] || written[b]) && MayOverlap(tensors[a], tensors[b])) {
+        return written[a] ? Overlap{a, b} : Overlap{b, a};
+      }
+    }
+  }
+  return std::nullopt;
 }
 
 bool MayOverlapItself(const Tensor& tensor) {

@@ -8,12 +8,12 @@
 #include "compiler/plan.h"
 #include "compiler/specialize.h"
 #include "crossfuse/device_api/status.h"
+#include "crossfuse/internal/overlap.h"
 #include "crossfuse/internal/planning.h"
 #include "runtime/bound_plan.h"
 #include "runtime/executor.h"
 #include "runtime/fork_guard.h"
 #include "runtime/log.h"
-#include "runtime/overlap.h"
 #include "runtime/recent_map.h"
 
 namespace crossfuse {
@@ -129,26 +129,11 @@ class Program::Impl {
     return absl::OkStatus();
   }
 
-  // Sweeps the inputs in order of address, so that only those whose spans meet are compared.
   absl::Status CheckOverlap(absl::Span<const Tensor> inputs) const {
-    absl::InlinedVector<std::pair<uintptr_t, int>, 16> starts;
-    for (int i = 0; i < std::ssize(inputs); ++i) {
-      starts.emplace_back(reinterpret_cast<uintptr_t>(inputs[i].base) + inputs[i].offset, i);
-    }
-    std::sort(starts.begin(), starts.end());
-    for (auto first = starts.begin(); first != starts.end(); ++first) {
-      const int a = first->second;
-      const uintptr_t end = first->first + inputs[a].span_bytes();
-      for (auto second = first + 1; second != starts.end() && second->first < end; ++second) {
-        const int b = second->second;
-        if ((updated_[a] || updated_[b]) && MayOverlap(inputs[a], inputs[b])) {
-          return absl::FailedPreconditionError(
-              absl::StrCat("input ", updated_[a] ? a : b,
-                           " is updated, and shares memory with input ", updated_[a] ? b : a));
-        }
-      }
-    }
-    return absl::OkStatus();
+    const std::optional<Overlap> overlap = FindOverlap(inputs, updated_);
+    if (!overlap) return absl::OkStatus();
+    return absl::FailedPreconditionError(absl::StrCat(
+        "input ", overlap->written, " is updated, and shares memory with input ", overlap->other));
   }
 
   const Graph graph_;

@@ -27,6 +27,10 @@ class MismatchError(Error):
         self.case = case  # The file that repeats the run.
 
 
+class OverlapError(Error):
+    """An input that is updated shares memory with another. Nothing has been changed."""
+
+
 class UnavailableError(Error):
     """A plugin, its driver or a device is missing."""
 

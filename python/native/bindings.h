@@ -16,8 +16,8 @@ void BindGraph(nb::module_& m);
 void BindDevices(nb::module_& m);
 void BindRunner(nb::module_& m);
 
-// Throws the class of crossfuse.errors that fits the status.
-[[noreturn]] void Raise(const absl::Status& status);
+// Throws the class of crossfuse.errors that has this name, or else the one that fits the status.
+[[noreturn]] void Raise(const absl::Status& status, const char* name = nullptr);
 
 template <typename T>
 T ValueOrRaise(absl::StatusOr<T> result) {

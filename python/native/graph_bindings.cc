@@ -8,6 +8,7 @@
 #include "bindings.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/graph.h"
+#include "crossfuse/internal/coverage.h"
 #include "crossfuse/ops.h"
 #include "crossfuse/text.h"
 
@@ -121,6 +122,7 @@ void BindPrimitives(nb::class_<Graph>& graph) {
       .def("__str__", &PrintGraph)
       .def("dtype", &Graph::dtype)
       .def("shape", &Graph::shape)
+      .def("fully_computed", &FindFullyComputed)
       .def("symbol", Raising(&Graph::Symbol))
       .def("require", Raising(&Graph::Require))
       .def("input", Raising(&Graph::Input))

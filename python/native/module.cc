@@ -29,8 +29,9 @@ std::vector<Device*> LoadPluginDevices(const std::string& path) {
 
 }  // namespace
 
-void Raise(const absl::Status& status) {
-  nb::object type = nb::module_::import_("crossfuse.errors").attr(ErrorClass(status.code()));
+void Raise(const absl::Status& status, const char* name) {
+  nb::object type =
+      nb::module_::import_("crossfuse.errors").attr(name ? name : ErrorClass(status.code()));
   const absl::string_view message = status.message();
   PyErr_SetObject(type.ptr(),
                   Checked(PyUnicode_DecodeUTF8(message.data(), message.size(), "replace")).ptr());

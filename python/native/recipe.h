@@ -25,6 +25,7 @@ struct Ingredients {
   absl::Span<const Tensor> tensors;
   absl::Span<const nb::object> slots;
   absl::Span<const int64_t> symbols;
+  bool escapes;  // See TorchTensors::Wrap.
 };
 
 class Recipe {

@@ -1,5 +1,6 @@
 // A compiled graph as PyTorch calls it: with a list of arguments, and no Python between its steps.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -8,6 +9,7 @@
 #include "bindings.h"
 #include "crossfuse/conformance/check.h"
 #include "crossfuse/device_api/status.h"
+#include "crossfuse/internal/overlap.h"
 #include "crossfuse/program.h"
 #include "crossfuse/reference.h"
 #include "torch_host.h"
@@ -43,6 +45,9 @@ struct Wiring {
   std::vector<InputSource> inputs;
   std::vector<int> scalars;
   std::vector<SymbolSource> symbols;
+  // The graph serves a call only if each of these is at least 0, and never leaves 64 bits.
+  std::vector<Expr> preconditions;
+  // The graph's, and then those to make when it has ended, whose operands are its outputs.
   std::vector<ExternalCall> calls;
 
   int AddSlot(nb::object content) {
@@ -54,12 +59,14 @@ struct Wiring {
     return slot;
   }
   void AddCall(nb::object function, nb::tuple positional, nb::dict named, std::vector<int> results,
-               std::optional<int> keep, std::vector<int> release, nb::object fallback) {
+               std::optional<int> keep, std::vector<int> release, nb::object fallback,
+               bool may_alias) {
     ExternalCall call{.function = std::move(function),
                       .results = std::move(results),
                       .keep = keep,
                       .release = std::move(release),
-                      .fallback = std::move(fallback)};
+                      .fallback = std::move(fallback),
+                      .may_alias = may_alias};
     for (nb::handle argument : positional) call.arguments.emplace_back(argument);
     for (nb::handle argument : named.values()) call.arguments.emplace_back(argument);
     if (nb::len(named) > 0) call.keywords = nb::tuple(named.keys());
@@ -69,19 +76,23 @@ struct Wiring {
   }
 };
 
+using Symbols = absl::InlinedVector<int64_t, 8>;
+
 class Runner {
  public:
   // With no device, the reference interpreter runs the graph. Unless `on_mismatch` is None, each
   // run is compared with the reference, and a difference goes to it as a message and a case's text.
-  // `donated` holds positions among the arguments.
+  // `donated` holds positions among the arguments. A call that the graph cannot serve is an
+  // UnsupportedError, unless `decline(reason, arguments)` is there to answer it.
   Runner(const Graph& graph, Wiring wiring, nb::handle outputs, const TorchTensors& torch,
          nb::object stream, Device* device, bool offload, bool fast, bool deterministic,
-         bool autotune, nb::object on_mismatch, const std::vector<int>& donated)
+         bool autotune, nb::object on_mismatch, const std::vector<int>& donated, nb::object decline)
       : wiring_(std::move(wiring)),
         outputs_(outputs),
         torch_(torch),
         stream_(std::move(stream)),
-        on_mismatch_(std::move(on_mismatch)) {
+        on_mismatch_(std::move(on_mismatch)),
+        decline_(std::move(decline)) {
     if (wiring_.inputs.size() != graph.inputs().size() ||
         wiring_.scalars.size() != graph.scalars().size() ||
         wiring_.symbols.size() != graph.symbols().size()) {
@@ -138,18 +149,14 @@ class Runner {
 
   // The caller keeps the objects in the first `lent` slots alive.
   nb::object Call(Slots& slots, int lent) const {
-    absl::InlinedVector<int64_t, 8> symbols;
-    absl::InlinedVector<std::optional<int64_t>, 8> known;
-    for (const SymbolSource& source : wiring_.symbols) {
-      nb::handle object = slots[source.slot];
-      symbols.push_back(nb::cast<int64_t>(source.extract.is_none() ? nb::borrow(object)
-                                                                   : source.extract(object)));
-      known.push_back(symbols.back());
-    }
+    Symbols symbols;
     absl::InlinedVector<Literal, 4> scalars;
-    for (size_t i = 0; i < wiring_.scalars.size(); ++i) {
-      scalars.push_back(ReadScalar(slots[wiring_.scalars[i]], graph_.dtype(graph_.scalars()[i])));
+    if (!ReadNumbers(slots, symbols, scalars)) {
+      return Decline(absl::UnimplementedError("a Python integer is out of its kernels' range"),
+                     slots);
     }
+    if (refusal_ && refusal_->symbols == symbols) return Decline(refusal_->reason, slots);
+    const absl::InlinedVector<std::optional<int64_t>, 8> known(symbols.begin(), symbols.end());
     absl::InlinedVector<Tensor, 8> inputs;
     inputs.reserve(wiring_.inputs.size());
     for (const InputSource& source : wiring_.inputs) {
@@ -160,9 +167,46 @@ class Runner {
     TorchHost host(torch_, wiring_.calls, stream_, slots, absl::MakeSpan(inputs),
                    recorder != nullptr);
     absl::StatusOr<std::vector<Tensor>> outputs = Run({inputs, scalars, known}, host);
+    if (outputs.ok()) host.Finish(graph_.calls().size(), *outputs, symbols);
     if (recorder) nb::borrow(recorder)(host.launches(), host.fallbacks());
-    if (!outputs.ok()) host.Rethrow(outputs.status());
-    return outputs_.Build({torch_, *outputs, slots, symbols});
+    if (outputs.ok()) return outputs_.Build({torch_, *outputs, slots, symbols, /*escapes=*/true});
+
+    const absl::Status& status = outputs.status();
+    if (!host.started() && absl::IsFailedPrecondition(status)) Raise(status, "OverlapError");
+    if (host.started() || !absl::IsUnimplemented(status)) host.Rethrow(status);
+    refusal_ = {symbols, status};
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      slots[wiring_.inputs[i].slot] = torch_.Wrap(inputs[i], /*escapes=*/true);
+    }
+    return Decline(status, slots);
+  }
+
+  nb::object Decline(const absl::Status& reason, const Slots& slots) const {
+    if (decline_.is_none()) Raise(reason);
+    nb::list arguments;
+    for (int i = 0; i < wiring_.arguments; ++i) arguments.append(slots[i]);
+    return decline_(std::string(reason.message()), arguments);
+  }
+
+  // Whether the graph serves these numbers. Python's integers have no limit, and its own wrap.
+  bool ReadNumbers(const Slots& slots, Symbols& symbols,
+                   absl::InlinedVector<Literal, 4>& scalars) const {
+    for (const SymbolSource& source : wiring_.symbols) {
+      nb::handle object = slots[source.slot];
+      if (!nb::try_cast(source.extract.is_none() ? nb::borrow(object) : source.extract(object),
+                        symbols.emplace_back())) {
+        return false;
+      }
+    }
+    for (size_t i = 0; i < wiring_.scalars.size(); ++i) {
+      const std::optional<Literal> scalar =
+          ReadScalar(slots[wiring_.scalars[i]], graph_.dtype(graph_.scalars()[i]));
+      if (!scalar) return false;
+      scalars.push_back(*scalar);
+    }
+    return std::ranges::all_of(wiring_.preconditions, [&](const Expr& e) {
+      return MagnitudeBound(e, symbols) != kNoUpperBound && Evaluate(e, symbols) >= 0;
+    });
   }
 
   absl::StatusOr<std::vector<Tensor>> Run(const Arguments& arguments, Host& host) const {
@@ -174,17 +218,22 @@ class Runner {
     return std::move(run.outputs);
   }
 
-  Literal ReadScalar(nb::handle object, DType dtype) const {
+  std::optional<Literal> ReadScalar(nb::handle object, DType dtype) const {
     if (PyFloat_Check(object.ptr())) return Literal::FromDouble(dtype, nb::cast<double>(object));
     if (PyBool_Check(object.ptr())) return Literal::FromInt(dtype, object.ptr() == Py_True);
-    if (PyLong_Check(object.ptr())) return Literal::FromInt(dtype, nb::cast<int64_t>(object));
-    return torch_.ReadScalar(object);
+    if (!PyLong_Check(object.ptr())) return torch_.ReadScalar(object);
+    int64_t integer = 0;
+    if (!nb::try_cast(object, integer)) return std::nullopt;
+    return Literal::FromInt(dtype, integer);
   }
 
   Tensor ReadInput(const InputSource& source, nb::handle object, bool lent,
                    absl::Span<const int64_t> symbols) const {
     const bool negated = source.unguarded && nb::cast<bool>(object.attr("is_neg")());
     Tensor tensor = negated ? torch_.Read(object.attr("resolve_neg")()) : torch_.Read(object, lent);
+    if (source.updated && tensor.owner.get() != object.ptr()) {
+      Raise(Invalid("a mutated input has no memory: autograd's tensors of zeros are immutable"));
+    }
     if (!source.strides || source.strides->size() != tensor.strides.size()) return tensor;
 
     Sizes traced;
@@ -201,8 +250,26 @@ class Runner {
   Wiring wiring_;
   Recipe outputs_;
   TorchTensors torch_;
-  nb::object stream_, on_mismatch_;
+  nb::object stream_, on_mismatch_, decline_;
+  // The plugin's last refusal, so that it is not asked again for each call.
+  struct Refusal {
+    Symbols symbols;
+    absl::Status reason;
+  };
+  mutable std::optional<Refusal> refusal_;
 };
+
+// Of the objects at the positions `tensors`, one of those `written` and another that it overlaps.
+std::optional<std::pair<int, int>> FindOverlapAmong(const TorchTensors& torch, nb::list objects,
+                                                    const std::vector<int>& tensors,
+                                                    const std::vector<int>& written) {
+  std::vector<Tensor> bytes(objects.size(), Tensor{.sizes = {0}, .strides = {1}});
+  std::vector<bool> is_written(objects.size());
+  for (int i : tensors) bytes.at(i) = torch.BytesOf(objects[i]);
+  for (int i : written) is_written.at(i) = true;
+  const std::optional<Overlap> found = FindOverlap(bytes, is_written);
+  return found ? std::optional(std::pair(found->written, found->other)) : std::nullopt;
+}
 
 void BindWiring(nb::module_& m) {
   nb::class_<TensorRef>(m, "TensorRef").def(nb::init<int>());
@@ -225,8 +292,9 @@ void BindWiring(nb::module_& m) {
             w.symbols.push_back({w.CheckSlot(slot), std::move(extract)});
           },
           "slot"_a, "extract"_a.none())
+      .def("add_precondition", [](Wiring& w, const Expr& e) { w.preconditions.push_back(e); })
       .def("add_call", &Wiring::AddCall, "function"_a, "args"_a, "kwargs"_a, "results"_a,
-           "keep"_a.none(), "release"_a, "fallback"_a.none());
+           "keep"_a.none(), "release"_a, "fallback"_a.none(), "may_alias"_a);
 }
 
 }  // namespace
@@ -234,14 +302,17 @@ void BindWiring(nb::module_& m) {
 void BindRunner(nb::module_& m) {
   BindWiring(m);
   nb::class_<TorchTensors>(m, "TorchTensors")
-      .def(nb::init<Device*, nb::object, nb::object, nb::dict, nb::handle>(), "device"_a.none(),
-           "allocate"_a, "reinterpret"_a, "dtypes"_a, "exchange_api"_a.none());
+      .def(nb::init<Device*, nb::object, nb::object, nb::object, nb::dict, nb::handle>(),
+           "device"_a.none(), "allocate"_a, "view"_a, "reinterpret"_a, "dtypes"_a,
+           "exchange_api"_a.none())
+      .def("find_overlap", &FindOverlapAmong);
   nb::class_<Runner>(m, "Runner", nb::dynamic_attr(), nb::is_weak_referenceable())
       .def(nb::init<const Graph&, Wiring, nb::handle, const TorchTensors&, nb::object, Device*,
-                    bool, bool, bool, bool, nb::object, const std::vector<int>&>(),
+                    bool, bool, bool, bool, nb::object, const std::vector<int>&, nb::object>(),
            "graph"_a, "wiring"_a, "outputs"_a.none(), "tensors"_a, "stream"_a.none(),
            "device"_a.none(), "offload"_a = false, "fast"_a = false, "deterministic"_a = false,
-           "autotune"_a = false, "on_mismatch"_a = nb::none(), "donated"_a = std::vector<int>())
+           "autotune"_a = false, "on_mismatch"_a = nb::none(), "donated"_a = std::vector<int>(),
+           "decline"_a = nb::none())
       .def_prop_ro("graph", &Runner::graph)
       .def("__call__", &Runner::CallBoxed)
       .def_prop_ro("call", [](nb::pointer_and_handle<Runner> self) {

@@ -41,13 +41,21 @@ absl::Status TorchHost::Call(int index, absl::string_view name, absl::Span<const
   return Guarded([&] {
     // With no stream lent, the core has waited for its kernels before a call.
     std::erase_if(held_, [](const auto& owner) { return owner.use_count() == 1; });
-    Run(calls_[index], {torch_, operands, slots_, symbols}, results);
+    Run(calls_[index], operands, symbols, results);
     if (!current_stream_.is_none()) current_stream_();
     return absl::OkStatus();
   });
 }
 
-void TorchHost::Run(const ExternalCall& call, const Ingredients& from, absl::Span<Tensor> results) {
+void TorchHost::Finish(size_t first, absl::Span<const Tensor> outputs,
+                       absl::Span<const int64_t> symbols) {
+  for (size_t i = first; i < calls_.size(); ++i) Run(calls_[i], outputs, symbols, {});
+}
+
+void TorchHost::Run(const ExternalCall& call, absl::Span<const Tensor> operands,
+                    absl::Span<const int64_t> symbols, absl::Span<Tensor> results) {
+  started_ = true;
+  const Ingredients from{torch_, operands, slots_, symbols, call.may_alias};
   absl::InlinedVector<nb::object, 12> objects;
   absl::InlinedVector<PyObject*, 12> arguments;
   for (const Recipe& recipe : call.arguments) {
@@ -68,12 +76,18 @@ void TorchHost::Run(const ExternalCall& call, const Ingredients& from, absl::Spa
   for (int slot : call.release) slots_[slot].reset();
 }
 
+void TorchHost::Release(int input) {
+  started_ = true;
+  inputs_[input].owner.reset();
+}
+
 bool TorchHost::IsUnshared(int input) {
   return Guarded([&]() -> absl::StatusOr<bool> { return torch_.IsUnshared(inputs_[input]); })
       .value_or(false);
 }
 
 void TorchHost::OnLaunch(const LaunchInfo& launch) {
+  started_ = true;
   if (recording_) launches_.push_back(launch);
 }
 

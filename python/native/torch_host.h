@@ -21,6 +21,7 @@ struct ExternalCall {
   std::optional<int> keep;        // The slot for what the function returns.
   std::vector<int> release;       // Slots that nothing later reads.
   nb::object fallback;            // What a profile shows for it, or None.
+  bool may_alias = true;          // What it returns may be a view of an operand.
 };
 
 using Slots = absl::InlinedVector<nb::object, 16>;
@@ -54,11 +55,16 @@ class TorchHost final : public Host {
   absl::Status Call(int index, absl::string_view name, absl::Span<const Tensor> operands,
                     absl::Span<const int64_t> symbols, absl::Span<Tensor> results) override;
   std::optional<xf_stream> Stream() override { return stream_; }
-  void Release(int input) override { inputs_[input].owner.reset(); }
+  void Release(int input) override;
   bool IsUnshared(int input) override;
   void OnLaunch(const LaunchInfo& launch) override;
   void BeginBlocking() override;
   void EndBlocking() override;
+
+  // Makes the calls from `first` on, which are not the graph's, with its outputs for operands.
+  void Finish(size_t first, absl::Span<const Tensor> outputs, absl::Span<const int64_t> symbols);
+  // Whether the run has launched or called anything, or let go of an input.
+  bool started() const { return started_; }
 
   // Throws the exception that made a step fail, as PyTorch raised it, or else one for the status.
   [[noreturn]] void Rethrow(const absl::Status& status) const;
@@ -71,13 +77,15 @@ class TorchHost final : public Host {
   template <typename Function>
   auto Guarded(Function function) -> decltype(function());
   Tensor Hold(Tensor tensor);
-  void Run(const ExternalCall& call, const Ingredients& from, absl::Span<Tensor> results);
+  void Run(const ExternalCall& call, absl::Span<const Tensor> operands,
+           absl::Span<const int64_t> symbols, absl::Span<Tensor> results);
 
   const TorchTensors& torch_;
   absl::Span<const ExternalCall> calls_;
   Slots& slots_;
   absl::Span<Tensor> inputs_;
   bool recording_;
+  bool started_ = false;
   nb::handle current_stream_;
   std::optional<xf_stream> stream_;
   bool waited_ = false;

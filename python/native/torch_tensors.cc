@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 #include <optional>
+#include <utility>
 
 #include "absl/strings/str_join.h"
 #include "crossfuse/device.h"
@@ -18,8 +19,15 @@ struct ReleaseObject {
   void operator()(void* object) const {
     if (!object) return;
     nb::gil_scoped_acquire lock;
+    Py_XDECREF(view);
     Py_DECREF(static_cast<PyObject*>(object));
   }
+
+  // The Tensor is a view of the object. Its own object is made when it is first needed, since only
+  // then is it known whether it escapes.
+  bool is_view = false;
+  bool view_escapes = false;
+  PyObject* view = nullptr;
 };
 
 // The owners of lent objects all share this one's count. It has the mark and releases nothing.
@@ -47,6 +55,14 @@ std::optional<DType> ToDType(const dlpack::TensorView& view) {
   }
 }
 
+// Autograd makes tensors of zeros that have no memory. A view of one has its offset for an address.
+bool LacksMemory(nb::handle object, const Tensor& tensor) {
+  constexpr int64_t kLargestOffset = int64_t{1} << 40;  // Real memory seldom lies below.
+  const int64_t address = reinterpret_cast<int64_t>(tensor.base) + tensor.offset;
+  return address < kLargestOffset && tensor.numel() > 0 &&
+         address == nb::cast<int64_t>(object.attr("storage_offset")()) * ByteSize(tensor.dtype);
+}
+
 [[noreturn]] void RaiseForType(nb::handle object) {
   Raise(Invalid("cannot read a tensor of ", nb::str(nb::getattr(object, "dtype")).c_str()));
 }
@@ -71,9 +87,12 @@ int32_t (*torch_get_num_threads)(uint32_t*) = nullptr;
 
 }  // namespace
 
-TorchTensors::TorchTensors(Device* device, nb::object allocate, nb::object reinterpret,
-                           nb::dict dtypes, nb::handle exchange_api)
-    : device_(device), allocate_(std::move(allocate)), reinterpret_(std::move(reinterpret)) {
+TorchTensors::TorchTensors(Device* device, nb::object allocate, nb::object view,
+                           nb::object reinterpret, nb::dict dtypes, nb::handle exchange_api)
+    : device_(device),
+      allocate_(std::move(allocate)),
+      view_(std::move(view)),
+      reinterpret_(std::move(reinterpret)) {
   for (DType dtype : kAllDTypes) dtypes_[static_cast<uint8_t>(dtype)] = dtypes[nb::cast(dtype)];
   if (!PyCapsule_IsValid(exchange_api.ptr(), dlpack::kCapsuleName)) return;
   api_ = static_cast<const dlpack::ExchangeApi*>(
@@ -142,8 +161,7 @@ Tensor TorchTensors::Read(nb::handle object, bool lent) const {
     Raise(Invalid("a tensor is on ", nb::str(nb::getattr(object, "device")).c_str(),
                   ", but the graph was compiled for ", device_ ? device_->id() : "the CPU"));
   }
-  // Autograd makes tensors of zeros that have no memory.
-  if (!tensor.base && tensor.numel() > 0) return Copy(object, tensor);
+  if (LacksMemory(object, tensor)) return Copy(object, tensor);
   if (lent) {
     tensor.device = device_;
     tensor.owner = std::shared_ptr<void>(lender, object.ptr());
@@ -159,25 +177,59 @@ Literal TorchTensors::ReadScalar(nb::handle object) const {
     Raise(Invalid("a tensor that is passed by value must be one element on the CPU"));
   }
   Literal literal{tensor.dtype, 0};
-  if (tensor.base) std::memcpy(&literal.bits, tensor.data(), ByteSize(tensor.dtype));
+  if (!LacksMemory(object, tensor))
+    std::memcpy(&literal.bits, tensor.data(), ByteSize(tensor.dtype));
   return literal;
 }
 
-nb::object TorchTensors::Reinterpret(nb::handle owner, const Tensor& whole,
-                                     const Tensor& view) const {
-  const auto address = [](const Tensor& t) { return reinterpret_cast<int64_t>(t.base) + t.offset; };
-  const int64_t offset = (address(view) - address(whole)) / ByteSize(view.dtype);
-  return reinterpret_(owner, ToTuple(view.sizes), ToTuple(view.strides), offset);
+Tensor TorchTensors::BytesOf(nb::handle object) const {
+  Tensor bytes{.dtype = DType::kU8};
+  int64_t width = 0;
+  if (dlpack::TensorView view; api_ && api_->view(object.ptr(), &view) == 0 && view.strides) {
+    width = (view.bits * view.lanes + 7) / 8;
+    bytes.sizes.assign(view.sizes, view.sizes + view.rank);
+    bytes.strides.assign(view.strides, view.strides + view.rank);
+    bytes.base = view.data;
+    bytes.offset = static_cast<int64_t>(view.byte_offset);
+  } else {
+    PyErr_Clear();
+    width = nb::cast<int64_t>(object.attr("element_size")());
+    bytes.sizes = FromTuple(object.attr("shape"));
+    bytes.strides = FromTuple(object.attr("stride")());
+    bytes.base = PyLong_AsVoidPtr(object.attr("data_ptr")().ptr());
+  }
+  for (int64_t& stride : bytes.strides) stride *= width;
+  bytes.sizes.push_back(bytes.base ? width : 0);
+  bytes.strides.push_back(1);
+  return bytes;
 }
 
-nb::object TorchTensors::Wrap(const Tensor& tensor) const {
+nb::object TorchTensors::MakeView(nb::handle owner, const Tensor& whole, const Tensor& view,
+                                  bool escapes) const {
+  const auto address = [](const Tensor& t) { return reinterpret_cast<int64_t>(t.base) + t.offset; };
+  // A tensor with no elements has no address.
+  const int64_t offset = whole.base ? (address(view) - address(whole)) / ByteSize(view.dtype) : 0;
+  const nb::object& make = escapes ? view_ : reinterpret_;
+  return make(owner, ToTuple(view.sizes), ToTuple(view.strides), offset);
+}
+
+nb::object TorchTensors::Wrap(const Tensor& tensor, bool escapes) const {
   if (nb::handle owner = OwnerOf(tensor)) {
+    ReleaseObject& held = *std::get_deleter<ReleaseObject>(tensor.owner);
+    if (held.view && (held.view_escapes || !escapes)) return nb::borrow(held.view);
     Tensor whole;
     Describe(owner, whole);
     if (whole.dtype == tensor.dtype) {
-      const bool same = whole.data() == tensor.data() && whole.sizes == tensor.sizes &&
-                        whole.strides == tensor.strides;
-      return same ? nb::borrow(owner) : Reinterpret(owner, whole, tensor);
+      // Even a view of the whole is a new object, since autograd tells outputs apart by identity.
+      const bool same = !held.is_view && whole.data() == tensor.data() &&
+                        whole.sizes == tensor.sizes && whole.strides == tensor.strides;
+      if (same) return nb::borrow(owner);
+      nb::object view = MakeView(owner, whole, tensor, escapes);
+      if (held.is_view) {
+        Py_XDECREF(std::exchange(held.view, view.inc_ref().ptr()));
+        held.view_escapes = escapes;
+      }
+      return view;
     }
   }
   if (tensor.device || device_) {
@@ -207,10 +259,7 @@ Tensor TorchTensors::View(const Tensor& base, const Sizes& sizes, const Sizes& s
   view.strides = strides;
   view.offset += offset * ByteSize(base.dtype);
   if (nb::handle owner = OwnerOf(base)) {
-    // Even a view of the whole is a new object, since autograd tells outputs apart by identity.
-    Tensor whole;
-    Describe(owner, whole);
-    if (whole.dtype == view.dtype) Adopt(Reinterpret(owner, whole, view), view);
+    view.owner = std::shared_ptr<void>(owner.inc_ref().ptr(), ReleaseObject{.is_view = true});
   }
   return view;
 }
@@ -222,7 +271,7 @@ Tensor TorchTensors::Conform(nb::handle object, const Tensor& like) const {
     Raise(Invalid("a tensor has the sizes [", absl::StrJoin(tensor.sizes, ", "),
                   "], but PyTorch traced it with [", absl::StrJoin(like.sizes, ", "), "]"));
   }
-  if (!in_place || tensor.dtype != like.dtype || (!tensor.base && tensor.numel() > 0) ||
+  if (!in_place || tensor.dtype != like.dtype || LacksMemory(object, tensor) ||
       !SameLayout(like.sizes, tensor.strides, like.strides)) {
     return Copy(object, like);
   }

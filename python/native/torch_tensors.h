@@ -13,18 +13,22 @@ namespace crossfuse::python {
 // exceptions.
 class TorchTensors {
  public:
-  // `device` is null for host memory. `allocate(sizes, strides, dtype)` makes a tensor,
-  // `reinterpret(tensor, sizes, strides, offset)` a view, and `dtypes` maps DType to PyTorch's.
-  // Without an `exchange_api` capsule, tensors are read through their attributes.
-  TorchTensors(Device* device, nb::object allocate, nb::object reinterpret, nb::dict dtypes,
-               nb::handle exchange_api);
+  // `device` is null for host memory. `allocate(sizes, strides, dtype)` makes a tensor, and
+  // `dtypes` maps DType to PyTorch's. `view(tensor, sizes, strides, offset)` makes a view that
+  // shares the tensor's version counter, and `reinterpret` is a quicker form that need not. Without
+  // an `exchange_api` capsule, tensors are read through their attributes.
+  TorchTensors(Device* device, nb::object allocate, nb::object view, nb::object reinterpret,
+               nb::dict dtypes, nb::handle exchange_api);
 
   // The result keeps the object alive. If it is `lent`, the caller does, which is cheaper.
   Tensor Read(nb::handle object, bool lent = false) const;
   // The one element of a tensor in host memory.
   Literal ReadScalar(nb::handle object) const;
-  // The object that `tensor` came from, or a view of it.
-  nb::object Wrap(const Tensor& tensor) const;
+  // The object that `tensor` came from, or a view of it. If the user or autograd may come to hold
+  // it, it `escapes`, and a write to either the view or its base must then count as one to both.
+  nb::object Wrap(const Tensor& tensor, bool escapes) const;
+  // The bytes that a strided tensor of any type occupies, on whichever device.
+  Tensor BytesOf(nb::handle object) const;
 
   Tensor Allocate(DType dtype, const Sizes& sizes, const Sizes& strides) const;
   Tensor View(const Tensor& base, const Sizes& sizes, const Sizes& strides, int64_t offset) const;
@@ -37,12 +41,13 @@ class TorchTensors {
   // Fills in all but the owner and device, and returns whether the memory is the host's.
   bool Describe(nb::handle object, Tensor& tensor) const;
   bool DescribeByAttributes(nb::handle object, Tensor& tensor) const;
-  nb::object Reinterpret(nb::handle owner, const Tensor& whole, const Tensor& view) const;
+  nb::object MakeView(nb::handle owner, const Tensor& whole, const Tensor& view,
+                      bool escapes) const;
   Tensor Copy(nb::handle object, const Tensor& like) const;
   void Adopt(nb::handle object, Tensor& tensor) const;
 
   Device* device_;
-  nb::object allocate_, reinterpret_;
+  nb::object allocate_, view_, reinterpret_;
   std::array<nb::object, 256> dtypes_;
   const dlpack::ExchangeApi* api_ = nullptr;
 };

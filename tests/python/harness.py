@@ -1,5 +1,6 @@
 """Holds compiled functions to eager PyTorch: values, types, strides, aliasing and gradients."""
 
+import math
 import os
 
 import torch
@@ -108,6 +109,6 @@ def check_each(table, *calls, **options):
 
 def expressions(parameters, text):
     """A table for check_each, from Python expressions that are separated by ; or by lines."""
-    scope = {"torch": torch, "F": torch.nn.functional, "aten": torch.ops.aten}
+    scope = {"torch": torch, "F": torch.nn.functional, "aten": torch.ops.aten, "math": math}
     sources = filter(None, map(str.strip, text.replace("\n", ";").split(";")))
     return {source: eval(f"lambda {parameters}: {source}", scope) for source in sources}

@@ -73,7 +73,7 @@ def _entry_point(target: Callable[..., Any]) -> Callable[..., Any]:
 class Call:
     """The Python half of a graph's call. Its arguments hold references and Exprs."""
 
-    value: Value
+    value: Value | None  # None if it is made after the graph has run.
     target: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -99,6 +99,7 @@ def wire_calls(wiring: Wiring, calls: list[Call], outputs: Any) -> None:
     for call, release in zip(calls, reversed(releases), strict=True):
         keep = call.kept.index if call.kept else None
         function = _entry_point(call.target)
+        aliases = not is_library(call.target)
         wiring.add_call(
-            function, call.args, call.kwargs, call.results, keep, release, call.fallback
+            function, call.args, call.kwargs, call.results, keep, release, call.fallback, aliases
         )

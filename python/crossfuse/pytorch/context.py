@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -10,8 +11,8 @@ import torch
 import torch._inductor.inductor_prims  # Defines prims.fma, which Dynamo emits.
 
 from crossfuse._native import DType, Expr, Value
-from crossfuse.pytorch.sizes import hint
-from crossfuse.pytorch.values import DTYPES, Number, Tensor, Untranslatable
+from crossfuse.pytorch.sizes import HIGHEST, hint
+from crossfuse.pytorch.values import DTYPES, FLOATS, Number, Tensor, Untranslatable
 
 if TYPE_CHECKING:
     from crossfuse.pytorch.importer import Importer
@@ -58,6 +59,12 @@ def translates(names: str, *, view: bool = False) -> Callable[[Function], Functi
     return register
 
 
+def shares_memory(target: Any) -> bool:
+    """Whether the op's result may be a view of its first argument."""
+    translated_view = target in TRANSLATIONS and TRANSLATIONS[target].view
+    return translated_view or target is operator.getitem or getattr(target, "is_view", False)
+
+
 class Context:
     """One node that is being translated."""
 
@@ -80,6 +87,14 @@ class Context:
     def shape(self) -> list[Expr]:
         """Of the first result."""
         return self.importer.sizes.many(self.results[0].shape)
+
+    def is_written_back(self) -> bool:
+        """Whether the result replaces the elements of the input that is the first argument."""
+        target = self.node.args[0]
+        return any(
+            user.target is torch.ops.aten.copy_.default and user.args[0] is target
+            for user in self.node.users
+        )
 
     def size(self, size: Size) -> Expr:
         if not isinstance(size, Number):
@@ -109,6 +124,30 @@ class Context:
         if not isinstance(x, int | float):
             raise Untranslatable(f"an operand is a {type(x).__name__}")
         return self.g.full([], x, dtype)
+
+    def fill(self, x: Operand, dtype: DType) -> Value:
+        """Like `cast`, for a number that eager refuses if the type cannot hold it."""
+        value, like = self.cast(x, dtype), next(t for t, ours in DTYPES.items() if ours == dtype)
+        if dtype == DType.bool or not isinstance(x, Number | Tensor):
+            return value  # A constant has been tried on eager's kernel.
+        limits = torch.finfo(like) if like.is_floating_point else torch.iinfo(like)
+        low, high = -limits.max if dtype == DType.u8 else limits.min, limits.max
+        if isinstance(x, Number) and x.size is not None:
+            if high < HIGHEST:
+                self.importer.sizes.assume((x.size - int(low)).min(int(high) - x.size))
+        elif isinstance(x, Tensor) and torch.promote_types(x.meta.dtype, like) != like:
+            g, wide = (
+                self.g,
+                self.g.widen(x.value) if x.dtype in FLOATS else self.cast(x, DType.i64),
+            )
+            number = float if x.dtype in FLOATS else int
+            fits = g.apply(
+                "and", g.apply("le", number(low), wide), g.apply("le", wide, number(high))
+            )
+            if like.is_floating_point and x.dtype in FLOATS:
+                fits = g.apply("or", fits, g.apply("or", g.isinf(wide), g.isnan(wide)))
+            self.importer.require(fits, f"value cannot be converted to {like} without overflow")
+        return value
 
     def operand(self, x: Operand, dtype: DType, shape: Sequence[Any] | None = None) -> Value:
         """Cast, and broadcast to a traced shape: by default, the first result's."""

@@ -82,7 +82,9 @@ def _tangents(nodes: list[Node]) -> dict[int, Layout] | None:
     return found
 
 
-def _conform(tangent: torch.Tensor, layout: Layout) -> torch.Tensor:
+def _conform(tangent: torch.Tensor | None, layout: Layout) -> torch.Tensor | None:
+    if tangent is None:
+        return None
     if type(tangent).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         coerce = getattr(tangent, "__coerce_same_metadata_as_tangent__", lambda *_: None)
         if (plain := coerce(None, torch.Tensor)) is None:
@@ -94,10 +96,10 @@ def _conform(tangent: torch.Tensor, layout: Layout) -> torch.Tensor:
 
 
 class _OnlyOnce(torch.autograd.Function):  # type: ignore[misc]
-    """A backward under `create_graph`. Differentiating it is an error, and never a silent zero."""
+    """A backward under `create_graph`. The anchor among its arguments ties it to the inputs."""
 
     @staticmethod
-    def forward(ctx: Any, function: BoxedFunction, anchor: torch.Tensor, *arguments: Any) -> Any:
+    def forward(ctx: Any, function: BoxedFunction, *arguments: Any) -> Any:
         return tuple(function(list(arguments)))
 
     @staticmethod
@@ -127,7 +129,7 @@ def _autograd_function(
         ctx.maybe_clear_saved_tensors()
         with torch._C._DisableAutocast():
             if torch.is_grad_enabled():
-                return _OnlyOnce.apply(backward, torch.empty(0, requires_grad=True), *arguments)
+                return _OnlyOnce.apply(backward, *arguments)
             return tuple(backward(arguments))
 
     class Crossfuse(torch.autograd.Function):  # type: ignore[misc]
@@ -135,6 +137,7 @@ def _autograd_function(
         def forward(ctx: Any, *arguments: Any) -> Any:
             if mutated:
                 torch.autograd.graph.increment_version([arguments[i] for i in mutated])
+            ctx.set_materialize_grads(False)
             with torch._C._DisableAutocast():
                 results = forward.function(list(arguments))
             # A saved view of an output would keep that output, and so itself, alive.
@@ -144,7 +147,6 @@ def _autograd_function(
                 outputs[i] = torch.ops.aten._unsafe_view(outputs[i], outputs[i].shape)
             if constants:
                 ctx.mark_non_differentiable(*[outputs[i] for i in constants])
-                ctx._materialize_non_diff_grads = False
             return tuple(outputs)
 
         backward = staticmethod(run_backward)

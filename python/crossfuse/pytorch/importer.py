@@ -18,8 +18,9 @@ from crossfuse._torch_devices import Rounding
 from crossfuse.errors import InvalidArgumentError
 from crossfuse.pytorch import calls
 from crossfuse.pytorch.calls import Call
-from crossfuse.pytorch.context import Context, overloads
+from crossfuse.pytorch.context import Context, overloads, shares_memory
 from crossfuse.pytorch.ops import TRANSLATIONS, float8, numbers
+from crossfuse.pytorch.ops.checks import CHECK, KEEP
 from crossfuse.pytorch.sizes import Sizes, formula
 from crossfuse.pytorch.values import DTYPES, Number, Opaque, Tensor, Untranslatable, obstacle
 
@@ -28,10 +29,11 @@ aten = torch.ops.aten
 _NUMBER_KINDS = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
 _NUMBER_KINDS |= {kind: kind for kind in (bool, int, float)}
 _NUMBER_DTYPES = {bool: DType.bool, int: DType.i64, float: DType.f64}
-_DROPPED = frozenset(overloads("_assert_tensor_metadata"))
+_DROPPED = frozenset([*overloads("_assert_tensor_metadata"), KEEP])
 _ASSERTIONS = frozenset(
     overloads("_assert_scalar _assert_async.msg sym_constrain_range sym_constrain_range_for_size")
 )
+_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 _SIZE_QUERIES = frozenset(overloads("sym_size.int sym_stride.int sym_numel sym_storage_offset"))
 
 
@@ -46,7 +48,7 @@ def _storages(traced: Any) -> set[StorageWeakRef]:
 
 
 def _is_translated(node: Node) -> bool:
-    special = (aten.copy_.default, aten._local_scalar_dense.default)
+    special = (aten.copy_.default, aten._local_scalar_dense.default, CHECK)
     return node.target in TRANSLATIONS or node.target in special
 
 
@@ -74,7 +76,9 @@ class Importer:
         self._viewed: set[Tensor] = set()
         self._updates: dict[Tensor, Value] = {}
         self._offsets: dict[Tensor, Expr] = {}
-        self._deferred: list[Node] = []
+        self._late_updates: list[tuple[Node, Fallback | None]] = []  # Those that PyTorch makes.
+        self._late_calls: list[Call] = []
+        self._checks: list[tuple[Value | None, Value]] = []
         self._seed: Value | None = None
         self._draws = 0
 
@@ -89,7 +93,7 @@ class Importer:
 
     @property
     def fallbacks(self) -> list[Fallback]:
-        return [call.fallback for call in self._calls if call.fallback]
+        return [call.fallback for call in self._calls + self._late_calls if call.fallback]
 
     # What translations ask for.
 
@@ -142,6 +146,17 @@ class Importer:
         call.results.append(0)
         return self.graph.result(call.value, 0, DType.u8, shape, strides)
 
+    def check(self, faulting: Value, unless_computed: Value | None = None) -> None:
+        """Computes a value for its faults alone, unless another that has them is computed whole."""
+        g = self.graph
+        self._checks.append((unless_computed, g.any(faulting, range(len(g.shape(faulting))))))
+
+    def require(self, holds: Value, message: str) -> None:
+        """Makes the run an error unless every element holds."""
+        g = self.graph
+        fails = g.cast(g.apply("not", g.all(holds, range(len(g.shape(holds))))), DType.i64)
+        self.check(g.gather(g.full([1], 0, DType.bool), [fails], [0]))
+
     def next_seed(self) -> Value:
         """A key for one random op. PyTorch's generator is drawn from once in each run."""
         if self._seed is None:
@@ -184,14 +199,12 @@ class Importer:
             self._objects[node] = SlotRef(self.wiring.add_constant(content))
             return self._import_source(node, content)
         if node.op == "output":
-            operands: list[Value] = []
-            self.outputs = self._pattern(node.args[0], operands, at_end=True)
-            for value in operands:
-                self.graph.output(value)
-            return None
+            return self._import_output(node)
         if node.target in _DROPPED:
             return None
-        if node.target in _ASSERTIONS:
+        if node.target is CHECK and isinstance(holds := self._results[node.args[0]], Tensor):
+            return self.require(holds.value, node.args[1])
+        if node.target in _ASSERTIONS or node.target is CHECK:
             return self._call(node, None)
         if node.target is operator.getitem:
             return self._import_item(node)
@@ -210,6 +223,15 @@ class Importer:
             call = self._call(node, None if expected else str(problem))
             several = isinstance(_traced(node), list | tuple)
             return call if several else self._import_result(node, call, 0)
+
+    def _import_output(self, node: Node) -> None:
+        operands: list[Value] = []
+        self.outputs = self._pattern(node.args[0], operands, at_end=True)
+        for update, fallback in self._late_updates:
+            args = self._pattern(update.args, operands, at_end=True)
+            self._late_calls.append(Call(None, update.target, tuple(args), {}, fallback))
+        for value in operands:
+            self.graph.output(value)
 
     def obstacle(self, meta: Any, *, by_value: bool = False) -> str | None:
         """Why this graph's kernels cannot read or write such a tensor."""
@@ -246,23 +268,20 @@ class Importer:
     def _number(self, node: Node, traced: Any) -> Number:
         number = Number(node, _NUMBER_KINDS[type(traced)])
         if number.kind is int:
-            try:
-                number.size = self.sizes.one(traced)
-            except Untranslatable:
-                number.size = None
+            number.size = self.sizes.integer(traced)
         return number
 
     def _import_number(self, node: Node) -> Number:
         number = self._number(node, _traced(node))
+        args = map_arg(node.args, self._results.__getitem__)
+        if node.target in _DIVISIONS and (divisor := getattr(args[1], "size", None)) is not None:
+            self.sizes.assume(divisor.max(-divisor) - 1)
         if number.size is not None:
             return number
-        args = map_arg(node.args, self._results.__getitem__)
         number.value = numbers.translate(Context(self, node), number, args)
-        if number.value is None:
-            if isinstance(node.target, torch._ops.OpOverload) and node.target not in _SIZE_QUERIES:
-                self._call(node, "it has no translation")
-            else:
-                self._deferred.append(node)
+        is_op = isinstance(node.target, torch._ops.OpOverload) and node.target not in _SIZE_QUERIES
+        if number.value is None and is_op:
+            self._call(node, "it has no translation")
         return number
 
     def _import_item(self, node: Node) -> Any:
@@ -296,11 +315,7 @@ class Importer:
         if isinstance(target, Tensor):
             target = target.root
         if target not in self._inputs:
-            # PyTorch is about to change memory that calls not yet made might read.
-            self._call_deferred()
-            # A CPU scalar, such as an optimizer's step count, is like a Python number: no fallback.
-            self._call(node, target.reason if isinstance(target, Opaque) else None)
-            return Opaque("PyTorch has mutated the tensor")
+            return self._leave_update(node, target.reason if isinstance(target, Opaque) else None)
         if isinstance(source, Opaque):
             source = self._convert_in_pytorch(node.args[1], target)
         value = Context(self, node).operand(source, target.dtype)
@@ -308,6 +323,22 @@ class Importer:
         updated = Tensor(value, target.meta, target, target.buffer, awaits_update=True)
         self._results[node.args[0]] = updated
         return updated
+
+    def _leave_update(self, node: Node, reason: str | None) -> Opaque:
+        """PyTorch writes when the graph has ended, and so after every kernel that reads the input.
+
+        A CPU scalar, such as an optimizer's step count, is like a Python number: no fallback.
+        """
+        later = list(node.users)
+        for user in later:
+            if user.op != "output":
+                if not shares_memory(user.target):
+                    raise Untranslatable(f"{user.target} reads an input after PyTorch writes it")
+                later += user.users
+        fallback = None if reason is None else Fallback(calls.name_of(node.target), reason)
+        self._late_updates.append((node, fallback))
+        self._objects[node] = self._object(node.args[0])
+        return Opaque("PyTorch has mutated the tensor")
 
     def _convert_in_pytorch(self, source: Node, like: Tensor) -> Tensor:
         shape, strides = self.sizes.many(like.meta.shape), self.sizes.many(like.meta.stride())
@@ -338,9 +369,7 @@ class Importer:
         results = []
         for value, meta in zip(values if several else [values], context.results, strict=True):
             result = Tensor(self._fit(value, meta), meta, by_value=meta.device != self.device)
-            if result.by_value:
-                self._deferred.append(node)
-            elif translation.view:
+            if translation.view and not result.by_value:
                 result.base, result.awaits_update = args[0].root, args[0].awaits_update
                 self.offset_in_root(result)
             elif _repeats_elements(meta):
@@ -358,16 +387,20 @@ class Importer:
     def _finish(self) -> None:
         for tensor, value in self._updates.items():
             self.graph.update(tensor.value, value)
+        computed = self.graph.fully_computed() if self._checks else []
+        for result, check in self._checks:
+            if result is None or not computed[result.id]:
+                self.graph.output(check)
         for tensor, node in self._inputs.items():
             strides = self.sizes.many(tensor.meta.stride()) if tensor in self._viewed else None
             slot, is_gradient = self._objects[node].index, node.name.startswith("tangents")
             self.wiring.add_input(slot, strides, tensor in self._updates, is_gradient)
-        calls.wire_calls(self.wiring, self._calls, self.outputs)
+        calls.wire_calls(self.wiring, self._calls + self._late_calls, self.outputs)
 
     # Calls into PyTorch. Pure Python arithmetic is called only if its object is needed.
 
     def _call(self, node: Node, reason: str | None) -> Call:
-        if node.target is not aten.copy_.default and _storages(_traced(node)) & self._mutated:
+        if _storages(_traced(node)) & self._mutated:
             for source in node.all_input_nodes:
                 held = self._results[source]
                 if isinstance(held, Tensor) and held.root in self._inputs:
@@ -375,12 +408,6 @@ class Importer:
         fallback = None if reason is None else Fallback(calls.name_of(node.target), reason)
         self._call_of[node] = self._emit(node.target, node.args, node.kwargs, fallback)
         return self._call_of[node]
-
-    def _call_deferred(self) -> None:
-        deferred, self._deferred = self._deferred, []
-        for node in deferred:
-            if any(user not in self._results for user in node.users):
-                self._object(node)
 
     def _emit(
         self, target: Callable[..., Any], args: Any, kwargs: Any, fallback: Fallback | None

@@ -1,66 +1,107 @@
-"""Refusing a call in which a mutated input overlaps another, where the core cannot see that.
+"""Noticing that a call's inputs share memory in another way than the traced ones did.
 
-A graph that was traced on separate inputs reads the old elements of each, and Dynamo does not guard
-against their overlapping later. The core checks the inputs that it updates against those that it
-reads. This covers the updates that PyTorch makes, and the tensors that only PyTorch reads.
+A functional graph reads the old elements of each input, and Dynamo does not guard against inputs
+that overlap. The core checks the inputs that it updates against those that it reads. This covers
+the rest, and like the core raises OverlapError before anything is changed.
 """
 
 from __future__ import annotations
 
 import collections
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
-from torch.fx import GraphModule, Node
+from torch._functorch._aot_autograd import descriptors as aot
+from torch.fx import Graph, GraphModule, Node
 
-from crossfuse.errors import Error
-from crossfuse.pytorch.values import BoxedFunction
+from crossfuse.errors import OverlapError
+from crossfuse.pytorch.target import target_of
+from crossfuse.pytorch.values import BoxedFunction, obstacle
 
 
 def _is_strided(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and x.layout == torch.strided and not x.is_nested
 
 
-def _storage(x: torch.Tensor) -> int:
-    return int(x.untyped_storage()._cdata)
+def storage_of(x: Any) -> int | None:
+    """What identifies the memory of a tensor, or of a node's traced one."""
+    x = x.meta.get("val") if isinstance(x, Node) else x
+    return int(x.untyped_storage()._cdata) if _is_strided(x) else None
 
 
-def _updated_afterwards(module: GraphModule) -> list[Node]:
+def updated_within(graph: Graph) -> list[Node]:
+    copies = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    return [node.args[0] for node in copies]
+
+
+def updated_afterwards(graph: Graph) -> list[Node]:
     """The inputs whose new elements the graph returns, for AOTAutograd to write."""
-    output = module.graph.output_node()
-    arguments = {node.meta.get("desc"): node for node in module.graph.find_nodes(op="placeholder")}
+    output = graph.output_node()
+    arguments = {node.meta.get("desc"): node for node in graph.find_nodes(op="placeholder")}
     found = []
     for description, result in zip(output.meta.get("desc", ()), output.args[0], strict=False):
-        if isinstance(description, InputMutationAOTOutput):
+        if isinstance(description, aot.InputMutationAOTOutput):
             argument = arguments.get(description.mutated_input)
-            metas = [node.meta.get("val") for node in (argument, result) if node]
             # A view comes back if only sizes or strides have changed.
-            if len({_storage(meta) for meta in metas if _is_strided(meta)}) == 2:
+            if storage_of(argument) not in (None, storage_of(result)):
                 found.append(argument)
     return found
 
 
 def guarded(function: BoxedFunction, module: GraphModule, has_fallbacks: bool) -> BoxedFunction:
     arguments = module.graph.find_nodes(op="placeholder")
-    written = set(_updated_afterwards(module))
-    if has_fallbacks:
-        copies = module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-        written |= {node.args[0] for node in copies}
-    tensors = [i for i, node in enumerate(arguments) if _is_strided(node.meta.get("val"))]
+    metas = [node.meta.get("val") for node in arguments]
+    tensors = [i for i, meta in enumerate(metas) if _is_strided(meta) and not meta.is_meta]
+    written = set(updated_afterwards(module.graph))
+    if has_fallbacks or any(obstacle(metas[i]) for i in tensors):
+        written |= set(updated_within(module.graph))
     watched = [i for i in tensors if arguments[i] in written]
     if not watched or len(tensors) < 2:
         return function
-    overlapping = torch._C._dynamo.guards.compute_overlapping_tensors
+    find_overlap = target_of(torch.device("cpu"), None).tensors.find_overlap
 
     def run(inputs: list[Any]) -> Any:
-        sharing = collections.defaultdict(list)
-        for i in tensors:
-            sharing[_storage(inputs[i])].append(i)
-        for i in watched:
-            for other in sharing[_storage(inputs[i])]:
-                if other != i and overlapping([inputs[i], inputs[other]], symbolic=False):
-                    raise Error(f"input {i} is updated, and shares memory with input {other}")
+        if found := find_overlap(inputs, tensors, watched):
+            raise OverlapError(
+                "input {} is updated, and shares memory with input {}".format(*found)
+            )
         return function(inputs)
 
     return run
+
+
+def has_merged_inputs(module: GraphModule) -> bool:
+    """Whether inputs overlapped when traced, so that the graph takes one base for them all."""
+    merged = aot.ViewBaseAOTInput | aot.SyntheticBaseAOTInput
+    arguments = module.graph.find_nodes(op="placeholder")
+    return any(isinstance(node.meta.get("desc"), merged) for node in arguments)
+
+
+def _placement(arguments: Sequence[Any]) -> list[Any]:
+    """Which arguments share a storage, where each of those lies in it, and what it is a view of."""
+    sharing = collections.defaultdict(list)
+    for i, x in enumerate(arguments):
+        if (storage := storage_of(x)) is not None:
+            sharing[storage].append(i)
+
+    def place(x: torch.Tensor | None) -> Any:
+        if x is None:
+            return None
+        layout = x.shape, x.stride(), x.storage_offset(), x.untyped_storage().nbytes()
+        return layout, x.requires_grad, place(x._base)
+
+    groups = (group for group in sharing.values() if len(group) > 1)
+    return [[(i, place(arguments[i])) for i in group] for group in groups]
+
+
+def placed_as(examples: Sequence[Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a graph with merged inputs, which has the traced places in their base built in."""
+    traced = _placement(examples)
+
+    def call(*arguments: Any) -> Any:
+        if _placement(arguments) != traced:
+            raise OverlapError("an updated input shares memory in another way than when traced")
+        return function(*arguments)
+
+    return call

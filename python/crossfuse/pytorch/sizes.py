@@ -7,6 +7,7 @@ graph is compiled after the guards are final.
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -41,6 +42,11 @@ def hint(size: int | torch.SymInt) -> int | None:
     return value if isinstance(value, int) else None
 
 
+def dim_order(meta: torch.Tensor) -> list[int]:
+    """Its dims from the outermost, in the call that was traced."""
+    return sorted(range(meta.dim()), key=lambda dim: -(hint(meta.stride(dim)) or 0))
+
+
 def is_dense(meta: torch.Tensor, order: Sequence[int]) -> bool:
     """Whether its elements fill their memory, with the dims in this order from the outermost."""
 
@@ -68,6 +74,7 @@ class Sizes:
         self._wiring = wiring
         self._sources: dict[sympy.Expr, tuple[torch.SymInt, int, Extract]] = {}
         self._converted: dict[sympy.Expr, Expr] = {}
+        self._assumed: set[Expr] = set()
         self._count = 0
 
     def offer(self, size: int | torch.SymInt, slot: int, extract: Extract = None) -> None:
@@ -85,6 +92,35 @@ class Sizes:
         if isinstance(size, int) and LOWEST <= size <= HIGHEST:
             return Expr(int(size))
         return self.convert(formula(size))
+
+    def integer(self, number: int | torch.SymInt) -> Expr | None:
+        """A Python integer, unless only Python can compute it: its own have no limit."""
+        try:
+            expr = self.one(number)
+        except Untranslatable:
+            return None
+        if not formula(number).is_Atom:
+            self.assume(expr.max(-expr))
+        return expr
+
+    def assume(self, non_negative: Expr) -> None:
+        """PyTorch takes any call in which this is negative, or a part of it leaves 64 bits."""
+        if non_negative not in self._assumed:
+            self._assumed.add(non_negative)
+            self._wiring.add_precondition(non_negative)
+
+    def _magnitude(self, expr: sympy.Expr) -> int:
+        """A bound on the expression and its parts, in the call that was traced."""
+        if isinstance(expr, sympy.Integer):
+            return abs(int(expr))
+        if expr.is_Symbol:
+            return max(abs(hint(self._sources[expr][0]) or 1), 1) if expr in self._sources else 1
+        parts = [self._magnitude(part) for part in expr.args]
+        if isinstance(expr, sympy.Pow | functions.PowByNatural):
+            return int(parts[0] ** min(parts[1], 64))
+        if isinstance(expr, sympy.Mul):
+            return math.prod(parts)
+        return sum(parts) if isinstance(expr, sympy.Add) else max(parts, default=1)
 
     def many(self, sizes: Iterable[int | torch.SymInt]) -> list[Expr]:
         return [self.one(size) for size in sizes]
@@ -110,6 +146,8 @@ class Sizes:
     def _from_parts(self, expr: sympy.Expr) -> Expr:
         if isinstance(expr, sympy.Integer) and LOWEST <= int(expr) <= HIGHEST:
             return Expr(int(expr))
+        if self._magnitude(expr) > HIGHEST:
+            raise Untranslatable(f"{expr} does not fit in 64 bits")
         parts = expr.args
         if isinstance(expr, sympy.Symbol):
             raise Untranslatable("a size depends on data")

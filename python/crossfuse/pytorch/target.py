@@ -58,8 +58,9 @@ def _allocator(registered: TorchDevice, device: torch.device) -> Callable[..., A
     return allocate
 
 
-def _reinterpret(x: torch.Tensor, sizes: Any, strides: Any, offset: int) -> torch.Tensor:
-    return x.detach().as_strided(sizes, strides, x.storage_offset() + offset)
+def _view(x: torch.Tensor, sizes: Any, strides: Any, offset: int) -> torch.Tensor:
+    """It shares x's version counter, but is no view to autograd, which would forbid writes."""
+    return x.as_strided(sizes, strides, x.storage_offset() + offset).detach()
 
 
 def _own_device(home: torch.device, plugin: str) -> str:
@@ -101,7 +102,8 @@ def target_of(home: torch.device, requested: str | None) -> Target:
     tensors = _native.TorchTensors(
         None if on_host else device,
         _allocator(registered, home),
-        getattr(_shortcuts, "_reinterpret_tensor", _reinterpret),
+        _view,
+        getattr(_shortcuts, "_reinterpret_tensor", _view),
         {ours: theirs for theirs, ours in DTYPES.items()},
         getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
     )

@@ -12,7 +12,7 @@ from crossfuse.pytorch.values import FLOATS, Number, Untranslatable
 def _filled(cx: Context, fill: Operand, placement: dict[str, Any]) -> Value:
     if placement.get("pin_memory"):
         raise Untranslatable("the result is pinned")
-    return cx.operand(fill, cx.dtype)
+    return cx.fill(fill, cx.dtype) if isinstance(fill, Number) else cx.operand(fill, cx.dtype)
 
 
 @translates(

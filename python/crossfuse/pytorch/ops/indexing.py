@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from crossfuse._native import DType, Expr, Reduction, Value
 from crossfuse.pytorch.context import Context, Operand, Size, translates
+from crossfuse.pytorch.ops import narrow_scatter
 from crossfuse.pytorch.sizes import hint
 from crossfuse.pytorch.values import FLOATS, Tensor, Untranslatable
 
@@ -38,15 +40,52 @@ def _result_order(index_rank: int, position: int, rank: int) -> list[int]:
     return [*rest[:position], *range(index_rank), *rest[position:]]
 
 
+def _checked(
+    cx: Context, result: Value, x: Value, positions: list[Value], dims: list[int]
+) -> Value:
+    """Eager checks every index, and fusion only those whose elements are read."""
+    g = cx.g
+    if "unsafe" not in str(cx.node.target) and Expr(0) not in g.shape(result):
+        table = g.full([g.shape(x)[dim] for dim in dims], 0, DType.bool)
+        cx.importer.check(g.gather(table, positions, range(len(dims))), unless_computed=result)
+    return result
+
+
+def _gather(cx: Context, x: Value, positions: list[Value], dims: list[int]) -> Value:
+    return _checked(cx, cx.g.gather(x, positions, dims), x, positions, dims)
+
+
+def _scatter(
+    cx: Context,
+    x: Value,
+    updates: Value,
+    positions: list[Value],
+    dims: list[int],
+    combiner: Reduction | None,
+    traced_shape: Sequence[Any],
+) -> Value:
+    """`traced_shape` has the sizes of the updates, in any order."""
+    count = math.prod(hint(size) or 1 for size in traced_shape)
+    result = narrow_scatter.scatter(cx, x, updates, positions, dims, combiner, count)
+    return _checked(cx, result, x, positions, dims)
+
+
+def _from_front(cx: Context, position: Value, size: Expr) -> Value:
+    """Counts a negative position from the end."""
+    g = cx.g
+    wrapped = g.apply("add", position, g.size(size))
+    return g.apply("select", g.apply("lt", position, 0), wrapped, position)
+
+
 @translates("embedding")
 def embedding(cx: Context, table: Tensor, indices: Tensor, *_: Any) -> Value:
-    return cx.g.gather(table.value, [cx.cast(indices, DType.i64)], [0])
+    return _gather(cx, table.value, [cx.cast(indices, DType.i64)], [0])
 
 
 @translates("index_select")
 def index_select(cx: Context, x: Tensor, dim: Size, indices: Tensor) -> Value:
     axis = cx.dim(x, dim)
-    picked = cx.g.gather(cx.at_least_1d(x), [cx.at_least_1d(indices, DType.i64)], [axis])
+    picked = _gather(cx, cx.at_least_1d(x), [cx.at_least_1d(indices, DType.i64)], [axis])
     return cx.g.permute(picked, _result_order(1, axis, max(x.rank, 1)))
 
 
@@ -63,7 +102,7 @@ def _update_along(cx: Context, x: Tensor, dim: Size, indices: Tensor, source: Va
 @translates("index_copy")
 def index_copy(cx: Context, x: Tensor, dim: Size, indices: Tensor, source: Tensor) -> Value:
     target, updates, positions, dims = _update_along(cx, x, dim, indices, source.value)
-    return cx.g.scatter(target, updates, positions, dims, None)
+    return _scatter(cx, target, updates, positions, dims, None, source.meta.shape)
 
 
 @translates("index_add")
@@ -75,7 +114,17 @@ def index_add(
         op = "and" if x.dtype == DType.bool else "mul"
         scaled = cx.g.apply(op, scaled, cx.cast(alpha, x.dtype))
     target, updates, positions, dims = _update_along(cx, x, dim, indices, scaled)
-    return cx.g.scatter(target, updates, positions, dims, _combiner("sum", x.dtype))
+    combiner = _combiner("sum", x.dtype)
+    return _scatter(cx, target, updates, positions, dims, combiner, source.meta.shape)
+
+
+@translates("index_fill.int_Scalar index_fill.int_Tensor")
+def index_fill(cx: Context, x: Tensor, dim: Size, indices: Tensor, fill: Operand) -> Value:
+    g, axis, target = cx.g, cx.dim(x, dim), cx.at_least_1d(x)
+    shape = g.shape(target)
+    positions = _from_front(cx, cx.at_least_1d(indices, DType.i64), shape.pop(axis))
+    updates = g.broadcast_to(cx.fill(fill, x.dtype), g.shape(positions) + shape)
+    return _scatter(cx, target, updates, [positions], [axis], None, ())
 
 
 def _coordinates(cx: Context, x: Tensor, dim: Size, indices: Tensor) -> list[Value]:
@@ -94,7 +143,7 @@ def gather(cx: Context, x: Tensor, dim: Size, indices: Tensor, **_: Any) -> Valu
     if _is_empty(cx, indices):
         return cx.g.full([], 0, x.dtype)
     coordinates = _coordinates(cx, x, dim, indices)
-    return cx.g.gather(cx.at_least_1d(x), coordinates, list(range(len(coordinates))))
+    return _gather(cx, cx.at_least_1d(x), coordinates, list(range(len(coordinates))))
 
 
 @translates("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two")
@@ -117,7 +166,7 @@ def scatter(
         for d, size in enumerate(shape):
             updates = g.narrow(updates, d, 0, size, 1)
     else:
-        updates = g.broadcast_to(cx.cast(source, x.dtype), shape)
+        updates = g.broadcast_to(cx.fill(source, x.dtype), shape)
 
     target, combiner = cx.at_least_1d(x), _combiner(reduce, x.dtype)
     if not include_self:
@@ -125,11 +174,12 @@ def scatter(
         identities = {Reduction.sum: 0, Reduction.prod: 1}
         first = g.full(shape, identities[combiner], x.dtype) if combiner in identities else updates
         target = g.scatter(target, first, coordinates, dims, None)
-    result = g.scatter(target, updates, coordinates, dims, combiner)
+    result = _scatter(cx, target, updates, coordinates, dims, combiner, indices.meta.shape)
     if reduce != "mean":
         return result
-    counts = g.full(g.shape(target), int(include_self), x.dtype)
-    counts = g.scatter(counts, g.full(shape, 1, x.dtype), coordinates, dims, Reduction.sum)
+    counts = g.full(g.shape(target), int(include_self), DType.i32 if x.dtype in FLOATS else x.dtype)
+    ones = g.full(shape, 1, g.dtype(counts))
+    counts = g.cast(g.scatter(counts, ones, coordinates, dims, Reduction.sum), x.dtype)
     counts = g.apply("select", g.apply("eq", counts, 0), 1, counts)
     return g.apply("div", result, counts) if x.dtype in FLOATS else g.floor_divide(result, counts)
 
@@ -155,8 +205,7 @@ class _Bracket:
         self.positions = []
         for dim, index in given.items():
             position = cx.operand(index, DType.i64, shape)
-            wrapped = g.apply("add", position, g.size(g.shape(x.value)[dim]))
-            self.positions.append(g.apply("select", g.apply("lt", position, 0), wrapped, position))
+            self.positions.append(_from_front(cx, position, g.shape(x.value)[dim]))
         # Tensors that stand side by side put their dims in that place, and others at the front.
         adjacent = self.dims[-1] - self.dims[0] + 1 == len(self.dims)
         rest = [size for dim, size in enumerate(x.meta.shape) if dim not in given]
@@ -167,7 +216,7 @@ class _Bracket:
 @translates("index.Tensor _unsafe_index.Tensor")
 def index(cx: Context, x: Tensor, indices: Indices) -> Value:
     bracket = _Bracket(cx, x, indices)
-    return cx.g.permute(cx.g.gather(x.value, bracket.positions, bracket.dims), bracket.order)
+    return cx.g.permute(_gather(cx, x.value, bracket.positions, bracket.dims), bracket.order)
 
 
 @translates("index_put _unsafe_index_put")
@@ -190,4 +239,4 @@ def index_put(
     updates = g.broadcast_to(cx.operand(source, x.dtype, bracket.shape), shape)
     updates = g.permute(updates, [bracket.order.index(dim) for dim in range(len(shape))])
     combiner = _combiner("sum" if accumulate else None, x.dtype)
-    return g.scatter(x.value, updates, bracket.positions, bracket.dims, combiner)
+    return _scatter(cx, x.value, updates, bracket.positions, bracket.dims, combiner, bracket.shape)

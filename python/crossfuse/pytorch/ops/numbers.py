@@ -13,9 +13,12 @@ from crossfuse._native import DType, Value
 from crossfuse.pytorch.context import Context
 from crossfuse.pytorch.values import Number, Tensor
 
-_EXACT = {operator.add: "add", operator.sub: "sub", operator.mul: "mul", operator.neg: "neg"}
+# Integers are left to Python, whose own do not wrap.
 _FLOAT = {
-    **_EXACT,
+    operator.add: "add",
+    operator.sub: "sub",
+    operator.mul: "mul",
+    operator.neg: "neg",
     operator.truediv: "div",
     operator.pow: "pow",
     math.sqrt: "sqrt",
@@ -34,7 +37,7 @@ def translate(cx: Context, number: Number, args: Sequence[Any]) -> Value | None:
         return None
     if target is torch.sym_float:
         return cx.cast(args[0], dtype)
-    op = {int: _EXACT, float: _FLOAT}.get(number.kind, {}).get(target)
+    op = _FLOAT.get(target) if number.kind is float else None
     return cx.g.apply(op, *(cx.cast(arg, dtype) for arg in args)) if op else None
 
 

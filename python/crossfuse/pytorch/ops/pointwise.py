@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from crossfuse._native import DType, Graph, Value
+from crossfuse._native import DType, Expr, Graph, Value
 from crossfuse.pytorch.context import Context, Operand, Scalar, translates
 from crossfuse.pytorch.values import FLOATS, Number, Tensor, Untranslatable, widened
 
@@ -57,7 +57,6 @@ for _op, _names in {
     "max": "maximum",
     "min": "minimum",
     "not": "bitwise_not",
-    "rem": "fmod.Tensor fmod.Scalar",
     "copysign": "copysign.Tensor copysign.Scalar",
     "pow": "pow.Tensor_Tensor pow.Scalar",
     "fma": "prims.fma",
@@ -77,10 +76,27 @@ _COMPOSITES: dict[str, Callable[..., Value]] = {
     "sigmoid": Graph.sigmoid,
     "silu": Graph.silu,
     "sign sgn": Graph.sign,
-    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": Graph.remainder,
 }
 for _names, _composite in _COMPOSITES.items():
     translates(_names)(_in_result_type(_composite))
+
+
+def _checking_divisor(cx: Context, divisor: Operand, result: Value) -> Value:
+    """On the CPU, eager refuses an integer zero even where nothing reads the result."""
+    refuses = cx.dtype not in FLOATS and cx.cpu_rounding and Expr(0) not in cx.shape
+    if refuses and isinstance(divisor, Tensor):
+        cx.importer.check(cx.g.apply("div", 1, cx.cast(divisor, cx.dtype)), unless_computed=result)
+    return result
+
+
+def _remainder(build: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda cx, a, b: _checking_divisor(cx, b, build(cx, a, b))
+
+
+translates("fmod.Tensor fmod.Scalar")(_remainder(_primitive("rem")))
+translates("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")(
+    _remainder(_in_result_type(Graph.remainder))
+)
 
 
 def _rounding(op: str) -> Callable[..., Value]:
@@ -181,6 +197,11 @@ def divide(cx: Context, a: Operand, b: Operand, *, rounding_mode: str | None = N
         return g.apply("trunc", g.apply("mul", _rounded(cx, a), inverse))
     if rounding_mode is None:
         return g.apply("div", _rounded(cx, a), _factor(cx, b))
+    return _checking_divisor(cx, b, _whole_quotient(cx, a, b, rounding_mode))
+
+
+def _whole_quotient(cx: Context, a: Operand, b: Operand, rounding_mode: str) -> Value:
+    g = cx.g
     whole = g.floor_divide if rounding_mode == "floor" else g.trunc_divide
     if _is_exact_factor(cx, b):
         return whole(_rounded(cx, a), _unrounded(cx, b))
@@ -240,7 +261,9 @@ def where(cx: Context, condition: Tensor, a: Operand, b: Operand) -> Value:
 
 @translates("masked_fill.Scalar masked_fill.Tensor")
 def masked_fill(cx: Context, x: Tensor, mask: Tensor, fill: Operand) -> Value:
-    return where(cx, mask, fill, x)
+    return cx.g.apply(
+        "select", cx.operand(mask, DType.bool), cx.fill(fill, cx.dtype), cx.operand(x, cx.dtype)
+    )
 
 
 @translates("clamp clamp.Tensor clamp_min clamp_min.Tensor")
@@ -253,6 +276,8 @@ def clamp(cx: Context, x: Tensor, low: Operand | None = None, high: Operand | No
 
 
 def _within_type(cx: Context, bound: Operand) -> Operand:
+    if isinstance(bound, Number):
+        cx.fill(bound, cx.dtype)
     if isinstance(bound, int) and cx.dtype not in FLOATS and cx.dtype != DType.bool:
         bits = 8 * cx.results[0].element_size()
         low = 0 if cx.dtype == DType.u8 else -(2 ** (bits - 1))

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from crossfuse._native import DType, Expr, Value
-from crossfuse.pytorch.context import TRANSLATIONS, Context, Scalar, Size, translates
-from crossfuse.pytorch.sizes import hint, is_dense
+from crossfuse.pytorch.context import Context, Scalar, Size, shares_memory, translates
+from crossfuse.pytorch.sizes import dim_order, hint, is_dense
 from crossfuse.pytorch.values import Number, Tensor, Untranslatable
 
 
@@ -138,14 +137,9 @@ def _memory_shows(node: torch.fx.Node) -> bool:
     return any(
         user.op == "output"
         or "as_strided" in str(user.target)
-        or (_shares_memory(user.target) and _memory_shows(user))
+        or (shares_memory(user.target) and _memory_shows(user))
         for user in node.users
     )
-
-
-def _shares_memory(target: Any) -> bool:
-    translated_view = target in TRANSLATIONS and TRANSLATIONS[target].view
-    return translated_view or target is operator.getitem or getattr(target, "is_view", False)
 
 
 @translates("view.dtype")
@@ -157,7 +151,7 @@ def view_as_type(cx: Context, x: Tensor, _: Any) -> Value:
 
 def _memory_order(x: Tensor) -> list[int]:
     """Its dims from the outermost, if its elements fill their memory without gaps."""
-    order = sorted(range(x.rank), key=lambda dim: -(hint(x.meta.stride(dim)) or 0))
+    order = dim_order(x.meta)
     if not is_dense(x.meta, order):
         raise Untranslatable("the memory that it addresses has gaps")
     return order
@@ -261,20 +255,12 @@ def as_strided_scatter(
 
 def _replace(cx: Context, x: Tensor, part: Value, dim: int, start: Expr, step: int) -> Value:
     g = cx.g
-    if not _is_written_back(cx) or g.shape(part) == g.shape(x.value):
+    if not cx.is_written_back() or g.shape(part) == g.shape(x.value):
         return g.replace_slice(x.value, part, dim, start, step)
     # As a scatter, the update of an input touches only the elements that change.
     positions = _positions(cx, [g.shape(part)[dim]], [Expr(step)], start)
     updates = g.permute(part, [dim, *(d for d in range(x.rank) if d != dim)])
     return g.scatter(x.value, updates, [positions], [dim], None)
-
-
-def _is_written_back(cx: Context) -> bool:
-    target = cx.node.args[0]
-    return any(
-        user.target is torch.ops.aten.copy_.default and user.args[0] is target
-        for user in cx.node.users
-    )
 
 
 @translates("slice_scatter")
@@ -312,7 +298,7 @@ def cat(cx: Context, parts: Sequence[Tensor], dim: Size = 0) -> Value:
 @translates("constant_pad_nd")
 def pad(cx: Context, x: Tensor, amounts: Sequence[Size], fill: Scalar = 0) -> Value:
     sizes = [cx.size(amount) for amount in amounts] + [Expr(0)] * (2 * x.rank - len(amounts))
-    return cx.g.pad(x.value, cx.cast(fill, x.dtype), sizes[0::2][::-1], sizes[1::2][::-1])
+    return cx.g.pad(x.value, cx.fill(fill, x.dtype), sizes[0::2][::-1], sizes[1::2][::-1])
 
 
 @translates("flip prims.rev")

@@ -1,0 +1,238 @@
+"""Running a backward graph on whatever gradients autograd brings.
+
+The graph was traced with a plain gradient for every result. Where a result was not used, eager
+skips its whole branch. Zeros in its place would not do: they become NaN where they meet an infinite
+derivative, and give an input a gradient of zeros, on which an optimizer steps, in place of None.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._functorch._aot_autograd.descriptors import TangentAOTInput
+from torch.autograd import forward_ad
+from torch.fx import Graph, GraphModule, Node
+
+from crossfuse.pytorch.eager import WholeGraph, has_tangent
+from crossfuse.pytorch.sizes import dim_order, formula
+from crossfuse.pytorch.values import BoxedFunction
+
+aten = torch.ops.aten
+_has_storage = torch._C._has_storage
+
+
+@dataclass(frozen=True)
+class _Variant:
+    """The backward without some of its gradients."""
+
+    function: BoxedFunction
+    whole: WholeGraph
+    dropped: list[int]  # The arguments that it does not take, from the last.
+    zeros: list[torch.Tensor]  # After the others it takes zeros in the form of each of these.
+
+
+def for_any_gradients(
+    module: GraphModule, build: Callable[[GraphModule], BoxedFunction], strict: bool
+) -> BoxedFunction:
+    """`build` compiles a graph, and is called once for each set of results that gets gradients."""
+    arguments = module.graph.find_nodes(op="placeholder")
+    tangents = [i for i, x in enumerate(arguments) if _is_tangent(x.meta.get("desc"))]
+    used = [i for i in tangents if arguments[i].users]
+    symbols = {
+        formula(meta): i
+        for i, node in enumerate(arguments)
+        if isinstance(meta := node.meta.get("val"), torch.SymInt) and formula(meta).is_Symbol
+    }
+
+    def make_variant(present: list[int]) -> _Variant:
+        dropped = [i for i in reversed(tangents) if i not in present]
+        graph, zeros = _without(module.graph, {arguments[i] for i in dropped}, set(symbols))
+        pruned = GraphModule(module, graph)
+        return _Variant(build(pruned), WholeGraph(pruned, strict), dropped, zeros)
+
+    def zeros_like(meta: torch.Tensor, given: list[Any]) -> torch.Tensor:
+        def value(size: int | torch.SymInt) -> int:
+            if isinstance(size, int):
+                return size
+            return int(formula(size).xreplace({s: given[i] for s, i in symbols.items()}))
+
+        layout = [[*map(value, sizes)] for sizes in (meta.shape, meta.stride())]
+        return torch.empty_strided(*layout, dtype=meta.dtype, device=meta.device).zero_()
+
+    variants = {tuple(used): make_variant(used)}
+
+    def run(given: list[Any]) -> Any:
+        present = [i for i in used if given[i] is not None]
+        if (variant := variants.get(tuple(present))) is None:
+            variant = variants[tuple(present)] = make_variant(present)
+        plain = all(_is_plain(given[i]) for i in present)
+        given += [zeros_like(meta, given) for meta in variant.zeros]
+        for i in variant.dropped:
+            del given[i]
+        if plain:
+            return variant.function(given)
+        return variant.whole.run("a gradient is batched, or carries a tangent", given)
+
+    return run
+
+
+def tangent_orders(forward: GraphModule, backward: GraphModule) -> dict[int, list[int]]:
+    """For each of the forward's results that gets a gradient, the order of that gradient's dims."""
+    results = list(forward.graph.output_node().meta["desc"])
+    return {
+        results.index(description.output): dim_order(node.meta["val"])
+        for node in backward.graph.find_nodes(op="placeholder")
+        if isinstance(description := node.meta.get("desc"), TangentAOTInput)
+        and description.output in results
+    }
+
+
+def admitting_any_gradients(
+    wrapped: Callable[..., Any], orders: dict[int, list[int]]
+) -> Callable[..., Any]:
+    """Makes AOTAutograd's wrappers pass on a missing or a batched gradient.
+
+    The last result of `wrapped` is the anchor, which leads to their node.
+    """
+
+    def lay_out_batches(gradients: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """The wrappers would copy each into a plain tensor, which cannot hold it."""
+        if all(x is None or _has_storage(x) for x in gradients):
+            return None
+        return tuple(
+            x if x is None or i not in orders else in_order(x, orders[i])
+            for i, x in enumerate(gradients)
+        )
+
+    def call(*arguments: Any) -> Any:
+        results = wrapped(*arguments)
+        if (node := results[-1].grad_fn) is not None:
+            node.set_materialize_grads(False)
+            node.register_prehook(lay_out_batches)
+        return results
+
+    return call
+
+
+def in_order(x: torch.Tensor, order: list[int]) -> torch.Tensor:
+    """Dense, with its dims in this order from the outermost. It may be batched."""
+    return x.permute(order).contiguous().permute([order.index(d) for d in range(len(order))])
+
+
+def _is_tangent(description: Any) -> bool:
+    """A subclass's gradient arrives in parts."""
+    while hasattr(description, "base"):
+        description = description.base
+    return isinstance(description, TangentAOTInput)
+
+
+def _is_plain(x: Any) -> bool:
+    if not isinstance(x, torch.Tensor):
+        return True
+    return _has_storage(x) and not (forward_ad._current_level >= 0 and has_tangent(x))
+
+
+def _without(
+    graph: Graph, absent: set[Node], symbols: set[Any]
+) -> tuple[Graph, list[torch.Tensor]]:
+    """The graph less those arguments and the branches that only they feed.
+
+    Where such a branch is joined to the rest by anything but a sum, as by `cat`, the new graph has
+    a further argument for its zeros.
+    """
+    skipped = _skipped(graph, absent, symbols)
+    result, copies = Graph(), dict[Node, Node]()
+    zeros: list[torch.Tensor] = []
+    for node in graph.find_nodes(op="placeholder"):
+        if node not in absent:
+            copies[node] = result.node_copy(node)
+    start = result.output(None)  # Marks the end of the arguments.
+
+    def operand(node: Node) -> Node:
+        if node not in copies:
+            with result.inserting_before(start):
+                copies[node] = result.placeholder(f"tangents_{node.name}")
+            copies[node].meta["val"] = node.meta["val"]
+            zeros.append(node.meta["val"])
+        return copies[node]
+
+    for node in graph.nodes:
+        if node in skipped or node in copies:
+            continue
+        if node.op == "output":
+            gradients = [None if x in skipped else copies.get(x, x) for x in node.args[0]]
+            result.output(tuple(gradients)).meta = node.meta
+        elif node.target is aten.add.Tensor and (term := _only_term(node, skipped)):
+            copies[node] = result.call_function(aten.clone.default, (copies[term],))
+            copies[node].meta = node.meta
+        else:
+            copies[node] = result.node_copy(node, operand)
+    result.erase_node(start)
+    result.eliminate_dead_code()
+    return result, zeros
+
+
+def _layout(meta: torch.Tensor) -> list[Any]:
+    return [meta.dtype, *map(formula, meta.shape), *map(formula, meta.stride())]
+
+
+def _only_term(total: Node, skipped: set[Node]) -> Node | None:
+    """What a sum of two gradients comes to, if one of them is skipped."""
+    terms = [x for x in total.args if x not in skipped]
+    if total.kwargs or len(terms) != 1 or not isinstance(term := terms[0], Node):
+        return None
+    meta = term.meta.get("val")
+    same = isinstance(meta, torch.Tensor) and _layout(meta) == _layout(total.meta["val"])
+    return term if same else None
+
+
+def _skipped(graph: Graph, absent: set[Node], symbols: set[Any]) -> set[Node]:
+    """The nodes that eager would not run without these gradients."""
+    if not any(node.users for node in absent) or any(map(_has_effect, graph.nodes)):
+        return absent
+    live = {x for x in graph.find_nodes(op="placeholder") if _is_tangent(x.meta.get("desc"))}
+    live -= absent
+    for node in graph.nodes:
+        if node.op == "call_function" and _is_tensor(node) and live & set(node.all_input_nodes):
+            live.add(node)
+    # An autograd node that has any gradient is run whole, on zeros for the others.
+    running = {x.meta.get("seq_nr") for x in live if not x.meta.get("is_gradient_acc")} - {None}
+
+    skipped = set(absent)
+    for node in graph.nodes:
+        if node.op != "call_function" or node in live or not skipped & set(node.all_input_nodes):
+            continue
+        is_part = node.target is operator.getitem
+        runs = node.meta.get("seq_nr") in running and not node.meta.get("is_gradient_acc")
+        if is_part or (not runs and _is_tensor(node) and _can_be_zeros(node, symbols)):
+            skipped.add(node)
+    return skipped
+
+
+def _has_effect(node: Node) -> bool:
+    """Such as a collective, which every rank must run."""
+    if node.op != "call_function":
+        return False
+    return "c10d" in str(node.target) or (_is_tensor(node) and node.is_impure(impure_random=False))
+
+
+def _tensors(node: Node) -> list[torch.Tensor]:
+    traced = node.meta.get("val")
+    parts = traced if isinstance(traced, list | tuple) else [traced]
+    return [x for x in parts if isinstance(x, torch.Tensor)]
+
+
+def _is_tensor(node: Node) -> bool:
+    return bool(_tensors(node))
+
+
+def _can_be_zeros(node: Node, symbols: set[Any]) -> bool:
+    return all(
+        x.layout == torch.strided
+        and all(formula(n).free_symbols <= symbols for n in (*x.shape, *x.stride()))
+        for x in _tensors(node)
+    )

@@ -1,0 +1,162 @@
+"""Watching the ops that eager would run, while AOTAutograd traces them into others.
+
+Some of what eager does is lost before there is a graph to look at: an op whose result is unused is
+dropped with its errors, a result may get other strides, and a write through a view becomes an
+expression that is right only for some views.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.weak import WeakIdKeyDictionary
+
+from crossfuse.pytorch import probe
+from crossfuse.pytorch.decompositions import decompositions
+from crossfuse.pytorch.ops import TRANSLATIONS
+from crossfuse.pytorch.ops.checks import KEEP
+from crossfuse.pytorch.sizes import hint, is_dense
+
+aten = torch.ops.aten
+_DIVISIONS = frozenset("div floor_divide remainder fmod".split())
+
+
+def _family(op: Any) -> str:
+    """One name for all of an op's overloads, in place or not."""
+    return str(op.overloadpacket.__name__.removesuffix("_")) if op.namespace == "aten" else ""
+
+
+@functools.cache
+def _compiled_families() -> frozenset[str]:
+    """The others run eager's kernels, which raise their own errors."""
+    return frozenset(map(_family, [*TRANSLATIONS, *decompositions(training=True)])) - {""}
+
+
+def _dense_span(x: torch.Tensor) -> tuple[int, int] | None:
+    """The bytes of its storage that it filled when traced, unless it leaves gaps."""
+    numbers = [hint(n) for n in (x.storage_offset(), *x.shape, *x.stride())]
+    known = [n for n in numbers if n is not None]
+    if len(known) < len(numbers):
+        return None
+    start, sizes, strides, count = known[0], known[1 : 1 + x.dim()], known[1 + x.dim() :], 1
+    for stride, size in sorted(zip(strides, sizes, strict=True)):
+        if size == 0 or (size > 1 and stride != count):
+            return None
+        count *= size
+    return start * x.element_size(), (start + count) * x.element_size()
+
+
+def _steps(x: torch.Tensor) -> list[int | None]:
+    return [hint(stride) for stride in x.stride()]
+
+
+def _is_row_major(x: torch.Tensor) -> bool:
+    return x.layout != torch.strided or is_dense(x, range(x.dim()))
+
+
+def _repeats(x: torch.Tensor) -> bool:
+    return any(
+        stride == 0 and hint(size) != 1 for size, stride in zip(x.shape, _steps(x), strict=True)
+    )
+
+
+class Watch(TorchDispatchMode):  # type: ignore[misc]
+    """After tracing, `objection` says why only eager would be right, if that is so."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.objection: str | None = None
+        self._irregular = WeakIdKeyDictionary()  # For each such view, the op that made it so.
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(op, torch._ops.OpOverload):
+            return op(*args, **kwargs)
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        if any(map(is_traceable_wrapper_subclass, tensors)):
+            return NotImplemented  # Its own ops on its parts come back here.
+        if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
+            self.objection = self.objection or self._bad_write(op, args, kwargs, tensors)
+        result = op(*args, **kwargs)
+        made = [x for x in tree_leaves(result) if isinstance(x, FunctionalTensor)]
+        if not made:  # AOTAutograd's own work, and none of the user's.
+            return result
+        if op.is_view:
+            if maker := self._irregular.get(args[0]) or self._is_irregular(op, args[0]):
+                self._irregular.update(dict.fromkeys(made, maker))
+        elif torch._C._current_graph_task_id() == -1:  # A backward's ops pass the forward's checks.
+            if _checks_data(op, args, made[0]):
+                KEEP(made[0])
+            if _family(op) in _compiled_families() and not self.objection:
+                self.objection = probe.refusal(op, args, kwargs, made)
+                if not op._schema.is_mutable and not all(map(_is_row_major, tensors)):
+                    return _laid_out(result, made, probe.other_layouts(op, args, kwargs, made))
+        return result
+
+    @staticmethod
+    def _is_irregular(op: Any, x: torch.Tensor) -> str | None:
+        """AOTAutograd cannot write through these views without changing other elements."""
+        if op in (aten.unfold.default, aten.expand.default):
+            return _family(op)
+        return _family(op) if op is aten.as_strided.default and x._is_view() else None
+
+    def _bad_write(self, op: Any, args: Any, kwargs: Any, tensors: list[Any]) -> str | None:
+        given = dict(zip((p.name for p in op._schema.arguments), args, strict=False)) | kwargs
+        outputs = [p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]
+        for target in tree_leaves([given.get(name) for name in outputs]):
+            if not isinstance(target, FunctionalTensor) or target.layout != torch.strided:
+                continue
+            if maker := self._irregular.get(target):
+                return f"{op} writes through a view that {maker} made"
+            if _repeats(target):
+                return f"{op} writes to a tensor whose elements share memory"
+            others = [] if "_foreach_" in str(op) else [x for x in tensors if x is not target]
+            if any(_collide(op, target, other) for other in others):
+                return f"{op} reads memory that it also writes"
+        return None
+
+
+def _laid_out(result: Any, parts: list[torch.Tensor], orders: dict[int, list[int]]) -> Any:
+    """`result`, with those of its `parts` that `orders` names copied into that order of dims."""
+    copies = {}
+    for i, order in orders.items():
+        x = parts[i]
+        empty = aten.empty_permuted.default(x.shape, order, dtype=x.dtype, device=x.device)
+        copies[id(x)] = aten.copy.default(empty, x)
+    return tree_map(lambda x: copies.get(id(x), x), result) if copies else result
+
+
+def _collide(op: Any, target: FunctionalTensor, other: torch.Tensor) -> bool:
+    """Whether they overlap in a way that eager notices, and refuses for most ops."""
+    if not isinstance(other, FunctionalTensor) or other.layout != torch.strided:
+        return False
+    if target.untyped_storage()._cdata != other.untyped_storage()._cdata:
+        return False
+    ours, theirs = _dense_span(target), _dense_span(other)
+    if not ours or not theirs or ours[0] >= theirs[1] or theirs[0] >= ours[1]:
+        return False
+    elementwise = torch.Tag.pointwise in op.tags or op is aten.copy_.default
+    return not (elementwise and ours == theirs and _steps(target) == _steps(other))
+
+
+def _checks_data(op: Any, args: Any, result: torch.Tensor) -> bool:
+    """Whether eager's kernel raises for a bad index, or for an integer divisor of zero."""
+    if _family(op) in _DIVISIONS:
+        exact = not (result.is_floating_point() or result.is_complex())
+        return exact and result.is_cpu and isinstance(args[1], torch.Tensor)
+    named = zip(op._schema.arguments, args, strict=False)
+    indices = tree_leaves([x for parameter, x in named if parameter.name in probe.INDEX_NAMES])
+    integers = (torch.int32, torch.int64)
+    checked = op.namespace == "aten" and "unsafe" not in str(op)
+    return checked and any(getattr(x, "dtype", None) in integers for x in indices)
