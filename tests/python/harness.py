@@ -102,6 +102,15 @@ def check(fn, *calls, exact=False, rtol=None, atol=None, **options):
     return profile
 
 
+def agree(scenario, *, rtol=None, atol=None, **options):
+    """Checks what `scenario(wrap)` returns, where `wrap` compiles a function or leaves it eager."""
+    results = []
+    for wrap in (lambda fn: fn, lambda fn: compiled(fn, **options)):
+        torch.manual_seed(0)
+        results.append(scenario(wrap))
+    torch.testing.assert_close(results[1], results[0], rtol=rtol, atol=atol, equal_nan=True)
+
+
 def check_each(table, *calls, **options):
     """Checks a dict of functions of the same arguments as one graph, which is much quicker."""
     return check(lambda *args: {name: fn(*args) for name, fn in table.items()}, *calls, **options)

@@ -62,6 +62,7 @@ REDUCTIONS = """
 """
 NORMS = """
     F.batch_norm(x, None, None, v, v, True); F.batch_norm(x, v.detach(), v.detach().abs(), v)
+    aten._native_batch_norm_legit(x, v, v, v.detach(), v.detach().abs(), False, 0.1, 1e-5)[0]
     aten._native_batch_norm_legit.no_stats(x, v, None, True, 0.1, 1e-5)[0]
     aten._native_batch_norm_legit_functional(x, v, v, *v.detach().abs().expand(2, 4).clone(), True, 0.1, 1e-5)
     aten._native_batch_norm_legit_no_training(x, v, v, v.detach(), v.detach().abs(), 0.1, 1e-5)[0]

@@ -34,6 +34,24 @@ def test_number_arguments_are_never_stale():
     check(fn, *calls, dynamic=True, exact=True)
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_python_integers_do_not_wrap(dynamic):
+    def fn(x, seed):
+        mixed = seed * 6364136223846793005 + 1442695040888963407
+        return x + mixed % 1000, x * (seed * seed * seed // 2**40), mixed, x.numel() * 2**61 // 7
+
+    calls = [(torch.randn(n), seed) for n, seed in [(3, 2), (5, 12345), (9, -99), (3, 2**31)]]
+    check(fn, *calls, dynamic=dynamic, strict=False)
+
+
+def test_an_integer_that_outgrows_64_bits_only_later():
+    def fn(x, n):
+        return x + n * n % 1000
+
+    calls = [(torch.randn(3), n) for n in (5, 2**40 + 1, 2**70 + 3, 7)]
+    check(fn, *calls, dynamic=True, strict=False)
+
+
 def test_batch_norm_trains_with_symbolic_sizes():
     def fn(x, w, b, mean, var):
         return F.batch_norm(x, mean, var, w, b, training=True).relu()

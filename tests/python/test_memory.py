@@ -7,7 +7,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from harness import check, compiled
+from harness import TENSORS, agree, check, compiled
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import crossfuse
@@ -59,7 +59,7 @@ def test_inputs_that_overlapped_when_traced_see_the_mutation():
     check(fn, (base[:37], base[5:42]), exact=True)
 
 
-def test_inputs_that_overlap_only_later_are_refused():
+def test_strict_refuses_inputs_that_overlap_only_later():
     fn = compiled(lambda a, b: a.neg_() - b)
     fn(torch.randn(37), torch.randn(37))
     base = torch.randn(50)
@@ -69,21 +69,99 @@ def test_inputs_that_overlap_only_later_are_refused():
     assert torch.equal(base, before)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "gradient"), [(torch.complex64, False), (torch.float32, True)], ids=str
-)
-def test_overlap_is_refused_where_pytorch_makes_the_update(dtype, gradient):
-    def fresh(count):
-        return torch.randn(count, dtype=dtype, requires_grad=gradient) * 1
+@pytest.mark.parametrize("kind", ["plain", "complex", "float8", "gradient", "numpy"])
+def test_inputs_that_overlap_only_later_get_eagers_result(kind):
+    if kind == "numpy" and TENSORS != "cpu":
+        pytest.skip("NumPy's arrays are on the CPU")
 
-    fn = compiled(lambda a, b: a.neg_() - b, strict=False)
-    fn(fresh(37), fresh(37))
-    base = fresh(80)
-    before = base.detach().clone()
-    with pytest.raises(crossfuse.Error, match="shares memory"):
-        fn(base[:37], base[5:42])
-    assert torch.equal(base, before)
-    torch.testing.assert_close(fn(base[:37], base[40:77]), -before[:37] - before[40:77])
+    def fn(a, b, w):
+        a.copy_(w)
+        return b.to(torch.complex64) * 2
+
+    def scenario(wrap):
+        run, w, seen = wrap(fn), torch.randn(37, requires_grad=kind in ("gradient", "numpy")), []
+        dtype = {"complex": torch.complex64, "float8": torch.float8_e5m2}.get(kind, torch.float32)
+        for start in (40, 5, 40):
+            base = torch.randn(80, requires_grad=kind == "gradient").to(dtype).clone()
+            a, b = base[:37], base[start : start + 37]
+            if kind == "numpy":  # Each has a storage of its own.
+                a, b = (torch.from_numpy(x.numpy()) for x in (a, b))
+            seen += [run(a, b, w), base.to(torch.complex64)]
+        return seen
+
+    agree(scenario, strict=False)
+
+
+def test_inputs_that_overlapped_when_traced_may_move():
+    def scenario(wrap):
+        run, seen = wrap(lambda a, b: a.mul_(2).sum() + b), []
+        for first, second in [(0, 2), (1, 2), (0, 20), (0, 2)]:
+            base = torch.randn(30)
+            seen += [run(base[first : first + 6], base[second : second + 6]), base]
+        return seen
+
+    agree(scenario, strict=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.complex64], ids=str)
+def test_an_input_that_pytorch_updates_is_read_first(dtype):
+    def fn(total, pending):
+        read = pending.real if pending.is_complex() else pending.float()
+        doubled = read * total
+        total.add_(read)
+        pending.zero_()
+        return doubled
+
+    def scenario(wrap):
+        total, pending = torch.randn(16), torch.randn(16).to(dtype)
+        return wrap(fn)(total, pending), total, pending.to(torch.complex64)
+
+    agree(scenario, strict=False)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: x.unfold(1, 2, 4).mul_(3),
+        lambda x: x.unfold(1, 4, 4)[1].zero_(),
+        lambda x: x.expand(1, 3, 10).add_(1),
+        lambda x: x.expand(2, 3, 10)[1].fill_(0.1),
+        lambda x: x[1, :2].as_strided((3,), (2,)).neg_(),
+    ],
+)
+def test_a_write_through_an_irregular_view_changes_what_eagers_does(write):
+    def fn(x):
+        write(x)
+        return x + 1
+
+    x = torch.randn(3, 10) * 1e9
+    x[1, 3] = torch.inf
+    check(fn, (x,), strict=False, exact=True)
+
+
+@pytest.mark.parametrize("as_gradient", [False, True])
+def test_a_slice_of_zeros_that_have_no_memory(as_gradient):
+    def scenario(wrap):
+        x = torch.randn(16, requires_grad=True)
+        zeros = torch.autograd.grad(x.sgn().sum(), x)[0][3:]
+        run = wrap(lambda z: z.exp() + 4)
+        if as_gradient:
+            return [torch.autograd.grad(run(x[3:]), x, zeros)[0] + 0 for _ in range(2)]
+        return run(zeros)
+
+    agree(scenario)
+
+
+def test_results_that_share_memory_share_a_version():
+    def fn(x):
+        y = x.sin()
+        return y, y.t()
+
+    y, view = compiled(fn)(torch.randn(3, 3))
+    loss = (torch.ones(3, 3, requires_grad=True) * view).sum()
+    y.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
 
 
 def test_a_mutation_is_seen_by_autograd():
@@ -140,7 +218,8 @@ def test_a_backward_frees_each_activation_after_its_last_use():
     saved, alive = [], []
 
     def keep(x):
-        saved.append(StorageWeakRef(x.untyped_storage()))
+        if x.numel():
+            saved.append(StorageWeakRef(x.untyped_storage()))
         return x.detach()
 
     @torch.library.custom_op("crossfuse_test::count_saved", mutates_args=())
@@ -229,6 +308,6 @@ def test_saved_tensors_may_come_back_in_another_layout():
 
     x, w = torch.randn(4, 6, requires_grad=True), torch.randn(4, 5, requires_grad=True)
     want = torch.autograd.grad(fn(x, w).sum(), (x, w))
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.mT.contiguous().mT, lambda t: t):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.t().contiguous().t(), lambda t: t):
         loss = compiled(fn)(x, w).sum()
     torch.testing.assert_close(torch.autograd.grad(loss, (x, w)), want)

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from harness import DEVICE, check, check_each, expressions
+from harness import DEVICE, check, check_each, compiled, expressions
 
 SPECIAL = [-math.inf, -10, -math.pi, -1, -0.5, -0.0, 0, 0.5, 1, 2.5, 10, math.inf, math.nan]
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -137,7 +137,7 @@ def test_indexing(device):
         F.embedding(j, x[0]); x.gather(1, j); x.scatter(2, j, 3.0); x.scatter_add(0, j, x)
         x.scatter_reduce(1, j, x, "amax", include_self=False); x.scatter_reduce(1, j, x, "mean")
         x.index_add(1, j[0, 0], x[:, :5], alpha=2); x.index_copy(2, i, x[..., :3])
-        x.index_fill(0, i, 9); x.index_put((i,), x[0])
+        x.index_fill(0, i - 2, 9); x.index_put((i,), x[0])
         x.index_put((j[0], j[1]), x[0, 0], accumulate=True); aten.index_put(x, [None, i], x[:, :1])
         x.index_put((x > 0,), x[0, 0, 0])""",
     )
@@ -202,3 +202,70 @@ def test_results_have_eagers_strides():
         t.tril()""",
     )
     check_each(table, (torch.randn(9, 4, 7).permute(1, 2, 0), torch.randn(4, 7, 9)))
+
+
+@pytest.mark.cpu
+def test_results_that_pytorch_traces_with_other_strides():
+    table = expressions(
+        "x, i",
+        """x.roll(1, 2); x.roll((1, 2), (0, 3)); F.channel_shuffle(x, 2); F.logsigmoid(x); 2 ** x
+        F.adaptive_avg_pool2d(x, (4, 5)); x.logical_and(x[:, :1].contiguous()); x.flatten()[i]
+        x[:, :1].heaviside(x); x[:, :1].logaddexp(x); x[:, :1].div(x, rounding_mode="floor")
+        F.nll_loss(x, i[:, 0].mT % 4, reduction="none"); (x > 0).float().bernoulli()
+        F.batch_norm(x[0].permute(1, 0, 2), None, None, training=True)""",
+    )
+    x, i = torch.randn(2, 4, 6, 6), torch.randint(288, (2, 4, 6, 6))
+    check_each(table, [t.to(memory_format=torch.channels_last) for t in (x, i)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("rows", [2, 40000], ids=["few rows", "many rows"])
+def test_16_bit_scatters_add_in_float32(dtype, rows):
+    table = expressions(
+        "x, i, u",
+        """x.index_add(0, i, u); x.scatter_add(0, i[:, None].expand_as(u), u)
+        x.scatter_reduce(0, i[:, None].expand_as(u), u, "mean", include_self=False)
+        x.index_put((i,), u, accumulate=True); x.index_add_(0, i, u)""",
+    )
+    x, i, u = torch.ones(rows, 32).to(dtype), torch.randint(2, (5000,)), torch.rand(5000, 32).to(dtype)
+    for fn in table.values():
+        got = compiled(fn)(x.clone(), i, u)
+        torch.testing.assert_close(got, fn(x.float(), i, u.float()).to(dtype), rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("tensor_value", [False, True])
+def test_ops_that_dynamo_splits_do_not_overflow(tensor_value):
+    def fn(v, w, m, g, value):
+        v.addcmul_(g, g, value=value)
+        w.addcdiv_(g, g.new_full((), 1e-3), value=value)
+        torch._foreach_lerp_([m], [g * 60], torch.as_tensor(0.25))
+        return torch.addcdiv(v, g, torch.full_like(g, 1e-3), value=value)
+
+    g = torch.tensor([300.0, 1000, 10, 1]).half()
+    states = g * 0, g * 0, g * -60
+    values = [torch.tensor(1e-3)] if tensor_value else [1e-3, 2e-3, 3e-3]
+    check(fn, *[(*states, g, value) for value in values], dynamic=None)
+
+
+def test_an_integer_alpha_in_a_tensor_stays_exact():
+    x = torch.tensor([2**40 + 1, 3])
+    check(lambda x, y, alpha: x.add_(y, alpha=alpha), (x, x + 2, torch.tensor(3)), exact=True)
+
+
+@pytest.mark.cpu
+def test_a_variance_whose_sum_of_squares_overflows():
+    def fn(x):
+        return x.var(), x.view(2, -1).var(1), (x * 1e13).std(), torch.var_mean(x)[0]
+
+    check(fn, (torch.randn(100_000) * 1e17,), rtol=1e-4, atol=0)
+
+
+@pytest.mark.cpu
+def test_interpolation_where_eagers_kernels_take_shortcuts():
+    table = expressions(
+        "x",
+        """F.interpolate(x, scale_factor=2.05); F.interpolate(x, scale_factor=(1.1, 1.5))
+        F.interpolate(x, scale_factor=(1.1, 1.5), mode="bilinear"); F.adaptive_avg_pool2d(x.detach(), (0, 2))
+        F.interpolate(x, scale_factor=1.7, mode="bilinear"); F.interpolate(x, (5, 20))""",
+    )
+    check_each(table, (torch.randn(1, 2, 7, 9, requires_grad=True),), strict=False)

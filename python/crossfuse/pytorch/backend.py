@@ -132,11 +132,14 @@ class _Compilation:
     ) -> BoxedFunction:
         self._end_tracing()
         self._merged_inputs = overlap.has_merged_inputs(graph)
+        traced = torch._guards.TracingContext.get().fw_metadata
+        # AOTAutograd mixes up the gradients and the views of inputs that it has merged.
+        if self._merged_inputs and (role == "forward" or traced.num_outputs_aliased):
+            raise Untranslatable("an updated input shares memory with another")
         function, wrapped = self._compile(role, graph)
         if role == "forward":
             # Each call sees for itself what else holds them, so PyTorch need not refuse a later
             # retain_graph.
-            traced = torch._guards.TracingContext.get().fw_metadata
             self._activations, traced.bw_donated_idxs = traced.bw_donated_idxs or [], []
             if self._training and not wrapped:
                 self._step.see_forward(function, graph)

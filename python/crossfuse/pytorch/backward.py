@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._dynamo import compiled_autograd
 from torch._functorch._aot_autograd.descriptors import TangentAOTInput
 from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule, Node
@@ -99,10 +100,13 @@ def admitting_any_gradients(
     The last result of `wrapped` is the anchor, which leads to their node.
     """
 
-    def lay_out_batches(gradients: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        """The wrappers would copy each into a plain tensor, which cannot hold it."""
+    def admit(gradients: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if compiled_autograd.in_compiled_autograd_region:  # It traces the backward graph itself.
+            return None
+        torch._C._current_autograd_node().set_materialize_grads(False)
         if all(x is None or _has_storage(x) for x in gradients):
             return None
+        # The wrappers would copy each into a plain tensor, which cannot hold a batch.
         return tuple(
             x if x is None or i not in orders else in_order(x, orders[i])
             for i, x in enumerate(gradients)
@@ -111,8 +115,7 @@ def admitting_any_gradients(
     def call(*arguments: Any) -> Any:
         results = wrapped(*arguments)
         if (node := results[-1].grad_fn) is not None:
-            node.set_materialize_grads(False)
-            node.register_prehook(lay_out_batches)
+            node.register_prehook(admit)
         return results
 
     return call

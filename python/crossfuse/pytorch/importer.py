@@ -226,6 +226,11 @@ class Importer:
 
     def _import_output(self, node: Node) -> None:
         operands: list[Value] = []
+        for result in node.all_input_nodes:
+            if isinstance(self._results[result], Opaque) and getattr(result.target, "is_view", False):
+                # AOTAutograd would make it again from its `_base`, and misread one of another type.
+                call = self._emit(aten.detach.default, (result,), {}, None)
+                call.kept = self._objects[result] = SlotRef(self.wiring.add_slot())
         self.outputs = self._pattern(node.args[0], operands, at_end=True)
         for update, fallback in self._late_updates:
             args = self._pattern(update.args, operands, at_end=True)

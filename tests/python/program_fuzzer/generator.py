@@ -131,7 +131,9 @@ class _Writer:
         inexact = any(self.homes[name] in self.inexact for name in operands)
         # Where eager cannot tell that an operand overlaps the target, its result is not defined.
         overlaps = kind.writes and len(operands) == 2 and self.homes[x] == self.homes[y]
-        if (kind.jumps and inexact) or overlaps:
+        # PyTorch can update a float8 list in place, but has no kernel for the functional form.
+        untraceable = "_foreach_" in template and scope[x].dtype == FLOAT8
+        if (kind.jumps and inexact) or overlaps or untraceable:
             return True
         d, e = (rng.randrange(max(scope[x].dim(), 1)) for _ in range(2))
         text = template.format(x=x, y=y, d=d, e=e, c=rng.choice([2, -1, 0.5]), t=rng.choice(TYPES))

@@ -132,5 +132,5 @@ class State:
         if argument.layout == "gapped":
             return flat[: 2 * count : 2].view(shape)
         if argument.layout == "reversed":
-            return flat[:count].view(shape[::-1]).permute(*reversed(range(len(shape))))
+            return flat[:count].view(shape[::-1]).permute([*range(len(shape))][::-1])
         return flat[:count].view(shape)
