@@ -91,7 +91,7 @@ MOVEMENT = """
     torch.squeeze_copy(x[:1]); torch.squeeze_copy(x, 0); torch.squeeze_copy(x[:1], (0, 1)); x.mT
     torch.transpose_copy(x, 0, -1); torch.unbind_copy(x, 1); torch.unfold_copy(x, 1, 2, 2)
     torch.unsqueeze_copy(x, -1); torch.view_copy(x, (8, -1)); torch.eye(3, dtype=x.dtype)
-    torch.eye(2, 0); torch.hann_window(5); torch.hann_window(1); torch.hann_window(6, False)
+    torch.eye(2, 0); torch.hann_window(5, dtype=x.dtype); torch.hann_window(1); torch.hann_window(6, False)
 """
 # Only a GPU has kernels for these.
 ON_CUDA = "cudnn_batch_norm cudnn_batch_norm_backward _fused_rms_norm _fused_rms_norm_backward".split()

@@ -133,9 +133,7 @@ class _Compilation:
         self._end_tracing()
         self._merged_inputs = overlap.has_merged_inputs(graph)
         traced = torch._guards.TracingContext.get().fw_metadata
-        # AOTAutograd mixes up the gradients and the views of inputs that it has merged.
-        if self._merged_inputs and (role == "forward" or traced.num_outputs_aliased):
-            raise Untranslatable("an updated input shares memory with another")
+        overlap.refuse_misplaced_views(graph, traced, training=role == "forward")
         function, wrapped = self._compile(role, graph)
         if role == "forward":
             # Each call sees for itself what else holds them, so PyTorch need not refuse a later

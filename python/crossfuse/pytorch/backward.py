@@ -122,7 +122,8 @@ def admitting_any_gradients(
 
 
 def in_order(x: torch.Tensor, order: list[int]) -> torch.Tensor:
-    """Dense, with its dims in this order from the outermost. It may be batched."""
+    """Dense, with its dims in this order from the outermost. It may be batched or sparse."""
+    x = x if x.layout == torch.strided else x.to_dense()
     return x.permute(order).contiguous().permute([order.index(d) for d in range(len(order))])
 
 

@@ -90,6 +90,8 @@ def _conform(tangent: torch.Tensor | None, layout: Layout) -> torch.Tensor | Non
         if (plain := coerce(None, torch.Tensor)) is None:
             raise UnsupportedError(f"a gradient is a {type(tangent).__name__}, not a plain tensor")
         tangent = plain
+    if tangent.layout != torch.strided:
+        tangent = tangent.to_dense()
     if tangent.stride() == layout[1]:
         return tangent
     return tangent.new_empty_strided(*layout).copy_(tangent)

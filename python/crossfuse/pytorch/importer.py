@@ -21,7 +21,7 @@ from crossfuse.pytorch.calls import Call
 from crossfuse.pytorch.context import Context, overloads, shares_memory
 from crossfuse.pytorch.ops import TRANSLATIONS, float8, numbers
 from crossfuse.pytorch.ops.checks import CHECK, KEEP
-from crossfuse.pytorch.sizes import Sizes, formula
+from crossfuse.pytorch.sizes import HIGHEST, LOWEST, Sizes, formula, hint
 from crossfuse.pytorch.values import DTYPES, Number, Opaque, Tensor, Untranslatable, obstacle
 
 aten = torch.ops.aten
@@ -132,6 +132,8 @@ class Importer:
                 number.value = self.graph.size(number.size)
             elif number.node.op == "placeholder":
                 number.value = self._add_scalar(number.node, dtype)
+            elif number.kind is int and not LOWEST <= (hint(_traced(number.node)) or 0) <= HIGHEST:
+                raise Untranslatable("an integer does not fit in 64 bits")
             else:
                 wanted = next(key for key, value in DTYPES.items() if value == dtype)
                 kwargs = {"dtype": wanted, "device": self.device}
@@ -227,7 +229,9 @@ class Importer:
     def _import_output(self, node: Node) -> None:
         operands: list[Value] = []
         for result in node.all_input_nodes:
-            if isinstance(self._results[result], Opaque) and getattr(result.target, "is_view", False):
+            if isinstance(self._results[result], Opaque) and getattr(
+                result.target, "is_view", False
+            ):
                 # AOTAutograd would make it again from its `_base`, and misread one of another type.
                 call = self._emit(aten.detach.default, (result,), {}, None)
                 call.kept = self._objects[result] = SlotRef(self.wiring.add_slot())

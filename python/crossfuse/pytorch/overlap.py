@@ -16,18 +16,9 @@ from torch._functorch._aot_autograd import descriptors as aot
 from torch.fx import Graph, GraphModule, Node
 
 from crossfuse.errors import OverlapError
+from crossfuse.pytorch.sizes import dim_order, is_dense
 from crossfuse.pytorch.target import target_of
-from crossfuse.pytorch.values import BoxedFunction, obstacle
-
-
-def _is_strided(x: Any) -> bool:
-    return isinstance(x, torch.Tensor) and x.layout == torch.strided and not x.is_nested
-
-
-def storage_of(x: Any) -> int | None:
-    """What identifies the memory of a tensor, or of a node's traced one."""
-    x = x.meta.get("val") if isinstance(x, Node) else x
-    return int(x.untyped_storage()._cdata) if _is_strided(x) else None
+from crossfuse.pytorch.values import BoxedFunction, Untranslatable, obstacle, storage_of
 
 
 def updated_within(graph: Graph) -> list[Node]:
@@ -52,7 +43,7 @@ def updated_afterwards(graph: Graph) -> list[Node]:
 def guarded(function: BoxedFunction, module: GraphModule, has_fallbacks: bool) -> BoxedFunction:
     arguments = module.graph.find_nodes(op="placeholder")
     metas = [node.meta.get("val") for node in arguments]
-    tensors = [i for i, meta in enumerate(metas) if _is_strided(meta) and not meta.is_meta]
+    tensors = [i for i, x in enumerate(metas) if storage_of(x) and x.device.type != "meta"]
     written = set(updated_afterwards(module.graph))
     if has_fallbacks or any(obstacle(metas[i]) for i in tensors):
         written |= set(updated_within(module.graph))
@@ -76,6 +67,25 @@ def has_merged_inputs(module: GraphModule) -> bool:
     merged = aot.ViewBaseAOTInput | aot.SyntheticBaseAOTInput
     arguments = module.graph.find_nodes(op="placeholder")
     return any(isinstance(node.meta.get("desc"), merged) for node in arguments)
+
+
+def refuse_misplaced_views(module: GraphModule, traced: Any, training: bool) -> None:
+    """Raises Untranslatable where AOTAutograd's wrappers would take the wrong view of an input.
+
+    `traced` is their description of the graph.
+    """
+    if has_merged_inputs(module) and (training or traced.num_outputs_aliased):
+        raise Untranslatable("an updated input shares memory with another")
+    # With symbolic sizes they take a view's strides from the graph, whose update has no gaps.
+    arguments = module.graph.find_nodes(op="placeholder")
+    if traced.num_outputs_aliased and any(
+        isinstance(x.meta.get("val"), torch.SymInt) for x in arguments
+    ):
+        viewed = {x.base_idx for x in traced.output_info if x.output_type.name == "alias_of_input"}
+        for node in updated_within(module.graph) + updated_afterwards(module.graph):
+            meta, position = node.meta["val"], arguments.index(node) - len(traced.tokens)
+            if position in viewed and not is_dense(meta, dim_order(meta)):
+                raise Untranslatable("a result is a view of an updated input that has gaps")
 
 
 def _placement(arguments: Sequence[Any]) -> list[Any]:

@@ -12,9 +12,8 @@ import torch
 from torch._functorch._aot_autograd import descriptors as aot
 from torch.fx import Graph, Node
 
-from crossfuse.pytorch.overlap import storage_of
 from crossfuse.pytorch.sizes import formula, is_dense
-from crossfuse.pytorch.values import Untranslatable
+from crossfuse.pytorch.values import Untranslatable, storage_of
 
 aten = torch.ops.aten
 

@@ -100,3 +100,10 @@ def obstacle(meta: Any) -> str | None:
     if len(meta.shape) > MAX_RANK:
         return f"the tensor has more than {MAX_RANK} dims"
     return None
+
+
+def storage_of(x: Any) -> int | None:
+    """What identifies the memory of a strided tensor, or of a node's traced one."""
+    x = x.meta.get("val") if isinstance(x, torch.fx.Node) else x
+    is_strided = isinstance(x, torch.Tensor) and x.layout == torch.strided and not x.is_nested
+    return int(x.untyped_storage()._cdata) if is_strided else None

@@ -74,6 +74,7 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self.objection: str | None = None
         self._irregular = WeakIdKeyDictionary()  # For each such view, the op that made it so.
+        self._written = WeakIdKeyDictionary()  # As a set, of tensors that are no views.
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -88,11 +89,13 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
             return NotImplemented  # Its own ops on its parts come back here.
         if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
             self.objection = self.objection or self._bad_write(op, args, kwargs, tensors)
-        result = op(*args, **kwargs)
+        result = _run(op, args, kwargs)
         made = [x for x in tree_leaves(result) if isinstance(x, FunctionalTensor)]
         if not made:  # AOTAutograd's own work, and none of the user's.
             return result
         if op.is_view:
+            if op is aten.as_strided.default and self._has_lost_its_gaps(args[0]):
+                self.objection = "as_strided reads a tensor with gaps after it was written"
             if maker := self._irregular.get(args[0]) or self._is_irregular(op, args[0]):
                 self._irregular.update(dict.fromkeys(made, maker))
         elif torch._C._current_graph_task_id() == -1:  # A backward's ops pass the forward's checks.
@@ -103,6 +106,10 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
                 if not op._schema.is_mutable and not all(map(_is_row_major, tensors)):
                     return _laid_out(result, made, probe.other_layouts(op, args, kwargs, made))
         return result
+
+    def _has_lost_its_gaps(self, x: torch.Tensor) -> bool:
+        root = x if x._base is None else x._base
+        return root in self._written and not _dense_span(root)
 
     @staticmethod
     def _is_irregular(op: Any, x: torch.Tensor) -> str | None:
@@ -117,6 +124,7 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         for target in tree_leaves([given.get(name) for name in outputs]):
             if not isinstance(target, FunctionalTensor) or target.layout != torch.strided:
                 continue
+            self._written[target if target._base is None else target._base] = True
             if maker := self._irregular.get(target):
                 return f"{op} writes through a view that {maker} made"
             if _repeats(target):
@@ -125,6 +133,18 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
             if any(_collide(op, target, other) for other in others):
                 return f"{op} reads memory that it also writes"
         return None
+
+
+def _run(op: Any, args: Any, kwargs: Any) -> Any:
+    """An op in place is traced as one out of place, and its target takes that result's strides."""
+    in_place = op._schema.is_mutable and op._schema.returns and op._schema.name.endswith("_")
+    keeps_strides = {torch.Tag.pointwise, torch.Tag.inplace_view} & set(op.tags)
+    if not in_place or keeps_strides or op is aten.copy_.default:
+        return op(*args, **kwargs)
+    target = args[0]
+    if not isinstance(target, FunctionalTensor) or _is_row_major(target) or not _dense_span(target):
+        return op(*args, **kwargs)
+    return aten.copy_.default(target, op(aten.clone.default(target), *args[1:], **kwargs))
 
 
 def _laid_out(result: Any, parts: list[torch.Tensor], orders: dict[int, list[int]]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -62,6 +63,14 @@ def logspace(start: Any, end: Any, count: int, base: float = 10.0, **settings: A
     first, last = ends
     span = (last - first).double() if first.is_cpu else last - first
     return (base ** _spaced(first, last, _step(span, count), count)).to(first.dtype)
+
+
+def hann_window(count: int, periodic: bool = True, **settings: Any) -> Any:
+    settings = _with_dtype(settings)
+    if count < 2:
+        return torch.ones(count, **settings)
+    angles = torch.arange(count, **settings) * (2 * math.pi / (count if periodic else count - 1))
+    return angles.cos() * -0.5 + 0.5
 
 
 def _with_dtype(settings: dict[str, Any]) -> dict[str, Any]:

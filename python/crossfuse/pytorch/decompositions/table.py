@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import _decomp
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from crossfuse.pytorch.context import overloads
 from crossfuse.pytorch.decompositions import (
@@ -26,7 +26,7 @@ from crossfuse.pytorch.decompositions import (
     resampling,
 )
 from crossfuse.pytorch.decompositions.batch_norm import with_cpu_statistics
-from crossfuse.pytorch.values import DTYPES, obstacle
+from crossfuse.pytorch.values import DTYPES, obstacle, storage_of
 
 log = logging.getLogger("crossfuse")
 Table = dict[Any, Callable[..., Any]]
@@ -61,7 +61,7 @@ _PYTORCHS = f"""
     reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward replication_pad1d
     replication_pad2d replication_pad3d
 
-    block_diag _chunk_cat diag_embed eye eye.m hann_window hann_window.periodic resize_as rot90
+    block_diag _chunk_cat diag_embed eye eye.m resize_as rot90
     stack take embedding_dense_backward _unsafe_masked_index _unsafe_masked_index_put_accumulate
     diagonal_backward select_backward slice_backward unfold_backward
 
@@ -88,9 +88,16 @@ _OURS: dict[str, Callable[..., Any]] = {
     "smooth_l1_loss_backward": losses.smooth_l1_loss_backward,
     "soft_margin_loss": losses.soft_margin_loss,
     "soft_margin_loss_backward": losses.soft_margin_loss_backward,
+    "hann_window hann_window.periodic": ranges.hann_window,
     _RANGE.format("linspace"): ranges.linspace,
     _RANGE.format("logspace"): ranges.logspace,
 }
+
+
+def _unshared(result: Any, operands: Any) -> Any:
+    """Pieces may come to a view, as a shuffle of one group does, where the kernel copies."""
+    given = {storage_of(x) for x in tree_leaves(operands)}
+    return tree_map_only(torch.Tensor, lambda x: x.clone() if storage_of(x) in given else x, result)
 
 
 def _or_whole(op: Any, decompose: Callable[..., Any]) -> Callable[..., Any]:
@@ -102,10 +109,11 @@ def _or_whole(op: Any, decompose: Callable[..., Any]) -> Callable[..., Any]:
             if foreign_type or (isinstance(leaf, torch.Tensor) and obstacle(leaf)):
                 return NotImplemented
         try:
-            return decompose(*args, **kwargs)
+            result = decompose(*args, **kwargs)
         except (ArithmeticError, RuntimeError, TypeError, ValueError) as problem:
             log.debug("keeping %s whole: %s", op, problem)
             return NotImplemented
+        return result if op.is_view else _unshared(result, (args, kwargs))
 
     return guarded
 

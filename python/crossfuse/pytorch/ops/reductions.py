@@ -76,9 +76,9 @@ def mean(cx: Context, x: Tensor, dims: DimList = None, *_: Any, **__: Any) -> Va
 def var_mean(
     cx: Context, x: Tensor, dims: DimList = None, *, correction: Scalar | None = None, **_: Any
 ) -> tuple[Value, Value]:
-    # The CPU sums float32's squares in float64, where they do not overflow. Its norms do not.
+    # The CPU sums the squares in float64, where they do not overflow. Its norms do not.
     in_norm = "norm" in str(cx.node.meta.get("original_aten"))
-    doubled = cx.cpu_rounding and x.dtype == DType.f32 and not in_norm
+    doubled = cx.cpu_rounding and x.dtype != DType.f16 and not in_norm
     dtype = DType.f64 if doubled else widened(x.dtype)
     subtracted = cx.cast(1 if correction is None else correction, dtype)
     moments = cx.g.var_mean(cx.cast(x, dtype), _dims(cx, x, dims), subtracted)
