@@ -40,6 +40,21 @@ std::vector<Expr> RowMajorStrides(const Shape& shape) {
   return strides;
 }
 
+void Graph::SetLabel(Label label) {
+  if (!labels_.empty() && labels_.back().first == size()) labels_.pop_back();
+  labels_.emplace_back(size(), std::move(label));
+}
+
+std::string Graph::DescribeFault(Value x, absl::string_view problem) const {
+  const auto after = std::ranges::upper_bound(labels_, x.id, {}, &std::pair<int, Label>::first);
+  Label label = after == labels_.begin() ? Label() : std::prev(after)->second;
+  if (const Node& own = node(x); label.op.empty()) {
+    label.op = std::string(own.kind == NodeKind::kPointwise ? Info(own.op).name : Name(own.kind));
+  }
+  return StrCat(label.op, ": ", label.message.empty() ? problem : label.message,
+                label.location.empty() ? "" : ", at ", label.location);
+}
+
 Expr Graph::Symbol(absl::string_view name, int64_t min, int64_t max) {
   if (!IsIdentifier(name)) {
     Fail("symbol", StrCat("'", name, "' is not an identifier"));

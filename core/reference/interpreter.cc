@@ -43,7 +43,7 @@ absl::Status Pointwise(Op op, absl::Span<const Tensor> operands, const Tensor& o
     for (size_t k = 0; k < arity; ++k) elements[k] = LoadBits(dense[k].data(), bytes[k], i);
     const std::optional<uint64_t> result = Apply(op, operands.back().dtype, out.dtype, elements);
     if (!result) {
-      return absl::OutOfRangeError(absl::StrCat(Info(op).name, ": integer division by zero"));
+      return absl::OutOfRangeError("integer division by zero");
     }
     StoreBits(out.data(), out_bytes, i, *result);
   }
@@ -95,7 +95,11 @@ class Interpreter {
   absl::StatusOr<std::vector<Tensor>> Run() {
     CountUses();
     for (int id = 0; id < graph_.size(); ++id) {
-      XF_RETURN_IF_ERROR(Step(id));
+      const absl::Status status = Step(id);
+      if (absl::IsOutOfRange(status) && graph_.node(id).kind != NodeKind::kCall) {
+        return absl::OutOfRangeError(graph_.DescribeFault({id}, status.message()));
+      }
+      XF_RETURN_IF_ERROR(status);
       for (const Value operand : graph_.node(id).operands) {
         if (--uses_[operand.id] == 0) values_[operand.id] = Tensor();
       }

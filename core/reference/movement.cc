@@ -30,8 +30,8 @@ void CopyDims(const Tensor& from, const Tensor& to, int dim, const char* source,
 }
 
 // For each element that a gather from a row-major tensor of these sizes reads, its position there.
-absl::StatusOr<std::vector<int64_t>> Positions(absl::string_view op, const Sizes& sizes,
-                                               absl::Span<const Tensor> indices, const Dims& dims) {
+absl::StatusOr<std::vector<int64_t>> Positions(const Sizes& sizes, absl::Span<const Tensor> indices,
+                                               const Dims& dims) {
   const Sizes strides = RowMajorStrides(sizes);
   std::vector<int64_t> positions(indices[0].numel(), 0);
   for (size_t k = 0; k < dims.size(); ++k) {
@@ -39,8 +39,8 @@ absl::StatusOr<std::vector<int64_t>> Positions(absl::string_view op, const Sizes
     for (size_t i = 0; i < positions.size(); ++i) {
       const auto at = static_cast<int64_t>(LoadBits(index.data(), 8, i));
       if (at < 0 || at >= sizes[dims[k]]) {
-        return absl::OutOfRangeError(absl::StrCat(op, ": index ", at, " is out of range for dim ",
-                                                  dims[k], ", of size ", sizes[dims[k]]));
+        return absl::OutOfRangeError(
+            absl::StrCat("index ", at, " is out of range for size ", sizes[dims[k]]));
       }
       positions[i] += at * strides[dims[k]];
     }
@@ -154,7 +154,7 @@ void Iota(int dim, const Tensor& out) {
 absl::Status Gather(const Tensor& x, absl::Span<const Tensor> indices, const Dims& dims,
                     const Tensor& out) {
   XF_ASSIGN_OR_RETURN(const Tensor source, RowMajor(x));
-  XF_ASSIGN_OR_RETURN(const auto positions, Positions("gather", x.sizes, indices, dims));
+  XF_ASSIGN_OR_RETURN(const auto positions, Positions(x.sizes, indices, dims));
   const int bytes = ByteSize(x.dtype);
   for (size_t i = 0; i < positions.size(); ++i) {
     StoreBits(out.data(), bytes, i, LoadBits(source.data(), bytes, positions[i]));
@@ -165,7 +165,7 @@ absl::Status Gather(const Tensor& x, absl::Span<const Tensor> indices, const Dim
 absl::Status Scatter(const Tensor& x, const Tensor& updates, absl::Span<const Tensor> indices,
                      const Dims& dims, std::optional<Reduction> combine, const Tensor& out) {
   XF_ASSIGN_OR_RETURN(const Tensor source, RowMajor(updates));
-  XF_ASSIGN_OR_RETURN(const auto positions, Positions("scatter", x.sizes, indices, dims));
+  XF_ASSIGN_OR_RETURN(const auto positions, Positions(x.sizes, indices, dims));
   const int bytes = ByteSize(x.dtype);
   Copy(x, out);
   if (!combine) {

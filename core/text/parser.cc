@@ -37,6 +37,7 @@ class Parser : text::Reader {
     Version();
     while (token().kind != TokenKind::kEndOfText) {
       const Token start = token();
+      graph_.SetLabel({.location = StrCat("line ", start.line)});
       Statement();
       CheckGraph(start);
       EndLine();

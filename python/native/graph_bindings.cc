@@ -120,6 +120,12 @@ void BindEnums(nb::module_& m) {
 void BindPrimitives(nb::class_<Graph>& graph) {
   graph.def(nb::init<>())
       .def("__str__", &PrintGraph)
+      .def(
+          "set_label",
+          [](Graph& g, std::string op, std::string location, std::string message) {
+            g.SetLabel({std::move(op), std::move(location), std::move(message)});
+          },
+          "op"_a, "location"_a = "", "message"_a = "")
       .def("dtype", &Graph::dtype)
       .def("shape", &Graph::shape)
       .def("fully_computed", &FindFullyComputed)

@@ -13,6 +13,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -119,8 +120,23 @@ struct InputUpdate {
   Value value;
 };
 
+// Where nodes came from, for the error that a bad index or an integer division by zero raises:
+//
+//   embedding: index 12 is out of range for size 10, at model.py:41
+//   op         message                                  location
+struct Label {
+  std::string op;        // If empty, the node's own: gather, scatter, div or rem.
+  std::string location;  // May be empty.
+  std::string message;   // If empty, what the check found.
+};
+
 class Graph {
  public:
+  // Labels the nodes that are added from now on. Labels change no kernel, and are not printed.
+  void SetLabel(Label label);
+  // The error of a node whose run-time check found `problem`.
+  std::string DescribeFault(Value x, absl::string_view problem) const;
+
   // A run-time integer in [min, max]. It is bound by an input that has it as a size, or else by
   // the caller. Names are identifiers.
   Expr Symbol(absl::string_view name, int64_t min = 0, int64_t max = kNoUpperBound);
@@ -239,6 +255,7 @@ class Graph {
   std::vector<Node> nodes_;
   std::vector<Value> inputs_, scalars_, calls_, outputs_;
   std::vector<InputUpdate> updates_;
+  std::vector<std::pair<int, Label>> labels_;  // Each with the first node that it covers.
 };
 
 // The strides of a dense row-major tensor.

@@ -16,7 +16,7 @@ from crossfuse._native import DType, Expr, Graph, SlotRef, TensorRef, Value, Wir
 from crossfuse._profile import Fallback
 from crossfuse._torch_devices import Rounding
 from crossfuse.errors import InvalidArgumentError
-from crossfuse.pytorch import calls
+from crossfuse.pytorch import calls, labels
 from crossfuse.pytorch.calls import Call
 from crossfuse.pytorch.context import Context, overloads, shares_memory
 from crossfuse.pytorch.ops import TRANSLATIONS, float8, numbers
@@ -86,6 +86,7 @@ class Importer:
         self._offer_sizes(arguments)
         try:
             for node in module.graph.nodes:
+                labels.attach(self.graph, node)
                 self._results[node] = self._import(node)
             self._finish()
         except InvalidArgumentError as problem:

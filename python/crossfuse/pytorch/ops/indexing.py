@@ -74,7 +74,9 @@ def _from_front(cx: Context, position: Value, size: Expr) -> Value:
     """Counts a negative position from the end."""
     g = cx.g
     wrapped = g.apply("add", position, g.size(size))
-    return g.apply("select", g.apply("lt", position, 0), wrapped, position)
+    # One that is too far below zero stays as it is, for the error to quote.
+    wraps = g.apply("and", g.apply("lt", position, 0), g.apply("le", 0, wrapped))
+    return g.apply("select", wraps, wrapped, position)
 
 
 @translates("embedding")
