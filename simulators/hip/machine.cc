@@ -1,10 +1,12 @@
 #include "machine.h"
 
+#include <dlfcn.h>
 #include <hip/hip_runtime_api.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdio>
 #include <cstring>
 #include <optional>
 #include <span>
@@ -141,14 +143,41 @@ class Machine {
 
   void Check(const void* address, size_t bytes, size_t alignment, const char* verb) {
     if (thread_->stack.Holds(address, bytes)) return;
-    if (!Reaches(address, bytes)) Refuse("out-of-bounds", address, bytes, verb);
+    if (!Reaches(address, bytes) && !IsOfModule(address)) {
+      Refuse("out-of-bounds", address, bytes, verb);
+    }
     if (reinterpret_cast<uintptr_t>(address) % alignment)
       Refuse("misaligned", address, bytes, verb);
+  }
+
+  [[noreturn]] void Trap() { Abort(hipErrorLaunchFailure, "trap"); }
+
+  // A line is a format and then a string for each of its %s. Lengths count the final zero.
+  uint64_t BeginLine() {
+    lines_.emplace_back();
+    return lines_.size() - 1;
+  }
+  void AppendToLine(uint64_t number, const char* text, size_t bytes, bool is_last) {
+    Check(text, bytes, 1, "read");
+    if (bytes == 0 || text[bytes - 1] != '\0') {
+      Abort(hipErrorLaunchFailure, "a printed string does not end in a zero");
+    }
+    std::string& line = lines_.at(number);
+    line.replace(std::min(line.find("%s"), line.size()), 2, text);
+    if (is_last) std::fputs(line.c_str(), stderr);
   }
 
   static inline Machine* current = nullptr;
 
  private:
+  // A module's own variables are in its library.
+  bool IsOfModule(const void* address) const {
+    Dl_info found, own;
+    return dladdr(address, &found) != 0 &&
+           dladdr(reinterpret_cast<const void*>(launch_.kernel.run), &own) != 0 &&
+           found.dli_fbase == own.dli_fbase;
+  }
+
   bool Reaches(const void* address, size_t bytes) {
     if (recent_.Holds(address, bytes)) return true;
     for (const auto& [id, range] : arrays_) {
@@ -244,6 +273,7 @@ class Machine {
   size_t shared_used_ = 0, shared_spread_ = 0;
   Range recent_;
   std::optional<Fault> fault_;
+  std::vector<std::string> lines_;
 };
 
 }  // namespace
@@ -264,6 +294,12 @@ extern "C" {
 Index __sim_thread() { return Machine::current->thread().index; }
 Index __sim_block() { return Machine::current->block(); }
 void __sim_enter(void* frame) { Machine::current->Enter(frame); }
+void __sim_trap() { Machine::current->Trap(); }
+uint64_t __sim_begin_line() { return Machine::current->BeginLine(); }
+uint64_t __sim_append(uint64_t line, const char* text, uint64_t bytes, uint32_t is_last) {
+  Machine::current->AppendToLine(line, text, bytes, is_last != 0);
+  return line;
+}
 void* __sim_shared(int array, size_t bytes, size_t alignment) {
   return Machine::current->Shared(array, bytes, alignment);
 }

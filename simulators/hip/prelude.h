@@ -19,6 +19,9 @@ __sim_index __sim_thread(), __sim_block();
 void* __sim_shared(int array, unsigned long bytes, unsigned long alignment);
 unsigned long long __sim_meet(int meeting, unsigned value, unsigned argument, void* frame);
 void __sim_enter(void* frame);
+void __sim_trap();
+unsigned long __sim_begin_line();
+unsigned long __sim_append(unsigned long line, const char* text, unsigned long bytes, unsigned last);
 }
 #define threadIdx __sim_thread()
 #define blockIdx __sim_block()
@@ -30,6 +33,10 @@ static int __shfl(int x, int lane) { return __SIM_MEET(2, x, lane); }
 static int __shfl_xor(int x, int mask) { return __SIM_MEET(3, x, mask); }
 static unsigned long long __ballot(int vote) { return __SIM_MEET(4, vote != 0, 0); }
 #define __builtin_amdgcn_fence(...)
+static void __threadfence_system() {}
+#define __builtin_trap __sim_trap
+#define __ockl_fprintf_stderr_begin __sim_begin_line
+#define __ockl_fprintf_append_string_n __sim_append
 
 template <class T> static T atomicCAS(T* p, T expected, T x) {
   const T old = *p;

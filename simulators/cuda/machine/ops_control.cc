@@ -1,5 +1,8 @@
 // Branches, calls and the ways for a thread to end.
 
+#include <cstring>
+
+#include "machine/access.h"
 #include "machine/decoder.h"
 #include "machine/lanewise.h"
 
@@ -10,8 +13,21 @@ void Trap(Warp& warp, const Instruction& instruction, Mask lanes) {
   FailAt(warp, instruction, std::countr_zero(lanes), CUDA_ERROR_LAUNCH_FAILED, "trap");
 }
 
+// The instruction's address is that of the call's first argument, which points to the message. The
+// driver fetches that from global memory.
 void FailAssertion(Warp& warp, const Instruction& instruction, Mask lanes) {
-  FailAt(warp, instruction, std::countr_zero(lanes), CUDA_ERROR_ASSERT, "an assertion failed");
+  const int lane = std::countr_zero(lanes);
+  uint64_t address = 0;
+  const Access argument(warp, instruction, Mask{1} << lane, AccessKind::kRead, sizeof(address));
+  std::memcpy(&address, argument.host[lane], sizeof(address));
+  const Allocation* memory = warp.launch().memory->Find(address);
+  if (memory == nullptr) {
+    FailAt(warp, instruction, lane, CUDA_ERROR_ILLEGAL_ADDRESS,
+           "an assertion's message is not in global memory");
+  }
+  const char* text = memory->At(address);
+  const std::string message(text, strnlen(text, memory->address + memory->size - address));
+  FailAt(warp, instruction, lane, CUDA_ERROR_ASSERT, "Assertion `" + message + "` failed");
 }
 
 void BadBranchIndex(Warp& warp, const Instruction& instruction, Mask lanes) {
@@ -59,7 +75,13 @@ void Decoder::DecodeCall() {
   if (!modifiers_.empty()) Refuse();
   const size_t name_index = operand(0).kind == Operand::kList ? 1 : 0;
   if (operand(name_index).name == "__assertfail") {
-    Emit(FailAssertion, {});
+    const std::vector<Operand>& arguments = operand(name_index + 1).parts;
+    if (arguments.empty()) Refuse("the wrong number of arguments");
+    Operand message = arguments.front();
+    message.kind = Operand::kAddress;
+    Instruction call = Access(message, Space::kParam);
+    call.handler = FailAssertion;
+    Emit(call);
     return;
   }
   const Function* callee = FindFunction(operand(name_index).name);

@@ -43,6 +43,7 @@ const char* const kSource = R"(
     while (*(volatile int*)count < gridDim.x * blockDim.x) {}
   }
   KERNEL trap() { __trap(); }
+  KERNEL assertion() { assert(threadIdx.x > 0); }
   KERNEL __launch_bounds__(128) bounded() {}
   KERNEL many_registers(volatile float* p) {
     float values[100];
@@ -132,6 +133,12 @@ TEST_F(Faults, AThreadOutsideItsMemberMask) {
 TEST_F(Faults, WaitingForABlockThatMayNotBeResident) {
   ASSERT_CU(Launch(Load(kSource, "wait_for_all_blocks"), {2, 32}, Upload<int>({0})));
   EXPECT_FAULT(cuCtxSynchronize(), CUDA_ERROR_LAUNCH_TIMEOUT, "endless loop");
+}
+
+TEST_F(Faults, AnAssertion) {
+  ASSERT_CU(Launch(Load(kSource, "assertion"), {}));
+  EXPECT_FAULT(cuCtxSynchronize(), CUDA_ERROR_ASSERT, "Assertion `threadIdx.x > 0` failed");
+  EXPECT_EQ(cuStreamSynchronize(nullptr), CUDA_ERROR_ASSERT);
 }
 
 TEST_F(Faults, ATrap) {

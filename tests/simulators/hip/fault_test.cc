@@ -88,6 +88,15 @@ TEST(FaultsDeathTest, OfMemory) {
               R"(in shared memory.*thread \(4,0,0\))");
 }
 
+TEST(FaultsDeathTest, OfATrapAfterAMessage) {
+  ExpectFault(R"(static char text[3];
+      text[0] = 'n', text[1] = 'o';
+      const auto line = __ockl_fprintf_append_string_n(__ockl_fprintf_stderr_begin(), "<%s>", 5, 0);
+      __ockl_fprintf_append_string_n(line, text, 3, 1);
+      __builtin_trap();)",
+              hipErrorLaunchFailure, "<no>.*trap in kernel k");
+}
+
 TEST(FaultsDeathTest, OfDivergence) {
   ExpectFault("if (t < 64) __syncthreads(); else __syncthreads();", hipErrorLaunchFailure,
               "whole block");
