@@ -2,6 +2,7 @@ crossfuse_library(crossfuse_codegen
   SOURCES
     simt/accumulator.cc
     simt/body_emitter.cc
+    simt/checks.cc
     simt/code.cc
     simt/helpers.cc
     simt/index_emitter.cc

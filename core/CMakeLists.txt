@@ -36,14 +36,17 @@ crossfuse_library(crossfuse_core
 
     runtime/bind_symbols.cc
     runtime/bound_plan.cc
+    runtime/checks.cc
     runtime/device.cc
     runtime/disk_cache.cc
     runtime/executables.cc
     runtime/executor.cc
+    runtime/fault_monitor.cc
     runtime/fork_guard.cc
     runtime/host.cc
     runtime/library.cc
     runtime/log.cc
+    runtime/memory_pool.cc
     runtime/offload.cc
     runtime/overlap.cc
     runtime/plugin.cc

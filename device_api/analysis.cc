@@ -135,12 +135,22 @@ AccessClass Classify(const Expr& index, const Guard& guard) {
   return guard.empty() ? AccessClass::kStrided : AccessClass::kStridedInBox;
 }
 
-bool CanFault(const Section& section) {
-  return std::any_of(section.body.begin(), section.body.end(), [](const Instr& instr) {
-    return instr.kind == Instr::Kind::kCheckIndex ||
-           (instr.kind == Instr::Kind::kOp && CanFault(instr.op, instr.dtype));
-  });
+bool IsCheck(const Instr& instr) {
+  return instr.kind == Instr::Kind::kCheckIndex ||
+         (instr.kind == Instr::Kind::kOp && CanFault(instr.op, instr.dtype));
 }
+
+int32_t CountChecks(const Section& section) {
+  return static_cast<int32_t>(std::ranges::count_if(section.body, IsCheck));
+}
+
+void NumberChecks(Section& section, int32_t first) {
+  for (Instr& instr : section.body) {
+    if (IsCheck(instr)) instr.tag = first++;
+  }
+}
+
+bool CanFault(const Section& section) { return CountChecks(section) > 0; }
 
 int64_t MagnitudeBound(const Section& section, absl::Span<const int64_t> symbols) {
   int64_t bound = 0;

@@ -1,6 +1,7 @@
 // The C functions of the ABI's table, each forwarding to the plugin's classes.
 #include "crossfuse/device_api/plugin.h"
 
+#include <cstring>
 #include <exception>
 #include <new>
 
@@ -136,7 +137,12 @@ xf_code Prepare(xf_device*, xf_executable* executable, xf_prepare_args* args,
 
 xf_code Launch(xf_device*, xf_executable* executable, const xf_launch_args* args,
                const xf_sink* error) {
-  return Guarded(error, [&] { return executable->executable->Launch(*args); });
+  return Guarded(error, [&] {
+    if (args->struct_size >= sizeof(*args)) return executable->executable->Launch(*args);
+    xf_launch_args whole = {};  // An earlier host's has fewer fields.
+    std::memcpy(&whole, args, args->struct_size);
+    return executable->executable->Launch(whole);
+  });
 }
 
 xf_code Synchronize(xf_device* device, xf_stream stream, const xf_sink* error) {
@@ -206,14 +212,26 @@ xf_code LoadMatmul(xf_device* device, const xf_matmul_args* args, xf_executable*
   });
 }
 
+xf_code AllocMapped(xf_device* device, int64_t size, void** host, void** base,
+                    const xf_sink* error) {
+  return Guarded(error, [&]() -> absl::Status {
+    XF_ASSIGN_OR_RETURN(const MappedMemory memory, device->device->AllocMapped(size));
+    *host = memory.host;
+    *base = memory.base;
+    return absl::OkStatus();
+  });
+}
+
 const void* Extension(const char* text, uint32_t version) {
   static constexpr xf_tuning_extension kTuning = {sizeof(xf_tuning_extension), Candidates};
   static constexpr xf_library_extension kLibrary = {sizeof(xf_library_extension), LoadMatmul};
+  static constexpr xf_checks_extension kChecks = {sizeof(xf_checks_extension), AllocMapped};
   const absl::string_view name = text;
   if (version != 1) return nullptr;
   if (name == XF_EXTENSION_STREAMS) return &kStreams;
   if (name == XF_EXTENSION_TUNING) return &kTuning;
   if (name == XF_EXTENSION_LIBRARY) return &kLibrary;
+  if (name == XF_EXTENSION_CHECKS) return &kChecks;
   return nullptr;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
+#include <mutex>
 #include <utility>
 #include <vector>
 
@@ -17,8 +18,6 @@ namespace {
 
 // Less work than this ends before another thread could start on it.
 constexpr double kThreadedWork = 200e3;
-// Beside the kernels' own fault bits.
-constexpr uint32_t kNoScratch = 1U << 31;
 
 // A launch record is an array of int64_t: this header, the symbols, the tables that jobs point
 // into, the jobs, and the rounds. A round holds the same phase of every section.
@@ -59,8 +58,17 @@ char* Scratch(int64_t bytes) {
 
 class CpuExecutable final : public plugin::Executable {
  public:
-  CpuExecutable(const xf_host& host, Routines routines)
-      : host_(host), routines_(std::move(routines)) {}
+  CpuExecutable(const xf_host& host, const Kernel& kernel, Routines routines)
+      : host_(host), routines_(std::move(routines)) {
+    for (const Section& section : kernel.sections) {
+      first_checks_.push_back(std::ssize(fault_kinds_));
+      for (const Instr& instr : section.body) {
+        if (!IsCheck(instr)) continue;
+        fault_kinds_.push_back(instr.kind == Instr::Kind::kCheckIndex ? plugin::kFaultIndex
+                                                                      : plugin::kFaultDivision);
+      }
+    }
+  }
 
   absl::Status Load(absl::string_view object) {
     XF_ASSIGN_OR_RETURN(code_, LinkedCode::Link(object));
@@ -134,20 +142,34 @@ class CpuExecutable final : public plugin::Executable {
         RunTasks(0, round.tasks, &run);
       }
     }
-    if (run.faults & kNoScratch) {
+    if (run.lacks_scratch) {
       return absl::ResourceExhaustedError(
           absl::StrCat("cannot allocate ", header.scratch_bytes, " bytes of scratch memory"));
     }
-    return run.faults == 0 ? absl::OkStatus() : plugin::FaultStatus(run.faults);
+    const Failure& failure = run.failure;
+    if (failure.check == kNoCheck) return absl::OkStatus();
+    if (char* const base = static_cast<char*>(args.checks.base)) {
+      xf_check& check = reinterpret_cast<xf_check*>(base + args.checks.offset)[failure.check];
+      check.size = failure.size;
+      check.value = failure.value;
+    }
+    return plugin::FaultStatus(fault_kinds_[failure.check]);
   }
 
  private:
+  struct Failure {
+    int64_t check = kNoCheck, box = 0;
+    int64_t value = 0, size = 0;
+  };
   struct Run {
     const CpuExecutable* executable;
     const xf_launch_args* args;
     const int64_t* record;
     absl::Span<const Job> jobs;
-    std::atomic<uint32_t> faults = 0;
+    std::atomic<bool> lacks_scratch = false;
+    std::mutex mutex;
+    // The lowest check's first box, so that the number of threads does not change the error.
+    Failure failure;
   };
 
   // Whether two maps walk the same rows of some buffer, as the parts of a concatenation do.
@@ -196,10 +218,9 @@ class CpuExecutable final : public plugin::Executable {
     const int64_t scratch_bytes = reinterpret_cast<const Header*>(run.record)->scratch_bytes;
     task.scratch = scratch_bytes > 0 ? Scratch(scratch_bytes) : nullptr;
     if (scratch_bytes > 0 && !task.scratch) {
-      run.faults |= kNoScratch;
+      run.lacks_scratch = true;
       return;
     }
-    uint32_t faults = 0;
     int64_t first = 0;
     for (const Job& job : run.jobs) {
       const int64_t from = std::max(begin, first) - first;
@@ -211,18 +232,17 @@ class CpuExecutable final : public plugin::Executable {
             const auto box = [&](__int128 at) {
               return static_cast<int64_t>(at * strand.boxes / tasks);
             };
-            faults |= run.executable->RunBoxes(run, strand, box(i), box(i + 1), task);
+            run.executable->RunBoxes(run, strand, box(i), box(i + 1), task);
           }
         }
       } else if (from < to) {
-        faults |= run.executable->RunBoxes(run, job, from, job.serial ? job.boxes : to, task);
+        run.executable->RunBoxes(run, job, from, job.serial ? job.boxes : to, task);
       }
       first = job.tasks_end;
     }
-    if (faults != 0) run.faults |= faults;
   }
 
-  uint32_t RunBoxes(const Run& run, const Job& job, int64_t first, int64_t last, Task& task) const {
+  void RunBoxes(Run& run, const Job& job, int64_t first, int64_t last, Task& task) const {
     const RoutineCall& call = routines_.calls[job.section];
     absl::InlinedVector<xf_pointer, 256> buffers;
     for (int buffer : call.buffers) buffers.push_back(run.args->buffers[buffer]);
@@ -235,7 +255,6 @@ class CpuExecutable final : public plugin::Executable {
     task.array_offsets = record + job.offsets_at;
     task.parts = job.parts;
     task.blocks = job.blocks;
-    uint32_t faults = 0;
     for (int64_t box = first; box < last; ++box) {
       int64_t rest = box, part_stride = 1, block_stride = 1;
       task.part = task.block = 0;
@@ -254,10 +273,15 @@ class CpuExecutable final : public plugin::Executable {
         }
         task.end[axis] = std::min(task.begin[axis] + tile[axis], extents[axis]);
       }
-      faults |= functions_[call.routine][job.phase](&task);
+      functions_[call.routine][job.phase](&task);
+      if (task.failed == kNoCheck) continue;
+      const int64_t check = first_checks_[job.section] + std::exchange(task.failed, kNoCheck);
+      const std::lock_guard lock(run.mutex);
+      if (std::pair(check, box) < std::pair(run.failure.check, run.failure.box)) {
+        run.failure = {check, box, task.value, task.size};
+      }
     }
     if (plan.schedule.stream) FenceStreamingStores();
-    return faults;
   }
 
   // Stores that bypass the cache are not ordered by the thread pool's own synchronization.
@@ -269,6 +293,8 @@ class CpuExecutable final : public plugin::Executable {
 
   const xf_host& host_;
   const Routines routines_;
+  std::vector<int64_t> first_checks_;  // For each section.
+  std::vector<uint32_t> fault_kinds_;  // For each check.
   std::unique_ptr<LinkedCode> code_;
   // For each routine.
   std::vector<Plan> plans_;
@@ -282,7 +308,7 @@ absl::StatusOr<std::unique_ptr<plugin::Executable>> LoadExecutable(const xf_host
                                                                    absl::string_view variant,
                                                                    absl::string_view object) {
   XF_ASSIGN_OR_RETURN(Routines routines, ApplyVariant(kernel, variant));
-  auto executable = std::make_unique<CpuExecutable>(host, std::move(routines));
+  auto executable = std::make_unique<CpuExecutable>(host, kernel, std::move(routines));
   XF_RETURN_IF_ERROR(executable->Load(object));
   return executable;
 }

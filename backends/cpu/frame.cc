@@ -1,6 +1,7 @@
 #include "frame.h"
 
 #include "crossfuse/xf_plugin.h"
+#include "llvm/IR/MDBuilder.h"
 
 namespace crossfuse::cpu {
 
@@ -10,16 +11,15 @@ Frame::Frame(Ir& ir, const Plan& plan, const Phase& phase, const std::string& na
       phase_(phase),
       facts_(FindFacts(*plan.section, ir.target())),
       function_(
-          llvm::Function::Create(llvm::FunctionType::get(ir.getInt32Ty(), {ir.getPtrTy()}, false),
+          llvm::Function::Create(llvm::FunctionType::get(ir.getVoidTy(), {ir.getPtrTy()}, false),
                                  llvm::Function::ExternalLinkage, name, ir.module())),
       entry_(llvm::BasicBlock::Create(ir.getContext(), "", function_)) {
   llvm::BasicBlock* start = llvm::BasicBlock::Create(ir.getContext(), "", function_);
   entry_.SetInsertPoint(entry_.CreateBr(start));
   ir.SetInsertPoint(start);
-  faults_ = ir.Variable(ir.getInt32(0));
 }
 
-void Frame::Return() { ir_.CreateRet(ir_.Get(faults_)); }
+void Frame::Return() { ir_.CreateRetVoid(); }
 
 Value* Frame::Load(Type* type, Value* base, size_t offset) {
   Value*& value = loaded_[{base, offset}];
@@ -65,9 +65,29 @@ Value* Frame::Zeros() {
 
 Value* Frame::Sink() { return ir_.Variable(ir_.getInt64Ty()); }
 
-void Frame::Flag(uint32_t fault, Value* condition) {
-  Value* bits = ir_.CreateSelect(ir_.Any(condition), ir_.getInt32(fault), ir_.getInt32(0));
-  ir_.CreateStore(ir_.CreateOr(ir_.Get(faults_), bits), faults_);
+void Frame::Flag(int32_t check, Value* condition, Value* value, Value* size) {
+  Value* lanes = ir_.CreateBitCast(condition, ir_.getIntNTy(LaneCount(condition)));
+  const auto field = [&](size_t offset) {
+    return ir_.CreatePtrAdd(function_->getArg(0), ir_.getInt64(offset));
+  };
+  const auto record = [&] {
+    Value* lane = ir_.CreateBinaryIntrinsic(llvm::Intrinsic::cttz, lanes, ir_.getTrue());
+    const auto pick = [&](Value* x) {
+      return LaneCount(x) > 1 ? ir_.CreateExtractElement(x, lane) : x;
+    };
+    ir_.CreateStore(ir_.getInt64(check), field(offsetof(Task, failed)));
+    ir_.CreateStore(pick(value), field(offsetof(Task, value)));
+    ir_.CreateStore(pick(size), field(offsetof(Task, size)));
+  };
+  llvm::BasicBlock* before = ir_.GetInsertBlock();
+  ir_.If(ir_.CreateIsNotNull(lanes), [&] {
+    Value* lowest = ir_.CreateLoad(ir_.getInt64Ty(), field(offsetof(Task, failed)));
+    ir_.If(ir_.CreateICmpSLT(ir_.getInt64(check), lowest), record);
+  });
+  if (llvm::Instruction* branch = before->getTerminator()) {
+    branch->setMetadata(llvm::LLVMContext::MD_prof,
+                        llvm::MDBuilder(ir_.getContext()).createUnlikelyBranchWeights());
+  }
 }
 
 }  // namespace crossfuse::cpu

@@ -35,8 +35,8 @@ class Frame {
   Value* Zeros();
   Value* Sink();
 
-  // Flags the fault if the condition holds in any lane.
-  void Flag(uint32_t fault, Value* condition);
+  // Records a check's failure if the condition holds in any lane. `value` and `size` are i64.
+  void Flag(int32_t check, Value* condition, Value* value, Value* size);
 
  private:
   Value* Load(Type* type, Value* base, size_t offset);
@@ -48,7 +48,6 @@ class Frame {
   std::vector<Facts> facts_;
   llvm::Function* function_;
   llvm::IRBuilder<> entry_;
-  llvm::AllocaInst* faults_;
   absl::flat_hash_map<std::pair<Value*, size_t>, Value*> loaded_;
 };
 

@@ -99,8 +99,9 @@ int Cost(const Instr& instr);
 // The most terms that one accumulator adds up before its block ends.
 inline constexpr int64_t kBlockTerms = 64;
 
-// What a phase's function receives. It returns the fault bits. The emitter relies on every field
-// having 8 bytes.
+inline constexpr int64_t kNoCheck = INT64_MAX;
+
+// What a phase's function receives. The emitter relies on every field having 8 bytes.
 struct Task {
   const void* buffers;  // xf_pointer entries.
   const uint64_t* scalars;
@@ -112,8 +113,11 @@ struct Task {
   int64_t block, blocks;  // The same along the parallel axes.
   int64_t begin[kMaxAxes + 1];
   int64_t end[kMaxAxes + 1];
+  // Out: the lowest of the section's checks that has failed, with its first bad value and its size.
+  int64_t failed = kNoCheck;
+  int64_t value, size;
 };
-using PhaseFunction = uint32_t (*)(const Task*);
+using PhaseFunction = void (*)(Task*);
 
 std::string PhaseName(int section, int phase);
 

@@ -4,7 +4,6 @@
 #include <limits>
 
 #include "access.h"
-#include "crossfuse/device_api/plugin.h"
 #include "ops.h"
 
 namespace crossfuse::cpu {
@@ -86,8 +85,7 @@ Value* Point::EmitChoice(const Instr& select) {
     for (int32_t i : Slice(section, {value}, [&](int32_t x) { return values_[x]; })) {
       const Instr& instr = section.body[i];
       cost += Cost(instr) + static_cast<int>(instr.guard.size());
-      faults |= instr.kind == Instr::Kind::kCheckIndex ||
-                (instr.kind == Instr::Kind::kOp && CanFault(instr.op, instr.dtype));
+      faults |= IsCheck(instr);
     }
     const auto compute = [&](Point& point) {
       point.Compute({value});
@@ -127,8 +125,13 @@ void Point::SetResults(int stage, llvm::ArrayRef<Value*> results) {
 Value* Point::Emit(int32_t index) {
   Ir& ir = this->ir();
   const Instr& instr = frame_->section().body[index];
-  const auto flag = [&](uint32_t fault, Value* condition) {
-    frame_->Flag(fault, ir.Both(ir.Both(condition, Test(instr.guard)), lanes_.mask));
+  const auto flag = [&](Value* condition, Value* value, Value* size) {
+    if (const auto* known = llvm::dyn_cast<llvm::Constant>(condition);
+        known && known->isNullValue()) {
+      return;
+    }
+    frame_->Flag(instr.tag, ir.Both(ir.Both(condition, Test(instr.guard)), lanes_.mask), value,
+                 size);
   };
   switch (instr.kind) {
     case Instr::Kind::kConstant: return ir.Constant(instr.literal);
@@ -157,8 +160,9 @@ Value* Point::Emit(int32_t index) {
       const int lanes = std::max(LaneCount(value), LaneCount(limit));
       value = ir.Splat(value, lanes);
       Value* outside = ir.CreateICmpUGE(value, ir.Splat(limit, lanes));
-      flag(plugin::kFaultIndex, outside);
-      return ir.CreateSelect(outside, Ir::Int(value, 0), value);
+      Value* checked = ir.CreateSelect(outside, Ir::Int(value, 0), value);
+      flag(outside, value, limit);
+      return checked;
     }
     default: {
       if (IsPhiloxRun(instr)) {
@@ -173,7 +177,7 @@ Value* Point::Emit(int32_t index) {
       for (int32_t operand : instr.operands) operands.push_back(values_[operand]);
       const int32_t last = instr.operands.back();
       if (CanFault(instr.op, instr.dtype)) {
-        flag(plugin::kFaultDivision, ir.CreateIsNull(operands[1]));
+        flag(ir.CreateIsNull(operands[1]), ir.getInt64(0), ir.getInt64(0));
       }
       return EmitOp(ir, instr.op, frame_->section().body[last].dtype, instr.dtype,
                     std::move(operands), frame_->facts(last));

@@ -10,6 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "crossfuse/device_api/analysis.h"
 #include "crossfuse/device_api/status.h"
 #include "normalize.h"
 
@@ -141,7 +142,9 @@ absl::StatusOr<Routines> ApplyVariant(const Kernel& kernel, absl::string_view va
       return refusal();
     }
   }
-  const Kernel normal = Normalize(Fix(kernel, fixed));
+  Kernel numbered = Fix(kernel, fixed);
+  for (Section& section : numbered.sections) NumberChecks(section, 0);
+  const Kernel normal = Normalize(std::move(numbered));
   const std::vector<absl::string_view> parts =
       absl::StrSplit(fields.back(), "; ", absl::SkipEmpty());
   if (parts.size() != normal.sections.size()) return refusal();

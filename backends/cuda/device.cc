@@ -44,20 +44,28 @@ absl::Status CudaDevice::ReadProperties(CUdevice device) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<plugin::MappedMemory> CudaDevice::AllocMapped(int64_t size) {
+  const RelaxedContext scope(context_);
+  XF_RETURN_IF_ERROR(scope.status());
+  void* host = nullptr;
+  XF_RETURN_IF_ERROR(driver_.Check(driver_.host_alloc(&host, size, CU_MEMHOSTALLOC_DEVICEMAP),
+                                   "allocating pinned memory"));
+  const std::lock_guard lock(mapped_mutex_);
+  mapped_.push_back(host);
+  CUdeviceptr address = 0;
+  XF_RETURN_IF_ERROR(
+      driver_.Check(driver_.host_device_pointer(&address, host, 0), "mapping pinned memory"));
+  return plugin::MappedMemory{host, reinterpret_cast<void*>(address)};
+}
+
 absl::Status CudaDevice::AllocateFaultFlag() {
   const std::lock_guard lock(modules_mutex_);
   if (faults_ != nullptr) return absl::OkStatus();
-  void* faults = nullptr;
-  XF_RETURN_IF_ERROR(driver_.Check(
-      driver_.host_alloc(&faults, simt::kFaultWords * sizeof(uint32_t), CU_MEMHOSTALLOC_DEVICEMAP),
-      "allocating the fault flag"));
-  if (const CUresult result = driver_.host_device_pointer(&fault_address_, faults, 0);
-      result != CUDA_SUCCESS) {
-    driver_.host_free(faults);
-    return driver_.Error(result, "mapping the fault flag");
-  }
-  std::fill_n(static_cast<uint32_t*>(faults), simt::kFaultWords, 0);
-  faults_ = static_cast<uint32_t*>(faults);
+  XF_ASSIGN_OR_RETURN(const plugin::MappedMemory words,
+                      AllocMapped(simt::kFaultWords * sizeof(uint32_t)));
+  std::fill_n(static_cast<uint32_t*>(words.host), simt::kFaultWords, 0);
+  fault_address_ = reinterpret_cast<CUdeviceptr>(words.base);
+  faults_ = static_cast<uint32_t*>(words.host);
   return absl::OkStatus();
 }
 
@@ -66,7 +74,7 @@ CudaDevice::~CudaDevice() {
   if (const RelaxedContext scope(context_); scope.status().ok()) {
     driver_.synchronize_context();
     for (const auto& [cubin, module] : modules_) driver_.unload_module(module);
-    if (faults_ != nullptr) driver_.host_free(faults_);
+    for (void* host : mapped_) driver_.host_free(host);
   }
 }
 

@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <vector>
 
 #include "context.h"
 #include "crossfuse/device_api/plugin.h"
@@ -33,12 +34,14 @@ class CudaDevice final : public plugin::Device {
       const xf_matmul_args& args) override {
     return library_.Load(args);
   }
+  absl::StatusOr<plugin::MappedMemory> AllocMapped(int64_t size) override;
 
   const Driver& driver() const { return driver_; }
   PrimaryContext& context() { return context_; }
   const Target& target() const { return target_; }
 
-  // Where kernels flag faults: pinned host memory, so that looking costs no copy and no wait.
+  // Where kernels that are given no records flag faults. It is mapped memory, so that looking costs
+  // no copy and no wait.
   CUdeviceptr fault_address() const { return fault_address_; }
   // Reports and clears what has been flagged so far.
   absl::Status TakeFault();
@@ -58,6 +61,8 @@ class CudaDevice final : public plugin::Device {
   Target target_;
   std::atomic<uint32_t*> faults_ = nullptr;  // Null until a kernel is loaded.
   CUdeviceptr fault_address_ = 0;
+  std::mutex mapped_mutex_;
+  std::vector<void*> mapped_;
 
   // Modules stay until the device closes, as a captured graph may outlive its executable. They are
   // keyed by their cubins, so that loading one again costs nothing.

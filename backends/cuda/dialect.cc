@@ -30,6 +30,12 @@ constexpr Definition kDefinitions[] = {
   asm volatile("prefetch.global.L2 [%0];" :: "l"(p));
 })"},
 
+    // As with any device assertion, the driver prints the message when the host next waits.
+    {0, R"(void xf_abort(const char* message) {
+  __threadfence_system();
+  __assertfail(message, "crossfuse", 0, "a fused kernel", 1);
+})"},
+
     {90, R"(void xf_cluster_barrier() {
   asm volatile("barrier.cluster.arrive;\n\tbarrier.cluster.wait;" ::: "memory");
 })"},

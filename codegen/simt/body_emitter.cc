@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "simt/accumulator.h"
+#include "simt/checks.h"
 #include "simt/packing.h"
 #include "simt/scalar_ops.h"
 #include "simt/vector_ops.h"
@@ -284,10 +285,13 @@ Lanes BodyEmitter::EmitLoad(int32_t number, const Position& position) {
   return lanes;
 }
 
-void BodyEmitter::FlagFault(int word, const std::string& condition, const Instr& instr,
-                            const Position& position, int lane) {
-  code_.When(Both(Both(position.valid(), Holds(instr.guard, position, lane)), condition),
-             StrCat("faults[", word, "] = 1;"));
+void BodyEmitter::FlagFault(const Instr& check, const std::string& condition,
+                            const std::string& value, const Position& position, int lane) {
+  const std::string fails =
+      Both(Both(position.valid(), Holds(check.guard, position, lane)), condition);
+  const std::string statement =
+      FailCheck(section_, check, fails, value, context_.dialect, context_.resources);
+  if (!statement.empty()) code_.Line(statement);
 }
 
 Lanes BodyEmitter::EmitOp(int32_t number, const Position& position) {
@@ -302,8 +306,7 @@ Lanes BodyEmitter::EmitOp(int32_t number, const Position& position) {
   }
   if (CanFault(instr.op, operand_type)) {
     for (int lane = 0; lane < position.LanesAlong(facts_.dependence(number).axes); ++lane) {
-      FlagFault(kDivisionFaultWord, StrCat("(", At(operands[1], lane), " == 0)"), instr, position,
-                lane);
+      FlagFault(instr, StrCat("(", At(operands[1], lane), " == 0)"), "", position, lane);
     }
   }
 
@@ -338,7 +341,7 @@ Lanes BodyEmitter::EmitCheck(int32_t number, const Position& position) {
   Lanes lanes;
   for (int lane = 0; lane < position.LanesAlong(facts_.dependence(number).axes); ++lane) {
     const std::string bad = code_.Let("bool", "(u64)", At(operand, lane), " >= ", limit);
-    FlagFault(kIndexFaultWord, bad, instr, position, lane);
+    FlagFault(instr, bad, At(operand, lane), position, lane);
     lanes.push_back(code_.Let("i64", Choose(bad, "0", At(operand, lane))));
   }
   return lanes;

@@ -105,7 +105,7 @@ class BodyEmitter {
   Lanes EmitOp(int32_t instr, const Position& position);
   Lanes EmitCheck(int32_t instr, const Position& position);
   Lanes EmitSavedResult(int32_t instr, const Position& position);
-  void FlagFault(int word, const std::string& condition, const Instr& instr,
+  void FlagFault(const Instr& check, const std::string& condition, const std::string& value,
                  const Position& position, int lane);
 
   SectionContext& context_;

@@ -92,12 +92,17 @@ class Resources {
   // An expression for a pointer to fresh workspace.
   std::string Allocate(absl::string_view type, int element_bytes, const Expr& count);
 
+  // Notes a check that threads keep track of, with an expression for its size.
+  void AddCheck(uint32_t code, const std::string& size) { checks_[code] = size; }
+
+  const std::map<uint32_t, std::string>& checks() const { return checks_; }
   const std::vector<Uniform>& uniforms() const { return uniforms_; }
   const Expr& workspace_bytes() const { return workspace_bytes_; }
 
  private:
   std::vector<Uniform> uniforms_;
   Expr workspace_bytes_;
+  std::map<uint32_t, std::string> checks_;
 };
 
 }  // namespace crossfuse::simt

@@ -6,6 +6,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
 #include "crossfuse/device_api/status.h"
+#include "simt/checks.h"
 #include "simt/scalar_ops.h"
 
 namespace crossfuse::simt {
@@ -87,6 +88,7 @@ constexpr Portable kPortable[] = {
 };
 
 std::optional<std::string> FindPortable(absl::string_view name) {
+  if (name == "xf_report") return "XF_FUNCTION " + ReportFunction();
   const size_t suffix = name.rfind('_') + 1;
   const std::optional<DType> dtype = ParseDType(name.substr(suffix));
   for (const Portable& helper : kPortable) {

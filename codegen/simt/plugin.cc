@@ -23,7 +23,7 @@ uint64_t Address(xf_pointer pointer) {
 std::vector<uint8_t> ParameterSizes(const Kernel& kernel, const Program& program) {
   std::vector<uint8_t> sizes(kernel.buffers.size(), 8);
   for (DType dtype : kernel.scalars) sizes.push_back(ByteSize(dtype));
-  sizes.insert(sizes.end(), 2, 8);
+  sizes.insert(sizes.end(), 2 + program.takes_checks, 8);
   for (const Uniform& uniform : program.uniforms) sizes.push_back(uniform.wide ? 8 : 4);
   return sizes;
 }
@@ -98,6 +98,7 @@ Executable::Slots Executable::Arguments(const xf_launch_args& args, uint64_t fau
   next = std::copy_n(args.scalars, scalars_, next);
   *next++ = Address(args.workspace);
   *next++ = faults;
+  if (program_.takes_checks) *next++ = Address(args.checks);
   std::copy_n(reinterpret_cast<const uint64_t*>(Grids(args).end()), program_.uniforms.size(), next);
   return slots;
 }

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_join.h"
 #include "crossfuse/device_api/status.h"
+#include "simt/checks.h"
 #include "simt/helpers.h"
 #include "simt/scalar_ops.h"
 #include "simt/schedule.h"
@@ -41,10 +42,11 @@ std::string JoinParts(const std::vector<Part>& parts, const Dialect& dialect, Re
   if (kernel.dynamic_shared_bytes != 0) {
     StrAppend(&body, "  ", dialect.DeclareDynamicShared("rows"), "\n");
   }
-  return StrCat(body, dispatch, "\n");
+  return WithReport(StrCat(body, dispatch, "\n"), resources);
 }
 
-std::string ParameterList(const Kernel& kernel, const std::vector<Uniform>& uniforms) {
+std::string ParameterList(const Kernel& kernel, const Program& program) {
+  const std::vector<Uniform>& uniforms = program.uniforms;
   std::vector<std::string> parameters;
   for (int i = 0; i < kernel.buffers.size(); ++i) {
     const Buffer& buffer = kernel.buffers[i];
@@ -56,6 +58,7 @@ std::string ParameterList(const Kernel& kernel, const std::vector<Uniform>& unif
   }
   parameters.push_back("XF_GLOBAL u8* XF_RESTRICT workspace");
   parameters.push_back("XF_GLOBAL u32* XF_RESTRICT faults");
+  if (program.takes_checks) parameters.push_back("XF_GLOBAL i64* XF_RESTRICT checks");
   for (int i = 0; i < uniforms.size(); ++i) {
     parameters.push_back(StrCat(uniforms[i].wide ? "u64" : "u32", " p", i));
   }
@@ -89,8 +92,9 @@ absl::StatusOr<Program> Generate(const Kernel& kernel, const Schedule& schedule,
   }
   program.uniforms = resources.uniforms();
   program.workspace_bytes = resources.workspace_bytes();
+  program.takes_checks = !resources.checks().empty();
 
-  const std::string parameters = ParameterList(kernel, program.uniforms);
+  const std::string parameters = ParameterList(kernel, program);
   std::string kernels;
   for (int i = 0; i < bodies.size(); ++i) {
     const std::optional<std::string> rows = program.kernels[i].dynamic_shared_bytes != 0

@@ -306,6 +306,9 @@ class SectionEmitter {
 std::vector<Part> EmitSection(const Kernel& kernel, const Schedule& schedule, int section,
                               const Dialect& dialect, Resources& resources) {
   Section rewritten = kernel.sections[section];
+  int32_t earlier_checks = 0;
+  for (int i = 0; i < section; ++i) earlier_checks += CountChecks(kernel.sections[i]);
+  NumberChecks(rewritten, earlier_checks);
   if (schedule.sections[section].online_softmax)
     rewritten = WithOnlineSoftmax(std::move(rewritten));
   const SectionFacts facts(kernel, rewritten);

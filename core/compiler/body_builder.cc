@@ -34,6 +34,9 @@ int32_t BodyBuilder::Add(Instr instr) {
   bool checked = instr.kind == Kind::kCheckIndex ||
                  (instr.kind == Kind::kOp && CanFault(instr.op, instr.dtype) &&
                   ranges_[instr.operands[1]].min < 1);
+  if (checked && (instr.kind == Kind::kCheckIndex || ranges_[instr.operands[1]].max >= 0)) {
+    instr.tag = tag_;
+  }
   auto inherit = [&](int32_t input) { checked |= checked_[input]; };
   ForEachInput(instr, inherit);
   if (instr.kind == Kind::kResult) inherit(section_.stages[instr.ref].operands[0]);
@@ -45,7 +48,10 @@ int32_t BodyBuilder::Add(Instr instr) {
       numbers_.try_emplace(Key(instr.kind, instr.dtype, instr.op, instr.operands, instr.ref,
                                instr.result, instr.literal.bits, instr.index, instr.guard),
                            static_cast<int32_t>(section_.body.size()));
-  if (!fresh) return it->second;
+  if (!fresh) {
+    section_.body[it->second].tag = std::min(section_.body[it->second].tag, instr.tag);
+    return it->second;
+  }
   uint64_t axes = instr.index.axes();
   for (const Expr& condition : instr.guard) axes |= condition.axes();
   ForEachInput(instr, [&](int32_t input) { axes |= axes_[input]; });

@@ -17,6 +17,10 @@ class BodyBuilder {
  public:
   explicit BodyBuilder(Section& section) : section_(section) {}
 
+  // Checks that are added from now on get this tag, unless they cannot fail. One that is added
+  // again keeps the lower.
+  void TagChecks(int32_t tag) { tag_ = tag < 0 ? 0 : tag; }
+
   int32_t Add(Instr instr);
   int32_t Constant(Literal literal);
   int32_t Index(const Expr& e, DType dtype = DType::kI64);
@@ -47,6 +51,7 @@ class BodyBuilder {
                          Expr, Guard>;
 
   Section& section_;
+  int32_t tag_ = -1;
   absl::flat_hash_map<Key, int32_t> numbers_;
   // For each instruction. One that rests on a check, or a division that can fault, is never folded
   // to a constant, since the error would be lost.

@@ -104,6 +104,7 @@ class Lowerer {
     } else if (computed && node.kind == NodeKind::kPointwise) {
       std::vector<int32_t> operands;
       for (Value operand : node.operands) operands.push_back(Emit(operand.id, site));
+      body_.TagChecks(node.origin);
       value = body_.Apply(node.op, std::move(operands), node.dtype, sites_[site].guard);
     } else {
       const Site tidy = Tidy(sites_[site], node.shape);
@@ -263,6 +264,7 @@ class Lowerer {
         target.site.index.push_back(*known);
         continue;
       }
+      body_.TagChecks(node.origin);
       target.checks.push_back(body_.Add({.kind = Kind::kCheckIndex,
                                          .dtype = DType::kI64,
                                          .operands = {raw},

@@ -10,7 +10,8 @@
 namespace crossfuse {
 
 struct Lowered {
-  // Its symbols are the plan's, and its scalars are numbered as the graph's.
+  // Its symbols are the plan's, and its scalars are numbered as the graph's. The tag of each check
+  // that can fail is its node's origin.
   Section section;
   std::vector<Buffer> buffers;
   std::vector<int> owners;    // For each buffer, the node that owns its memory.

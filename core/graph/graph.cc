@@ -41,6 +41,10 @@ std::vector<Expr> RowMajorStrides(const Shape& shape) {
 }
 
 void Graph::SetLabel(Label label) {
+  // Control characters have a meaning in the messages that kernels print.
+  for (std::string* text : {&label.op, &label.location, &label.message}) {
+    std::ranges::replace_if(*text, absl::ascii_iscntrl, ' ');
+  }
   if (!labels_.empty() && labels_.back().first == size()) labels_.pop_back();
   labels_.emplace_back(size(), std::move(label));
 }

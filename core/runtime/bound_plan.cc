@@ -162,6 +162,16 @@ absl::Status BoundPlan::Compile(Device& device, const CompileOptions& options) {
   return Prepare(device, indices, targets);
 }
 
+absl::Status BoundPlan::DescribeChecks(const Graph& graph, Device& device) {
+  for (size_t i = 0; i < launches_.size(); ++i) {
+    BoundLaunch& own = launches_[i];
+    XF_ASSIGN_OR_RETURN(own.checks, LaunchChecks::For(plan_->launches[i].kernel, own.symbols, graph,
+                                                      device, check_count_));
+    check_count_ += static_cast<int>(own.checks.checks.size());
+  }
+  return absl::OkStatus();
+}
+
 absl::Status BoundPlan::Prepare(Device& device, absl::Span<const int> indices,
                                 absl::Span<PreparedLaunch* const> targets) const {
   std::vector<Variants> variants;

@@ -7,6 +7,7 @@
 
 #include "compiler/plan.h"
 #include "crossfuse/program.h"
+#include "runtime/checks.h"
 #include "runtime/prepared_launch.h"
 
 namespace crossfuse {
@@ -19,6 +20,7 @@ struct BoundLaunch {
   std::vector<Tensor> matrices;  // The layouts of Launch::matrices.
   bool idle = false;             // It would store nothing.
   bool updates = false;          // It writes to an input.
+  LaunchChecks checks;
   // Its alignments are those of the first call.
   PreparedLaunch usual;
 };
@@ -31,12 +33,15 @@ class BoundPlan {
                                                          absl::Span<const int64_t> plan_symbols,
                                                          absl::Span<const Tensor> inputs);
   absl::Status Compile(Device& device, const CompileOptions& options);
+  // Gives each launch its checks, with messages from the labels of the graph that was planned.
+  absl::Status DescribeChecks(const Graph& graph, Device& device);
 
   const Plan& plan() const { return *plan_; }
   const std::vector<int64_t>& symbols() const { return symbols_; }
   // A slot's type, sizes and strides. Its offset is a view's, in elements.
   const Tensor& layout(int slot) const { return layouts_[slot]; }
   const BoundLaunch& launch(int index) const { return launches_[index]; }
+  int check_count() const { return check_count_; }  // Of all launches.
 
   // The same launch, for alignments other than its usual ones. It may have to compile.
   absl::StatusOr<std::shared_ptr<const PreparedLaunch>> Realign(Device& device, int index,
@@ -50,6 +55,7 @@ class BoundPlan {
   std::vector<int64_t> symbols_;
   std::vector<Tensor> layouts_;
   std::vector<BoundLaunch> launches_;
+  int check_count_ = 0;
   CompileOptions options_;
   mutable std::mutex mutex_;
   mutable std::vector<std::vector<std::shared_ptr<const PreparedLaunch>>> realigned_;

@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "crossfuse/device_api/status.h"
 #include "runtime/fork_guard.h"
+#include "runtime/memory_pool.h"
 #include "runtime/offload.h"
 #include "runtime/overlap.h"
 #include "runtime/tuner.h"
@@ -40,12 +41,14 @@ class Run {
         host_(host),
         place_(offload || device.host_memory() ? nullptr : &device),
         borrowed_(place_ ? host.Stream() : std::nullopt),
-        owned_(plan_.slots.size() - arguments.inputs.size()) {
+        owned_(plan_.slots.size() - arguments.inputs.size()),
+        lease_(device.pool(), stream()),
+        records_(device, bound.check_count()) {
     if (offload) mirrors_.emplace(device, plan_.slots.size());
   }
 
   absl::StatusOr<std::vector<Tensor>> All() {
-    absl::Status status;
+    absl::Status status = Begin();
     for (auto step = plan_.steps.begin(); status.ok() && step != plan_.steps.end(); ++step) {
       if (!updating_ && !mirrors_ && step->kind == Step::Kind::kLaunch &&
           bound_.launch(step->index).updates) {
@@ -55,6 +58,10 @@ class Run {
     }
     // Even after a failure, so that nothing is in flight and no fault is left for the next run.
     status.Update(Wait());
+    if (lease_.active()) {
+      const Blocking blocking(host_);
+      status.Update(lease_.End(/*awaited=*/!borrowed_));
+    }
     if (!status.ok() && updating_) {
       return absl::Status(status.code(),
                           absl::StrCat(status.message(), "; inputs may have been updated"));
@@ -79,6 +86,23 @@ class Run {
     return slot < inputs ? arguments_.inputs[slot] : owned_[slot - inputs];
   }
   Tensor& Owned(int slot) { return owned_[slot - arguments_.inputs.size()]; }
+
+  xf_stream stream() const { return borrowed_.value_or(kDefaultStream); }
+
+  absl::Status Begin() {
+    if (mirrors_) lease_.Begin();
+    // A replay's fault is reported before this call has launched anything.
+    if (device_.faults().replays_can_fault()) {
+      XF_ASSIGN_OR_RETURN(const bool capturing, device_.IsCapturing(stream()));
+      const Blocking blocking(host_);
+      if (!capturing) XF_RETURN_IF_ERROR(device_.Synchronize(stream()));
+    }
+    if (!borrowed_) return absl::OkStatus();
+    for (const Tensor& input : arguments_.inputs) {
+      XF_RETURN_IF_ERROR(lease_.Use(input, /*made_by_run=*/false));
+    }
+    return absl::OkStatus();
+  }
 
   absl::Status Do(const Step& step) {
     switch (step.kind) {
@@ -109,10 +133,9 @@ class Run {
   absl::Status Allocate(int slot) {
     if (Owned(slot).owner) return absl::OkStatus();  // It was reserved.
     const Tensor& layout = bound_.layout(slot);
-    XF_ASSIGN_OR_RETURN(Owned(slot),
-                        plan_.slots[slot].visible
-                            ? host_.Allocate(layout.dtype, layout.sizes, layout.strides, place_)
-                            : Scratch(layout.dtype, layout.sizes, layout.strides));
+    XF_ASSIGN_OR_RETURN(Owned(slot), plan_.slots[slot].visible
+                                         ? FromHost(layout.dtype, layout.sizes, layout.strides)
+                                         : Scratch(layout.dtype, layout.sizes, layout.strides));
     return absl::OkStatus();
   }
 
@@ -135,7 +158,7 @@ class Run {
     }
     in_flight_ = !borrowed_;
     return device_.Copy(XF_COPY_ON_DEVICE, {to.base, to.offset}, {from.base, from.offset},
-                        from.span_bytes(), borrowed_.value_or(nullptr));
+                        from.span_bytes(), stream());
   }
 
   // Launches run one after another, so they can share one workspace.
@@ -170,10 +193,16 @@ class Run {
     return GrowWorkspace(workspace_bytes);
   }
 
+  absl::StatusOr<Tensor> FromHost(DType dtype, const Sizes& sizes, const Sizes& strides) {
+    absl::StatusOr<Tensor> tensor = host_.Allocate(dtype, sizes, strides, place_);
+    if (place_ && tensor.ok()) XF_RETURN_IF_ERROR(lease_.Use(*tensor, /*made_by_run=*/true));
+    return tensor;
+  }
+
   // Memory that only kernels touch.
   absl::StatusOr<Tensor> Scratch(DType dtype, const Sizes& sizes, const Sizes& strides) {
-    if (mirrors_) return Tensor::Empty(dtype, sizes, strides, &device_);
-    return host_.Allocate(dtype, sizes, strides, place_);
+    if (mirrors_) return device_.pool().Empty(dtype, sizes, strides, kDefaultStream);
+    return FromHost(dtype, sizes, strides);
   }
 
   absl::Status Reveal(int slot) {
@@ -186,7 +215,8 @@ class Run {
     const Blocking blocking(host_);
     const absl::Status status = device_.Synchronize();
     const auto launched = std::exchange(unawaited_, {});
-    if (status.ok() || launched.empty()) return status;
+    if (status.ok()) return records_.Failure(std::exchange(unchecked_, {}));
+    if (launched.empty() || absl::IsOutOfRange(status)) return status;
     std::vector<absl::string_view> names;
     for (int index : launched) {
       const std::string& name = plan_.launches[index].name;
@@ -216,7 +246,7 @@ class Run {
     const crossfuse::Launch& launch = plan_.launches[index];
     if (bound_.launch(index).idle) return absl::OkStatus();
     LaunchOperands operands;
-    operands.stream = borrowed_.value_or(nullptr);
+    operands.stream = stream();
     Alignments alignments;
     for (size_t i = 0; i < launch.buffers.size(); ++i) {
       XF_ASSIGN_OR_RETURN(const Tensor* tensor,
@@ -241,31 +271,54 @@ class Run {
     in_flight_ = !device_.host_memory() && !borrowed_;
     if (in_flight_) unawaited_.push_back(index);
     if (Tuner* tuner = prepared->tuner.get()) {
-      if (!tuner->winner()) XF_RETURN_IF_ERROR(Blame(Tune(*tuner, launch, operands), launch));
+      if (!tuner->winner()) XF_RETURN_IF_ERROR(Blame(Tune(*prepared, index, operands), launch));
       if (tuner->winner()) prepared = tuner->winner();
     }
     XF_RETURN_IF_ERROR(GrowWorkspace(prepared->workspace_size));
     operands.workspace = workspace_;
     host_.OnLaunch(prepared->info);
-    updating_ |= bound_.launch(index).updates && !mirrors_;
     std::optional<Blocking> blocking;
     if (device_.host_memory() &&
         prepared->info.bytes_read + prepared->info.bytes_written > kLongLaunchBytes) {
       blocking.emplace(host_);
     }
-    return Blame(prepared->Run(operands), launch);
+    return Blame(Start(*prepared, index, operands, /*awaited=*/!borrowed_), launch);
   }
 
-  // A device that runs behind the host may report any earlier kernel's fault at this launch.
-  absl::Status Blame(absl::Status status, const crossfuse::Launch& launch) const {
-    if (status.ok()) return status;
-    const bool certain = device_.host_memory() || !absl::IsOutOfRange(status);
-    return InKernel(status, certain ? launch.name : launch.name + " or an earlier one");
+  // Makes the launch, in the way that FaultMonitor describes for its checks.
+  absl::Status Start(const PreparedLaunch& prepared, int index, LaunchOperands& operands,
+                     bool awaited) {
+    updating_ |= bound_.launch(index).updates && !mirrors_;
+    const LaunchChecks& checks = bound_.launch(index).checks;
+    if (!checks.can_fail()) return prepared.Run(operands);
+    if (checks.fatal_records.base) {
+      XF_ASSIGN_OR_RETURN(operands.checks, awaited ? records_.For(checks) : checks.fatal_records);
+      if (awaited) unchecked_.push_back(&checks);
+      return prepared.Run(operands);
+    }
+    absl::Status status;
+    if (device_.host_memory()) {
+      XF_ASSIGN_OR_RETURN(operands.checks, records_.For(checks));
+      status = prepared.Run(operands);
+    } else {
+      const Blocking blocking(host_);
+      status = prepared.RunAlone(operands);
+    }
+    if (!absl::IsOutOfRange(status)) return status;
+    XF_RETURN_IF_ERROR(records_.Failure({&checks}));
+    return checks.Candidates(status);
+  }
+
+  // A failed check has a better name than its kernel's.
+  static absl::Status Blame(const absl::Status& status, const crossfuse::Launch& launch) {
+    return absl::IsOutOfRange(status) ? status : InKernel(status, launch.name);
   }
 
   // Times the candidates on this call's own memory, but for copies of what they would update twice.
   // During a capture, or without room for those copies, it leaves the matter to a later call.
-  absl::Status Tune(Tuner& tuner, const crossfuse::Launch& launch, LaunchOperands operands) {
+  absl::Status Tune(const PreparedLaunch& prepared, int index, LaunchOperands operands) {
+    const crossfuse::Launch& launch = plan_.launches[index];
+    Tuner& tuner = *prepared.tuner;
     XF_ASSIGN_OR_RETURN(const bool capturing, device_.IsCapturing(operands.stream));
     if (capturing) return absl::OkStatus();
     if (!GrowWorkspace(tuner.workspace_size()).ok()) return absl::OkStatus();
@@ -283,6 +336,13 @@ class Run {
       operands.buffers[i] = {copy->base, copy->offset + skew};
       XF_RETURN_IF_ERROR(
           device_.Copy(XF_COPY_ON_DEVICE, operands.buffers[i], original, bytes, operands.stream));
+    }
+    // One launch shows whether these operands fail a check, so that none that is timed does.
+    if (bound_.launch(index).checks.can_fail()) {
+      XF_RETURN_IF_ERROR(Start(prepared, index, operands, /*awaited=*/true));
+      const Blocking blocking(host_);
+      XF_RETURN_IF_ERROR(device_.Synchronize(operands.stream));
+      XF_RETURN_IF_ERROR(records_.Failure(std::exchange(unchecked_, {})));
     }
     const Blocking blocking(host_);
     const ForkGuard guard;
@@ -311,6 +371,7 @@ class Run {
         return Invalid("result ", i, " of ", node.name,
                        " lacks the memory, type, sizes or strides ", "that the graph states");
       }
+      if (place_) XF_RETURN_IF_ERROR(lease_.Use(results[i], /*made_by_run=*/true));
       XF_ASSIGN_OR_RETURN(Owned(call.results[i]), Detach(std::move(results[i])));
     }
     return absl::OkStatus();
@@ -322,8 +383,7 @@ class Run {
       return MayOverlap(result, arguments_.inputs[plan_.dag[update.input].ref]);
     });
     if (!threatened) return result;
-    XF_ASSIGN_OR_RETURN(Tensor copy,
-                        host_.Allocate(result.dtype, result.sizes, result.strides, place_));
+    XF_ASSIGN_OR_RETURN(Tensor copy, FromHost(result.dtype, result.sizes, result.strides));
     XF_RETURN_IF_ERROR(CopySpan(copy, result));
     return copy;
   }
@@ -336,6 +396,9 @@ class Run {
   Device* const place_;  // Of the caller's tensors; null for host memory.
   const std::optional<xf_stream> borrowed_;
   absl::InlinedVector<Tensor, 8> owned_;  // The slots that follow the inputs.
+  MemoryPool::Lease lease_;
+  CheckRecords records_;
+  absl::InlinedVector<const LaunchChecks*, 4> unchecked_;  // Their records are not yet read.
   std::vector<Tensor> stand_ins_;
   xf_pointer workspace_ = {};
   std::shared_ptr<void> workspace_owner_;

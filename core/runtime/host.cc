@@ -1,12 +1,14 @@
 // What a run does where no framework says otherwise.
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/program.h"
+#include "runtime/memory_pool.h"
 
 namespace crossfuse {
 
 absl::StatusOr<Tensor> Host::Allocate(DType dtype, const Sizes& sizes, const Sizes& strides,
                                       Device* device) {
-  return Tensor::Empty(dtype, sizes, strides, device);
+  if (!device) return Tensor::Empty(dtype, sizes, strides);
+  return device->pool().Empty(dtype, sizes, strides, Stream().value_or(nullptr));
 }
 
 absl::StatusOr<Tensor> Host::View(const Tensor& base, const Sizes& sizes, const Sizes& strides,

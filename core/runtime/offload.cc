@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "crossfuse/device_api/status.h"
+#include "runtime/memory_pool.h"
 
 namespace crossfuse {
 namespace {
@@ -24,7 +25,8 @@ absl::StatusOr<const Tensor*> Mirrors::Get(int slot, const Tensor& original, boo
   if (mirror.base) return &mirror;
   const int64_t skew =
       reinterpret_cast<intptr_t>(original.data()) & (64 - ByteSize(original.dtype));
-  XF_ASSIGN_OR_RETURN(std::shared_ptr<void> memory, device_.Allocate(skew + original.span_bytes()));
+  XF_ASSIGN_OR_RETURN(std::shared_ptr<void> memory,
+                      device_.pool().Allocate(skew + original.span_bytes(), kDefaultStream));
   mirror = {original.dtype, original.sizes, original.strides, memory.get(), skew, &device_, memory};
   if (upload) {
     XF_RETURN_IF_ERROR(device_.Copy(XF_COPY_TO_DEVICE, {mirror.base, skew},

@@ -9,6 +9,7 @@
 #include "crossfuse/program.h"
 #include "runtime/abi_call.h"
 #include "runtime/executables.h"
+#include "runtime/fault_monitor.h"
 
 namespace crossfuse {
 
@@ -28,6 +29,7 @@ struct LaunchOperands {
   absl::InlinedVector<uint64_t, 8> scalars;
   xf_pointer workspace = {};
   xf_stream stream = nullptr;
+  xf_pointer checks = {};
 };
 
 struct PreparedLaunch {
@@ -36,12 +38,21 @@ struct PreparedLaunch {
   };
 
   absl::Status Run(const LaunchOperands& operands) const {
+    if (info.device->host_memory()) return CallPlugin(operands);
+    return info.device->faults().Launch([&] { return CallPlugin(operands); });
+  }
+  // Waits for the launch too: see FaultMonitor.
+  absl::Status RunAlone(const LaunchOperands& operands) const {
+    return info.device->faults().LaunchAlone([&] { return CallPlugin(operands); }, operands.stream);
+  }
+  absl::Status CallPlugin(const LaunchOperands& operands) const {
     const xf_launch_args args{sizeof(args),
                               {record.data(), record_size},
                               operands.buffers.data(),
                               operands.scalars.data(),
                               operands.workspace,
-                              operands.stream};
+                              operands.stream,
+                              operands.checks};
     const Device& device = *info.device;
     return CallAbi(device.id(), device.plugin().table().launch, device.handle(), executable.get(),
                    &args);

@@ -105,6 +105,7 @@ class Program::Impl {
       XF_ASSIGN_OR_RETURN(std::shared_ptr<BoundPlan> bound,
                           BoundPlan::Bind(plan, symbols, call.values, arguments.inputs));
       status = bound->Compile(device_, options_);
+      if (status.ok()) status = bound->DescribeChecks(graph_, device_);
       if (status.ok()) return bound;
       if (!absl::IsUnimplemented(status)) break;
     }
@@ -167,7 +168,9 @@ Device* Program::device() const { return &impl_->device(); }
 
 absl::StatusOr<std::vector<Tensor>> Program::Run(const Arguments& arguments, Host* host) const {
   Host standalone;
-  return impl_->Run(arguments, host ? *host : standalone);
+  absl::StatusOr<std::vector<Tensor>> outputs = impl_->Run(arguments, host ? *host : standalone);
+  if (!outputs.ok()) outputs = device()->faults().Explain(outputs.status());
+  return outputs;
 }
 
 absl::StatusOr<std::vector<PlannedLaunch>> PlanLaunches(const Graph& graph,

@@ -25,11 +25,11 @@ class HipDevice final : public plugin::Device, plugin::Streams {
       : hip_(driver), index_(index), name_(std::move(name)), target_(std::move(target)) {}
 
   ~HipDevice() override {
-    if (faults_ == nullptr) return;
+    if (mapped_.empty()) return;
     const ScopedDevice scope(hip_, index_);
     hip_.Try(hip_.hipDeviceSynchronize());
     for (const auto& [code, module] : modules_) hip_.Try(hip_.hipModuleUnload(module));
-    hip_.Try(hip_.hipHostFree(faults_));
+    for (void* host : mapped_) hip_.Try(hip_.hipHostFree(host));
   }
 
   absl::StatusOr<std::string> Query(absl::string_view key) override {
@@ -93,6 +93,13 @@ class HipDevice final : public plugin::Device, plugin::Streams {
 
   plugin::Streams* streams() override { return this; }
 
+  absl::StatusOr<plugin::MappedMemory> AllocMapped(int64_t size) override {
+    const ScopedDevice scope(hip_, index_, /*relax_capture=*/true);
+    XF_RETURN_IF_ERROR(scope.status());
+    const std::lock_guard lock(mutex_);
+    return Map(size);
+  }
+
  private:
   class Executable final : public simt::Executable {
    public:
@@ -146,21 +153,26 @@ class HipDevice final : public plugin::Device, plugin::Streams {
     return hip_.Check(function(arguments...), action);
   }
 
-  // Kernels flag faults in coherent host memory, so that looking costs no copy and no wait.
+  // Coherent host memory, so that looking at it costs no copy and no wait.
+  absl::StatusOr<plugin::MappedMemory> Map(size_t size) {
+    plugin::MappedMemory memory;
+    XF_RETURN_IF_ERROR(hip_.Check(
+        hip_.hipHostMalloc(&memory.host, size, hipHostMallocMapped | hipHostMallocCoherent),
+        "allocating pinned memory"));
+    mapped_.push_back(memory.host);
+    XF_RETURN_IF_ERROR(hip_.Check(hip_.hipHostGetDevicePointer(&memory.base, memory.host, 0),
+                                  "mapping pinned memory"));
+    return memory;
+  }
+
+  // For kernels that are given no records.
   absl::Status MapFaultWords() {
-    if (fault_address_ != 0) return absl::OkStatus();
-    void* words = faults_;
-    if (words == nullptr) {
-      XF_RETURN_IF_ERROR(hip_.Check(hip_.hipHostMalloc(&words, simt::kFaultWords * sizeof(uint32_t),
-                                                       hipHostMallocMapped | hipHostMallocCoherent),
-                                    "allocating the fault flag"));
-      faults_ = static_cast<uint32_t*>(words);
-      std::fill_n(faults_, simt::kFaultWords, 0);
-    }
-    void* address = nullptr;
-    XF_RETURN_IF_ERROR(
-        hip_.Check(hip_.hipHostGetDevicePointer(&address, words, 0), "mapping the fault flag"));
-    fault_address_ = reinterpret_cast<uint64_t>(address);
+    if (faults_ != nullptr) return absl::OkStatus();
+    XF_ASSIGN_OR_RETURN(const plugin::MappedMemory words,
+                        Map(simt::kFaultWords * sizeof(uint32_t)));
+    faults_ = static_cast<uint32_t*>(words.host);
+    std::fill_n(faults_, simt::kFaultWords, 0);
+    fault_address_ = reinterpret_cast<uint64_t>(words.base);
     return absl::OkStatus();
   }
 
@@ -218,6 +230,7 @@ class HipDevice final : public plugin::Device, plugin::Streams {
   std::mutex mutex_;  // Guards the rest, of which the fault words are fixed before any launch.
   uint32_t* faults_ = nullptr;
   uint64_t fault_address_ = 0;
+  std::vector<void*> mapped_;
   // Modules stay until the device closes, as a captured graph may outlive its executable.
   std::map<std::string, hipModule_t> modules_;
 };

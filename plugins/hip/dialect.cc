@@ -44,6 +44,19 @@ constexpr absl::string_view kDefinitions[] = {
 })",
     "f32 xf_rough_reciprocal_f32(f32 x) { return __builtin_amdgcn_rcpf(x); }",
 
+    // The kernel has to print, since the runtime may end the process at the trap. These are the
+    // calls behind HIP's assert, which itself would take over 64 registers and so lower the
+    // occupancy.
+    R"(void xf_abort(const char* message) {
+  u32 bytes = 0;
+  while (message[bytes++] != 0) {}
+  __threadfence_system();
+  const u64 line = __ockl_fprintf_append_string_n(__ockl_fprintf_stderr_begin(),
+                                                  "Assertion `%s` failed.\n", 24, 0);
+  __ockl_fprintf_append_string_n(line, message, bytes, 1);
+  __builtin_trap();
+})",
+
     "u32 xf_compare_swap_u32(u32* p, u32 old, u32 x) { return atomicCAS(p, old, x); }",
     "u64 xf_compare_swap_u64(u64* p, u64 old, u64 x) { return atomicCAS(p, old, x); }",
     "void xf_atomic_sum_i32(i32* p, i32 x) { XF_ATOMIC(add, (u32*)p, (u32)x); }",

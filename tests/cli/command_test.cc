@@ -221,7 +221,7 @@ TEST_F(CommandTest, NamesTheCauseOfEachMistake) {
            {"run missing.xf", "cannot read missing.xf: No such file"},
            {"run .", "cannot read .: Is a directory"},
            {"run bad.xf", "bad.xf:3:12: there is no value called 'y'"},
-           {"run g.xf", "divided by zero"},
+           {"run g.xf", "integer division by zero, at line"},
            {"run g.xf --let m=1", "no symbol called 'm'"},
            {"run g.xf --let n=-1", "must be at least 0"},
            {"run g.xf --let n=9223372036854775807", "input 'x'"},

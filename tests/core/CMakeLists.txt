@@ -3,8 +3,8 @@ crossfuse_test(ops_test SOURCES ops_test.cc PRIVATE crossfuse_core)
 
 if(TARGET crossfuse_cpu)
   crossfuse_test(core_test
-    SOURCES device_test.cc disk_cache_test.cc fusion_test.cc graph_test.cc plugin_loader_test.cc
-            program_test.cc
+    SOURCES checks_test.cc device_test.cc disk_cache_test.cc fusion_test.cc graph_test.cc
+            plugin_loader_test.cc program_test.cc
     PRIVATE crossfuse_core
     SEES core)
   add_dependencies(core_test crossfuse_cpu)

@@ -155,7 +155,7 @@ TEST(Program, AFaultIsAnErrorAfterWhichItStillWorks) {
       OnCpu(Parse("i = input i64[9]\noutput gather(broadcast(f32(1), [5], []), [i], [0])"));
   const std::vector<Tensor> inputs = InputsOf(program->graph());
   static_cast<int64_t*>(inputs[0].data())[8] = 5;
-  EXPECT_THAT(Error(*program, inputs), HasSubstr("an index is out of range"));
+  EXPECT_THAT(Error(*program, inputs), HasSubstr("index 5 is out of range for size 5"));
   static_cast<int64_t*>(inputs[0].data())[8] = 4;
   EXPECT_EQ(Error(*program, inputs), "");
 }
@@ -168,7 +168,7 @@ TEST(Program, ABadIndexWritesNothingIntoAnInput) {
       update x = scatter(x, neg(u), [add(i, 5)], [0]))"));
   const std::vector<Tensor> inputs = InputsOf(program->graph());
   const std::vector<double> before = Values(inputs[0]);
-  EXPECT_THAT(Error(*program, inputs), HasSubstr("an index is out of range"));
+  EXPECT_THAT(Error(*program, inputs), HasSubstr("is out of range for size 5, at line 6"));
   EXPECT_EQ(Values(inputs[0]), before);
 }
 

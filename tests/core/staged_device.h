@@ -19,6 +19,9 @@ struct Script {
   std::map<std::string, int> countdowns;
   std::string seconds = "312";  // Each variant's time. "x" cannot launch and "c" cannot compile.
   bool capturing = false;
+  // As on a GPU, a fault is then reported only by the next launch or wait.
+  bool defers_faults = false;
+  std::string flagged;
 
   double clock = 0;
   int waits = 0;
@@ -30,6 +33,13 @@ struct Script {
     const std::string message = absl::StrCat("injected into ", function);
     error->write(error->context, message.data(), message.size());
     return true;
+  }
+
+  xf_code TakeFault(const xf_sink* error) {
+    if (flagged.empty()) return XF_OK;
+    error->write(error->context, flagged.data(), flagged.size());
+    flagged.clear();
+    return XF_OUT_OF_RANGE;
   }
 };
 
@@ -59,7 +69,7 @@ class StagedDevice {
     table.launch = Launch;
     table.synchronize = [](xf_device*, xf_stream, const xf_sink* error) -> xf_code {
       ++script.waits;
-      return script.Fails("synchronize", error) ? XF_INTERNAL : XF_OK;
+      return script.Fails("synchronize", error) ? XF_INTERNAL : script.TakeFault(error);
     };
     table.extension = Extension;
     // Like any plugin it is never unloaded, since the cache in memory outlives a test.
@@ -119,7 +129,11 @@ class StagedDevice {
     if (script.Fails("launch", error) || script.seconds[variant] == 'x') return XF_INTERNAL;
     script.clock += 1e-3 * (script.seconds[variant] - '0');
     absl::StrAppend(&script.launched, variant);
-    return cpu_->launch(device, executable, args, error);
+    if (!script.defers_faults) return cpu_->launch(device, executable, args, error);
+    const xf_code earlier = script.TakeFault(error);
+    const StringSink flag(script.flagged);
+    cpu_->launch(device, executable, args, &flag);
+    return earlier;
   }
 
   static const void* Extension(const char* name, uint32_t) {

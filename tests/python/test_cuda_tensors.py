@@ -2,7 +2,10 @@
 
 import copy
 import functools
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import harness
 import pytest
@@ -155,15 +158,12 @@ def test_a_warm_call_never_waits_and_its_memory_is_pytorchs():
     assert torch.cuda.memory_allocated() - before == y.nbytes
 
 
-def test_a_bad_index_is_reported_by_a_later_call_and_the_gpu_goes_on():
-    fn, x = compiled(lambda x, i: x[i] * 2), randn(8)
-    good, bad = torch.tensor([[1, 2], [1, 8]], device=GPU)
-    with pytest.raises(IndexError):
-        fn(x, bad)
-        torch.cuda.synchronize()
-        fn(x, good)
-    torch.cuda.synchronize()
-    assert torch.equal(fn(x, good), x[good] * 2)
+@pytest.mark.parametrize("way", ["last_call", "own_graph", "cuda_graphs"])
+def test_a_bad_index_fails_the_next_synchronization_and_is_printed(way):
+    command = [sys.executable, Path(__file__).with_name("bad_index.py"), way]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert f"{way} raised" in result.stdout
+    assert "index: index -9 is out of range for size 8, at bad_index.py:" in result.stderr
 
 
 def test_a_captured_graph_draws_fresh_numbers_on_each_replay():

@@ -31,7 +31,7 @@ def simulate(*arguments, program=sys.executable, statuses=(0,), **variables):
         check=False,
     )
     assert result.returncode in statuses, result.stdout + result.stderr
-    return result.stdout
+    return result.stdout + result.stderr
 
 
 def on_cuda_tensors(*arguments):
@@ -61,6 +61,17 @@ def test_training_steps_and_random_ops_on_cuda_tensors():
 
 def test_cuda_tensors_on_borrowed_memory_and_streams():
     on_cuda_tensors("test_borrowed_cuda.py")
+
+
+def test_a_bad_index_fails_pytorchs_next_synchronization_and_is_printed():
+    if not sys.modules["torch"].version.cuda:
+        pytest.skip("needs PyTorch's CUDA build")
+    ways = ["last_call", "own_graph", "cuda_graphs"]
+    path = os.pathsep.join([str(ROOT / "simulators/cuda/runtime"), *sys.path])
+    text = simulate("bad_index.py", *ways, PYTHONPATH=path, CROSSFUSE_SIMULATE_CUDA_DEVICES="3")
+    for gpu, way in enumerate(ways):
+        assert f"{way} raised" in text
+        assert f"index: index {-9 - gpu} is out of range for size 8, at bad_index.py:16" in text
 
 
 def test_the_traffic_table_counts_a_sample_at_gpu_size(tmp_path):

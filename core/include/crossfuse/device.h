@@ -14,6 +14,8 @@
 namespace crossfuse {
 
 class Device;
+class FaultMonitor;
+class MemoryPool;
 
 // What a plugin's compiler made of a kernel description.
 struct CompiledKernel {
@@ -69,7 +71,7 @@ class Device {
 
   absl::StatusOr<std::string> Query(const char* key) const;
   // Memory that goes back to a pool when the last reference does. It is reused in the order of the
-  // default stream.
+  // default stream, and not while a run that was given it may still use it on another.
   absl::StatusOr<std::shared_ptr<void>> Allocate(int64_t bytes);
   absl::Status Copy(xf_copy_kind kind, xf_pointer to, xf_pointer from, int64_t bytes,
                     xf_stream stream = nullptr);
@@ -80,8 +82,11 @@ class Device {
   // if it has one. That work has ended on return.
   absl::StatusOr<double> Time(absl::FunctionRef<absl::Status()> work, xf_stream stream = nullptr);
 
+  // The runtime's own.
+  MemoryPool& pool() const { return *pool_; }
+  FaultMonitor& faults() const { return *faults_; }
+
  private:
-  class Pool;
   Device(Plugin& plugin, xf_device* handle, int index);
 
   Plugin* plugin_;
@@ -90,7 +95,8 @@ class Device {
   std::string id_, name_, target_;
   bool host_memory_ = false;
   int max_arguments_ = 64;
-  std::unique_ptr<Pool> pool_;
+  std::unique_ptr<FaultMonitor> faults_;
+  std::unique_ptr<MemoryPool> pool_;
 };
 
 // Loads the plugin in this file, unless it is loaded already.

@@ -52,7 +52,8 @@ class Host {
                             absl::Span<const int64_t> symbols, absl::Span<Tensor> results);
 
   // A borrowed stream on which to launch without waiting. With none, the run uses the default
-  // stream and has ended when Run returns.
+  // stream and has ended when Run returns. A failed check on a borrowed stream stops the device,
+  // as an assertion does: see Program::Run.
   virtual std::optional<xf_stream> Stream() { return std::nullopt; }
   // The run will not look at this input again, and what it has launched is ordered before any reuse
   // of the memory. A host that holds the last reference can free it now. Not every input is named.
@@ -92,9 +93,10 @@ class Program {
   const Graph& graph() const;
   Device* device() const;
 
-  // An index out of range or an integer division by zero is an OutOfRange error. If an updated
-  // input shares memory with another input, the run is refused with FailedPrecondition and nothing
-  // is changed.
+  // An index out of range or an integer division by zero is an OutOfRange error, which names the
+  // node's Label. On a borrowed stream, a device that can do so prints that error and fails the
+  // stream's next wait and all later work, and Run does not wait. If an updated input shares memory
+  // with another input, the run is refused with FailedPrecondition and nothing is changed.
   absl::StatusOr<std::vector<Tensor>> Run(const Arguments& arguments, Host* host = nullptr) const;
 
  private:

@@ -129,6 +129,16 @@ typedef struct xf_prepare_args {
   int32_t device_kernels; /* Out: how many device kernels a launch runs. */
 } xf_prepare_args;
 
+/* The record of one of a kernel's checks. Those are its kCheckIndex instructions and its integer
+ * div and rem, in the order of the sections and of their bodies. A kernel in which checks fail
+ * fills the record of at least one, and leaves the other records alone. */
+typedef struct xf_check {
+  int64_t size;  /* The host makes it -1. Out: the index's limit, or 0 for a division. */
+  int64_t value; /* Out: an index that was out of range. */
+  /* 0, or the distance in bytes from this record to a string: see the checks extension. */
+  int64_t message;
+} xf_check;
+
 typedef struct xf_launch_args {
   uint32_t struct_size;
   xf_bytes record;
@@ -136,6 +146,9 @@ typedef struct xf_launch_args {
   const uint64_t* scalars;   /* Each in its own type, in the low bytes of its slot. */
   xf_pointer workspace;      /* Aligned to 64, not initialized, and this launch's alone. */
   xf_stream stream;
+  /* Null, or an xf_check for each of the kernel's. On a device with host memory they are there, and
+   * filling them is optional. Other devices get them only through the checks extension. */
+  xf_pointer checks;
 } xf_launch_args;
 
 typedef struct xf_plugin {
@@ -256,6 +269,27 @@ typedef struct xf_library_extension {
   xf_code (*load_matmul)(xf_device* device, const xf_matmul_args* args, xf_executable** executable,
                          const xf_sink* error);
 } xf_library_extension;
+
+/* Kernels that say which check failed, and can stop the device as a failed assertion does. Without
+ * it, the host waits for each launch that can fault, and names every op that may have.
+ *
+ * A launch that is given xf_launch_args.checks fills those records and flags no fault. If the
+ * failed check has a message, nothing is going to look at the records. The kernel then also makes
+ * the message reach the process's standard error, and makes the next wait for its stream fail,
+ * whoever waits. That holds for each replay of a captured launch too. */
+#define XF_EXTENSION_CHECKS "checks"
+
+/* In a message, these bytes stand for the record's value and size, in decimal. */
+enum { XF_MESSAGE_VALUE = 1, XF_MESSAGE_SIZE = 2 };
+
+typedef struct xf_checks_extension {
+  uint32_t struct_size;
+  /* Memory, aligned to 64, that the host reaches at `host` and kernels at `base`. What a kernel
+   * wrote is there once it has ended or stopped. It may be asked for during a capture, and lasts
+   * until the device closes. */
+  xf_code (*alloc_mapped)(xf_device* device, int64_t size, void** host, void** base,
+                          const xf_sink* error);
+} xf_checks_extension;
 
 /* The exported symbol. Touches no driver. The table stays valid for the life of the process. */
 typedef xf_code (*xf_get_plugin_fn)(const xf_host* host, const xf_plugin** plugin,

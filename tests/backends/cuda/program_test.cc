@@ -116,17 +116,18 @@ TEST_F(Borrowing, AFirstCallCanBeCapturedAndIsTunedOnlyAfterwards) {
   ASSERT_CUDA(cuGraphDestroy(graph));
 }
 
-TEST_F(Borrowing, AFaultSticksUntilTheNextCallWhichNamesAKernel) {
-  const auto program =
-      Program::Create(Parse("x = input i32[9]\noutput div(x, sub(x, x))"), Gpu(0)).value();
-  const std::vector<Tensor> inputs = OnGpu(InputsOf(program->graph()));
-  ASSERT_EQ(program->Run({inputs}, &host).status(), absl::OkStatus());
+TEST_F(Borrowing, WhatACapturedRunTookFromThePoolStaysItsOwn) {
+  const Graph graph = Parse("x = input f32[123]\noutput neg(x)");
+  const auto program = Program::Create(graph, Gpu(0)).value();
+  const std::vector<Tensor> inputs = OnGpu(InputsOf(graph));
+  CUgraph captured = nullptr;
+  ASSERT_CUDA(cuStreamBeginCapture(host.stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+  const void* written_by_replays = program->Run({inputs}, &host).value()[0].base;
+  ASSERT_CUDA(cuStreamEndCapture(host.stream, &captured));
+  host.kept.clear();
+  EXPECT_NE(program->Run({inputs}, &host).value()[0].base, written_by_replays);
   ASSERT_CUDA(cuStreamSynchronize(host.stream));
-  EXPECT_EQ(program->Run({inputs}, &host).status().message(),
-            "cuda:0: an integer was divided by zero (in kernel sub_div or an earlier one)");
-  EXPECT_TRUE(absl::IsOutOfRange(Gpu(0)->Synchronize(host.stream)));
-  EXPECT_EQ(program->Run({inputs}).status().message(),
-            "cuda:0: an integer was divided by zero (in kernel sub_div)");
+  ASSERT_CUDA(cuGraphDestroy(captured));
 }
 
 TEST_F(Borrowing, ALargeMatmulGoesToTheLibraryWithItsOperandsInPlace) {

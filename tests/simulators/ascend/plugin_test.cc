@@ -12,11 +12,20 @@ namespace {
 using testing::HasSubstr;
 
 constexpr char kDivide[] = "crossfuse 1\nx = input i32[]\noutput div(12, x)";
+constexpr char kCount[] = "crossfuse 1\noutput cast(iota([8], 0), i32)";
 
 class Framework : public Host {
  public:
+  // As a framework's, this memory is not the pool's to keep track of.
+  absl::StatusOr<Tensor> Allocate(DType dtype, const Sizes& sizes, const Sizes& strides,
+                                  Device* device) override {
+    Tensor tensor = memory.emplace_back(Tensor::Empty(dtype, sizes, strides, device).value());
+    tensor.owner.reset();
+    return tensor;
+  }
   std::optional<xf_stream> Stream() override { return stream; }
   Handle stream = nullptr;
+  std::vector<Tensor> memory;
 };
 
 uint64_t BytesStored() {
@@ -44,10 +53,11 @@ TEST(AscendPlugin, BorrowsAStreamAndLeavesTheContextAlone) {
     if (outputs.ok()) kept.push_back(outputs->front());
     return outputs.status();
   };
+  const auto harmless = Program::Create(ParseGraph(kCount).value(), device).value();
   const uint64_t before = BytesStored();
-  EXPECT_TRUE(divide(0).ok());
+  EXPECT_TRUE(harmless->Run({}, &framework).ok());
   EXPECT_EQ(BytesStored(), before) << "the launch waited";
-  EXPECT_THAT(device->Synchronize(framework.stream).ToString(), HasSubstr("divided by zero"));
+  EXPECT_THAT(divide(0).ToString(), HasSubstr("div: integer division by zero"));
   EXPECT_TRUE(divide(4).ok());
   EXPECT_TRUE(device->Synchronize(framework.stream).ok());
   EXPECT_EQ(*static_cast<int32_t*>(kept.back().CopyTo(nullptr).value().data()), 3);

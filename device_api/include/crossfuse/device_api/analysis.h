@@ -51,6 +51,11 @@ enum class AccessClass : uint8_t {
 
 AccessClass Classify(const Expr& index, const Guard& guard);
 
+// Whether it is a kCheckIndex, or an integer div or rem. Each of those has an xf_check.
+bool IsCheck(const Instr& instr);
+int32_t CountChecks(const Section& section);
+// Sets the tags of the section's checks to `first` and the numbers after it.
+void NumberChecks(Section& section, int32_t first);
 // Whether running the section can flag a fault.
 bool CanFault(const Section& section);
 

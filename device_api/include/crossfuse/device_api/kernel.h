@@ -74,6 +74,8 @@ struct Instr {
   Literal literal;
   Expr index;
   Guard guard;
+  // For whoever holds the kernel to know an instruction again after rewrites. It is not serialized.
+  int32_t tag = -1;
 };
 
 // Combines a value over the grid. The operand is any type but f16 and bf16, and result 0 has that

@@ -52,6 +52,11 @@ class Streams {
   virtual absl::StatusOr<double> ElapsedSeconds(xf_event start, xf_event end) = 0;
 };
 
+struct MappedMemory {
+  void* host = nullptr;
+  void* base = nullptr;  // Where kernels find it.
+};
+
 class Device {
  public:
   virtual ~Device() = default;
@@ -70,6 +75,10 @@ class Device {
   // Optional: the library extension.
   virtual absl::StatusOr<std::unique_ptr<Executable>> LoadMatmul(const xf_matmul_args&) {
     return absl::UnimplementedError("it has no library for matmul");
+  }
+  // Optional: the checks extension.
+  virtual absl::StatusOr<MappedMemory> AllocMapped(int64_t) {
+    return absl::UnimplementedError("its kernels only flag faults");
   }
 };
 

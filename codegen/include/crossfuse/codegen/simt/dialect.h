@@ -53,7 +53,12 @@ class Dialect {
   //   u32 xf_cluster_read(XF_SHARED u32*, u32 block)  that word of another block of the cluster
   // Any function of helpers.cc may be replaced by a faster one. If there is a
   //   void xf_atomic_C_T(XF_GLOBAL T*, T)
-  // for combiner C and type T, then scatters use it in place of a compare-and-swap loop.
+  // for combiner C and type T, then scatters use it in place of a compare-and-swap loop. If there
+  // is a
+  //   void xf_abort(const char* message)
+  // then kernels keep the contract of the ABI's checks extension. One thread calls it, to publish
+  // what that thread has written, print the message and stop the device. Functions must then be
+  // able to have static variables, in global memory.
   virtual std::optional<std::string> Function(absl::string_view name) const = 0;
 };
 

@@ -51,12 +51,14 @@ inline constexpr int kDivisionFaultWord = 1;
 inline constexpr int kFaultWords = 2;
 
 // The device kernels run in order. All take the same parameters: a pointer for each buffer, each
-// scalar, a pointer to the workspace, a pointer to the fault words, and each uniform.
+// scalar, a pointer to the workspace, a pointer to the fault words, perhaps a pointer to the
+// xf_check records, and each uniform.
 struct Program {
   std::string source;
   std::vector<DeviceKernel> kernels;
   std::vector<Uniform> uniforms;
   Expr workspace_bytes;
+  bool takes_checks = false;  // If that pointer is not null, the fault words are left alone.
 };
 
 // The variant key: every choice that depends on the sizes, the alignments or the device, such as
