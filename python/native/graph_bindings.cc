@@ -205,7 +205,7 @@ void BindComposites(nb::module_& m, nb::class_<Graph>& graph) {
 void BindGraph(nb::module_& m) {
   BindExpr(m);
   BindEnums(m);
-  nb::class_<Value>(m, "Value").def_ro("id", &Value::id);
+  nb::class_<Value>(m, "Value").def(nb::init<>()).def_ro("id", &Value::id);
   nb::class_<Graph> graph(m, "Graph");
   BindPrimitives(graph);
   BindComposites(m, graph);

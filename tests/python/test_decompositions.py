@@ -10,7 +10,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import check, check_each, expressions
+from harness import check_each, expressions
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -30,11 +30,12 @@ ELEMENTWISE = """
     torch.special.entr(x); aten.special_ndtr(x); torch.special.xlog1py(x, y); x.xlogy(y)
     torch.special.xlog1py(x, -1); torch.special.xlog1py(0, x); x.xlogy(0); torch.xlogy(0, x)
     x.addcmul(y, y); x.addcmul(y, x, value=0.001); i.addcmul(i, i, value=2.5)
-    x.addcdiv(x, y, value=0.001); aten.native_dropout(x, 1.0, True); aten.native_dropout(x, 0.0, True)
-    aten.native_dropout(x, 0.5, False); (i > 1).float().bernoulli(); aten.bernoulli.p(x.detach(), 1.0)
-    aten.bernoulli.Tensor(x.detach(), (y > 0).float()); F.smooth_l1_loss(x, y, reduction="none", beta=0.3)
-    F.huber_loss(x, y, "none", 0.3); F.mse_loss(x, y, reduction="none")
-    F.soft_margin_loss(x, y.detach().sign(), reduction="none")
+    x.addcdiv(x, y, value=0.001); aten.native_dropout(x, 1.0, True)
+    aten.native_dropout(x, 0.0, True); aten.native_dropout(x, 0.5, False)
+    (i > 1).float().bernoulli(); aten.bernoulli.p(x.detach(), 1.0)
+    aten.bernoulli.Tensor(x.detach(), (y > 0).float())
+    F.smooth_l1_loss(x, y, reduction="none", beta=0.3); F.huber_loss(x, y, "none", 0.3)
+    F.mse_loss(x, y, reduction="none"); F.soft_margin_loss(x, y.detach().sign(), reduction="none")
     F.binary_cross_entropy(x.sigmoid(), y.detach().sigmoid(), reduction="none")
     F.binary_cross_entropy(x, (y > 0).to(x), reduction="none")
     F.binary_cross_entropy_with_logits(x, y.sigmoid(), reduction="none")
@@ -42,59 +43,66 @@ ELEMENTWISE = """
 """
 REDUCTIONS = """
     x.aminmax(dim=1); x.aminmax(); x.count_nonzero(); x.count_nonzero((0, 2)); x.dist(y, 3)
-    x.norm(dim=1); x.norm(0, 1); x.norm(math.inf, 1); x.norm(-math.inf, 1); x.norm(-1.5, 1); x.norm(1)
-    x[:0].norm(dim=0); aten.norm.Scalar(x); aten.norm.ScalarOpt_dim(x, 1, [1]); x.logsumexp(1)
-    aten.norm.ScalarOpt_dtype(x, 2, dtype=torch.float64); x[:0].logsumexp(0); x.nansum(1)
-    aten.norm.ScalarOpt_dim_dtype(x, 3, [1], True, dtype=torch.float64); x.renorm(2, 1, 0.5)
-    x[0, 0].trace(); i[0].trace(); aten._safe_softmax(x, 1); x.softmax(1); x.log_softmax(1)
-    x[0, :, 0].addr(v, y[0, 0, 0], beta=0, alpha=2); x[0, :, 0].addr(v, y[0, 0, 0], beta=0.5)
-    torch.linalg.cross(x[:, :3], y[:, :3], dim=1); F.nll_loss(x, i, v.detach().abs(), ignore_index=1)
-    F.nll_loss(x, i, reduction="none"); F.nll_loss(x[..., 0, 0], i[:, 0, 0] * 0, ignore_index=0)
-    F.nll_loss(x[0, :, 0, 0], i[0, 0, 0]); F.nll_loss(x[..., 0, 0], i[:, 0, 0] - 4)
-    F.mse_loss(x, y); F.huber_loss(x, y); F.smooth_l1_loss(x, y); F.mse_loss(x[:0], y[:0])
-    F.soft_margin_loss(x, y.detach().sign()); F.multi_margin_loss(x[0, :, 0].t(), i[0, 0], 2, 0.5)
+    x.norm(dim=1); x.norm(0, 1); x.norm(math.inf, 1); x.norm(-math.inf, 1); x.norm(-1.5, 1)
+    x.norm(1); x[:0].norm(dim=0); aten.norm.Scalar(x); aten.norm.ScalarOpt_dim(x, 1, [1])
+    x.logsumexp(1); aten.norm.ScalarOpt_dtype(x, 2, dtype=torch.float64); x[:0].logsumexp(0)
+    x.nansum(1); aten.norm.ScalarOpt_dim_dtype(x, 3, [1], True, dtype=torch.float64)
+    x.renorm(2, 1, 0.5); x[0, 0].trace(); i[0].trace(); aten._safe_softmax(x, 1); x.softmax(1)
+    x.log_softmax(1); x[0, :, 0].addr(v, y[0, 0, 0], beta=0, alpha=2)
+    x[0, :, 0].addr(v, y[0, 0, 0], beta=0.5); torch.linalg.cross(x[:, :3], y[:, :3], dim=1)
+    F.nll_loss(x, i, v.detach().abs(), ignore_index=1); F.nll_loss(x, i, reduction="none")
+    F.nll_loss(x[..., 0, 0], i[:, 0, 0] * 0, ignore_index=0); F.nll_loss(x[0, :, 0, 0], i[0, 0, 0])
+    F.nll_loss(x[..., 0, 0], i[:, 0, 0] - 4); F.mse_loss(x, y); F.huber_loss(x, y)
+    F.smooth_l1_loss(x, y); F.mse_loss(x[:0], y[:0]); F.soft_margin_loss(x, y.detach().sign())
+    F.multi_margin_loss(x[0, :, 0].t(), i[0, 0], 2, 0.5)
     F.multi_margin_loss(x[0, :, 0].t(), i[0, 0], weight=v.detach(), reduction="none")
     F.multi_margin_loss(v, i[0, 0, 0]); F.multi_margin_loss(x[0, :, 0].t(), i[0, 0] + 4)
-    F.multilabel_margin_loss(x[0, 0], i[0] - 1, reduction="none"); F.multilabel_margin_loss(v, i[0, 0, :4])
-    F.multilabel_margin_loss(x[0, 0], i[0] + 6)
+    F.multilabel_margin_loss(x[0, 0], i[0] - 1, reduction="none")
+    F.multilabel_margin_loss(v, i[0, 0, :4]); F.multilabel_margin_loss(x[0, 0], i[0] + 6)
     F.binary_cross_entropy(x.sigmoid(), y.detach().sigmoid(), y.detach()[0])
     F.binary_cross_entropy_with_logits(x, y.sigmoid(), y.detach()[0], pos_weight=y.detach()[0, 0, 0])
 """
 NORMS = """
-    F.batch_norm(x, None, None, v, v, True); F.batch_norm(x, v.detach(), v.detach().abs(), v)
-    aten._native_batch_norm_legit(x, v, v, v.detach(), v.detach().abs(), False, 0.1, 1e-5)[0]
+    F.batch_norm(x, None, None, v, v, True); F.batch_norm(x, *stats[:2], v)
+    aten._native_batch_norm_legit(x, v, v, *stats[:2], False, 0.1, 1e-5)[0]
     aten._native_batch_norm_legit.no_stats(x, v, None, True, 0.1, 1e-5)[0]
-    aten._native_batch_norm_legit_functional(x, v, v, *v.detach().abs().expand(2, 4).clone(), True, 0.1, 1e-5)
-    aten._native_batch_norm_legit_no_training(x, v, v, v.detach(), v.detach().abs(), 0.1, 1e-5)[0]
-    aten._batch_norm_with_update_functional(x.detach(), *v.detach().abs().expand(4, 4).clone(), 0.1, 1e-5)
-    aten._batch_norm_with_update(x, v, v, *v.detach().abs().expand(2, 4).clone(), 0.1, 1e-5)[0]
-    aten._batch_norm_no_update(x.detach(), *v.detach().abs().expand(4, 4).clone(), 0.1, 1e-5)[0]
-    F.group_norm(x, 2, v, v); F.group_norm(x, 4); F.layer_norm(x, (6, 6), y[0, 0], y[1, 1])
-    F.layer_norm(x[:0], (6,)); aten._weight_norm_interface(x.detach(), y.detach()[:, :1, :1, :1].contiguous(), 0)
-"""
+    aten._native_batch_norm_legit_functional(x, v, v, *stats[:2], True, 0.1, 1e-5)
+    aten._native_batch_norm_legit_no_training(x, v, v, *stats[:2], 0.1, 1e-5)[0]
+    aten._batch_norm_with_update_functional(x.detach(), *stats, 0.1, 1e-5)
+    aten._batch_norm_with_update(x, v, v, *stats[:2], 0.1, 1e-5)[0]
+    aten._batch_norm_no_update(x.detach(), *stats, 0.1, 1e-5)[0]; F.group_norm(x, 2, v, v)
+    F.group_norm(x, 4); F.layer_norm(x, (6, 6), y[0, 0], y[1, 1]); F.layer_norm(x[:0], (6,))
+    aten._weight_norm_interface(x.detach(), y.detach()[:, :1, :1, :1].contiguous(), 0)
+""".replace("stats", "v.detach().abs().repeat(4, 1)")
 MOVEMENT = """
-    F.adaptive_avg_pool2d(x, (4, 5)); F.adaptive_avg_pool2d(x, (2, 3)); F.adaptive_avg_pool2d(x, (7, 2))
-    F.adaptive_avg_pool2d(x, (0, 2)); F.adaptive_max_pool2d(x, (2, 3)); F.max_pool2d(x, 3, 2, 1)
-    F.affine_grid(y[:, 0, :2, :3], (2, 1, 3, 4), False); aten.affine_grid_generator(y[:, 0, :2, :3], (2, 1, 1, 4), True)
-    F.unfold(x, 2, 2, 1, 2); F.fold(x.flatten(2)[..., :4], 3, 2); F.channel_shuffle(x, 2)
-    F.pixel_shuffle(x, 2); F.pixel_unshuffle(x, 3); F.pad(x[0], (5, -1), "reflect")
-    F.pad(x, (2, 1, -1, 5), "reflect"); F.pad(x, (1, 2, 0, 1, 3, 0), "reflect")
-    F.pad(x[0], (7, -1), "replicate"); F.pad(x, (2, -1, 0, 9), "replicate")
-    F.pad(x, (1, 2, 0, 1, 3, -1), "replicate"); torch.block_diag(x[0, 0], v, i[0].to(x))
-    aten._chunk_cat([x.detach(), y.detach()[:1]], 0, 3); x[0].diag_embed(-1, 0, 2); x.diagonal(1, 1, 3)
-    aten.resize_as(x.detach(), y.detach()[0]); x.rot90(3, (1, 3)); torch.stack([x, y], -1); x.take(i - 2)
-    x.take(i + 288); F.embedding(i, x[0, 0], 1); F.embedding(i, x[0, 0], scale_grad_by_freq=True)
+    F.adaptive_avg_pool2d(x, (4, 5)); F.adaptive_avg_pool2d(x, (2, 3))
+    F.adaptive_avg_pool2d(x, (7, 2)); F.adaptive_avg_pool2d(x, (0, 2))
+    F.adaptive_max_pool2d(x, (2, 3)); F.max_pool2d(x, 3, 2, 1)
+    F.affine_grid(y[:, 0, :2, :3], (2, 1, 3, 4), False)
+    aten.affine_grid_generator(y[:, 0, :2, :3], (2, 1, 1, 4), True); F.unfold(x, 2, 2, 1, 2)
+    F.fold(x.flatten(2)[..., :4], 3, 2); F.channel_shuffle(x, 2); F.pixel_shuffle(x, 2)
+    F.pixel_unshuffle(x, 3); F.pad(x[0], (5, -1), "reflect"); F.pad(x, (2, 1, -1, 5), "reflect")
+    F.pad(x, (1, 2, 0, 1, 3, 0), "reflect"); F.pad(x[0], (7, -1), "replicate")
+    F.pad(x, (2, -1, 0, 9), "replicate"); F.pad(x, (1, 2, 0, 1, 3, -1), "replicate")
+    torch.block_diag(x[0, 0], v, i[0].to(x)); aten._chunk_cat([x.detach(), y.detach()[:1]], 0, 3)
+    x[0].diag_embed(-1, 0, 2); x.diagonal(1, 1, 3); aten.resize_as(x.detach(), y.detach()[0])
+    x.rot90(3, (1, 3)); torch.stack([x, y], -1); x.take(i - 2); x.take(i + 288)
+    F.embedding(i, x[0, 0], 1); F.embedding(i, x[0, 0], scale_grad_by_freq=True)
     aten._unsafe_masked_index(v, i > 1, [i + (i < 2) * 9], 0.5); x[:, -1]; x[:, 1:9:2]; x[:, 3:1]
-    x.unfold(2, 2, 3); x.unfold(3, 4, 1); torch.alias_copy(x); torch.as_strided_copy(x, (3, 2), (1, 7), 2)
-    torch.diagonal_copy(x, -1); torch.expand_copy(v, (2, 4)); x.detach().narrow_copy(1, -3, 2)
-    torch.permute_copy(x, (3, 0, 2, 1)); torch.split_with_sizes_copy(x, [0, 3, 1], 1); torch.t_copy(x[0, 0])
-    torch.squeeze_copy(x[:1]); torch.squeeze_copy(x, 0); torch.squeeze_copy(x[:1], (0, 1)); x.mT
-    torch.transpose_copy(x, 0, -1); torch.unbind_copy(x, 1); torch.unfold_copy(x, 1, 2, 2)
-    torch.unsqueeze_copy(x, -1); torch.view_copy(x, (8, -1)); torch.eye(3, dtype=x.dtype)
-    torch.eye(2, 0); torch.hann_window(5, dtype=x.dtype); torch.hann_window(1); torch.hann_window(6, False)
+    x.unfold(2, 2, 3); x.unfold(3, 4, 1); torch.alias_copy(x)
+    torch.as_strided_copy(x, (3, 2), (1, 7), 2); torch.diagonal_copy(x, -1)
+    torch.expand_copy(v, (2, 4)); x.detach().narrow_copy(1, -3, 2)
+    torch.permute_copy(x, (3, 0, 2, 1)); torch.split_with_sizes_copy(x, [0, 3, 1], 1)
+    torch.t_copy(x[0, 0]); torch.squeeze_copy(x[:1]); torch.squeeze_copy(x, 0)
+    torch.squeeze_copy(x[:1], (0, 1)); x.mT; torch.transpose_copy(x, 0, -1); torch.unbind_copy(x, 1)
+    torch.unfold_copy(x, 1, 2, 2); torch.unsqueeze_copy(x, -1); torch.view_copy(x, (8, -1))
+    torch.eye(3, dtype=x.dtype); torch.eye(2, 0); torch.hann_window(5, dtype=x.dtype)
+    torch.hann_window(1); torch.hann_window(6, False)
 """
 # Only a GPU has kernels for these.
-ON_CUDA = "cudnn_batch_norm cudnn_batch_norm_backward _fused_rms_norm _fused_rms_norm_backward".split()
+ON_CUDA = (
+    "cudnn_batch_norm cudnn_batch_norm_backward _fused_rms_norm _fused_rms_norm_backward".split()
+)
 
 # At a NaN, eager's vector loop and its tail give different gradients.
 UNSETTLED_AT_NAN = "elu_backward hardswish_backward hardtanh_backward".split()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import compiled, expressions, leaf
+from harness import check, compiled, expressions, leaf
 
 pytestmark = pytest.mark.cpu  # On a GPU most of these are assertions, which end the process.
 
@@ -28,6 +28,25 @@ def test_eagers_errors_are_raised(source):
         REFUSED[source](*args)
     with pytest.raises(IndexError if eager.type is IndexError else RuntimeError):
         compiled(REFUSED[source], strict=False)(*args)
+
+
+def test_a_check_names_its_op_its_cause_and_the_users_line():
+    def fn(p):
+        return torch.bernoulli(p * 2)
+
+    line = fn.__code__.co_firstlineno + 1
+    message = f"bernoulli: a probability is not between 0 and 1, at test_errors.py:{line}"
+    with pytest.raises(RuntimeError, match=message):
+        compiled(fn)(torch.tensor([0.25, 0.75]))
+
+
+def test_an_index_that_is_read_in_full_is_checked_only_there():
+    def launches(fn):
+        return check(fn, (torch.randn(9, 300), torch.randint(9, (300,)))).launches
+
+    (whole,) = launches(lambda x, i: x[i].sin())
+    assert whole.bytes_written == 300 * 300 * 4
+    assert sum(x.bytes_written for x in launches(lambda x, i: x[i][:2].sin())) == 2 * 300 * 4 + 1
 
 
 def test_the_forward_checks_labels_that_only_the_backward_needs():

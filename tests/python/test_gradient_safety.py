@@ -48,7 +48,9 @@ def accumulator_with_history(x, total):
     return y
 
 
-@pytest.mark.parametrize("fn", [running_scale, codebook, halved_gain, queue, accumulator_with_history])
+@pytest.mark.parametrize(
+    "fn", [running_scale, codebook, halved_gain, queue, accumulator_with_history]
+)
 @pytest.mark.parametrize("share", [1.0, 0.0])
 def test_the_backward_sees_a_buffer_as_the_forward_read_it(fn, share):
     def scenario(wrap):
@@ -160,7 +162,9 @@ def test_a_tangent_goes_through(learns):
     agree(scenario, strict=False)
 
 
-@pytest.mark.parametrize("fn", [lambda x: x.sin() * x, lambda x: (x.t().exp(), x[1:, 0].softmax(0))])
+@pytest.mark.parametrize(
+    "fn", [lambda x: x.sin() * x, lambda x: (x.t().exp(), x[1:, 0].softmax(0))]
+)
 def test_batched_gradients(fn):
     def scenario(wrap):
         run, x = wrap(fn), torch.randn(3, 4)

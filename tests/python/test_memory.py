@@ -152,6 +152,33 @@ def test_a_slice_of_zeros_that_have_no_memory(as_gradient):
     agree(scenario)
 
 
+def test_an_op_in_place_keeps_its_targets_strides():
+    def fn(x, i):
+        y = x * 2
+        y.index_copy_(0, i, x[:2])
+        z = x.contiguous()
+        z.t().index_add_(0, i, x.t()[:2])
+        return y, z
+
+    check(fn, (torch.randn(5, 3).t(), torch.tensor([2, 0])), exact=True)
+
+
+def test_views_of_an_updated_input_with_gaps():
+    def fn(x, w, n):
+        row = x[n % 3]
+        x.fill_(2)
+        row.add_(1)
+        return row, w * 2
+
+    args = torch.randn(4, 8)[:, ::2], torch.randn(4, requires_grad=True), 2
+    check(fn, args, dynamic=True, strict=False)
+    check(lambda x: x.fill_(2).as_strided((3,), (1,)) + 1, args[:1], strict=False)
+
+
+def test_a_decomposition_does_not_return_a_view():
+    check(lambda x: torch.channel_shuffle(x, 2), (torch.randn(1, 2, 3, 3),))
+
+
 def test_results_that_share_memory_share_a_version():
     def fn(x):
         y = x.sin()

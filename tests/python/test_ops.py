@@ -227,7 +227,11 @@ def test_16_bit_scatters_add_in_float32(dtype, rows):
         x.scatter_reduce(0, i[:, None].expand_as(u), u, "mean", include_self=False)
         x.index_put((i,), u, accumulate=True); x.index_add_(0, i, u)""",
     )
-    x, i, u = torch.ones(rows, 32).to(dtype), torch.randint(2, (5000,)), torch.rand(5000, 32).to(dtype)
+    x, i, u = (
+        torch.ones(rows, 32).to(dtype),
+        torch.randint(2, (5000,)),
+        torch.rand(5000, 32).to(dtype),
+    )
     for fn in table.values():
         got = compiled(fn)(x.clone(), i, u)
         torch.testing.assert_close(got, fn(x.float(), i, u.float()).to(dtype), rtol=0.01, atol=0)
@@ -265,7 +269,8 @@ def test_interpolation_where_eagers_kernels_take_shortcuts():
     table = expressions(
         "x",
         """F.interpolate(x, scale_factor=2.05); F.interpolate(x, scale_factor=(1.1, 1.5))
-        F.interpolate(x, scale_factor=(1.1, 1.5), mode="bilinear"); F.adaptive_avg_pool2d(x.detach(), (0, 2))
+        F.interpolate(x, scale_factor=(1.1, 1.5), mode="bilinear")
+        F.adaptive_avg_pool2d(x.detach(), (0, 2))
         F.interpolate(x, scale_factor=1.7, mode="bilinear"); F.interpolate(x, (5, 20))""",
     )
     check_each(table, (torch.randn(1, 2, 7, 9, requires_grad=True),), strict=False)

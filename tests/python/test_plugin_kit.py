@@ -82,6 +82,26 @@ def test_torch_compile_runs_on_the_example(plugin):
     assert {launch.device for launch in profile.launches} == {"example:0"}
 
 
+def test_a_kernel_that_the_plugin_refuses_runs_in_pytorch(plugin):
+    def fn(x, count):
+        count += 1
+        return torch.nn.functional.dropout(x, 0.5)
+
+    (device,) = crossfuse.load_plugin(plugin)
+    x, count = torch.ones(64, requires_grad=True), torch.zeros(())
+    run = torch.compile(fn, backend="crossfuse", options={"device": device.id})
+    for step in (1, 2, 3):
+        with crossfuse.profile() as profile:
+            y = run(x, count)
+            torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y.detach())
+        (fallback,) = profile.fallbacks
+        assert "no random number generator" in fallback.reason
+        assert (count.item(), len(profile.launches)) == (step, 1)
+    strict = torch.compile(fn, backend="crossfuse", options={"device": device.id, "strict": True})
+    with pytest.raises(crossfuse.errors.UnsupportedError, match="no random number generator"):
+        strict(x, count)
+
+
 CONSUMER = """
 cmake_minimum_required(VERSION 3.25)
 project(App LANGUAGES C CXX)

@@ -13,7 +13,10 @@ def problem(seed):
 
 @pytest.mark.parametrize(
     "seeds",
-    [range(60), *(pytest.param(range(n, n + 500), marks=pytest.mark.full) for n in range(0, 5000, 500))],
+    [
+        range(60),
+        *(pytest.param(range(n, n + 500), marks=pytest.mark.full) for n in range(0, 5000, 500)),
+    ],
     ids=str,
 )
 def test_programs_agree_with_eager(seeds):

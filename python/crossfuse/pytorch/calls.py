@@ -73,7 +73,7 @@ def _entry_point(target: Callable[..., Any]) -> Callable[..., Any]:
 class Call:
     """The Python half of a graph's call. Its arguments hold references and Exprs."""
 
-    value: Value | None  # None if it is made after the graph has run.
+    value: Value  # No node's, if it is made after the graph has run.
     target: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]

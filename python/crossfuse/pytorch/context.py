@@ -146,7 +146,9 @@ class Context:
             )
             if like.is_floating_point and x.dtype in FLOATS:
                 fits = g.apply("or", fits, g.apply("or", g.isinf(wide), g.isnan(wide)))
-            self.importer.require(fits, f"value cannot be converted to {like} without overflow")
+            self.importer.checks.require(
+                self.node, fits, f"value cannot be converted to {like} without overflow"
+            )
         return value
 
     def operand(self, x: Operand, dtype: DType, shape: Sequence[Any] | None = None) -> Value:

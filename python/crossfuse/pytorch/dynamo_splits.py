@@ -43,7 +43,9 @@ def _replace(pieces: Sequence[Node], function: Callable[..., Any], *args: Any) -
 
 def _rejoin_update(copy: Node) -> None:
     """x.copy_(fma(term, value, x)) was addcmul_, addcdiv_, or add_ with a tensor for alpha."""
-    x, fma = (*copy.args, None)[:2]
+    if len(copy.args) != 2:
+        return
+    x, fma = copy.args
     if not _piece(fma, torch.ops.prims.fma.default) or fma.args[2] is not x:
         return
     term, value, _ = fma.args
@@ -61,8 +63,10 @@ def _source(node: Node) -> str:
 
 def _rejoin_addcdiv(add: Node) -> None:
     """add(x, mul(div(a, b), value)) was addcdiv, if the line says so."""
-    x, scaled = (*add.args, None, None)[:2]
-    if add.kwargs or not _piece(scaled, torch.mul) or len(scaled.args) != 2:
+    if len(add.args) != 2 or add.kwargs:
+        return
+    x, scaled = add.args
+    if not _piece(scaled, torch.mul) or len(scaled.args) != 2:
         return
     quotient, value = scaled.args
     if _piece(quotient, torch.div) and "addcdiv" in _source(add):

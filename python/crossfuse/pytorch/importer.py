@@ -18,9 +18,9 @@ from crossfuse._torch_devices import Rounding
 from crossfuse.errors import InvalidArgumentError
 from crossfuse.pytorch import calls, labels
 from crossfuse.pytorch.calls import Call
+from crossfuse.pytorch.checks import CHECK, KEEP, Checks
 from crossfuse.pytorch.context import Context, overloads, shares_memory
 from crossfuse.pytorch.ops import TRANSLATIONS, float8, numbers
-from crossfuse.pytorch.ops.checks import CHECK, KEEP
 from crossfuse.pytorch.sizes import HIGHEST, LOWEST, Sizes, formula, hint
 from crossfuse.pytorch.values import DTYPES, Number, Opaque, Tensor, Untranslatable, obstacle
 
@@ -66,6 +66,7 @@ class Importer:
         self.graph = Graph()
         self.wiring = Wiring(len(arguments))
         self.sizes = Sizes(self.graph, self.wiring)
+        self.checks = Checks(self.graph)
         self.outputs: Any = None
 
         self._results: dict[Node, Any] = {}
@@ -78,7 +79,6 @@ class Importer:
         self._offsets: dict[Tensor, Expr] = {}
         self._late_updates: list[tuple[Node, Fallback | None]] = []  # Those that PyTorch makes.
         self._late_calls: list[Call] = []
-        self._checks: list[tuple[Value | None, Value]] = []
         self._seed: Value | None = None
         self._draws = 0
 
@@ -149,17 +149,6 @@ class Importer:
         call.results.append(0)
         return self.graph.result(call.value, 0, DType.u8, shape, strides)
 
-    def check(self, faulting: Value, unless_computed: Value | None = None) -> None:
-        """Computes a value for its faults alone, unless another that has them is computed whole."""
-        g = self.graph
-        self._checks.append((unless_computed, g.any(faulting, range(len(g.shape(faulting))))))
-
-    def require(self, holds: Value, message: str) -> None:
-        """Makes the run an error unless every element holds."""
-        g = self.graph
-        fails = g.cast(g.apply("not", g.all(holds, range(len(g.shape(holds))))), DType.i64)
-        self.check(g.gather(g.full([1], 0, DType.bool), [fails], [0]))
-
     def next_seed(self) -> Value:
         """A key for one random op. PyTorch's generator is drawn from once in each run."""
         if self._seed is None:
@@ -206,7 +195,7 @@ class Importer:
         if node.target in _DROPPED:
             return None
         if node.target is CHECK and isinstance(holds := self._results[node.args[0]], Tensor):
-            return self.require(holds.value, node.args[1])
+            return self.checks.require(node, holds.value, node.args[1])
         if node.target in _ASSERTIONS or node.target is CHECK:
             return self._call(node, None)
         if node.target is operator.getitem:
@@ -239,7 +228,7 @@ class Importer:
         self.outputs = self._pattern(node.args[0], operands, at_end=True)
         for update, fallback in self._late_updates:
             args = self._pattern(update.args, operands, at_end=True)
-            self._late_calls.append(Call(None, update.target, tuple(args), {}, fallback))
+            self._late_calls.append(Call(Value(), update.target, tuple(args), {}, fallback))
         for value in operands:
             self.graph.output(value)
 
@@ -397,10 +386,7 @@ class Importer:
     def _finish(self) -> None:
         for tensor, value in self._updates.items():
             self.graph.update(tensor.value, value)
-        computed = self.graph.fully_computed() if self._checks else []
-        for result, check in self._checks:
-            if result is None or not computed[result.id]:
-                self.graph.output(check)
+        self.checks.add_outputs()
         for tensor, node in self._inputs.items():
             strides = self.sizes.many(tensor.meta.stride()) if tensor in self._viewed else None
             slot, is_gradient = self._objects[node].index, node.name.startswith("tangents")

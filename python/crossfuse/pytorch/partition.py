@@ -16,7 +16,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from crossfuse.pytorch import overlap
 from crossfuse.pytorch.calls import SEED_DRAW
-from crossfuse.pytorch.ops.checks import CHECK, KEEP
+from crossfuse.pytorch.checks import CHECK, KEEP
 from crossfuse.pytorch.ops.random import REDRAW, UNDRAWN
 from crossfuse.pytorch.postpone import postpone_peaks
 from crossfuse.pytorch.saved import Saved, is_backward

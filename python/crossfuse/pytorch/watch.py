@@ -17,9 +17,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
 from crossfuse.pytorch import probe
+from crossfuse.pytorch.checks import KEEP
 from crossfuse.pytorch.decompositions import decompositions
 from crossfuse.pytorch.ops import TRANSLATIONS
-from crossfuse.pytorch.ops.checks import KEEP
 from crossfuse.pytorch.sizes import hint, is_dense
 
 aten = torch.ops.aten

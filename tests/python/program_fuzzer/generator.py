@@ -1,4 +1,4 @@
-"""Makes a scenario from a seed. Each statement is tried in eager, so that most programs are valid."""
+"""Makes a scenario from a seed. Each statement is tried in eager, so that most are valid."""
 
 import random
 import warnings
@@ -42,20 +42,25 @@ def _inputs(rng):
     memories, arguments = [], []
     for k in range(rng.randint(2, 3)):
         learns = training and (k == 0 or rng.random() < 0.3)
-        dtype = main if rng.random() < 0.7 else rng.choice(FLOATS if learns else FLOATS + OTHERS * 3)
+        dtype = (
+            main if rng.random() < 0.7 else rng.choice(FLOATS if learns else FLOATS + OTHERS * 3)
+        )
         roles = ["parameter", "parameter", "history"] if learns else ["data", "buffer", "buffer"]
         memory, shares = Memory(dtype, rng.choice(roles)), None
         if k > 0 and rng.random() < 0.25:
             shares = rng.randrange(k)
             memory = memories[shares]
         memories.append(memory)
-        in_numpy = memory.role in ("data", "buffer") and memory.dtype not in (torch.bfloat16, FLOAT8)
+        in_numpy = memory.role in ("data", "buffer") and memory.dtype not in (
+            torch.bfloat16,
+            FLOAT8,
+        )
         arguments.append(
             Argument(
                 name=f"x{k}",
                 memory=k,
                 dims=shape if rng.random() < 0.85 else rng.choice([shape[-1], ""]),
-                layout=rng.choice(["dense"] * 4 + ["reversed", "gapped"]),
+                layout=rng.choice(["dense"] * 4 + ["reversed", "channels last", "gapped"]),
                 offset=rng.choice([0, 0, 1, 3, 40]),
                 shares=shares,
                 through_numpy=in_numpy and shares is not None and rng.random() < 0.25,

@@ -19,7 +19,9 @@ class Memory:
     """What one or more arguments lie in."""
 
     dtype: torch.dtype
-    role: str  # "data" is new in each step. A "buffer" and a "parameter" last, and "history" has one.
+    # "data" is new in each step, a "buffer" and a "parameter" last, and "history" is computed from
+    # a parameter.
+    role: str
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Argument:
     name: str
     memory: int
     dims: str  # A letter is one of the step's sizes.
-    layout: str  # "dense", "reversed" or "gapped".
+    layout: str  # "dense", "reversed", "channels last" or "gapped".
     offset: int
     shares: int | None  # The memory that it lies in instead, in the steps that alias.
     through_numpy: bool = False  # So that it has a storage of its own, wherever it lies.
@@ -91,7 +93,9 @@ class State:
         if dtype.is_complex:
             return torch.view_as_complex(self.numbers((*shape, 2), torch.float32))
         whole = torch.randint(-4, 5, shape, generator=self.draws)
-        return whole > 0 if dtype == torch.bool else (whole / (1 + dtype.is_floating_point)).to(dtype)
+        return (
+            whole > 0 if dtype == torch.bool else (whole / (1 + dtype.is_floating_point)).to(dtype)
+        )
 
     def _fresh(self, memory):
         x = self.numbers((self.CAPACITY,), memory.dtype)
@@ -133,4 +137,6 @@ class State:
             return flat[: 2 * count : 2].view(shape)
         if argument.layout == "reversed":
             return flat[:count].view(shape[::-1]).permute([*range(len(shape))][::-1])
+        if argument.layout == "channels last" and len(shape) > 2:
+            return flat[:count].view(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
         return flat[:count].view(shape)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch._C import DispatchKey
 
+from crossfuse.pytorch.checks import CHECK
 from crossfuse.pytorch.context import overloads
 from crossfuse.pytorch.decompositions import resampling
-from crossfuse.pytorch.ops.checks import CHECK
 
 _KEYS = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
 # These are to reach the table whole, with eager's own derivatives.

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from crossfuse.pytorch.ops.checks import CHECK
+from crossfuse.pytorch.checks import CHECK
 
 
 def bernoulli(x: torch.Tensor, chance: Any = None, *, generator: Any = None) -> Any:

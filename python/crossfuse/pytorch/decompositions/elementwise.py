@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
-
-Tensor = torch.Tensor
 
 
 def _promoted(*operands: Tensor) -> tuple[list[Tensor], torch.dtype]:

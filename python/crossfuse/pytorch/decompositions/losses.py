@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._prims_common import get_computation_dtype
 
-from crossfuse.pytorch.ops.checks import CHECK
+from crossfuse.pytorch.checks import CHECK
 
-Tensor = torch.Tensor
 _MEAN, _SUM = 1, 2
 
 

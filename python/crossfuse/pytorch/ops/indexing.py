@@ -47,7 +47,7 @@ def _checked(
     g = cx.g
     if "unsafe" not in str(cx.node.target) and Expr(0) not in g.shape(result):
         table = g.full([g.shape(x)[dim] for dim in dims], 0, DType.bool)
-        cx.importer.check(g.gather(table, positions, range(len(dims))), unless_computed=result)
+        cx.importer.checks.add(g.gather(table, positions, range(len(dims))), unless_computed=result)
     return result
 
 

@@ -85,7 +85,9 @@ def _checking_divisor(cx: Context, divisor: Operand, result: Value) -> Value:
     """On the CPU, eager refuses an integer zero even where nothing reads the result."""
     refuses = cx.dtype not in FLOATS and cx.cpu_rounding and Expr(0) not in cx.shape
     if refuses and isinstance(divisor, Tensor):
-        cx.importer.check(cx.g.apply("div", 1, cx.cast(divisor, cx.dtype)), unless_computed=result)
+        cx.importer.checks.add(
+            cx.g.apply("div", 1, cx.cast(divisor, cx.dtype)), unless_computed=result
+        )
     return result
 
 
