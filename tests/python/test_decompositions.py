@@ -60,7 +60,7 @@ REDUCTIONS = """
     F.multilabel_margin_loss(x[0, 0], i[0] - 1, reduction="none")
     F.multilabel_margin_loss(v, i[0, 0, :4]); F.multilabel_margin_loss(x[0, 0], i[0] + 6)
     F.binary_cross_entropy(x.sigmoid(), y.detach().sigmoid(), y.detach()[0])
-    F.binary_cross_entropy_with_logits(x, y.sigmoid(), y.detach()[0], pos_weight=y.detach()[0, 0, 0])
+    F.binary_cross_entropy_with_logits(x, y.sigmoid(), y.detach()[0], pos_weight=i[0, 0] + 0.5)
 """
 NORMS = """
     F.batch_norm(x, None, None, v, v, True); F.batch_norm(x, *stats[:2], v)
