@@ -18,8 +18,12 @@ add_executable(crossfuse_cli
   explain.cc
   files.cc
   fuzz.cc
-  graph_analysis.cc
+  graph_picture.cc
+  input_files.cc
+  json_reader.cc
+  least_bytes.cc
   main.cc
+  outputs.cc
   reports.cc
   run.cc
   tensor_files.cc)
@@ -29,7 +33,8 @@ target_compile_definitions(crossfuse_cli PRIVATE CROSSFUSE_VERSION="${PROJECT_VE
 set_source_files_properties(counters.cc main.cc reports.cc tensor_files.cc
   PROPERTIES COMPILE_OPTIONS -O0)
 target_link_libraries(crossfuse_cli
-  PRIVATE crossfuse_conformance absl::str_format CLI11::CLI11 nlohmann_json::nlohmann_json)
+  PRIVATE crossfuse_conformance absl::cleanup absl::str_format CLI11::CLI11
+          nlohmann_json::nlohmann_json)
 set_target_properties(crossfuse_cli PROPERTIES
   OUTPUT_NAME crossfuse
   RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")

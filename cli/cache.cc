@@ -3,11 +3,13 @@
 #include "console.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/kernel_cache.h"
-#include "files.h"
+#include "outputs.h"
 
 namespace crossfuse::cli {
 
 absl::StatusOr<bool> Cache(const CacheOptions& options) {
+  Outputs outputs;
+  XF_RETURN_IF_ERROR(outputs.Reserve(options.json, FileKind::kJson));
   XF_ASSIGN_OR_RETURN(const KernelCacheUsage usage, MeasureKernelCache(options.clear));
   const CacheReport report{.directory = KernelCacheDirectory(),
                            .kernels = usage.kernels,
@@ -23,7 +25,7 @@ absl::StatusOr<bool> Cache(const CacheOptions& options) {
                  Plural(report.choices, "tuning choice"), FormatBytes(report.bytes),
                  FormatBytes(report.limit_bytes));
   }
-  XF_RETURN_IF_ERROR(WriteFile(options.json, CacheJson(report)));
+  XF_RETURN_IF_ERROR(outputs.Write(options.json, CacheJson(report)));
   return true;
 }
 

@@ -17,12 +17,12 @@ namespace crossfuse::cli {
 struct CaseOptions {
   std::string file;
   std::vector<std::string> symbols;  // Each is NAME=VALUE.
-  std::vector<std::string> inputs;   // Each is NAME=FILE, or a safetensors FILE.
+  std::vector<std::string> inputs;   // Each is FILE or NAME=FILE.
   std::optional<uint64_t> seed;
 };
 
 struct DevicesOptions {
-  std::string json;
+  std::string plugin, json;
 };
 absl::StatusOr<bool> Devices(const DevicesOptions& options);
 

@@ -9,6 +9,7 @@
 #include "crossfuse/conformance/suite.h"
 #include "crossfuse/device_api/status.h"
 #include "files.h"
+#include "outputs.h"
 
 namespace crossfuse::cli {
 namespace {
@@ -65,8 +66,8 @@ absl::StatusOr<Expectations> LoadExpectations(std::string path, const std::strin
     path = std::filesystem::path(plugin).replace_extension(".expectations").string();
     if (std::error_code error; !std::filesystem::exists(path, error)) return Expectations();
   }
-  XF_ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
-  absl::StatusOr<Expectations> expectations = Expectations::Parse(text);
+  XF_ASSIGN_OR_RETURN(const FileContents file, ReadFile(path));
+  absl::StatusOr<Expectations> expectations = Expectations::Parse(file.bytes);
   if (!expectations.ok()) return Invalid(path, ":", expectations.status().message());
   return expectations;
 }
@@ -80,26 +81,34 @@ void AddCode(const std::vector<Case>& cases, bool all, conformance::Runner& runn
     if (!all && !(IsFailure(outcome) && ++failures <= kMostFailures)) continue;
     results[i].text = PrintCase(cases[i]);
     if (outcome != conformance::Outcome::kTimeout &&
+        outcome != conformance::Outcome::kOutOfMemory &&
         outcome != conformance::Outcome::kUnsupported) {
       results[i].code = runner.Code(cases[i]);
     }
   }
 }
 
-absl::StatusOr<bool> Merge(const ConformanceOptions& options) {
+absl::StatusOr<bool> Merge(const ConformanceOptions& options, const Outputs& outputs) {
   std::vector<std::string> reports;
   for (const std::string& path : options.merge) {
-    XF_ASSIGN_OR_RETURN(reports.emplace_back(), ReadFile(path, /*max_mebibytes=*/512));
-    XF_RETURN_IF_ERROR(WithContext(CheckResultsJson(reports.back()), path));
+    XF_ASSIGN_OR_RETURN(const FileContents file, ReadFile(path, /*max_mebibytes=*/512));
+    XF_RETURN_IF_ERROR(WithContext(CheckResultsJson(file.bytes), path));
+    reports.emplace_back(file.bytes);
   }
-  XF_RETURN_IF_ERROR(WriteFile(options.html, ResultsHtml(reports)));
+  XF_RETURN_IF_ERROR(outputs.Write(options.html, ResultsHtml(reports)));
   return true;
 }
 
 }  // namespace
 
 absl::StatusOr<bool> Conformance(const ConformanceOptions& options) {
-  if (!options.merge.empty()) return Merge(options);
+  std::vector<std::string> inputs = options.merge.empty() ? options.files : options.merge;
+  inputs.insert(inputs.end(), {options.expectations, options.runner.plugin});
+  Outputs outputs(std::move(inputs));
+  XF_RETURN_IF_ERROR(outputs.Reserve(options.json, FileKind::kJson));
+  XF_RETURN_IF_ERROR(outputs.Reserve(options.html, FileKind::kOther));
+  XF_RETURN_IF_ERROR(outputs.Reserve(options.junit, FileKind::kOther));
+  if (!options.merge.empty()) return Merge(options, outputs);
   XF_ASSIGN_OR_RETURN(const std::vector<Case> cases, ChosenCases(options));
   if (options.list || options.print) {
     for (const Case& c : cases) {
@@ -136,11 +145,11 @@ absl::StatusOr<bool> Conformance(const ConformanceOptions& options) {
   progress.Clear();
   if (!options.json.empty() || !options.html.empty())
     AddCode(cases, options.all_code, *runner, results);
-  const bool passed = PrintTotals(results);
+  absl::StatusOr<bool> passed = PrintTotals(results);
   const std::string json = ResultsJson(device, results);
-  XF_RETURN_IF_ERROR(WriteFile(options.json, json));
-  XF_RETURN_IF_ERROR(WriteFile(options.html, ResultsHtml({json})));
-  XF_RETURN_IF_ERROR(WriteFile(options.junit, ResultsJUnit(device, results)));
+  XF_RETURN_IF_ERROR(outputs.Write(options.json, json));
+  XF_RETURN_IF_ERROR(outputs.Write(options.html, ResultsHtml({json})));
+  XF_RETURN_IF_ERROR(outputs.Write(options.junit, ResultsJUnit(device, results)));
   return passed;
 }
 

@@ -83,7 +83,7 @@ void Progress::Add(const CaseResult& result) {
                 std::string(done_ * kWidth / total_, '='), done_, total_, failed_);
 }
 
-bool PrintTotals(const std::vector<CaseResult>& results) {
+absl::StatusOr<bool> PrintTotals(const std::vector<CaseResult>& results) {
   std::map<std::string, int> reasons;
   for (const CaseResult& result : results) {
     if (result.verdict.outcome == conformance::Outcome::kUnsupported) {
@@ -94,7 +94,11 @@ bool PrintTotals(const std::vector<CaseResult>& results) {
   const Totals totals = Count(results);
   absl::PrintF("%s\n%d passed, %d failed, %d skipped\n", Describe(totals.coverage), totals.passed,
                totals.failed, totals.skipped);
-  return totals.failed == 0;
+  if (totals.failed == 0 || totals.failed > totals.unjudged) return totals.failed == 0;
+  const auto first =
+      absl::c_find_if(results, [](auto& r) { return IsUnjudged(r.verdict.outcome); });
+  return absl::UnavailableError(StrCat(Plural(totals.unjudged, "case"), " could not be judged; ",
+                                       first->name, ": ", first->verdict.message));
 }
 
 }  // namespace crossfuse::cli

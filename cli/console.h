@@ -34,7 +34,8 @@ class Progress {
   bool terminal_;
 };
 
-// Ends with the line "N passed, N failed, N skipped", and returns whether none failed.
-bool PrintTotals(const std::vector<CaseResult>& results);
+// Ends with the line "N passed, N failed, N skipped", and returns whether none failed. It is an
+// error if some could not be judged and the device got no other wrong.
+absl::StatusOr<bool> PrintTotals(const std::vector<CaseResult>& results);
 
 }  // namespace crossfuse::cli

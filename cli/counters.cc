@@ -43,9 +43,10 @@ CounterFile::~CounterFile() {
 }
 
 absl::StatusOr<std::vector<std::string>> CounterFile::Take() {
-  XF_ASSIGN_OR_RETURN(const std::string text, ReadFile(path_));
-  XF_RETURN_IF_ERROR(WriteFile(path_, ""));
-  return std::vector<std::string>(absl::StrSplit(text, '\n', absl::SkipEmpty()));
+  XF_ASSIGN_OR_RETURN(const FileContents file, ReadFile(path_));
+  std::vector<std::string> records = absl::StrSplit(file.bytes, '\n', absl::SkipEmpty());
+  if (truncate(path_.c_str(), 0) == 0) return records;
+  return Invalid("cannot empty ", path_, ": ", std::strerror(errno));
 }
 
 void PrintCounterHeading() {

@@ -9,13 +9,16 @@
 #include "crossfuse/internal/planning.h"
 #include "crossfuse/text.h"
 #include "files.h"
-#include "graph_analysis.h"
+#include "graph_picture.h"
+#include "least_bytes.h"
+#include "outputs.h"
 
 namespace crossfuse::cli {
 namespace {
 
 using conformance::Case;
 using conformance::CaseArguments;
+using conformance::LaunchCompiler;
 
 struct Plan {
   Case c;
@@ -25,41 +28,39 @@ struct Plan {
 
 // For the case's first round.
 absl::StatusOr<Plan> MakePlan(const CaseOptions& source) {
-  XF_ASSIGN_OR_RETURN(const Case c, LoadCase(source));
-  const absl::StatusOr<CaseArguments> arguments = conformance::MakeArguments(c, c.rounds[0]);
+  XF_ASSIGN_OR_RETURN(Case c, LoadCase(source, Purpose::kPlan));
+  const absl::StatusOr<CaseArguments> arguments = conformance::LayOutArguments(c, c.rounds[0]);
   XF_RETURN_IF_ERROR(WithContext(arguments.status(), source.file));
   auto launches =
       PlanLaunches(c.graph, arguments->View(), {.numerics = {.deterministic = c.deterministic}});
   XF_RETURN_IF_ERROR(WithContext(launches.status(), source.file));
-  return Plan{c, *arguments, *std::move(launches)};
+  return Plan{std::move(c), *arguments, *std::move(launches)};
 }
 
-struct Compiler {
-  const Plugin* plugin;
-  std::string target;
-};
-
 // Opens a device only if it has to ask one for its target.
-absl::StatusOr<Compiler> FindCompiler(const TargetOptions& options) {
+absl::StatusOr<LaunchCompiler> FindCompiler(const TargetOptions& options) {
   const conformance::RunnerOptions& where = options.runner;
   if (options.target.empty()) {
     XF_ASSIGN_OR_RETURN(const Device* const device, conformance::OpenDevice(where));
-    return Compiler{&device->plugin(), device->target()};
+    return LaunchCompiler(device->plugin(), device->target());
   }
   const std::string name =
       where.device.empty() ? "cpu" : where.device.substr(0, where.device.find(':'));
   XF_ASSIGN_OR_RETURN(const Plugin* const plugin,
                       where.plugin.empty() ? FindPlugin(name) : LoadPlugin(where.plugin));
-  return Compiler{plugin, options.target};
+  return LaunchCompiler(*plugin, options.target);
 }
 
 }  // namespace
 
 absl::StatusOr<bool> Explain(const ExplainOptions& options) {
+  Outputs outputs({options.source.file, options.target.runner.plugin});
+  XF_RETURN_IF_ERROR(outputs.Reserve(options.svg, FileKind::kOther));
+  XF_RETURN_IF_ERROR(outputs.Reserve(options.json, FileKind::kJson));
   XF_ASSIGN_OR_RETURN(const Plan plan, MakePlan(options.source));
-  Explanation report{.launches = plan.launches};
-  XF_ASSIGN_OR_RETURN(report.least_bytes, LeastBytes(plan.c.graph, plan.arguments));
-  std::optional<Compiler> compiler;
+  Explanation report{.launches = plan.launches,
+                     .least_bytes = LeastBytes(plan.c.graph, plan.arguments)};
+  std::optional<LaunchCompiler> compiler;
   if (options.target.show_source) {
     XF_ASSIGN_OR_RETURN(compiler, FindCompiler(options.target));
   }
@@ -73,26 +74,29 @@ absl::StatusOr<bool> Explain(const ExplainOptions& options) {
     if (!launch.boundary.empty()) absl::PrintF("is not fused further: %s\n", launch.boundary);
     absl::PrintF("%s", ToString(launch.kernel));
     if (!compiler) continue;
-    XF_ASSIGN_OR_RETURN(const CompiledKernel kernel,
-                        conformance::CompileLaunch(*compiler->plugin, compiler->target, launch));
+    XF_ASSIGN_OR_RETURN(const CompiledKernel kernel, compiler->Compile(launch));
     absl::PrintF("\n%s\n", kernel.source);
   }
   absl::PrintF("\n%s, moving %s; the least possible is %s\n",
                Plural(std::ssize(plan.launches), "launch"), FormatBytes(report.bytes_moved),
                FormatBytes(report.least_bytes));
-  XF_RETURN_IF_ERROR(WriteFile(options.svg, DrawGraph(plan.c.graph, plan.launches)));
-  XF_RETURN_IF_ERROR(WriteFile(options.json, ExplainJson(report)));
+  Outputs::Files files;
+  if (!options.svg.empty()) files.emplace_back(options.svg, DrawGraph(plan.c.graph, plan.launches));
+  if (!options.json.empty()) files.emplace_back(options.json, ExplainJson(report));
+  XF_RETURN_IF_ERROR(outputs.Write(files));
   return true;
 }
 
 absl::StatusOr<bool> Compile(const CompileOptions& options) {
+  Outputs outputs({options.source.file, options.target.runner.plugin});
+  XF_RETURN_IF_ERROR(outputs.ReserveFolder(options.output));
+  XF_RETURN_IF_ERROR(outputs.Reserve(options.json, FileKind::kJson));
   XF_ASSIGN_OR_RETURN(const Plan plan, MakePlan(options.source));
-  XF_ASSIGN_OR_RETURN(const Compiler compiler, FindCompiler(options.target));
-  XF_RETURN_IF_ERROR(CreateFolder(options.output));
+  XF_ASSIGN_OR_RETURN(LaunchCompiler compiler, FindCompiler(options.target));
   std::vector<CompiledLaunch> results;
+  Outputs::Files files;
   for (const PlannedLaunch& launch : plan.launches) {
-    XF_ASSIGN_OR_RETURN(const CompiledKernel kernel,
-                        conformance::CompileLaunch(*compiler.plugin, compiler.target, launch));
+    XF_ASSIGN_OR_RETURN(const CompiledKernel kernel, compiler.Compile(launch));
     const size_t number = results.size();
     results.push_back({launch.info.name, kernel});
     absl::PrintF("launch %d, %s: compiled to %s, not run\n", number, launch.info.name,
@@ -103,12 +107,17 @@ absl::StatusOr<bool> Compile(const CompileOptions& options) {
     if (options.target.show_source) absl::PrintF("\n%s\n", kernel.source);
     if (options.output.empty()) continue;
     const std::string stem = absl::StrCat(options.output, "/launch_", number);
-    XF_RETURN_IF_ERROR(WriteFile(stem + ".kernel", Serialize(launch.kernel)));
-    XF_RETURN_IF_ERROR(WriteFile(stem + ".source", kernel.source));
-    XF_RETURN_IF_ERROR(WriteFile(stem + ".bin", kernel.artifact));
+    files.emplace_back(stem + ".kernel", Serialize(launch.kernel));
+    files.emplace_back(stem + ".source", kernel.source);
+    files.emplace_back(stem + ".bin", kernel.artifact);
   }
   if (results.empty()) absl::PrintF("the graph needs no launch\n");
-  XF_RETURN_IF_ERROR(WriteFile(options.json, CompileJson(compiler.target, results)));
+  for (const auto& [path, contents] : files) {
+    XF_RETURN_IF_ERROR(outputs.Reserve(path, FileKind::kCompiled));
+  }
+  if (!options.json.empty())
+    files.emplace_back(options.json, CompileJson(compiler.target(), results));
+  XF_RETURN_IF_ERROR(outputs.Write(files));
   return true;
 }
 

@@ -1,6 +1,7 @@
-// Reading and writing the files that the command line names.
+// Reading the files that the command line names.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -9,16 +10,21 @@
 
 namespace crossfuse::cli {
 
-absl::StatusOr<std::string> ReadFile(const std::string& path, size_t max_mebibytes = 64);
-// These two do nothing if the path is empty.
-absl::Status CreateFolder(const std::string& path);
-absl::Status WriteFile(const std::string& path, absl::string_view contents);
+struct FileContents {
+  absl::string_view bytes;
+  std::shared_ptr<const void> owner;
+};
+// A regular file is mapped, so the parts that nothing looks at cost nothing.
+absl::StatusOr<FileContents> ReadFile(const std::string& path, size_t max_mebibytes = 64);
 
 // Errors start with "PATH:LINE:COLUMN: ".
 absl::StatusOr<std::vector<conformance::Case>> LoadCases(const std::string& path);
 // Applies each NAME=VALUE to every round.
 absl::Status SetSymbols(const std::vector<std::string>& assignments, conformance::Case& c);
+
+// Planning takes only the inputs' types and layouts.
+enum class Purpose : uint8_t { kPlan, kRun };
 // The file must hold one case.
-absl::StatusOr<conformance::Case> LoadCase(const CaseOptions& options);
+absl::StatusOr<conformance::Case> LoadCase(const CaseOptions& options, Purpose purpose);
 
 }  // namespace crossfuse::cli

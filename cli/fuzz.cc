@@ -5,6 +5,7 @@
 #include "console.h"
 #include "crossfuse/device_api/status.h"
 #include "files.h"
+#include "outputs.h"
 
 namespace crossfuse::cli {
 namespace {
@@ -27,14 +28,14 @@ Case ReduceFailure(conformance::Runner& runner, const Case& c, const Verdict& ve
 }
 
 // Prints the case, or writes it into the folder if there is one.
-absl::Status Keep(const Case& c, const std::string& folder) {
+absl::Status Keep(const Case& c, const std::string& folder, Outputs& outputs) {
   if (folder.empty()) {
     absl::PrintF("\n# %s\n%s\n", c.name, PrintCase(c));
     return absl::OkStatus();
   }
-  XF_RETURN_IF_ERROR(CreateFolder(folder));
   const std::string path = absl::StrCat(folder, "/fuzz_", c.seed, ".xf");
-  XF_RETURN_IF_ERROR(WriteFile(path, PrintCase(c)));
+  XF_RETURN_IF_ERROR(outputs.Reserve(path, FileKind::kGraph));
+  XF_RETURN_IF_ERROR(outputs.Write(path, PrintCase(c)));
   absl::PrintF("wrote %s (%s)\n", path, Plural(c.graph.size(), "node"));
   return absl::OkStatus();
 }
@@ -42,9 +43,13 @@ absl::Status Keep(const Case& c, const std::string& folder) {
 }  // namespace
 
 absl::StatusOr<bool> Fuzz(const FuzzOptions& options) {
+  Outputs outputs({options.runner.plugin});
+  XF_RETURN_IF_ERROR(outputs.ReserveFolder(options.save));
+  XF_RETURN_IF_ERROR(outputs.Reserve(options.json, FileKind::kJson));
   const auto make = [&](int64_t i) { return RandomCase(options.seed + i, options.graphs); };
   if (options.print) {
-    for (int64_t i = 0; i < options.count; ++i) XF_RETURN_IF_ERROR(Keep(make(i), options.save));
+    for (int64_t i = 0; i < options.count; ++i)
+      XF_RETURN_IF_ERROR(Keep(make(i), options.save, outputs));
     return true;
   }
   XF_ASSIGN_OR_RETURN(const auto runner, conformance::Runner::Create(options.runner));
@@ -73,24 +78,27 @@ absl::StatusOr<bool> Fuzz(const FuzzOptions& options) {
   progress.Clear();
   for (const auto& [i, verdict] : failures) {
     // Each step in reducing a hang would wait for the whole time limit.
-    const bool reduce = !options.no_reduce && verdict.outcome != Outcome::kTimeout;
+    const bool reduce = !options.no_reduce && verdict.outcome != Outcome::kTimeout &&
+                        verdict.outcome != Outcome::kOutOfMemory;
     if (!reduce && options.save.empty()) continue;
     XF_RETURN_IF_ERROR(
-        Keep(reduce ? ReduceFailure(*runner, make(i), verdict) : make(i), options.save));
+        Keep(reduce ? ReduceFailure(*runner, make(i), verdict) : make(i), options.save, outputs));
   }
   if (std::ssize(results) < options.count) {
     absl::PrintF("stopped after %s\n", Plural(std::ssize(failures), "failure"));
   }
-  const bool passed = PrintTotals(results);
-  XF_RETURN_IF_ERROR(WriteFile(options.json, ResultsJson(runner->device(), results)));
+  absl::StatusOr<bool> passed = PrintTotals(results);
+  XF_RETURN_IF_ERROR(outputs.Write(options.json, ResultsJson(runner->device(), results)));
   return passed;
 }
 
 absl::StatusOr<bool> Reduce(const ReduceOptions& options) {
-  XF_ASSIGN_OR_RETURN(const Case c, LoadCase(options.source));
+  Outputs outputs({options.source.file, options.runner.plugin});
+  XF_RETURN_IF_ERROR(outputs.Reserve(options.output, FileKind::kGraph));
+  XF_ASSIGN_OR_RETURN(const Case c, LoadCase(options.source, Purpose::kRun));
   XF_ASSIGN_OR_RETURN(const auto runner, conformance::Runner::Create(options.runner));
   const Verdict verdict = runner->Run(c);
-  if (verdict.outcome == Outcome::kInvalid) {
+  if (IsUnjudged(verdict.outcome)) {
     return Invalid(options.source.file, ": ", verdict.message);
   }
   if (verdict.outcome == Outcome::kPass) {
@@ -99,7 +107,7 @@ absl::StatusOr<bool> Reduce(const ReduceOptions& options) {
   }
   const Case reduced = ReduceFailure(*runner, c, verdict);
   if (options.output.empty()) absl::PrintF("%s", PrintCase(reduced));
-  XF_RETURN_IF_ERROR(WriteFile(options.output, PrintCase(reduced)));
+  XF_RETURN_IF_ERROR(outputs.Write(options.output, PrintCase(reduced)));
   absl::FPrintF(stderr, "reduced %s to %d\n", Plural(c.graph.size(), "node"), reduced.graph.size());
   return true;
 }

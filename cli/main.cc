@@ -1,6 +1,10 @@
 // The crossfuse command. It exits with 0 if all is well, 1 if a device gave a wrong result, and 2
 // if it could not do what was asked.
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <CLI/CLI.hpp>
+#include <csignal>
 #include <cstdio>
 #include <functional>
 #include <memory>
@@ -12,6 +16,20 @@ namespace crossfuse::cli {
 namespace {
 
 using Action = std::function<absl::StatusOr<bool>()>;
+
+// Whether all that was printed arrived. A pipe's reader, such as `head`, may leave when it likes.
+bool FlushOutput() {
+  struct stat output = {};
+  return (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) ||
+         (fstat(STDOUT_FILENO, &output) == 0 && S_ISFIFO(output.st_mode));
+}
+
+// An exception would have to pass through plugins and their threads, which may not survive one.
+[[noreturn]] void ExitForLackOfMemory() {
+  std::fflush(stdout);
+  std::fputs("crossfuse: out of memory\n", stderr);
+  _exit(2);
+}
 
 class CommandLine {
  public:
@@ -39,9 +57,10 @@ class CommandLine {
       std::fputs(app_.help().c_str(), stderr);
       return 2;
     }
-    const absl::StatusOr<bool> result = action_();
+    absl::StatusOr<bool> result = action_();
+    if (!FlushOutput() && result.ok())
+      result = absl::DataLossError("cannot write the standard output");
     if (result.ok()) return *result ? 0 : 1;
-    std::fflush(stdout);
     std::fprintf(stderr, "crossfuse: %s\n", std::string(result.status().message()).c_str());
     return 2;
   }
@@ -67,6 +86,14 @@ class CommandLine {
         ->capture_default_str();
   }
 
+  // An option that would be ignored is refused.
+  void Exclude(std::initializer_list<const char*> modes,
+               std::initializer_list<const char*> others) {
+    for (const char* mode : modes) {
+      for (const char* other : others) command_->get_option(mode)->excludes(other);
+    }
+  }
+
   void AddJson(std::string& path) { Option("--json", path, "FILE", "Also write a JSON report"); }
 
   void AddLet(std::vector<std::string>& symbols) {
@@ -81,9 +108,13 @@ class CommandLine {
     Option("--seed", o.seed, "N", "The inputs' seed, in place of the file's");
   }
 
+  void AddPlugin(std::string& path) {
+    Option("--plugin", path, "FILE", "A plugin's shared library");
+  }
+
   void AddDevice(conformance::RunnerOptions& o) {
     Option("-d,--device", o.device, "PLUGIN:INDEX", "The device; cpu:0 unless --plugin is given");
-    Option("--plugin", o.plugin, "FILE", "A plugin's shared library");
+    AddPlugin(o.plugin);
   }
 
   void AddRunner(conformance::RunnerOptions& o, bool parallel) {
@@ -93,7 +124,9 @@ class CommandLine {
   }
 
   void AddDevices() {
-    AddJson(Add("devices", "List the devices, and why a plugin has none", Devices).json);
+    DevicesOptions& o = Add("devices", "List the devices, and why a plugin has none", Devices);
+    AddPlugin(o.plugin);
+    AddJson(o.json);
   }
 
   void AddRun() {
@@ -161,6 +194,8 @@ class CommandLine {
     command_->add_flag("--all-code", o.all_code, "Report the generated code of passing cases too");
     Option("--merge", o.merge, "FILE.json...", "Make the page of these reports, and run nothing")
         ->needs(html);
+    Exclude({"--list", "--print"}, {"--json", "--junit", "--html"});
+    Exclude({"--merge"}, {"files", "--json", "--junit"});
   }
 
   void AddFuzz() {
@@ -175,6 +210,7 @@ class CommandLine {
     command_->add_flag("--print", o.print, "Print the graphs, and run nothing");
     Option("--save", o.save, "FOLDER", "Write graphs here in place of printing them");
     AddJson(o.json);
+    Exclude({"--print"}, {"--json"});
   }
 
   void AddReduce() {
@@ -193,10 +229,11 @@ class CommandLine {
 }  // namespace crossfuse::cli
 
 int main(int argc, char** argv) {
+  std::set_new_handler(crossfuse::cli::ExitForLackOfMemory);
+  std::signal(SIGXFSZ, SIG_IGN);  // A file that grows past its limit is then an error of the write.
   try {
     return crossfuse::cli::CommandLine().Main(argc, argv);
   } catch (const std::bad_alloc&) {
-    std::fputs("crossfuse: out of memory\n", stderr);
-    return 2;
+    crossfuse::cli::ExitForLackOfMemory();
   }
 }

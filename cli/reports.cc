@@ -6,7 +6,9 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/planning.h"
+#include "json_reader.h"
 #include "report_page.h"
 
 namespace crossfuse::cli {
@@ -151,6 +153,7 @@ Totals Count(const std::vector<CaseResult>& results) {
     ++(verdict.outcome == Outcome::kPass ? totals.passed
        : IsFailure(verdict.outcome)      ? totals.failed
                                          : totals.skipped);
+    totals.unjudged += IsUnjudged(verdict.outcome);
     totals.coverage += verdict.coverage;
   }
   return totals;
@@ -183,14 +186,15 @@ std::string ResultsJUnit(const DeviceSummary& device, const std::vector<CaseResu
   const std::string suite = Xml(absl::StrCat(device.id, device.simulated ? " (simulated)" : ""));
   std::string out = absl::StrFormat(
       "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n"
-      "<testsuite name=\"%s\" tests=\"%d\" failures=\"%d\" skipped=\"%d\">\n",
-      suite, results.size(), totals.failed, totals.skipped);
+      "<testsuite name=\"%s\" tests=\"%d\" failures=\"%d\" errors=\"%d\" skipped=\"%d\">\n",
+      suite, results.size(), totals.failed - totals.unjudged, totals.unjudged, totals.skipped);
   for (const auto& [name, about, source, rerun, verdict, text, code] : results) {
     absl::StrAppendFormat(&out, R"(  <testcase classname="%s" name="%s" time="%.3f">)", suite,
                           Xml(name), verdict.seconds);
     if (IsFailure(verdict.outcome)) {
-      absl::StrAppendFormat(&out, R"(<failure type="%s" message="%s">%s</failure>)",
-                            Name(verdict.outcome), Xml(verdict.message), Xml(rerun));
+      const char* const tag = IsUnjudged(verdict.outcome) ? "error" : "failure";
+      absl::StrAppendFormat(&out, R"(<%s type="%s" message="%s">%s</%s>)", tag,
+                            Name(verdict.outcome), Xml(verdict.message), Xml(rerun), tag);
     } else if (verdict.outcome != Outcome::kPass) {
       absl::StrAppendFormat(&out, R"(<skipped message="%s: %s"/>)", Name(verdict.outcome),
                             Xml(verdict.message));
@@ -200,25 +204,39 @@ std::string ResultsJUnit(const DeviceSummary& device, const std::vector<CaseResu
   return out + "</testsuite>\n";
 }
 
-absl::Status CheckResultsJson(const std::string& json) {
-  try {
-    // Unlike the ordered kind, this one never copies a value, which deep nesting would not survive.
-    const nlohmann::json report = nlohmann::json::parse(json);
-    if (const int version = report.at("version"); version > kFormatVersion) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          "it is in version ", version, " of the format, which needs a later Crossfuse"));
+absl::Status CheckResultsJson(absl::string_view json) {
+  // The fields that the page needs.
+  std::optional<int64_t> version;
+  bool id = false, simulated = false, list = false;
+  int64_t cases = 0, names = 0, outcomes = 0;
+  const absl::Status status = VisitJson(json, [&](JsonPath path, const JsonValue& value) {
+    if (path.empty() && !std::holds_alternative<JsonObject>(value)) {
+      return Invalid("it is not an object");
     }
-    bool whole = report.at("device").at("id").is_string() &&
-                 report.at("device").at("simulated").is_boolean() && report.at("cases").is_array();
-    for (const nlohmann::json& c : report.at("cases")) {
-      whole = whole && c.at("name").is_string() && c.at("outcome").is_string();
+    const bool text = std::holds_alternative<absl::string_view>(value);
+    if (path.size() == 1 && path[0] == "version" && std::holds_alternative<int64_t>(value)) {
+      version = std::get<int64_t>(value);
+    } else if (path.size() == 2 && path[0] == "device") {
+      id |= text && path[1] == "id";
+      simulated |= std::holds_alternative<bool>(value) && path[1] == "simulated";
+    } else if (!path.empty() && path[0] == "cases") {
+      list |= path.size() == 1 && std::holds_alternative<JsonArray>(value);
+      cases += path.size() == 2;
+      names += path.size() == 3 && text && path[2] == "name";
+      outcomes += path.size() == 3 && text && path[2] == "outcome";
     }
-    if (whole) return absl::OkStatus();
-  } catch (const nlohmann::json::exception& error) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("it is not a conformance report: ", error.what()));
+    return absl::OkStatus();
+  });
+  XF_RETURN_IF_ERROR(WithContext(status, "it is not a conformance report"));
+  if (version > kFormatVersion) {
+    return Invalid("it is in version ", *version, " of the format, which needs a later Crossfuse");
   }
-  return absl::InvalidArgumentError("it is not a conformance report: a field has the wrong type");
+  if (version && id && simulated && list && names == cases && outcomes == cases) {
+    return absl::OkStatus();
+  }
+  return Invalid(
+      "it is not a conformance report: it needs a version, a device, and cases that each have a "
+      "name and an outcome");
 }
 
 std::string ResultsHtml(const std::vector<std::string>& reports) {

@@ -55,6 +55,7 @@ struct CaseResult {
 
 struct Totals {
   int64_t passed = 0, failed = 0, skipped = 0;
+  int64_t unjudged = 0;  // Those of the failed that say nothing about the device.
   conformance::Coverage coverage;
 };
 Totals Count(const std::vector<CaseResult>& results);
@@ -65,7 +66,7 @@ std::string ResultsJUnit(const conformance::DeviceSummary& device,
                          const std::vector<CaseResult>& results);
 
 // Whether the text is a report that ResultsJson made.
-absl::Status CheckResultsJson(const std::string& json);
+absl::Status CheckResultsJson(absl::string_view json);
 // One page that needs no other file, with a column for each such report.
 std::string ResultsHtml(const std::vector<std::string>& reports);
 

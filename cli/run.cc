@@ -13,6 +13,7 @@
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/reference_parts.h"
 #include "files.h"
+#include "outputs.h"
 #include "tensor_files.h"
 
 namespace crossfuse::cli {
@@ -20,6 +21,15 @@ namespace {
 
 using conformance::Case;
 using conformance::CaseArguments;
+
+std::vector<std::string> ResultNames(const Graph& graph) {
+  std::vector<std::string> names;
+  for (size_t i = 0; i < graph.outputs().size(); ++i) names.push_back(absl::StrCat("output_", i));
+  for (const InputUpdate& update : graph.updates()) {
+    names.push_back(absl::StrCat("input_", graph.node(update.input).ref));
+  }
+  return names;
+}
 
 // One round of a case on a device, without the judge's fences.
 class Session {
@@ -46,12 +56,12 @@ class Session {
                         program_->Run(arguments_.View(), &host_));
     if (!device_.simulated()) report.first_call_seconds = SecondsSince(start);
     report.launches = host_.launches();
+    const std::vector<std::string> names = ResultNames(c.graph);
     NamedTensors results;
-    for (const Tensor& x : outputs)
-      results.emplace_back(absl::StrCat("output_", results.size()), x);
+    for (const Tensor& x : outputs) results.emplace_back(names[results.size()], x);
     for (const InputUpdate& update : c.graph.updates()) {
-      const int input = c.graph.node(update.input).ref;
-      results.emplace_back(absl::StrCat("input_", input), arguments_.inputs[input]);
+      results.emplace_back(names[results.size()],
+                           arguments_.inputs[c.graph.node(update.input).ref]);
     }
     for (auto& [name, tensor] : results) {
       XF_ASSIGN_OR_RETURN(tensor, tensor.CopyTo(nullptr));
@@ -85,19 +95,35 @@ class Session {
   std::unique_ptr<Program> program_;
 };
 
-absl::Status WriteResults(const std::string& path, const NamedTensors& results) {
-  if (path.empty()) return absl::OkStatus();
-  if (absl::EndsWith(path, ".safetensors")) return WriteFile(path, EncodeSafetensors(results));
-  if (absl::EndsWith(path, ".npy")) {
-    if (results.size() == 1) return WriteFile(path, EncodeNpy(results[0].second));
-    return Invalid(path, " can hold one tensor, and there are ", results.size(),
+// One file that holds all the results, or a .npy file for each.
+absl::StatusOr<std::vector<std::string>> ReserveResults(const std::string& path, const Case& c,
+                                                        Outputs& outputs) {
+  std::vector<std::string> paths;
+  if (path.empty()) return paths;
+  if (c.expect_fault) return Invalid("the case expects a fault, so it has no results to write");
+  const std::vector<std::string> names = ResultNames(c.graph);
+  if (absl::EndsWith(path, ".npy") && names.size() != 1) {
+    return Invalid(path, " can hold one tensor, and there are ", names.size(),
                    "; name a folder or a .safetensors file");
   }
-  XF_RETURN_IF_ERROR(CreateFolder(path));
-  for (const auto& [name, tensor] : results) {
-    XF_RETURN_IF_ERROR(WriteFile(absl::StrCat(path, "/", name, ".npy"), EncodeNpy(tensor)));
+  if (absl::EndsWith(path, ".npy") || absl::EndsWith(path, ".safetensors")) {
+    paths = {path};
+  } else {
+    XF_RETURN_IF_ERROR(outputs.ReserveFolder(path));
+    for (const std::string& name : names) paths.push_back(absl::StrCat(path, "/", name, ".npy"));
   }
-  return absl::OkStatus();
+  for (const std::string& file : paths)
+    XF_RETURN_IF_ERROR(outputs.Reserve(file, FileKind::kTensors));
+  return paths;
+}
+
+Outputs::Files EncodeResults(const std::vector<std::string>& paths, const NamedTensors& results) {
+  Outputs::Files files;
+  for (size_t i = 0; i < paths.size(); ++i) {
+    files.emplace_back(paths[i], absl::EndsWith(paths[i], ".npy") ? EncodeNpy(results[i].second)
+                                                                  : EncodeSafetensors(results));
+  }
+  return files;
 }
 
 int CountOperations(const Graph& graph) {
@@ -157,8 +183,7 @@ absl::StatusOr<RunReport> Measure(const Case& c, const conformance::Round& round
 }
 
 // A simulator's times would say nothing about hardware, so this shows its counts.
-absl::StatusOr<bool> BenchSimulated(const std::vector<Case>& cases, Device& device,
-                                    const std::string& json) {
+absl::StatusOr<std::vector<RunReport>> CountAll(const std::vector<Case>& cases, Device& device) {
   XF_ASSIGN_OR_RETURN(const std::unique_ptr<CounterFile> file, CounterFile::Create());
   std::vector<RunReport> reports;
   for (const Case& c : cases) {
@@ -180,51 +205,17 @@ absl::StatusOr<bool> BenchSimulated(const std::vector<Case>& cases, Device& devi
       }
     }
   }
-  XF_RETURN_IF_ERROR(WriteFile(json, BenchJson(reports)));
-  return true;
+  return reports;
 }
 
-}  // namespace
-
-absl::StatusOr<bool> Run(const RunOptions& options) {
-  const std::string& file = options.source.file;
-  XF_ASSIGN_OR_RETURN(const Case c, LoadCase(options.source));
-  XF_ASSIGN_OR_RETURN(Device* const device, conformance::OpenDevice(options.runner));
-  RunReport report{.name = c.name, .device = conformance::Summarize(*device)};
-  // Before the judge, which would otherwise do the first call's compiling.
-  if (!c.expect_fault) {
-    Session session(*device);
-    const absl::StatusOr<NamedTensors> results = session.Start(c, c.rounds[0], report);
-    XF_RETURN_IF_ERROR(WithContext(results.status(), file));
-    XF_RETURN_IF_ERROR(WriteResults(options.output, *results));
-    if (!device->simulated()) {
-      XF_ASSIGN_OR_RETURN(report.warm_call_seconds, session.Time(options.repeat, 0));
-    }
-  }
-  report.verdict = conformance::Judge(c, *device);
-  if (report.verdict->outcome == conformance::Outcome::kInvalid) {
-    return Invalid(file, ": ", report.verdict->message);
-  }
-  Print(c, report, options.repeat);
-  XF_RETURN_IF_ERROR(WriteFile(options.json, RunJson(report)));
-  return report.verdict->outcome == conformance::Outcome::kPass;
-}
-
-absl::StatusOr<bool> Bench(const BenchOptions& options) {
-  XF_ASSIGN_OR_RETURN(Device* const device, conformance::OpenDevice(options.runner));
-  std::vector<Case> cases;
-  for (const std::string& file : options.files) {
-    XF_ASSIGN_OR_RETURN(const std::vector<Case> loaded, LoadCases(file));
-    cases.insert(cases.end(), loaded.begin(), loaded.end());
-  }
-  for (Case& c : cases) XF_RETURN_IF_ERROR(WithContext(SetSymbols(options.symbols, c), c.name));
-  if (device->simulated()) return BenchSimulated(cases, *device, options.json);
-  absl::PrintF("%s\n%10s %8s %10s %9s %10s  %s\n", Describe(conformance::Summarize(*device)),
-               "time", "GB/s", "plain copy", "launches", "first call", "graph");
+absl::StatusOr<std::vector<RunReport>> TimeAll(const std::vector<Case>& cases, Device& device,
+                                               double seconds) {
+  absl::PrintF("%s\n%10s %8s %10s %9s %10s  %s\n", Describe(conformance::Summarize(device)), "time",
+               "GB/s", "plain copy", "launches", "first call", "graph");
   std::vector<RunReport> reports;
   for (const Case& c : cases) {
     for (const conformance::Round& round : c.rounds) {
-      const absl::StatusOr<RunReport> report = Measure(c, round, *device, options.seconds);
+      const absl::StatusOr<RunReport> report = Measure(c, round, device, seconds);
       XF_RETURN_IF_ERROR(WithContext(report.status(), c.name));
       const double time = *report->warm_call_seconds;
       absl::PrintF("%10s %8.1f %10s %9d %10s  %s %s\n", FormatSeconds(time),
@@ -234,7 +225,52 @@ absl::StatusOr<bool> Bench(const BenchOptions& options) {
       reports.push_back(*report);
     }
   }
-  XF_RETURN_IF_ERROR(WriteFile(options.json, BenchJson(reports)));
+  return reports;
+}
+
+}  // namespace
+
+absl::StatusOr<bool> Run(const RunOptions& options) {
+  const std::string& file = options.source.file;
+  XF_ASSIGN_OR_RETURN(const Case c, LoadCase(options.source, Purpose::kRun));
+  Outputs outputs({file, options.runner.plugin});
+  XF_ASSIGN_OR_RETURN(const auto result_paths, ReserveResults(options.output, c, outputs));
+  XF_RETURN_IF_ERROR(outputs.Reserve(options.json, FileKind::kJson));
+  XF_ASSIGN_OR_RETURN(Device* const device, conformance::OpenDevice(options.runner));
+  RunReport report{.name = c.name, .device = conformance::Summarize(*device)};
+  // Before the judge, which would otherwise do the first call's compiling.
+  if (!c.expect_fault) {
+    Session session(*device);
+    const absl::StatusOr<NamedTensors> results = session.Start(c, c.rounds[0], report);
+    XF_RETURN_IF_ERROR(WithContext(results.status(), file));
+    XF_RETURN_IF_ERROR(outputs.Write(EncodeResults(result_paths, *results)));
+    if (!device->simulated()) {
+      XF_ASSIGN_OR_RETURN(report.warm_call_seconds, session.Time(options.repeat, 0));
+    }
+  }
+  report.verdict = conformance::Judge(c, *device);
+  if (IsUnjudged(report.verdict->outcome)) {
+    return Invalid(file, ": ", report.verdict->message);
+  }
+  Print(c, report, options.repeat);
+  XF_RETURN_IF_ERROR(outputs.Write(options.json, RunJson(report)));
+  return report.verdict->outcome == conformance::Outcome::kPass;
+}
+
+absl::StatusOr<bool> Bench(const BenchOptions& options) {
+  Outputs outputs(options.files);
+  XF_RETURN_IF_ERROR(outputs.Reserve(options.json, FileKind::kJson));
+  XF_ASSIGN_OR_RETURN(Device* const device, conformance::OpenDevice(options.runner));
+  std::vector<Case> cases;
+  for (const std::string& file : options.files) {
+    XF_ASSIGN_OR_RETURN(const std::vector<Case> loaded, LoadCases(file));
+    cases.insert(cases.end(), loaded.begin(), loaded.end());
+  }
+  for (Case& c : cases) XF_RETURN_IF_ERROR(WithContext(SetSymbols(options.symbols, c), c.name));
+  XF_ASSIGN_OR_RETURN(
+      const std::vector<RunReport> reports,
+      device->simulated() ? CountAll(cases, *device) : TimeAll(cases, *device, options.seconds));
+  XF_RETURN_IF_ERROR(outputs.Write(options.json, BenchJson(reports)));
   return true;
 }
 

@@ -16,6 +16,7 @@ crossfuse_library(crossfuse_conformance
     arguments.cc
     bounds.cc
     case.cc
+    case_template.cc
     check.cc
     generator.cc
     generator_steps.cc

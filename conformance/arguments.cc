@@ -168,9 +168,10 @@ absl::StatusOr<Sizes> StridesFor(const InputSpec& spec, const Sizes& sizes) {
 }
 
 absl::StatusOr<Tensor> MakeTensor(const Case& c, const Node& node,
-                                  absl::Span<const int64_t> symbols, uint64_t seed) {
+                                  absl::Span<const int64_t> symbols, bool elements) {
+  static const InputSpec& kDefault = *new InputSpec;
   const auto found = c.inputs.find(node.name);
-  const InputSpec spec = found == c.inputs.end() ? InputSpec() : found->second;
+  const InputSpec& spec = found == c.inputs.end() ? kDefault : found->second;
   XF_ASSIGN_OR_RETURN(const Generator generate, spec.data.empty()
                                                     ? ParseFill(node.dtype, spec.fill)
                                                     : FromData(node.dtype, spec.data));
@@ -185,17 +186,21 @@ absl::StatusOr<Tensor> MakeTensor(const Case& c, const Node& node,
   Sizes padded_sizes = sizes, padded_strides = strides;
   padded_sizes.push_back(2);
   padded_strides.push_back(spec.offset);
-  XF_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Empty(node.dtype, padded_sizes, padded_strides));
-  const int bytes = ByteSize(node.dtype);
-  if (tensor.numel() > 0) {
+  Tensor tensor{.dtype = node.dtype, .sizes = padded_sizes, .strides = padded_strides};
+  XF_RETURN_IF_ERROR(tensor.CheckLayout());
+  if (elements) {
+    XF_ASSIGN_OR_RETURN(tensor, Tensor::Empty(node.dtype, padded_sizes, padded_strides));
     const int poison = IsFloat(node.dtype) ? 0xFF : node.dtype == DType::kBool ? 1 : 0xA5;
     std::memset(tensor.data(), poison, tensor.span_bytes());
-    tensor.offset += spec.offset * bytes;
   }
+  const int bytes = ByteSize(node.dtype);
+  if (tensor.numel() > 0) tensor.offset += spec.offset * bytes;
   tensor.sizes = sizes;
   tensor.strides = strides;
+  if (!elements) return tensor;
 
   // Seeded by name, an input keeps its values while the graph around it is reduced.
+  uint64_t seed = c.seed;
   for (const char letter : node.name) seed = Random(seed + letter).Bits();
   // A scalar differs from round to round, which shows one that was baked into a kernel.
   for (const int64_t value : node.kind == NodeKind::kScalar ? symbols : symbols.first(0)) {
@@ -213,16 +218,8 @@ absl::StatusOr<Tensor> MakeTensor(const Case& c, const Node& node,
   return tensor;
 }
 
-}  // namespace
-
-absl::StatusOr<std::string> DataOf(const Tensor& tensor) {
-  XF_ASSIGN_OR_RETURN(const Tensor dense, reference::RowMajor(Distinct(tensor)));
-  return std::string(static_cast<const char*>(dense.data()), dense.span_bytes());
-}
-
-absl::StatusOr<CaseArguments> MakeArguments(const Case& c, const Round& round) {
+absl::StatusOr<CaseArguments> ArgumentsOf(const Case& c, const Round& round, bool elements) {
   CaseArguments arguments;
-
   for (const SymbolInfo& symbol : c.graph.symbols()) {
     const auto given = round.find(symbol.name);
     const int64_t value = given != round.end()
@@ -239,7 +236,8 @@ absl::StatusOr<CaseArguments> MakeArguments(const Case& c, const Round& round) {
   for (int id = 0; id < c.graph.size(); ++id) {
     const Node& node = c.graph.node(id);
     if (node.kind != NodeKind::kInput && node.kind != NodeKind::kScalar) continue;
-    const absl::StatusOr<Tensor> tensor = MakeTensor(c, node, arguments.symbols, c.seed);
+    const absl::StatusOr<Tensor> tensor =
+        MakeTensor(c, node, arguments.symbols, elements || node.kind == NodeKind::kScalar);
     XF_RETURN_IF_ERROR(WithContext(tensor.status(), absl::StrCat("input '", node.name, "'")));
     if (node.kind == NodeKind::kInput) {
       arguments.inputs.push_back(*tensor);
@@ -250,6 +248,21 @@ absl::StatusOr<CaseArguments> MakeArguments(const Case& c, const Round& round) {
   }
   XF_RETURN_IF_ERROR(BindSymbols(c.graph, arguments.View()).status());
   return arguments;
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> DataOf(const Tensor& tensor) {
+  XF_ASSIGN_OR_RETURN(const Tensor dense, reference::RowMajor(Distinct(tensor)));
+  return std::string(static_cast<const char*>(dense.data()), dense.span_bytes());
+}
+
+absl::StatusOr<CaseArguments> MakeArguments(const Case& c, const Round& round) {
+  return ArgumentsOf(c, round, /*elements=*/true);
+}
+
+absl::StatusOr<CaseArguments> LayOutArguments(const Case& c, const Round& round) {
+  return ArgumentsOf(c, round, /*elements=*/false);
 }
 
 }  // namespace crossfuse::conformance

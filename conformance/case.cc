@@ -4,13 +4,14 @@
 #include <utility>
 
 #include "absl/algorithm/container.h"
-#include "absl/strings/ascii.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "case_template.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/text.h"
 #include "lines.h"
@@ -20,116 +21,8 @@ namespace {
 
 using absl::StrAppend;
 using absl::StrCat;
-using Words = std::vector<absl::string_view>;
-using Binding = std::vector<std::pair<std::string, std::string>>;
-
-constexpr size_t kMaxExpandedBytes = size_t{256} << 20;
-constexpr size_t kMaxExpansions = 20000;
-
-struct Line {
-  int number;
-  absl::string_view text;
-};
-
-struct Section {
-  std::string name;
-  std::vector<Line> lines;  // Those before the file's first case, and then its own.
-};
-
-// The words after "#!", or none if the line is not a directive.
-Words Directive(absl::string_view line) {
-  line = absl::StripAsciiWhitespace(line);
-  if (!absl::ConsumePrefix(&line, "#!")) return {};
-  return absl::StrSplit(line, absl::ByAnyChar(" \t"), absl::SkipEmpty());
-}
-
-absl::Status AtLine(int number, const absl::Status& status) {
-  return WithContext(status, StrCat(number, ":1"));
-}
-
-absl::StatusOr<std::vector<Section>> SplitSections(absl::string_view text, absl::string_view name) {
-  std::vector<Section> sections = {{.name = std::string(name)}};
-  int number = 0;
-  for (const absl::string_view line : SplitLines(text)) {
-    ++number;
-    const Words words = Directive(line);
-    if (words.empty() || words[0] != "case") {
-      sections.back().lines.push_back({number, line});
-    } else if (words.size() != 2) {
-      return AtLine(number, Invalid("'case' takes one name"));
-    } else if (sections.size() * text.size() > kMaxExpandedBytes) {
-      return AtLine(number, Invalid("the file has too many cases"));
-    } else {
-      sections.push_back({StrCat(name, "/", words[1]), sections[0].lines});
-    }
-  }
-  if (sections.size() > 1) sections.erase(sections.begin());
-  return sections;
-}
-
-// Replaces a group such as @floats by its members.
-Words ExpandGroups(absl::Span<const absl::string_view> words) {
-  Words values;
-  for (const absl::string_view word : words) {
-    const size_t before = values.size();
-    for (const DType dtype : kAllDTypes) {
-      if (word == "@all" || (word == "@numbers" && dtype != DType::kBool) ||
-          (word == "@floats" && IsFloat(dtype)) || (word == "@integers" && IsInteger(dtype))) {
-        values.push_back(Name(dtype));
-      }
-    }
-    if (values.size() == before) values.push_back(word);
-  }
-  return values;
-}
-
-absl::StatusOr<std::vector<Binding>> Bindings(const Section& section) {
-  std::vector<Binding> bindings = {{}};
-  for (const Line& line : section.lines) {
-    const Words words = Directive(line.text);
-    if (words.empty() || words[0] != "for") continue;
-    if (words.size() < 4 || words[2] != "in") {
-      return AtLine(line.number, Invalid("expected 'for NAME in VALUE...'"));
-    }
-    const Words names = absl::StrSplit(words[1], '/');
-    const Words values = ExpandGroups(absl::MakeSpan(words).subspan(3));
-    if (bindings.size() * values.size() > kMaxExpansions) {
-      return AtLine(line.number, Invalid("more than ", kMaxExpansions, " combinations"));
-    }
-    std::vector<Binding> longer;
-    for (const Binding& binding : bindings) {
-      for (const absl::string_view value : values) {
-        const Words parts = absl::StrSplit(value, '/');
-        if (parts.size() != names.size()) {
-          return AtLine(line.number, Invalid("'", value, "' does not match '", words[1], "'"));
-        }
-        longer.push_back(binding);
-        for (size_t i = 0; i < names.size(); ++i) longer.back().emplace_back(names[i], parts[i]);
-      }
-    }
-    bindings = std::move(longer);
-  }
-  return bindings;
-}
-
-std::string Substitute(absl::string_view text, const Binding& binding) {
-  std::string out;
-  while (!text.empty()) {
-    const size_t dollar = std::min(text.find('$'), text.size());
-    StrAppend(&out, text.substr(0, dollar));
-    text.remove_prefix(dollar);
-    if (!absl::ConsumePrefix(&text, "$")) break;
-    size_t length = 0;
-    while (length < text.size() && (absl::ascii_isalnum(text[length]) || text[length] == '_')) {
-      ++length;
-    }
-    const absl::string_view name = text.substr(0, length);
-    const auto found = absl::c_find_if(binding, [&](const auto& p) { return p.first == name; });
-    StrAppend(&out, found == binding.end() ? StrCat("$", name) : found->second);
-    text.remove_prefix(length);
-  }
-  return out;
-}
+using Binding = CaseTemplate::Binding;
+using Names = absl::flat_hash_set<absl::string_view>;
 
 // Whether every one of the conditions, such as T=f32, holds.
 absl::StatusOr<bool> Matches(const Binding& binding, const Words& conditions) {
@@ -137,7 +30,7 @@ absl::StatusOr<bool> Matches(const Binding& binding, const Words& conditions) {
   for (const absl::string_view condition : conditions) {
     const std::pair<std::string, std::string> pair =
         absl::StrSplit(condition, absl::MaxSplits('=', 1));
-    const auto found = absl::c_find_if(binding, [&](auto& p) { return p.first == pair.first; });
+    const auto found = binding.find(pair.first);
     if (found == binding.end()) return Invalid("there is no parameter called '", pair.first, "'");
     all = all && found->second == pair.second;
   }
@@ -172,18 +65,18 @@ absl::Status ReadSetting(absl::string_view word, InputSpec& spec) {
     std::vector<int64_t>& values = spec.*(list->second);
     values.clear();
     for (const absl::string_view item : absl::StrSplit(word, ',')) {
+      if (values.size() == kMaxRank)
+        return Invalid(list->first, " has more than ", kMaxRank, " entries");
       XF_RETURN_IF_ERROR(ReadCount(item, values.emplace_back()));
     }
   }
   return absl::OkStatus();
 }
 
-absl::Status ReadInput(const Words& words, Case& c) {
+absl::Status ReadInput(const Words& words, const Names& inputs, Case& c) {
   if (words.empty()) return Invalid("'input' needs a name");
   for (const absl::string_view name : absl::StrSplit(words[0], ',')) {
-    const auto is_named = [&](Value x) { return c.graph.node(x).name == name; };
-    if (absl::c_none_of(c.graph.inputs(), is_named) &&
-        absl::c_none_of(c.graph.scalars(), is_named)) {
+    if (!inputs.contains(name)) {
       return Invalid("there is no input or scalar called '", name, "'");
     }
     for (size_t i = 1; i < words.size(); ++i) {
@@ -194,9 +87,9 @@ absl::Status ReadInput(const Words& words, Case& c) {
 }
 
 absl::Status ReadDirective(absl::string_view key, const Words& words, const Binding& binding,
-                           Case& c) {
+                           const Names& inputs, Case& c) {
+  if (key == "input") return ReadInput(words, inputs, c);
   const std::string rest = absl::StrJoin(words, " ");
-  if (key == "input") return ReadInput(words, c);
   if (key == "seed") return ReadCount(rest, c.seed);
   if (key == "launches") return ReadCount(rest, c.max_launches.emplace());
   if (key == "about") {
@@ -224,25 +117,19 @@ absl::Status ReadDirective(absl::string_view key, const Words& words, const Bind
   return absl::OkStatus();
 }
 
-absl::StatusOr<Case> Expand(const Section& section, const Binding& binding) {
-  // Lines keep their numbers, so that errors point into the file.
-  std::string text;
-  int number = 1;
-  for (const Line& line : section.lines) {
-    text.append(line.number - std::exchange(number, line.number), '\n');
-    text += Substitute(line.text, binding);
-  }
-  Case c{.name = section.name, .rounds = {}};
-  if (!binding.empty()) {
-    StrAppend(&c.name, ":", absl::StrJoin(binding, ":", absl::PairFormatter("=")));
-  }
+absl::StatusOr<Case> ReadCase(absl::string_view text, const Binding& binding) {
+  Case c{.rounds = {}};
   XF_ASSIGN_OR_RETURN(c.graph, ParseGraph(text));
-  for (const Line& line : section.lines) {
-    const std::string expanded = Substitute(line.text, binding);
-    const Words words = Directive(expanded);
-    if (words.empty()) continue;
+  Names inputs;
+  for (const Value x : c.graph.inputs()) inputs.insert(c.graph.node(x).name);
+  for (const Value x : c.graph.scalars()) inputs.insert(c.graph.node(x).name);
+  for (Lines lines(text); lines.Next();) {
+    const absl::StatusOr<Words> words = DirectiveOf(lines.line());
+    XF_RETURN_IF_ERROR(AtLine(lines.number(), words.status()));
+    if (words->empty()) continue;
+    const Words rest(words->begin() + 1, words->end());
     XF_RETURN_IF_ERROR(
-        AtLine(line.number, ReadDirective(words[0], {words.begin() + 1, words.end()}, binding, c)));
+        AtLine(lines.number(), ReadDirective(words->front(), rest, binding, inputs, c)));
   }
   if (c.rounds.empty()) c.rounds.emplace_back();
   return c;
@@ -264,18 +151,26 @@ absl::Status ParseSymbolValue(const Graph& graph, absl::string_view text, Round&
 }
 
 absl::StatusOr<std::vector<Case>> ParseCases(absl::string_view text, absl::string_view name) {
-  XF_ASSIGN_OR_RETURN(const std::vector<Section> sections, SplitSections(text, name));
+  XF_ASSIGN_OR_RETURN(const std::vector<CaseTemplate> templates, CaseTemplate::Split(text));
   std::vector<Case> cases;
-  size_t bytes = 0;
-  for (const Section& section : sections) {
-    XF_ASSIGN_OR_RETURN(const std::vector<Binding> bindings, Bindings(section));
-    for (const Line& line : section.lines) bytes += (line.text.size() + 1) * bindings.size();
-    if (bytes > kMaxExpandedBytes) return Invalid("1:1: the file expands to too many cases");
-    for (const Binding& binding : bindings) {
-      XF_ASSIGN_OR_RETURN(cases.emplace_back(), Expand(section, binding));
+  for (const CaseTemplate& each : templates) {
+    for (size_t i = 0; i < each.count(); ++i) {
+      const Binding binding = each.Bind(i);
+      absl::StatusOr<Case> c = ReadCase(each.Text(binding, /*as_in_file=*/false), binding);
+      // Once more, for an error that points into the file.
+      if (!c.ok()) return ReadCase(each.Text(binding, /*as_in_file=*/true), binding).status();
+      c->name = StrCat(name, each.NameSuffix(i));
+      cases.push_back(*std::move(c));
     }
   }
   return cases;
+}
+
+absl::StatusOr<size_t> CountCases(absl::string_view text) {
+  XF_ASSIGN_OR_RETURN(const std::vector<CaseTemplate> templates, CaseTemplate::Split(text));
+  size_t count = 0;
+  for (const CaseTemplate& each : templates) count += each.count();
+  return count;
 }
 
 std::string PrintCase(const Case& c) {

@@ -271,9 +271,15 @@ absl::Status CheckElements(const Tensor& result, const Bounds& bounds, Coverage&
 }
 
 absl::string_view Name(Outcome outcome) {
-  constexpr absl::string_view kNames[] = {
-      "pass",           "fail", "crash", "timeout", "invalid", "unsupported", "expected failure",
-      "unexpected pass"};
+  constexpr absl::string_view kNames[] = {"pass",
+                                          "fail",
+                                          "crash",
+                                          "timeout",
+                                          "invalid",
+                                          "unsupported",
+                                          "expected failure",
+                                          "unexpected pass",
+                                          "out of memory"};
   return kNames[static_cast<int>(outcome)];
 }
 
@@ -282,12 +288,18 @@ bool IsFailure(Outcome outcome) {
          outcome != Outcome::kExpectedFailure;
 }
 
-absl::StatusOr<CompiledKernel> CompileLaunch(const Plugin& plugin, const std::string& target,
-                                             const PlannedLaunch& launch) {
+bool IsUnjudged(Outcome outcome) {
+  return outcome == Outcome::kInvalid || outcome == Outcome::kOutOfMemory;
+}
+
+absl::StatusOr<CompiledKernel> LaunchCompiler::Compile(const PlannedLaunch& launch) {
   const std::string kernel = Serialize(launch.kernel);
   XF_ASSIGN_OR_RETURN(const std::string variant,
-                      plugin.Select(target, kernel, launch.symbols, launch.alignments));
-  return plugin.Compile(target, kernel, variant, /*with_source=*/true);
+                      plugin_->Select(target_, kernel, launch.symbols, launch.alignments));
+  if (const auto known = done_.find({kernel, variant}); known != done_.end()) return known->second;
+  XF_ASSIGN_OR_RETURN(const CompiledKernel compiled,
+                      plugin_->Compile(target_, kernel, variant, /*with_source=*/true));
+  return done_[{kernel, variant}] = compiled;
 }
 
 Verdict Judge(const Case& c, Device& device) {
@@ -295,6 +307,7 @@ Verdict Judge(const Case& c, Device& device) {
   Verdict verdict;
   const absl::Status status = JudgeRounds(c, device, verdict);
   if (status.ok()) verdict.outcome = Outcome::kPass;
+  if (absl::IsResourceExhausted(status)) verdict.outcome = Outcome::kOutOfMemory;
   verdict.message = std::string(status.message());
   verdict.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   return verdict;

@@ -12,6 +12,7 @@
 #include <csignal>
 #include <cstdio>
 #include <cstring>
+#include <new>
 #include <optional>
 
 #include "crossfuse/conformance/arguments.h"
@@ -84,14 +85,14 @@ enum class Request : uint8_t { kSummary, kJudge, kCode };
 
 // What the plugin makes of the launches of the case's first round.
 absl::StatusOr<std::string> GeneratedCode(const Case& c, const Device& device) {
-  XF_ASSIGN_OR_RETURN(const CaseArguments arguments, MakeArguments(c, c.rounds[0]));
+  XF_ASSIGN_OR_RETURN(const CaseArguments arguments, LayOutArguments(c, c.rounds[0]));
   XF_ASSIGN_OR_RETURN(
       const auto launches,
       PlanLaunches(c.graph, arguments.View(), {.numerics = {.deterministic = c.deterministic}}));
+  LaunchCompiler compiler(device.plugin(), device.target());
   std::string code;
   for (const PlannedLaunch& launch : launches) {
-    XF_ASSIGN_OR_RETURN(const CompiledKernel kernel,
-                        CompileLaunch(device.plugin(), device.target(), launch));
+    XF_ASSIGN_OR_RETURN(const CompiledKernel kernel, compiler.Compile(launch));
     absl::StrAppend(&code, code.empty() ? "" : "\n", kernel.source);
   }
   return code;
@@ -105,8 +106,27 @@ Verdict Answer(Request request, const std::string& text, Device& device) {
   return {Outcome::kPass, GeneratedCode(cases->front(), device).value_or("")};
 }
 
-// A worker's whole life.
-void Serve(Channel channel, const RunnerOptions& options) {
+constexpr int kExitForLackOfMemory = 99;
+
+// What it means that a worker ended with this status, as waitpid gives it.
+Verdict VerdictOnEnd(int status) {
+  if (WIFEXITED(status) && WEXITSTATUS(status) == kExitForLackOfMemory) {
+    return {Outcome::kOutOfMemory, "the host is out of memory"};
+  }
+  if (WIFEXITED(status)) {
+    return {Outcome::kCrash, absl::StrCat("the process exited with status ", WEXITSTATUS(status))};
+  }
+  // No fault of its own raises this signal.
+  if (WTERMSIG(status) == SIGKILL) {
+    return {Outcome::kOutOfMemory, "the process was killed, as happens when memory runs out"};
+  }
+  return {Outcome::kCrash,
+          absl::StrCat("the process was ended by a signal: ", strsignal(WTERMSIG(status)))};
+}
+
+// A worker's whole life. No exception may carry it into the frames that it shares with its parent.
+void Serve(Channel channel, const RunnerOptions& options) noexcept {
+  std::set_new_handler([] { _exit(kExitForLackOfMemory); });
   const absl::StatusOr<Device*> device = OpenDevice(options);
   Request request = Request::kSummary;
   for (std::string text; channel.Receive(request, text);) {
@@ -149,7 +169,7 @@ class Runner::Worker {
   // Waits for the verdict, unless the worker has run out of time.
   Verdict End(DeviceSummary& d) {
     task_.reset();
-    if (pid_ <= 0) return {Outcome::kCrash, "cannot start a process"};
+    if (pid_ <= 0) return {Outcome::kOutOfMemory, "cannot start a process"};
     Verdict v;
     pollfd ready{fd_, POLLIN};
     while (poll(&ready, 1, Milliseconds()) <= 0 && !late()) {
@@ -158,11 +178,7 @@ class Runner::Worker {
       v = {Outcome::kTimeout, absl::StrCat("no result after ", limit_, " s")};
     } else if (!Channel(fd_).Receive(v.outcome, v.message, v.launches, v.coverage, d.id, d.name,
                                      d.target, d.plugin_path, d.fingerprint, d.simulated)) {
-      const int status = Stop();
-      v = {Outcome::kCrash,
-           WIFSIGNALED(status)
-               ? absl::StrCat("the process was ended by a signal: ", strsignal(WTERMSIG(status)))
-               : absl::StrCat("the process exited with status ", WEXITSTATUS(status))};
+      v = VerdictOnEnd(Stop());
     }
     // A failure may have damaged the device's state, and the next case must not inherit that.
     if (v.outcome != Outcome::kPass && v.outcome != Outcome::kInvalid) Stop();

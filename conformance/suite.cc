@@ -1,7 +1,7 @@
 #include "crossfuse/conformance/suite.h"
 
 #include "absl/algorithm/container.h"
-#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "case_files.h"
@@ -36,11 +36,19 @@ bool MatchesPattern(absl::string_view name, absl::string_view pattern) {
 
 absl::StatusOr<Expectations> Expectations::Parse(absl::string_view text) {
   Expectations expectations;
-  int number = 0;
-  for (const absl::string_view line : SplitLines(text)) {
-    ++number;
-    const std::vector<std::string> words =
-        absl::StrSplit(line, absl::ByAnyChar(" \t"), absl::SkipEmpty());
+  if (absl::StartsWith(text, "\xFF\xFE") || absl::StartsWith(text, "\xFE\xFF")) {
+    return Invalid("1:1: the text is in UTF-16; save it as UTF-8");
+  }
+  for (Lines lines(text); lines.Next();) {
+    const int number = lines.number();
+    std::vector<std::string> words;  // The third is the whole reason.
+    for (const absl::string_view word : SplitWords(lines.line())) {
+      if (words.size() < 3) {
+        words.emplace_back(word);
+      } else {
+        absl::StrAppend(&words.back(), " ", word);
+      }
+    }
     if (words.empty() || words[0][0] == '#') continue;
     if (words.size() < 3 || (words[0] != "unsupported" && words[0] != "fail")) {
       return Invalid(number, ":1: expected 'unsupported FEATURE REASON' or 'fail PATTERN REASON'");
@@ -51,14 +59,15 @@ absl::StatusOr<Expectations> Expectations::Parse(absl::string_view text) {
                      absl::StrJoin(kOptionalFeatures, ", "));
     }
     (words[0] == "fail" ? expectations.failures_ : expectations.unsupported_)
-        .push_back({words[1], absl::StrJoin(words.begin() + 2, words.end(), " ")});
+        .push_back({words[1], words[2]});
   }
   return expectations;
 }
 
 std::optional<Verdict> Expectations::Skip(const Case& c) const {
+  const std::vector<absl::string_view> features = FeaturesOf(c.graph);
   for (const auto& [feature, reason] : unsupported_) {
-    if (absl::c_linear_search(FeaturesOf(c.graph), feature)) {
+    if (absl::c_linear_search(features, feature)) {
       return Verdict{Outcome::kUnsupported, absl::StrCat(feature, ": ", reason)};
     }
   }
@@ -68,7 +77,7 @@ std::optional<Verdict> Expectations::Skip(const Case& c) const {
 Verdict Expectations::Apply(const Case& c, Verdict verdict) const {
   const auto entry =
       absl::c_find_if(failures_, [&](const Entry& e) { return MatchesPattern(c.name, e.subject); });
-  if (entry == failures_.end() || verdict.outcome == Outcome::kInvalid) return verdict;
+  if (entry == failures_.end() || IsUnjudged(verdict.outcome)) return verdict;
   if (verdict.outcome == Outcome::kPass) {
     verdict.outcome = Outcome::kUnexpectedPass;
     verdict.message = absl::StrCat("it is listed as failing: ", entry->reason);

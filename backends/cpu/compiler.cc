@@ -1,7 +1,10 @@
 #include "compiler.h"
 
+#include <cstdio>
+#include <cstdlib>
 #include <memory>
 #include <mutex>
+#include <new>
 
 #include "crossfuse/device_api/status.h"
 #include "emit.h"
@@ -14,6 +17,7 @@
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/Pass.h"
 #include "llvm/Support/CommandLine.h"
+#include "llvm/Support/ErrorHandling.h"
 #include "llvm/Support/TargetSelect.h"
 #include "llvm/Target/TargetMachine.h"
 #include "llvm/Transforms/Scalar.h"
@@ -31,6 +35,12 @@ const char* BaselineCpu(const Target& target) {
 absl::StatusOr<llvm::TargetMachine*> MachineFor(const Target& target) {
   static std::once_flag once;
   std::call_once(once, [] {
+    // LLVM would abort. A program that has said what to do without memory gets its way first.
+    llvm::install_bad_alloc_error_handler([](void*, const char* reason, bool) {
+      if (const std::new_handler handler = std::get_new_handler()) handler();
+      std::fprintf(stderr, "crossfuse: LLVM is out of memory: %s\n", reason);
+      std::abort();
+    });
     llvm::InitializeNativeTarget();
     llvm::InitializeNativeTargetAsmPrinter();
 #if defined(__x86_64__)

@@ -2,8 +2,11 @@
 
 #include <dlfcn.h>
 
+#include <cerrno>
+#include <cstring>
 #include <mutex>
 
+#include "absl/strings/match.h"
 #include "crossfuse/device_api/status.h"
 #include "llvm/ExecutionEngine/JITLink/JITLinkMemoryManager.h"
 #include "llvm/ExecutionEngine/Orc/Core.h"
@@ -55,8 +58,10 @@ struct Session {
   }
 
   absl::Status Failure(llvm::Error error) {
-    return absl::InternalError(absl::StrCat("cannot link a kernel: ", toString(std::move(error)),
-                                            " ", std::exchange(detail, "")));
+    const std::string message = absl::StrCat("cannot link a kernel: ", toString(std::move(error)),
+                                             " ", std::exchange(detail, ""));
+    return absl::StrContains(message, std::strerror(ENOMEM)) ? absl::ResourceExhaustedError(message)
+                                                             : absl::InternalError(message);
   }
 
   std::mutex mutex;  // Linking is brief, and with one link at a time `detail` is its own.

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <system_error>
 #include <thread>
 
 #include "crossfuse/device.h"
@@ -26,15 +27,11 @@ void WaitWhileEqual(const std::atomic<uint32_t>& word, uint32_t value) {
 // Runs one loop at a time. A caller that finds it busy does its loop alone.
 class Pool {
  public:
-  explicit Pool(int threads) : threads_(threads) {
-    for (int share = 1; share < threads; ++share) {
-      std::thread([this, share] {
-        for (uint32_t seen = 0;; ++seen) {
-          WaitWhileEqual(round_, seen);
-          RunShare(share);
-          if (pending_.fetch_sub(1, std::memory_order_acq_rel) == 1) pending_.notify_one();
-        }
-      }).detach();
+  explicit Pool(int threads) {
+    try {
+      for (; threads_ < threads; ++threads_) std::thread(&Pool::Serve, this, threads_).detach();
+    } catch (const std::system_error&) {
+      // There may be no memory for another stack. The threads that did start share the work.
     }
   }
 
@@ -54,12 +51,20 @@ class Pool {
   }
 
  private:
+  void Serve(int64_t share) {
+    for (uint32_t seen = 0;; ++seen) {
+      WaitWhileEqual(round_, seen);
+      RunShare(share);
+      if (pending_.fetch_sub(1, std::memory_order_acq_rel) == 1) pending_.notify_one();
+    }
+  }
+
   void RunShare(int64_t share) const {
     auto start = [&](int64_t i) { return count_ / threads_ * i + std::min(i, count_ % threads_); };
     if (start(share) < start(share + 1)) body_(start(share), start(share + 1), context_);
   }
 
-  const int64_t threads_;
+  int64_t threads_ = 1;
   std::atomic_flag busy_;
   std::atomic<uint32_t> round_ = 0, pending_ = 0;
   int64_t count_ = 0;

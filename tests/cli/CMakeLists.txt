@@ -1,5 +1,5 @@
 if(TARGET crossfuse_cli AND TARGET faulty_plugin)
-  crossfuse_test(command_test SOURCES command_test.cc PRIVATE absl::strings)
+  crossfuse_test(command_test SOURCES command_test.cc files_test.cc limits_test.cc PRIVATE absl::strings)
   target_compile_definitions(command_test PRIVATE
     COMMAND="$<TARGET_FILE:crossfuse_cli>"
     FAULTY_PLUGIN="$<TARGET_FILE:faulty_plugin>"

@@ -1,14 +1,6 @@
-// Runs the crossfuse command as a user would.
-#include <gmock/gmock.h>
-#include <gtest/gtest.h>
-#include <sys/wait.h>
+// Each subcommand, and the forms of its files.
+#include "command.h"
 
-#include <cstdio>
-#include <filesystem>
-#include <fstream>
-#include <sstream>
-
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 
 namespace {
@@ -18,39 +10,14 @@ using ::testing::EndsWith;
 using ::testing::HasSubstr;
 namespace fs = std::filesystem;
 
-constexpr char kFaulty[] = " --plugin '" FAULTY_PLUGIN "'";
-
-class CommandTest : public testing::Test {
- protected:
-  void SetUp() override {
-    folder_ = testing::TempDir() + "crossfuse_command_XXXXXX";
-    ASSERT_NE(mkdtemp(folder_.data()), nullptr);
-  }
-  void TearDown() override { fs::remove_all(folder_); }
-
-  // Returns all that it printed.
-  std::string Run(const std::string& arguments, int status, const std::string& fault = "") {
-    const std::string line =
-        absl::StrCat("cd '", folder_, "' && CROSSFUSE_CACHE_DIR=$PWD FAULT=", fault,
-                     " '" COMMAND "' ", arguments, " >output 2>&1");
-    const int result = std::system(line.c_str());
-    EXPECT_EQ(WEXITSTATUS(result), status) << arguments << "\n" << Read("output");
-    return Read("output");
-  }
-
-  void Write(const std::string& name, const std::string& body) {
-    std::ofstream(fs::path(folder_) / name) << body;
-  }
-  std::string Read(const std::string& name) {
-    return (std::ostringstream() << std::ifstream(fs::path(folder_) / name).rdbuf()).str();
-  }
-
-  std::string folder_;
-};
-
 TEST_F(CommandTest, ListsDevices) {
   EXPECT_THAT(Run("devices --json devices.json", 0), HasSubstr("cpu:0"));
   EXPECT_THAT(Read("devices.json"), HasSubstr(R"("simulated": false)"));
+}
+
+TEST_F(CommandTest, ListsTheDevicesOfAPluginFile) {
+  EXPECT_THAT(Run(absl::StrCat("devices", kFaulty), 0), HasSubstr("faulty:0"));
+  EXPECT_THAT(Run("devices --plugin missing.so", 2), HasSubstr("cannot load the plugin"));
 }
 
 TEST_F(CommandTest, RunsEachExampleInOneLaunch) {
@@ -91,10 +58,34 @@ output reduce(sum, y, [1]), x
   EXPECT_THAT(Read("g.svg"), AllOf(HasSubstr("launch 1: "), HasSubstr("reduce sum")));
 }
 
-// The bytes of a version 1 file, as NumPy lays them out.
-std::string Npy(const std::string& header, const std::string& data) {
-  return absl::StrCat("\x93NUMPY", std::string("\1\0v\0", 4), header,
-                      std::string(117 - header.size(), ' '), "\n", data);
+TEST_F(CommandTest, ExplainFollowsTheNeededElementsThroughViews) {
+  // Each output has bytes, and is written once.
+  for (const auto& [outputs, bytes] : std::initializer_list<std::pair<const char*, int>>{
+           {"slice(x, [0, 0], [1, 2], [6, 5]), slice(x, [0, 9], [1, -3], [6, 4])", 54 + 42},
+           {"slice(pad(x, 0, [2, 0], [0, 0]), [0, 0], [1, 1], [3, 10])", 30 + 10},
+           {"slice(cat([x, x], 1), [0, 8], [1, 1], [6, 4])", 24 + 24},
+           {"slice(broadcast(x, [4, 6, 10]), [0, 0, 0], [1, 1, 1], [4, 1, 10])", 40 + 10},
+           {"slice(permute(x, [1, 0]), [0, 0], [1, 1], [1, 6]), slice(x, [0, 0], [1, 1], [1, 10])",
+            16 + 15},
+           {"slice(reshape(x, [60]), [0], [2], [30]), slice(x, [0, 1], [1, 2], [6, 5])", 60 + 60},
+           {"slice(reshape(x, [6, 2, 5]), [0, 1, 0], [1, 1, 1], [6, 1, 5]), "
+            "slice(x, [0, 0], [1, 1], [6, 6])",
+            66 + 60},
+           {"slice(reshape(x, [60]), [3], [7], [8])", 8 + 8}}) {
+    Write("g.xf", absl::StrCat("crossfuse 1\nx = input u8[6, 10]\noutput ", outputs));
+    EXPECT_THAT(Run("explain g.xf", 0), EndsWith(absl::StrCat("possible is ", bytes, " B\n")));
+  }
+}
+
+TEST_F(CommandTest, ADirectiveMayFollowAStatement) {
+  Write("g.xf", "crossfuse 1\nsymbol n  #! let n=3\nx = input f32[n]\noutput neg(x)\n");
+  EXPECT_THAT(Run("run g.xf", 0), HasSubstr("n=3"));
+}
+
+TEST_F(CommandTest, SafetensorsResultsAreAligned) {
+  Write("g.xf", "crossfuse 1\nx = input f32[3]\noutput lt(x, 0), neg(x)\n");
+  Run("run g.xf --output y.safetensors", 0);
+  EXPECT_THAT(Read("y.safetensors"), HasSubstr(R"("output_1":{"data_offsets":[0,12])"));
 }
 
 TEST_F(CommandTest, RunReadsAndWritesTensorFiles) {
@@ -211,6 +202,22 @@ TEST_F(CommandTest, OpensWhatVersionOneStored) {
               HasSubstr("version 2 of the format"));
 }
 
+TEST_F(CommandTest, OpensTheDataAndExpectationsThatVersionOneStored) {
+  Run("run '" STORED "/data.xf' --output y.npy", 0);
+  const float values[] = {0.5, -3, 103, 8, 1.25, -200};
+  EXPECT_THAT(Read("y.npy"),
+              EndsWith(std::string(reinterpret_cast<const char*>(values), sizeof(values))));
+
+  EXPECT_THAT(
+      Run(absl::StrCat("conformance '" STORED "/cases.xf' --json r.json --expectations '" STORED
+                       "/faulty.expectations'",
+                       kFaulty),
+          0, "hides_faults"),
+      AllOf(HasSubstr("1 unsupported: scatter: the device has no atomics\n"),
+            EndsWith("4 passed, 0 failed, 2 skipped\n")));
+  EXPECT_THAT(Read("r.json"), HasSubstr("its faults go unreported ("));
+}
+
 TEST_F(CommandTest, NamesTheCauseOfEachMistake) {
   Write("bad.xf", "crossfuse 1\nx = input f32[3]\noutput exp(y)\n");
   Write("g.xf", "crossfuse 1\nsymbol n\nx = input i32[n]\noutput div(x, sub(x, x))\n");
@@ -232,6 +239,8 @@ TEST_F(CommandTest, NamesTheCauseOfEachMistake) {
            {"conformance --quick --shard 3/2", "--shard"},
            {"conformance --quick --filter nothing_like_this", "no case is chosen"},
            {"devices --json no/such/folder.json", "cannot write"},
+           {"conformance --list --json r.json", "excludes"},
+           {"conformance g.xf", "1 case could not be judged"},
            {"reduce g.xf --let n=0", "nothing to reduce"}}) {
     EXPECT_THAT(Run(arguments, 2), HasSubstr(cause)) << arguments;
   }
@@ -250,7 +259,8 @@ output $OP(x)
               AllOf(HasSubstr("the worst is at"), HasSubstr("--case 'mine/<b>:OP=exp:T=f32'"),
                     EndsWith("\n1 passed, 1 failed, 1 skipped\n")));
   EXPECT_THAT(Read("r.json"), HasSubstr(R"("outcome": "unsupported")"));
-  EXPECT_THAT(Read("r.xml"), AllOf(HasSubstr("<failure"), HasSubstr("mine/&#60;b&#62;")));
+  EXPECT_THAT(Read("r.xml"), AllOf(HasSubstr(R"(failures="1" errors="0")"), HasSubstr("<failure"),
+                                   HasSubstr("mine/&#60;b&#62;")));
   EXPECT_THAT(Run(command + " --case 'mine/<b>:OP=exp:T=f32'", 1, "rough_exp"),
               EndsWith("\n0 passed, 1 failed, 0 skipped\n"));
   EXPECT_EQ(Run(command + " --shard 2/2 --list", 0), "mine/<b>:OP=abs:T=f32\n");

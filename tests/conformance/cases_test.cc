@@ -62,6 +62,47 @@ TEST(CaseTest, ErrorsPointIntoTheFile) {
   EXPECT_THAT(ErrorOf(x + "fill=integers:3:1"), HasSubstr("is not one of"));
 }
 
+TEST(CaseTest, ADirectiveIsAnyCommentThatStartsAsOne) {
+  const Case c = One(R"xf(symbol n  #! let n=3  # A remark.
+x = input f32[  #! seed 5
+  n] "a \" #! seed 6"  #! launches 2
+y = neg(x)  # Not now: #! seed 7
+output y  #! Mind this line.
+)xf");
+  EXPECT_EQ(c.rounds[0].at("n"), 3);
+  EXPECT_EQ(c.seed, 5);
+  EXPECT_EQ(c.max_launches, 2);
+  EXPECT_EQ(ErrorOf("output f32(1)  #! let n=1"), "2:1: there is no symbol called 'n'");
+  EXPECT_THAT(ErrorOf("#! deterministic #! seed 1"), HasSubstr("only one directive"));
+
+  const std::vector<Case> cases =
+      ParseCases("crossfuse 1  #! case a\noutput $T(1)  #! for T in i8 u8\n#! case b", "f").value();
+  ASSERT_EQ(cases.size(), 3);
+  EXPECT_EQ(cases[1].name, "f/a:T=u8");
+  EXPECT_TRUE(cases[2].graph.outputs().empty());
+}
+
+TEST(CaseTest, MeasuresAnExpansionBeforeMakingIt) {
+  const auto repeat = [](const std::string& text, int times) {
+    std::string all;
+    while (times-- > 0) all += text;
+    return all;
+  };
+  const auto error = [](const std::string& text) { return CountCases(text).status().ToString(); };
+  const std::string many =
+      "#! for A in" + repeat(" 1", 100) + "\n#! for B in" + repeat(" 1", 200) + "\n";
+  EXPECT_EQ(CountCases(many).value(), 20000);
+  EXPECT_THAT(error(many + "#! for C in 1 2"), HasSubstr("20000 combinations"));
+  EXPECT_THAT(error("#! for A in" + repeat(" 1", 100000)), HasSubstr("65536 words"));
+  EXPECT_THAT(error(many + repeat("#! for C in 1\n", 300)), HasSubstr("256 parameters"));
+  EXPECT_THAT(error(many + repeat("#! case a\n", 6)), HasSubstr("100000 cases"));
+  EXPECT_THAT(error(many + repeat("output f32(1)\n", 300)), HasSubstr("written out"));
+  EXPECT_THAT(error("#! for A in " + repeat("1", 20000) + "\n# " + repeat("$A", 20000)),
+              HasSubstr("written out"));
+  EXPECT_THAT(error("#! input x" + repeat(",x", 20000) + " data=" + repeat("A", 20000)),
+              HasSubstr("written out"));
+}
+
 TEST(CaseTest, LaysInputsOut) {
   const Case c =
       One("x = input i16[2, 3, 4]\n#! input x order=2,0,1 steps=1,2,1 gaps=0,1,0 "

@@ -29,6 +29,7 @@ if(TARGET crossfuse_cli)
       backends/cpu/routines.cc
       backends/cpu/schedule.cc
       backends/cpu/variant.cc
+      cli/json_reader.cc
       cli/tensor_files.cc
     PRIVATE crossfuse_conformance crossfuse_tile nlohmann_json::nlohmann_json)
 endif()

@@ -26,5 +26,7 @@ absl::StatusOr<std::string> DataOf(const Tensor& tensor);
 
 // They meet the graph's requirements, or else the error says which they break.
 absl::StatusOr<CaseArguments> MakeArguments(const Case& c, const Round& round);
+// The same, except that the inputs have no memory. That is enough to plan and compile.
+absl::StatusOr<CaseArguments> LayOutArguments(const Case& c, const Round& round);
 
 }  // namespace crossfuse::conformance

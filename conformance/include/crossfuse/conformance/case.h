@@ -51,6 +51,8 @@ struct Case {
 
 // Expands each case in the text over its parameters. Names start with `name`.
 absl::StatusOr<std::vector<Case>> ParseCases(absl::string_view text, absl::string_view name);
+// How many that would give, at the cost of reading the text once.
+absl::StatusOr<size_t> CountCases(absl::string_view text);
 std::string PrintCase(const Case& c);
 
 // Reads "n=5" into the round.

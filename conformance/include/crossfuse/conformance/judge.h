@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
+#include <utility>
 
 #include "crossfuse/conformance/case.h"
 #include "crossfuse/internal/planning.h"
@@ -19,10 +21,13 @@ enum class Outcome : uint8_t {
   kUnsupported,
   kExpectedFailure,
   kUnexpectedPass,
+  kOutOfMemory,  // On the host or the device.
 };
 
 absl::string_view Name(Outcome outcome);
 bool IsFailure(Outcome outcome);
+// A failure that does not show the device to be wrong.
+bool IsUnjudged(Outcome outcome);
 
 // The elements of outputs and updated inputs, by how tightly the judge could pin them down.
 struct Coverage {
@@ -50,8 +55,20 @@ struct Verdict {
 // This happens in the calling process; a Runner survives a plugin that crashes.
 Verdict Judge(const Case& c, Device& device);
 
-// With its source, for a person to read. It passes by the kernel cache.
-absl::StatusOr<CompiledKernel> CompileLaunch(const Plugin& plugin, const std::string& target,
-                                             const PlannedLaunch& launch);
+// Compiles launches with their source, for a person to read. It passes by the kernel cache, and
+// compiles each distinct kernel once.
+class LaunchCompiler {
+ public:
+  LaunchCompiler(const Plugin& plugin, std::string target)
+      : plugin_(&plugin), target_(std::move(target)) {}
+
+  const std::string& target() const { return target_; }
+  absl::StatusOr<CompiledKernel> Compile(const PlannedLaunch& launch);
+
+ private:
+  const Plugin* plugin_;
+  std::string target_;
+  std::map<std::pair<std::string, std::string>, CompiledKernel> done_;  // By kernel and variant.
+};
 
 }  // namespace crossfuse::conformance
