@@ -40,13 +40,17 @@ std::optional<Expr> Bound(const Expr& e, bool upper) {
   switch (e.kind()) {
     case Kind::kVar: return upper ? e.limit() - 1 : 0;
     case Kind::kSum: {
-      Expr sum = e.constant();
+      Polynomial sum{{}, e.constant()};
       for (const Term& term : e.terms()) {
+        if (term.factors.size() == 1 && OnlySymbols(term.factors[0])) {
+          sum.terms.push_back(term);
+          continue;
+        }
         const std::optional<Expr> part = BoundOfTerm(term, upper);
         if (!part) return std::nullopt;
-        sum = sum + *part;
+        sum.Add(*part);
       }
-      return sum;
+      return RecombineDivisions(ExprFactory::Sum(std::move(sum)));
     }
     case Kind::kMod:
       if (upper && e.rhs().min() >= 1 && !e.rhs().is_constant() && OnlySymbols(e.rhs())) {
@@ -67,7 +71,7 @@ std::optional<Expr> Bound(const Expr& e, bool upper) {
 // turns it into (t0 + 1)*t1 - t1, which cancels.
 bool IsNonNegativeAfterShift(const Expr& e) {
   std::vector<Expr> atoms;
-  Expr shifted = e.constant();
+  Polynomial shifted{{}, e.constant()};
   for (const Term& term : e.terms()) {
     Expr product = term.coefficient;
     for (const Expr& atom : term.factors) {
@@ -77,9 +81,9 @@ bool IsNonNegativeAfterShift(const Expr& e) {
       const int64_t width = atom.max() == kNoUpperBound ? atom.max() : atom.max() - atom.min();
       product = product * (Expr::Symbol(static_cast<int>(at), 0, width) + atom.min());
     }
-    shifted = shifted + product;
+    shifted.Add(product);
   }
-  return shifted.min() >= 0;
+  return ExprFactory::Sum(std::move(shifted)).min() >= 0;
 }
 
 Expr Extreme(Kind kind, const Expr& a, const Expr& b) {
@@ -99,9 +103,8 @@ Expr operator+(const Expr& a, const Expr& b) {
   if (a.is_constant() && b.is_constant()) return WrappingAdd(a.constant(), b.constant());
   if (a == 0) return b;
   if (b == 0) return a;
-  Polynomial sum = Expand(a), other = Expand(b);
-  sum.constant = WrappingAdd(sum.constant, other.constant);
-  for (Term& term : other.terms) sum.terms.push_back(std::move(term));
+  Polynomial sum = Expand(a);
+  sum.Add(b);
   const Expr result = ExprFactory::Sum(std::move(sum));
   return a.is_constant() || b.is_constant() ? result : RecombineDivisions(result);
 }
@@ -139,7 +142,10 @@ bool IsNonNegative(const Expr& e) {
   if (e.max() < 0 || e.complexity() > 256) return false;
   const std::optional<Expr> least = Bound(e, /*upper=*/false);
   if (!least) return false;
-  return least->min() >= 0 || (least->kind() == Kind::kSum && IsNonNegativeAfterShift(*least));
+  if (least->min() >= 0) return true;
+  // Intervals lose nothing on a sum of distinct atoms.
+  const auto is_product = [](const Term& term) { return term.factors.size() > 1; };
+  return std::ranges::any_of(least->terms(), is_product) && IsNonNegativeAfterShift(*least);
 }
 
 std::optional<Expr> StrideOf(const Expr& e, int axis) {

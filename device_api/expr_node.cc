@@ -198,12 +198,17 @@ Expr ExprFactory::Intern(Node node) {
 
 Expr ExprFactory::Sum(Polynomial sum) {
   for (Term& term : sum.terms) std::sort(term.factors.begin(), term.factors.end(), AtomLess);
-  std::sort(sum.terms.begin(), sum.terms.end(), [](const Term& a, const Term& b) {
+  const auto less = [](const Term& a, const Term& b) {
     return std::lexicographical_compare(a.factors.begin(), a.factors.end(), b.factors.begin(),
                                         b.factors.end(), AtomLess);
-  });
+  };
+  // Most sums come as one or two sorted runs, which only need merging.
+  const auto end = sum.terms.end(), middle = std::is_sorted_until(sum.terms.begin(), end, less);
+  if (!std::is_sorted(middle, end, less)) std::sort(middle, end, less);
   Node node{.constant = sum.constant};
-  for (Term& term : sum.terms) {
+  node.terms.reserve(sum.terms.size());
+  for (auto left = sum.terms.begin(), right = middle; left != middle || right != end;) {
+    Term& term = left == middle || (right != end && less(*right, *left)) ? *right++ : *left++;
     if (term.factors.empty()) {
       node.constant = WrappingAdd(node.constant, term.coefficient);
     } else if (!node.terms.empty() && node.terms.back().factors == term.factors) {
@@ -227,6 +232,12 @@ Expr ExprFactory::Binary(Kind kind, const Expr& lhs, const Expr& rhs) {
   DeriveBinary(node);
   if (node.min == node.max && !Unbounded(node.min)) return node.min;
   return Intern(std::move(node));
+}
+
+void Polynomial::Add(const Expr& e) {
+  constant = WrappingAdd(constant, e.constant());
+  if (e.kind() != Kind::kSum && !e.is_constant()) terms.push_back({1, {e}});
+  terms.insert(terms.end(), e.terms().begin(), e.terms().end());
 }
 
 Polynomial Expand(const Expr& e) {

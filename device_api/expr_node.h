@@ -28,6 +28,9 @@ struct Expr::Node {
 struct Polynomial {
   std::vector<Term> terms;
   int64_t constant = 0;
+
+  // Appends e's terms. Adding many like this takes linear time, and operator+ would not.
+  void Add(const Expr& e);
 };
 
 struct ExprFactory {

@@ -33,11 +33,14 @@ class Substituter {
   Expr ApplyToSum(const Expr& e) {
     Polynomial sum{{}, e.constant()};
     for (const Term& term : e.terms()) {
-      Expr product = term.coefficient;
-      for (const Expr& factor : term.factors) product = product * Apply(factor);
-      Polynomial part = Expand(product);
-      sum.constant = WrappingAdd(sum.constant, part.constant);
-      for (Term& piece : part.terms) sum.terms.push_back(std::move(piece));
+      Expr product = Apply(term.factors[0]);
+      if (term.factors.size() == 1 && product.kind() == Kind::kVar) {
+        sum.terms.push_back({term.coefficient, {std::move(product)}});
+        continue;
+      }
+      product = product * term.coefficient;
+      for (size_t i = 1; i < term.factors.size(); ++i) product = product * Apply(term.factors[i]);
+      sum.Add(product);
     }
     return RecombineDivisions(ExprFactory::Sum(std::move(sum)));
   }

@@ -41,6 +41,7 @@ class MemoryAssigner {
 
   Dag Run() {
     CountUses();
+    FindFreeValues();
     FindScattersIntoInputs();
     for (int id = 0; id < old_.size(); ++id) {
       if (uses_[id] > 0 && !renamed_[id].valid()) Emit(id);
@@ -101,10 +102,11 @@ class MemoryAssigner {
     }
   }
 
-  // Whether it costs less to compute than to load from a copy.
-  bool IsFree(Value x) const {
-    while (old_[x].is_view()) x = old_[x].operands[0];
-    return old_[x].is_buffer() || old_[x].operands.empty();
+  void FindFreeValues() {
+    for (const DagNode& node : old_.nodes) {
+      free_.push_back(node.is_view() ? free_[node.operands[0].id]
+                                     : node.is_buffer() || node.operands.empty());
+    }
   }
 
   void Emit(int id) {
@@ -137,7 +139,7 @@ class MemoryAssigner {
     renamed_[id] = Append(std::move(node));
     if (home.valid()) {
       Emit(home.id);
-      if (!IsFree({id})) renamed_[id] = renamed_[home.id];
+      if (!free_[id]) renamed_[id] = renamed_[home.id];
     }
   }
 
@@ -237,6 +239,7 @@ class MemoryAssigner {
   std::vector<int> uses_;
   std::vector<bool> read_, returned_;
   std::vector<Value> in_input_, home_, renamed_;
+  std::vector<bool> free_;  // Whether it costs less to compute than to load from a copy.
   std::vector<std::vector<Expr>> models_;  // For each new node.
 };
 

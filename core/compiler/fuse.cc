@@ -18,12 +18,24 @@ constexpr size_t kSiblingWindow = 8;
 constexpr size_t kMaxCycleSearch = 2048;
 constexpr size_t kMaxRecomputingGroups = 6;
 constexpr size_t kMaxRecomputingNodes = 256;
+// Each reshape that is computed again may double the size of an index.
+constexpr int kMaxRecomputingComplexity = 1024;
 
 using Ids = std::vector<int>;  // Ascending and distinct.
 
 void Insert(Ids& ids, int id) {
   const auto at = std::ranges::lower_bound(ids, id);
   if (at == ids.end() || *at != id) ids.insert(at, id);
+}
+
+// Of its largest index or condition.
+int Complexity(const Section& section) {
+  int most = 0;
+  for (const Instr& instr : section.body) {
+    most = std::max(most, instr.index.complexity());
+    for (const Expr& condition : instr.guard) most = std::max(most, condition.complexity());
+  }
+  return most;
 }
 
 // A group is named by one of its members, and is empty once it has been merged into another.
@@ -276,6 +288,7 @@ class Fuser {
       if (members.empty()) continue;
       absl::StatusOr<Group> built = Build(std::move(members));
       const bool fits = built.ok() && built->lowered.computed.size() < kMaxRecomputingNodes &&
+                        Complexity(built->lowered.section) <= kMaxRecomputingComplexity &&
                         std::ssize(built->lowered.buffers) <= options_.max_arguments / 2;
       saving -= fits ? built->cost.total() : kMaxElements * kMaxElements;
       if (!fits) break;

@@ -1,6 +1,7 @@
 #include "compiler/launches.h"
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
 #include <set>
 
@@ -16,6 +17,7 @@ constexpr double kHugeBytes = 64 << 20;
 constexpr size_t kMaxSections = 24;
 constexpr size_t kMaxPackedInstructions = 1024;
 constexpr int kPackingLookahead = 64;
+constexpr size_t kMaxTermsInKernel = 16;
 
 template <typename T>
 int32_t Number(std::vector<T>& list, const T& item) {
@@ -93,17 +95,52 @@ class SymbolBinder {
     return declared[number];
   }
 
+  // A long polynomial in sizes, such as the offset of a cat's hundredth part, is the host's to add
+  // up. It then takes one argument, and no compiler searches its terms for common parts.
+  Expr TranslateSum(const Expr& e) {
+    const auto on_device = [](Term term) {
+      std::erase_if(term.factors, HostKnows);
+      return term.factors;
+    };
+    absl::flat_hash_map<std::vector<Expr>, std::vector<Term>> polynomials;
+    for (const Term& term : e.terms()) {
+      Term& rest = polynomials[on_device(term)].emplace_back(term);
+      std::erase_if(rest.factors, std::not_fn(HostKnows));
+    }
+    Expr sum = e.constant();
+    for (const Term& term : e.terms()) {
+      const std::vector<Expr> shared = on_device(term);
+      const auto polynomial = polynomials.find(shared);
+      if (polynomial == polynomials.end()) continue;
+      const bool passed = polynomial->second.size() > kMaxTermsInKernel;
+      Expr product =
+          passed ? PassPolynomial(polynomials.extract(polynomial).mapped()) : term.coefficient;
+      for (const Expr& factor : passed ? shared : term.factors) product = product * Bind(factor);
+      sum = sum + product;
+    }
+    return sum;
+  }
+
+  // Its common factor stays in the kernel, so that its multiples share one argument.
+  Expr PassPolynomial(absl::Span<const Term> terms) {
+    int64_t factor = 0;
+    for (const Term& term : terms) {
+      factor = term.coefficient == kNoLowerBound ? 1 : std::gcd(factor, term.coefficient);
+    }
+    const Expr reduced = SumOf(terms, factor), whole = reduced.max() <= 0 ? -reduced : reduced;
+    return Pass(whole, whole.min()) * (whole == reduced ? factor : -factor);
+  }
+
+  // By halves, since each addition copies its operands.
+  static Expr SumOf(absl::Span<const Term> terms, int64_t divisor) {
+    if (terms.size() == 1) return Product(terms[0].factors) * (terms[0].coefficient / divisor);
+    const size_t half = terms.size() / 2;
+    return SumOf(terms.first(half), divisor) + SumOf(terms.subspan(half), divisor);
+  }
+
   Expr Translate(const Expr& e) {
     using Kind = Expr::Kind;
-    if (e.kind() == Kind::kSum) {
-      Expr sum = e.constant();
-      for (const Term& term : e.terms()) {
-        Expr product = term.coefficient;
-        for (const Expr& factor : term.factors) product = product * Bind(factor);
-        sum = sum + product;
-      }
-      return sum;
-    }
+    if (e.kind() == Kind::kSum) return TranslateSum(e);
     if (HostKnows(e)) return Pass(e, e.min());
     if (e.kind() == Kind::kVar) {
       const auto make = e.var().kind == VarKind::kAxis ? Expr::Axis : Expr::Value;

@@ -23,6 +23,8 @@ constexpr size_t kMaxInstructions = 768;
 constexpr size_t kMaxStages = 12;
 constexpr int kMaxIndexComplexity = 400;
 constexpr absl::string_view kTooLarge = "the kernel would be too large";
+// A guard of fewer conditions is not worth searching for those that others imply.
+constexpr size_t kShortGuard = 8;
 // A column stage keeps a partial result for every column.
 constexpr double kMaxColumnsOfColumnStage = 16384;
 
@@ -117,11 +119,21 @@ class Lowerer {
     return std::ranges::any_of(guard, [](const Expr& condition) { return condition.max() < 0; });
   }
 
+  static bool Implies(const Expr& a, const Expr& b) {
+    if (!a.terms().empty() && a.terms() == b.terms()) return a.constant() <= b.constant();
+    return b.Contains(VarKind::kSymbol) && (b - a).min() >= 0;
+  }
+
   static Guard With(Guard guard, const Guard& more) {
     for (const Expr& condition : more) {
-      if (!IsNonNegative(condition) && std::ranges::find(guard, condition) == guard.end()) {
-        guard.push_back(condition);
+      if (IsNonNegative(condition) || std::ranges::find(guard, condition) != guard.end()) continue;
+      // Nested pads and cats bound one index again and again, and only the tightest bound matters.
+      if (guard.size() >= kShortGuard) {
+        if (std::ranges::any_of(guard, [&](auto& old) { return Implies(old, condition); }))
+          continue;
+        std::erase_if(guard, [&](const Expr& old) { return Implies(condition, old); });
       }
+      guard.push_back(condition);
     }
     return guard;
   }

@@ -9,6 +9,8 @@ constexpr int kMaxInlinedNodes = 192;
 // Each reshape that does not simplify away multiplies the size of an index expression.
 constexpr int kMaxInlinedReshapes = 3;
 constexpr double kCheapWork = 6;
+// Views cost nothing to run, but lowering walks back through all of them, for every user.
+constexpr int kCheapDepth = 64;
 
 bool IsForced(const Dag& dag, const DagNode& node) {
   return node.must_be_stored() || node.staging || dag.IsStage(node);
@@ -77,7 +79,7 @@ std::vector<bool> FindSharedNodes(const Dag& dag) {
 // What computing one element takes, back to the nearest roots and memory.
 struct Expansion {
   double work = 0;
-  int reshapes = 0;
+  int reshapes = 0, depth = 0;
   std::vector<int> loads;
 };
 
@@ -101,6 +103,7 @@ std::vector<bool> ChooseRoots(const Dag& dag, int max_arguments, bool inline_wor
       const Expansion& theirs = expansions[operand.id];
       own.work += theirs.work;
       own.reshapes = std::max(own.reshapes, theirs.reshapes);
+      own.depth = std::max(own.depth, theirs.depth + 1);
       own.loads.insert(own.loads.end(), theirs.loads.begin(), theirs.loads.end());
     }
     std::ranges::sort(own.loads);
@@ -113,7 +116,7 @@ std::vector<bool> ChooseRoots(const Dag& dag, int max_arguments, bool inline_wor
     }
     double bytes = 0;
     for (int load : own.loads) bytes += dag.Bytes(load);
-    const bool cheap = own.reshapes <= kMaxInlinedReshapes &&
+    const bool cheap = own.reshapes <= kMaxInlinedReshapes && own.depth <= kCheapDepth &&
                        (own.work == 0 || (own.work <= kCheapWork && bytes <= dag.Bytes(id) * 1.1));
     roots[id] = IsForced(dag, node) || (shared[id] && !cheap) ||
                 (!inline_work && !node.is_view()) ||

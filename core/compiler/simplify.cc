@@ -16,9 +16,11 @@ class Simplifier {
 
   Dag Run() {
     const std::vector<bool> visible = FindVisibleBuffers(), escapes = FindEscapingBuffers();
+    const std::vector<bool> nested = FindNestedCats();
     for (int id = 0; id < old_.size(); ++id) {
       DagNode node = old_[id];
       origin_ = node.origin;
+      if (node.kind == NodeKind::kCat && !nested[id]) node.operands = Parts(node, nested);
       for (Value& operand : node.operands) {
         operand = node.kind == NodeKind::kCall ? AsBuffer(operand) : renamed_[operand.id];
       }
@@ -61,6 +63,37 @@ class Simplifier {
         escapes[operand.id] = escapes[operand.id] || escapes[id];
     }
     return escapes;
+  }
+
+  // Cats whose one use is as a part of another along the same dim.
+  std::vector<bool> FindNestedCats() const {
+    std::vector<int> uses(old_.size());
+    std::vector<bool> nested(old_.size());
+    for (Value output : old_.outputs) ++uses[output.id];
+    for (const InputUpdate& update : old_.updates) ++uses[update.value.id];
+    for (const DagNode& node : old_.nodes) {
+      for (Value part : node.operands) {
+        nested[part.id] = ++uses[part.id] == 1 && node.kind == NodeKind::kCat &&
+                          old_[part].kind == NodeKind::kCat && old_[part].dims == node.dims;
+      }
+    }
+    return nested;
+  }
+
+  // A loop that appends makes a chain of cats. As one cat, it copies each part once.
+  std::vector<Value> Parts(const DagNode& cat, const std::vector<bool>& nested) const {
+    constexpr size_t kManyParts = 32;
+    std::vector<Value> parts, pending(cat.operands.rbegin(), cat.operands.rend());
+    while (!pending.empty()) {
+      const Value part = pending.back();
+      pending.pop_back();
+      if (nested[part.id]) {
+        pending.insert(pending.end(), old_[part].operands.rbegin(), old_[part].operands.rend());
+      } else {
+        parts.push_back(part);
+      }
+    }
+    return parts.size() >= cat.operands.size() + kManyParts ? parts : cat.operands;
   }
 
   // Calls that take equal operands, as layers take a mask, get one copy.
@@ -165,10 +198,13 @@ class Simplifier {
       case NodeKind::kPermute: return Permute(node, source);
       case NodeKind::kPad:
         if (IsEmpty(source.shape)) return Fill(node.operands[1], node.shape);
-        return OnlyCrops(node, source) ? Crop(node) : std::nullopt;
+        if (OnlyCrops(node, source)) return Crop(node);
+        if (EndsLongChain(node)) ComposePads(node, source);
+        break;
       case NodeKind::kSlice:
         if (node.shape == source.shape && std::ranges::count(node.steps, 1) == node.rank())
           return x;
+        if (EndsLongChain(node)) ComposeSlices(node, source);
         break;
       case NodeKind::kCat:
         std::erase_if(node.operands, [&](Value part) { return IsEmpty(dag_[part].shape); });
@@ -193,6 +229,41 @@ class Simplifier {
     std::erase_if(moved, [&](int d) { return dag_[node.operands[0]].shape[d] == 1; });
     if (std::ranges::is_sorted(moved)) return Reshape(node.operands[0], node.shape);
     return std::nullopt;
+  }
+
+  // Whether many nodes of its kind lead up to it. A short chain is left alone: lowering composes it
+  // anyway, and one of its links may be the best value to store.
+  bool EndsLongChain(const DagNode& node) const {
+    constexpr int kLongChain = 8;
+    const DagNode* link = &node;
+    for (int i = 0; i < kLongChain; ++i) {
+      link = &dag_[link->operands[0]];
+      if (link->kind != node.kind) return false;
+    }
+    return true;
+  }
+
+  static void ComposeSlices(DagNode& outer, const DagNode& inner) {
+    std::vector<int64_t> steps(outer.rank());
+    for (int d = 0; d < outer.rank(); ++d) {
+      if (__builtin_mul_overflow(outer.steps[d], inner.steps[d], &steps[d])) return;
+    }
+    for (int d = 0; d < outer.rank(); ++d) {
+      outer.sizes[d] = inner.sizes[d] + outer.sizes[d] * inner.steps[d];
+    }
+    outer.steps = std::move(steps);
+    outer.operands = inner.operands;
+  }
+
+  // What the inner one crops must not come back.
+  void ComposePads(DagNode& outer, const DagNode& inner) const {
+    if (outer.operands[1] != inner.operands[1]) return;
+    for (int d = 0; d < inner.rank(); ++d) {
+      const Expr high = inner.shape[d] - dag_[inner.operands[0]].shape[d] - inner.sizes[d];
+      if (inner.sizes[d].min() < 0 || high.min() < 0) return;
+    }
+    for (int d = 0; d < outer.rank(); ++d) outer.sizes[d] = outer.sizes[d] + inner.sizes[d];
+    outer.operands = inner.operands;
   }
 
   static bool OnlyCrops(const DagNode& pad, const DagNode& source) {

@@ -202,11 +202,15 @@ bool Graph::CheckSizes(absl::string_view op, absl::Span<const Expr> sizes) {
 bool Graph::CheckShape(absl::string_view op, const Shape& shape) {
   if (shape.size() > kMaxRank) Fail(op, StrCat("rank ", shape.size(), " is above ", kMaxRank));
   if (!CheckSizes(op, shape)) return false;
-  double elements = 1;
+  // Sizes are multiplied out, and the terms of a product of sums grow exponentially with the rank.
+  constexpr double kMaxTerms = 1 << 16;
+  double elements = 1, terms = 1;
   for (const Expr& size : shape) {
+    terms *= std::max<double>(size.terms().size() + (size.constant() != 0), 1);
     if (size.min() < 0) Need(op, size, StrCat("the size ", Describe(size), " is negative"));
     elements *= static_cast<double>(std::max<int64_t>(size.min(), 1));
   }
+  if (terms > kMaxTerms) Fail(op, "the product of its sizes has too many terms");
   if (elements > kMaxElements) Fail(op, StrCat(Describe(shape), " has too many elements"));
   return status_.ok();
 }
