@@ -41,6 +41,14 @@ Operand = Term | float
 Size = Term | int
 
 
+class InexpressibleSizeError(UnsupportedError):
+    """A size that is no Expr of this graph's symbols, as one that passes through floats is not."""
+
+    def __init__(self, message: str, term: int) -> None:
+        super().__init__(message)
+        self.term = term  # Its index among the builder's.
+
+
 @dataclasses.dataclass(frozen=True)
 class Input:
     dtype: DType
@@ -96,6 +104,7 @@ class Builder:
         self.homes: dict[Term, Term] = {}  # From an aliased output to its input.
         self.updated: set[int] = set()  # The ids of inputs.
         self.sizing: set[int] = set()
+        self.given_sizes: dict[int, Expr] = {}  # What the host computes, by the terms' indices.
         self.seed: Value | None = None
         self._sketch = sketch
         self._draws = 0
@@ -107,7 +116,8 @@ class Builder:
             kwargs = {key: self._resolve(x) for key, x in step.kwargs.items()}
             results = step.function(self, *self._resolve(step.args), **kwargs)
         except UnsupportedError as error:
-            raise UnsupportedError(f"{step.name}: {error}") from None
+            error.args = (f"{step.name}: {error}",)
+            raise
         except (TypeError, ValueError) as error:
             raise InvalidArgumentError(f"{step.name}: {error}") from None
         self.terms += [results] if isinstance(results, Term) else results or []
@@ -122,9 +132,9 @@ class Builder:
         self.scalars.append(position)
         return self.g.scalar(dtype, "seed" if position == SEED else f"in{position}")
 
-    def symbol(self, low: int) -> Expr:
+    def symbol(self, low: int, high: int = HIGHEST) -> Expr:
         self._symbols += 1
-        return self.g.symbol(f"s{self._symbols}", low, HIGHEST)
+        return self.g.symbol(f"s{self._symbols}", low, high)
 
     def next_seed(self) -> Value:
         """A key for one random op. Each run is given one seed, as an input of its own."""
@@ -195,7 +205,11 @@ class Builder:
             return Expr(int(x.number))
         if self._sketch:
             return self.symbol(LOWEST)
-        raise UnsupportedError("a size comes from a float input, or from more than arithmetic")
+        index = self.terms.index(x)
+        if index in self.given_sizes:
+            return self.given_sizes[index]
+        message = "a size comes from a float input, or from more than arithmetic"
+        raise InexpressibleSizeError(message, index)
 
     def sizes(self, vector: Sequence[Size]) -> list[Expr]:
         return [self.size(x) for x in vector]

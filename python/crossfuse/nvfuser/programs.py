@@ -2,7 +2,10 @@
 
 The first call's sizes are folded in. An extent that later changes becomes a symbol, which it shares
 with the extents that equal it, so that a few graphs serve all sizes. 0 and 1 stay constants, since
-they decide what broadcasts.
+they decide what broadcasts, and so does -1.
+
+A size that is no expression of symbols, such as one that passes through floats, is found by playing
+the definition with the call's own extents. It is then passed in, and treated as one more extent.
 """
 
 from __future__ import annotations
@@ -19,7 +22,7 @@ from crossfuse import _native
 from crossfuse._native import DType, Expr
 from crossfuse._torch_devices import REGISTERED
 from crossfuse.errors import InvalidArgumentError, UnsupportedError
-from crossfuse.nvfuser.builder import SEED, Builder, Input, Step, Term
+from crossfuse.nvfuser.builder import SEED, Builder, InexpressibleSizeError, Input, Step, Term
 from crossfuse.nvfuser.dtypes import TORCH_DTYPES
 from crossfuse.pytorch.calls import wire_calls
 from crossfuse.pytorch.sizes import HIGHEST, LOWEST
@@ -29,10 +32,13 @@ from crossfuse.pytorch.values import FLOATS, Untranslatable, obstacle
 log = logging.getLogger("crossfuse")
 
 # For each input, its extents, or its value if it is a scalar that decides a size. A string names a
-# symbol.
+# symbol, which is negative if the name starts with "-". A last row may hold the computed sizes.
 Pattern = tuple[tuple[int | str, ...], ...]
-Run = Callable[[Sequence[Any], torch.Tensor | None], list[torch.Tensor]]
+Extents = tuple[tuple[int, ...], ...]
+# It takes the inputs, the seed and the computed sizes.
+Run = Callable[[Sequence[Any], torch.Tensor | None, tuple[int, ...]], list[torch.Tensor]]
 _REMEMBERED_CALLS = 1024
+_REMEMBERED_GRAPHS = 64
 
 
 @dataclasses.dataclass
@@ -41,7 +47,7 @@ class Fusion:
     steps: list[Step] = dataclasses.field(default_factory=list)
     sizing: set[int] = dataclasses.field(default_factory=set)  # The scalars that decide sizes.
 
-    def extents(self, inputs: Sequence[Any]) -> tuple[tuple[int, ...], ...]:
+    def extents(self, inputs: Sequence[Any]) -> Extents:
         """Checks a call's inputs, and returns their pattern without symbols."""
         if len(inputs) != len(self.inputs):
             raise InvalidArgumentError(
@@ -80,14 +86,17 @@ class Built:
         fusion: Fusion,
         pattern: Pattern,
         by_value: frozenset[int] = frozenset(),
+        computed: Sequence[int] = (),
         *,
         standalone: bool = False,
     ) -> None:
         self._fusion, self._pattern, self._by_value = fusion, pattern, by_value
         self._symbols: dict[str, Expr] = {}
         self.tensors: dict[int, int] = {}  # From a tensor input's position to its node's id.
-        self.wiring = _native.Wiring(len(fusion.inputs) + 1)
+        self.wiring = _native.Wiring(len(fusion.inputs) + 1 + len(computed))
         self.builder = b = Builder(self._make_input, standalone=standalone)
+        for i, term in enumerate(computed):
+            b.given_sizes[term] = self._extent(b, pattern[-1][i], len(fusion.inputs) + 1 + i)
         for step in fusion.steps:
             b.play(step)
         b.finish()
@@ -101,14 +110,13 @@ class Built:
     def _slot(self, position: int) -> int:
         return len(self._fusion.inputs) if position == SEED else position
 
-    def _extent(self, b: Builder, position: int, dim: int | None) -> Expr:
-        extent = self._pattern[position][dim or 0]
+    def _extent(self, b: Builder, extent: int | str, slot: int, dim: int | None = None) -> Expr:
         if isinstance(extent, int):
             return Expr(int(extent))
         if extent not in self._symbols:
-            self._symbols[extent] = b.symbol(2)
+            self._symbols[extent] = b.symbol(LOWEST, -2) if extent[0] == "-" else b.symbol(2)
             extract = None if dim is None else operator.methodcaller("size", dim)
-            self.wiring.add_symbol(position, extract)
+            self.wiring.add_symbol(slot, extract)
         return self._symbols[extent]
 
     def _make_input(self, b: Builder, position: int) -> Term:
@@ -120,12 +128,13 @@ class Built:
             self.tensors[SEED] = seed.id
             return Term(seed)
         declared = self._fusion.inputs[position]
+        extents = self._pattern[position]
         if position in self._fusion.sizing:
-            size = self._extent(b, position, None)
+            size = self._extent(b, extents[0], position)
             return Term(b.g.cast(b.g.size(size), declared.dtype), is_tensor=False, size=size)
         if declared.shape is None or position in self._by_value:
             return Term(b.scalar(declared.dtype, position), is_tensor=declared.shape is not None)
-        shape = [self._extent(b, position, dim) for dim in range(len(declared.shape))]
+        shape = [self._extent(b, extent, position, dim) for dim, extent in enumerate(extents)]
         value = b.g.input(declared.dtype, shape, f"in{position}")
         self.tensors[position] = value.id
         return Term(value, is_input=True)
@@ -157,10 +166,11 @@ def _home(inputs: Sequence[Any], device: str | None) -> torch.device:
 class Programs:
     def __init__(self, fusion: Fusion) -> None:
         self._fusion = fusion
-        self._first: Pattern | None = None
+        self._first: Extents | None = None  # With the computed sizes.
+        self._computed: tuple[int, ...] = ()  # The terms whose values are passed in.
         self._changed: set[tuple[int, int]] = set()
-        self._compiled: dict[Any, Run] = {}
-        self._by_call: dict[Any, Run] = {}
+        self._compiled: dict[Any, Run] = {}  # The oldest first.
+        self._by_call: dict[Any, tuple[Run, tuple[int, ...]]] = {}
 
     def run(
         self, inputs: Sequence[Any], device: str | None, seed: torch.Tensor | None
@@ -175,42 +185,68 @@ class Programs:
         ]
         call = (device, deterministic, *traits)
         if known := self._by_call.get(call):
-            return known(inputs, seed)
+            return known[0](inputs, seed, known[1])
 
         extents = self._fusion.extents(inputs)
-        pattern = self._generalize(extents)
+        run: Run | None = None
         try:
-            run = self._compile(pattern, inputs, device)
-            outputs = run(inputs, seed)
+            run, sizes = self._compile_general(extents, inputs, device)
+            outputs = run(inputs, seed, sizes)
         except (InvalidArgumentError, UnsupportedError):
             # A computed size may be 1 and broadcast, which only constants show. Sizes are checked
             # before anything is written, and a real mistake is told better with constants too.
-            if pattern == extents:
+            failed, run, sizes = run, self._compile(extents, (), inputs, device), ()
+            if run is failed:
                 raise
-            run = self._compile(extents, inputs, device)
-            outputs = run(inputs, seed)
+            outputs = run(inputs, seed, sizes)
         if len(self._by_call) >= _REMEMBERED_CALLS:
             self._by_call.clear()
-        self._by_call[call] = run
+        self._by_call[call] = run, sizes
         return outputs
 
-    def _generalize(self, extents: tuple[tuple[int, ...], ...]) -> Pattern:
-        first = self._first = self._first or extents
+    def _compile_general(
+        self, extents: Extents, inputs: Sequence[Any], device: str | None
+    ) -> tuple[Run, tuple[int, ...]]:
+        """A graph that serves other calls too, and the computed sizes to give it in this one."""
+        while True:
+            sizes = self._compute_sizes(extents, self._computed)
+            first = self._first or (*extents, sizes)
+            pattern = self._generalize((*extents, sizes), first)
+            if pattern[:-1] == extents:
+                run = self._compile(extents, (), inputs, device)
+                self._first = first
+                return run, ()
+            try:
+                return self._compile(pattern, self._computed, inputs, device), sizes
+            except InexpressibleSizeError as error:
+                computed = (*self._computed, error.term)
+                self._first = (*first[:-1], self._compute_sizes(first[:-1], computed))
+                self._computed = computed
+
+    def _compute_sizes(self, extents: Extents, terms: tuple[int, ...]) -> tuple[int, ...]:
+        if not terms:
+            return ()
+        b = Built(self._fusion, extents).builder
+        return tuple(b.size(b.terms[term]).lowest for term in terms)
+
+    def _generalize(self, extents: Extents, first: Extents) -> Pattern:
         names: dict[int, str] = {}
 
         def general(position: int, dim: int, extent: int) -> int | str:
             if extent != first[position][dim]:
                 self._changed.add((position, dim))
-            if extent < 2 or (position, dim) not in self._changed:
+            if abs(extent) < 2 or (position, dim) not in self._changed:
                 return extent
-            return names.setdefault(extent, f"s{len(names)}")
+            return names.setdefault(extent, f"{'-' if extent < 0 else ''}s{len(names)}")
 
         return tuple(
             tuple(general(position, dim, extent) for dim, extent in enumerate(shape))
             for position, shape in enumerate(extents)
         )
 
-    def _compile(self, pattern: Pattern, inputs: Sequence[Any], device: str | None) -> Run:
+    def _compile(
+        self, pattern: Pattern, computed: tuple[int, ...], inputs: Sequence[Any], device: str | None
+    ) -> Run:
         home = _home(inputs, device)
         by_value = frozenset(
             i for i, x in enumerate(inputs) if isinstance(x, torch.Tensor) and x.device != home
@@ -224,7 +260,7 @@ class Programs:
             target = target_of(home, device)
         except Untranslatable as problem:
             raise UnsupportedError(str(problem)) from None
-        built = Built(self._fusion, pattern, by_value)
+        built = Built(self._fusion, pattern, by_value, computed)
         b = built.builder
         log.debug("translated a fusion definition:\n%s", b.g)
         runner = _native.Runner(
@@ -240,13 +276,18 @@ class Programs:
         is_random = b.seed is not None
         updated = [position for position, node in built.tensors.items() if node in b.updated]
 
-        def run(inputs: Sequence[Any], seed: torch.Tensor | None) -> list[torch.Tensor]:
+        def run(
+            inputs: Sequence[Any], seed: torch.Tensor | None, sizes: tuple[int, ...]
+        ) -> list[torch.Tensor]:
             if is_random:
                 seed = draw_seed(home) if seed is None else seed.to(home)
-            outputs = list(runner.call(*inputs, seed))
+            outputs = list(runner.call(*inputs, seed, *sizes))
             if updated:  # Autograd must learn that tensors which it may have saved have changed.
                 torch.autograd.graph.increment_version([inputs[i] for i in updated])
             return outputs
 
+        if len(self._compiled) >= _REMEMBERED_GRAPHS:
+            del self._compiled[next(iter(self._compiled))]
+            self._by_call.clear()
         self._compiled[key] = run
         return run

@@ -58,7 +58,7 @@ _ON_SIZES: dict[str, Callable[..., Expr | None]] = {
     "logical_and": lambda a, b: _is_set(a) * _is_set(b),
     "logical_or": lambda a, b: _is_set(a).max(_is_set(b)),
 }
-# Where floats take part. These need constants, so such a definition is compiled for each size.
+# Where floats take part. These need constants, so a symbolic graph is handed their results.
 _ON_NUMBERS: dict[str, Callable[..., float]] = {
     **{name: getattr(operator, name) for name in "add sub mul truediv lt le gt ge eq ne".split()},
     "div": operator.truediv,

@@ -119,6 +119,44 @@ def test_sizes_may_be_computed_through_floats():
     assert shapes == [(2, 7), (4, 7)]
 
 
+def test_a_few_graphs_serve_sizes_that_pass_through_floats(caplog):
+    with FusionDefinition() as fd:
+        x, rows = fd.define_tensor([-1]), fd.define_scalar(DataType.Int)
+        table = fd.ops.reshape(x, [rows, x.size(0) * fd.ops.reciprocal(rows)])
+        margin = fd.ops.cast(x.size(0) * -0.0625, DataType.Int)
+        fd.add_output(fd.ops.pad(table * 2, [0, margin]))
+    with caplog.at_level(logging.DEBUG, "crossfuse"):
+        for size, rows in [(4 * n, 4) for n in range(17, 60)] + [(80, 4), (96, 8)]:
+            x = torch.randn(size)
+            want = (x.view(rows, -1) * 2)[:, : -(size // 16)]
+            torch.testing.assert_close(fd.execute([x, rows]), [want])
+    assert len(caplog.records) <= 4
+    x = torch.randn(4)  # One column, and no margin.
+    torch.testing.assert_close(fd.execute([x, 4]), [x.view(4, 1) * 2])
+
+
+def test_a_size_may_pass_through_a_32_bit_integer(caplog):
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1])
+        fd.add_output(fd.ops.iota(fd.ops.cast(x.size(0), DataType.Int32)))
+    with caplog.at_level(logging.DEBUG, "crossfuse"):
+        for n in range(2, 12):
+            assert fd.execute([torch.ones(n)])[0].tolist() == list(range(n))
+    assert len(caplog.records) == 2
+
+
+@pytest.mark.cpu
+def test_graphs_that_need_constants_are_not_all_kept(caplog):
+    with FusionDefinition() as fd:
+        x, step = fd.define_tensor([100]), fd.define_scalar(DataType.Int)
+        fd.add_output(fd.ops.slice(x, [0], [100], [step]))
+    x = torch.arange(100.0, device="cpu")
+    with caplog.at_level(logging.DEBUG, "crossfuse"):
+        for step in [*range(1, 71), 70, 1]:
+            assert fd.execute([x, step], device="reference")[0].tolist() == x[::step].tolist()
+    assert len(caplog.records) == 71
+
+
 def test_a_few_graphs_serve_all_sizes(caplog):
     with FusionDefinition() as fd:
         x, bias = fd.define_tensor([-1, -1]), fd.define_tensor([-1])
