@@ -1,5 +1,6 @@
 #include "json_reader.h"
 
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <utility>
 #include <vector>
@@ -26,7 +27,10 @@ class Visitor final : public Json::json_sax_t {
   bool number_unsigned(uint64_t value) override {
     return std::in_range<int64_t>(value) ? Value(static_cast<int64_t>(value)) : Value({});
   }
-  bool number_float(double, const std::string&) override { return Value({}); }
+  bool number_float(double value, const std::string&) override {
+    const bool whole = std::abs(value) <= 0x1p53 && value == std::trunc(value);
+    return whole ? Value(static_cast<int64_t>(value)) : Value({});
+  }
   bool string(std::string& value) override { return Value(absl::string_view(value)); }
   bool binary(Json::binary_t&) override { return Value({}); }
   bool start_object(size_t) override { return Value(JsonObject()) && Enter(); }

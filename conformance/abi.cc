@@ -3,6 +3,7 @@
 #include <cstring>
 #include <future>
 #include <numeric>
+#include <system_error>
 #include <vector>
 
 #include "crossfuse/conformance/case_host.h"
@@ -64,8 +65,10 @@ absl::Status UnknownExtension(const Subject& s) {
 absl::Status Allocation(const Subject& s) {
   for (const int64_t size : {1, 63, 4097, 3 << 20}) {
     void* base = nullptr;
-    XF_RETURN_IF_ERROR(Expect(s.table().alloc(s.device.handle(), size, &base, &kDiscard) == XF_OK,
-                              absl::StrCat("cannot allocate ", size, " bytes")));
+    const xf_code code = s.table().alloc(s.device.handle(), size, &base, &kDiscard);
+    const std::string problem = absl::StrCat("cannot allocate ", size, " bytes");
+    if (code == XF_OUT_OF_MEMORY) return absl::ResourceExhaustedError(problem);
+    XF_RETURN_IF_ERROR(Expect(code == XF_OK, problem));
     const bool aligned = reinterpret_cast<uintptr_t>(base) % 64 == 0;
     s.table().free(s.device.handle(), base);
     XF_RETURN_IF_ERROR(Expect(aligned || !s.device.host_memory(), "memory is not aligned to 64"));
@@ -165,7 +168,11 @@ absl::Status CheckAbi(absl::string_view name, const Graph& graph, const CaseArgu
   if (launches.empty()) return Invalid("an ABI check needs a graph that launches a kernel");
   for (const auto& [known, check] : kChecks) {
     if (known != name) continue;
-    return check({graph, arguments, device, launches[0], Serialize(launches[0].kernel)});
+    try {
+      return check({graph, arguments, device, launches[0], Serialize(launches[0].kernel)});
+    } catch (const std::system_error& error) {
+      return absl::ResourceExhaustedError(absl::StrCat("cannot start a thread: ", error.what()));
+    }
   }
   return Invalid("there is no ABI check called '", name, "'");
 }

@@ -13,6 +13,7 @@ Dag Rebuild(const Dag& old, absl::FunctionRef<Value(Dag&, DagNode, int)> replace
 // Removes what computes nothing (views that change nothing, work on empty tensors, reductions of
 // one element) and shares equal nodes, so that fusion sees the program's real shape. Afterwards
 // every output and every operand of a call is a buffer, and no other value is materialized.
+// A long chain of slices, of pads or of cats becomes one node.
 // It uses no algebra on values: little of that holds for NaN, infinities and signed zeros.
 Dag Simplify(const Dag& dag);
 

@@ -197,6 +197,8 @@ TEST_F(CommandTest, OpensWhatVersionOneStored) {
   Run("conformance --merge '" STORED "/report.json' new.json --html page.html", 0);
   EXPECT_THAT(Read("page.html"), HasSubstr("faulty:0"));
 
+  Write("resaved.json", absl::StrReplaceAll(Read("new.json"), {{"n\": 1,", "n\": 1.0,"}}));
+  Run("conformance --merge resaved.json --html page.html", 0);
   Write("later.json", absl::StrReplaceAll(Read("new.json"), {{"n\": 1,", "n\": 2,"}}));
   EXPECT_THAT(Run("conformance --merge later.json --html page.html", 2),
               HasSubstr("version 2 of the format"));

@@ -63,6 +63,13 @@ TEST_F(LimitsTest, LackOfMemoryIsNotAWrongResult) {
   }
 }
 
+TEST_F(LimitsTest, ThreadsNeedMemoryToo) {
+  before_ = "ulimit -d 200000; ulimit -s 300000;";  // No stack fits but the first.
+  Write("g.xf", "crossfuse 1\nx = input f32[500000]\noutput exp(x)\n");
+  EXPECT_THAT(Run("run g.xf --repeat 1", 0), HasSubstr("agrees"));
+  EXPECT_THAT(Run("conformance --quick -k concurrent_launches", 2), HasSubstr("start a thread"));
+}
+
 TEST_F(LimitsTest, JsonIsReadWithoutATree) {
   Write("g.xf", "crossfuse 1\nx = input u8[0]\noutput neg(x)\n");
   std::string wide = R"({"__metadata__":[)";
