@@ -10,6 +10,12 @@ using ::testing::EndsWith;
 using ::testing::HasSubstr;
 using ::testing::Not;
 
+std::string Repeat(std::string text, size_t times) {
+  const size_t length = text.size() * times;
+  while (text.size() < length) text += text;
+  return text.substr(0, length);
+}
+
 // A graph in which v1, v2... follow from v0 by the steps in turn. In a step, V stands for the value
 // before, and LEFT for the number of steps that are left.
 std::string Chain(const std::string& input, int length, const std::vector<std::string>& steps) {
@@ -72,11 +78,9 @@ TEST_F(LimitsTest, ThreadsNeedMemoryToo) {
 
 TEST_F(LimitsTest, JsonIsReadWithoutATree) {
   Write("g.xf", "crossfuse 1\nx = input u8[0]\noutput neg(x)\n");
-  std::string wide = R"({"__metadata__":[)";
-  for (int i = 0; i < 3000000; ++i) wide += "{},";
   for (const auto& [json, cause] : std::initializer_list<std::pair<std::string, const char*>>{
-           {R"({"__metadata__":)" + std::string(10000000, '['), "nested more than 64"},
-           {wide, "unexpected end"}}) {
+           {R"({"__metadata__":)" + Repeat("[", 10000000), "nested more than 64"},
+           {R"({"__metadata__":[)" + Repeat("{},", 3000000), "unexpected end"}}) {
     Write("r.json", json);
     EXPECT_THAT(Run("conformance --merge r.json --html page", 2), HasSubstr(cause));
     Write("x", Safetensors(json, ""));
@@ -85,12 +89,10 @@ TEST_F(LimitsTest, JsonIsReadWithoutATree) {
 }
 
 TEST_F(LimitsTest, LongTextIsReadLineByLine) {
-  std::string words(30000000, ' ');
-  for (size_t i = 0; i < words.size(); i += 2) words[i] = 'a';
-  Write("g.xf", "crossfuse 1\n#! for T in " + words);
+  Write("g.xf", "crossfuse 1\n#! for T in " + Repeat("a ", 15000000));
   EXPECT_THAT(Run("conformance g.xf", 2), HasSubstr("g.xf:2:1: a directive has more than"));
   Write("g.xf", "crossfuse 1\n");
-  Write("known", std::string(30000000, '\n'));
+  Write("known", Repeat("\n", 30000000));
   Run("conformance g.xf --expectations known", 0);
 }
 

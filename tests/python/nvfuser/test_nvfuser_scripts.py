@@ -146,14 +146,13 @@ def test_a_size_may_pass_through_a_32_bit_integer(caplog):
 
 
 @pytest.mark.cpu
-def test_graphs_that_need_constants_are_not_all_kept(caplog):
+def test_a_definition_keeps_only_its_latest_graphs(caplog):
     with FusionDefinition() as fd:
-        x, step = fd.define_tensor([100]), fd.define_scalar(DataType.Int)
-        fd.add_output(fd.ops.slice(x, [0], [100], [step]))
-    x = torch.arange(100.0, device="cpu")
+        fd.add_output(-fd.define_tensor([-1] * 7))
     with caplog.at_level(logging.DEBUG, "crossfuse"):
-        for step in [*range(1, 71), 70, 1]:
-            assert fd.execute([x, step], device="reference")[0].tolist() == x[::step].tolist()
+        for ones in [*range(70), 69, 0]:  # Each set of dims of extent 1 has its own graph.
+            x = torch.randn([2 - (ones >> dim & 1) for dim in range(7)], device="cpu")
+            assert torch.equal(fd.execute([x], device="reference")[0], -x)
     assert len(caplog.records) == 71
 
 
