@@ -30,7 +30,9 @@ def add(graph: Graph, arguments: Sequence[Any]) -> int | None:
     # An input that is changed in place gets a new history, and is then a result too.
     for node, given in zip(graph.find_nodes(op="placeholder"), arguments, strict=True):
         x = _example(node)
-        if x is not None and not x.is_leaf and (given.is_leaf or x._version != given._version):
+        if x is None or x.is_leaf:
+            continue
+        if given.is_leaf or (x._version > 0 and torch.is_grad_enabled()):
             differentiable.append(x)
     if not differentiable:
         return None
