@@ -1,6 +1,7 @@
 """What a vendor and a C++ user do: build outside the tree, against an installed Crossfuse."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,8 @@ import crossfuse
 from crossfuse._devices import PREFIX
 
 BUILD = (PREFIX / "lib").resolve().parent
+
+SAMPLE = "abi", "repros/founding", "ops/faults", "philox", "sum_in_a_wider_type"
 
 pytestmark = [
     pytest.mark.cpu,
@@ -46,8 +49,18 @@ def prefix(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def plugin(prefix):
+    """Optimized by GCC, where Clang builds the kit."""
     source = shutil.copytree(prefix / "share/crossfuse/example", prefix.parent / "example")
-    return build(source, prefix) / "crossfuse_example.so"
+    options = "-DCMAKE_CXX_COMPILER=g++", "-DCMAKE_BUILD_TYPE=Release"
+    return build(source, prefix, *options) / "crossfuse_example.so"
+
+
+def test_no_installed_enum_is_narrower_than_int(prefix):
+    """GCC and Clang disagree on who extends such an argument."""
+    text = "".join(header.read_text() for header in prefix.glob("include/**/*.h"))
+    bases = dict(re.findall(r"\benum (?:class |struct )?(\w+) : ([\w: ]+) [{;]", text))
+    assert "enum class DType" in text
+    assert not {name: base for name, base in bases.items() if not re.search("32|64|^int$", base)}
 
 
 def test_the_example_exports_one_symbol(plugin):
@@ -57,7 +70,7 @@ def test_the_example_exports_one_symbol(plugin):
 @pytest.mark.parametrize(
     "cases",
     [
-        ["--quick", "-k", "abi", "-k", "repros/founding", "-k", "ops/faults", "-k", "philox"],
+        ["--quick", *(f"--filter={name}" for name in SAMPLE)],
         pytest.param([], marks=pytest.mark.full),
     ],
     ids=["sample", "all"],

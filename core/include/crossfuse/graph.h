@@ -40,7 +40,7 @@ struct Value {
 // Sums and products of f16 and bf16 accumulate in f32 and round once; integers wrap. The result has
 // the operand's type, but for the two that give an i64: a row-major position within the reduced
 // dims. Combiner has the rules for NaN and ties. kMin, kMax and the arg forms need an element.
-enum class Reduction : uint8_t {
+enum class Reduction {
   kSum,
   kProd,
   kMin,
@@ -54,7 +54,7 @@ enum class Reduction : uint8_t {
 absl::string_view Name(Reduction reduction);
 
 // Each kind is made by the Graph method of its name, and holds that method's arguments.
-enum class NodeKind : uint8_t {
+enum class NodeKind {
   kInput,        // ref: position among the inputs
   kScalar,       // ref: position among the scalars
   kConstant,     // literal

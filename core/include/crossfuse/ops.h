@@ -76,7 +76,7 @@ Value Gelu(Graph& g, Value x);
 Value GeluTanh(Graph& g, Value x);
 
 // Floats of 8 bits are held as u8. e4m3fn has no infinity.
-enum class Float8 : uint8_t { kE4M3FN, kE5M2 };
+enum class Float8 { kE4M3FN, kE5M2 };
 // Rounds through f32, to nearest even. What is too large becomes the largest finite value if
 // `saturate` is set, and otherwise infinity, or NaN where there is none.
 Value EncodeFloat8(Graph& g, Value x, Float8 format, bool saturate);

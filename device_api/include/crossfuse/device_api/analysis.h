@@ -42,7 +42,7 @@ uint64_t AxesOf(const Expr& index, absl::Span<const Dependence> dependence);
 std::vector<int32_t> Slice(const Section& section, absl::Span<const int32_t> roots,
                            absl::FunctionRef<bool(int32_t)> known);
 
-enum class AccessClass : uint8_t {
+enum class AccessClass {
   kStrided,       // A base plus a stride for each axis.
   kStridedInBox,  // The same, under a guard that bounds single axes.
   kGeneral,       // An axis appears under a division, modulo, minimum or maximum.

@@ -10,7 +10,10 @@
 namespace crossfuse {
 
 // The numbers are part of the kernel format. A bool is stored as one byte, 0 or 1.
-enum class DType : uint8_t {
+//
+// No enum of an installed header is narrower than int. Clang expects the caller to extend a narrow
+// argument to 32 bits, and GCC does so for bool and the integers but not for an enum class.
+enum class DType {
   kBool = 1,
   kI8 = 2,
   kU8 = 3,

@@ -23,7 +23,7 @@ namespace crossfuse {
 inline constexpr int64_t kNoLowerBound = std::numeric_limits<int64_t>::min();
 inline constexpr int64_t kNoUpperBound = std::numeric_limits<int64_t>::max();
 
-enum class VarKind : uint8_t {
+enum class VarKind {
   kSymbol = 1,  // A run-time size, stride or integer argument. Prints as s0.
   kAxis = 2,    // A loop position. Prints as i0.
   kValue = 3,   // An index read from data: the result of a kernel's instruction. Prints as v0.
@@ -39,7 +39,7 @@ struct Term;
 
 class Expr {
  public:
-  enum class Kind : uint8_t { kConstant, kVar, kSum, kFloorDiv, kMod, kMin, kMax };
+  enum class Kind { kConstant, kVar, kSum, kFloorDiv, kMod, kMin, kMax };
 
   Expr() = default;
   Expr(int64_t value) : value_(value) {}  // NOLINT(google-explicit-constructor)

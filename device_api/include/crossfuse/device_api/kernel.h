@@ -38,7 +38,7 @@ inline constexpr int kMaxAxes = 32;
 // then one section does both, at one and the same index, and every load must see the old value:
 // do such a store only after the last time that the element is read for any stage or store. A
 // load that feeds only row stores, or only column stores, needs only to precede those stores.
-enum class Access : uint8_t { kRead = 1, kWrite = 2, kReadWrite = 3 };
+enum class Access { kRead = 1, kWrite = 2, kReadWrite = 3 };
 
 struct Buffer {
   DType dtype = DType::kF32;
@@ -52,7 +52,7 @@ using Guard = std::vector<Expr>;
 // In a kernel, f16 and bf16 are storage types: they are loaded, stored, selected, bitcast, and cast
 // to and from f32, and nothing else. Every divisor within an index expression is at least 1.
 struct Instr {
-  enum class Kind : uint8_t {
+  enum class Kind {
     kConstant = 1,  // `literal`.
     kScalar = 2,    // The launch's scalar number `ref`.
     kIndex = 3,     // The value of `index`, as an i32 (wrapped) or an i64.
@@ -82,7 +82,7 @@ struct Instr {
 // type. Float sums must be blocked or pairwise, and no result may vary from run to run or with the
 // number of threads.
 struct Stage {
-  enum class Kind : uint8_t {
+  enum class Kind {
     // Over the columns of each row. Results may feed later stages and any store but a column's.
     kRow = 1,
     // Over the rows of each column, in the same pass over memory: keep partial results for blocks
@@ -102,7 +102,7 @@ struct Stage {
 };
 
 struct Store {
-  enum class Scope : uint8_t {
+  enum class Scope {
     kElement = 1,  // Once for each row and column. The only scope where there are no inner axes.
     kRow = 2,      // Once for each row.
     kColumn = 3,   // Once for each column.
@@ -110,7 +110,7 @@ struct Store {
   // Different positions write different elements, unless `index` holds a Value variable: a scatter.
   // Where a scatter's positions collide, kAssign keeps any one value, and kCombine folds each into
   // what memory holds with `combiner` (sum, prod, min or max), rounding to the buffer's type.
-  enum class Mode : uint8_t { kAssign = 1, kCombine = 2 };
+  enum class Mode { kAssign = 1, kCombine = 2 };
 
   Scope scope = Scope::kElement;
   int32_t buffer = 0;

@@ -86,13 +86,13 @@ namespace crossfuse {
   /* where b is position / 4. Both operands are read as unsigned.                             */   \
   X(kPhilox, 56, "philox", 2, kInteger, 0, 60)
 
-enum class Op : uint8_t {
+enum class Op {
 #define XF_ENUMERATE(op, number, ...) op = (number),
   XF_OPS(XF_ENUMERATE)
 #undef XF_ENUMERATE
 };
 
-enum class TypeClass : uint8_t { kAny, kNumber, kFloat, kInteger, kBits /* integer or bool */ };
+enum class TypeClass { kAny, kNumber, kFloat, kInteger, kBits /* integer or bool */ };
 
 struct OpInfo {
   Op op;
@@ -116,7 +116,7 @@ bool CanFault(Op op, DType dtype);
 
 // How a reduction, scan or scatter combines values. The order is unspecified. The numbers are
 // part of the kernel format.
-enum class Combiner : uint8_t {
+enum class Combiner {
   kSum = 1,
   kProd = 2,
   kMin = 3,  // These two give NaN if any value is. On bools they are `all` and `any`.

@@ -24,7 +24,7 @@ struct DeviceProperties {
 
 // A parameter that the host computes from the symbols, once for each shape.
 struct Uniform {
-  enum class Kind : uint8_t {
+  enum class Kind {
     kValue,
     // With these two, a multiplication and a shift divide by `value`.
     kMultiplier,
