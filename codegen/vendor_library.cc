@@ -93,6 +93,13 @@ std::string VendorLibrary::Stamp() const {
   return StrCat(path_.substr(path_.rfind('/') + 1), " of ", info.st_size, " bytes");
 }
 
+std::string FileStamp(const std::string& path) {
+  struct stat info = {};
+  stat(path.c_str(), &info);
+  return StrCat(path.substr(path.rfind('/') + 1), " of ", info.st_size, " bytes from ",
+                info.st_mtim.tv_sec, ".", info.st_mtim.tv_nsec);
+}
+
 std::string Environment(const char* name) {
   const char* value = std::getenv(name);
   return value == nullptr ? "" : value;

@@ -107,8 +107,13 @@ std::string OnScalars(Frame& frame, const Instr& instr, const Shape& shape) {
   if (CanFault(instr.op, instr.dtype)) {
     Flag(frame, instr, shape, StrCat("(", operands[1], " == 0)"), kDivisionFaultWord);
   }
-  return simt::Apply(frame.scalar_dialect, instr.op, frame.known.at(instr.operands.back()).dtype,
-                     instr.dtype, operands);
+  DType from = frame.known.at(instr.operands.back()).dtype;
+  // The scalar unit may convert only signed integers to floats.
+  if (instr.op == Op::kCast && IsFloat(instr.dtype) && !IsFloat(from) && !IsSignedInteger(from)) {
+    operands[0] = simt::Apply(frame.scalar_dialect, Op::kCast, from, DType::kI32, operands);
+    from = DType::kI32;
+  }
+  return simt::Apply(frame.scalar_dialect, instr.op, from, instr.dtype, operands);
 }
 
 absl::string_view OpName(Combiner combiner) {

@@ -18,7 +18,9 @@ inline constexpr Error kVectorCoreException = 507035;
 
 enum class CopyKind : uint32_t { kToDevice = 1, kToHost = 2, kOnDevice = 3 };
 enum class AllocationPolicy : uint32_t { kHugePagesFirst = 0 };
+// The second is of the 950's threads, and other chips answer 0.
 enum class Attribute : uint32_t { kVectorCores = 201, kUnifiedBufferBytes = 204 };
+enum class OverflowMode : uint32_t { kSaturate = 0, kInfinity = 1 };
 
 struct LoadOption {
   uint32_t type;
@@ -41,6 +43,7 @@ struct Placeholder;
   X(aclrtGetSocName, const char*)                                                                 \
   X(aclrtGetDeviceCount, Error, uint32_t*)                                                        \
   X(aclrtGetDeviceInfo, Error, uint32_t, Attribute, int64_t*)                                     \
+  X(aclrtGetDeviceSatMode, Error, OverflowMode*)                                                  \
   X(aclrtSetDevice, Error, int32_t)                                                               \
   X(aclrtGetCurrentContext, Error, Handle*)                                                       \
   X(aclrtSetCurrentContext, Error, Handle)                                                        \

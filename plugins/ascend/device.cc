@@ -6,7 +6,9 @@
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/strip.h"
 #include "acl.h"
 #include "crossfuse/device_api/status.h"
 #include "target.h"
@@ -27,6 +29,15 @@ struct Runtime : acl::Runtime {
     return error == acl::kOutOfMemory ? absl::ResourceExhaustedError(message)
                                       : absl::InternalError(message);
   }
+
+  // Kernels need integers to wrap and floats to reach infinity. A framework may choose otherwise at
+  // any time.
+  absl::Status CheckOverflowMode() const {
+    acl::OverflowMode mode = {};
+    XF_RETURN_IF_ERROR(Check(aclrtGetDeviceSatMode(&mode), "asking how arithmetic overflows"));
+    if (mode == acl::OverflowMode::kInfinity) return absl::OkStatus();
+    return absl::UnimplementedError("the NPU is in saturation mode, and kernels need INF/NAN mode");
+  }
 };
 
 const absl::StatusOr<Runtime>& GetRuntime() {
@@ -44,6 +55,12 @@ const absl::StatusOr<Runtime>& GetRuntime() {
     return acl;
   }());
   return *runtime;
+}
+
+// "Ascend910B" with no digit is a 910 of the first generation.
+bool HasOurArchitecture(absl::string_view chip) {
+  if (!absl::ConsumePrefix(&chip, "Ascend910B")) return absl::StartsWith(chip, "Ascend910_93");
+  return !chip.empty() && absl::ascii_isdigit(chip[0]);
 }
 
 char* Address(xf_pointer pointer) { return static_cast<char*>(pointer.base) + pointer.offset; }
@@ -199,6 +216,7 @@ class NpuExecutable final : public plugin::Executable {
   absl::Status LoadBinary() {
     if (program_.kernels.empty()) return absl::OkStatus();
     const Runtime& acl = npu_.acl;
+    XF_RETURN_IF_ERROR(acl.CheckOverflowMode());
     acl::LoadOption magic{acl::kMagicOption, {acl::kAiCoreElfMagic}};
     const acl::LoadOptions options{&magic, 1};
     XF_RETURN_IF_ERROR(
@@ -229,6 +247,7 @@ class NpuExecutable final : public plugin::Executable {
     const absl::Span<const uint64_t> record(static_cast<const uint64_t*>(args.record.data),
                                             args.record.size / sizeof(uint64_t));
     XF_RETURN_IF_ERROR(npu_.Enter([&] {
+      XF_RETURN_IF_ERROR(npu_.acl.CheckOverflowMode());
       absl::InlinedVector<uint64_t, kMaxArguments + 3> slots;
       const auto pass = [&](const void* p) { slots.push_back(reinterpret_cast<uintptr_t>(p)); };
       for (size_t i = 0; i < buffers_; ++i) pass(Address(args.buffers[i]));
@@ -302,17 +321,14 @@ absl::StatusOr<std::unique_ptr<plugin::Device>> OpenDevice(int index) {
   const Runtime& acl = *GetRuntime();
   const char* soc = acl.aclrtGetSocName();
   const std::string name = soc != nullptr ? soc : "an unknown chip";
-  if (!absl::StartsWith(name, "Ascend910B") && !absl::StartsWith(name, "Ascend910_93")) {
+  if (!HasOurArchitecture(name)) {
     return absl::UnavailableError(
-        StrCat("the plugin is for the 910B and 910C, and this is ", name));
+        StrCat("the plugin is for the 910B and 910C (Ascend910B1 and later), and this is ", name));
   }
-  int64_t cores = 0, bytes = 0;
+  int64_t cores = 0;
   XF_RETURN_IF_ERROR(acl.Check(acl.aclrtGetDeviceInfo(index, acl::Attribute::kVectorCores, &cores),
                                "counting the vector cores"));
-  XF_RETURN_IF_ERROR(
-      acl.Check(acl.aclrtGetDeviceInfo(index, acl::Attribute::kUnifiedBufferBytes, &bytes),
-                "measuring the unified buffer"));
-  return std::make_unique<Npu>(acl, index, name, TargetText(cores, bytes));
+  return std::make_unique<Npu>(acl, index, name, TargetText(cores));
 }
 
 }  // namespace crossfuse::ascend

@@ -1,5 +1,6 @@
 R"library(
 // The tile scheduler's functions (codegen/tile/dialect.h) in Ascend C, for the 910B's vector core.
+// Where CANN has renamed a call, this uses the name that every release from 8.5 has.
 
 #include "kernel_operator.h"
 #define XF_FUNCTION __aicore__ inline
@@ -186,7 +187,7 @@ XF_FUNCTION void xf_v_le_i32(u32 to, u32 a, u32 b, i32 n, u32 t) { xf_v_min_i32(
 
 template <typename T>
 XF_FUNCTION void xf_select(u32 to, u32 c, u32 a, u32 b, i32 n, u32 mask) {
-  Compares(xf_at<u8>(mask, n / 8), xf_at<i32>(c, n), (i32)0, CMPMODE::EQ, n);
+  CompareScalar(xf_at<u8>(mask, n / 8), xf_at<i32>(c, n), (i32)0, CMPMODE::EQ, n);
   xf_next();
   Select(xf_at<T>(to, n), xf_at<u8>(mask, n / 8), xf_at<T>(b, n), xf_at<T>(a, n), SELMODE::VSEL_TENSOR_TENSOR_MODE, n);
   xf_next();
@@ -240,16 +241,18 @@ XF_FUNCTION void xf_v_wrap_u8(u32 to, u32 a, i32 n) { xf_vs_shl_i32(to, a, 24, n
 XF_FUNCTION void xf_v_wrap_i16(u32 to, u32 a, i32 n) { xf_vs_shl_i32(to, a, 16, n), xf_vs_shr_i32(to, to, 16, n); }
 
 // Each line is one repeat, of which a call has at most 255.
-template <ReduceType type>
+template <i32 extreme>  // The minimum for -1, the sum for 0 and the maximum for 1.
 XF_FUNCTION void xf_fold(u32 to, u32 a, i32 pitch, i32 lines, i32 lanes) {
   for (i32 n; lines > 0; lines -= n, to += n * 4, a += n * pitch) {
     n = lines < 248 ? lines : 248;
-    ReduceRepeat<type>(xf_at<f32>(to, n), xf_at<f32>(a, (n - 1) * pitch / 4 + lanes), lanes, n, 1, 1, pitch / 32,
-                       ReduceOrder::ORDER_ONLY_VALUE);
+    const LocalTensor<f32> results = xf_at<f32>(to, n), values = xf_at<f32>(a, (n - 1) * pitch / 4 + lanes);
+    if constexpr (extreme < 0) WholeReduceMin(results, values, lanes, n, 1, 1, pitch / 32, ReduceOrder::ORDER_ONLY_VALUE);
+    if constexpr (extreme == 0) WholeReduceSum(results, values, lanes, n, 1, 1, pitch / 32);
+    if constexpr (extreme > 0) WholeReduceMax(results, values, lanes, n, 1, 1, pitch / 32, ReduceOrder::ORDER_ONLY_VALUE);
   }
   xf_next();
 }
-XF_FUNCTION void xf_v_fold_add_f32(u32 to, u32 a, i32 pitch, i32 h, i32 w) { xf_fold<ReduceType::SUM>(to, a, pitch, h, w); }
-XF_FUNCTION void xf_v_fold_min_f32(u32 to, u32 a, i32 pitch, i32 h, i32 w) { xf_fold<ReduceType::MIN>(to, a, pitch, h, w); }
-XF_FUNCTION void xf_v_fold_max_f32(u32 to, u32 a, i32 pitch, i32 h, i32 w) { xf_fold<ReduceType::MAX>(to, a, pitch, h, w); }
+XF_FUNCTION void xf_v_fold_add_f32(u32 to, u32 a, i32 pitch, i32 h, i32 w) { xf_fold<0>(to, a, pitch, h, w); }
+XF_FUNCTION void xf_v_fold_min_f32(u32 to, u32 a, i32 pitch, i32 h, i32 w) { xf_fold<-1>(to, a, pitch, h, w); }
+XF_FUNCTION void xf_v_fold_max_f32(u32 to, u32 a, i32 pitch, i32 h, i32 w) { xf_fold<1>(to, a, pitch, h, w); }
 )library"

@@ -1,6 +1,7 @@
 // The Ascend plugin: the tile scheduler, aclrtc and AscendCL.
 #include "crossfuse/device_api/plugin.h"
 
+#include <mutex>
 #include <utility>
 #include <vector>
 
@@ -22,11 +23,20 @@ struct Compiler : acl::Compiler {
   std::string stamp;
 };
 
+// The library, in CANN/ARCHITECTURE/lib64, only wraps the compiler. The last file is rewritten with
+// the headers that kernels include.
+std::string StampOf(const VendorLibrary& aclrtc) {
+  const std::string cann = aclrtc.folder() + "/../../";
+  return absl::StrCat(FileStamp(aclrtc.path()), ", ",
+                      FileStamp(cann + "tools/bisheng_compiler/lib/libasrtc.so"), ", ",
+                      FileStamp(cann + "share/info/asc-devkit/version.info"));
+}
+
 const absl::StatusOr<Compiler>& GetCompiler() {
   static const auto* const compiler =
       new absl::StatusOr<Compiler>([]() -> absl::StatusOr<Compiler> {
         XF_ASSIGN_OR_RETURN(VendorLibrary library, OpenCannLibrary("libacl_rtc.so"));
-        Compiler rtc{.stamp = library.Stamp()};
+        Compiler rtc{.stamp = StampOf(library)};
 #define XF_BIND(name, ...) library.Bind(rtc.name, #name);
         XF_ACLRTC_FUNCTIONS(XF_BIND)
 #undef XF_BIND
@@ -39,6 +49,10 @@ const absl::StatusOr<Compiler>& GetCompiler() {
 absl::StatusOr<std::string> CompileSource(const std::string& source) {
   XF_RETURN_IF_ERROR(GetCompiler().status());
   const Compiler& rtc = *GetCompiler();
+  // aclrtc opens the compiler with no lock, and nothing promises that it can run on several
+  // threads.
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
   acl::Handle program = nullptr;
   if (const acl::Error error =
           rtc.aclrtcCreateProg(&program, source.c_str(), "crossfuse", 0, nullptr, nullptr)) {
@@ -98,13 +112,13 @@ class AscendPlugin final : public plugin::Plugin {
 
 }  // namespace
 
-std::string TargetText(int64_t cores, int64_t buffer_bytes) {
-  return absl::StrCat(kArchitecture, ",cores=", cores, ",buffer=", buffer_bytes);
+std::string TargetText(int64_t cores) {
+  return absl::StrCat(kArchitecture, ",cores=", cores, ",buffer=", kBufferBytes);
 }
 
 absl::StatusOr<tile::DeviceProperties> ParseTarget(absl::string_view text) {
   const std::vector<absl::string_view> fields = absl::StrSplit(text, ',');
-  int cores = 48, buffer = 192 * 1024;
+  int cores = 48, buffer = kBufferBytes;
   bool ok = fields[0] == kArchitecture;
   for (absl::string_view field : absl::MakeSpan(fields).subspan(1)) {
     int* number = absl::ConsumePrefix(&field, "cores=")    ? &cores
@@ -114,7 +128,7 @@ absl::StatusOr<tile::DeviceProperties> ParseTarget(absl::string_view text) {
   }
   if (!ok || cores < 1 || buffer <= kReservedBytes) {
     return Invalid("\"", text, "\" is not an Ascend target, such as ", kArchitecture, " or ",
-                   TargetText(48, 192 * 1024));
+                   TargetText(48));
   }
   return tile::DeviceProperties{.cores = cores, .scratch_bytes = buffer - kReservedBytes};
 }

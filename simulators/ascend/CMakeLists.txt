@@ -3,11 +3,15 @@
 if(NOT CROSSFUSE_BUILD_SIMULATORS)
   return()
 endif()
+if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  crossfuse_leave_out(simulators/ascend "it needs Clang")
+  return()
+endif()
 
 crossfuse_simulator(ascend
   FILES libascendcl.so libacl_rtc.so
   EXPORTS acl* __sim_*
-  SOURCES core.cc runtime.cc vector_unit.cc
+  SOURCES compiler.cc core.cc runtime.cc vector_unit.cc
   PRIVATE ${CMAKE_DL_LIBS})
 # The vendor's declarations, as the plugin has them.
 target_include_directories(crossfuse_ascend_simulator PRIVATE "${PROJECT_SOURCE_DIR}/plugins/ascend")

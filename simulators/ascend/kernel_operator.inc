@@ -1,6 +1,7 @@
 R"header(
 // Stands in for the vendor's kernel_operator.h, with the published signatures of the calls that the
-// plugin uses. It includes nothing, so that a kernel compiles quickly.
+// plugin uses, which every release from CANN 8.5 has. It includes nothing,
+// so that a kernel compiles quickly.
 typedef signed char int8_t; typedef short int16_t; typedef int int32_t; typedef long int64_t;
 typedef unsigned char uint8_t; typedef unsigned short uint16_t; typedef unsigned uint32_t; typedef unsigned long uint64_t;
 struct half { uint16_t bits; };
@@ -28,7 +29,6 @@ enum class TPosition { VECIN, VECOUT, VECCALC };
 enum class RoundMode { CAST_NONE, CAST_RINT, CAST_FLOOR, CAST_CEIL, CAST_TRUNC };
 enum class CMPMODE { LT, GT, EQ, LE, GE, NE };
 enum class SELMODE { VSEL_TENSOR_SCALAR_MODE = 1, VSEL_TENSOR_TENSOR_MODE };
-enum class ReduceType { SUM = sim_add, MIN = sim_min, MAX = sim_max };
 enum class ReduceOrder { ORDER_VALUE_INDEX, ORDER_ONLY_VALUE };
 enum class MemDsbT { DDR };
 // Four times the first pipe, plus the second.
@@ -96,7 +96,7 @@ template <typename T, typename U> void Cast(SIM_TENSOR to, const LocalTensor<U>&
 template <typename T> void Compare(const LocalTensor<uint8_t>& to, SIM_TENSOR a, SIM_TENSOR b, CMPMODE mode, uint32_t n) {
   __sim_vector(sim_compare, to, a, b, SIM_NONE, (int)mode, n);
 }
-template <typename T> void Compares(const LocalTensor<uint8_t>& to, SIM_TENSOR a, const T b, CMPMODE mode, uint32_t n) {
+template <typename T> void CompareScalar(const LocalTensor<uint8_t>& to, SIM_TENSOR a, const T b, CMPMODE mode, uint32_t n) {
   __sim_vector(sim_compare, to, a, sim_immediate(b), SIM_NONE, (int)mode, n);
 }
 template <typename T> void Select(SIM_TENSOR to, const LocalTensor<uint8_t>& mask, SIM_TENSOR a, SIM_TENSOR b, SELMODE mode, uint32_t n) {
@@ -108,10 +108,16 @@ template <typename T> void Select(SIM_TENSOR to, const LocalTensor<uint8_t>& mas
 template <typename T> void Gather(SIM_TENSOR to, SIM_TENSOR a, const LocalTensor<uint32_t>& offsets, const uint32_t base, const uint32_t n) {
   __sim_vector(sim_gather, to, a, offsets, SIM_NONE, base, n);
 }
-template <ReduceType type, typename T>
-void ReduceRepeat(SIM_TENSOR to, SIM_TENSOR a, const int32_t mask, const int32_t repeats, const int32_t to_step, const int32_t block_step,
-                  const int32_t repeat_step, ReduceOrder order = ReduceOrder::ORDER_VALUE_INDEX) {
-  __sim_reduce((int)type, to, a, mask, repeats, to_step, block_step, repeat_step, (int)order);
+#define SIM_REDUCE(Name, ...) template <typename T> void Name(SIM_TENSOR to, SIM_TENSOR a, const int32_t mask, const int32_t repeats, \
+    const int32_t to_step, const int32_t block_step, const int32_t repeat_step, ##__VA_ARGS__)
+SIM_REDUCE(WholeReduceSum) {
+  __sim_reduce(sim_add, to, a, mask, repeats, to_step, block_step, repeat_step, (int)ReduceOrder::ORDER_ONLY_VALUE);
+}
+SIM_REDUCE(WholeReduceMin, ReduceOrder order = ReduceOrder::ORDER_VALUE_INDEX) {
+  __sim_reduce(sim_min, to, a, mask, repeats, to_step, block_step, repeat_step, (int)order);
+}
+SIM_REDUCE(WholeReduceMax, ReduceOrder order = ReduceOrder::ORDER_VALUE_INDEX) {
+  __sim_reduce(sim_max, to, a, mask, repeats, to_step, block_step, repeat_step, (int)order);
 }
 }  // namespace AscendC
 

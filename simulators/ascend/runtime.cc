@@ -1,7 +1,8 @@
-// The entry points of AscendCL and aclrtc.
+// The entry points of AscendCL.
 #include <dlfcn.h>
 
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <functional>
@@ -28,14 +29,8 @@ using simulator::Handles;
 constexpr size_t kMemoryBytes = size_t{16} << 30;
 constexpr size_t kMaxQueued = 1024;
 constexpr size_t kMaxArguments = 512;
-constexpr Error kCompilationFailed = 176003;
-
-#define XF_SHARE(...) #__VA_ARGS__
-constexpr char kHeader[] =
-#include "interface.inc"
-#include "kernel_operator.inc"
-    ;
-#undef XF_SHARE
+constexpr int kBufferBytes = 192 * 1024;
+constexpr char kDefaultChip[] = "Ascend910B2";
 
 struct Stream {
   int device;
@@ -50,10 +45,6 @@ struct Function {
   std::string name;
   void* code;
 };
-struct Program {
-  std::string source;
-  simulator::HostCode code;
-};
 
 int Setting(const char* variable, int fallback, int low, int high) {
   return simulator::Setting(kInvalidParameter, variable, fallback, low, high);
@@ -62,12 +53,12 @@ int Setting(const char* variable, int fallback, int low, int high) {
 struct State {
   const int devices = Setting("CROSSFUSE_SIMULATE_ASCEND_DEVICES", 1, 0, 16);
   const int cores = Setting("CROSSFUSE_SIMULATE_ASCEND_CORES", 48, 1, 1024);
-  const int buffer_bytes = 1024 * Setting("CROSSFUSE_SIMULATE_ASCEND_BUFFER_KIB", 192, 16, 1024);
   const bool trace = Setting("CROSSFUSE_SIMULATE_ASCEND_TRACE", 0, 0, 1);
 
   bool initialized = false;
+  OverflowMode overflow = OverflowMode::kInfinity;
   simulator::Memory memory;
-  Core core{buffer_bytes, memory};
+  Core core{kBufferBytes, memory};
   Traffic traffic;
   // A device's one context is the handle of its default stream.
   std::map<int, Handle> contexts;
@@ -183,8 +174,6 @@ void Run(State& s, Handle handle, int blocks, const std::vector<uint64_t>& argum
                function.name.c_str(), blocks, loaded, stored, scalar);
 }
 
-Program& ProgramOf(Handle handle) { return *static_cast<Program*>(handle); }
-
 }  // namespace
 
 extern "C" {
@@ -196,7 +185,11 @@ Error aclInit(const char*) {
 }
 
 const char* aclGetRecentErrMsg() { return recent_error.empty() ? nullptr : recent_error.c_str(); }
-const char* aclrtGetSocName() { return "Ascend910B2"; }
+
+const char* aclrtGetSocName() {
+  const char* const chip = std::getenv("CROSSFUSE_SIMULATE_ASCEND_CHIP");
+  return chip != nullptr ? chip : kDefaultChip;
+}
 
 Error aclrtGetDeviceCount(uint32_t* count) {
   return Entry([&](State& s) { *count = s.devices; });
@@ -208,8 +201,16 @@ Error aclrtGetDeviceInfo(uint32_t device, Attribute attribute, int64_t* value) {
     if (attribute != Attribute::kVectorCores && attribute != Attribute::kUnifiedBufferBytes) {
       Fail(kInvalidParameter, "that attribute is not modelled");
     }
-    *value = attribute == Attribute::kVectorCores ? s.cores : s.buffer_bytes;
+    *value = attribute == Attribute::kVectorCores ? s.cores : 0;
   });
+}
+
+// The mode is the whole process's.
+Error aclrtSetDeviceSatMode(OverflowMode mode) {
+  return Entry([&](State& s) { s.overflow = mode; });
+}
+Error aclrtGetDeviceSatMode(OverflowMode* mode) {
+  return Entry([&](State& s) { *mode = s.overflow; });
 }
 
 Error aclrtSetDevice(int32_t device) {
@@ -316,6 +317,9 @@ Error aclrtLaunchKernelWithHostArgs(Handle function, uint32_t blocks, Handle str
     if (s.binaries[s.functions[function].binary].device != CurrentDevice(s)) {
       Fail(kInvalidParameter, "the kernel was loaded on another device");
     }
+    if (s.overflow != OverflowMode::kInfinity) {
+      Fail(kInvalidParameter, "saturating arithmetic is not modelled");
+    }
     if (blocks < 1 || blocks > 65535)
       Fail(kInvalidParameter, "a launch cannot have %u blocks", blocks);
     if (config != nullptr || placeholders != 0 || size > kMaxArguments * 8) {
@@ -332,56 +336,11 @@ Error aclsimGetTraffic(Traffic* traffic) {
   return Entry([&](State& s) { *traffic = s.traffic; });
 }
 
-Error aclrtcCreateProg(Handle* program, const char* source, const char*, int headers, const char**,
-                       const char**) {
-  if (headers != 0) return kInvalidParameter;
-  *program = new Program{source};
-  return 0;
-}
-
-Error aclrtcCompileProg(Handle handle, int count, const char** options) {
-  Program& program = ProgramOf(handle);
-  constexpr std::string_view kInclude = "#include \"kernel_operator.h\"";
-  const size_t at = program.source.find(kInclude);
-  if (count != 1 || std::strcmp(options[0], "--npu-arch=dav-2201") != 0 ||
-      at == std::string::npos) {
-    program.code.log = "the model needs --npu-arch=dav-2201 alone, and kernel_operator.h";
-    return kCompilationFailed;
-  }
-  program.code = simulator::CompileForHost(
-      std::string(program.source).replace(at, kInclude.size(), std::string(kHeader) + "#line 1"),
-      {"-std=c++17", "-O0", "-nostdinc", "-ffp-contract=off", "-fvisibility=hidden",
-       "-fno-exceptions", "-fasynchronous-unwind-tables", "-w"});
-  return program.code.library.empty() ? kCompilationFailed : 0;
-}
-
-Error aclrtcGetBinDataSize(Handle program, size_t* size) {
-  *size = ProgramOf(program).code.library.size();
-  return 0;
-}
-Error aclrtcGetBinData(Handle program, char* bytes) {
-  ProgramOf(program).code.library.copy(bytes, std::string::npos);
-  return 0;
-}
-Error aclrtcGetCompileLogSize(Handle program, size_t* size) {
-  *size = ProgramOf(program).code.log.size() + 1;
-  return 0;
-}
-Error aclrtcGetCompileLog(Handle program, char* log) {
-  std::strcpy(log, ProgramOf(program).code.log.c_str());
-  return 0;
-}
-Error aclrtcDestroyProg(Handle* program) {
-  delete &ProgramOf(std::exchange(*program, nullptr));
-  return 0;
-}
-
 }  // extern "C"
 
 #define XF_CHECK(name, Result, ...) \
   static_assert(std::is_same_v<decltype(name), Result(__VA_ARGS__)>);
 XF_ACL_FUNCTIONS(XF_CHECK)
-XF_ACLRTC_FUNCTIONS(XF_CHECK)
 #undef XF_CHECK
 
 }  // namespace crossfuse::ascendsim

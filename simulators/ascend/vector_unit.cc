@@ -309,14 +309,14 @@ void __sim_vector(int op, sim_operand to, sim_operand a, sim_operand b, sim_oper
 void __sim_reduce(int op, sim_operand to, sim_operand a, int lanes, int repeats, int to_step,
                   int block_step, int repeat_step, int order) {
   Core& core = Core::Running();
-  core.Issue(sim_vector, "ReduceRepeat");
-  if (!(kFloats >> a.type & 1)) Violation("ReduceRepeat does not take %s", TypeName(a.type));
+  core.Issue(sim_vector, "WholeReduce");
+  if (!(kFloats >> a.type & 1)) Violation("WholeReduce does not take %s", TypeName(a.type));
   if (a.type != sim_f32 || to_step != 1 || block_step != 1 || (op != sim_add && order == 0)) {
-    Violation("this form of ReduceRepeat is not modelled");
+    Violation("this form of WholeReduce is not modelled");
   }
   if (lanes < 1 || lanes > 64 || repeats < 1 || repeats > 255 || repeat_step < 0 ||
       repeat_step > 65535) {
-    Violation("ReduceRepeat cannot take %d lanes, %d repeats and a stride of %d", lanes, repeats,
+    Violation("WholeReduce cannot take %d lanes, %d repeats and a stride of %d", lanes, repeats,
               repeat_step);
   }
   const size_t pitch = size_t{kBlock} * repeat_step, bytes = sizeof(float) * lanes;

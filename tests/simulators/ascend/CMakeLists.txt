@@ -20,5 +20,5 @@ if(TARGET crossfuse_cli)
       "CROSSFUSE_BUILD_DIR=${PROJECT_BINARY_DIR};CROSSFUSE_CACHE_DIR=${PROJECT_BINARY_DIR}/cache")
   set_tests_properties(conformance_ascend PROPERTIES ENVIRONMENT "${environment}")
   set_tests_properties(tile_paths_ascend PROPERTIES ENVIRONMENT
-    "${environment};CROSSFUSE_SIMULATE_ASCEND_BUFFER_KIB=32;CROSSFUSE_SIMULATE_ASCEND_CORES=3")
+    "${environment};CROSSFUSE_SIMULATE_ASCEND_CORES=3")
 endif()

@@ -18,6 +18,7 @@ struct Theirs : std::type_identity<T> {};
 SAME(CopyKind, aclrtMemcpyKind);
 SAME(AllocationPolicy, aclrtMemMallocPolicy);
 SAME(Attribute, aclrtDevAttr);
+SAME(OverflowMode*, aclrtFloatOverflowMode*);
 SAME(LaunchConfig*, aclrtLaunchKernelCfg*);
 SAME(Placeholder*, aclrtPlaceHolderInfo*);
 SAME(LoadOptions const*, const aclrtBinaryLoadOptions*);
@@ -44,11 +45,13 @@ EQUAL(CopyKind::kOnDevice, ACL_MEMCPY_DEVICE_TO_DEVICE);
 EQUAL(AllocationPolicy::kHugePagesFirst, ACL_MEM_MALLOC_HUGE_FIRST);
 EQUAL(Attribute::kVectorCores, ACL_DEV_ATTR_VECTOR_CORE_NUM);
 EQUAL(Attribute::kUnifiedBufferBytes, ACL_DEV_ATTR_UBUF_PER_VECTOR_CORE);
+EQUAL(OverflowMode::kSaturate, ACL_RT_OVERFLOW_MODE_SATURATION);
+EQUAL(OverflowMode::kInfinity, ACL_RT_OVERFLOW_MODE_INFNAN);
 EQUAL(kMagicOption, ACL_RT_BINARY_LOAD_OPT_MAGIC);
 EQUAL(kAiCoreElfMagic, ACL_RT_BINARY_MAGIC_ELF_AICORE);
 
 static_assert(sizeof(aclrtMemcpyKind) == 4 && sizeof(aclrtMemMallocPolicy) == 4 &&
-              sizeof(aclrtDevAttr) == 4);
+              sizeof(aclrtDevAttr) == 4 && sizeof(aclrtFloatOverflowMode) == 4);
 static_assert(sizeof(ours::LoadOption) == sizeof(aclrtBinaryLoadOption) &&
               offsetof(ours::LoadOption, value) == offsetof(aclrtBinaryLoadOption, value));
 static_assert(sizeof(ours::LoadOptions) == sizeof(aclrtBinaryLoadOptions) &&

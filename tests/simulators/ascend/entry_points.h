@@ -10,6 +10,7 @@ extern "C" {
 XF_ACL_FUNCTIONS(XF_DECLARE)
 XF_ACLRTC_FUNCTIONS(XF_DECLARE)
 #undef XF_DECLARE
+Error aclrtSetDeviceSatMode(OverflowMode mode);
 Error aclrtCreateStream(Handle* stream);
 Error aclsimGetTraffic(uint64_t loaded_stored_scalar[3]);
 }

@@ -1,6 +1,9 @@
 // The Ascend plugin where conformance does not reach: inside a framework, and on bad input.
 #include <gmock/gmock.h>
 
+#include <cstdlib>
+#include <thread>
+
 #include "crossfuse/internal/planning.h"
 #include "crossfuse/program.h"
 #include "crossfuse/text.h"
@@ -63,6 +66,53 @@ TEST(AscendPlugin, BorrowsAStreamAndLeavesTheContextAlone) {
   EXPECT_EQ(*static_cast<int32_t*>(kept.back().CopyTo(nullptr).value().data()), 3);
   ASSERT_EQ(aclrtGetCurrentContext(&after), 0);
   EXPECT_EQ(after, own);
+}
+
+TEST(AscendPlugin, ServesOnlyChipsOfItsArchitecture) {
+  const auto target_of = [](const char* chip) {
+    setenv("CROSSFUSE_SIMULATE_ASCEND_CHIP", chip, 1);
+    const auto device = Device::Open(*FindPlugin("ascend").value(), 0);
+    unsetenv("CROSSFUSE_SIMULATE_ASCEND_CHIP");
+    return device.ok() ? (*device)->target() : device.status().ToString();
+  };
+  for (const char* chip : {"Ascend910B1", "Ascend910B2C", "Ascend910B4-1", "Ascend910_9382"}) {
+    EXPECT_EQ(target_of(chip), "dav-2201,cores=48,buffer=196608") << chip;
+  }
+  for (const char* chip : {"Ascend910B", "Ascend910ProB", "Ascend310P3"}) {
+    EXPECT_THAT(target_of(chip), HasSubstr("is for the 910B and 910C")) << chip;
+  }
+}
+
+TEST(AscendPlugin, RefusesSaturatingArithmetic) {
+  Device* device = FindDevice("ascend:0").value();
+  const Tensor x = Tensor::Empty(DType::kF32, {8}).value().CopyTo(device).value();
+  const auto create = [&](const char* op) {
+    const std::string text = absl::StrCat("crossfuse 1\nx = input f32[8]\noutput ", op, "(x)");
+    return Program::Create(ParseGraph(text).value(), device).value();
+  };
+  const auto warm = create("neg"), cold = create("abs");
+  const auto run = [&](const auto& program) { return program->Run({.inputs = {&x, 1}}).status(); };
+  ASSERT_EQ(run(warm), absl::OkStatus());
+  ASSERT_EQ(aclrtSetDeviceSatMode(OverflowMode::kSaturate), 0);
+  EXPECT_THAT(run(warm).ToString(), HasSubstr("saturation mode"));
+  EXPECT_TRUE(absl::IsUnimplemented(run(cold)));
+  ASSERT_EQ(aclrtSetDeviceSatMode(OverflowMode::kInfinity), 0);
+  EXPECT_EQ(run(warm), absl::OkStatus());
+}
+
+TEST(AscendPlugin, CompilesForSeveralThreads) {
+  const Plugin& plugin = *FindPlugin("ascend").value();
+  const Tensor x = Tensor::Empty(DType::kI32, {}).value();
+  const PlannedLaunch launch =
+      PlanLaunches(ParseGraph(kDivide).value(), {.inputs = {&x, 1}}).value().front();
+  const std::string kernel = Serialize(launch.kernel);
+  const std::string key =
+      plugin.Select("dav-2201", kernel, launch.symbols, launch.alignments).value();
+  for (std::jthread threads[3]; std::jthread & thread : threads) {
+    thread = std::jthread([&] {
+      EXPECT_EQ(plugin.Compile("dav-2201", kernel, key, false).status(), absl::OkStatus());
+    });
+  }
 }
 
 TEST(AscendPlugin, RefusesWhatItCannotSchedule) {

@@ -71,7 +71,7 @@ constexpr Kernel kKernels[] = {
     {"ragged_compare", "Compare(At<uint8_t>(256), At(0), At(0), CMPMODE::LT, 32);",
      "not a multiple of 256"},
     {"wide_shift", "auto t = At<int32_t>(0); ShiftLeft(t, t, 33, 64);", "outside 0 to 32"},
-    {"long_repeat", "ReduceRepeat<ReduceType::SUM>(At(256), At(0), 65, 1, 1, 1, 8);", "65 lanes"},
+    {"long_repeat", "WholeReduceSum(At(256), At(0), 65, 1, 1, 1, 8);", "65 lanes"},
     {"gather_splits", "Fill(0, 2); Gather(At(512), At(256), At<uint32_t>(0), 0, 64);", "splits"},
     {"gather_in_place", "Fill(0, 0); Gather(At(256), At(256), At<uint32_t>(0), 0, 64);",
      "its own result"},
@@ -200,6 +200,17 @@ TEST(AscendCompiler, RefusesDoublesAndMixedTypes) {
   EXPECT_NE(error, 0);
   EXPECT_THAT(log, HasSubstr("poisoned"));
   EXPECT_THAT(log, HasSubstr("no matching function"));
+}
+
+TEST(AscendCompiler, RefusesScalarCastsBetweenFloatsAndUnsignedTypes) {
+  for (const char* source :
+       {"float F(bool x) { return (float)x; }", "float F(uint8_t x) { return x; }",
+        "uint32_t F(float x) { return (uint32_t)x; }"}) {
+    const auto [error, log] = Compile(source);
+    EXPECT_NE(error, 0) << source;
+    EXPECT_THAT(log, HasSubstr("floating and unsigned integer variable is not allowed, in _Z1F"));
+  }
+  EXPECT_EQ(Compile("float F(bool x) { return (float)(int32_t)x; }").first, 0);
 }
 
 }  // namespace

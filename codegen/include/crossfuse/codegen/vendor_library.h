@@ -47,6 +47,9 @@ class VendorLibrary {
   std::string missing_;
 };
 
+// A file's name, size and time of last change, which are 0 if there is no such file.
+std::string FileStamp(const std::string& path);
+
 // A variable of the environment, or "".
 std::string Environment(const char* name);
 
