@@ -22,5 +22,8 @@ inline Expr SharedElements(const Expr& vectors, int lanes, int threads, int clus
 // A tile keeps each element in whole 32-bit words, which is what frees it of bank conflicts.
 inline constexpr int TileWords(int element_bytes) { return (element_bytes + 3) / 4; }
 inline constexpr int kMaxTileWords = 8;
+// Of a transpose's square tile with so many words for each position. Its rows are padded by one.
+inline constexpr int TileBytes(int side, int words) { return side * (side + 1) * 4 * words; }
+inline constexpr int kSmallTile = 32, kLargeTile = 64;
 
 }  // namespace crossfuse::simt

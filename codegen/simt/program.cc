@@ -24,12 +24,11 @@ using absl::StrCat;
 std::string JoinParts(const std::vector<Part>& parts, const Dialect& dialect, Resources& resources,
                       DeviceKernel& kernel) {
   std::string dispatch;
-  int64_t shared_bytes = 0;
   for (const Part& part : parts) {
     const std::string first = resources.Value(kernel.blocks, /*wide=*/false);
     kernel.blocks = kernel.blocks + part.blocks;
     kernel.dynamic_shared_bytes = Max(kernel.dynamic_shared_bytes, part.dynamic_shared_bytes);
-    shared_bytes = std::max(shared_bytes, part.shared_bytes);
+    kernel.shared_bytes = std::max(kernel.shared_bytes, part.shared_bytes);
     StrAppend(&dispatch, &part == &parts.front() ? "  " : " else ");
     if (&part != &parts.back()) {
       StrAppend(&dispatch, "if (xf_block() < ", resources.Value(kernel.blocks, false), ") ");
@@ -37,8 +36,9 @@ std::string JoinParts(const std::vector<Part>& parts, const Dialect& dialect, Re
     StrAppend(&dispatch, "{\n    const u32 block = xf_block() - ", first, ";\n", part.code, "  }");
   }
   std::string body = "  const u32 thread = xf_thread();\n";
-  if (shared_bytes > 0)
-    StrAppend(&body, "  ", dialect.DeclareShared("scratch", shared_bytes), "\n");
+  if (kernel.shared_bytes > 0) {
+    StrAppend(&body, "  ", dialect.DeclareShared("scratch", kernel.shared_bytes), "\n");
+  }
   if (kernel.dynamic_shared_bytes != 0) {
     StrAppend(&body, "  ", dialect.DeclareDynamicShared("rows"), "\n");
   }
@@ -136,6 +136,21 @@ absl::StatusOr<Program> Generate(const Kernel& kernel, absl::string_view variant
                                  const Dialect& dialect) {
   XF_ASSIGN_OR_RETURN(const Schedule schedule, ParseSchedule(variant, kernel));
   return Generate(kernel, schedule, dialect);
+}
+
+absl::Status CheckLimits(const Program& program, const DeviceProperties& device) {
+  const auto check = [](int64_t needed, absl::string_view what, int64_t limit) {
+    if (needed <= limit) return absl::OkStatus();
+    return absl::UnimplementedError(
+        StrCat("the kernel needs ", needed, " ", what, ", and the device allows ", limit));
+  };
+  for (const DeviceKernel& kernel : program.kernels) {
+    XF_RETURN_IF_ERROR(check(kernel.threads, "threads in a block", device.max_threads));
+    XF_RETURN_IF_ERROR(check(kernel.cluster, "blocks in a cluster", device.max_cluster));
+    XF_RETURN_IF_ERROR(check(kernel.shared_bytes + kernel.dynamic_shared_bytes.min(),
+                             "bytes of shared memory", device.shared_bytes));
+  }
+  return absl::OkStatus();
 }
 
 uint64_t Evaluate(const Uniform& uniform, absl::Span<const int64_t> symbols) {

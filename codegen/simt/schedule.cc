@@ -176,6 +176,9 @@ class SectionScheduler {
   bool TryTranspose() {
     const int axis = vectorizer_.BestAxis(facts_.all_axes(), /*stores_only=*/true);
     if (vectorizer_.extent(axis) < kMinTileExtent) return false;
+    const auto fits = [&](int side, int words) {
+      return words <= kMaxTileWords && TileBytes(side, words) <= device_.shared_bytes;
+    };
     int words = 0;
     for (int site = 0; site < facts_.sites().size(); ++site) {
       const Site& load = facts_.sites()[site];
@@ -184,7 +187,7 @@ class SectionScheduler {
       if (dense < 0 || dense == axis || vectorizer_.Step(site, axis) == 0 ||
           vectorizer_.extent(dense) < kMinTileExtent ||
           (s_.tile_axis >= 0 && dense != s_.tile_axis) ||
-          words + TileWords(load.element_bytes) > kMaxTileWords) {
+          !fits(kSmallTile, words + TileWords(load.element_bytes))) {
         continue;
       }
       words += TileWords(load.element_bytes);
@@ -194,6 +197,7 @@ class SectionScheduler {
     if (s_.tiled_sites.empty()) return false;
     s_.kind = Kind::kTranspose;
     s_.threads = kBlockThreads;
+    s_.tile_side = words <= 2 && fits(kLargeTile, words) ? kLargeTile : kSmallTile;
     s_.axis = axis;
     Vectorize(FitLanes(s_.tile_axis, PreferredLanes()));
     return true;
@@ -404,8 +408,12 @@ class SectionScheduler {
 };
 
 Schedule ScheduleWith(const Kernel& kernel, absl::Span<const int64_t> symbols,
-                      absl::Span<const int32_t> alignments, const DeviceProperties& device,
+                      absl::Span<const int32_t> alignments, DeviceProperties device,
                       const Overrides& overrides) {
+  // Blocks and clusters come in powers of two.
+  for (int* limit : {&device.max_threads, &device.max_cluster}) {
+    *limit = static_cast<int>(std::bit_floor(static_cast<unsigned>(*limit)));
+  }
   Schedule schedule{.subgroup_width = device.subgroup_width, .compute_units = device.compute_units};
   for (const Section& section : kernel.sections) {
     const SectionFacts facts(kernel, section);

@@ -11,6 +11,7 @@
 #include "absl/types/span.h"
 #include "crossfuse/codegen/simt/program.h"
 #include "crossfuse/device_api/kernel.h"
+#include "simt/limits.h"
 
 namespace crossfuse::simt {
 
@@ -66,6 +67,7 @@ struct SectionSchedule {
 
   int tile_axis = -1;  // For kTranspose, the axis along which the tiled loads are contiguous.
   std::vector<int> tiled_sites;
+  int tile_side = kLargeTile;
   // For kMap with a short axis: threads take so many positions along `tile_axis` before they move
   // along any other, so that loads and stores which lie in different orders both fill cache lines.
   int tile = 1;

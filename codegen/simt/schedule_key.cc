@@ -40,6 +40,7 @@ void ForEachField(S& s, Visit visit) {
   visit("tile_axis", s.tile_axis);
   visit("tile", s.tile);
   visit("tiled", s.tiled_sites);
+  visit("side", s.tile_side);
   visit("widths", s.widths);
 }
 
@@ -126,9 +127,9 @@ bool Fits(const SectionSchedule& s, const SectionFacts& facts) {
     return false;
   if (s.kind == Kind::kMap) return !facts.CombinesAlongRows();
   if (s.kind != Kind::kTranspose) return true;
-  return can_tile && std::ranges::all_of(s.tiled_sites, [&](int site) {
-           return is_direct(site) && sites[site].store < 0;
-         });
+  return can_tile && IsPowerOfTwo(s.tile_side, kSmallTile, kLargeTile) &&
+         std::ranges::all_of(s.tiled_sites,
+                             [&](int site) { return is_direct(site) && sites[site].store < 0; });
 }
 
 }  // namespace

@@ -49,11 +49,8 @@ class TransposeEmitter {
         code_(body.code()),
         index_(body.index()),
         facts_(body.context().facts),
-        schedule_(body.context().schedule) {
-    int words = 0;
-    for (int site : schedule_.tiled_sites) words += TileWords(facts_.sites()[site].element_bytes);
-    side_ = words <= 2 ? 64 : 32;
-  }
+        schedule_(body.context().schedule),
+        side_(schedule_.tile_side) {}
 
   Expr Emit() {
     const Expr blocks = LocateTile();
@@ -63,7 +60,7 @@ class TransposeEmitter {
       loads.push_back(facts_.sites()[site].instr);
       const DType dtype = facts_.section().body[loads.back()].dtype;
       tiles.push_back(code_.Shared(BitsTypeName(dtype), code_.shared_bytes(),
-                                   side_ * (side_ + 1) * 4 * TileWords(ByteSize(dtype))));
+                                   TileBytes(side_, TileWords(ByteSize(dtype)))));
     }
     const auto element = [&](int tile, const std::string& tiled, const std::string& stored) {
       return StrCat(tiles[tile], "[(", tiled, ") * ", side_ + 1, " + ", stored, "]");

@@ -80,7 +80,11 @@ class LevelZeroPlugin final : public simt::Plugin<Target> {
     if (target.float_bits < 64 && UsesDoubles(kernel)) {
       return absl::UnimplementedError("the GPU has no f64");
     }
-    XF_RETURN_IF_ERROR(simt::CheckParameters(kernel, program, target.parameter_bytes));
+    // Rows in local memory come as one more pointer.
+    const bool rows = std::ranges::any_of(
+        program.kernels, [](const simt::DeviceKernel& k) { return k.dynamic_shared_bytes != 0; });
+    XF_RETURN_IF_ERROR(
+        simt::CheckParameters(kernel, program, target.parameter_bytes - (rows ? 8 : 0)));
     XF_ASSIGN_OR_RETURN(const Compiler* compiler, Compiler::Get());
     return compiler->Compile(program.source, target, kernel.numerics);
   }

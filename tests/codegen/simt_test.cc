@@ -138,6 +138,68 @@ TEST(Generate, NamesWhatTheDialectLacks) {
               HasSubstr("the dialect has no xf_shuffle_xor"));
 }
 
+// Sums of transposed inputs, and each kind of stage along and across rows of several lengths.
+std::vector<Kernel> Demanding() {
+  std::vector<Kernel> kernels;
+  for (DType dtype : {DType::kF32, DType::kF64}) {
+    for (int inputs : {1, 2, 4, 8}) {
+      SectionBuilder b(kernels.emplace_back(), {256, 512}, {});
+      int32_t sum = b.Input(dtype, b.Dense({0, 1}));
+      for (int i = 0; i < inputs; ++i)
+        sum = b.Apply(Op::kAdd, sum, b.Input(dtype, b.Dense({1, 0})));
+      b.Output(b.Dense({0, 1}), sum);
+    }
+  }
+  for (int64_t columns : {100, 4000, 30000, 200000}) {
+    for (const std::vector<int>& order : {std::vector{0, 1}, std::vector{1, 0}}) {
+      for (const auto& [combiner, kind] : {std::pair(Combiner::kMoments, Stage::Kind::kRow),
+                                           std::pair(Combiner::kSum, Stage::Kind::kScan),
+                                           std::pair(Combiner::kSum, Stage::Kind::kColumn)}) {
+        SectionBuilder b(kernels.emplace_back(), {512}, {columns});
+        const int32_t x = b.Input(DType::kF64, b.Dense(order));
+        const int32_t result = b.Reduce(combiner, {x}, kind);
+        if (kind == Stage::Kind::kColumn) {
+          b.Output(b.axis(1), result, Store::Scope::kColumn);
+        } else {
+          b.Output(b.Dense(order), b.Apply(Op::kSub, x, result));
+        }
+      }
+    }
+  }
+  return kernels;
+}
+
+TEST(Limits, HoldForEveryCandidate) {
+  constexpr DeviceProperties kDevices[] = {
+      {.subgroup_width = 8, .max_threads = 256, .shared_bytes = 16 * 1024},
+      {.max_threads = 384, .max_cluster = 6, .shared_bytes = 32 * 1024},
+      {.subgroup_width = 64, .shared_bytes = 16 * 1024}};
+  for (const Kernel& kernel : Demanding()) {
+    ASSERT_EQ(Verify(kernel), absl::OkStatus());
+    const std::vector<int32_t> alignments(kernel.buffers.size(), 64);
+    for (const DeviceProperties& device : kDevices) {
+      for (const std::string& key : CandidateVariants(kernel, {}, alignments, device)) {
+        const absl::StatusOr<Program> program = Generate(kernel, key, BareDialect());
+        EXPECT_EQ(program.ok() ? CheckLimits(*program, device) : program.status(), absl::OkStatus())
+            << key;
+      }
+    }
+  }
+}
+
+TEST(Limits, ThatAreExceededAreNamed) {
+  const auto check = [](const DeviceKernel& kernel) {
+    return CheckLimits({.kernels = {kernel}}, {.max_threads = 256, .shared_bytes = 1000});
+  };
+  EXPECT_EQ(check({.threads = 256, .dynamic_shared_bytes = 400, .shared_bytes = 600}),
+            absl::OkStatus());
+  EXPECT_EQ(check({.dynamic_shared_bytes = 400, .shared_bytes = 601}),
+            absl::UnimplementedError(
+                "the kernel needs 1001 bytes of shared memory, and the device allows 1000"));
+  EXPECT_THAT(check({.threads = 512}).ToString(), HasSubstr("512 threads"));
+  EXPECT_THAT(check({.cluster = 2}).ToString(), HasSubstr("2 blocks"));
+}
+
 TEST(Uniforms, DivideExactly) {
   std::mt19937_64 random(1);
   for (int trial = 0; trial < 20000; ++trial) {

@@ -62,6 +62,7 @@ class Plugin : public plugin::Plugin {
     XF_ASSIGN_OR_RETURN(const Target parsed, Parse(target));
     XF_RETURN_IF_ERROR(CheckVariant(kernel, variant, parsed.properties));
     XF_ASSIGN_OR_RETURN(Program program, Generate(kernel, variant, *MakeDialect(parsed)));
+    XF_RETURN_IF_ERROR(CheckLimits(program, parsed.properties));
     XF_ASSIGN_OR_RETURN(plugin::Compiled compiled, Build(parsed, kernel, program));
     compiled.source = std::move(program.source);
     return compiled;

@@ -19,7 +19,7 @@ struct DeviceProperties {
   int compute_units = 1;
   int max_threads = 1024;            // In a block. At least kBlockThreads.
   int max_cluster = 1;               // The blocks that can read each other's shared memory.
-  int64_t shared_bytes = 48 * 1024;  // The most that a block can have.
+  int64_t shared_bytes = 48 * 1024;  // The most that a block can have. Every kernel fits 16 KiB.
 };
 
 // A parameter that the host computes from the symbols, once for each shape.
@@ -42,6 +42,7 @@ struct DeviceKernel {
   int cluster = 1;
   Expr blocks;
   Expr dynamic_shared_bytes;
+  int64_t shared_bytes = 0;  // What its source declares.
 };
 
 // A kernel reports a fault by storing 1 to a word of its own, so that the flag needs no atomics and
@@ -79,6 +80,9 @@ absl::Status CheckVariant(const Kernel& kernel, absl::string_view variant,
 // generates the program again.
 absl::StatusOr<Program> Generate(const Kernel& kernel, absl::string_view variant,
                                  const Dialect& dialect);
+
+// "Unsupported" if the program exceeds a limit of the device, whatever the symbols' values.
+absl::Status CheckLimits(const Program& program, const DeviceProperties& device);
 
 uint64_t Evaluate(const Uniform& uniform, absl::Span<const int64_t> symbols);
 
