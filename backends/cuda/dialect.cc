@@ -15,7 +15,6 @@ constexpr Definition kDefinitions[] = {
     {0, "u32 xf_thread() { return threadIdx.x; }"},
     {0, "u32 xf_block() { return blockIdx.x; }"},
     {0, "void xf_barrier() { __syncthreads(); }"},
-    {0, "void xf_subgroup_barrier() { __syncwarp(); }"},
     {0, "u32 xf_shuffle(u32 x, u32 lane) { return __shfl_sync(~0u, x, lane); }"},
     {0, "u32 xf_shuffle_xor(u32 x, u32 mask) { return __shfl_xor_sync(~0u, x, mask); }"},
     {0, "u64 xf_ballot(bool vote) { return __ballot_sync(~0u, vote); }"},

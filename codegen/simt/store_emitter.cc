@@ -93,9 +93,7 @@ Expr EmitCommit(BodyEmitter& body, int number) {
                                    entry, "] : -1"));
   };
   const auto apply = [&](const std::string& entry, const std::string& target) {
-    // Volatile, since the pointer is marked as having no alias and threads take turns to use it.
-    const std::string element = StrCat("((volatile XF_GLOBAL ", MemoryTypeName(dtype), "*)b",
-                                       store.buffer, ")[", target, "]");
+    const std::string element = StrCat("b", store.buffer, "[", target, "]");
     std::string value = code.Read(TypeName(dtype), StrCat(deferred.values, "[", entry, "]"));
     if (store.mode == Store::Mode::kCombine) {
       value = Combine(context.dialect, store.combiner, dtype, code.Read(TypeName(dtype), element),
@@ -114,7 +112,8 @@ Expr EmitCommit(BodyEmitter& body, int number) {
   }
 
   // Each element belongs to one subgroup, by a hash of its index. Every subgroup reads the whole
-  // list, and its threads take turns to apply the entries that it owns.
+  // list, and its first thread applies the entries that it owns. So nothing waits in the inner
+  // loop, whose length differs between subgroups: compilers for CPUs get such a wait wrong.
   const int width = context.subgroup_width;
   const Expr blocks = Min(CeilDiv(count, 16 * kBlockThreads), context.compute_units);
   const std::string owners = context.resources.Value(blocks * (kBlockThreads / width), false);
@@ -123,16 +122,17 @@ Expr EmitCommit(BodyEmitter& body, int number) {
   const std::string base = code.NewName();
   code.OpenLoop(StrCat("for (", index.type(), " ", base, " = 0; ", base, " < ",
                        index.Uniform(count), "; ", base, " += ", width, ")"));
-  const std::string entry = index.Let(base, " + ", lane);
-  const std::string target = target_of(entry);
+  const std::string target = target_of(index.Let(base, " + ", lane));
   const std::string owner = Call("xf_mulhi_u32", StrCat("(u32)", target, " * 0x9e3779b9u"), owners);
-  const std::string waiting = code.NewName();
-  code.OpenLoop(StrCat("for (u64 ", waiting, " = xf_ballot((", target, " >= 0) & (", owner, " == ",
-                       self, ")); ", waiting, " != 0; ", waiting, " &= ", waiting, " - 1)"));
-  code.OpenIf(StrCat("(", waiting, " & (0 - ", waiting, ")) == (u64)1 << ", lane));
-  apply(entry, target);
+  const std::string owned = code.Read(
+      "u64", Call("xf_ballot", StrCat("(", target, " >= 0) & (", owner, " == ", self, ")")));
+  const std::string waiting = code.Variable("u64", Choose(lane + " == 0", owned, "0"));
+  const std::string entry = code.NewName();
+  code.OpenLoop(StrCat("for (", index.type(), " ", entry, " = ", base, "; ", waiting, " != 0; ",
+                       waiting, " >>= 1, ++", entry, ")"));
+  code.OpenIf(StrCat("(", waiting, " & 1) != 0"));
+  apply(entry, code.Read("i64", StrCat(deferred.indices, "[", entry, "]")));
   code.Close();
-  code.Line("xf_subgroup_barrier();");
   code.Close();
   code.Close();
   return blocks;

@@ -9,11 +9,6 @@ constexpr absl::string_view kDefinitions[] = {
     "u32 xf_thread() { return threadIdx.x; }",
     "u32 xf_block() { return blockIdx.x; }",
     "void xf_barrier() { __syncthreads(); }",
-    R"(void xf_subgroup_barrier() {
-  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
-  __builtin_amdgcn_wave_barrier();
-  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
-})",
     // The default width is 64 in some releases even where waves have 32 lanes. Then it changes
     // nothing, since `lane` and `mask` are below the true width.
     "u32 xf_shuffle(u32 x, u32 lane) { return __shfl((int)x, (int)lane); }",

@@ -10,7 +10,6 @@ constexpr absl::string_view kDefinitions[] = {
     "u32 xf_thread() { return (u32)get_local_id(0); }",
     "u32 xf_block() { return (u32)get_group_id(0); }",
     "void xf_barrier() { barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE); }",
-    "void xf_subgroup_barrier() { sub_group_barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE); }",
     "u32 xf_shuffle(u32 x, u32 lane) { return intel_sub_group_shuffle(x, lane); }",
     "u32 xf_shuffle_xor(u32 x, u32 mask) { return intel_sub_group_shuffle_xor(x, mask); }",
     R"(u64 xf_ballot(bool vote) {

@@ -31,8 +31,8 @@ void Build(const State& s, const ze_module_desc_t& description, Module& module) 
   }
   const std::string_view flags = description.pBuildFlags != nullptr ? description.pBuildFlags : "";
   const bool rounds = flags.find("-ze-fp32-correctly-rounded-divide-sqrt") != flags.npos;
-  module.program = std::make_unique<HostProgram>(
-      module.spirv.for_host, rounds ? "-cl-fp32-correctly-rounded-divide-sqrt" : "");
+  module.program =
+      std::make_unique<HostProgram>(words, rounds ? "-cl-fp32-correctly-rounded-divide-sqrt" : "");
 }
 
 void ModuleCreate(State& s, ze_context_handle_t context, ze_device_handle_t,

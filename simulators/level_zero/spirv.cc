@@ -19,16 +19,12 @@ enum Opcode {
   kOpTypeInt = 21,
   kOpTypeFloat = 22,
   kOpTypePointer = 32,
-  kOpConstant = 43,
   kOpFunction = 54,
   kOpFunctionParameter = 55,
-  kOpControlBarrier = 224,
-  kOpMemoryBarrier = 225,
 };
 constexpr uint32_t kCapabilityFloat64 = 10;
 constexpr uint32_t kModeLocalSize = 17, kModeSubgroupSize = 35;
 constexpr uint32_t kStorageWorkgroup = 4;
-constexpr uint32_t kScopeSubgroup = 3;
 
 [[noreturn]] void Refuse() {
   simulator::Fail(ZE_RESULT_ERROR_MODULE_BUILD_FAILURE, "the module is not well-formed SPIR-V");
@@ -38,8 +34,7 @@ constexpr uint32_t kScopeSubgroup = 3;
 
 SpirvModule ReadSpirv(std::span<const uint32_t> words) {
   if (words.size() < kHeaderWords || words[0] != kMagic) Refuse();
-  SpirvModule module = {.for_host = {words.begin(), words.begin() + kHeaderWords}};
-  std::map<uint32_t, uint32_t> constants;
+  SpirvModule module;
   std::map<uint32_t, EntryPoint*> entry_points;  // By the function's id.
   std::map<uint32_t, Parameter> types;
   EntryPoint* current = nullptr;
@@ -72,12 +67,6 @@ SpirvModule ReadSpirv(std::span<const uint32_t> words) {
             operand(1) == kStorageWorkgroup ? Parameter::kLocalPointer : Parameter::kGlobalPointer,
             8};
         break;
-      case kOpConstant: constants[operand(1)] = operand(2); break;
-      case kOpControlBarrier:
-        if (constants[operand(0)] != kScopeSubgroup) break;
-        module.for_host.insert(module.for_host.end(),
-                               {3 << 16 | kOpMemoryBarrier, operand(1), operand(2)});
-        continue;
       case kOpFunction:
         current = entry_points.contains(operand(1)) ? entry_points[operand(1)] : nullptr;
         break;
@@ -86,7 +75,6 @@ SpirvModule ReadSpirv(std::span<const uint32_t> words) {
         break;
       default: break;
     }
-    module.for_host.insert(module.for_host.end(), words.begin(), words.begin() + length);
   }
   return module;
 }

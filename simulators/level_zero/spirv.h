@@ -24,10 +24,6 @@ struct EntryPoint {
 struct SpirvModule {
   bool uses_doubles = false;
   std::map<std::string, EntryPoint> kernels;
-  // The module as the CPU runs it, in which a sub-group's barrier is only a fence. The runtime
-  // makes each sub-group one vector, so no wait is needed; and it goes wrong on such a barrier in a
-  // loop whose length differs between sub-groups.
-  std::vector<uint32_t> for_host;
 };
 
 // Throws a Fault if the words are not SPIR-V.

@@ -41,9 +41,9 @@ class Dialect {
 
   // The definition of a function whose name starts with xf_. These are required:
   //   u32 xf_thread(), xf_block()
-  //   void xf_barrier(), xf_subgroup_barrier()        both order memory accesses
+  //   void xf_barrier()                               it also orders memory accesses
   //   u32 xf_shuffle(u32 x, u32 lane), xf_shuffle_xor(u32 x, u32 mask)
-  //   u64 xf_ballot(bool)                             all threads of a subgroup call these three
+  //   u64 xf_ballot(bool)                             all threads of a block call these four
   //   T xf_mulhi_T(T, T)                              for u32 and u64
   //   T xf_compare_swap_T(XF_GLOBAL T*, T expected, T desired)
   //   U xf_bits_T(T), T xf_from_bits_T(U)             for f32 and f64
