@@ -11,6 +11,11 @@
 namespace crossfuse::level_zero {
 namespace {
 
+// The front end wants a device only to know which extensions exist, and each of these has them all.
+// An ocloc knows only the devices that it was built for.
+constexpr const char* kFullDevices[] = {"pvc", "bmg", "lnl", "ptl"};
+constexpr int kUnknownDevice = -33;
+
 // The greatest number that follows `key` in the text that a binary holds about its kernels.
 int64_t Greatest(const std::string& binary, absl::string_view key) {
   int64_t greatest = 0;
@@ -51,7 +56,7 @@ absl::StatusOr<const Compiler*> Compiler::Open() {
   if (!library.ok()) {
     return absl::UnavailableError(absl::StrCat(
         "ocloc was not loaded: ", library.status().message(),
-        "; install it with Intel's GPU driver, or set CROSSFUSE_OCLOC to the library's path"));
+        "; install Intel's package intel-ocloc, or set CROSSFUSE_OCLOC to the library's path"));
   }
   auto compiler = std::make_unique<Compiler>();
   library->Bind(compiler->invoke_, "oclocInvoke");
@@ -85,18 +90,27 @@ absl::StatusOr<Compiler::Output> Compiler::Invoke(const char* name, absl::string
   }
   free_output_(&count, &contents, &sizes, &names);
   if (result == 0 && !output.binary.empty()) return output;
-  return absl::InternalError(absl::StrCat("ocloc failed with error ", result, "\n", output.log));
+  return absl::Status(
+      result == kUnknownDevice ? absl::StatusCode::kInvalidArgument : absl::StatusCode::kInternal,
+      absl::StrCat("ocloc failed with error ", result, "\n", output.log));
+}
+
+absl::StatusOr<Compiler::Output> Compiler::ToSpirv(const std::string& source,
+                                                   const Numerics& numerics) const {
+  absl::StatusOr<Output> spirv;
+  for (const char* device : kFullDevices) {
+    // The source's length includes its final zero.
+    spirv = Invoke("crossfuse.cl", {source.c_str(), source.size() + 1},
+                   {"-spv_only", "-device", device, "-options",
+                    numerics.fast ? "-cl-std=CL1.2 -w -DXF_CONTRACT" : "-cl-std=CL1.2 -w"});
+    if (!absl::IsInvalidArgument(spirv.status())) break;
+  }
+  return spirv;
 }
 
 absl::StatusOr<plugin::Compiled> Compiler::Compile(const std::string& source, const Target& target,
                                                    const Numerics& numerics) const {
-  // The front end wants a device only to know which extensions exist, and this one has them all.
-  // The source's length includes its final zero.
-  XF_ASSIGN_OR_RETURN(
-      const Output spirv,
-      Invoke("crossfuse.cl", {source.c_str(), source.size() + 1},
-             {"-spv_only", "-device", "pvc", "-options",
-              numerics.fast ? "-cl-std=CL1.2 -w -DXF_CONTRACT" : "-cl-std=CL1.2 -w"}));
+  XF_ASSIGN_OR_RETURN(const Output spirv, ToSpirv(source, numerics));
   plugin::Compiled compiled = {.artifact = spirv.binary};
   if (target.architecture == kPortable) return compiled;
 

@@ -36,6 +36,8 @@ class Compiler {
   };
 
   static absl::StatusOr<const Compiler*> Open();
+  absl::StatusOr<Output> ToSpirv(const std::string& source, const Numerics& numerics) const;
+  // InvalidArgument if ocloc does not know the device.
   absl::StatusOr<Output> Invoke(const char* name, absl::string_view input,
                                 std::vector<const char*> options) const;
 

@@ -26,9 +26,15 @@ absl::Status Context::Initialize() {
   if (computes == groups.end()) return absl::UnavailableError("the GPU has no compute engine");
   compute_ordinal_ = computes - groups.begin();
 
-  const ze_context_desc_t description = {ZE_STRUCTURE_TYPE_CONTEXT_DESC};
-  XF_RETURN_IF_ERROR(
-      Check(ze_.zeContextCreate(gpu_.driver, &description, &handle_), "creating a context"));
+  // SYCL, and so PyTorch, allocates in the default context where there is one.
+  if (ze_.zeDriverGetDefaultContext != nullptr)
+    handle_ = ze_.zeDriverGetDefaultContext(gpu_.driver);
+  if (handle_ == nullptr) {
+    const ze_context_desc_t description = {ZE_STRUCTURE_TYPE_CONTEXT_DESC};
+    XF_RETURN_IF_ERROR(
+        Check(ze_.zeContextCreate(gpu_.driver, &description, &handle_), "creating a context"));
+    owns_handle_ = true;
+  }
   XF_ASSIGN_OR_RETURN(void* const words, AllocateOnHost(simt::kFaultWords * sizeof(uint32_t)));
   faults_ = static_cast<uint32_t*>(words);
   std::fill_n(faults_, simt::kFaultWords, 0);
@@ -40,7 +46,7 @@ Context::~Context() {
   if (default_stream_ != nullptr) DestroyStream(default_stream_);
   for (const auto& [handle, event] : events_) Destroy(event);
   if (faults_ != nullptr) ze_.zeMemFree(handle_, faults_);
-  if (handle_ != nullptr) ze_.zeContextDestroy(handle_);
+  if (owns_handle_) ze_.zeContextDestroy(handle_);
 }
 
 absl::StatusOr<void*> Context::AllocateOnHost(size_t bytes) {

@@ -61,6 +61,7 @@ class Context final : public plugin::Streams {
   const Driver& ze_;
   const Gpu& gpu_;
   ze_context_handle_t handle_ = nullptr;
+  bool owns_handle_ = false;
   uint32_t compute_ordinal_ = 0;
   xf_stream default_stream_ = nullptr;
   uint32_t* faults_ = nullptr;

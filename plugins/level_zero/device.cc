@@ -170,8 +170,9 @@ class LevelZeroDevice final : public plugin::Device {
     return context_.get();
   }
 
-  // Whether memory that someone else allocated is this GPU's and valid in our context, as "1" or
-  // "0". PyTorch keeps its context to itself, so only the driver can say.
+  // Whether memory that someone else allocated is this GPU's, as "1" or "0". The answer says
+  // nothing of contexts: Intel's driver keeps one table for all, and lets a kernel use whatever is
+  // in it.
   absl::StatusOr<std::string> Reaches(const void* address) {
     XF_ASSIGN_OR_RETURN(Context* const context, GetContext());
     ze_memory_allocation_properties_t memory = {ZE_STRUCTURE_TYPE_MEMORY_ALLOCATION_PROPERTIES};

@@ -65,6 +65,7 @@ absl::StatusOr<const Driver*> Open() {
 #define XF_BIND(name) library->Bind(driver->name, #name);
   XF_LEVEL_ZERO_FUNCTIONS(XF_BIND)
 #undef XF_BIND
+  library->TryBind(driver->zeDriverGetDefaultContext, "zeDriverGetDefaultContext");
   XF_RETURN_IF_ERROR(library->status());
   XF_RETURN_IF_ERROR(FindGpus(*driver));
   return driver.release();

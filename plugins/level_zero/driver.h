@@ -59,6 +59,8 @@ struct Driver {
 #define XF_DECLARE(name) decltype(&::name) name = nullptr;
   XF_LEVEL_ZERO_FUNCTIONS(XF_DECLARE)
 #undef XF_DECLARE
+  // From version 1.14. It is null in an older loader, and gives null for an older driver.
+  ze_context_handle_t (*zeDriverGetDefaultContext)(ze_driver_handle_t) = nullptr;
 };
 
 // An error that says what was being done, and names the result.

@@ -194,10 +194,10 @@ void CheckMemory(const State& s, const CommandList& list, const void* address, s
   if (found == nullptr
           ? may_be_ordinary
           : found->Holds(address, size) && (found->owner == Allocation::kHost ||
-                                            found->owner == list.context->Owner(list.device))) {
+                                            found->owner % kMaxDevices == NumberOf(list.device))) {
     return;
   }
-  Fail(kInvalid, "the %zu bytes at %s are not in an allocation of this context and device", size,
+  Fail(kInvalid, "the %zu bytes at %s are not in an allocation of this device", size,
        s.memory.Describe(address).c_str());
 }
 

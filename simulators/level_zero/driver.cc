@@ -84,7 +84,17 @@ void ContextCreate(State& s, ze_driver_handle_t, const ze_context_desc_t* descri
   *context = s.contexts.Add({s.contexts_made++});
 }
 
-void ContextDestroy(State& s, ze_context_handle_t context) { Destroy(s.contexts, context); }
+void ContextDestroy(State& s, ze_context_handle_t context) {
+  if (context == s.default_context) Fail(kInvalid, "the default context is the driver's");
+  Destroy(s.contexts, context);
+}
+
+ze_context_handle_t DriverGetDefaultContext(ze_driver_handle_t) {
+  const std::lock_guard lock(mutex);
+  State& s = GetState();
+  if (s.default_context == nullptr) s.default_context = s.contexts.Add({s.contexts_made++});
+  return s.default_context;
+}
 
 void* Allocate(State& s, int owner, size_t size, size_t alignment) {
   void* const base = s.memory.Allocate(owner, size, std::max<size_t>(alignment, 8), kMemoryBytes);
@@ -111,7 +121,7 @@ void MemAllocHost(State& s, ze_context_handle_t, const ze_host_mem_alloc_desc_t*
   *base = Allocate(s, Allocation::kHost, size, alignment);
 }
 
-void MemGetAllocProperties(State& s, ze_context_handle_t context, const void* address,
+void MemGetAllocProperties(State& s, ze_context_handle_t, const void* address,
                            ze_memory_allocation_properties_t* p, ze_device_handle_t* device) {
   CheckType(*p, ZE_STRUCTURE_TYPE_MEMORY_ALLOCATION_PROPERTIES);
   const Allocation* found = s.memory.Find(address);
@@ -119,7 +129,7 @@ void MemGetAllocProperties(State& s, ze_context_handle_t context, const void* ad
   if (found == nullptr) return;
   if (found->owner == Allocation::kHost) {
     p->type = ZE_MEMORY_TYPE_HOST;
-  } else if (found->owner / kMaxDevices == s.contexts[context].number) {
+  } else {
     p->type = ZE_MEMORY_TYPE_DEVICE;
     if (device != nullptr) *device = DeviceHandle(found->owner % kMaxDevices);
   }
@@ -164,8 +174,14 @@ ze_result_t zeGetGlobalProcAddrTable(ze_api_version_t, ze_global_dditable_t* tab
   return ZE_RESULT_SUCCESS;
 }
 
-ze_result_t zeGetDriverProcAddrTable(ze_api_version_t, ze_driver_dditable_t* table) {
+ze_result_t zeGetDriverProcAddrTable(ze_api_version_t version, ze_driver_dditable_t* table) {
   XF_ENTRY(Driver, Get);
+  // The loader's table may be longer than the one in these headers.
+  if (version >= ZE_MAKE_VERSION(1, 14)) {
+    constexpr int kGetDefaultContext = 8;
+    reinterpret_cast<decltype(&DriverGetDefaultContext)*>(table)[kGetDefaultContext] =
+        DriverGetDefaultContext;
+  }
   return ZE_RESULT_SUCCESS;
 }
 

@@ -45,9 +45,10 @@ struct Model {
   bool doubles;
 };
 
+// As in Intel's driver, device memory serves its device in every context, though the specification
+// promises only its own. That one must free it.
 struct Context {
   int number;
-  // Device memory belongs to one device in one context.
   int Owner(ze_device_handle_t device) const { return number * kMaxDevices + NumberOf(device); }
 };
 
@@ -98,6 +99,7 @@ struct State {
   const int devices;
   simulator::Memory memory;
   int contexts_made = 0;
+  ze_context_handle_t default_context = nullptr;
   simulator::Handles<ze_context_handle_t, Context> contexts{kInvalid, "context"};
   simulator::Handles<ze_event_pool_handle_t, EventPool> pools{kInvalid, "event pool"};
   simulator::Handles<ze_event_handle_t, Event> events{kInvalid, "event"};

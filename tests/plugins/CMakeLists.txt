@@ -50,9 +50,13 @@ if(TARGET crossfuse_level_zero)
     RUN ${crossfuse} compile ${example} --device level_zero --target pvc)
   plugin_test(level_zero_unknown_architecture PRINTS "ocloc failed.*nonesuch"
     RUN ${crossfuse} compile ${example} --device level_zero --target nonesuch)
-  plugin_test(level_zero_missing_compiler PRINTS "ocloc was not loaded: .*absent.so"
+  plugin_test(level_zero_missing_compiler PRINTS "ocloc was not loaded: .*absent.so.*intel-ocloc"
     WITH CROSSFUSE_OCLOC=${CMAKE_CURRENT_BINARY_DIR}/absent.so
     RUN ${crossfuse} compile ${example} --device level_zero --target pvc)
+  add_library(ocloc_without_pvc MODULE ocloc_without_pvc.c)
+  target_link_libraries(ocloc_without_pvc PRIVATE ${CMAKE_DL_LIBS})
+  plugin_test(level_zero_compiler_without_pvc WITH CROSSFUSE_OCLOC=$<TARGET_FILE:ocloc_without_pvc>
+    RUN ${crossfuse} compile ${example} --device level_zero --target spirv)
 endif()
 
 if(TARGET crossfuse_hip_simulator)

@@ -12,3 +12,10 @@ crossfuse_test(level_zero_simulator_test SIMULATE level_zero SOURCES fault_test.
 target_compile_definitions(level_zero_simulator_test PRIVATE
   FILL_SPIRV="${CMAKE_CURRENT_BINARY_DIR}/fill.spv")
 add_dependencies(level_zero_simulator_test crossfuse_level_zero_simulator)
+
+crossfuse_test(level_zero_sharing_test SIMULATE level_zero SOURCES sharing_test.cc
+  PRIVATE crossfuse_core LevelZeroHeaders::headers "${ze_loader}" ${CMAKE_DL_LIBS})
+add_dependencies(level_zero_sharing_test crossfuse_level_zero crossfuse_level_zero_simulator)
+# Intel's libraries free with the wrong size, and replace the signal stack.
+set_tests_properties(level_zero_sharing_test PROPERTIES ENVIRONMENT_MODIFICATION
+  "ASAN_OPTIONS=string_append::new_delete_type_mismatch=0:use_sigaltstack=0")
