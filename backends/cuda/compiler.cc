@@ -1,6 +1,7 @@
 #include "compiler.h"
 
 #include <algorithm>
+#include <functional>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -17,6 +18,8 @@ namespace {
 using absl::StrCat;
 
 constexpr const char* kLibraryNames[] = {"libnvrtc.so.13", "libnvrtc.so.12"};
+// A cubin for one of these runs on no other GPU, and they run no other's.
+constexpr int kTegras[] = {53, 62, 72, 87, 88, 101, 110};
 
 // The greatest number in the log that `unit` follows.
 int64_t Greatest(absl::string_view log, absl::string_view unit) {
@@ -34,65 +37,100 @@ int64_t Greatest(absl::string_view log, absl::string_view unit) {
 
 }  // namespace
 
-absl::StatusOr<const Compiler*> Compiler::Get() {
-  static const auto* const compiler = new absl::StatusOr<const Compiler*>(Find());
-  return *compiler;
+const absl::StatusOr<std::vector<Compiler>>& Compiler::All() {
+  static const auto* const all = new absl::StatusOr<std::vector<Compiler>>(Find());
+  return *all;
 }
 
-absl::StatusOr<const Compiler*> Compiler::Find() {
-  const std::string path = Environment("CROSSFUSE_NVRTC");
-  absl::StatusOr<VendorLibrary> library =
-      path.empty() ? VendorLibrary::Find(ToolkitFolders("nvidia/cuda_nvrtc/lib"), kLibraryNames)
-                   : VendorLibrary::Open(path);
-  if (library.ok()) return Open(*std::move(library));
-  if (!path.empty()) return WithContext(library.status(), "CROSSFUSE_NVRTC");
-  return absl::UnavailableError(StrCat(
-      "NVRTC 12 or 13 could not be loaded: ", library.status().message(),
-      "; install the nvidia-cuda-nvrtc wheel, or set CROSSFUSE_NVRTC to the library's path"));
+absl::StatusOr<const Compiler*> Compiler::For(int architecture) {
+  XF_RETURN_IF_ERROR(All().status());
+  std::string reasons;
+  for (const Compiler& compiler : *All()) {
+    if (compiler.NearestArchitecture(architecture)) return &compiler;
+    absl::StrAppend(&reasons, "NVRTC ", compiler.release_ / 100, ".", compiler.release_ % 100,
+                    " cannot compile for sm_", architecture, "; it knows sm_",
+                    absl::StrJoin(compiler.architectures_, ", sm_"), "\n");
+  }
+  return Invalid(reasons, "Install a release that can, or set CROSSFUSE_NVRTC to its path");
 }
 
-absl::StatusOr<const Compiler*> Compiler::Open(VendorLibrary library) {
-  auto compiler = std::make_unique<Compiler>();
-  library.Bind(compiler->get_version_, "nvrtcVersion");
-  library.Bind(compiler->error_string_, "nvrtcGetErrorString");
-  library.Bind(compiler->architecture_count_, "nvrtcGetNumSupportedArchs");
-  library.Bind(compiler->architectures_, "nvrtcGetSupportedArchs");
-  library.Bind(compiler->create_, "nvrtcCreateProgram");
-  library.Bind(compiler->destroy_, "nvrtcDestroyProgram");
-  library.Bind(compiler->compile_, "nvrtcCompileProgram");
-  library.Bind(compiler->log_size_, "nvrtcGetProgramLogSize");
-  library.Bind(compiler->log_, "nvrtcGetProgramLog");
-  library.Bind(compiler->cubin_size_, "nvrtcGetCUBINSize");
-  library.Bind(compiler->cubin_, "nvrtcGetCUBIN");
+absl::StatusOr<std::vector<Compiler>> Compiler::Find() {
+  if (const std::string path = Environment("CROSSFUSE_NVRTC"); !path.empty()) {
+    const absl::StatusOr<Compiler> chosen = Open(VendorLibrary::Open(path));
+    XF_RETURN_IF_ERROR(WithContext(chosen.status(), "CROSSFUSE_NVRTC"));
+    return std::vector{*chosen};
+  }
+  const std::vector<std::string> folders = ToolkitFolders("nvidia/cuda_nvrtc/lib");
+  std::vector<Compiler> found;
+  std::string reasons;
+  for (const char* name : kLibraryNames) {
+    absl::StatusOr<Compiler> compiler = Open(VendorLibrary::Find(folders, {name}));
+    if (compiler.ok()) {
+      found.push_back(*std::move(compiler));
+    } else {
+      absl::StrAppend(&reasons, compiler.status().message(), "; ");
+    }
+  }
+  std::ranges::sort(found, std::greater(), [](const Compiler& c) {
+    return std::pair(DriverRuns(c.release_ / 100), c.release_);
+  });
+  if (!found.empty()) return found;
+  return absl::UnavailableError(
+      StrCat("NVRTC 12 or 13 could not be loaded: ", reasons,
+             "install the nvidia-cuda-nvrtc wheel, or set CROSSFUSE_NVRTC to the library's path"));
+}
+
+absl::StatusOr<Compiler> Compiler::Open(absl::StatusOr<VendorLibrary> library) {
   XF_RETURN_IF_ERROR(library.status());
+  Compiler compiler;
+  decltype(&nvrtcVersion) get_version = nullptr;
+  decltype(&nvrtcGetNumSupportedArchs) count_architectures = nullptr;
+  decltype(&nvrtcGetSupportedArchs) list_architectures = nullptr;
+  library->Bind(get_version, "nvrtcVersion");
+  library->Bind(count_architectures, "nvrtcGetNumSupportedArchs");
+  library->Bind(list_architectures, "nvrtcGetSupportedArchs");
+  library->Bind(compiler.error_string_, "nvrtcGetErrorString");
+  library->Bind(compiler.create_, "nvrtcCreateProgram");
+  library->Bind(compiler.destroy_, "nvrtcDestroyProgram");
+  library->Bind(compiler.compile_, "nvrtcCompileProgram");
+  library->Bind(compiler.log_size_, "nvrtcGetProgramLogSize");
+  library->Bind(compiler.log_, "nvrtcGetProgramLog");
+  library->Bind(compiler.cubin_size_, "nvrtcGetCUBINSize");
+  library->Bind(compiler.cubin_, "nvrtcGetCUBIN");
+  XF_RETURN_IF_ERROR(library->status());
 
-  int major = 0, minor = 0;
-  compiler->get_version_(&major, &minor);
-  compiler->release_ = 100 * major + minor;
+  int major = 0, minor = 0, count = 0;
+  get_version(&major, &minor);
+  compiler.release_ = 100 * major + minor;
+  compiler.version_ = StrCat("NVRTC ", major, ".", minor, ", ", library->Stamp());
+  count_architectures(&count);
+  compiler.architectures_.resize(count);
+  list_architectures(compiler.architectures_.data());
   // NVRTC opens its builtins by name alone and has no run path, so it only finds the file that lies
   // beside it if that is loaded already.
-  VendorLibrary::Open(StrCat(library.folder(), "/libnvrtc-builtins.so.", major, ".", minor))
+  VendorLibrary::Open(StrCat(library->folder(), "/libnvrtc-builtins.so.", major, ".", minor))
       .IgnoreError();
-  compiler->version_ = StrCat("NVRTC ", major, ".", minor, ", ", library.Stamp());
-  return compiler.release();
+  return compiler;
 }
 
 // A GPU also runs the cubins of earlier GPUs of its generation, which an older NVRTC may know.
-absl::StatusOr<int> Compiler::NearestArchitecture(int architecture) const {
-  int count = 0;
-  architecture_count_(&count);
-  std::vector<int> known(count);
-  architectures_(known.data());
+std::optional<int> Compiler::NearestArchitecture(int architecture) const {
+  const auto is_tegra = [](int a) { return std::ranges::count(kTegras, a) != 0; };
   for (int nearest = architecture; nearest / 10 == architecture / 10 && nearest > 0; --nearest) {
-    if (std::ranges::count(known, nearest) != 0) return nearest;
+    if (nearest != architecture && (is_tegra(nearest) || is_tegra(architecture))) continue;
+    if (std::ranges::count(architectures_, nearest) != 0) return nearest;
   }
-  return Invalid("NVRTC ", release_ / 100, ".", release_ % 100, " cannot compile for sm_",
-                 architecture, "; it knows sm_", absl::StrJoin(known, ", sm_"));
+  return std::nullopt;
+}
+
+// The larger limit came with CUDA 12.1, for Volta and later.
+int64_t Compiler::MaxParameterBytes(int architecture) const {
+  return architecture >= 70 && release_ >= 1201 && DriverVersion() >= 12010 ? 32764 : 4096;
 }
 
 absl::StatusOr<Cubin> Compiler::Compile(const std::string& source, int architecture,
                                         const Numerics& numerics) const {
-  XF_ASSIGN_OR_RETURN(architecture, NearestArchitecture(architecture));
+  architecture = NearestArchitecture(architecture).value_or(architecture);
   const std::string target = StrCat("--gpu-architecture=sm_", architecture);
   // With -lineinfo the cubin keeps its PTX, for profilers and simulators; the code is the same.
   std::vector<const char*> options = {

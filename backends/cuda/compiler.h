@@ -4,7 +4,9 @@
 #include <nvrtc.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "crossfuse/codegen/vendor_library.h"
@@ -22,25 +24,27 @@ struct Cubin {
 
 class Compiler {
  public:
-  // Looks for the library on the first call. The error lists where.
-  static absl::StatusOr<const Compiler*> Get();
+  // The installed releases, which it looks for on the first call: those whose cubins the driver
+  // runs, the newest first, and then the rest. If there is none, the error lists where it looked.
+  static const absl::StatusOr<std::vector<Compiler>>& All();
+  // The first of them that can compile for the architecture.
+  static absl::StatusOr<const Compiler*> For(int architecture);
 
   // Tells builds of NVRTC apart.
   const std::string& version() const { return version_; }
+  int64_t MaxParameterBytes(int architecture) const;
   absl::StatusOr<Cubin> Compile(const std::string& source, int architecture,
                                 const Numerics& numerics) const;
 
  private:
-  static absl::StatusOr<const Compiler*> Find();
-  static absl::StatusOr<const Compiler*> Open(VendorLibrary library);
-  absl::StatusOr<int> NearestArchitecture(int architecture) const;
+  static absl::StatusOr<std::vector<Compiler>> Find();
+  static absl::StatusOr<Compiler> Open(absl::StatusOr<VendorLibrary> library);
+  std::optional<int> NearestArchitecture(int architecture) const;
 
   int release_ = 0;  // 1302 for 13.2.
   std::string version_;
-  decltype(&nvrtcVersion) get_version_ = nullptr;
+  std::vector<int> architectures_;
   decltype(&nvrtcGetErrorString) error_string_ = nullptr;
-  decltype(&nvrtcGetNumSupportedArchs) architecture_count_ = nullptr;
-  decltype(&nvrtcGetSupportedArchs) architectures_ = nullptr;
   decltype(&nvrtcCreateProgram) create_ = nullptr;
   decltype(&nvrtcDestroyProgram) destroy_ = nullptr;
   decltype(&nvrtcCompileProgram) compile_ = nullptr;

@@ -8,11 +8,12 @@
 namespace crossfuse::cuda {
 namespace {
 
-absl::StatusOr<const CublasLt*> Open() {
-  static constexpr const char* kNames[] = {"libcublasLt.so.13", "libcublasLt.so.12"};
+constexpr const char* kNames[] = {"libcublasLt.so.13", "libcublasLt.so.12"};
+
+absl::StatusOr<const CublasLt*> Open(absl::Span<const char* const> names) {
   // The loader comes first, since it finds the copy that a framework has loaded.
-  absl::StatusOr<VendorLibrary> library = VendorLibrary::Find({}, kNames);
-  if (!library.ok()) library = VendorLibrary::Find(ToolkitFolders("nvidia/cublas/lib"), kNames);
+  absl::StatusOr<VendorLibrary> library = VendorLibrary::Find({}, names);
+  if (!library.ok()) library = VendorLibrary::Find(ToolkitFolders("nvidia/cublas/lib"), names);
   XF_RETURN_IF_ERROR(library.status());
   auto blas = std::make_unique<CublasLt>();
   library->Bind(blas->describe, "cublasLtGetStatusString");
@@ -33,12 +34,21 @@ absl::StatusOr<const CublasLt*> Open() {
   return blas.release();
 }
 
+template <int kFirstName>
+const absl::StatusOr<const CublasLt*>& OpenOnce() {
+  static const auto* const blas =
+      new absl::StatusOr<const CublasLt*>(Open(absl::MakeSpan(kNames).subspan(kFirstName)));
+  return *blas;
+}
+
 }  // namespace
 
-absl::StatusOr<const CublasLt*> CublasLt::Get() {
-  static const auto* const blas = new absl::StatusOr<const CublasLt*>(Open());
-  if (blas->ok()) return *blas;
-  return absl::UnimplementedError(absl::StrCat("cuBLASLt: ", blas->status().message()));
+absl::StatusOr<const CublasLt*> CublasLt::Get(int architecture) {
+  // CUDA 13 has nothing for the GPUs before Turing.
+  const absl::StatusOr<const CublasLt*>& blas =
+      architecture >= 75 && DriverRuns(13) ? OpenOnce<0>() : OpenOnce<1>();
+  if (blas.ok()) return blas;
+  return absl::UnimplementedError(absl::StrCat("cuBLASLt: ", blas.status().message()));
 }
 
 absl::Status CublasLt::Check(Result result, absl::string_view action) const {

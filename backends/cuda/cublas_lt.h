@@ -48,8 +48,9 @@ struct CublasLt {
     int reserved[4];
   };
 
-  // Opens the library on the first call. Unimplemented if it is not installed.
-  static absl::StatusOr<const CublasLt*> Get();
+  // Opens the library on the first call. Unimplemented if no installed release suits this GPU and
+  // the driver.
+  static absl::StatusOr<const CublasLt*> Get(int architecture);
 
   absl::Status Check(Result result, absl::string_view action) const;
 

@@ -131,7 +131,8 @@ absl::StatusOr<CUmodule> CudaDevice::LoadModule(absl::string_view cubin) {
   if (result == CUDA_SUCCESS) return entry->second;
   modules_.erase(entry);
   const bool too_new = result == CUDA_ERROR_INVALID_IMAGE || result == CUDA_ERROR_NO_BINARY_FOR_GPU;
-  return driver_.Error(result, too_new ? "loading a kernel (NVRTC 13 needs driver 580 or later)"
+  return driver_.Error(result, too_new ? "loading a kernel (a driver before 580 needs NVRTC 12; "
+                                         "install it, or set CROSSFUSE_NVRTC)"
                                        : "loading a kernel");
 }
 

@@ -32,7 +32,7 @@ class CudaDevice final : public plugin::Device {
   plugin::Streams* streams() override { return &streams_; }
   absl::StatusOr<std::unique_ptr<plugin::Executable>> LoadMatmul(
       const xf_matmul_args& args) override {
-    return library_.Load(args);
+    return library_.Load(args, target_.architecture);
   }
   absl::StatusOr<plugin::MappedMemory> AllocMapped(int64_t size) override;
 

@@ -153,10 +153,10 @@ MatmulLibrary::~MatmulLibrary() {
 }
 
 // The handle belongs to the context that is current.
-absl::Status MatmulLibrary::Start() {
+absl::Status MatmulLibrary::Start(int architecture) {
   const std::lock_guard lock(mutex_);
   if (handle_ != nullptr) return absl::OkStatus();
-  XF_ASSIGN_OR_RETURN(blas_, CublasLt::Get());
+  XF_ASSIGN_OR_RETURN(blas_, CublasLt::Get(architecture));
   Handle handle = nullptr;
   const absl::Status status = blas_->Check(blas_->create(&handle), "starting the library");
   if (!status.ok()) return absl::UnimplementedError(status.message());
@@ -164,14 +164,14 @@ absl::Status MatmulLibrary::Start() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::unique_ptr<plugin::Executable>> MatmulLibrary::Load(
-    const xf_matmul_args& args) {
+absl::StatusOr<std::unique_ptr<plugin::Executable>> MatmulLibrary::Load(const xf_matmul_args& args,
+                                                                        int architecture) {
   if (args.batch > std::numeric_limits<int32_t>::max()) {
     return absl::UnimplementedError("the batch is too large for cuBLASLt");
   }
   const RelaxedContext scope(context_);
   XF_RETURN_IF_ERROR(scope.status());
-  XF_RETURN_IF_ERROR(Start());
+  XF_RETURN_IF_ERROR(Start(architecture));
   auto matmul = std::make_unique<Matmul>(context_, *blas_, handle_);
   XF_RETURN_IF_ERROR(matmul->Describe(args));
   XF_RETURN_IF_ERROR(matmul->ChooseAlgorithm(args));

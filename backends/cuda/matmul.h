@@ -17,10 +17,11 @@ class MatmulLibrary {
   ~MatmulLibrary();
 
   // Unimplemented if the library is missing, does not start, or has no algorithm for these.
-  absl::StatusOr<std::unique_ptr<plugin::Executable>> Load(const xf_matmul_args& args);
+  absl::StatusOr<std::unique_ptr<plugin::Executable>> Load(const xf_matmul_args& args,
+                                                           int architecture);
 
  private:
-  absl::Status Start();
+  absl::Status Start(int architecture);
 
   PrimaryContext& context_;
   std::mutex mutex_;

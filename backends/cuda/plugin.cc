@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "absl/strings/str_join.h"
 #include "compiler.h"
 #include "device.h"
 #include "dialect.h"
@@ -11,8 +12,6 @@
 
 namespace crossfuse::cuda {
 namespace {
-
-constexpr int64_t kMaxParameterBytes = 32764;
 
 class CudaPlugin final : public simt::Plugin<Target> {
  public:
@@ -34,8 +33,9 @@ class CudaPlugin final : public simt::Plugin<Target> {
   }
 
   absl::StatusOr<std::string> Fingerprint() override {
-    XF_ASSIGN_OR_RETURN(const Compiler* compiler, Compiler::Get());
-    return compiler->version();
+    XF_RETURN_IF_ERROR(Compiler::All().status());
+    return absl::StrJoin(*Compiler::All(), "; ",
+                         [](std::string* text, const Compiler& c) { *text += c.version(); });
   }
 
  private:
@@ -49,8 +49,9 @@ class CudaPlugin final : public simt::Plugin<Target> {
 
   absl::StatusOr<plugin::Compiled> Build(const Target& target, const Kernel& kernel,
                                          const simt::Program& program) const override {
-    XF_RETURN_IF_ERROR(simt::CheckParameters(kernel, program, kMaxParameterBytes));
-    XF_ASSIGN_OR_RETURN(const Compiler* compiler, Compiler::Get());
+    XF_ASSIGN_OR_RETURN(const Compiler* compiler, Compiler::For(target.architecture));
+    XF_RETURN_IF_ERROR(
+        simt::CheckParameters(kernel, program, compiler->MaxParameterBytes(target.architecture)));
     XF_ASSIGN_OR_RETURN(Cubin cubin,
                         compiler->Compile(program.source, target.architecture, kernel.numerics));
     return plugin::Compiled{.artifact = std::move(cubin.bytes),

@@ -74,8 +74,12 @@ CUresult cuInit(unsigned flags) {
 
 CUresult cuDriverGetVersion(int* version) {
   if (version == nullptr) return CUDA_ERROR_INVALID_VALUE;
-  *version = CUDA_VERSION;
-  return CUDA_SUCCESS;
+  try {
+    *version = ChosenDriverVersion();
+    return CUDA_SUCCESS;
+  } catch (const Fault& fault) {
+    return Report(__func__, fault);
+  }
 }
 
 // NVIDIA's own libraries reach the driver's private interfaces through this. With this answer the

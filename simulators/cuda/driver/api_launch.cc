@@ -53,6 +53,9 @@ CUmodule Load(const void* image) {
   module->ptx = std::move(cubin.ptx);
   const Syntax syntax = ParsePtx(module->ptx);
   const std::string target(syntax.target);
+  if (syntax.version.starts_with("9.") && ChosenDriverVersion() < 13000) {
+    Fail(CUDA_ERROR_INVALID_IMAGE, "the cubin is of CUDA 13, and the driver of CUDA 12");
+  }
   if (!driver.model.Runs(target)) {
     Fail(CUDA_ERROR_NO_BINARY_FOR_GPU, "the cubin is for %s, and the device is sm_%d",
          target.c_str(), driver.model.architecture);

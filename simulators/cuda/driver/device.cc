@@ -48,11 +48,16 @@ DeviceModel ChosenModel() {
 
 int ChosenDeviceCount() { return IntegerSetting("CROSSFUSE_SIMULATE_CUDA_DEVICES", 1, 0, 16); }
 
+int ChosenDriverVersion() {
+  return IntegerSetting("CROSSFUSE_SIMULATE_CUDA_DRIVER", CUDA_VERSION, 12000, CUDA_VERSION);
+}
+
 bool DeviceModel::Runs(std::string_view target) const {
   if (!target.starts_with("sm_")) return false;
   int built = 0;
   std::from_chars(target.begin() + 3, target.end(), built);
-  if (target.ends_with('a')) return built == architecture;
+  const auto is_tegra = [](int a) { return a == 87 || a == 88 || a == 101 || a == 110; };
+  if (target.ends_with('a') || is_tegra(built)) return built == architecture;
   return built / 10 == architecture / 10 && built <= architecture;
 }
 

@@ -42,8 +42,9 @@ inline constexpr int kDefaultSharedBytes = 48 * 1024;
 inline constexpr uint32_t kMaxBlock[3] = {1024, 1024, 64};
 inline constexpr uint32_t kMaxGrid[3] = {INT32_MAX, 65535, 65535};
 
-// These read CROSSFUSE_SIMULATE_CUDA_ARCH, _SMS and _DEVICES.
+// These read CROSSFUSE_SIMULATE_CUDA_ARCH, _SMS, _DEVICES and _DRIVER.
 DeviceModel ChosenModel();
 int ChosenDeviceCount();
+int ChosenDriverVersion();
 
 }  // namespace crossfuse::cudasim

@@ -25,7 +25,9 @@ class Parser {
   Syntax ParseModule() {
     Syntax syntax;
     while (!token_.empty()) {
-      if (Accept(".version") || Accept(".address_size")) {
+      if (Accept(".version")) {
+        syntax.version = Next();
+      } else if (Accept(".address_size")) {
         Next();
       } else if (Accept(".target")) {
         syntax.target = Next();

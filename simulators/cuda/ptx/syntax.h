@@ -84,7 +84,8 @@ struct Function {
 };
 
 struct Syntax {
-  std::string_view target;  // Such as "sm_90a".
+  std::string_view version;  // Such as "9.0".
+  std::string_view target;   // Such as "sm_90a".
   std::vector<Variable> variables;
   std::vector<Function> functions;  // Those that have a body.
 };

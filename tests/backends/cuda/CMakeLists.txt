@@ -19,4 +19,24 @@ if(TARGET crossfuse_cuda_simulator)
     SOURCES program_test.cc PRIVATE crossfuse_core crossfuse_cuda_simulator CudaHeaders::headers)
   set_property(TEST cuda_program_test APPEND PROPERTY ENVIRONMENT CROSSFUSE_SIMULATE_CUDA_DEVICES=2)
   add_dependencies(cuda_program_test crossfuse_cuda crossfuse_cublas_simulator)
+
+  # The test needs the only real NVRTC to be 13.
+  file(GLOB nvrtc_12 "${CudaHeaders_INCLUDE_DIR}/../../cuda_nvrtc/lib/libnvrtc.so.12")
+  if(EXISTS "${CudaHeaders_INCLUDE_DIR}/../lib/libnvrtc.so.13" AND NOT nvrtc_12)
+    set(home "${CMAKE_CURRENT_BINARY_DIR}/cuda-12.8")
+    add_library(nvrtc_12 MODULE nvrtc_12.c)
+    target_link_libraries(nvrtc_12 PRIVATE CudaHeaders::headers)
+    target_compile_options(nvrtc_12 PRIVATE -Wno-unused-parameter)
+    set_target_properties(nvrtc_12 PROPERTIES
+      OUTPUT_NAME nvrtc SUFFIX .so.12 LIBRARY_OUTPUT_DIRECTORY "${home}/lib")
+    crossfuse_test(cuda_toolkit_test SIMULATE cuda SOURCES toolkit_test.cc PRIVATE crossfuse_core)
+    add_dependencies(cuda_toolkit_test crossfuse_cuda crossfuse_cuda_simulator nvrtc_12)
+    add_test(NAME cuda_toolkit_test_on_driver_12
+      COMMAND "${PROJECT_SOURCE_DIR}/scripts/simulate" cuda $<TARGET_FILE:cuda_toolkit_test>)
+    set_property(TEST cuda_toolkit_test APPEND PROPERTY ENVIRONMENT
+      "CUDA_HOME=${home}" GTEST_FILTER=Driver13.*)
+    set_property(TEST cuda_toolkit_test_on_driver_12 PROPERTY ENVIRONMENT
+      "CUDA_HOME=${home}" GTEST_FILTER=Driver12.* CROSSFUSE_SIMULATE_CUDA_DRIVER=12000
+      "CROSSFUSE_BUILD_DIR=${PROJECT_BINARY_DIR}")
+  endif()
 endif()
