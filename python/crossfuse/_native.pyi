@@ -197,6 +197,7 @@ class TorchTensors:
         reinterpret: Callable[..., Any],
         dtypes: dict[DType, Any],
         exchange_api: object,
+        has_private_format: Callable[[Any], bool] | None = None,
     ) -> None: ...
     def find_overlap(
         self, objects: list[Any], tensors: Sequence[int], written: Sequence[int], /

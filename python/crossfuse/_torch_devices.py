@@ -18,6 +18,7 @@ class TorchDevice:
     allocate: Callable[..., Any] | None
     current_stream: Callable[[int], int | None] | None
     rounding: Rounding
+    has_private_format: Callable[[Any], bool] | None
 
 
 REGISTERED: dict[str, TorchDevice] = {}
@@ -30,6 +31,7 @@ def register_torch_device(
     allocate: Callable[..., Any] | None = None,
     current_stream: Callable[[int], int | None] | None = None,
     rounding: Rounding = "cuda",
+    has_private_format: Callable[[Any], bool] | None = None,
 ) -> None:
     """Makes a plugin run the graphs whose tensors are on a PyTorch device type, such as "xpu".
 
@@ -45,10 +47,14 @@ def register_torch_device(
             It is called again after each op that PyTorch runs. If the plugin cannot use that
             stream, the function waits for it and returns None.
         rounding: Whose eager kernels the device's own resemble in how they round scalars.
+        has_private_format: Whether a tensor's memory is laid out otherwise than its strides say.
+            PyTorch runs a call with such an input, and copies such a result of its own ops.
     """
     if rounding not in get_args(Rounding):
         raise InvalidArgumentError(f'rounding is "cpu" or "cuda", not {rounding!r}')
-    REGISTERED[device_type] = TorchDevice(plugin, allocate, current_stream, rounding)
+    REGISTERED[device_type] = TorchDevice(
+        plugin, allocate, current_stream, rounding, has_private_format
+    )
 
 
 def _current_cuda_stream(index: int) -> int:
@@ -67,7 +73,14 @@ def _current_npu_stream(index: int) -> int:
     return handle
 
 
+def _has_private_npu_format(tensor: Any) -> bool:
+    """Any but NCHW, NHWC, ND and NCDHW, which only label the dimensions."""
+    return sys.modules["torch"].ops.npu.get_npu_format(tensor) not in (0, 1, 2, 30)
+
+
 register_torch_device("cpu", "cpu", rounding="cpu")
 register_torch_device("cuda", "cuda", current_stream=_current_cuda_stream)
 register_torch_device("xpu", "level_zero", current_stream=_wait_for_xpu_stream)
-register_torch_device("npu", "ascend", current_stream=_current_npu_stream)
+register_torch_device(
+    "npu", "ascend", current_stream=_current_npu_stream, has_private_format=_has_private_npu_format
+)

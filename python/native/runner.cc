@@ -156,6 +156,10 @@ class Runner {
                      slots);
     }
     if (refusal_ && refusal_->symbols == symbols) return Decline(refusal_->reason, slots);
+    for (const InputSource& source : wiring_.inputs) {
+      if (!torch_.HasPrivateFormat(slots[source.slot])) continue;
+      return Decline(absl::UnimplementedError("an input is in a private format"), slots);
+    }
     const absl::InlinedVector<std::optional<int64_t>, 8> known(symbols.begin(), symbols.end());
     absl::InlinedVector<Tensor, 8> inputs;
     inputs.reserve(wiring_.inputs.size());
@@ -302,9 +306,10 @@ void BindWiring(nb::module_& m) {
 void BindRunner(nb::module_& m) {
   BindWiring(m);
   nb::class_<TorchTensors>(m, "TorchTensors")
-      .def(nb::init<Device*, nb::object, nb::object, nb::object, nb::dict, nb::handle>(),
-           "device"_a.none(), "allocate"_a, "view"_a, "reinterpret"_a, "dtypes"_a,
-           "exchange_api"_a.none())
+      .def(
+          nb::init<Device*, nb::object, nb::object, nb::object, nb::dict, nb::handle, nb::object>(),
+          "device"_a.none(), "allocate"_a, "view"_a, "reinterpret"_a, "dtypes"_a,
+          "exchange_api"_a.none(), "has_private_format"_a = nb::none())
       .def("find_overlap", &FindOverlapAmong);
   nb::class_<Runner>(m, "Runner", nb::dynamic_attr(), nb::is_weak_referenceable())
       .def(nb::init<const Graph&, Wiring, nb::handle, const TorchTensors&, nb::object, Device*,

@@ -88,11 +88,13 @@ int32_t (*torch_get_num_threads)(uint32_t*) = nullptr;
 }  // namespace
 
 TorchTensors::TorchTensors(Device* device, nb::object allocate, nb::object view,
-                           nb::object reinterpret, nb::dict dtypes, nb::handle exchange_api)
+                           nb::object reinterpret, nb::dict dtypes, nb::handle exchange_api,
+                           nb::object has_private_format)
     : device_(device),
       allocate_(std::move(allocate)),
       view_(std::move(view)),
-      reinterpret_(std::move(reinterpret)) {
+      reinterpret_(std::move(reinterpret)),
+      has_private_format_(std::move(has_private_format)) {
   for (DType dtype : kAllDTypes) dtypes_[static_cast<uint8_t>(dtype)] = dtypes[nb::cast(dtype)];
   if (!PyCapsule_IsValid(exchange_api.ptr(), dlpack::kCapsuleName)) return;
   api_ = static_cast<const dlpack::ExchangeApi*>(
@@ -272,7 +274,7 @@ Tensor TorchTensors::Conform(nb::handle object, const Tensor& like) const {
                   "], but PyTorch traced it with [", absl::StrJoin(like.sizes, ", "), "]"));
   }
   if (!in_place || tensor.dtype != like.dtype || LacksMemory(object, tensor) ||
-      !SameLayout(like.sizes, tensor.strides, like.strides)) {
+      !SameLayout(like.sizes, tensor.strides, like.strides) || HasPrivateFormat(object)) {
     return Copy(object, like);
   }
   Adopt(object, tensor);

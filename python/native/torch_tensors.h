@@ -18,8 +18,13 @@ class TorchTensors {
   // shares the tensor's version counter, and `reinterpret` is a quicker form that need not. Without
   // an `exchange_api` capsule, tensors are read through their attributes.
   TorchTensors(Device* device, nb::object allocate, nb::object view, nb::object reinterpret,
-               nb::dict dtypes, nb::handle exchange_api);
+               nb::dict dtypes, nb::handle exchange_api, nb::object has_private_format);
 
+  // Whether its memory is laid out otherwise than its strides say, so that only PyTorch can read
+  // it.
+  bool HasPrivateFormat(nb::handle object) const {
+    return !has_private_format_.is_none() && nb::bool_(has_private_format_(object));
+  }
   // The result keeps the object alive. If it is `lent`, the caller does, which is cheaper.
   Tensor Read(nb::handle object, bool lent = false) const;
   // The one element of a tensor in host memory.
@@ -47,7 +52,7 @@ class TorchTensors {
   void Adopt(nb::handle object, Tensor& tensor) const;
 
   Device* device_;
-  nb::object allocate_, view_, reinterpret_;
+  nb::object allocate_, view_, reinterpret_, has_private_format_;
   std::array<nb::object, 256> dtypes_;
   const dlpack::ExchangeApi* api_ = nullptr;
 };

@@ -106,6 +106,7 @@ def target_of(home: torch.device, requested: str | None) -> Target:
         getattr(_shortcuts, "_reinterpret_tensor", _view),
         {ours: theirs for theirs, ours in DTYPES.items()},
         getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
+        registered.has_private_format,
     )
     stream = registered.current_stream
     return Target(
