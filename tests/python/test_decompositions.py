@@ -63,17 +63,17 @@ REDUCTIONS = """
     F.binary_cross_entropy_with_logits(x, y.sigmoid(), y.detach()[0], pos_weight=i[0, 0] + 0.5)
 """
 NORMS = """
-    F.batch_norm(x, None, None, v, v, True); F.batch_norm(x, *stats[:2], v)
-    aten._native_batch_norm_legit(x, v, v, *stats[:2], False, 0.1, 1e-5)[0]
+    F.batch_norm(x, None, None, v, v, True); F.batch_norm(x, *STATS[:2], v)
+    aten._native_batch_norm_legit(x, v, v, *STATS[:2], False, 0.1, 1e-5)[0]
     aten._native_batch_norm_legit.no_stats(x, v, None, True, 0.1, 1e-5)[0]
-    aten._native_batch_norm_legit_functional(x, v, v, *stats[:2], True, 0.1, 1e-5)
-    aten._native_batch_norm_legit_no_training(x, v, v, *stats[:2], 0.1, 1e-5)[0]
-    aten._batch_norm_with_update_functional(x.detach(), *stats, 0.1, 1e-5)
-    aten._batch_norm_with_update(x, v, v, *stats[:2], 0.1, 1e-5)[0]
-    aten._batch_norm_no_update(x.detach(), *stats, 0.1, 1e-5)[0]; F.group_norm(x, 2, v, v)
+    aten._native_batch_norm_legit_functional(x, v, v, *STATS[:2], True, 0.1, 1e-5)
+    aten._native_batch_norm_legit_no_training(x, v, v, *STATS[:2], 0.1, 1e-5)[0]
+    aten._batch_norm_with_update_functional(x.detach(), *STATS, 0.1, 1e-5)
+    aten._batch_norm_with_update(x, v, v, *STATS[:2], 0.1, 1e-5)[0]
+    aten._batch_norm_no_update(x.detach(), *STATS, 0.1, 1e-5)[0]; F.group_norm(x, 2, v, v)
     F.group_norm(x, 4); F.layer_norm(x, (6, 6), y[0, 0], y[1, 1]); F.layer_norm(x[:0], (6,))
     aten._weight_norm_interface(x.detach(), y.detach()[:, :1, :1, :1].contiguous(), 0)
-""".replace("stats", "v.detach().abs().repeat(4, 1)")
+""".replace("STATS", "v.detach().abs().repeat(4, 1)")
 MOVEMENT = """
     F.adaptive_avg_pool2d(x, (4, 5)); F.adaptive_avg_pool2d(x, (2, 3))
     F.adaptive_avg_pool2d(x, (7, 2)); F.adaptive_avg_pool2d(x, (0, 2))

@@ -31,7 +31,8 @@ def test_a_cpu_scalar_is_updated_by_pytorch_after_what_reads_it():
         return x / following, doubled
 
     text, fallbacks = imported(fn, (GPU, (8,)), ("cpu", ()))
-    assert text.index("aten.mul") < text.index("aten.copy_")
+    assert "aten.mul" in text
+    assert "aten.copy_" not in text  # It follows the whole graph.
     assert not fallbacks
 
 

@@ -6,7 +6,7 @@ Each scenario runs for several steps, since later ones go around AOTAutograd's w
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import agree, compiled, leaf
+from harness import agree, check, compiled, leaf
 from torch.autograd import forward_ad, grad
 from torch.utils.checkpoint import checkpoint
 
@@ -130,6 +130,17 @@ def test_an_unused_result_sends_back_nothing(dynamic):
     agree(scenario, dynamic=dynamic)
 
 
+def test_autograd_sees_a_foreach_op_in_place():
+    def fn(x):
+        y = x * 3
+        row = y[0]
+        torch._foreach_mul_([y], 2)
+        torch._foreach_mul_([y[1]], 5)
+        return row, y
+
+    check(fn, (leaf(2, 4),))
+
+
 def test_a_function_with_two_results_gets_zeros_for_the_unused_one():
     class Pair(torch.autograd.Function):
         @staticmethod
@@ -163,7 +174,7 @@ def test_a_tangent_goes_through(learns):
 
 
 @pytest.mark.parametrize(
-    "fn", [lambda x: x.sin() * x, lambda x: (x.t().exp(), x[1:, 0].softmax(0))]
+    "fn", [lambda x: x.sin() * x, lambda x: (x.t().exp(), (x * 2).as_strided((2,), (2,)))]
 )
 def test_batched_gradients(fn):
     def scenario(wrap):
@@ -172,7 +183,7 @@ def test_batched_gradients(fn):
         ways = run, lambda x: run(x)[0].sum(0)
         return [jacobian(way, x, vectorize=True) for _ in STEPS for way in ways]
 
-    agree(scenario, strict=False)
+    agree(scenario)
 
 
 @pytest.mark.parametrize("share", [0.0, 0.3])

@@ -158,7 +158,7 @@ def test_an_op_in_place_keeps_its_targets_strides():
         y.index_copy_(0, i, x[:2])
         z = x.contiguous()
         z.t().index_add_(0, i, x.t()[:2])
-        return y, z
+        return y, z, x.contiguous().addcmul_(x, x)
 
     check(fn, (torch.randn(5, 3).t(), torch.tensor([2, 0])), exact=True)
 

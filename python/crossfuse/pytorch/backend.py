@@ -73,7 +73,7 @@ class _Compilation:
         self._watch = Watch()
         self._traced = False
         self._merged_inputs = False
-        self._tangent_orders: dict[int, list[int]] | None = None
+        self._tangents: dict[int, torch.Tensor] | None = None
         self._direct: Callable[..., Any] | None = None
         self._step = DirectTraining(len(examples))
         self._activations: list[int] = []  # The backward's arguments that are for it alone.
@@ -101,8 +101,8 @@ class _Compilation:
                 log.warning("running a graph in PyTorch, since %s", cause)
             raise Untranslatable(self._watch.objection or cause) from error
         # A subclass is taken apart on its way into the backward, which None would not survive.
-        if self._tangent_orders is not None and self._anchored is not None and _is_plain(module):
-            wrapped = backward.admitting_any_gradients(wrapped, self._tangent_orders)
+        if self._tangents is not None and self._anchored is not None and _is_plain(module):
+            wrapped = backward.admitting_any_gradients(wrapped, self._tangents)
         function = self._direct or self._step.in_front_of(wrapped)
         return overlap.placed_as(examples, function) if self._merged_inputs else function
 
@@ -114,7 +114,7 @@ class _Compilation:
     def _partition(self, *args: Any, **settings: Any) -> Any:
         self._end_tracing()
         graphs = partition(*args, anchor=self._anchored, **settings)
-        self._tangent_orders = backward.tangent_orders(*graphs)
+        self._tangents = backward.traced_tangents(*graphs)
         return graphs
 
     def _compile(

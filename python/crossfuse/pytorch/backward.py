@@ -18,6 +18,7 @@ from torch._functorch._aot_autograd.descriptors import TangentAOTInput
 from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule, Node
 
+from crossfuse.pytorch import batches
 from crossfuse.pytorch.eager import WholeGraph, has_tangent
 from crossfuse.pytorch.sizes import dim_order, formula
 from crossfuse.pytorch.values import BoxedFunction
@@ -71,21 +72,23 @@ def for_any_gradients(
         if (variant := variants.get(tuple(present))) is None:
             variant = variants[tuple(present)] = make_variant(present)
         plain = all(_is_plain(given[i]) for i in present)
+        if not plain and (batch := batches.find([given[i] for i in present])):
+            return batch.map(run, given)
         given += [zeros_like(meta, given) for meta in variant.zeros]
         for i in variant.dropped:
             del given[i]
         if plain:
             return variant.function(given)
-        return variant.whole.run("a gradient is batched, or carries a tangent", given)
+        return variant.whole.run("a gradient is no plain tensor", given)
 
     return run
 
 
-def tangent_orders(forward: GraphModule, backward: GraphModule) -> dict[int, list[int]]:
-    """For each of the forward's results that gets a gradient, the order of that gradient's dims."""
+def traced_tangents(forward: GraphModule, backward: GraphModule) -> dict[int, torch.Tensor]:
+    """For each of the forward's results that gets a gradient, the one that was traced."""
     results = list(forward.graph.output_node().meta["desc"])
     return {
-        results.index(description.output): dim_order(node.meta["val"])
+        results.index(description.output): node.meta["val"]
         for node in backward.graph.find_nodes(op="placeholder")
         if isinstance(description := node.meta.get("desc"), TangentAOTInput)
         and description.output in results
@@ -93,7 +96,7 @@ def tangent_orders(forward: GraphModule, backward: GraphModule) -> dict[int, lis
 
 
 def admitting_any_gradients(
-    wrapped: Callable[..., Any], orders: dict[int, list[int]]
+    wrapped: Callable[..., Any], traced: dict[int, torch.Tensor]
 ) -> Callable[..., Any]:
     """Makes AOTAutograd's wrappers pass on a missing or a batched gradient.
 
@@ -108,7 +111,7 @@ def admitting_any_gradients(
             return None
         # The wrappers would copy each into a plain tensor, which cannot hold a batch.
         return tuple(
-            x if x is None or i not in orders else in_order(x, orders[i])
+            x if x is None or i not in traced else laid_out_as(x, traced[i])
             for i, x in enumerate(gradients)
         )
 
@@ -121,9 +124,11 @@ def admitting_any_gradients(
     return call
 
 
-def in_order(x: torch.Tensor, order: list[int]) -> torch.Tensor:
-    """Dense, with its dims in this order from the outermost. It may be batched or sparse."""
-    x = x if x.layout == torch.strided else x.to_dense()
+def laid_out_as(x: torch.Tensor, traced: torch.Tensor) -> torch.Tensor:
+    """A copy with the traced strides, of a gradient that may be batched."""
+    if all(isinstance(n, int) for n in (*traced.shape, *traced.stride())):
+        return x.new_empty_strided(traced.shape, traced.stride()).copy_(x)
+    order = dim_order(traced)
     return x.permute(order).contiguous().permute([order.index(d) for d in range(len(order))])
 
 

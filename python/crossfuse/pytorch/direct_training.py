@@ -90,8 +90,6 @@ def _conform(tangent: torch.Tensor | None, layout: Layout) -> torch.Tensor | Non
         if (plain := coerce(None, torch.Tensor)) is None:
             raise UnsupportedError(f"a gradient is a {type(tangent).__name__}, not a plain tensor")
         tangent = plain
-    if tangent.layout != torch.strided:
-        tangent = tangent.to_dense()
     if tangent.stride() == layout[1]:
         return tangent
     return tangent.new_empty_strided(*layout).copy_(tangent)
@@ -126,6 +124,8 @@ def _autograd_function(
     def run_backward(ctx: Any, *gradients: Any) -> Any:
         if not deterministic and torch.are_deterministic_algorithms_enabled():
             raise Error("this backward was compiled before use_deterministic_algorithms(True)")
+        if torch._C._functorch.peek_interpreter_stack() is not None:
+            raise UnsupportedError("a compiled backward cannot run inside vmap, grad or vjp")
         arguments = [*ctx.saved_tensors]
         arguments += [_conform(gradients[i], layout) for i, layout in tangents.items()]
         ctx.maybe_clear_saved_tensors()

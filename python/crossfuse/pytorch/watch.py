@@ -32,9 +32,14 @@ def _family(op: Any) -> str:
 
 
 @functools.cache
+def _translated_families() -> frozenset[str]:
+    return frozenset(map(_family, TRANSLATIONS)) - {""}
+
+
+@functools.cache
 def _compiled_families() -> frozenset[str]:
     """The others run eager's kernels, which raise their own errors."""
-    return frozenset(map(_family, [*TRANSLATIONS, *decompositions(training=True)])) - {""}
+    return _translated_families() | frozenset(map(_family, decompositions(training=True)))
 
 
 def _dense_span(x: torch.Tensor) -> tuple[int, int] | None:
@@ -89,7 +94,10 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
             return NotImplemented  # Its own ops on its parts come back here.
         if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
             self.objection = self.objection or self._bad_write(op, args, kwargs, tensors)
-        result = _run(op, args, kwargs)
+        result = _run(op, args, kwargs, tensors)
+        if op._schema.is_mutable and op._schema.name.startswith("aten::_foreach_"):
+            # Eager's kernels count the write themselves. Unless it is counted, autograd misses it.
+            torch.autograd.graph.increment_version(args[0])
         made = [x for x in tree_leaves(result) if isinstance(x, FunctionalTensor)]
         if not made:  # AOTAutograd's own work, and none of the user's.
             return result
@@ -135,16 +143,24 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         return None
 
 
-def _run(op: Any, args: Any, kwargs: Any) -> Any:
+def _run(op: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
     """An op in place is traced as one out of place, and its target takes that result's strides."""
     in_place = op._schema.is_mutable and op._schema.returns and op._schema.name.endswith("_")
-    keeps_strides = {torch.Tag.pointwise, torch.Tag.inplace_view} & set(op.tags)
-    if not in_place or keeps_strides or op is aten.copy_.default:
+    if not in_place or not _may_change_strides(op, args[0], tensors):
         return op(*args, **kwargs)
-    target = args[0]
-    if not isinstance(target, FunctionalTensor) or _is_row_major(target) or not _dense_span(target):
-        return op(*args, **kwargs)
-    return aten.copy_.default(target, op(aten.clone.default(target), *args[1:], **kwargs))
+    return aten.copy_.default(args[0], op(aten.clone.default(args[0]), *args[1:], **kwargs))
+
+
+def _may_change_strides(op: Any, target: Any, tensors: list[torch.Tensor]) -> bool:
+    if not isinstance(target, FunctionalTensor) or all(map(_is_row_major, tensors)):
+        return False
+    if op is aten.copy_.default or torch.Tag.inplace_view in op.tags or not _dense_span(target):
+        return False
+    # An elementwise result follows its first operand, which in a decomposition may be another.
+    alike = all(_steps(x) == _steps(target) for x in tensors if x.dim())
+    return torch.Tag.pointwise not in op.tags or not (
+        alike or _family(op) in _translated_families()
+    )
 
 
 def _laid_out(result: Any, parts: list[torch.Tensor], orders: dict[int, list[int]]) -> Any:

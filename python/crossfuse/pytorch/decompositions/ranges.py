@@ -69,8 +69,8 @@ def hann_window(count: int, periodic: bool = True, **settings: Any) -> Any:
     settings = _with_dtype(settings)
     if count < 2:
         return torch.ones(count, **settings)
-    angles = torch.arange(count, **settings) * (2 * math.pi / (count if periodic else count - 1))
-    return angles.cos() * -0.5 + 0.5
+    step = torch.full((), 2 * math.pi / (count if periodic else count - 1), **settings)
+    return (torch.arange(count, **settings) * step).cos() * -0.5 + 0.5
 
 
 def _with_dtype(settings: dict[str, Any]) -> dict[str, Any]:
