@@ -76,3 +76,20 @@ def test_a_number_that_goes_bad_on_a_later_call(fn, bad, error):
     with pytest.raises(error):
         run(x, bad)
     torch.testing.assert_close(run(x, 6), fn(x, 6))
+
+
+def test_an_error_from_pytorch_leaves_the_blocks_that_it_was_raised_in():
+    def fn(x):
+        with torch.no_grad(), torch.autocast("cpu"), torch.inference_mode():
+            return F.smooth_l1_loss(x, x + 1, beta=-0.5)
+
+    with pytest.raises(RuntimeError, match="beta") as held:
+        compiled(fn, strict=False)(torch.randn(4))
+    modes = (
+        torch.is_grad_enabled(),
+        torch.is_autocast_enabled("cpu"),
+        torch.is_inference_mode_enabled(),
+    )
+    assert modes == (True, False, False), held
+    torch.autocast_increment_nesting()
+    assert torch.autocast_decrement_nesting() == 0

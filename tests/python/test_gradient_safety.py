@@ -141,6 +141,11 @@ def test_autograd_sees_a_foreach_op_in_place():
     check(fn, (leaf(2, 4),))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_result_whose_elements_overlap_gets_a_gradient_for_each(dynamic):
+    check(lambda x: (x * 2).unfold(1, 3, 1), (leaf(4, 6),), dynamic=dynamic)
+
+
 def test_a_function_with_two_results_gets_zeros_for_the_unused_one():
     class Pair(torch.autograd.Function):
         @staticmethod

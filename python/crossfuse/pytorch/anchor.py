@@ -30,9 +30,10 @@ def add(graph: Graph, arguments: Sequence[Any]) -> int | None:
     # An input that is changed in place gets a new history, and is then a result too.
     for node, given in zip(graph.find_nodes(op="placeholder"), arguments, strict=True):
         x = _example(node)
-        if x is None or x.is_leaf:
+        if x is None or not x.requires_grad:
             continue
-        if given.is_leaf or (x._version > 0 and torch.is_grad_enabled()):
+        may_change = given.requires_grad and (given._base is not None or not given.is_leaf)
+        if not given.requires_grad or (may_change and x._version > 0 and torch.is_grad_enabled()):
             differentiable.append(x)
     if not differentiable:
         return None

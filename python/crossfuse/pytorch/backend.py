@@ -89,7 +89,7 @@ class _Compilation:
             keep_inference_input_mutations=True,
         )
         try:
-            with overriding_composites(), self._watch:
+            with overriding_composites(), backward.separate_gradients(module), self._watch:
                 wrapped = compiler(module, examples)
         except Exception as error:
             if self._traced or isinstance(error, TorchDynamoException):

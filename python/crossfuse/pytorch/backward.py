@@ -7,6 +7,7 @@ derivative, and give an input a gradient of zeros, on which an optimizer steps, 
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from crossfuse.pytorch import batches
 from crossfuse.pytorch.eager import WholeGraph, has_tangent
-from crossfuse.pytorch.sizes import dim_order, formula
+from crossfuse.pytorch.sizes import dim_order, formula, overlaps_itself
 from crossfuse.pytorch.values import BoxedFunction
 
 aten = torch.ops.aten
@@ -82,6 +83,19 @@ def for_any_gradients(
         return variant.whole.run("a gradient is no plain tensor", given)
 
     return run
+
+
+def separate_gradients(module: GraphModule) -> contextlib.AbstractContextManager[Any]:
+    """While Dynamo's graph is traced, keeps the elements of each gradient apart.
+
+    AOTAutograd gives a gradient its result's strides, even where those overlap, as after `unfold`.
+    """
+    results = (x.meta.get("example_value") for x in module.graph.output_node().all_input_nodes)
+    if any(isinstance(x, torch.Tensor) and overlaps_itself(x) for x in results):
+        patch: contextlib.AbstractContextManager[Any]
+        patch = torch._functorch.config.patch(guess_tangent_strides_as_outputs=False)
+        return patch
+    return contextlib.nullcontext()
 
 
 def traced_tangents(forward: GraphModule, backward: GraphModule) -> dict[int, torch.Tensor]:

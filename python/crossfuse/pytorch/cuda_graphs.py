@@ -6,7 +6,6 @@ same rules hold for the user: an output lasts until the next step begins.
 
 from __future__ import annotations
 
-import itertools
 import logging
 import operator
 import sys
@@ -17,7 +16,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from crossfuse.pytorch.sizes import hint
+from crossfuse.pytorch.sizes import overlaps_itself
 from crossfuse.pytorch.values import BoxedFunction
 
 log = logging.getLogger("crossfuse")
@@ -53,15 +52,6 @@ def _static_inputs(arguments: list[Node], role: Role) -> list[int]:
     ]
 
 
-def _overlaps_itself(meta: torch.Tensor) -> bool:
-    """Other than by expansion, which the trees can copy."""
-    if meta.layout != torch.strided:
-        return False
-    dims = [(hint(meta.stride(d)) or 0, hint(meta.shape[d]) or 0) for d in range(meta.dim())]
-    walked = sorted((stride, size) for stride, size in dims if stride > 0 and size > 1)
-    return any(outer < inner * size for (inner, size), (outer, _) in itertools.pairwise(walked))
-
-
 def obstacle(module: GraphModule, has_fallbacks: bool) -> str | None:
     """Why a replay would not do what a run does."""
     from torch._inductor.utils import get_first_incompatible_cudagraph_node
@@ -81,7 +71,7 @@ def obstacle(module: GraphModule, has_fallbacks: bool) -> str | None:
         return "it uses several streams"
     if any(n.target is aten.as_strided.default and len(n.args) > 3 for n in graph.nodes):
         return "as_strided counts from the start of a storage, which a copied input would change"
-    if any(map(_overlaps_itself, _tensors(arguments))):
+    if any(map(overlaps_itself, _tensors(arguments))):  # The trees can copy an expanded one.
         return "elements of an input share memory"
     return None
 

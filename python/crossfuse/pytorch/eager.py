@@ -6,7 +6,9 @@ is the user's own ops, so running it is eager in all but the Python around them.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,11 +19,32 @@ from crossfuse._profile import Fallback, record
 from crossfuse.errors import OverlapError, UnsupportedError
 
 Function = Callable[..., Any]
+_AUTOCASTING = "cpu", "cuda", "xpu", "privateuseone"
 
 
 def refuse(fallbacks: Sequence[Fallback]) -> UnsupportedError:
     causes = "".join(f"\n  {fallback}" for fallback in dict.fromkeys(fallbacks))
     return UnsupportedError(f"strict is set, and these would run in PyTorch:{causes}")
+
+
+@contextlib.contextmanager
+def _leaving_blocks() -> Iterator[None]:
+    """In a graph, `no_grad` and `autocast` are two plain calls, and an error skips the second."""
+    casts = {x: (torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in _AUTOCASTING}
+    grad_enabled, depth = torch.is_grad_enabled(), torch.autocast_increment_nesting()
+    torch.autocast_decrement_nesting()
+    try:
+        yield
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)  # Their locals hold `inference_mode` on.
+        torch.set_grad_enabled(grad_enabled)
+        for device, (enabled, dtype) in casts.items():
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+        torch.autocast_increment_nesting()
+        while torch.autocast_decrement_nesting() >= depth:
+            torch.clear_autocast_cache()
+        raise
 
 
 class WholeGraph:
@@ -36,7 +59,8 @@ class WholeGraph:
             raise refuse(fallbacks)
         record([], fallbacks)
         _LazyGraphModule.force_recompile(self._module)
-        return self._module.forward(*arguments)  # Calling the module would print each error too.
+        with _leaving_blocks():
+            return self._module.forward(*arguments)  # A call of the module would print each error.
 
     def always(self, reason: str) -> Function:
         if self._strict:

@@ -7,6 +7,7 @@ graph is compiled after the guards are final.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -45,6 +46,15 @@ def hint(size: int | torch.SymInt) -> int | None:
 def dim_order(meta: torch.Tensor) -> list[int]:
     """Its dims from the outermost, in the call that was traced."""
     return sorted(range(meta.dim()), key=lambda dim: -(hint(meta.stride(dim)) or 0))
+
+
+def overlaps_itself(meta: torch.Tensor) -> bool:
+    """Whether two elements may share an address, other than by expansion."""
+    if meta.layout != torch.strided or meta.is_nested:
+        return False
+    dims = [(hint(meta.stride(d)) or 0, hint(meta.shape[d]) or 0) for d in range(meta.dim())]
+    walked = sorted((stride, size) for stride, size in dims if stride > 0 and size > 1)
+    return any(outer < inner * size for (inner, size), (outer, _) in itertools.pairwise(walked))
 
 
 def is_dense(meta: torch.Tensor, order: Sequence[int]) -> bool:

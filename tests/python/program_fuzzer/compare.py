@@ -143,6 +143,7 @@ def disagreement(scenario, backend="crossfuse", options=None):
     )
     with torch._functorch.config.patch(activation_memory_budget=scenario.memory_budget):
         got, error = _run(compiled, scenario)
+    assert torch.is_grad_enabled(), "the program has left no_grad on"
 
     tolerance = _tolerance(scenario)
     for (label, ours), (_, theirs) in zip(got, want, strict=False):
