@@ -6,6 +6,8 @@ from program_fuzzer import disagreement, generate
 
 pytestmark = pytest.mark.cpu
 
+QUICK_SEEDS = range(60)
+
 
 def problem(seed):
     return disagreement(generate(seed), options={"device": DEVICE})
@@ -14,7 +16,7 @@ def problem(seed):
 @pytest.mark.parametrize(
     "seeds",
     [
-        range(60),
+        QUICK_SEEDS,
         *(pytest.param(range(n, n + 500), marks=pytest.mark.full) for n in range(0, 5000, 500)),
     ],
     ids=str,
@@ -23,3 +25,17 @@ def test_programs_agree_with_eager(seeds):
     for seed in seeds:
         if found := problem(seed):
             pytest.fail(f"{generate(seed)}{found}")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("safeguard", "nothing"),
+    [
+        pytest.param("saved.Saved.copy_unprotected", lambda *_: None, id="updated buffer"),
+        pytest.param("watch.Watch._is_irregular", lambda *_: None, id="write through unfold"),
+        pytest.param("overlap.guarded", lambda function, *_: function, id="overlapping inputs"),
+    ],
+)
+def test_the_quick_seeds_notice_a_missing_safeguard(monkeypatch, safeguard, nothing):
+    monkeypatch.setattr(f"crossfuse.pytorch.{safeguard}", nothing)
+    assert any(map(problem, QUICK_SEEDS))

@@ -102,6 +102,10 @@ class _Writer:
         # For each name, the memory that it may lie in, in any step.
         self.homes = {x.name: self._root(x) for x in scenario.arguments}
         self.inexact = set()  # Of those memories.
+        # An argument that the last statement read, and that the next is to update, as a module does
+        # with its running statistics. The backward still needs what was read.
+        self.running = None
+        self.readers = []
 
     def _root(self, argument):
         shares = argument.shares
@@ -117,10 +121,12 @@ class _Writer:
     def write(self, count):
         scenario, rng = self.scenario, self.rng
         for _ in range(20 * count):
-            if len(scenario.statements) == count or not self._try_statement():
+            complete = len(scenario.statements) >= count and not self.running
+            if complete or not self._try_statement():
                 break
         made = self.names[len(scenario.arguments) :]
         scenario.results = made[-1:] + rng.sample(self.names, rng.choice([0, 0, 1, 1, 2]))
+        scenario.results += [name for name in self.readers if name not in scenario.results]
 
     def _pick(self):
         return self.rng.choice(self.names + self.names[-2:])
@@ -128,10 +134,13 @@ class _Writer:
     def _try_statement(self):
         """Returns whether more may follow."""
         rng, scope = self.rng, self._replay()
-        kind = rng.choices(KINDS, [kind.weight for kind in KINDS])[0]
+        kinds = [kind for kind in KINDS if kind.writes or not self.running]
+        kind = rng.choices(kinds, [kind.weight for kind in kinds])[0]
         template, x, y = rng.choice(kind.templates), self._pick(), self._pick()
-        if kind.writes and rng.random() < 0.5:
-            x = rng.choice(self.scenario.arguments).name
+        if kind.writes and (self.running or rng.random() < 0.5):
+            x = self.running or rng.choice(self.scenario.arguments).name
+        if kind.reads_state:
+            x, y = rng.choice([x, self.names[0]]), self.scenario.arguments[-1].name
         operands = [x, y] if "{y}" in template else [x]
         inexact = any(self.homes[name] in self.inexact for name in operands)
         # Where eager cannot tell that an operand overlaps the target, its result is not defined.
@@ -157,14 +166,24 @@ class _Writer:
         if not _is_tame(scope[target]):
             return True
         self.scenario.statements.append(text)
+        self.running = None
         if not kind.writes:
             # With other sizes or strides, these may return a view.
             may_view = kind is KINDS[0] or _storage(scope[name]) == _storage(scope[x])
             self.homes[name] = self.homes[x] if may_view else name
             self.names.append(name)
+            if scope[name].requires_grad:
+                self._maybe_update([x for x in operands if not scope[x].requires_grad], name)
         if inexact or kind.rounds:
             self.inexact.add(self.homes[target])
         return True
+
+    def _maybe_update(self, constants, reader):
+        arguments = [x.name for x in self.scenario.arguments]
+        read = [self.homes[x] for x in constants if self.homes[x] in arguments]
+        if read and self.rng.random() < 0.7:
+            self.running = read[0]
+            self.readers.append(reader)
 
 
 def _is_tame(x):

@@ -12,6 +12,7 @@ class Kind:
     weight: float
     templates: list[str]
     writes: bool = False  # To {x}.
+    reads_state: bool = False  # {y} is the last argument, which is often a buffer.
     rounds: bool = False  # Its result may differ from eager's in the last bits.
     jumps: bool = False  # Its result or gradient may jump when an operand changes by that much.
     fails: bool = False  # It is there for the error that eager may raise.
@@ -35,11 +36,17 @@ KINDS = [
     ),
     _kind(
         6,
-        """{x} + {y}; {x} * {y}; {x} * ({y} + 1); {x} * ({y} + 1); {x} - {y}; {x} * {c}; {x} + {c}
+        """{x} + {y}; {x} * {y}; {x} - {y}; {x} * {c}; {x} + {c}
         -{x}; {x}.clone(); {x} * {x}; {x} * f; {x} + n; {x} * {x}.shape[{d}]
         {x} + (n * 6364136223846793005 + 1) % 7; {x}.addcmul({y}, {y}, value=0.5); {x} @ {y}
         {x} @ {y}.mT; {x}.float(); {x}.double()
         checkpoint(lambda a, b: a * b * a, {x}, {y}, use_reentrant=False); torch.zeros_like({x})""",
+    ),
+    # The backward needs a value that it could compute again, if {y} were not to change.
+    _kind(
+        2.5,
+        "{x} * ({y} + 1); {x} * {y}.clone(); {x} * -{y}; {x} * {y}.flip(-1); {x} * {y}[0].float()",
+        reads_state=True,
     ),
     _kind(
         3,
