@@ -222,3 +222,38 @@ def test_compiled_autograd():
         return seen
 
     agree(scenario)
+
+
+def test_a_view_of_a_parameter_is_written_through_detach():
+    def fn(x):
+        x.detach().neg_()
+        return x * 2
+
+    def scenario(wrap):
+        w = leaf(4)
+        y = wrap(fn)(w[1:])
+        return y, w, grad(y.sum(), w)
+
+    agree(scenario, strict=False)
+
+
+def test_a_derivative_of_zero_gives_zeros_and_not_none():
+    def scenario(wrap):
+        x = leaf(4)
+        return grad(wrap(lambda x: (x.sgn(), x * 2))(x)[0].sum(), x)
+
+    agree(scenario, strict=False)
+
+
+def test_a_gradient_with_a_history_is_laid_out_for_the_backward():
+    def scenario(wrap):
+        x, seed = leaf(3, 4), leaf(4, 3)
+        return grad(wrap(lambda x: x.sin())(x), x, seed.t(), create_graph=True)
+
+    agree(scenario)
+
+
+def test_an_error_of_eagers_derivative_is_raised():
+    y = compiled(torch.logaddexp, strict=False)(leaf(4), torch.ones(4, dtype=torch.bool))
+    with pytest.raises(RuntimeError, match="Subtraction"):
+        y.sum().backward()

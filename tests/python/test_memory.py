@@ -338,3 +338,18 @@ def test_saved_tensors_may_come_back_in_another_layout():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.t().contiguous().t(), lambda t: t):
         loss = compiled(fn)(x, w).sum()
     torch.testing.assert_close(torch.autograd.grad(loss, (x, w)), want)
+
+
+@pytest.mark.parametrize("view_first", [False, True])
+def test_as_strided_reaches_past_a_tensor_that_is_written(view_first):
+    def fn(x):
+        early = x.as_strided((3,), (2,)) if view_first else None
+        x.mul_(2)
+        return (early if view_first else x.as_strided((3,), (2,))) + 1
+
+    agree(lambda wrap: wrap(fn)(torch.arange(9.0)[1:3]), strict=False)
+
+
+def test_roll_has_eagers_strides_for_every_shift():
+    x = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    check(lambda x, n: x.roll(n, 0), *((x, n) for n in range(2, 6)))

@@ -70,6 +70,7 @@ class _Compilation:
         )
         self._argument_count, self._plain = len(examples), are_plain_arguments(examples)
         self._recorder = cuda_graphs.Recorder() if options.cuda_graphs else None
+        self._views_of_leaves = overlap.views_of_leaves(examples)
         self._watch = Watch()
         self._traced = False
         self._merged_inputs = False
@@ -115,6 +116,9 @@ class _Compilation:
         self._end_tracing()
         graphs = partition(*args, anchor=self._anchored, **settings)
         self._tangents = backward.traced_tangents(*graphs)
+        # Without some results' gradients, an input's would have to be zeros or None, as in eager.
+        if self._watch.has_zero_gradient and len(self._tangents) > 1 + (self._anchored is not None):
+            raise Untranslatable("one of several results has a derivative of zero, such as sgn's")
         return graphs
 
     def _compile(
@@ -134,6 +138,7 @@ class _Compilation:
         self._merged_inputs = overlap.has_merged_inputs(graph)
         traced = torch._guards.TracingContext.get().fw_metadata
         overlap.refuse_misplaced_views(graph, traced, training=role == "forward")
+        overlap.refuse_tracked_writes(traced, self._views_of_leaves)
         function, wrapped = self._compile(role, graph)
         if role == "forward":
             # Each call sees for itself what else holds them, so PyTorch need not refuse a later

@@ -121,9 +121,9 @@ def admitting_any_gradients(
         if compiled_autograd.in_compiled_autograd_region:  # It traces the backward graph itself.
             return None
         torch._C._current_autograd_node().set_materialize_grads(False)
-        if all(x is None or _has_storage(x) for x in gradients):
+        if all(x is None or (_has_storage(x) and not x.requires_grad) for x in gradients):
             return None
-        # The wrappers would copy each into a plain tensor, which cannot hold a batch.
+        # The wrappers would copy each into a plain leaf, which cannot hold a batch or a history.
         return tuple(
             x if x is None or i not in traced else laid_out_as(x, traced[i])
             for i, x in enumerate(gradients)

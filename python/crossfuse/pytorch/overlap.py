@@ -88,6 +88,19 @@ def refuse_misplaced_views(module: GraphModule, traced: Any, training: bool) -> 
                 raise Untranslatable("a result is a view of an updated input that has gaps")
 
 
+def views_of_leaves(arguments: Sequence[Any]) -> list[int]:
+    """The positions of those that autograd lets nobody write to, but through `detach`."""
+    bases = (getattr(x, "_base", None) for x in arguments)
+    return [i for i, x in enumerate(bases) if x is not None and x.is_leaf and x.requires_grad]
+
+
+def refuse_tracked_writes(traced: Any, untrackable: list[int]) -> None:
+    """AOTAutograd's wrappers would repeat a write through `detach` on the input itself."""
+    for i in set(untrackable) & set(traced.mutated_inp_runtime_indices):
+        if traced.input_info[i].requires_grad and not traced.input_info[i].is_leaf:
+            raise Untranslatable("it writes through detach to a view of a parameter")
+
+
 def _placement(arguments: Sequence[Any]) -> list[Any]:
     """Which arguments share a storage, where each of those lies in it, and what it is a view of."""
     sharing = collections.defaultdict(list)

@@ -166,14 +166,28 @@ def _order(shape: Any, strides: Any) -> list[int]:
     return sorted((d for d, size in enumerate(shape) if size > 1), key=lambda d: -strides[d])
 
 
+def _shrunk_shift(shift: Any, size: Any) -> Any:
+    """Eager rolls by joining two parts, and the layout depends on which have 0 or 1 elements.
+
+    Comparing symbolic numbers guards on the answers.
+    """
+    if hint(shift) is None or not hint(size):
+        return shift
+    part, small = shift % size, min(_traced(size), _SMALL)
+    return 0 if part == 0 else 1 if part == 1 else small - 1 if part == size - 1 else 2
+
+
 def other_layouts(
     op: Any, args: Any, kwargs: dict[str, Any], results: list[torch.Tensor]
 ) -> dict[int, list[int]]:
     """For each result that eager lays out otherwise than it was traced, eager's order of dims."""
 
     def clamp(name: str) -> float:
-        return math.inf if name in _FREE - {"shifts"} else _SIZES_FOR_LAYOUT.get(name, 2)
+        return math.inf if name in _FREE else _SIZES_FOR_LAYOUT.get(name, 2)
 
+    if op is torch.ops.aten.roll.default and len(args) == 3 and len(args[1]) == len(args[2]):
+        x, shifts, dims = args
+        args = x, [_shrunk_shift(n, x.shape[d]) for n, d in zip(shifts, dims, strict=True)], dims
     call = _describe(op, args, kwargs, _SMALL, clamp)
     # On a GPU, an argument that the kernel rejects could end in an assertion, which is for good.
     if call is None or isinstance(_answer(call, _CPU), str):

@@ -56,6 +56,18 @@ def _dense_span(x: torch.Tensor) -> tuple[int, int] | None:
     return start * x.element_size(), (start + count) * x.element_size()
 
 
+def _root(x: torch.Tensor) -> torch.Tensor:
+    return x if x._base is None else x._base
+
+
+def _lies_within(view: torch.Tensor, root: torch.Tensor) -> bool:
+    """Whether `root` starts its storage, has no gaps, and holds all of the view's elements."""
+    span = _dense_span(root)
+    steps = zip(view.shape, view.stride(), strict=True)
+    last = hint(view.storage_offset() + sum((size - 1) * stride for size, stride in steps))
+    return bool(span and span[0] == 0 and last is not None and last * view.element_size() < span[1])
+
+
 def _steps(x: torch.Tensor) -> list[int | None]:
     return [hint(stride) for stride in x.stride()]
 
@@ -79,7 +91,11 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self.objection: str | None = None
         self._irregular = WeakIdKeyDictionary()  # For each such view, the op that made it so.
-        self._written = WeakIdKeyDictionary()  # As a set, of tensors that are no views.
+        # As sets, of tensors that are no views. A write replaces one by a copy of its own elements,
+        # and as_strided may address more than those.
+        self._written = WeakIdKeyDictionary()
+        self._overreached = WeakIdKeyDictionary()
+        self.has_zero_gradient = False  # Tracing loses it, and whose gradient it was.
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -98,12 +114,15 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         if op._schema.is_mutable and op._schema.name.startswith("aten::_foreach_"):
             # Eager's kernels count the write themselves. Unless it is counted, autograd misses it.
             torch.autograd.graph.increment_version(args[0])
+        if op is aten._efficientzerotensor.default:
+            self.has_zero_gradient = True
         made = [x for x in tree_leaves(result) if isinstance(x, FunctionalTensor)]
         if not made:  # AOTAutograd's own work, and none of the user's.
             return result
         if op.is_view:
-            if op is aten.as_strided.default and self._has_lost_its_gaps(args[0]):
-                self.objection = "as_strided reads a tensor with gaps after it was written"
+            if op is aten.as_strided.default and not _lies_within(made[0], _root(args[0])):
+                self._overreached[_root(args[0])] = True
+                self.objection = self.objection or self._lost_memory(args[0])
             if maker := self._irregular.get(args[0]) or self._is_irregular(op, args[0]):
                 self._irregular.update(dict.fromkeys(made, maker))
         elif torch._C._current_graph_task_id() == -1:  # A backward's ops pass the forward's checks.
@@ -113,11 +132,15 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
                 self.objection = probe.refusal(op, args, kwargs, made)
                 if not op._schema.is_mutable and not all(map(_is_row_major, tensors)):
                     return _laid_out(result, made, probe.other_layouts(op, args, kwargs, made))
+        elif op is aten.sub.Tensor and any(x.dtype == torch.bool for x in tensors):
+            # Some derivatives subtract their op's operands, which the op itself had promoted.
+            self.objection = self.objection or probe.refusal(op, args, kwargs, made)
         return result
 
-    def _has_lost_its_gaps(self, x: torch.Tensor) -> bool:
-        root = x if x._base is None else x._base
-        return root in self._written and not _dense_span(root)
+    def _lost_memory(self, x: torch.Tensor) -> str | None:
+        if _root(x) in self._written and _root(x) in self._overreached:
+            return "as_strided reads the memory around a tensor that is written"
+        return None
 
     @staticmethod
     def _is_irregular(op: Any, x: torch.Tensor) -> str | None:
@@ -132,9 +155,11 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         for target in tree_leaves([given.get(name) for name in outputs]):
             if not isinstance(target, FunctionalTensor) or target.layout != torch.strided:
                 continue
-            self._written[target if target._base is None else target._base] = True
+            self._written[_root(target)] = True
             if maker := self._irregular.get(target):
                 return f"{op} writes through a view that {maker} made"
+            if lost := self._lost_memory(target):
+                return lost
             if _repeats(target):
                 return f"{op} writes to a tensor whose elements share memory"
             others = [] if "_foreach_" in str(op) else [x for x in tensors if x is not target]

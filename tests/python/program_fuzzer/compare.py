@@ -127,6 +127,15 @@ def _is_fair_refusal(error, step):
     return _is_about_a_change(error) and step.change is not None
 
 
+def _stops_dynamo(error, scenario):
+    """Whether Dynamo fails an assertion of its own, before it has a graph for any backend."""
+    if not isinstance(error, AssertionError) or "from user code" not in str(error):
+        return False
+    torch.compiler.reset()
+    unchanged = torch.compile(scenario.function(), backend="eager", dynamic=scenario.dynamic)
+    return str(_run(unchanged, scenario)[1]) == str(error)
+
+
 def _is_about_a_change(error):
     return "modified by an inplace operation" in str(error)
 
@@ -158,6 +167,6 @@ def disagreement(scenario, backend="crossfuse", options=None):
     label = want[len(got)][0]
     step = scenario.steps[int(label.split()[1].rstrip(":"))]
     as_in_eager = _is_about_a_change(error) and len(got) >= refused_at
-    if as_in_eager or _is_fair_refusal(error, step):
+    if as_in_eager or _is_fair_refusal(error, step) or _stops_dynamo(error, scenario):
         return None
     return f"{label}: {type(error).__name__}: {error}"
