@@ -17,6 +17,7 @@ crossfuse_library(crossfuse_device_api
     kernel_printer.cc
     kernel_serializer.cc
     kernel_verifier.cc
+    kernel_version.cc
     op.cc
     plugin.cc
     "${CMAKE_CURRENT_BINARY_DIR}/kernel_generated.h"

@@ -50,37 +50,44 @@ Int Saturate(double value) {
   return value <= -kLimit ? std::numeric_limits<Int>::min() : static_cast<Int>(value);
 }
 
-}  // namespace
+enum class Family { kBool, kSigned, kUnsigned, kFloat };
 
-int BitWidth(DType dtype) {
+struct DTypeInfo {
+  absl::string_view name;
+  int bits;
+  Family family;
+};
+
+constexpr DTypeInfo Info(DType dtype) {
   switch (dtype) {
-    case DType::kBool:
-    case DType::kI8:
-    case DType::kU8: return 8;
-    case DType::kI16:
-    case DType::kF16:
-    case DType::kBF16: return 16;
-    case DType::kI32:
-    case DType::kF32: return 32;
-    case DType::kI64:
-    case DType::kF64: return 64;
+    case DType::kBool: return {"bool", 8, Family::kBool};
+    case DType::kI8: return {"i8", 8, Family::kSigned};
+    case DType::kU8: return {"u8", 8, Family::kUnsigned};
+    case DType::kI16: return {"i16", 16, Family::kSigned};
+    case DType::kI32: return {"i32", 32, Family::kSigned};
+    case DType::kI64: return {"i64", 64, Family::kSigned};
+    case DType::kF16: return {"f16", 16, Family::kFloat};
+    case DType::kBF16: return {"bf16", 16, Family::kFloat};
+    case DType::kF32: return {"f32", 32, Family::kFloat};
+    case DType::kF64: return {"f64", 64, Family::kFloat};
   }
-  return 0;
+  return {"?", 0, Family::kBool};
 }
 
-bool IsFloat(DType dtype) { return dtype >= DType::kF16 && dtype <= DType::kF64; }
-bool IsInteger(DType dtype) { return dtype >= DType::kI8 && dtype <= DType::kI64; }
-bool IsSignedInteger(DType dtype) { return IsInteger(dtype) && dtype != DType::kU8; }
+}  // namespace
+
+int BitWidth(DType dtype) { return Info(dtype).bits; }
+bool IsFloat(DType dtype) { return Info(dtype).family == Family::kFloat; }
+bool IsSignedInteger(DType dtype) { return Info(dtype).family == Family::kSigned; }
+bool IsInteger(DType dtype) {
+  return IsSignedInteger(dtype) || Info(dtype).family == Family::kUnsigned;
+}
 
 DType ComputeType(DType dtype) {
   return IsFloat(dtype) && BitWidth(dtype) < 32 ? DType::kF32 : dtype;
 }
 
-absl::string_view Name(DType dtype) {
-  constexpr absl::string_view kNames[] = {"?",   "bool", "i8",   "u8",  "i16", "i32",
-                                          "i64", "f16",  "bf16", "f32", "f64"};
-  return kNames[BitWidth(dtype) ? static_cast<int>(dtype) : 0];
-}
+absl::string_view Name(DType dtype) { return Info(dtype).name; }
 
 std::optional<DType> ParseDType(absl::string_view name) {
   for (DType dtype : kAllDTypes) {

@@ -52,7 +52,7 @@ class Substituter {
 void WalkOnce(const Expr& e, absl::FunctionRef<void(const Expr&)> visit,
               absl::flat_hash_set<Expr>& seen) {
   if (!seen.insert(e).second) return;
-  if (e.kind() > Kind::kSum) {
+  if (e.is_binary()) {
     WalkOnce(e.lhs(), visit, seen);
     WalkOnce(e.rhs(), visit, seen);
   }
@@ -80,7 +80,7 @@ double Magnitude(const Expr& e, absl::Span<const int64_t> symbols, double& peak)
   } else if (!e.is_constant()) {
     const double a = Magnitude(e.lhs(), symbols, peak), b = Magnitude(e.rhs(), symbols, peak);
     bound = std::max(a, b);
-    if (e.kind() <= Kind::kMod && e.rhs().min() >= 1) {
+    if (e.is_division() && e.rhs().min() >= 1) {
       const bool known = !e.rhs().Contains(VarKind::kAxis) && !e.rhs().Contains(VarKind::kValue);
       const int64_t least = known ? std::max<int64_t>(Evaluate(e.rhs(), symbols), 1) : 1;
       bound = e.kind() == Kind::kMod ? b : a / static_cast<double>(least) + 1;
@@ -118,7 +118,7 @@ class Printer {
 
   std::string Operand(const Expr& e) const {
     const bool bare =
-        e.is_constant() ? e.constant() >= 0 : e.kind() == Kind::kVar || e.kind() >= Kind::kMin;
+        e.is_constant() ? e.constant() >= 0 : e.kind() != Kind::kSum && !e.is_division();
     return bare ? Print(e) : absl::StrCat("(", Print(e), ")");
   }
 
@@ -151,14 +151,14 @@ Expr Substitute(const Expr& e, absl::FunctionRef<Expr(const Expr&)> replace) {
 }
 
 void Walk(const Expr& e, absl::FunctionRef<void(const Expr&)> visit) {
-  if (e.kind() < Kind::kSum) return visit(e);
+  if (e.is_constant() || e.kind() == Kind::kVar) return visit(e);
   absl::flat_hash_set<Expr> seen;
   WalkOnce(e, visit, seen);
 }
 
 int64_t Evaluate(const Expr& e, absl::FunctionRef<int64_t(Var)> value_of) {
   if (e.kind() == Kind::kVar) return value_of(e.var());
-  if (e.kind() <= Kind::kSum) {
+  if (!e.is_binary()) {
     int64_t sum = e.constant();
     for (const Term& term : e.terms()) {
       int64_t product = term.coefficient;

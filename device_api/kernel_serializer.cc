@@ -34,7 +34,7 @@ class Writer {
     const auto sections = Tables<wire::Section>(kernel.sections);
     const auto exprs = out_.CreateVector(exprs_);
     wire::FinishKernelBuffer(
-        out_, wire::CreateKernel(out_, kKernelFormatVersion, exprs, symbols, buffers, scalars,
+        out_, wire::CreateKernel(out_, RequiredVersion(kernel), exprs, symbols, buffers, scalars,
                                  sections, kernel.numerics.fast, kernel.numerics.deterministic));
     return std::string(reinterpret_cast<const char*>(out_.GetBufferPointer()), out_.GetSize());
   }
@@ -52,7 +52,7 @@ class Writer {
 
   int32_t Id(const Expr& e) {
     if (const auto it = ids_.find(e); it != ids_.end()) return it->second;
-    const bool variable = e.kind() == Expr::Kind::kVar, binary = e.kind() > Expr::Kind::kSum;
+    const bool variable = e.kind() == Expr::Kind::kVar, binary = e.is_binary();
     const bool symbol = variable && e.var().kind == VarKind::kSymbol;
     const int32_t lhs = binary ? Id(e.lhs()) : variable && !symbol ? Id(e.limit()) : 0;
     const int32_t rhs = binary ? Id(e.rhs()) : 0;
@@ -160,7 +160,8 @@ class Reader {
       }
       return malformed_ ? 0 : ExprFactory::Sum(std::move(sum));
     }
-    if (kind > Expr::Kind::kSum && kind <= Expr::Kind::kMax) {
+    if (kind == Expr::Kind::kFloorDiv || kind == Expr::Kind::kMod || kind == Expr::Kind::kMin ||
+        kind == Expr::Kind::kMax) {
       return ExprFactory::Binary(kind, At(e.lhs()), At(e.rhs()));
     }
     if (const int index = e.var_index(); kind == Expr::Kind::kVar && index >= 0) {

@@ -10,11 +10,6 @@ namespace {
 
 using Kind = Instr::Kind;
 
-template <typename Enum>
-bool InRange(Enum value, Enum last) {
-  return static_cast<int>(value) >= 1 && value <= last;
-}
-
 template <typename List>
 bool Indexes(int64_t position, const List& list) {
   return position >= 0 && position < std::ssize(list);
@@ -68,10 +63,9 @@ class SectionVerifier {
   absl::Status CheckExpr(const Expr& e, int before) const {
     absl::Status status;
     Walk(e, [&](const Expr& part) {
-      const bool divides = part.kind() == Expr::Kind::kFloorDiv || part.kind() == Expr::Kind::kMod;
       if (part.kind() == Expr::Kind::kVar && !IsDeclared(part, before)) {
         status = Invalid(ToString(part), " is not declared with that range");
-      } else if (divides && part.rhs().min() < 1) {
+      } else if (part.is_division() && part.rhs().min() < 1) {
         status = Invalid("the divisor ", ToString(part.rhs()), " may be less than 1");
       }
     });
@@ -89,13 +83,10 @@ class SectionVerifier {
   }
 
   absl::Status CheckStage(const Stage& stage) const {
-    if (!InRange(stage.kind, Stage::Kind::kScan) || !InRange(stage.combiner, Combiner::kMoments)) {
-      return absl::UnimplementedError("its kind or combiner is unknown");
-    }
-    if (stage.kind != Stage::Kind::kRow && stage.combiner > Combiner::kMax) {
+    if (stage.kind != Stage::Kind::kRow && !Info(stage.combiner).op) {
       return Invalid(Name(stage.combiner), " works only over rows");
     }
-    const bool arg = stage.combiner == Combiner::kArgMin || stage.combiner == Combiner::kArgMax;
+    const bool arg = Info(stage.combiner).takes_position;
     if (stage.operands.size() != (arg ? 2 : 1)) return Invalid("wrong number of operands");
     for (int32_t operand : stage.operands) {
       if (!Indexes(operand, section_.body)) return Invalid("v", operand, " does not exist");
@@ -105,8 +96,8 @@ class SectionVerifier {
   }
 
   static absl::Status CheckCombiner(Combiner combiner, DType dtype, bool stored) {
-    if ((IsStorageType(dtype) && !stored) || (combiner == Combiner::kMoments && !IsFloat(dtype)) ||
-        (combiner <= Combiner::kProd && dtype == DType::kBool)) {
+    if ((stored ? !Info(combiner).op : IsStorageType(dtype)) ||
+        !Accepts(Info(combiner).types, dtype)) {
       return Invalid(Name(combiner), " does not take ", Name(dtype));
     }
     return absl::OkStatus();
@@ -119,7 +110,6 @@ class SectionVerifier {
     }
     XF_RETURN_IF_ERROR(CheckAccess(instr.index, instr.guard, id));
     XF_ASSIGN_OR_RETURN(const DType dtype, DeriveType(instr, id));
-    if (BitWidth(dtype) == 0) return absl::UnimplementedError("its type is unknown");
     if (dtype != instr.dtype) return Invalid("it gives ", Name(dtype), ", not ", Name(instr.dtype));
     return absl::OkStatus();
   }
@@ -151,7 +141,7 @@ class SectionVerifier {
         if (*std::max_element(stage.operands.begin(), stage.operands.end()) >= id) {
           return Invalid("it comes before an operand of its stage");
         }
-        if (instr.result < 0 || instr.result > (stage.combiner > Combiner::kMax ? 1 : 0)) {
+        if (instr.result < 0 || instr.result >= Info(stage.combiner).results) {
           return Invalid("its stage has no result ", instr.result);
         }
         return TypeOf(instr.result == 0 ? stage.operands.front() : stage.operands.back());
@@ -161,15 +151,12 @@ class SectionVerifier {
   }
 
   absl::StatusOr<DType> DeriveOpType(const Instr& instr) const {
-    if (!InRange(instr.op, AllOps().back().op)) {
-      return absl::UnimplementedError("its op is unknown");
-    }
     std::vector<DType> types;
     for (int32_t operand : instr.operands) types.push_back(TypeOf(operand));
     const std::optional<DType> result = ResultType(instr.op, types, instr.dtype);
     if (!result) return Invalid(Info(instr.op).name, " does not take these operands");
     const DType from = types.back();
-    const bool moves = instr.op == Op::kSelect || instr.op == Op::kBitcast ||
+    const bool moves = Info(instr.op).op_class == OpClass::kMove ||
                        (instr.op == Op::kCast && (from == DType::kF32 || *result == DType::kF32));
     if (!moves && (IsStorageType(from) || IsStorageType(*result))) {
       return Invalid(Info(instr.op).name, " is applied to a storage type");
@@ -178,10 +165,6 @@ class SectionVerifier {
   }
 
   absl::Status CheckStore(const Store& store) const {
-    if (!InRange(store.scope, Store::Scope::kColumn) || !InRange(store.combiner, Combiner::kMax) ||
-        !InRange(store.mode, Store::Mode::kCombine)) {
-      return absl::UnimplementedError("its scope, mode or combiner is unknown");
-    }
     if (!Indexes(store.buffer, kernel_.buffers) ||
         kernel_.buffers[store.buffer].access == Access::kRead) {
       return Invalid("there is no writable buffer ", store.buffer);
@@ -209,10 +192,8 @@ absl::Status Verify(const Kernel& kernel) {
       return Invalid("kernel: entry ", i, " of its symbols is not s", i);
     }
   }
-  for (const Buffer& buffer : kernel.buffers) {
-    if (BitWidth(buffer.dtype) == 0 || !InRange(buffer.access, Access::kReadWrite)) {
-      return absl::UnimplementedError("kernel: a buffer's type or access is unknown");
-    }
+  if (RequiredVersion(kernel) > kKernelFormatVersion) {
+    return absl::UnimplementedError("kernel: it has a type, an op or a kind that is unknown");
   }
   for (int i = 0; i < std::ssize(kernel.sections); ++i) {
     XF_RETURN_IF_ERROR(WithContext(SectionVerifier(kernel, kernel.sections[i]).Run(),

@@ -4,20 +4,33 @@ namespace crossfuse {
 namespace {
 
 constexpr OpInfo kOps[] = {
-#define XF_DESCRIBE(op, number, name, arity, types, ulp, cost) \
-  {Op::op, name, arity, TypeClass::types, ulp, cost},
+#define XF_DESCRIBE(op, number, name, arity, types, ulp, cost, op_class) \
+  {Op::op, name, arity, TypeClass::types, ulp, cost, OpClass::op_class},
     XF_OPS(XF_DESCRIBE)
 #undef XF_DESCRIBE
 };
 
-constexpr bool NumberedInOrder() {
+constexpr CombinerInfo kCombiners[] = {
+    {Combiner::kSum, "sum", Op::kAdd, false, 1, TypeClass::kNumber},
+    {Combiner::kProd, "prod", Op::kMul, false, 1, TypeClass::kNumber},
+    {Combiner::kMin, "min", Op::kMin, false, 1, TypeClass::kAny},
+    {Combiner::kMax, "max", Op::kMax, false, 1, TypeClass::kAny},
+    {Combiner::kArgMin, "argmin", std::nullopt, true, 2, TypeClass::kAny},
+    {Combiner::kArgMax, "argmax", std::nullopt, true, 2, TypeClass::kAny},
+    {Combiner::kMoments, "moments", std::nullopt, false, 2, TypeClass::kFloat},
+};
+
+constexpr bool NumberedFromOne(const auto& table, auto key) {
   int next = 1;
-  for (const OpInfo& info : kOps) {
-    if (static_cast<int>(info.op) != next++) return false;
+  for (const auto& info : table) {
+    if (static_cast<int>(info.*key) != next++) return false;
   }
   return true;
 }
-static_assert(NumberedInOrder());
+static_assert(NumberedFromOne(kOps, &OpInfo::op));
+static_assert(NumberedFromOne(kCombiners, &CombinerInfo::combiner));
+
+}  // namespace
 
 bool Accepts(TypeClass types, DType dtype) {
   switch (types) {
@@ -29,8 +42,6 @@ bool Accepts(TypeClass types, DType dtype) {
   }
   return false;
 }
-
-}  // namespace
 
 absl::Span<const OpInfo> AllOps() { return kOps; }
 
@@ -58,29 +69,18 @@ std::optional<DType> ResultType(Op op, absl::Span<const DType> operands, DType t
     case Op::kBitcast:
       if (target == DType::kBool || BitWidth(target) != BitWidth(dtype)) return std::nullopt;
       return target;
-    case Op::kEq:
-    case Op::kNe:
-    case Op::kLt:
-    case Op::kLe: return DType::kBool;
     case Op::kPhilox: return dtype == DType::kI64 ? std::optional(DType::kI32) : std::nullopt;
-    default: return dtype;
+    default: return IsComparison(op) ? DType::kBool : dtype;
   }
 }
 
 bool CanFault(Op op, DType dtype) { return (op == Op::kDiv || op == Op::kRem) && IsInteger(dtype); }
 
-absl::string_view Name(Combiner combiner) {
-  switch (combiner) {
-    case Combiner::kSum: return "sum";
-    case Combiner::kProd: return "prod";
-    case Combiner::kMin: return "min";
-    case Combiner::kMax: return "max";
-    case Combiner::kArgMin: return "argmin";
-    case Combiner::kArgMax: return "argmax";
-    case Combiner::kMoments: return "moments";
-  }
-  return "?";
-}
+absl::Span<const CombinerInfo> AllCombiners() { return kCombiners; }
+
+const CombinerInfo& Info(Combiner combiner) { return kCombiners[static_cast<int>(combiner) - 1]; }
+
+absl::string_view Name(Combiner combiner) { return Info(combiner).name; }
 
 Literal Identity(Combiner combiner, DType dtype) {
   switch (combiner) {

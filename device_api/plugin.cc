@@ -30,6 +30,16 @@ absl::string_view View(xf_bytes bytes) {
   return {static_cast<const char*>(bytes.data), bytes.size};
 }
 
+absl::StatusOr<Kernel> ReadKernel(xf_bytes bytes) {
+  XF_ASSIGN_OR_RETURN(Kernel kernel, Deserialize(View(bytes)));
+  if (const uint32_t version = RequiredVersion(kernel); version > the_plugin->kernel_version()) {
+    return absl::UnimplementedError(absl::StrCat("the kernel needs version ", version,
+                                                 " of the format, and the plugin knows ",
+                                                 the_plugin->kernel_version()));
+  }
+  return kernel;
+}
+
 template <typename Body>
 xf_code Guarded(const xf_sink* error, Body body) {
   absl::Status status;
@@ -86,7 +96,7 @@ xf_code Copy(xf_device* device, xf_copy_kind kind, xf_pointer to, xf_pointer fro
 
 xf_code Select(const xf_select_args* args, const xf_sink* variant, const xf_sink* error) {
   return Guarded(error, [&]() -> absl::Status {
-    XF_ASSIGN_OR_RETURN(const Kernel kernel, Deserialize(View(args->kernel)));
+    XF_ASSIGN_OR_RETURN(const Kernel kernel, ReadKernel(args->kernel));
     XF_ASSIGN_OR_RETURN(
         const std::string key,
         the_plugin->Select(args->target, kernel, {args->symbols, kernel.symbols.size()},
@@ -98,7 +108,7 @@ xf_code Select(const xf_select_args* args, const xf_sink* variant, const xf_sink
 
 xf_code Compile(const xf_compile_args* args, const xf_sink* error) {
   return Guarded(error, [&]() -> absl::Status {
-    XF_ASSIGN_OR_RETURN(const Kernel kernel, Deserialize(View(args->kernel)));
+    XF_ASSIGN_OR_RETURN(const Kernel kernel, ReadKernel(args->kernel));
     XF_ASSIGN_OR_RETURN(
         const Compiled compiled,
         the_plugin->Compile(args->target, kernel, View(args->variant), args->source != nullptr));
@@ -114,7 +124,7 @@ xf_code Compile(const xf_compile_args* args, const xf_sink* error) {
 xf_code Load(xf_device* device, const xf_load_args* args, xf_executable** executable,
              const xf_sink* error) {
   return Guarded(error, [&]() -> absl::Status {
-    XF_ASSIGN_OR_RETURN(Kernel kernel, Deserialize(View(args->kernel)));
+    XF_ASSIGN_OR_RETURN(Kernel kernel, ReadKernel(args->kernel));
     const size_t symbol_count = kernel.symbols.size();
     XF_ASSIGN_OR_RETURN(auto loaded, device->device->Load(std::move(kernel), View(args->variant),
                                                           View(args->artifact)));
@@ -193,7 +203,7 @@ constexpr xf_streams_extension kStreams = {
 
 xf_code Candidates(const xf_select_args* args, const xf_sink* variants, const xf_sink* error) {
   return Guarded(error, [&]() -> absl::Status {
-    XF_ASSIGN_OR_RETURN(const Kernel kernel, Deserialize(View(args->kernel)));
+    XF_ASSIGN_OR_RETURN(const Kernel kernel, ReadKernel(args->kernel));
     XF_ASSIGN_OR_RETURN(
         const std::vector<std::string> keys,
         the_plugin->Candidates(args->target, kernel, {args->symbols, kernel.symbols.size()},
@@ -254,8 +264,8 @@ xf_code Export(const xf_host* host, Plugin* (*create)(const xf_host&), const xf_
     static const xf_plugin kTable = {
         .struct_size = sizeof(xf_plugin),
         .version = XF_ABI_VERSION,
-        .kernel_version = kKernelFormatVersion,
-        .name = (the_plugin = create(*host))->name(),
+        .kernel_version = (the_plugin = create(*host))->kernel_version(),
+        .name = the_plugin->name(),
         .device_count = DeviceCount,
         .device_open = DeviceOpen,
         .device_close = [](xf_device* device) { delete device; },

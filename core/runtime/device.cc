@@ -31,9 +31,12 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Open(Plugin& plugin, int index) 
   std::unique_ptr<Device> device(new Device(plugin, handle, index));
   XF_ASSIGN_OR_RETURN(device->name_, device->Query(XF_QUERY_NAME));
   XF_ASSIGN_OR_RETURN(device->target_, device->Query(XF_QUERY_TARGET));
-  device->host_memory_ = device->Query(XF_QUERY_HOST_MEMORY).value_or("") == "1";
+  Capabilities& can = device->capabilities_;
+  can.kernel_version = plugin.table().kernel_version;
+  can.library_matmul = FindExtension<xf_library_extension>(plugin.table(), XF_EXTENSION_LIBRARY);
+  can.host_memory = device->Query(XF_QUERY_HOST_MEMORY).value_or("") == "1";
   if (int limit = 0; absl::SimpleAtoi(device->Query(XF_QUERY_MAX_ARGUMENTS).value_or(""), &limit)) {
-    device->max_arguments_ = limit;
+    can.max_arguments = limit;
   }
   return device;
 }

@@ -67,6 +67,20 @@ TEST(Kernel, VerifierNamesTheFault) {
   EXPECT_THAT(Complaint(kernel), HasSubstr("no writable buffer 1"));
 }
 
+TEST(Kernel, NeedsTheLowestVersionThatHasAllOfIt) {
+  Kernel kernel = Centre();
+  for (const OpInfo& info : AllOps()) {
+    kernel.sections[0].body[2].op = info.op;
+    EXPECT_LE(RequiredVersion(kernel), kKernelFormatVersion) << info.name << " is in no version";
+  }
+  EXPECT_EQ(RequiredVersion(Centre()), 1);
+  kernel = Centre();
+  kernel.sections[0].stages[0].combiner = static_cast<Combiner>(AllCombiners().size() + 1);
+  EXPECT_EQ(RequiredVersion(kernel), kKernelFormatVersion + 1);
+  EXPECT_TRUE(absl::IsUnimplemented(Verify(kernel)));
+  EXPECT_THAT(Deserialize(Serialize(kernel)).status().message(), HasSubstr("has version 2"));
+}
+
 TEST(Analysis, CountsPassesAndAxes) {
   const Section section = Centre().sections[0];
   const std::vector<Dependence> all = AnalyzeDependence(section);

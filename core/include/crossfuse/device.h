@@ -53,6 +53,14 @@ class Plugin {
   std::unique_ptr<State> state_;
 };
 
+// All that the compiler knows of a device. The default describes the least that a plugin can be.
+struct Capabilities {
+  uint32_t kernel_version = 1;  // The newest version of the kernel format that it reads.
+  int max_arguments = 64;       // A kernel's buffers, symbols and scalars together.
+  bool host_memory = false;     // Its kernels work directly on host memory.
+  bool library_matmul = false;  // It may accept a matmul for its vendor's library.
+};
+
 class Device {
  public:
   static absl::StatusOr<std::unique_ptr<Device>> Open(Plugin& plugin, int index);
@@ -65,9 +73,9 @@ class Device {
   const std::string& name() const { return name_; }
   const std::string& target() const { return target_; }
   bool simulated() const { return plugin_->simulated(); }
-  // Whether its kernels work directly on host memory.
-  bool host_memory() const { return host_memory_; }
-  int max_arguments() const { return max_arguments_; }
+  const Capabilities& capabilities() const { return capabilities_; }
+  bool host_memory() const { return capabilities_.host_memory; }
+  int max_arguments() const { return capabilities_.max_arguments; }
 
   absl::StatusOr<std::string> Query(const char* key) const;
   // Memory that goes back to a pool when the last reference does. It is reused in the order of the
@@ -93,8 +101,7 @@ class Device {
   xf_device* handle_;
   int index_;
   std::string id_, name_, target_;
-  bool host_memory_ = false;
-  int max_arguments_ = 64;
+  Capabilities capabilities_;
   std::unique_ptr<FaultMonitor> faults_;
   std::unique_ptr<MemoryPool> pool_;
 };

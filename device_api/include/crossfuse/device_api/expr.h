@@ -57,7 +57,9 @@ class Expr {
   Var var() const;                       // Of a kVar.
   const Expr& limit() const;             // Of an axis or value variable.
   absl::Span<const Term> terms() const;  // Of a kSum.
-  const Expr& lhs() const;               // Of a kFloorDiv, kMod, kMin or kMax.
+  bool is_division() const { return kind() == Kind::kFloorDiv || kind() == Kind::kMod; }
+  bool is_binary() const { return is_division() || kind() == Kind::kMin || kind() == Kind::kMax; }
+  const Expr& lhs() const;  // Of a binary one.
   const Expr& rhs() const;
 
   // Bounds on the value, and a number that always divides it (0 for the constant 0).

@@ -31,7 +31,7 @@
 
 namespace crossfuse {
 
-inline constexpr uint32_t kKernelFormatVersion = 1;
+inline constexpr uint32_t kKernelFormatVersion = 1;  // The newest that this library knows.
 inline constexpr int kMaxAxes = 32;
 
 // A buffer that is written overlaps no other buffer. If the kernel also loads from it (kReadWrite),
@@ -158,6 +158,11 @@ struct Kernel {
 
 // Checks types, references and scopes. It does not know how large the buffers are.
 absl::Status Verify(const Kernel& kernel);
+
+// The lowest version of the format that has all that the kernel uses, or one more than the newest
+// if none has. Serialize stamps this on the bytes, so that a new version of the format leaves older
+// kernels as they were, and older plugins able to read them.
+uint32_t RequiredVersion(const Kernel& kernel);
 
 // Equal kernels give equal bytes. Deserialize verifies what it reads.
 std::string Serialize(const Kernel& kernel);

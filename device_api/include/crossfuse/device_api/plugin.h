@@ -87,6 +87,9 @@ class Plugin {
  public:
   virtual ~Plugin() = default;
   virtual const char* name() const = 0;
+  // The newest version of the kernel format whose every stage and op this plugin handles. It does
+  // not follow the SDK's, since rebuilding a plugin teaches its scheduler nothing.
+  virtual uint32_t kernel_version() const { return 1; }
   // An error means no devices, and is shown as the reason.
   virtual absl::StatusOr<int> DeviceCount() = 0;
   virtual absl::StatusOr<std::unique_ptr<Device>> Open(int index) = 0;
