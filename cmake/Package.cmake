@@ -3,7 +3,7 @@
 include(CMakePackageConfigHelpers)
 
 # Each library is Crossfuse::NAME, in this build and in the package.
-foreach(name IN ITEMS device_api codegen tile core)
+foreach(name IN ITEMS device_api section codegen tile core)
   add_library(Crossfuse::${name} ALIAS crossfuse_${name})
   set_target_properties(crossfuse_${name} PROPERTIES EXPORT_NAME ${name})
   target_compile_features(crossfuse_${name} INTERFACE cxx_std_20)

@@ -1,3 +1,5 @@
+add_subdirectory(section)
+
 crossfuse_library(crossfuse_codegen
   SOURCES
     simt/accumulator.cc
@@ -23,7 +25,7 @@ crossfuse_library(crossfuse_codegen
     simt/window_loads.cc
     simt/workspace_arrays.cc
     vendor_library.cc
-  PUBLIC crossfuse_device_api absl::inlined_vector
+  PUBLIC crossfuse_section absl::inlined_vector
   PRIVATE absl::str_format absl::strings ${CMAKE_DL_LIBS})
 
 crossfuse_library(crossfuse_tile

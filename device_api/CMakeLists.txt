@@ -8,6 +8,7 @@ add_custom_command(
 
 crossfuse_library(crossfuse_device_api
   SOURCES
+    accesses.cc
     analysis.cc
     dtype.cc
     expr_algebra.cc
@@ -20,6 +21,9 @@ crossfuse_library(crossfuse_device_api
     kernel_version.cc
     op.cc
     plugin.cc
+    section_builder.cc
+    section_rewriter.cc
+    sweeps.cc
     "${CMAKE_CURRENT_BINARY_DIR}/kernel_generated.h"
   PUBLIC
     absl::flat_hash_map absl::flat_hash_set absl::function_ref absl::inlined_vector absl::span

@@ -124,6 +124,20 @@ std::vector<int32_t> Slice(const Section& section, absl::Span<const int32_t> roo
   return slice;
 }
 
+std::vector<int32_t> Slice(const Section& section, absl::Span<const int32_t> roots) {
+  return Slice(section, roots, [](int32_t) { return false; });
+}
+
+int BaseCost(const Instr& instr) {
+  switch (instr.kind) {
+    case Instr::Kind::kConstant:
+    case Instr::Kind::kScalar:
+    case Instr::Kind::kResult: return 0;
+    case Instr::Kind::kOp: return Info(instr.op).cost;
+    default: return 1;
+  }
+}
+
 AccessClass Classify(const Expr& index, const Guard& guard) {
   bool indirect = index.Contains(VarKind::kValue), strided = IsStrided(index);
   for (const Expr& condition : guard) {

@@ -7,7 +7,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "codegen/section_builder.h"
+#include "codegen/test_section.h"
 #include "crossfuse/codegen/simt/program.h"
 #include "simt/schedule.h"
 
@@ -15,7 +15,7 @@ namespace crossfuse::simt {
 namespace {
 
 using test::NewSymbol;
-using test::SectionBuilder;
+using test::TestSection;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::Not;
@@ -33,7 +33,7 @@ Schedule Choose(const Kernel& kernel, const std::vector<int64_t>& symbols = {},
 Kernel Centre() {
   Kernel kernel;
   const Expr rows = NewSymbol(kernel), columns = NewSymbol(kernel), stride = NewSymbol(kernel);
-  SectionBuilder b(kernel, {rows}, {columns});
+  TestSection b(kernel, {rows}, {columns});
   const int32_t x = b.Input(DType::kF32, b.axis(0) * stride + b.axis(1));
   b.Output(b.Dense({0, 1}), b.Apply(Op::kSub, x, b.Reduce(Combiner::kMax, {x})));
   return kernel;
@@ -72,7 +72,7 @@ TEST(Widths, FollowStridesAndAlignments) {
 TEST(Widths, StopAtAGuardThatCutsAVector) {
   for (const auto& [border, width] : {std::pair(8, 4), std::pair(6, 2), std::pair(5, 1)}) {
     Kernel kernel;
-    SectionBuilder b(kernel, {64}, {});
+    TestSection b(kernel, {64}, {});
     b.Output(b.axis(0), b.Input(DType::kF32, b.axis(0), {border - 1 - b.axis(0)}));
     EXPECT_THAT(Choose(kernel).sections[0].widths, ElementsAre(width, 4));
   }
@@ -80,7 +80,7 @@ TEST(Widths, StopAtAGuardThatCutsAVector) {
 
 TEST(Widths, SeeThroughDivisionAndModulo) {
   Kernel kernel;
-  SectionBuilder b(kernel, {960}, {});
+  TestSection b(kernel, {960}, {});
   const Expr i = b.axis(0);
   const int32_t x = b.Input(DType::kF32, FloorDiv(i, 8) * 64 + Mod(i, 8));
   b.Output(i, b.Apply(Op::kMul, x, b.Input(DType::kF32, FloorDiv(i, 32))));
@@ -143,7 +143,7 @@ std::vector<Kernel> Demanding() {
   std::vector<Kernel> kernels;
   for (DType dtype : {DType::kF32, DType::kF64}) {
     for (int inputs : {1, 2, 4, 8}) {
-      SectionBuilder b(kernels.emplace_back(), {256, 512}, {});
+      TestSection b(kernels.emplace_back(), {256, 512}, {});
       int32_t sum = b.Input(dtype, b.Dense({0, 1}));
       for (int i = 0; i < inputs; ++i)
         sum = b.Apply(Op::kAdd, sum, b.Input(dtype, b.Dense({1, 0})));
@@ -155,7 +155,7 @@ std::vector<Kernel> Demanding() {
       for (const auto& [combiner, kind] : {std::pair(Combiner::kMoments, Stage::Kind::kRow),
                                            std::pair(Combiner::kSum, Stage::Kind::kScan),
                                            std::pair(Combiner::kSum, Stage::Kind::kColumn)}) {
-        SectionBuilder b(kernels.emplace_back(), {512}, {columns});
+        TestSection b(kernels.emplace_back(), {512}, {columns});
         const int32_t x = b.Input(DType::kF64, b.Dense(order));
         const int32_t result = b.Reduce(combiner, {x}, kind);
         if (kind == Stage::Kind::kColumn) {

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "backends/cuda/harness.h"
-#include "codegen/section_builder.h"
+#include "codegen/test_section.h"
 
 namespace crossfuse::test {
 namespace {
@@ -128,7 +128,7 @@ class RandomSection {
 
   Case& case_;
   std::mt19937& random_;
-  std::optional<SectionBuilder> b_;
+  std::optional<TestSection> b_;
   std::vector<int> order_;
   std::vector<Updatable> updatable_;
   bool summed_ = false;

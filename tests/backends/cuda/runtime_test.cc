@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "backends/cuda/harness.h"
-#include "codegen/section_builder.h"
+#include "codegen/test_section.h"
 
 namespace crossfuse::test {
 namespace {
@@ -18,7 +18,7 @@ using ::testing::HasSubstr;
 Case Gather(std::vector<double> positions, std::vector<double> table) {
   Case c = {.symbols = {std::ssize(table)}};
   const Expr size = NewSymbol(c.kernel);
-  SectionBuilder b(c.kernel, {std::ssize(positions)}, {});
+  TestSection b(c.kernel, {std::ssize(positions)}, {});
   b.Output(b.axis(0), b.Input(DType::kF32, b.Checked(b.Input(DType::kI64, b.axis(0)), size)));
   c.inputs = {positions, std::move(table), positions};
   return c;
@@ -48,7 +48,7 @@ TEST(Faults, AreReportedOnceAndTouchNoMemory) {
 
 TEST(Faults, AreNotFlaggedByThreadsBeyondTheGrid) {
   Case c = {.inputs = {{7, -7, 9}, {2, 2, -1}, {0, 0, 0}}};
-  SectionBuilder b(c.kernel, {3}, {});
+  TestSection b(c.kernel, {3}, {});
   const int32_t dividend = b.Input(DType::kI32, b.axis(0));
   b.Output(b.axis(0), b.Apply(Op::kDiv, dividend, b.Input(DType::kI32, b.axis(0))));
   EXPECT_THAT(Launch(c).value().after[2], ElementsAre(3, -3, -9));

@@ -9,7 +9,7 @@
 #include <tuple>
 
 #include "backends/cuda/harness.h"
-#include "codegen/section_builder.h"
+#include "codegen/test_section.h"
 
 namespace crossfuse::test {
 namespace {
@@ -28,7 +28,7 @@ template <typename Write>
 Case Grid(int64_t rows, int64_t columns, const std::vector<int>& layout, Write write) {
   Case c = {.symbols = {rows, columns}};
   const Expr row_count = NewSymbol(c.kernel), column_count = NewSymbol(c.kernel);
-  SectionBuilder b(c.kernel, {row_count}, {column_count});
+  TestSection b(c.kernel, {row_count}, {column_count});
   write(b, b.Dense(layout));
   return c;
 }
@@ -37,13 +37,13 @@ Case Grid(int64_t rows, int64_t columns, const std::vector<int>& layout, Write w
 template <typename Write>
 Case FixedRows(int64_t rows, int64_t columns, Write write) {
   Case c = {.symbols = {rows}};
-  SectionBuilder b(c.kernel, {NewSymbol(c.kernel)}, {columns});
+  TestSection b(c.kernel, {NewSymbol(c.kernel)}, {columns});
   write(b, b.Dense(kInner));
   return c;
 }
 
 // Three passes, as in a softmax, with an early store and a row store.
-void Normalize(SectionBuilder& b, const Expr& index) {
+void Normalize(TestSection& b, const Expr& index) {
   const int32_t x = b.Cast(b.Input(kBF16, index), kF32);
   b.Output(index, b.Cast(x, kBF16));
   const int32_t shifted = b.Apply(Op::kSub, x, b.Reduce(Combiner::kMax, {x}));
@@ -52,19 +52,20 @@ void Normalize(SectionBuilder& b, const Expr& index) {
   b.Output(index, b.Cast(b.Apply(Op::kAdd, shifted, sum), kBF16));
 }
 
-void Statistics(SectionBuilder& b, const Expr& index) {
+void Statistics(TestSection& b, const Expr& index) {
   const int32_t x = b.Input(kF32, index);
   const int32_t moments = b.Reduce(Combiner::kMoments, {x});
   const int32_t top = b.Reduce(Combiner::kArgMax, {x, b.Index(b.axis(1))});
-  for (int32_t result : {moments, moments + 1, top + 1}) b.Output(b.axis(0), result, Scope::kRow);
+  for (int32_t result : {moments, b.Second(moments), b.Second(top)})
+    b.Output(b.axis(0), result, Scope::kRow);
 }
 
-void Cumulate(SectionBuilder& b, const Expr& index) {
+void Cumulate(TestSection& b, const Expr& index) {
   b.Output(index, b.Reduce(Combiner::kSum, {b.Input(kI64, index)}, Stage::Kind::kScan));
 }
 
 // A norm's backward: a row stage feeds both an element store and a column stage.
-void BothWays(SectionBuilder& b, const Expr& index) {
+void BothWays(TestSection& b, const Expr& index) {
   const int buffer = b.NewBuffer(kF32, Access::kReadWrite);
   const int32_t x = b.Load(buffer, index);
   const int32_t y = b.Apply(Op::kAdd, x, b.Reduce(Combiner::kSum, {x}));
@@ -73,7 +74,7 @@ void BothWays(SectionBuilder& b, const Expr& index) {
 }
 
 TEST(Map, BroadcastsWithWideAccesses) {
-  const auto write = [](SectionBuilder& b, const Expr& index) {
+  const auto write = [](TestSection& b, const Expr& index) {
     const int32_t x = b.Cast(b.Input(kF16, index), kF32);
     const int32_t bias = b.Cast(b.Input(kI8, b.axis(1)), kF32);
     const int32_t scale = b.Cast(b.Input(kF64, b.axis(0)), kF32);
@@ -90,7 +91,7 @@ TEST(Map, BroadcastsWithWideAccesses) {
 TEST(Map, CutsMisalignedLoadsOutOfAlignedVectors) {
   for (const auto& [dtype, misalignment] : {std::pair(kU8, 15), {kF16, 3}, {kF32, 1}, {kI32, 2}}) {
     // Rows of an odd length meet the second input at every offset.
-    Case c = Grid(17, 1041, kInner, [&](SectionBuilder& b, const Expr& index) {
+    Case c = Grid(17, 1041, kInner, [&](TestSection& b, const Expr& index) {
       const int32_t x = b.Cast(b.Input(dtype, index), kF32);
       b.Output(index, b.Cast(b.Apply(Op::kAdd, x, b.Cast(b.Input(dtype, b.axis(1)), kF32)), dtype));
     });
@@ -102,7 +103,7 @@ TEST(Map, CutsMisalignedLoadsOutOfAlignedVectors) {
 TEST(Map, SharesWideAccessesAmongInterleavedLoads) {
   for (const auto& [dtype, stride, misalignment] :
        {std::tuple(kF16, 2, 0), {kF16, 2, 1}, {kI32, 3, 0}, {kU8, 4, 7}, {kF64, 2, 1}}) {
-    Case c = Grid(7, 48, kInner, [&](SectionBuilder& b, const Expr& index) {
+    Case c = Grid(7, 48, kInner, [&](TestSection& b, const Expr& index) {
       const int buffer = b.NewBuffer(dtype, Access::kRead);
       // The last is a stride past the first, and so starts a window of its own.
       for (int offset : {1, 0, stride}) b.Output(index, b.Load(buffer, index * stride + offset));
@@ -114,13 +115,13 @@ TEST(Map, SharesWideAccessesAmongInterleavedLoads) {
 
 TEST(Map, TilesAnAxisThatIsShorterThanACacheLine) {
   Case c;
-  SectionBuilder b(c.kernel, {20, 3, 5, 8}, {});
+  TestSection b(c.kernel, {20, 3, 5, 8}, {});
   b.Output(b.Dense({0, 1, 2, 3}), b.Input(kF32, b.Dense({1, 2, 0, 3})));
   EXPECT_THAT(Check(c), HasSubstr("tile_axis=0 tile=4"));
 }
 
 TEST(Map, FollowsGuardsAndGeneralIndices) {
-  Case c = Grid(21, 40, kInner, [](SectionBuilder& b, const Expr& index) {
+  Case c = Grid(21, 40, kInner, [](TestSection& b, const Expr& index) {
     const Expr i = b.axis(0), j = b.axis(1), divisor = Max(j.limit() - 33, 1);
     const int32_t padded = b.Input(kI32, index + 4, {j - 4, 30 - j});
     const int32_t folded = b.Input(kI32, Mod(index - 50, divisor) + Min(i, FloorDiv(j, i + 1)));
@@ -133,7 +134,7 @@ TEST(Map, FollowsGuardsAndGeneralIndices) {
 }
 
 TEST(Map, HasIndicesBeyond32Bits) {
-  const Case c = Grid(5, 12, kInner, [](SectionBuilder& b, const Expr& index) {
+  const Case c = Grid(5, 12, kInner, [](TestSection& b, const Expr& index) {
     const Expr far = index * (int64_t{1} << 33) + 5;
     b.Output(index, b.Index(FloorDiv(far, Max(b.axis(1).limit() - 1, 1))));
   });
@@ -142,7 +143,7 @@ TEST(Map, HasIndicesBeyond32Bits) {
 
 TEST(Map, DividesByARowsValueWithCorrectRounding) {
   constexpr int kRows = 2000, kColumns = 64;
-  Case c = Grid(kRows, kColumns, kInner, [](SectionBuilder& b, const Expr& index) {
+  Case c = Grid(kRows, kColumns, kInner, [](TestSection& b, const Expr& index) {
     const int32_t dividend = b.Input(kF32, index);
     b.Output(index, b.Apply(Op::kDiv, dividend, b.Input(kF32, b.axis(0))));
   });
@@ -172,12 +173,9 @@ TEST(Map, DividesByARowsValueWithCorrectRounding) {
 TEST(Map, SharesPhiloxBlocksAmongLanes) {
   const auto draw = [](int64_t count) {
     return Launch(Grid(1, count, kInner,
-                       [](SectionBuilder& b, const Expr& index) {
+                       [](TestSection& b, const Expr& index) {
                          const int32_t seed = b.Index(0), position = b.Index(index);
-                         b.Output(index, b.Add({.kind = Instr::Kind::kOp,
-                                                .dtype = kI32,
-                                                .op = Op::kPhilox,
-                                                .operands = {seed, position}}));
+                         b.Output(index, b.Apply(Op::kPhilox, seed, position));
                        }))
         .value();
   };
@@ -191,7 +189,7 @@ TEST(Map, SharesPhiloxBlocksAmongLanes) {
 
 TEST(Map, TransposesThroughSharedMemory) {
   for (DType dtype : {kU8, kF32}) {
-    const auto write = [&](SectionBuilder& b, const Expr& index) {
+    const auto write = [&](TestSection& b, const Expr& index) {
       b.Output(index, b.Apply(Op::kAdd, b.Input(dtype, index), b.Input(dtype, b.Dense(kOuter))));
     };
     EXPECT_THAT(Check(Grid(80, 144, kInner, write)),
@@ -233,11 +231,11 @@ TEST(Rows, KeepWideLoadsFromAMisalignedView) {
 }
 
 TEST(Rows, AreSpreadOverAClusterWhenLong) {
-  const auto write = [](SectionBuilder& b, const Expr& index) {
+  const auto write = [](TestSection& b, const Expr& index) {
     const int32_t x = b.Input(kF64, index);
     const int32_t top = b.Reduce(Combiner::kArgMax, {x, b.Index(b.axis(1))});
     const int32_t y = b.Apply(Op::kSub, x, top);
-    b.Output(b.axis(0), top + 1, Scope::kRow);
+    b.Output(b.axis(0), b.Second(top), Scope::kRow);
     b.Output(index, b.Apply(Op::kAdd, y, b.Reduce(Combiner::kSum, {b.Apply(Op::kMul, y, y)})));
   };
   EXPECT_THAT(Check(Grid(3, 17001, kInner, write)),
@@ -247,11 +245,10 @@ TEST(Rows, AreSpreadOverAClusterWhenLong) {
 }
 
 TEST(Rows, FindASoftmaxsMaximumAndSumInOnePass) {
-  const auto write = [](SectionBuilder& b, const Expr& index) {
+  const auto write = [](TestSection& b, const Expr& index) {
     const int32_t x = b.Input(kF32, index);
     const int32_t shifted = b.Apply(Op::kSub, x, b.Reduce(Combiner::kMax, {x}));
-    const int32_t power =
-        b.Add({.kind = Instr::Kind::kOp, .dtype = kF32, .op = Op::kExp, .operands = {shifted}});
+    const int32_t power = b.Apply(Op::kExp, {shifted});
     b.Output(b.axis(0), b.Reduce(Combiner::kSum, {power}), Scope::kRow);
   };
   constexpr int kRows = 5, kColumns = 33001;
@@ -289,7 +286,7 @@ TEST(Rows, AreTiledAcrossWhenColumnsAreStrided) {
 // NVRTC forms one access's address from another's, even from one whose guard fails.
 TEST(Rows, LoadNextToAnIndexThatIsNegativeUnderItsGuard) {
   Case c;
-  SectionBuilder b(c.kernel, {12}, {12});
+  TestSection b(c.kernel, {12}, {12});
   const Expr i = b.axis(0), j = b.axis(1);
   const int32_t shifted = b.Input(kF32, b.Dense(kOuter) - 42, {j - 2, 8 - i, j - 4, 5 - i});
   const int32_t x = b.Apply(Op::kSub, shifted, b.Input(kF32, b.Dense(kOuter)));
@@ -300,7 +297,7 @@ TEST(Rows, LoadNextToAnIndexThatIsNegativeUnderItsGuard) {
 TEST(Rows, HaveSeveralAxesOfEachKind) {
   for (const std::vector<int>& layout : {std::vector{2, 0, 1, 3}, std::vector{0, 2, 3, 1}}) {
     Case c;
-    SectionBuilder b(c.kernel, {3, 6}, {5, 12});
+    TestSection b(c.kernel, {3, 6}, {5, 12});
     const int32_t x = b.Input(kI16, b.Dense(layout));
     b.Output(b.Dense({0, 1}), b.Reduce(Combiner::kSum, {x}), Scope::kRow);
     b.Output(b.Dense(layout), b.Reduce(Combiner::kSum, {x}, Stage::Kind::kScan));
@@ -330,7 +327,7 @@ TEST(Columns, ShareThePassOverRowsWhereRegistersAllow) {
 }
 
 TEST(InPlace, RowStoreWaitsForTheElementsThatReadIt) {
-  Check(Grid(9, 700, kInner, [](SectionBuilder& b, const Expr& index) {
+  Check(Grid(9, 700, kInner, [](TestSection& b, const Expr& index) {
     const int buffer = b.NewBuffer(kI32, Access::kReadWrite);
     const int32_t old = b.Load(buffer, b.axis(0));
     b.Output(index, b.Apply(Op::kAdd, b.Input(kI32, index), old));
@@ -341,10 +338,10 @@ TEST(InPlace, RowStoreWaitsForTheElementsThatReadIt) {
 TEST(Sections, ShareDeviceKernels) {
   Case c;
   for (int64_t columns : {3, 600, 64}) {
-    SectionBuilder b(c.kernel, {10}, {columns});
+    TestSection b(c.kernel, {10}, {columns});
     Normalize(b, b.Dense(kInner));
   }
-  SectionBuilder scalar(c.kernel, {}, {});
+  TestSection scalar(c.kernel, {}, {});
   scalar.Output(0, scalar.Input(kF64, 0));
   Check(c);
   EXPECT_EQ(Launch(c)->device_kernels, 1);
@@ -363,7 +360,7 @@ TEST(Candidates, AllGiveTheRightAnswer) {
 }
 
 Case Scatter(DType dtype, std::optional<Combiner> combiner) {
-  return Grid(45, 3, kInner, [&](SectionBuilder& b, const Expr& index) {
+  return Grid(45, 3, kInner, [&](TestSection& b, const Expr& index) {
     const Expr target = b.Checked(b.Input(kI64, b.axis(0)), 7) * 3 + b.axis(1);
     const int32_t value = b.Input(dtype, index);
     Store& store = b.Write(b.NewBuffer(dtype, Access::kReadWrite), target, value);

@@ -4,7 +4,7 @@
 #include <gtest/gtest.h>
 
 #include "absl/strings/match.h"
-#include "codegen/section_builder.h"
+#include "codegen/test_section.h"
 #include "crossfuse/device.h"
 
 namespace crossfuse {
@@ -15,7 +15,7 @@ using ::testing::HasSubstr;
 // "13", "12 for ARCHITECTURE" or the error.
 std::string Compile(const std::string& target, int inputs = 1) {
   Kernel kernel;
-  test::SectionBuilder b(kernel, {1}, {});
+  test::TestSection b(kernel, {1}, {});
   int32_t sum = b.Input(DType::kF32, 0);
   for (int i = 1; i < inputs; ++i) sum = b.Apply(Op::kAdd, sum, b.Input(DType::kF32, 0));
   b.Output(0, sum);

@@ -41,6 +41,11 @@ uint64_t AxesOf(const Expr& index, absl::Span<const Dependence> dependence);
 // and leaves out every instruction for which `known` is true, with what only those need.
 std::vector<int32_t> Slice(const Section& section, absl::Span<const int32_t> roots,
                            absl::FunctionRef<bool(int32_t)> known);
+std::vector<int32_t> Slice(const Section& section, absl::Span<const int32_t> roots);
+
+// A rough count of the machine instructions behind an instruction's own result, in the units of
+// OpInfo::cost. A scheduler adds what is special to its device.
+int BaseCost(const Instr& instr);
 
 enum class AccessClass {
   kStrided,       // A base plus a stride for each axis.
