@@ -4,8 +4,8 @@
     scripts/simulate cuda .venv/bin/python benchmarks/traffic.py
 
 The workloads are compiled from CUDA tensors of their GPU size, and each kernel is counted on a
-sample of its blocks. Nothing is timed. docs/simulators.md explains the columns. The exit status is
-1 if a pass misses a target.
+sample of its blocks. Nothing is timed. docs/internals/simulators.md explains the columns. The exit
+status is 1 if a pass misses a target.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-// The reports that programs read. docs/command.md lists their fields.
+// The reports that programs read. docs/reference/command.md lists their fields.
 #pragma once
 
 #include <optional>

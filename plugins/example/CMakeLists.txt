@@ -1,4 +1,4 @@
-# A project of its own, as a vendor's would be. See docs/plugins.md.
+# A project of its own, as a vendor's would be. See docs/guide/plugins.md.
 cmake_minimum_required(VERSION 3.25)
 project(CrossfuseExample LANGUAGES C CXX)
 

@@ -1,4 +1,5 @@
-# Stand-ins for AscendCL and aclrtc that run kernels on a model of the core. See docs/ascend.md.
+# Stand-ins for AscendCL and aclrtc that run kernels on a model of the core.
+# See docs/internals/simulators.md.
 
 if(NOT CROSSFUSE_BUILD_SIMULATORS)
   return()

@@ -1,4 +1,4 @@
-# What the simulators share. See docs/simulators.md.
+# What the simulators share. See docs/internals/simulators.md.
 
 if(NOT CROSSFUSE_BUILD_SIMULATORS)
   return()

@@ -1,4 +1,5 @@
-# A stand-in for NVIDIA's libcuda.so.1 that runs kernels on the CPU. See docs/simulators.md.
+# A stand-in for NVIDIA's libcuda.so.1 that runs kernels on the CPU.
+# See docs/internals/simulators.md.
 
 if(NOT CROSSFUSE_BUILD_SIMULATORS)
   return()

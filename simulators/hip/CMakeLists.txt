@@ -1,4 +1,5 @@
-# A stand-in for the HIP runtime and hiprtc that runs kernels on the CPU. See docs/simulators.md.
+# A stand-in for the HIP runtime and hiprtc that runs kernels on the CPU.
+# See docs/internals/simulators.md.
 
 if(NOT CROSSFUSE_BUILD_SIMULATORS OR NOT TARGET crossfuse_hip)
   return()

@@ -1,4 +1,5 @@
-# A Level Zero driver that runs SPIR-V on the CPU, behind the real loader. See docs/simulators.md.
+# A Level Zero driver that runs SPIR-V on the CPU, behind the real loader.
+# See docs/internals/simulators.md.
 
 if(NOT CROSSFUSE_BUILD_SIMULATORS OR NOT TARGET crossfuse_level_zero)
   return()

@@ -18,7 +18,8 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/pytorch.md", "docs/numerics.md", "docs/nvfuser.md"]
+    "page",
+    ["README.md", "docs/guide/pytorch.md", "docs/guide/numerics.md", "docs/reference/nvfuser.md"],
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -32,7 +33,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("page", "cases"), [("text-format", 1), ("conformance", 4)])
 def test_graphs_pass(page, cases, tmp_path):
-    (text,) = [x for x in blocks(f"docs/{page}.md", "") if x.startswith("crossfuse 1\n")]
+    (text,) = [x for x in blocks(f"docs/reference/{page}.md", "") if x.startswith("crossfuse 1\n")]
     (tmp_path / "mine.xf").write_text(text)
     command = [PREFIX / "bin/crossfuse", "conformance", tmp_path / "mine.xf"]
     assert f"{cases} passed, 0 failed" in subprocess.check_output(command, text=True)
@@ -43,7 +44,7 @@ def test_links_lead_to_a_file_and_a_heading():
         headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
         return {re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings}
 
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
         for path, anchor in re.findall(r"\]\(([^)#:]*)#?([\w-]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)

@@ -147,7 +147,7 @@ int main() { return First().value() == 1.0f / 768 ? 0 : 1; }
 
 @pytest.mark.full
 def test_cpp_programs_build_with_every_installed_header(prefix, tmp_path):
-    examples = "".join(blocks("docs/cpp.md", "cpp"))
+    examples = "".join(blocks("docs/guide/cpp.md", "cpp"))
     (tmp_path / "manual.cc").write_text(MANUAL.replace("EXAMPLES", examples))
     shutil.copy(ROOT / "examples/rms_norm.cc", tmp_path)
     (tmp_path / "CMakeLists.txt").write_text(CONSUMER)

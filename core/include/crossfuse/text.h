@@ -1,4 +1,4 @@
-// The text form of a graph, which docs/text-format.md describes. Its files end in .xf.
+// The text form of a graph, which docs/reference/text-format.md describes. Its files end in .xf.
 #pragma once
 
 #include <string>

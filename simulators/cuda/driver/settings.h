@@ -1,4 +1,4 @@
-// What the environment asks of the simulator. docs/simulators.md lists the variables.
+// What the environment asks of the simulator. docs/internals/simulators.md lists the variables.
 
 #pragma once
 

@@ -1,4 +1,4 @@
-// Counts what a launch does. docs/simulators.md defines each counter.
+// Counts what a launch does. docs/internals/simulators.md defines each counter.
 
 #pragma once
 

@@ -121,7 +121,7 @@ def _difference(got, want, tolerance):
 
 
 def _is_fair_refusal(error, step):
-    """Those that docs/pytorch.md lists: they name their cause, and give no result."""
+    """Those that docs/guide/pytorch.md lists: they name their cause, and give no result."""
     if "double backward" in str(error):
         return step.mode == "second"
     return _is_about_a_change(error) and step.change is not None

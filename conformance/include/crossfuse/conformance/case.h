@@ -1,5 +1,5 @@
-// A test case: a graph, and how to make its arguments. docs/conformance.md describes its text,
-// which is the graph's text form with directives in comments, so any .xf file is a case.
+// A test case: a graph, and how to make its arguments. docs/reference/conformance.md describes its
+// text, which is the graph's text form with directives in comments, so any .xf file is a case.
 #pragma once
 
 #include <cstdint>
