@@ -1,3 +1,8 @@
+# The example plugin's interpreter of kernels, against which the schedulers are tested.
+add_library(example_machine STATIC "${PROJECT_SOURCE_DIR}/plugins/example/machine.cc")
+target_include_directories(example_machine INTERFACE "${PROJECT_SOURCE_DIR}/plugins")
+target_link_libraries(example_machine PUBLIC crossfuse_device_api)
+
 add_subdirectory(device_api)
 add_subdirectory(core)
 add_subdirectory(codegen)

@@ -105,7 +105,7 @@ Literal Apply(Op op, DType result, Literal a, Literal b = {}, Literal c = {}) {
   if (op == Op::kCast) return a.CastTo(result);
   if (op == Op::kBitcast) return {result, a.bits};
   if (op == Op::kSelect) return a.bits ? b : c;
-  const bool compares = op >= Op::kEq && op <= Op::kLe;
+  const bool compares = IsComparison(op);
   if (!IsFloat(a.dtype)) {
     return Literal::FromInt(result, compares ? Compare(op, a.AsInt(), b.AsInt())
                                              : IntegerOp(op, result, a.AsInt(), b.AsInt()));
@@ -120,14 +120,28 @@ Literal Apply(Op op, DType result, Literal a, Literal b = {}, Literal c = {}) {
 }
 
 Literal Combine(Combiner combiner, Literal a, Literal b) {
-  constexpr Op kOps[] = {Op::kAdd, Op::kMul, Op::kMin, Op::kMax};
-  return Apply(kOps[static_cast<int>(combiner) - 1], a.dtype, a, b);
+  return Apply(Info(combiner).op.value(), a.dtype, a, b);
 }
 
 Literal Pairwise(Combiner combiner, DType dtype, absl::Span<const Literal> xs) {
   if (xs.size() < 2) return xs.empty() ? Identity(combiner, dtype) : xs[0];
   return Combine(combiner, Pairwise(combiner, dtype, xs.first(xs.size() / 2)),
                  Pairwise(combiner, dtype, xs.subspan(xs.size() / 2)));
+}
+
+// Floats are added in f64, which makes this a reference for sums in any order.
+Literal Sum(DType dtype, std::vector<Literal> xs) {
+  const DType wide = IsFloat(dtype) ? DType::kF64 : dtype;
+  for (Literal& x : xs) x = x.CastTo(wide);
+  return Pairwise(Combiner::kSum, wide, xs).CastTo(dtype);
+}
+
+std::array<Literal, 2> Moments(DType dtype, absl::Span<const Literal> xs) {
+  long double mean = 0, squares = 0;
+  for (const Literal& x : xs) mean += x.AsDouble();
+  mean /= xs.size();
+  for (const Literal& x : xs) squares += (x.AsDouble() - mean) * (x.AsDouble() - mean);
+  return {Literal::FromDouble(dtype, mean), Literal::FromDouble(dtype, squares)};
 }
 
 // Computes each instruction for all the rows and columns along which it varies, and stores last.
@@ -233,26 +247,34 @@ class SectionRun {
 
   std::array<Literal, 2> Result(int32_t id, const Stage& stage) const {
     const int32_t operand = stage.operands[0];
-    const DType dtype = section_.body[operand].dtype;
-    if (stage.kind == Stage::Kind::kScan) {
-      if (column_ == 0) return {Value(operand)};
-      return {Combine(stage.combiner, Value(id, row_, column_ - 1), Value(operand))};
-    }
-    const bool across = stage.kind == Stage::Kind::kRow;
     std::vector<Literal> xs;
-    for (int64_t i = 0; i < (across ? columns_ : rows_); ++i) {
-      xs.push_back(across ? Value(operand, row_, i) : Value(operand, i, column_));
+    switch (stage.kind) {
+      case Stage::Kind::kRow:
+        for (int64_t i = 0; i < columns_; ++i) xs.push_back(Value(operand, row_, i));
+        break;
+      case Stage::Kind::kColumn:
+        for (int64_t i = 0; i < rows_; ++i) xs.push_back(Value(operand, i, column_));
+        break;
+      case Stage::Kind::kScan:
+        if (column_ == 0) return {Value(operand)};
+        return {Combine(stage.combiner, Value(id, row_, column_ - 1), Value(operand))};
     }
-    if (stage.combiner <= Combiner::kMax) return {Pairwise(stage.combiner, dtype, xs)};
-    if (stage.combiner == Combiner::kMoments) {
-      long double mean = 0, squares = 0;
-      for (const Literal& x : xs) mean += x.AsDouble();
-      mean /= xs.size();
-      for (const Literal& x : xs) squares += (x.AsDouble() - mean) * (x.AsDouble() - mean);
-      return {Literal::FromDouble(dtype, mean), Literal::FromDouble(dtype, squares)};
+    const DType dtype = section_.body[operand].dtype;
+    switch (stage.combiner) {
+      case Combiner::kSum: return {Sum(dtype, std::move(xs))};
+      case Combiner::kArgMin: return Locate(Pairwise(Combiner::kMin, dtype, xs), xs, stage);
+      case Combiner::kArgMax: return Locate(Pairwise(Combiner::kMax, dtype, xs), xs, stage);
+      case Combiner::kMoments: return Moments(dtype, xs);
+      case Combiner::kProd:
+      case Combiner::kMin:
+      case Combiner::kMax: break;
     }
-    const Literal best =
-        Pairwise(stage.combiner == Combiner::kArgMin ? Combiner::kMin : Combiner::kMax, dtype, xs);
+    return {Pairwise(stage.combiner, dtype, xs)};
+  }
+
+  // The row's extreme, and the lowest position that holds it.
+  std::array<Literal, 2> Locate(Literal best, absl::Span<const Literal> xs,
+                                const Stage& stage) const {
     int64_t first = xs.empty() ? 0 : INT64_MAX;
     for (size_t i = 0; i < xs.size(); ++i) {
       const bool nan = Apply(Op::kNe, DType::kBool, xs[i], xs[i]).bits;

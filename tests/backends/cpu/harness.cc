@@ -106,59 +106,13 @@ Expr Builder::Dense(const std::vector<int>& axes) const {
   return index;
 }
 
-int32_t Builder::Add(Instr instr) {
-  section().body.push_back(std::move(instr));
-  return static_cast<int32_t>(section().body.size()) - 1;
-}
-
-int32_t Builder::Constant(DType dtype, double value) {
-  return Add({.dtype = dtype, .literal = Literal::FromDouble(dtype, value)});
-}
-
 int32_t Builder::Load(DType dtype, const Expr& index, Guard guard) {
   kernel.buffers.push_back({dtype, Access::kRead});
-  return Add({.kind = Instr::Kind::kLoad,
-              .dtype = dtype,
-              .ref = static_cast<int32_t>(kernel.buffers.size()) - 1,
-              .index = index,
-              .guard = std::move(guard)});
-}
-
-int32_t Builder::Apply(Op op, std::vector<int32_t> operands) {
-  std::vector<DType> types;
-  for (int32_t operand : operands) types.push_back(section().body[operand].dtype);
-  return Add({.kind = Instr::Kind::kOp,
-              .dtype = ResultType(op, types, types[0]).value(),
-              .op = op,
-              .operands = std::move(operands)});
-}
-
-int32_t Builder::Cast(int32_t x, DType dtype) {
-  if (section().body[x].dtype == dtype) return x;
-  return Add({.kind = Instr::Kind::kOp, .dtype = dtype, .op = Op::kCast, .operands = {x}});
+  return builder().Load(std::ssize(kernel.buffers) - 1, dtype, index, std::move(guard));
 }
 
 Expr Builder::Indirect(const Expr& index, const Expr& limit) {
-  return Expr::Value(Add({.kind = Instr::Kind::kCheckIndex,
-                          .dtype = DType::kI64,
-                          .operands = {Load(DType::kI64, index)},
-                          .index = limit}),
-                     limit);
-}
-
-int32_t Builder::Reduce(Stage::Kind kind, Combiner combiner, std::vector<int32_t> operands) {
-  const DType dtype = section().body[operands[0]].dtype;
-  section().stages.push_back({kind, combiner, std::move(operands)});
-  return Add({.kind = Instr::Kind::kResult,
-              .dtype = dtype,
-              .ref = static_cast<int32_t>(section().stages.size()) - 1});
-}
-
-int32_t Builder::Second(int32_t first, DType dtype) {
-  return Add({.kind = Instr::Kind::kResult,
-              .dtype = dtype,
-              .ref = section().body[first].ref,
-              .result = 1});
+  return Expr::Value(builder().CheckIndex(Load(DType::kI64, index), limit), limit);
 }
 
 Store& Builder::Write(int32_t value, const Expr& index, Store::Scope scope) {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "crossfuse/device_api/kernel.h"
+#include "crossfuse/internal/section_builder.h"
 #include "crossfuse/xf_plugin.h"
 
 namespace crossfuse::cpu_test {
@@ -23,20 +23,27 @@ class Builder {
   // The index of a dense tensor with these axes, the last of which is contiguous.
   Expr Dense(const std::vector<int>& axes) const;
 
-  int32_t Add(Instr instr);
-  int32_t Constant(DType dtype, double value);
+  int32_t Add(Instr instr) { return builder().Add(std::move(instr)); }
+  int32_t Constant(DType dtype, double value) {
+    return builder().Constant(Literal::FromDouble(dtype, value));
+  }
   int32_t Load(DType dtype, const Expr& index, Guard guard = {});
-  int32_t Apply(Op op, std::vector<int32_t> operands);
-  int32_t Cast(int32_t x, DType dtype);
+  int32_t Apply(Op op, const std::vector<int32_t>& operands) {
+    return builder().Apply(op, operands);
+  }
+  int32_t Cast(int32_t x, DType dtype) { return builder().Cast(x, dtype); }
   // A loaded index, checked against the limit.
   Expr Indirect(const Expr& index, const Expr& limit);
-  int32_t Reduce(Stage::Kind kind, Combiner combiner, std::vector<int32_t> operands);
+  int32_t Reduce(Stage::Kind kind, Combiner combiner, const std::vector<int32_t>& operands) {
+    return builder().Reduce(combiner, operands, kind);
+  }
   // Result 1 of the stage whose result 0 is given.
-  int32_t Second(int32_t first, DType dtype);
+  int32_t Second(int32_t first) { return builder().Result(section().body[first].ref, 1); }
   Store& Write(int32_t value, const Expr& index, Store::Scope scope = Store::Scope::kElement);
   // Stores over what `load` read.
   void Overwrite(int32_t load, int32_t value);
 
+  SectionBuilder builder() { return SectionBuilder(section()); }
   Section& section() { return kernel.sections[0]; }
   const Section& section() const { return kernel.sections[0]; }
 

@@ -5,8 +5,8 @@
 #include <cstdlib>
 #include <limits>
 
+#include "backends/cpu/buffers.h"
 #include "backends/cpu/harness.h"
-#include "backends/cpu/oracle.h"
 
 namespace crossfuse::cpu_test {
 namespace {

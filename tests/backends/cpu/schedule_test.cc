@@ -4,8 +4,8 @@
 #include <cstring>
 #include <thread>
 
+#include "backends/cpu/buffers.h"
 #include "backends/cpu/harness.h"
-#include "backends/cpu/oracle.h"
 
 namespace crossfuse::cpu_test {
 namespace {
@@ -202,7 +202,7 @@ TEST(RowTest, ArgmaxAndMoments) {
           b.Add({.kind = Instr::Kind::kIndex, .dtype = DType::kI64, .index = b.axis(1)});
       const int32_t best = b.Reduce(kRow, Combiner::kArgMax, {x, at});
       const int32_t mean = b.Reduce(kRow, Combiner::kMoments, {x});
-      for (int32_t result : {best, b.Second(best, DType::kI64), mean, b.Second(mean, kF32)}) {
+      for (int32_t result : {best, b.Second(best), mean, b.Second(mean)}) {
         b.Write(result, b.axis(0), Store::Scope::kRow);
       }
       if (in_place) b.Overwrite(load, x);

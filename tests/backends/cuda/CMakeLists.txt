@@ -8,11 +8,10 @@ add_dependencies(cuda_compile_test crossfuse_cuda)
 
 if(TARGET crossfuse_cuda_simulator)
   crossfuse_test(cuda_simulated_test SIMULATE cuda
-    SOURCES harness.cc oracle.cc random_test.cc runtime_test.cc schedule_test.cc
-    PRIVATE crossfuse_device_api CudaHeaders::headers ${CMAKE_DL_LIBS})
+    SOURCES harness.cc random_test.cc runtime_test.cc schedule_test.cc
+    PRIVATE example_machine CudaHeaders::headers ${CMAKE_DL_LIBS})
   target_compile_definitions(cuda_simulated_test PRIVATE
     CUDA_PLUGIN="$<TARGET_FILE:crossfuse_cuda>")
-  set_source_files_properties(oracle.cc PROPERTIES COMPILE_OPTIONS -O1)
   add_dependencies(cuda_simulated_test crossfuse_cuda crossfuse_cuda_simulator)
 
   crossfuse_test(cuda_program_test SIMULATE cuda

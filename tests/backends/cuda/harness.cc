@@ -12,6 +12,7 @@
 #include "absl/strings/str_replace.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/xf_plugin.h"
+#include "example/machine.h"
 
 namespace crossfuse::test {
 namespace {
@@ -81,6 +82,31 @@ Arrays MakeInputs(const Case& c) {
   return arrays;
 }
 
+std::vector<std::string> Encode(const Kernel& kernel, const Arrays& arrays) {
+  std::vector<std::string> bytes(arrays.size());
+  for (int i = 0; i < bytes.size(); ++i) {
+    const DType dtype = kernel.buffers[i].dtype;
+    for (double x : arrays[i]) {
+      const uint64_t bits = Literal::FromDouble(dtype, x).bits;
+      bytes[i].append(reinterpret_cast<const char*>(&bits), ByteSize(dtype));
+    }
+  }
+  return bytes;
+}
+
+Arrays Decode(const Kernel& kernel, const std::vector<std::string>& bytes) {
+  Arrays arrays(bytes.size());
+  for (int i = 0; i < bytes.size(); ++i) {
+    Literal literal = {kernel.buffers[i].dtype};
+    const int size = ByteSize(literal.dtype);
+    for (size_t offset = 0; offset < bytes[i].size(); offset += size) {
+      std::memcpy(&literal.bits, &bytes[i][offset], size);
+      arrays[i].push_back(literal.AsDouble());
+    }
+  }
+  return arrays;
+}
+
 absl::StatusOr<Session>& SharedSession() {
   static auto* const session = new absl::StatusOr<Session>(Open());
   return *session;
@@ -138,14 +164,9 @@ absl::StatusOr<Outcome> Launch(const Case& c) {
   XF_RETURN_IF_ERROR(Call(plugin.prepare, device, executable, &prepare));
   outcome.device_kernels = prepare.device_kernels;
 
-  std::vector<std::string> bytes(c.kernel.buffers.size());
+  std::vector<std::string> bytes = Encode(c.kernel, outcome.before);
   std::vector<xf_pointer> buffers(bytes.size());
   for (int i = 0; i < bytes.size(); ++i) {
-    const DType dtype = c.kernel.buffers[i].dtype;
-    for (double x : outcome.before[i]) {
-      const uint64_t bits = Literal::FromDouble(dtype, x).bits;
-      bytes[i].append(reinterpret_cast<const char*>(&bits), ByteSize(dtype));
-    }
     if (bytes[i].empty()) continue;
     buffers[i].offset = OffsetOf(c, c.kernel.buffers[i]);
     XF_RETURN_IF_ERROR(
@@ -169,17 +190,16 @@ absl::StatusOr<Outcome> Launch(const Case& c) {
     if (buffer.base != nullptr) plugin.free(device, buffer.base);
   }
   XF_RETURN_IF_ERROR(WithContext(status, outcome.variant));
-
-  for (int i = 0; i < bytes.size(); ++i) {
-    std::vector<double>& values = outcome.after.emplace_back();
-    Literal literal = {c.kernel.buffers[i].dtype};
-    const int size = ByteSize(literal.dtype);
-    for (size_t offset = 0; offset < bytes[i].size(); offset += size) {
-      std::memcpy(&literal.bits, &bytes[i][offset], size);
-      values.push_back(literal.AsDouble());
-    }
-  }
+  outcome.after = Decode(c.kernel, bytes);
   return outcome;
+}
+
+Arrays Interpret(const Kernel& kernel, const std::vector<int64_t>& symbols, const Arrays& before) {
+  std::vector<std::string> bytes = Encode(kernel, before);
+  std::vector<xf_pointer> buffers;
+  for (std::string& buffer : bytes) buffers.push_back({buffer.data()});
+  example::Run(kernel, symbols, buffers.data(), nullptr);
+  return Decode(kernel, bytes);
 }
 
 std::string Check(const Case& c, double tolerance) {

@@ -5,9 +5,11 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "backends/cuda/oracle.h"
+#include "crossfuse/device_api/kernel.h"
 
 namespace crossfuse::test {
+
+using Arrays = std::vector<std::vector<double>>;  // One for each buffer.
 
 struct Case {
   Kernel kernel;
@@ -29,7 +31,10 @@ struct Outcome {
 
 absl::StatusOr<Outcome> Launch(const Case& c);
 
-// Launches, expects the oracle's result within a relative tolerance, and gives the variant.
+// What the buffers hold after the example plugin's interpreter has run the kernel.
+Arrays Interpret(const Kernel& kernel, const std::vector<int64_t>& symbols, const Arrays& before);
+
+// Launches, expects the interpreter's result within a relative tolerance, and gives the variant.
 std::string Check(const Case& c, double tolerance = 0);
 
 // The variants that autotuning would time.

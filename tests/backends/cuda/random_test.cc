@@ -134,7 +134,7 @@ class RandomSection {
   bool summed_ = false;
 };
 
-TEST(RandomKernels, MatchTheOracle) {
+TEST(RandomKernels, MatchTheInterpreter) {
   const int seed = GTEST_FLAG_GET(shuffle) ? testing::UnitTest::GetInstance()->random_seed() : 0;
   std::mt19937 random(seed);
   for (int trial = 0; trial < 25 && !HasFailure(); ++trial) {

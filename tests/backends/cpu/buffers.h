@@ -1,5 +1,4 @@
-// Runs a kernel description one element at a time, in f64. It knows a few ops, enough to show
-// whether a schedule visits the right elements.
+// The inputs of a kernel that is under test, and the checks on its results.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +13,7 @@ namespace crossfuse::cpu_test {
 std::vector<Memory> MakeBuffers(const Kernel& kernel, const std::vector<int64_t>& symbols,
                                 bool guard_end);
 
-// The contents of every buffer after the kernel has run.
+// The contents of every buffer after the example plugin's interpreter has run the kernel.
 std::vector<std::vector<double>> Expected(const Kernel& kernel, const std::vector<int64_t>& symbols,
                                           const std::vector<Memory>& buffers);
 
