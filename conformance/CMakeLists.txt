@@ -8,24 +8,31 @@ foreach(path IN LISTS case_files)
   string(REGEX REPLACE "\\.xf$" "" name "${path}")
   string(APPEND case_entries "{\"${name}\", R\"case(${text})case\"},\n")
 endforeach()
-configure_file(case_files.cc.in case_files.cc @ONLY)
+configure_file(run/case_files.cc.in case_files.cc @ONLY)
 
+# Reading cases, and deciding whether results are right. The Python extension needs only this.
+crossfuse_library(crossfuse_judge
+  SOURCES
+    format/arguments.cc
+    format/case.cc
+    format/case_template.cc
+    judge/bounds.cc
+    judge/check.cc
+    judge/compare.cc
+    judge/range_fold.cc
+    judge/range_pointwise.cc
+  PUBLIC crossfuse_core)
+
+# Running the built-in and random cases on a device.
 crossfuse_library(crossfuse_conformance
   SOURCES
-    abi.cc
-    arguments.cc
-    bounds.cc
-    case.cc
-    case_template.cc
-    check.cc
-    generator.cc
-    generator_steps.cc
-    hosts.cc
-    judge.cc
-    range_fold.cc
-    range_pointwise.cc
-    runner.cc
-    shrink.cc
-    suite.cc
+    fuzz/generator.cc
+    fuzz/generator_steps.cc
+    fuzz/shrink.cc
+    run/abi.cc
+    run/hosts.cc
+    run/runner.cc
+    run/suite.cc
+    run/trial.cc
     "${CMAKE_CURRENT_BINARY_DIR}/case_files.cc"
-  PUBLIC crossfuse_core)
+  PUBLIC crossfuse_judge)

@@ -15,7 +15,7 @@ nanobind_add_module(crossfuse_python NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   native/runner.cc
   native/torch_host.cc
   native/torch_tensors.cc)
-target_link_libraries(crossfuse_python PRIVATE crossfuse_conformance crossfuse_core ${CMAKE_DL_LIBS})
+target_link_libraries(crossfuse_python PRIVATE crossfuse_judge crossfuse_core ${CMAKE_DL_LIBS})
 target_compile_definitions(crossfuse_python PRIVATE CROSSFUSE_VERSION="${PROJECT_VERSION}")
 # Otherwise nanobind asks whether the GIL is held at every change of a reference count.
 target_compile_definitions(crossfuse_python PRIVATE $<$<CONFIG:Release>:NDEBUG>)

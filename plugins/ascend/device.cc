@@ -9,7 +9,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
-#include "acl.h"
+#include "ascend/acl.h"
 #include "crossfuse/device_api/status.h"
 #include "target.h"
 

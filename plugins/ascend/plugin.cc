@@ -9,7 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "acl.h"
+#include "ascend/acl.h"
 #include "crossfuse/device_api/status.h"
 #include "device.h"
 #include "target.h"

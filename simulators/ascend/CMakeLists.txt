@@ -14,5 +14,4 @@ crossfuse_simulator(ascend
   EXPORTS acl* __sim_*
   SOURCES compiler.cc core.cc runtime.cc vector_unit.cc
   PRIVATE ${CMAKE_DL_LIBS})
-# The vendor's declarations, as the plugin has them.
-target_include_directories(crossfuse_ascend_simulator PRIVATE "${PROJECT_SOURCE_DIR}/plugins/ascend")
+target_include_directories(crossfuse_ascend_simulator PRIVATE "${PROJECT_SOURCE_DIR}/third_party")

@@ -7,7 +7,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "acl.h"
+#include "ascend/acl.h"
 #include "crossfuse/simulator/fault.h"
 #include "crossfuse/simulator/host_code.h"
 

@@ -5,7 +5,7 @@
 #include <cstdio>
 #include <cstring>
 
-#include "acl.h"
+#include "ascend/acl.h"
 #include "crossfuse/simulator/fault.h"
 
 namespace crossfuse::ascendsim {

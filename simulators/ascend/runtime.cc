@@ -12,7 +12,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "acl.h"
+#include "ascend/acl.h"
 #include "core.h"
 #include "crossfuse/simulator/handles.h"
 #include "crossfuse/simulator/host_code.h"

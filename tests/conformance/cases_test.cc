@@ -4,11 +4,11 @@
 
 #include <set>
 
-#include "bounds.h"
 #include "crossfuse/conformance/fuzz.h"
 #include "crossfuse/conformance/suite.h"
 #include "crossfuse/internal/reference_parts.h"
-#include "range.h"
+#include "judge/bounds.h"
+#include "judge/range.h"
 
 namespace crossfuse::conformance {
 namespace {

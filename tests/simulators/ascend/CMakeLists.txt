@@ -5,7 +5,7 @@ endif()
 crossfuse_test(ascend_simulator_test
   SOURCES plugin_test.cc rules_test.cc
   PRIVATE crossfuse_ascend_simulator crossfuse_core
-  SEES plugins/ascend
+  SEES third_party
   SIMULATE ascend)
 add_dependencies(ascend_simulator_test crossfuse_ascend)
 set_property(TEST ascend_simulator_test APPEND PROPERTY ENVIRONMENT CROSSFUSE_SIMULATE_ASCEND_DEVICES=2)

@@ -1,11 +1,11 @@
-// Compiles only if plugins/ascend/acl.h agrees with the vendor's headers. scripts/check-acl runs
-// it.
+// Compiles only if third_party/ascend/acl.h agrees with the vendor's headers. scripts/check-acl
+// runs it.
 #include <acl/acl.h>
 
 #include <cstddef>
 #include <type_traits>
 
-#include "acl.h"
+#include "ascend/acl.h"
 
 namespace ours = crossfuse::ascend::acl;
 

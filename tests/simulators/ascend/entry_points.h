@@ -1,7 +1,7 @@
 // The simulator's functions, for tests that link it.
 #pragma once
 
-#include "acl.h"
+#include "ascend/acl.h"
 
 namespace crossfuse::ascend::acl {
 extern "C" {

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "absl/algorithm/container.h"
-#include "bounds.h"
-#include "generator.h"
+#include "fuzz/generator.h"
+#include "judge/bounds.h"
 
 namespace crossfuse::conformance {
 namespace {

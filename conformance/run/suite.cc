@@ -4,10 +4,10 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "case_files.h"
 #include "crossfuse/conformance/fuzz.h"
 #include "crossfuse/device_api/status.h"
-#include "lines.h"
+#include "format/lines.h"
+#include "run/case_files.h"
 
 namespace crossfuse::conformance {
 

@@ -1,4 +1,4 @@
-#include "abi.h"
+#include "run/abi.h"
 
 #include <cstring>
 #include <future>
@@ -9,7 +9,7 @@
 #include "crossfuse/conformance/case_host.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/planning.h"
-#include "fenced_host.h"
+#include "run/fenced_host.h"
 
 namespace crossfuse::conformance {
 namespace {

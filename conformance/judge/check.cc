@@ -3,10 +3,10 @@
 #include <utility>
 
 #include "absl/strings/str_replace.h"
-#include "bounds.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/planning.h"
 #include "crossfuse/text.h"
+#include "judge/bounds.h"
 
 namespace crossfuse::conformance {
 namespace {

@@ -1,4 +1,4 @@
-#include "bounds.h"
+#include "judge/bounds.h"
 
 #include <cmath>
 #include <cstring>
@@ -7,7 +7,7 @@
 #include "absl/algorithm/container.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/reference_parts.h"
-#include "range.h"
+#include "judge/range.h"
 
 namespace crossfuse::conformance {
 namespace {

@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <cstring>
 
-#include "bounds.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/reference_parts.h"
-#include "fenced_host.h"
+#include "judge/bounds.h"
+#include "run/fenced_host.h"
 
 namespace crossfuse::conformance {
 namespace {

@@ -12,7 +12,7 @@
 #include "crossfuse/internal/planning.h"
 #include "crossfuse/internal/reference_parts.h"
 #include "crossfuse/text.h"
-#include "random.h"
+#include "format/random.h"
 
 namespace crossfuse::conformance {
 namespace {

@@ -1,4 +1,4 @@
-#include "generator.h"
+#include "fuzz/generator.h"
 
 #include <algorithm>
 #include <bit>

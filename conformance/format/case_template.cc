@@ -1,4 +1,4 @@
-#include "case_template.h"
+#include "format/case_template.h"
 
 #include <algorithm>
 #include <utility>
@@ -9,7 +9,7 @@
 #include "absl/strings/match.h"
 #include "crossfuse/device_api/dtype.h"
 #include "crossfuse/device_api/status.h"
-#include "lines.h"
+#include "format/lines.h"
 
 namespace crossfuse::conformance {
 namespace {

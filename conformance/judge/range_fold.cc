@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "crossfuse/internal/reference_parts.h"
-#include "range.h"
+#include "judge/range.h"
 
 namespace crossfuse::conformance {
 namespace {

@@ -1,52 +1,23 @@
-#include "crossfuse/conformance/judge.h"
-
 #include <algorithm>
 #include <chrono>
-#include <cstring>
 
-#include "abi.h"
 #include "absl/strings/str_join.h"
-#include "bounds.h"
+#include "crossfuse/conformance/judge.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/planning.h"
 #include "crossfuse/internal/reference_parts.h"
-#include "crossfuse/text.h"
-#include "fenced_host.h"
-#include "range.h"
+#include "judge/bounds.h"
+#include "run/abi.h"
+#include "run/fenced_host.h"
 
 namespace crossfuse::conformance {
 namespace {
 
 using absl::StrCat;
-using reference::LoadBits;
 using reference::RowMajor;
 
 // One is a NaN in every float type and one is not, so an element that is never written cannot pass.
 constexpr uint8_t kPoisons[] = {0xFF, 0x5A};
-
-template <typename... Parts>
-absl::Status Wrong(const Parts&... parts) {
-  return absl::DataLossError(StrCat(parts...));
-}
-
-std::string List(const Sizes& values) { return StrCat("[", absl::StrJoin(values, ", "), "]"); }
-
-std::string Position(const Sizes& sizes, int64_t flat) {
-  Sizes position(sizes.size());
-  for (int d = static_cast<int>(sizes.size()) - 1; d >= 0; flat /= sizes[d--]) {
-    position[d] = flat % sizes[d];
-  }
-  return List(position);
-}
-
-std::string Show(DType dtype, uint64_t bits) {
-  return dtype == DType::kBool && bits > 1 ? StrCat("the byte ", bits)
-                                           : PrintLiteral({dtype, bits});
-}
-
-bool SameBytes(const Tensor& a, const Tensor& b) {
-  return a.span_bytes() == 0 || std::memcmp(a.data(), b.data(), a.span_bytes()) == 0;
-}
 
 absl::Status CheckLayout(const Tensor& actual, const Tensor& expected) {
   if (actual.dtype != expected.dtype || actual.sizes != expected.sizes ||
@@ -220,55 +191,6 @@ absl::Status JudgeRounds(const Case& c, Device& device, Verdict& verdict) {
 }
 
 }  // namespace
-
-absl::Status CheckElements(const Tensor& result, const Bounds& bounds, Coverage& coverage) {
-  XF_ASSIGN_OR_RETURN(const Tensor actual, RowMajor(result));
-  XF_ASSIGN_OR_RETURN(const Tensor value, RowMajor(bounds.value));
-  const int64_t count = actual.numel();
-  if (bounds.exact() && SameBytes(actual, value)) {
-    coverage.exact += count;
-    return absl::OkStatus();
-  }
-  XF_ASSIGN_OR_RETURN(const Tensor low, RowMajor(bounds.low));
-  XF_ASSIGN_OR_RETURN(const Tensor high, RowMajor(bounds.high));
-  const DType dtype = actual.dtype;
-  const Order order(dtype);
-  const int bytes = ByteSize(dtype);
-  const auto range_at = [&](int64_t i) {
-    return Range{LoadBits(low.data(), bytes, i), LoadBits(high.data(), bytes, i)};
-  };
-  int64_t wrong = 0, first = 0, worst = 0;
-  uint64_t worst_distance = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    const uint64_t got = LoadBits(actual.data(), bytes, i);
-    const Range range = range_at(i);
-    ++(range.exact()               ? coverage.exact
-       : range == order.Anything() ? coverage.unconstrained
-                                   : coverage.bounded);
-    if (bounds.known_nans && range.exact() ? got == range.low : order.Contains(range, got))
-      continue;
-    const int64_t a = order.Rank(got), b = order.Rank(LoadBits(value.data(), bytes, i));
-    const uint64_t distance = static_cast<uint64_t>(std::max(a, b)) - std::min(a, b);
-    if (wrong++ == 0) first = worst = i;
-    if (distance > worst_distance) worst = i;
-    worst_distance = std::max(worst_distance, distance);
-  }
-  if (wrong == 0) return absl::OkStatus();
-  const uint64_t got = LoadBits(actual.data(), bytes, worst);
-  const uint64_t want = LoadBits(value.data(), bytes, worst);
-  const Range range = range_at(worst);
-  std::string message =
-      StrCat(wrong, " of ", count, " elements are wrong, from ", Position(actual.sizes, first),
-             " on; the worst is at ", Position(actual.sizes, worst), ": got ", Show(dtype, got),
-             ", expected ", Show(dtype, want));
-  if (!range.exact()) {
-    absl::StrAppend(&message, " (", Show(dtype, range.low), " to ", Show(dtype, range.high), ")");
-  }
-  if (order.is_float() && !order.IsNan(got) && !order.IsNan(want)) {
-    absl::StrAppend(&message, ", ", worst_distance, " ULP away");
-  }
-  return Wrong(message);
-}
 
 absl::string_view Name(Outcome outcome) {
   constexpr absl::string_view kNames[] = {"pass",

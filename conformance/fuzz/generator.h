@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "crossfuse/conformance/fuzz.h"
-#include "random.h"
+#include "format/random.h"
 
 namespace crossfuse::conformance {
 

@@ -5,9 +5,11 @@
 // the graph rounds, so most stay a single value, and no tolerance is ever chosen by hand.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
 #include "crossfuse/conformance/arguments.h"
 #include "crossfuse/conformance/judge.h"
 #include "crossfuse/tensor.h"
@@ -37,5 +39,14 @@ absl::StatusOr<GraphBounds> ComputeBounds(const Graph& graph, const CaseArgument
 // Compares a host tensor of the same sizes with its bounds. A DataLoss error names the worst
 // element.
 absl::Status CheckElements(const Tensor& result, const Bounds& bounds, Coverage& coverage);
+
+// What a wrong result is reported as.
+template <typename... Parts>
+absl::Status Wrong(const Parts&... parts) {
+  return absl::DataLossError(absl::StrCat(parts...));
+}
+std::string List(const Sizes& values);
+// Whether two host tensors of one layout hold the same bytes.
+bool SameBytes(const Tensor& a, const Tensor& b);
 
 }  // namespace crossfuse::conformance

@@ -3,7 +3,7 @@
 
 #include "absl/container/inlined_vector.h"
 #include "crossfuse/internal/reference_parts.h"
-#include "range.h"
+#include "judge/range.h"
 
 namespace crossfuse::conformance {
 

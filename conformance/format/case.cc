@@ -11,10 +11,10 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "case_template.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/text.h"
-#include "lines.h"
+#include "format/case_template.h"
+#include "format/lines.h"
 
 namespace crossfuse::conformance {
 namespace {
