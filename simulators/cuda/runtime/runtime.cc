@@ -96,7 +96,11 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   return Forward(cuCtxGetStreamPriorityRange, least, greatest);
 }
 
-cudaError_t cudaMalloc(void** pointer, size_t bytes) { return Forward(cuMemAlloc, pointer, bytes); }
+// Unlike the driver, the runtime answers a request for no bytes, with a null pointer.
+cudaError_t cudaMalloc(void** pointer, size_t bytes) {
+  *pointer = nullptr;
+  return bytes == 0 ? cudaSuccess : Forward(cuMemAlloc, pointer, bytes);
+}
 cudaError_t cudaFree(void* pointer) { return Forward(cuMemFree, pointer); }
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   return Forward(cuMemGetInfo, free, total);
