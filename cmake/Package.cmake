@@ -13,7 +13,7 @@ endforeach()
 # What is installed is promised. internal/ serves only the command, the judge and the tests.
 install(DIRECTORY device_api/include/ codegen/include/ core/include/
         DESTINATION include PATTERN internal EXCLUDE)
-install(FILES device_api/kernel.fbs DESTINATION share/crossfuse)
+install(FILES device_api/artifact.fbs device_api/kernel.fbs DESTINATION share/crossfuse)
 install(DIRECTORY plugins/example DESTINATION share/crossfuse)
 
 set(folder lib/cmake/Crossfuse)

@@ -1,15 +1,18 @@
 find_package(FlatBuffers CONFIG REQUIRED NAMES flatbuffers FlatBuffers)
 
-add_custom_command(
-  OUTPUT "${CMAKE_CURRENT_BINARY_DIR}/kernel_generated.h"
-  COMMAND flatbuffers::flatc --cpp --scoped-enums -o "${CMAKE_CURRENT_BINARY_DIR}"
-          "${CMAKE_CURRENT_SOURCE_DIR}/kernel.fbs"
-  DEPENDS kernel.fbs)
+foreach(schema IN ITEMS artifact kernel)
+  add_custom_command(
+    OUTPUT "${CMAKE_CURRENT_BINARY_DIR}/${schema}_generated.h"
+    COMMAND flatbuffers::flatc --cpp --scoped-enums -o "${CMAKE_CURRENT_BINARY_DIR}"
+            "${CMAKE_CURRENT_SOURCE_DIR}/${schema}.fbs"
+    DEPENDS ${schema}.fbs)
+endforeach()
 
 crossfuse_library(crossfuse_device_api
   SOURCES
     accesses.cc
     analysis.cc
+    artifact.cc
     dtype.cc
     expr_algebra.cc
     expr_division.cc
@@ -24,6 +27,7 @@ crossfuse_library(crossfuse_device_api
     section_builder.cc
     section_rewriter.cc
     sweeps.cc
+    "${CMAKE_CURRENT_BINARY_DIR}/artifact_generated.h"
     "${CMAKE_CURRENT_BINARY_DIR}/kernel_generated.h"
   PUBLIC
     absl::flat_hash_map absl::flat_hash_set absl::function_ref absl::inlined_vector absl::span

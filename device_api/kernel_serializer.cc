@@ -1,12 +1,11 @@
 // Kernel descriptions to and from their FlatBuffer.
-#include <cstring>
-
 #include "absl/container/flat_hash_map.h"
 #include "crossfuse/device_api/analysis.h"
-#include "crossfuse/device_api/kernel.h"
+#include "crossfuse/device_api/artifact.h"
 #include "crossfuse/device_api/status.h"
 #include "expr_node.h"
 #include "kernel_generated.h"
+#include "wire.h"
 
 namespace crossfuse {
 namespace {
@@ -33,10 +32,16 @@ class Writer {
     const auto scalars = out_.CreateVector(types);
     const auto sections = Tables<wire::Section>(kernel.sections);
     const auto exprs = out_.CreateVector(exprs_);
-    wire::FinishKernelBuffer(
-        out_, wire::CreateKernel(out_, RequiredVersion(kernel), exprs, symbols, buffers, scalars,
-                                 sections, kernel.numerics.fast, kernel.numerics.deterministic));
-    return std::string(reinterpret_cast<const char*>(out_.GetBufferPointer()), out_.GetSize());
+    return FinishBuffer(
+        out_,
+        wire::CreateKernel(out_, RequiredVersion(kernel), exprs, symbols, buffers, scalars,
+                           sections, kernel.numerics.fast, kernel.numerics.deterministic),
+        wire::KernelIdentifier());
+  }
+
+  std::string Write(absl::Span<const Expr> list) {
+    const auto ids = Exprs(list);
+    return FinishBuffer(out_, wire::CreateExprList(out_, out_.CreateVector(exprs_), ids), nullptr);
   }
 
  private:
@@ -44,7 +49,7 @@ class Writer {
     return values.empty() ? 0 : out_.CreateVector(values);
   }
 
-  Offset<Ints> Exprs(const std::vector<Expr>& exprs) {
+  Offset<Ints> Exprs(absl::Span<const Expr> exprs) {
     std::vector<int32_t> ids;
     for (const Expr& e : exprs) ids.push_back(Id(e));
     return List(ids);
@@ -114,11 +119,7 @@ class Writer {
 class Reader {
  public:
   absl::StatusOr<Kernel> Read(const wire::Kernel& in) {
-    for (const wire::Expr* e : *in.exprs()) {
-      exprs_.push_back(Read(*e));
-      if (exprs_.back().complexity() > kMaxExprComplexity) malformed_ = true;
-      if (malformed_) break;
-    }
+    Read(*in.exprs());
     Kernel kernel{.symbols = Exprs(in.symbols()), .numerics = {in.fast(), in.deterministic()}};
     for (const wire::Buffer* buffer : *in.buffers()) {
       kernel.buffers.push_back({DType{buffer->dtype()}, Access{buffer->access()}});
@@ -129,7 +130,22 @@ class Reader {
     return kernel;
   }
 
+  absl::StatusOr<std::vector<Expr>> Read(const wire::ExprList& in) {
+    Read(*in.exprs());
+    std::vector<Expr> list = Exprs(in.list());
+    if (malformed_) return Invalid("an expression is malformed or huge");
+    return list;
+  }
+
  private:
+  void Read(const flatbuffers::Vector<Offset<wire::Expr>>& table) {
+    for (const wire::Expr* e : table) {
+      exprs_.push_back(Read(*e));
+      if (exprs_.back().complexity() > kMaxExprComplexity) malformed_ = true;
+      if (malformed_) break;
+    }
+  }
+
   static std::vector<int32_t> List(const Ints* values) {
     return values ? std::vector<int32_t>(values->begin(), values->end()) : std::vector<int32_t>();
   }
@@ -207,23 +223,26 @@ class Reader {
 std::string Serialize(const Kernel& kernel) { return Writer().Write(kernel); }
 
 absl::StatusOr<Kernel> Deserialize(absl::string_view bytes) {
-  constexpr size_t kHeaderSize = 8;
-  if (bytes.size() < kHeaderSize || bytes.size() >= FLATBUFFERS_MAX_BUFFER_SIZE) {
-    return Invalid(bytes.size(), " bytes cannot be a kernel description");
-  }
-  std::vector<uint64_t> aligned(bytes.size() / 8 + 1);
-  std::memcpy(aligned.data(), bytes.data(), bytes.size());
-  flatbuffers::Verifier verifier(reinterpret_cast<const uint8_t*>(aligned.data()), bytes.size());
-  if (!wire::VerifyKernelBuffer(verifier)) return Invalid("the bytes are no kernel description");
-  const wire::Kernel& in = *wire::GetKernel(aligned.data());
-  if (in.version() > kKernelFormatVersion) {
+  std::vector<uint64_t> aligned;
+  const auto* in = VerifyBuffer<wire::Kernel>(bytes, wire::KernelIdentifier(), aligned);
+  if (in == nullptr) return Invalid("the bytes are no kernel description");
+  if (in->version() > kKernelFormatVersion) {
     return absl::UnimplementedError(absl::StrCat("the kernel description has version ",
-                                                 in.version(), ", and this reader knows ",
+                                                 in->version(), ", and this reader knows ",
                                                  kKernelFormatVersion));
   }
-  XF_ASSIGN_OR_RETURN(Kernel kernel, Reader().Read(in));
+  XF_ASSIGN_OR_RETURN(Kernel kernel, Reader().Read(*in));
   XF_RETURN_IF_ERROR(Verify(kernel));
   return kernel;
+}
+
+std::string Serialize(absl::Span<const Expr> exprs) { return Writer().Write(exprs); }
+
+absl::StatusOr<std::vector<Expr>> DeserializeExprs(absl::string_view bytes) {
+  std::vector<uint64_t> aligned;
+  const auto* in = VerifyBuffer<wire::ExprList>(bytes, nullptr, aligned);
+  if (in == nullptr) return Invalid("the bytes are no list of expressions");
+  return Reader().Read(*in);
 }
 
 }  // namespace crossfuse
