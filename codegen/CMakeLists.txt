@@ -2,6 +2,12 @@ add_subdirectory(section)
 
 crossfuse_library(crossfuse_codegen
   SOURCES
+    c/code.cc
+    c/ir.cc
+    c/library.cc
+    c/portable.cc
+    c/printer.cc
+    c/scalar_ops.cc
     simt/accumulator.cc
     simt/body_emitter.cc
     simt/checks.cc

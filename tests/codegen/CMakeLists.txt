@@ -1,2 +1,2 @@
 crossfuse_test(section_test SOURCES section_test.cc PRIVATE crossfuse_section)
-crossfuse_test(codegen_test SOURCES simt_test.cc PRIVATE crossfuse_codegen SEES codegen)
+crossfuse_test(codegen_test SOURCES c_test.cc simt_test.cc PRIVATE crossfuse_codegen SEES codegen)
