@@ -36,13 +36,13 @@ crossfuse_library(crossfuse_codegen
 
 crossfuse_library(crossfuse_tile
   SOURCES
+    tile/builder.cc
     tile/compute.cc
-    tile/dialect.cc
-    tile/frame.cc
-    tile/phase.cc
-    tile/plan.cc
+    tile/legalize.cc
+    tile/library.cc
+    tile/loops.cc
     tile/program.cc
-    tile/rewriter.cc
+    tile/schedule.cc
     tile/tiling.cc
     tile/transfer.cc
   PUBLIC crossfuse_codegen)

@@ -1,6 +1,8 @@
 R"library(
 // The scheduler's own device functions, in the form that dialect.h describes.
 
+#define XF_RESTRICT
+#define XF_NO_UNROLL
 struct u32x4 { u32 x, y, z, w; };
 
 XF_FUNCTION i64 xf_floor_div(i64 a, i64 b) { return b == 0 ? 0 : a >= 0 ? a / b : ~(~a / b); }

@@ -188,14 +188,14 @@ XF_FUNCTION xf_soft xf_soft_floor(xf_soft x) {
   return x < whole ? whole - 1 : whole;
 }
 XF_FUNCTION xf_soft xf_soft_ceil(xf_soft x) { return -xf_soft_floor(-x); }
-XF_FUNCTION xf_soft xf_soft_rint(xf_soft x) {
+XF_FUNCTION xf_soft xf_soft_round(xf_soft x) {
   if (!x.Below(62)) return x;
   const i64 whole = x.Abs().Integer();
   const xf_soft twice = (x.Abs() - whole).Scaled(1);
   return xf_soft(whole + (1 < twice || (twice == 1 && (whole & 1)))).Signed(x.negative);
 }
 
-XF_FUNCTION xf_soft xf_soft_fmod(xf_soft a, xf_soft b) {
+XF_FUNCTION xf_soft xf_soft_rem(xf_soft a, xf_soft b) {
   if (a.kind >= 2 || b.kind == 0 || b.kind == 3) return {0, 0, 3, false};
   if (a.Abs() < b.Abs()) return a;
   const u64 divisor = b.digits >> 11;

@@ -23,13 +23,13 @@ XF_FUNCTION xf_soft xf_exp_series(xf_soft r) {
 }
 XF_FUNCTION xf_soft xf_soft_exp(xf_soft x) {
   if (!x.Below(14)) return x.kind == 3 ? x : x.negative ? xf_soft(0) : xf_infinity(false);
-  const xf_soft k = xf_soft_rint(x * xf_log2_e());
+  const xf_soft k = xf_soft_round(x * xf_log2_e());
   const xf_soft r = xf_soft_fma(-k, xf_ln2(), x) - k * xf_ln2_rest();
   return (xf_exp_series(r) + 1).Scaled((i32)k.Integer());
 }
 XF_FUNCTION xf_soft xf_soft_exp2(xf_soft x) {
   if (!x.Below(14)) return xf_soft_exp(x);
-  const xf_soft k = xf_soft_rint(x);
+  const xf_soft k = xf_soft_round(x);
   return (xf_exp_series((x - k) * xf_ln2()) + 1).Scaled((i32)k.Integer());
 }
 XF_FUNCTION xf_soft xf_soft_expm1(xf_soft x) {
@@ -77,7 +77,7 @@ XF_FUNCTION xf_soft xf_soft_pow(xf_soft x, xf_soft y) {
   if (!rough.Below(11)) return xf_soft_exp(rough).Signed(negative);
   // The whole multiples of ln(2) are taken out before anything is rounded.
   const xf_logarithm parts(x.Abs());
-  const xf_soft k = xf_soft_rint(rough * xf_log2_e()), left = xf_soft_fma(y, parts.power, -k);
+  const xf_soft k = xf_soft_round(rough * xf_log2_e()), left = xf_soft_fma(y, parts.power, -k);
   const xf_soft r =
       xf_soft_fma(y, parts.head, left * xf_ln2()) + y * parts.tail + left * xf_ln2_rest();
   return (xf_exp_series(r) + 1).Scaled((i32)k.Integer()).Signed(negative);
@@ -216,7 +216,7 @@ XF_FUNCTION xf_soft xf_lgamma_positive(xf_soft x) {
 XF_FUNCTION xf_soft xf_soft_lgamma(xf_soft x) {
   if (x.kind != 1) return x.kind == 3 ? x : xf_infinity(false);
   if (!x.negative) return xf_lgamma_positive(x);
-  const xf_soft off = (x - xf_soft_rint(x)).Abs();
+  const xf_soft off = (x - xf_soft_round(x)).Abs();
   const xf_soft sine = off.Below(-2) ? xf_sine_series(off * xf_pi(), 0)
                                      : xf_sine_series((off - xf_soft(1).Scaled(-1)) * xf_pi(), 1);
   return xf_soft_log(xf_pi() / (sine * -x)) - xf_lgamma_positive(-x);

@@ -1,23 +1,33 @@
-// The choices that depend on a call's sizes.
+// The choices that depend on a call's sizes, and what each requires of a section.
 #pragma once
 
 #include "absl/types/span.h"
-#include "tile/phase.h"
+#include "tile/schedule.h"
 
 namespace crossfuse::tile {
 
-// The tiles may still be too large if even the smallest are.
-Tiling ChooseTiling(const Phase& phase, const Context& context, absl::Span<const int64_t> symbols);
+// Lanes follow the axis along which most bytes are contiguous. The size is found by emitting the
+// code and shrinking the tile until its scratchpad fits, so it is too large only if the smallest
+// is. For y = x + bias[c] over 1000 rows of 40 columns, a tile is some lines of rows by 40 lanes.
+Tiling ChooseTiling(const LoopNest& nest, const Context& context,
+                    absl::Span<const int64_t> symbols);
+bool IsValidTiling(const LoopNest& nest, const Context& context);
 
 // How many cores should share each row.
 int ChooseParts(const Section& section, const Context& context, absl::Span<const int64_t> symbols);
+bool CanSplitRows(const Section& section, const Context& context);
 
-// Whether column stages can run in the same pass as the rows, which must then stay in the
+// Whether column stages can run in the same sweep as the rows, which must then stay in the
 // scratchpad.
 bool CanFuseColumns(const Section& section, const Context& context,
                     absl::Span<const int64_t> symbols);
 
-// What a line's length must be a multiple of, so that it is aligned in every type that is moved.
-int LaneMultiple(const Section& section, const Context& context);
+// How many tiles there are along these axes.
+Expr CountTiles(const Section& section, const Tiling& tiling, uint64_t axes);
+
+// Whether positions can collide in a way that needs all of them on one core.
+bool IsSerial(const Section& section, const Context& context);
+
+bool HasStage(const Section& section, Stage::Kind kind);
 
 }  // namespace crossfuse::tile

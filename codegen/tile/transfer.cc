@@ -1,240 +1,200 @@
 #include "tile/transfer.h"
 
 #include <algorithm>
+#include <utility>
 
-#include "simt/scalar_ops.h"
+#include "c/scalar_ops.h"
 
 namespace crossfuse::tile {
-namespace {
 
-using absl::StrCat;
-using simt::Call;
-using Region = Frame::Region;
-using Unit = Frame::Unit;
+using enum Primitive;
 
-std::string EachLine(const Shape& shape) {
-  const int i = shape.line_axis;
-  return i < 0 ? "" : StrCat("for (i32 j", i, " = 0; j", i, " < n", i, "; ++j", i, ")");
-}
-
-std::string LineAddress(const Slot& slot, const Shape& shape, int line_bytes) {
-  return shape.line_axis < 0 ? *slot : StrCat(*slot, " + j", shape.line_axis, " * ", line_bytes);
-}
-
-// The function that converts between memory's form of a narrow integer and i32.
-std::string Conversion(absl::string_view direction, DType dtype) {
-  return StrCat("xf_v_", direction, "_", Name(dtype == DType::kBool ? DType::kU8 : dtype));
-}
-
-}  // namespace
-
-Transfer::Transfer(Frame& frame, int buffer, const Expr& index, const Guard& guard,
-                   const Shape& shape, const Store* store)
-    : frame_(frame),
-      buffer_(buffer),
-      dtype_(frame.context.buffers[buffer].dtype),
+Transfer::Transfer(TileBuilder& b, MemoryAccess access, const Layout& layout)
+    : b_(b),
+      access_(std::move(access)),
+      dtype_(access_.dtype),
       bytes_(ByteSize(dtype_)),
-      index_(index),
-      guard_(guard),
-      shape_(shape),
-      store_(store),
-      path_(Classify()) {}
+      layout_(layout),
+      path_(ChoosePath()) {}
 
-Transfer::Transfer(Frame& frame, const Instr& load, const Shape& shape)
-    : Transfer(frame, load.ref, load.index, load.guard, shape, nullptr) {}
-
-Transfer::Transfer(Frame& frame, const Store& store, const Shape& shape)
-    : Transfer(frame, store.buffer, store.index, store.guard, shape, &store) {}
-
-Transfer::Path Transfer::Classify() const {
-  const int lane = shape_.lane_axis;
+Transfer::Path Transfer::ChoosePath() const {
+  const int lane = layout_.lane_axis;
   const auto stride = [&](const Expr& e, int axis) -> std::optional<Expr> {
     if (axis < 0) return Expr(0);
     const std::optional<Expr> step = StrideOf(e, axis);
-    if (!step || AxesOf(e - *step * frame_.section.axis(axis), frame_.dependence) & Bit(axis)) {
+    if (!step || AxesOf(e - *step * b_.section.axis(axis), b_.dependence) & AxisBit(axis)) {
       return std::nullopt;
     }
     return step;
   };
-  const bool indirect = crossfuse::Classify(index_, guard_) == AccessClass::kIndirect;
-  if (store_ && (indirect || store_->mode == Store::Mode::kCombine)) return Path::kElements;
-  const std::optional<Expr> along = stride(index_, lane), across = stride(index_, shape_.line_axis);
-  if (along && across && !indirect && guard_.empty()) {
+  if (access_.is_store() &&
+      (access_.indirect || b_.section.stores[access_.store].mode == Store::Mode::kCombine)) {
+    return Path::kElements;
+  }
+  const std::optional<Expr> along = stride(access_.index, lane);
+  const std::optional<Expr> across = stride(access_.index, layout_.line_axis);
+  if (along && across && !access_.indirect && access_.guard.empty()) {
     if (lane < 0 || along == Expr(1)) return Path::kBlock;
     if (bytes_ != 2 && bytes_ != 4) return Path::kElements;
-    const bool aligned = shape_.lines * bytes_ % frame_.context.device.alignment == 0;
+    const bool aligned = layout_.lines * bytes_ % b_.machine.alignment == 0;
     return across == Expr(1) && aligned ? Path::kTransposed : Path::kStrided;
   }
   // A guard must leave one run of lanes, and for a store all or none.
-  const bool runs = std::ranges::all_of(guard_, [&](const Expr& condition) {
+  const bool runs = std::ranges::all_of(access_.guard, [&](const Expr& condition) {
     const std::optional<Expr> slope = stride(condition, lane);
-    return slope && (store_ ? *slope == 0 : slope->is_constant());
+    return slope && (access_.is_store() ? *slope == 0 : slope->is_constant());
   });
   return along == Expr(1) && runs ? Path::kLines : Path::kElements;
 }
 
-std::string Transfer::Address(uint64_t looped) const {
-  return StrCat("b", buffer_, " + ", frame_.Index(index_, looped), " * ", bytes_);
+Value Transfer::Address(uint64_t looped) const {
+  return b_.buffers[access_.buffer] + b_.Index(access_.index, looped) * bytes_;
 }
 
-std::string Transfer::Bytes(int axis) const {
-  return axis < 0 ? "0" : frame_.Index(*StrideOf(index_, axis) * bytes_, 0);
+Value Transfer::StrideBytes(int axis) const {
+  return axis < 0 ? 0 : SizeValue(*StrideOf(access_.index, axis) * bytes_);
 }
 
-Slot Transfer::AllocateStaging(Region region) {
-  if (path_ != Path::kStrided) return frame_.Allocate(shape_.size(), bytes_, region);
-  return frame_.Allocate(int64_t{shape_.size()} * frame_.context.device.alignment / 4, 4, region);
+Value Transfer::StagedLine(int line_bytes) const {
+  return staging_->At(layout_.line_axis < 0 ? 0 : Counter(layout_.line_axis) * line_bytes);
 }
 
-void Transfer::Move(absl::string_view direction) {
-  simt::Code& code = frame_.code;
-  const std::string function = StrCat("xf_", direction, "<", Unsigned(dtype_), ">");
-  const int line = shape_.line_axis, block = frame_.context.device.alignment;
+void Transfer::AllocateStaging(Region region) {
+  const bool spread = path_ == Path::kStrided;
+  staging_ = b_.Allocate(int64_t{layout_.size()} * (spread ? b_.machine.block_words : 1),
+                         spread ? 4 : bytes_, region);
+}
+
+void Transfer::Move(Primitive direction) {
+  const int line = layout_.line_axis, lane = layout_.lane_axis, block = b_.machine.alignment;
+  const Value lines = layout_.Lines(), lanes = layout_.Lanes();
+  const auto copy = [&](absl::Span<const Value> arguments) {
+    b_.code.Do(Call(direction, arguments, dtype_), b_.Holds(access_.guard, AxisBit(line)));
+  };
   if (path_ == Path::kBlock) {
-    return code.Line(Call(function, *staging_, shape_.pitch * bytes_, Address(0), Bytes(line),
-                          shape_.Lines(), shape_.Lanes()),
-                     ";");
+    copy({staging_->address, layout_.pitch * bytes_, Address(0), StrideBytes(line), lines, lanes});
+  } else if (path_ == Path::kTransposed) {
+    copy({staging_->address, layout_.lines * bytes_, Address(0), StrideBytes(lane), lanes, lines});
+  } else {
+    b_.ForEach(line, [&] {
+      const Value memory = Address(AxisBit(line));
+      if (path_ == Path::kStrided) {
+        copy({StagedLine(layout_.pitch * block), block, memory, StrideBytes(lane), lanes, 1});
+      } else {
+        copy({StagedLine(layout_.pitch * bytes_), 0, memory, 0, 1, lanes});
+      }
+    });
   }
-  if (path_ == Path::kTransposed) {
-    return code.Line(Call(function, *staging_, shape_.lines * bytes_, Address(0),
-                          Bytes(shape_.lane_axis), shape_.Lanes(), shape_.Lines()),
-                     ";");
-  }
-  code.Open(EachLine(shape_));
-  code.When(frame_.Holds(guard_, Bit(line)),
-            path_ == Path::kStrided
-                ? Call(function, LineAddress(staging_, shape_, shape_.pitch * block), block,
-                       Address(Bit(line)), Bytes(shape_.lane_axis), shape_.Lanes(), 1) +
-                      ";"
-                : Call(function, LineAddress(staging_, shape_, shape_.pitch * bytes_), 0,
-                       Address(Bit(line)), 0, 1, shape_.Lanes()) +
-                      ";");
-  code.Close();
 }
 
-void Transfer::Gather(const Slot& to, const Slot& from, const std::string& offsets,
-                      const std::string& count) {
-  frame_.Use(Unit::kVector);
-  frame_.code.Line(Call(StrCat("xf_gather<", Unsigned(dtype_), ">"), *to, *from, offsets, count),
-                   ";");
+void Transfer::Gather(const Storage& to, const Storage& from, const Value& offsets,
+                      const Value& count) {
+  b_.Use(Unit::kVector);
+  b_.Do(kGather, {to->address, from->address, offsets, count}, dtype_);
 }
 
 void Transfer::StartLoad() {
   if (path_ == Path::kLines || path_ == Path::kElements) return;
-  staging_ = AllocateStaging(Region::kInput);
-  Move("load");
+  AllocateStaging(Region::kInput);
+  Move(kLoad);
 }
 
 // The addresses may come from this very step, so these copies are waited for at once.
 void Transfer::LoadLines() {
-  simt::Code& code = frame_.code;
-  staging_ = AllocateStaging(Region::kTemporary);
-  frame_.Use(Unit::kVector);
-  if (!guard_.empty()) {
-    code.Line(
-        Call("xf_fill<u16>", *staging_, 0, StrCat(frame_.Granules(shape_), " * ", bytes_, " / 2")),
-        ";");
+  AllocateStaging(Region::kTemporary);
+  b_.Use(Unit::kVector);
+  if (!access_.guard.empty()) {
+    b_.Do(kFill, {staging_->address, 0, b_.Granules(layout_) * bytes_ / 2}, DType::kI16);
   }
-  code.Line("xf_vector_to_load();");
-  if (crossfuse::Classify(index_, guard_) == AccessClass::kIndirect) frame_.Use(Unit::kScalar);
-  const uint64_t line = Bit(shape_.line_axis);
-  code.Open(EachLine(shape_));
-  code.Line("i64 first = 0, end = ", shape_.Lanes(), ";");
-  for (const Expr& condition : guard_) {
-    code.Line(Call("xf_clip", "first", "end", frame_.Index(condition, line),
-                   frame_.Index(*StrideOf(condition, shape_.lane_axis), 0)),
-              ";");
-  }
-  code.When("first < end", Call(StrCat("xf_load_part<", Unsigned(dtype_), ">"),
-                                LineAddress(staging_, shape_, shape_.pitch * bytes_), "first",
-                                StrCat(Address(line), " + first * ", bytes_), "end - first") +
-                               ";");
-  code.Close();
-  code.Line("xf_load_to_vector();");
-  frame_.Use(Unit::kVector);
+  b_.Do(kVectorToLoad);
+  if (access_.indirect) b_.Use(Unit::kScalar);
+  const uint64_t line = AxisBit(layout_.line_axis);
+  b_.ForEach(layout_.line_axis, [&] {
+    const Value first = b_.code.Variable(c::Constant(c::kI64, 0));
+    const Value end = b_.code.Variable(c::Cast(c::kI64, layout_.Lanes()));
+    for (const Expr& condition : access_.guard) {
+      const Value slope = SizeValue(*StrideOf(condition, layout_.lane_axis));
+      b_.code.Do(c::CallText(c::kVoid, "xf_clip", {first, end, b_.Index(condition, line), slope}));
+    }
+    const Value arguments[] = {StagedLine(layout_.pitch * bytes_), c::Cast(c::kI32, first),
+                               Address(line) + first * bytes_, c::Cast(c::kI32, end - first)};
+    b_.code.Do(Call(kLoadPart, arguments, dtype_), first < end);
+  });
+  b_.Do(kLoadToVector);
+  b_.Use(Unit::kVector);
 }
 
-Value Transfer::FinishLoad() {
+Tile Transfer::FinishLoad() {
   if (path_ == Path::kElements) {
-    const Value value = frame_.New(dtype_, shape_);
-    frame_.ForEach(shape_, [&] {
-      const std::string bits = simt::Choose(
-          frame_.Holds(guard_, shape_.axes()),
-          Call(StrCat("xf_read<", Unsigned(dtype_), ">"), Address(shape_.axes())), "0");
-      frame_.Write(value, simt::FromBits(dtype_, bits));
+    const Tile tile = b_.New(dtype_, layout_);
+    b_.ForEach(layout_, [&] {
+      const Value bits = Call(kRead, {Address(layout_.axes())}, dtype_);
+      b_.Write(tile,
+               c::FromBits(dtype_, c::Select(b_.Holds(access_.guard, layout_.axes()), bits, 0)));
     });
-    return value;
+    return tile;
   }
   if (path_ == Path::kLines) LoadLines();
-  Slot packed = std::move(staging_);
-  if (path_ == Path::kTransposed || path_ == Path::kStrided) {
-    const int block = frame_.context.device.alignment;
-    const Slot spread = std::exchange(packed, frame_.Allocate(shape_.size(), bytes_));
+  Storage packed = std::move(staging_);
+  if (Gathers()) {
+    const int block = b_.machine.alignment, lines = layout_.lines, pitch = layout_.pitch;
+    const Storage spread = std::exchange(packed, b_.Allocate(layout_.size(), bytes_));
     Gather(packed, spread,
-           path_ == Path::kStrided
-               ? frame_.Table(shape_.lines, shape_.pitch, shape_.pitch * block, block)
-               : frame_.Table(shape_.lines, shape_.pitch, bytes_, shape_.lines * bytes_),
-           shape_.Elements());
+           path_ == Path::kStrided ? b_.Table(lines, pitch, pitch * block, block)
+                                   : b_.Table(lines, pitch, bytes_, lines * bytes_),
+           layout_.Elements());
   }
-  if (Held(dtype_) == dtype_) {
-    return {.dtype = dtype_, .shape = shape_, .slot = packed, .transient = path_ == Path::kBlock};
-  }
-  const Value value = frame_.New(dtype_, shape_);
-  frame_.Vector(Conversion("widen", dtype_), {*value.slot, *packed}, shape_);
-  return value;
+  if (Held(dtype_) == dtype_) return {dtype_, layout_, packed};
+  const Tile tile = b_.New(dtype_, layout_);
+  b_.Vector(NarrowFunction("widen", dtype_), {tile.storage->address, packed->address}, layout_);
+  return tile;
 }
 
-bool Transfer::StoresInPlace() const {
+bool Transfer::StoresDirectly() const {
   return (path_ == Path::kBlock || path_ == Path::kLines) && Held(dtype_) == dtype_;
 }
 
-void Transfer::StoreElements(const Value& value) {
-  const std::string type = Unsigned(dtype_);
-  frame_.ForEach(shape_, [&] {
-    simt::Code& code = frame_.code;
-    const std::string holds = frame_.Holds(guard_, shape_.axes());
-    if (!holds.empty()) code.OpenIf(holds);
-    code.Line("XF_GLOBAL u8* address = ", Address(shape_.axes()), ";");
-    std::string result = code.Read(simt::TypeName(dtype_), frame_.Read(value));
-    if (store_->mode == Store::Mode::kCombine) {
-      const std::string old = code.Read(
-          simt::TypeName(dtype_), simt::FromBits(dtype_, StrCat("xf_read<", type, ">(address)")));
-      result = simt::Combine(frame_.scalar_dialect, store_->combiner, dtype_, old, result);
+void Transfer::StoreElements(const Tile& tile) {
+  const Store& store = b_.section.stores[access_.store];
+  const auto write = [&] {
+    const Value address = b_.code.Let(Address(layout_.axes()));
+    Value x = b_.code.Let(b_.Read(tile));
+    if (store.mode == Store::Mode::kCombine) {
+      const Value old = b_.code.Let(c::FromBits(dtype_, Call(kRead, {address}, dtype_)));
+      x = c::Combine(store.combiner, dtype_, old, x);
     }
-    code.Line(Call(StrCat("xf_write<", type, ">"), "address", simt::ToBits(dtype_, result)), ";");
-    if (!holds.empty()) code.Close();
-  });
+    b_.Do(kWrite, {address, c::Cast(c::Unsigned(8 * bytes_), c::ToBits(dtype_, x))}, dtype_);
+  };
+  b_.ForEach(layout_, [&] { b_.code.If(b_.Holds(store.guard, layout_.axes()), write); });
 }
 
-void Transfer::Stage(const Value& value) {
-  if (path_ == Path::kElements) return StoreElements(value);
-  if (StoresInPlace()) {
-    const bool there =
-        value.slot && value.slot->starts_with("out") && value.shape.axes() == shape_.axes();
-    staging_ = there ? value.slot : frame_.Copy(value, shape_, Region::kOutput).slot;
+void Transfer::PrepareStore(const Tile& tile) {
+  if (path_ == Path::kElements) return StoreElements(tile);
+  if (StoresDirectly()) {
+    const bool there = tile.storage && tile.storage->region == Region::kOutput &&
+                       tile.layout.axes() == layout_.axes();
+    staging_ = there ? tile.storage : b_.Copy(tile, layout_, Region::kOutput).storage;
     return;
   }
-  const bool gathers = path_ == Path::kTransposed || path_ == Path::kStrided;
-  staging_ = AllocateStaging(Region::kOutput);
-  Slot packed = frame_.Expand(value, shape_).slot;
+  AllocateStaging(Region::kOutput);
+  Storage packed = b_.Expand(tile, layout_).storage;
   if (Held(dtype_) != dtype_) {
-    const Slot wide =
-        std::exchange(packed, gathers ? frame_.Allocate(shape_.size(), bytes_) : staging_);
-    frame_.Vector(Conversion("narrow", dtype_), {*packed, *wide}, shape_);
+    const Storage wide =
+        std::exchange(packed, Gathers() ? b_.Allocate(layout_.size(), bytes_) : staging_);
+    b_.Vector(NarrowFunction("narrow", dtype_), {packed->address, wide->address}, layout_);
   }
   if (path_ == Path::kTransposed) {
-    Gather(staging_, packed,
-           frame_.Table(shape_.pitch, shape_.lines, bytes_, shape_.pitch * bytes_),
-           StrCat(shape_.Lanes(), " * ", shape_.lines));
+    Gather(staging_, packed, b_.Table(layout_.pitch, layout_.lines, bytes_, layout_.pitch * bytes_),
+           layout_.Lanes() * layout_.lines);
   } else if (path_ == Path::kStrided) {
-    const int spread = frame_.context.device.alignment / bytes_;
-    Gather(staging_, packed, frame_.Table(shape_.size(), spread, bytes_, 0),
-           StrCat(shape_.Elements(), " * ", spread));
+    const int spread = b_.machine.alignment / bytes_;
+    Gather(staging_, packed, b_.Table(layout_.size(), spread, bytes_, 0),
+           layout_.Elements() * spread);
   }
 }
 
-void Transfer::Send() {
-  if (path_ != Path::kElements) Move("store");
+void Transfer::SendStore() {
+  if (path_ != Path::kElements) Move(kStore);
 }
 
 }  // namespace crossfuse::tile

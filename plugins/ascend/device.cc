@@ -1,5 +1,6 @@
 #include "device.h"
 
+#include <algorithm>
 #include <atomic>
 #include <mutex>
 #include <utility>
@@ -10,8 +11,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "ascend/acl.h"
+#include "crossfuse/codegen/tile/program.h"
+#include "crossfuse/device_api/analysis.h"
 #include "crossfuse/device_api/status.h"
-#include "target.h"
 
 namespace crossfuse::ascend {
 namespace {
@@ -195,14 +197,11 @@ class Npu final : public plugin::Device {
 
 class NpuExecutable final : public plugin::Executable {
  public:
-  NpuExecutable(Npu& npu, const Kernel& kernel, tile::Program program, absl::string_view artifact)
+  NpuExecutable(Npu& npu, plugin::Artifact artifact, bool can_fault)
       : npu_(npu),
-        buffers_(kernel.buffers.size()),
-        scalars_(kernel.scalars.size()),
-        program_(std::move(program)),
-        image_(artifact) {
-    std::string().swap(program_.source);
-  }
+        geometry_(std::move(artifact.geometry)),
+        image_(std::move(artifact.binary)),
+        can_fault_(can_fault) {}
 
   ~NpuExecutable() override {
     if (binary_ == nullptr) return;
@@ -214,7 +213,7 @@ class NpuExecutable final : public plugin::Executable {
   }
 
   absl::Status LoadBinary() {
-    if (program_.kernels.empty()) return absl::OkStatus();
+    if (geometry_.kernels.empty()) return absl::OkStatus();
     const Runtime& acl = npu_.acl;
     XF_RETURN_IF_ERROR(acl.CheckOverflowMode());
     acl::LoadOption magic{acl::kMagicOption, {acl::kAiCoreElfMagic}};
@@ -222,7 +221,7 @@ class NpuExecutable final : public plugin::Executable {
     XF_RETURN_IF_ERROR(
         acl.Check(acl.aclrtBinaryLoadFromData(image_.data(), image_.size(), &options, &binary_),
                   "loading a kernel"));
-    for (const tile::DeviceKernel& kernel : program_.kernels) {
+    for (const plugin::DeviceKernel& kernel : geometry_.kernels) {
       XF_RETURN_IF_ERROR(acl.Check(
           acl.aclrtBinaryGetFunction(binary_, kernel.name.c_str(), &functions_.emplace_back()),
           "finding " + kernel.name));
@@ -230,16 +229,18 @@ class NpuExecutable final : public plugin::Executable {
     return absl::OkStatus();
   }
 
-  // The record is an i64 for the blocks of each device kernel, and then the symbols.
+  // The record is an i64 for the blocks of each device kernel, and then one for each parameter.
   absl::StatusOr<plugin::Prepared> Prepare(absl::Span<const int64_t> symbols) const override {
     std::vector<int64_t> record;
-    for (const tile::DeviceKernel& kernel : program_.kernels) {
+    for (const plugin::DeviceKernel& kernel : geometry_.kernels) {
       record.push_back(Evaluate(kernel.blocks, symbols));
     }
-    record.insert(record.end(), symbols.begin(), symbols.end());
+    for (const plugin::Parameter& parameter : geometry_.parameters) {
+      record.push_back(Evaluate(parameter, symbols));
+    }
     return plugin::Prepared{
         .record = {reinterpret_cast<const char*>(record.data()), record.size() * sizeof(int64_t)},
-        .workspace_size = Evaluate(program_.workspace_bytes, symbols),
+        .workspace_size = Evaluate(geometry_.workspace_bytes, symbols),
         .device_kernels = static_cast<int32_t>(functions_.size())};
   }
 
@@ -248,47 +249,58 @@ class NpuExecutable final : public plugin::Executable {
                                             args.record.size / sizeof(uint64_t));
     XF_RETURN_IF_ERROR(npu_.Enter([&] {
       XF_RETURN_IF_ERROR(npu_.acl.CheckOverflowMode());
-      absl::InlinedVector<uint64_t, kMaxArguments + 3> slots;
-      const auto pass = [&](const void* p) { slots.push_back(reinterpret_cast<uintptr_t>(p)); };
-      for (size_t i = 0; i < buffers_; ++i) pass(Address(args.buffers[i]));
-      slots.insert(slots.end(), args.scalars, args.scalars + scalars_);
-      slots.insert(slots.end(), record.begin() + functions_.size(), record.end());
-      pass(Address(args.workspace));
-      pass(npu_.faults());
-      slots.push_back(npu_.NewTicket());
+      absl::InlinedVector<uint64_t, kMaxArguments + 3> values;
+      for (const plugin::Parameter& parameter : geometry_.parameters) {
+        values.push_back(Pass(parameter, args, record[functions_.size() + values.size()]));
+      }
       for (size_t i = 0; i < functions_.size(); ++i) {
         XF_RETURN_IF_ERROR(npu_.acl.Check(
             npu_.acl.aclrtLaunchKernelWithHostArgs(functions_[i], record[i], args.stream, nullptr,
-                                                   slots.data(), slots.size() * 8, nullptr, 0),
+                                                   values.data(), values.size() * 8, nullptr, 0),
             "launching a kernel"));
       }
-      return program_.can_fault ? npu_.PublishFaults(args.stream) : absl::OkStatus();
+      return can_fault_ ? npu_.PublishFaults(args.stream) : absl::OkStatus();
     }));
     return npu_.TakeFault();
   }
 
  private:
+  uint64_t Pass(const plugin::Parameter& parameter, const xf_launch_args& args,
+                uint64_t prepared) const {
+    using enum plugin::Parameter::Kind;
+    switch (parameter.kind) {
+      case kBuffer: return reinterpret_cast<uintptr_t>(Address(args.buffers[parameter.index]));
+      case kScalar: return args.scalars[parameter.index];
+      case kWorkspace: return reinterpret_cast<uintptr_t>(Address(args.workspace));
+      case kFaults: return reinterpret_cast<uintptr_t>(npu_.faults());
+      case kTicket: return npu_.NewTicket();
+      default: return prepared;
+    }
+  }
+
   Npu& npu_;
-  const size_t buffers_, scalars_;
-  tile::Program program_;
+  const plugin::LaunchGeometry geometry_;
   const std::string image_;  // AscendCL may load lazily, so the bytes outlive the call.
+  const bool can_fault_;
   acl::Handle binary_ = nullptr;
   std::vector<acl::Handle> functions_;
 };
 
-// The artifact is the vendor's plain binary. How to launch it follows from the variant.
-absl::StatusOr<std::unique_ptr<plugin::Executable>> Npu::Load(Kernel kernel,
-                                                              absl::string_view variant,
+absl::StatusOr<std::unique_ptr<plugin::Executable>> Npu::Load(Kernel kernel, absl::string_view,
                                                               absl::string_view artifact) {
-  XF_ASSIGN_OR_RETURN(const tile::DeviceProperties properties, ParseTarget(target_));
-  XF_ASSIGN_OR_RETURN(tile::Program program,
-                      tile::Generate(kernel, variant, properties, Dialect()));
-  auto executable = std::make_unique<NpuExecutable>(*this, kernel, std::move(program), artifact);
+  XF_ASSIGN_OR_RETURN(plugin::Artifact read, plugin::ReadArtifact(artifact, kernel));
+  const bool can_fault =
+      std::ranges::any_of(kernel.sections, [](const Section& s) { return CanFault(s); });
+  auto executable = std::make_unique<NpuExecutable>(*this, std::move(read), can_fault);
   XF_RETURN_IF_ERROR(Enter([&] { return executable->LoadBinary(); }));
   return executable;
 }
 
 }  // namespace
+
+std::string TargetText(int64_t cores) {
+  return StrCat(kArchitecture, ",cores=", cores, ",buffer=", kBufferBytes);
+}
 
 absl::StatusOr<VendorLibrary> OpenCannLibrary(const char* name) {
   if (const std::string loaded = LoadedLibrary(name); !loaded.empty()) {

@@ -10,14 +10,39 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "ascend/acl.h"
+#include "crossfuse/codegen/tile/program.h"
 #include "crossfuse/device_api/status.h"
 #include "device.h"
-#include "target.h"
 
 namespace crossfuse::ascend {
 namespace {
 
 constexpr int kReservedBytes = 8 * 1024;  // Select works in the end of the unified buffer.
+
+// Such as "dav-2201,cores=48,buffer=196608", where the numbers may be left out.
+absl::StatusOr<tile::DeviceProperties> ParseTarget(absl::string_view text) {
+  const std::vector<absl::string_view> fields = absl::StrSplit(text, ',');
+  int cores = 48, buffer = kBufferBytes;
+  bool ok = fields[0] == kArchitecture;
+  for (absl::string_view field : absl::MakeSpan(fields).subspan(1)) {
+    int* number = absl::ConsumePrefix(&field, "cores=")    ? &cores
+                  : absl::ConsumePrefix(&field, "buffer=") ? &buffer
+                                                           : nullptr;
+    ok = ok && number != nullptr && absl::SimpleAtoi(field, number);
+  }
+  if (!ok || cores < 1 || buffer <= kReservedBytes) {
+    return Invalid("\"", text, "\" is not an Ascend target, such as ", kArchitecture, " or ",
+                   TargetText(48));
+  }
+  return tile::DeviceProperties{.cores = cores, .scratch_bytes = buffer - kReservedBytes};
+}
+
+const tile::Dialect& Dialect() {
+  static const auto* const dialect = new tile::Dialect(
+#include "dialect.inc"
+  );
+  return *dialect;
+}
 
 struct Compiler : acl::Compiler {
   std::string stamp;
@@ -102,43 +127,17 @@ class AscendPlugin final : public plugin::Plugin {
     XF_ASSIGN_OR_RETURN(tile::Program program, tile::Generate(kernel, variant, device, Dialect()));
     plugin::Compiled compiled{.report = {{"buffer_bytes", program.scratch_bytes},
                                          {"scalar_loops", program.scalar_loops}}};
+    plugin::Artifact artifact{program};
     if (!program.kernels.empty()) {
-      XF_ASSIGN_OR_RETURN(compiled.artifact, CompileSource(program.source));
+      XF_ASSIGN_OR_RETURN(artifact.binary, CompileSource(program.source));
     }
+    compiled.artifact = WriteArtifact(artifact);
     compiled.source = std::move(program.source);
     return compiled;
   }
 };
 
 }  // namespace
-
-std::string TargetText(int64_t cores) {
-  return absl::StrCat(kArchitecture, ",cores=", cores, ",buffer=", kBufferBytes);
-}
-
-absl::StatusOr<tile::DeviceProperties> ParseTarget(absl::string_view text) {
-  const std::vector<absl::string_view> fields = absl::StrSplit(text, ',');
-  int cores = 48, buffer = kBufferBytes;
-  bool ok = fields[0] == kArchitecture;
-  for (absl::string_view field : absl::MakeSpan(fields).subspan(1)) {
-    int* number = absl::ConsumePrefix(&field, "cores=")    ? &cores
-                  : absl::ConsumePrefix(&field, "buffer=") ? &buffer
-                                                           : nullptr;
-    ok = ok && number != nullptr && absl::SimpleAtoi(field, number);
-  }
-  if (!ok || cores < 1 || buffer <= kReservedBytes) {
-    return Invalid("\"", text, "\" is not an Ascend target, such as ", kArchitecture, " or ",
-                   TargetText(48));
-  }
-  return tile::DeviceProperties{.cores = cores, .scratch_bytes = buffer - kReservedBytes};
-}
-
-const tile::Dialect& Dialect() {
-  static const auto* const dialect = new tile::Dialect(
-#include "dialect.inc"
-  );
-  return *dialect;
-}
 
 }  // namespace crossfuse::ascend
 

@@ -13,7 +13,7 @@
 #include "crossfuse/text.h"
 #include "simt/schedule.h"
 #include "tensor_files.h"
-#include "tile/plan.h"
+#include "tile/schedule.h"
 
 namespace crossfuse {
 namespace {
@@ -74,8 +74,8 @@ void ReadSchedule(absl::string_view bytes) {
   static const auto* const dialect = new tile::Dialect("");
   cpu::ApplyVariant(*kernel, bytes).IgnoreError();
   const tile::DeviceProperties npu{.cores = 4, .scratch_bytes = 1 << 16};
-  if (const auto plan = tile::ReadPlan(*kernel, bytes, npu, *dialect); plan.ok()) {
-    Require(tile::ReadPlan(*kernel, plan->key, npu, *dialect).ok(), plan->key);
+  if (const auto tiles = tile::ReadSchedule(*kernel, bytes, npu, *dialect); tiles.ok()) {
+    Require(tile::ReadSchedule(*kernel, tiles->key, npu, *dialect).ok(), tiles->key);
   }
   const absl::StatusOr<simt::Schedule> schedule = simt::ParseSchedule(bytes, *kernel);
   if (!schedule.ok()) return;

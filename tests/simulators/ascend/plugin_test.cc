@@ -129,11 +129,12 @@ TEST(AscendPlugin, RefusesWhatItCannotSchedule) {
   EXPECT_TRUE(absl::IsUnimplemented(select("dav-2201,buffer=8448").status()));
 
   const std::string key = select("dav-2201").value();
-  EXPECT_EQ(key, "parts=1 lane=1 line=0 lanes=40 lines=9 covered=3 long=0");
+  EXPECT_EQ(key, "rows; tile lane=1 line=0 lanes=40 lines=9 covered=3");
   for (const std::string& bad :
-       {std::string(), key + " more=1", std::string(key).replace(key.find("40"), 2, "41")}) {
+       {std::string(), key + " more=1", key + "; rows", std::string("rows none"),
+        "rows parts=49" + key.substr(4), std::string(key).replace(key.find("40"), 2, "41")}) {
     EXPECT_THAT(plugin.Compile("dav-2201", kernel, bad, false).status().ToString(),
-                HasSubstr("is not a tile schedule"));
+                HasSubstr("is not a variant"));
   }
 }
 

@@ -1,80 +1,92 @@
 // What differs between devices that have no threads: each core moves tiles into a scratchpad,
 // computes on vectors there, and moves them out. The emitter writes C++17 that calls small
-// functions, and a dialect is the text of those functions in the vendor's language.
+// functions, and a dialect is the text of those functions in the vendor's language. That text also
+// defines the types i8 to i64, u8 to u64 and f32, and the macros XF_FUNCTION, XF_KERNEL and
+// XF_GLOBAL, which precede a function, a kernel and the type of a pointer to device memory.
 #pragma once
 
-#include <map>
-#include <optional>
-#include <string>
+#include <memory>
 
+#include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 
 namespace crossfuse::tile {
 
-// A core has four units that run at once: load, vector, store and scalar. A `u32` below is a byte
-// address in the scratchpad, and a multiple of DeviceProperties::alignment. T is the unsigned type
-// of an element's size. In a tile, bool and the integers up to i32 are held as i32.
+// The functions that every dialect defines: X(enumerator, name, result, parameters...).
 //
-// The library defines the types i8 to i64, u8 to u64 and f32; the macros XF_FUNCTION, XF_KERNEL and
-// XF_GLOBAL, which precede a function, a kernel and the type of a pointer to device memory; and:
+// A core has four units that run at once: load, vector, store and scalar. An Address is a u32 that
+// counts bytes in the scratchpad, and is a multiple of DeviceProperties::alignment. Memory is an
+// XF_GLOBAL u8*. T is the unsigned type of an element's size.
+#define XF_TILE_PRIMITIVES(X)                                                                      \
+  X(kCore, "xf_core", I64)                                                                         \
+  X(kCores, "xf_cores", I64)                                                                       \
+  X(kToBits, "xf_bits_f32", U32, {F32, "x"})                                                       \
+  X(kFromBits, "xf_from_bits_f32", F32, {U32, "x"})                                                \
+  /* The first starts a kernel. The others enclose a run of steps; the end waits for all units. */ \
+  X(kStart, "xf_start", Void)                                                                      \
+  X(kBegin, "xf_begin", Void)                                                                      \
+  X(kEnd, "xf_end", Void)                                                                          \
+  /* A step uses one of two sides of the input and output buffers, to overlap its neighbours.   */ \
+  /* Loads wait until that side's inputs have been used, vectors wait for the loads and for     */ \
+  /* that side's last stores, and stores wait for the vectors.                                  */ \
+  X(kBeforeLoads, "xf_before_loads", Void, {I32, "side"})                                          \
+  X(kBeforeCompute, "xf_before_compute", Void, {I32, "side"})                                      \
+  X(kBeforeStores, "xf_before_stores", Void, {I32, "side"})                                        \
+  X(kAfterStores, "xf_after_stores", Void, {I32, "side"})                                          \
+  /* The second unit waits for the first. */                                                       \
+  X(kVectorToScalar, "xf_vector_to_scalar", Void)                                                  \
+  X(kScalarToVector, "xf_scalar_to_vector", Void)                                                  \
+  X(kVectorToLoad, "xf_vector_to_load", Void)                                                      \
+  X(kLoadToVector, "xf_load_to_vector", Void)                                                      \
+  /* The scalar unit. Its reads and writes of memory are ordered within a core. */                 \
+  X(kGet, "xf_get<T>", T, {Address, "from"}, {I32, "i"})                                           \
+  X(kSet, "xf_set<T>", Void, {Address, "to"}, {I32, "i"}, {T, "x"})                                \
+  X(kRead, "xf_read<T>", T, {Memory, "from"})                                                      \
+  X(kWrite, "xf_write<T>", Void, {Memory, "to"}, {T, "x"})                                         \
+  /* `pitch` and `stride` are the bytes from one line to the next in the scratchpad and in      */ \
+  /* memory, and a stride may have any value. The last loads into a line of zeros.              */ \
+  X(kLoad, "xf_load<T>", Void, {Address, "to"}, {I32, "pitch"}, {Memory, "from"}, {I64, "stride"}, \
+    {I32, "lines"}, {I32, "lanes"})                                                                \
+  X(kStore, "xf_store<T>", Void, {Address, "from"}, {I32, "pitch"}, {Memory, "to"},                \
+    {I64, "stride"}, {I32, "lines"}, {I32, "lanes"})                                               \
+  X(kLoadPart, "xf_load_part<T>", Void, {Address, "to"}, {I32, "first"}, {Memory, "from"},         \
+    {I32, "lanes"})                                                                                \
+  /* The vector unit, where each call sees the results of those before it. T is u16 or u32, and */ \
+  /* a copy is of whole granules.                                                               */ \
+  X(kFill, "xf_fill<T>", Void, {Address, "to"}, {T, "x"}, {I32, "count"})                          \
+  X(kGather, "xf_gather<T>", Void, {Address, "to"}, {Address, "from"}, {Address, "byte_offsets"},  \
+    {I32, "count"})                                                                                \
+  X(kCopy, "xf_copy", Void, {Address, "to"}, {Address, "from"}, {I32, "bytes"})                    \
+  X(kAddScalar, "xf_vs_add_i32", Void, {Address, "to"}, {Address, "a"}, {I32, "b"}, {I32, "count"})
+
+// The other functions of the vector unit are named after an op of op.h and the type D that their
+// operands are held in. A tile holds bool and the integers up to i32 as i32, so the first line is
+// required for D in i8, u8 and i16: from memory's form to i32, back, and an i32 wrapped to D's
+// range. The rest are optional, and the scalar unit does what the vector unit cannot.
 //
-//   i64 xf_core(), xf_cores()
-//   u32 xf_bits_f32(f32), f32 xf_from_bits_f32(u32)
-//   void xf_start()                      first in a kernel
-//   void xf_begin(), xf_end()            around a run of steps; the end waits for every unit
-//
-// A step uses one of two sides of the input and output buffers, so that it overlaps its neighbours:
-//
-//   void xf_before_loads(i32 side)       loads wait until that side's inputs have been used
-//   void xf_before_compute(i32 side)     vectors wait for the loads, and that side's last stores
-//   void xf_before_stores(i32 side)      stores wait for the vectors
-//   void xf_after_stores(i32 side)
-//   void xf_vector_to_scalar(), xf_scalar_to_vector(), xf_vector_to_load(), xf_load_to_vector()
-//                                        the second unit waits for the first
-//
-// The scalar unit, and the loads and stores. `pitch` and `stride` are the bytes from one line to
-// the next in the scratchpad and in memory, and a stride may have any value.
-//
-//   T xf_get<T>(u32, i32 i), void xf_set<T>(u32, i32 i, T)
-//   T xf_read<T>(XF_GLOBAL u8*), void xf_write<T>(XF_GLOBAL u8*, T)      ordered within a core
-//   void xf_load<T>(u32, i32 pitch, XF_GLOBAL u8*, i64 stride, i32 lines, i32 lanes)
-//   void xf_store<T>(u32, i32 pitch, XF_GLOBAL u8*, i64 stride, i32 lines, i32 lanes)
-//   void xf_load_part<T>(u32, i32 first, XF_GLOBAL u8*, i32 lanes)       into a line of zeros
-//
-// The vector unit. Each call sees the results of those before it.
-//
-//   void xf_fill<T>(u32 to, T, i32 count)                                for u16 and u32
-//   void xf_gather<T>(u32 to, u32 from, u32 byte_offsets, i32 count)     for u16 and u32
-//   void xf_copy(u32 to, u32 from, i32 bytes)                            whole granules
-//   void xf_vs_add_i32(u32 to, u32 a, i32 b, i32 count)
 //   void xf_v_widen_D, xf_v_narrow_D, xf_v_wrap_D(u32 to, u32 a, i32 count)
-//       for D in i8, u8 and i16: from memory's form to i32, back, and an i32 wrapped to D's range
-//
-// The rest are optional, and the scalar unit does what the vector unit cannot. OP is a name of
-// op.h, and D is the type that the operands are held in.
-//
 //   void xf_v_OP_D(u32 to, u32 operand..., i32 count)                    also xf_v_cast_FROM_TO
 //   void xf_vs_OP_D(u32 to, u32 a, D b, i32 count)
 //   void xf_v_fold_OP_D(u32 to, u32 a, i32 pitch, i32 lines, i32 lanes)  up to a granule of lanes
 //
 // `count` is whole granules and `to` is no operand, except that fill, gather, add, mul, min and max
-// take any count, and the last four may work in place. Each parameter that a function has after
-// `count` receives a temporary of `count` 32-bit words.
+// take any count, and the last four may work in place. Each parameter that another function has
+// after `count` receives a temporary of `count` 32-bit words.
 class Dialect {
  public:
   // Each definition at the top level of `library` that has a name starting with xf_ goes into the
   // kernels that use it. Everything else goes into all. Comments start with //.
   explicit Dialect(absl::string_view library);
 
-  const std::string& preamble() const { return preamble_; }
-  // The library's definition, or else the scheduler's own.
-  std::optional<std::string> Function(absl::string_view name) const;
+  // Names the first function that is missing, that has the wrong number of parameters, or that
+  // starts with xf_v_ or xf_vs_ and is none of the above. The scheduler returns the same error.
+  absl::Status status() const;
+
+  struct Library;
+  const Library& library() const { return *library_; }
 
  private:
-  void Read(absl::string_view library);
-
-  std::string preamble_;
-  std::map<std::string, std::string, std::less<>> functions_;
+  std::shared_ptr<const Library> library_;
 };
 
 }  // namespace crossfuse::tile

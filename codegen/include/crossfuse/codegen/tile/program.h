@@ -3,12 +3,11 @@
 
 #include <cstdint>
 #include <string>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "crossfuse/codegen/tile/dialect.h"
-#include "crossfuse/device_api/kernel.h"
+#include "crossfuse/device_api/artifact.h"
 
 namespace crossfuse::tile {
 
@@ -20,22 +19,18 @@ struct DeviceProperties {
   int max_tile = 8192;    // In elements.
 };
 
-struct DeviceKernel {
-  std::string name;
-  Expr blocks;  // At most the number of cores.
-};
+using plugin::DeviceKernel;
 
 // A kernel reports a fault by writing its ticket to one of these u64 words.
 inline constexpr int kIndexFaultWord = 0;
 inline constexpr int kDivisionFaultWord = 1;
 inline constexpr int kFaultWords = 2;
 
-// The device kernels run in order. All take the same parameters, of 8 bytes each: a pointer for
-// each buffer, each scalar, each symbol, the workspace, a pointer to the fault words, and a ticket.
-struct Program {
+// No device kernel has more blocks than there are cores. The parameters are of 8 bytes each: a
+// pointer for each buffer, each scalar, each symbol, the workspace, a pointer to the fault words,
+// and a ticket.
+struct Program : plugin::LaunchGeometry {
   std::string source;
-  std::vector<DeviceKernel> kernels;
-  Expr workspace_bytes;
   bool can_fault = false;
   int scratch_bytes = 0;  // The most that any of them uses.
   // How many instructions and accesses go element by element through the scalar unit.
@@ -43,7 +38,7 @@ struct Program {
 };
 
 // The variant key: every choice that depends on the sizes, such as
-// "parts=1 lane=1 line=0 lanes=512 lines=8 covered=2 long=0". "Unsupported" if even the smallest
+// "rows; tile lane=1 line=0 lanes=512 lines=8 covered=2". "Unsupported" if even the smallest
 // tiles do not fit.
 absl::StatusOr<std::string> ChooseVariant(const Kernel& kernel, absl::Span<const int64_t> symbols,
                                           const DeviceProperties& device, const Dialect& dialect);
