@@ -7,6 +7,10 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
+# Distributions ship a DLPack from before its exchange API, so the header comes from the wheel
+# apache-tvm-ffi. scripts/setup puts that in .venv, and a wheel's build names its own as a prefix.
+file(GLOB site_packages "${PROJECT_SOURCE_DIR}/.venv/lib/python3*/site-packages")
+find_path(TVM_FFI_SITE tvm_ffi/include/dlpack/dlpack.h HINTS ${site_packages} REQUIRED)
 
 nanobind_add_module(crossfuse_python NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   native/graph_bindings.cc
@@ -16,6 +20,7 @@ nanobind_add_module(crossfuse_python NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   native/torch_host.cc
   native/torch_tensors.cc)
 target_link_libraries(crossfuse_python PRIVATE crossfuse_judge crossfuse_core ${CMAKE_DL_LIBS})
+target_include_directories(crossfuse_python SYSTEM PRIVATE "${TVM_FFI_SITE}/tvm_ffi/include")
 target_compile_definitions(crossfuse_python PRIVATE CROSSFUSE_VERSION="${PROJECT_VERSION}")
 # Otherwise nanobind asks whether the GIL is held at every change of a reference count.
 target_compile_definitions(crossfuse_python PRIVATE $<$<CONFIG:Release>:NDEBUG>)

@@ -38,19 +38,19 @@ nb::handle OwnerOf(const Tensor& tensor) {
   return static_cast<PyObject*>(tensor.owner.get());
 }
 
-std::optional<DType> ToDType(const dlpack::TensorView& view) {
-  if (view.lanes != 1) return std::nullopt;
-  switch (view.type_code << 8 | view.bits) {
-    case dlpack::kBool << 8 | 8: return DType::kBool;
-    case dlpack::kUInt << 8 | 8: return DType::kU8;
-    case dlpack::kInt << 8 | 8: return DType::kI8;
-    case dlpack::kInt << 8 | 16: return DType::kI16;
-    case dlpack::kInt << 8 | 32: return DType::kI32;
-    case dlpack::kInt << 8 | 64: return DType::kI64;
-    case dlpack::kBFloat << 8 | 16: return DType::kBF16;
-    case dlpack::kFloat << 8 | 16: return DType::kF16;
-    case dlpack::kFloat << 8 | 32: return DType::kF32;
-    case dlpack::kFloat << 8 | 64: return DType::kF64;
+std::optional<DType> ToDType(DLDataType type) {
+  if (type.lanes != 1) return std::nullopt;
+  switch (type.code << 8 | type.bits) {
+    case kDLBool << 8 | 8: return DType::kBool;
+    case kDLUInt << 8 | 8: return DType::kU8;
+    case kDLInt << 8 | 8: return DType::kI8;
+    case kDLInt << 8 | 16: return DType::kI16;
+    case kDLInt << 8 | 32: return DType::kI32;
+    case kDLInt << 8 | 64: return DType::kI64;
+    case kDLBfloat << 8 | 16: return DType::kBF16;
+    case kDLFloat << 8 | 16: return DType::kF16;
+    case kDLFloat << 8 | 32: return DType::kF32;
+    case kDLFloat << 8 | 64: return DType::kF64;
     default: return std::nullopt;
   }
 }
@@ -96,33 +96,35 @@ TorchTensors::TorchTensors(Device* device, nb::object allocate, nb::object view,
       reinterpret_(std::move(reinterpret)),
       has_private_format_(std::move(has_private_format)) {
   for (DType dtype : kAllDTypes) dtypes_[static_cast<uint8_t>(dtype)] = dtypes[nb::cast(dtype)];
-  if (!PyCapsule_IsValid(exchange_api.ptr(), dlpack::kCapsuleName)) return;
-  api_ = static_cast<const dlpack::ExchangeApi*>(
-      PyCapsule_GetPointer(exchange_api.ptr(), dlpack::kCapsuleName));
-  while (api_ && api_->major_version != dlpack::kMajorVersion) api_ = api_->older;
-  if (api_ && !api_->view) api_ = nullptr;
+  constexpr char kCapsuleName[] = "dlpack_exchange_api";
+  if (!PyCapsule_IsValid(exchange_api.ptr(), kCapsuleName)) return;
+  const auto* header = static_cast<const DLPackExchangeAPIHeader*>(
+      PyCapsule_GetPointer(exchange_api.ptr(), kCapsuleName));
+  while (header && header->version.major != DLPACK_MAJOR_VERSION) header = header->prev_api;
+  api_ = reinterpret_cast<const DLPackExchangeAPI*>(header);
+  if (api_ && !api_->dltensor_from_py_object_no_sync) api_ = nullptr;
 }
 
 bool TorchTensors::Describe(nb::handle object, Tensor& tensor) const {
   if (!api_) return DescribeByAttributes(object, tensor);
-  dlpack::TensorView view;
-  if (api_->view(object.ptr(), &view) != 0) {
+  DLTensor view;
+  if (api_->dltensor_from_py_object_no_sync(object.ptr(), &view) != 0) {
     // DLPack has no number for some vendors' devices.
     PyErr_Clear();
     return DescribeByAttributes(object, tensor);
   }
-  const std::optional<DType> dtype = ToDType(view);
+  const std::optional<DType> dtype = ToDType(view.dtype);
   if (!dtype) RaiseForType(object);
   tensor.dtype = *dtype;
-  tensor.sizes.assign(view.sizes, view.sizes + view.rank);
+  tensor.sizes.assign(view.shape, view.shape + view.ndim);
   if (view.strides) {
-    tensor.strides.assign(view.strides, view.strides + view.rank);
+    tensor.strides.assign(view.strides, view.strides + view.ndim);
   } else {
     tensor.strides = RowMajorStrides(tensor.sizes);
   }
   tensor.base = view.data;
   tensor.offset = static_cast<int64_t>(view.byte_offset);
-  return view.device_type == dlpack::kCpu || view.device_type == dlpack::kPinnedHost;
+  return view.device.device_type == kDLCPU || view.device.device_type == kDLCUDAHost;
 }
 
 bool TorchTensors::DescribeByAttributes(nb::handle object, Tensor& tensor) const {
@@ -187,10 +189,11 @@ Literal TorchTensors::ReadScalar(nb::handle object) const {
 Tensor TorchTensors::BytesOf(nb::handle object) const {
   Tensor bytes{.dtype = DType::kU8};
   int64_t width = 0;
-  if (dlpack::TensorView view; api_ && api_->view(object.ptr(), &view) == 0 && view.strides) {
-    width = (view.bits * view.lanes + 7) / 8;
-    bytes.sizes.assign(view.sizes, view.sizes + view.rank);
-    bytes.strides.assign(view.strides, view.strides + view.rank);
+  if (DLTensor view;
+      api_ && api_->dltensor_from_py_object_no_sync(object.ptr(), &view) == 0 && view.strides) {
+    width = (view.dtype.bits * view.dtype.lanes + 7) / 8;
+    bytes.sizes.assign(view.shape, view.shape + view.ndim);
+    bytes.strides.assign(view.strides, view.strides + view.ndim);
     bytes.base = view.data;
     bytes.offset = static_cast<int64_t>(view.byte_offset);
   } else {

@@ -1,11 +1,12 @@
 // Reading, making and viewing PyTorch's tensors, without linking libtorch.
 #pragma once
 
+#include <dlpack/dlpack.h>
+
 #include <array>
 
 #include "bindings.h"
 #include "crossfuse/tensor.h"
-#include "dlpack.h"
 
 namespace crossfuse::python {
 
@@ -54,7 +55,7 @@ class TorchTensors {
   Device* device_;
   nb::object allocate_, view_, reinterpret_, has_private_format_;
   std::array<nb::object, 256> dtypes_;
-  const dlpack::ExchangeApi* api_ = nullptr;
+  const DLPackExchangeAPI* api_ = nullptr;
 };
 
 // Whether the two address their elements alike: strides of dims of size 1 do not matter.
