@@ -183,7 +183,6 @@ class Wiring:
         kwargs: dict[str, Any],
         results: Sequence[int],
         keep: int | None,
-        release: Sequence[int],
         fallback: object,
         may_alias: bool,
     ) -> None: ...
@@ -197,11 +196,15 @@ class TorchTensors:
         reinterpret: Callable[..., Any],
         dtypes: dict[DType, Any],
         exchange_api: object,
-        has_private_format: Callable[[Any], bool] | None = None,
+        has_private_format: Callable[[Any], bool] | None,
+        is_sole_owner: Callable[[Any], bool],
     ) -> None: ...
-    def find_overlap(
-        self, objects: list[Any], tensors: Sequence[int], written: Sequence[int], /
-    ) -> tuple[int, int] | None: ...
+
+class OverlapGuard:
+    def __init__(
+        self, function: object, reader: TorchTensors, tensors: _Dims, written: _Dims
+    ) -> None: ...
+    def __call__(self, arguments: list[Any], /) -> Any: ...
 
 class Runner:
     graph: Graph

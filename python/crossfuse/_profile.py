@@ -5,9 +5,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from crossfuse import _native
 
@@ -65,17 +64,3 @@ def profile() -> Iterator[Profile]:
             _open.remove(result)
             if not _open:
                 _native.set_recorder(None)
-
-
-def explain(
-    fn: Callable[..., Any], *args: Any, options: Mapping[str, Any] | None = None
-) -> Profile:
-    """Compiles `fn`, calls it once, and returns what ran. The result prints as a report."""
-    import torch
-
-    from crossfuse.pytorch.backend import crossfuse
-
-    compiled = torch.compile(fn, backend=crossfuse, options=dict(options) if options else None)
-    with profile() as result:
-        compiled(*args)
-    return result

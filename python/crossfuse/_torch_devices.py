@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -15,10 +14,10 @@ Rounding = Literal["cpu", "cuda"]
 @dataclass(frozen=True)
 class TorchDevice:
     plugin: str
-    allocate: Callable[..., Any] | None
-    current_stream: Callable[[int], int | None] | None
-    rounding: Rounding
-    has_private_format: Callable[[Any], bool] | None
+    allocate: Callable[..., Any] | None = None
+    current_stream: Callable[[int], int | None] | None = None
+    rounding: Rounding = "cuda"
+    has_private_format: Callable[[Any], bool] | None = None
 
 
 REGISTERED: dict[str, TorchDevice] = {}
@@ -55,32 +54,3 @@ def register_torch_device(
     REGISTERED[device_type] = TorchDevice(
         plugin, allocate, current_stream, rounding, has_private_format
     )
-
-
-def _current_cuda_stream(index: int) -> int:
-    handle: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(index)
-    return handle
-
-
-def _wait_for_xpu_stream(index: int) -> None:
-    """It is a SYCL queue, which does not give away its command list."""
-    sys.modules["torch"].xpu.current_stream(index).synchronize()
-
-
-def _current_npu_stream(index: int) -> int:
-    """Asking for it also drains torch_npu's own queue of ops into the stream."""
-    handle: int = sys.modules["torch_npu"]._C._npu_getCurrentRawStream(index)
-    return handle
-
-
-def _has_private_npu_format(tensor: Any) -> bool:
-    """Any but NCHW, NHWC, ND and NCDHW, which only label the dimensions."""
-    return sys.modules["torch"].ops.npu.get_npu_format(tensor) not in (0, 1, 2, 30)
-
-
-register_torch_device("cpu", "cpu", rounding="cpu")
-register_torch_device("cuda", "cuda", current_stream=_current_cuda_stream)
-register_torch_device("xpu", "level_zero", current_stream=_wait_for_xpu_stream)
-register_torch_device(
-    "npu", "ascend", current_stream=_current_npu_stream, has_private_format=_has_private_npu_format
-)

@@ -28,6 +28,11 @@ Recipe::Recipe(nb::handle pattern) : constant_(nb::borrow(pattern)) {
   }
 }
 
+void Recipe::ListSlots(std::vector<int>& slots) const {
+  if (kind_ == Kind::kSlot) slots.push_back(static_cast<int>(index_));
+  for (const Recipe& item : items_) item.ListSlots(slots);
+}
+
 nb::object Recipe::Build(const Ingredients& from) const {
   switch (kind_) {
     case Kind::kConstant: return constant_;

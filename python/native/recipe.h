@@ -34,6 +34,8 @@ class Recipe {
   explicit Recipe(nb::handle pattern);
 
   nb::object Build(const Ingredients& from) const;
+  // Appends each slot that Build reads.
+  void ListSlots(std::vector<int>& slots) const;
 
  private:
   enum class Kind : uint8_t { kConstant, kTensor, kSlot, kSize, kList, kTuple, kDict };

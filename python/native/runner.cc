@@ -1,6 +1,5 @@
 // A compiled graph as PyTorch calls it: with a list of arguments, and no Python between its steps.
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -59,20 +58,27 @@ struct Wiring {
     return slot;
   }
   void AddCall(nb::object function, nb::tuple positional, nb::dict named, std::vector<int> results,
-               std::optional<int> keep, std::vector<int> release, nb::object fallback,
-               bool may_alias) {
+               std::optional<int> keep, nb::object fallback, bool may_alias) {
     ExternalCall call{.function = std::move(function),
                       .results = std::move(results),
                       .keep = keep,
-                      .release = std::move(release),
                       .fallback = std::move(fallback),
                       .may_alias = may_alias};
     for (nb::handle argument : positional) call.arguments.emplace_back(argument);
     for (nb::handle argument : named.values()) call.arguments.emplace_back(argument);
     if (nb::len(named) > 0) call.keywords = nb::tuple(named.keys());
     if (keep) CheckSlot(*keep);
-    for (int slot : call.release) CheckSlot(slot);
+    for (const Recipe& argument : call.arguments) argument.ListSlots(call.reads);
     calls.push_back(std::move(call));
+  }
+  // For each slot, how many references the calls and the outputs have. None, if there is no call.
+  std::vector<int> CountReaders(const Recipe& outputs) const {
+    if (calls.empty()) return {};
+    std::vector<int> reads, counts(arguments + later_slots.size());
+    outputs.ListSlots(reads);
+    for (const ExternalCall& c : calls) reads.insert(reads.end(), c.reads.begin(), c.reads.end());
+    for (int slot : reads) ++counts[CheckSlot(slot)];
+    return counts;
   }
 };
 
@@ -89,6 +95,7 @@ class Runner {
          bool autotune, nb::object on_mismatch, const std::vector<int>& donated, nb::object decline)
       : wiring_(std::move(wiring)),
         outputs_(outputs),
+        readers_(wiring_.CountReaders(outputs_)),
         torch_(torch),
         stream_(std::move(stream)),
         on_mismatch_(std::move(on_mismatch)),
@@ -168,7 +175,7 @@ class Runner {
       slots[source.slot].reset();  // So that a saved activation is freed after its last use.
     }
 
-    TorchHost host(torch_, wiring_.calls, stream_, slots, absl::MakeSpan(inputs),
+    TorchHost host(torch_, wiring_.calls, stream_, slots, readers_, absl::MakeSpan(inputs),
                    recorder != nullptr);
     absl::StatusOr<std::vector<Tensor>> outputs = Run({inputs, scalars, known}, host);
     if (outputs.ok()) host.Finish(graph_.calls().size(), *outputs, symbols);
@@ -253,6 +260,7 @@ class Runner {
   std::unique_ptr<Program> program_;
   Wiring wiring_;
   Recipe outputs_;
+  std::vector<int> readers_;
   TorchTensors torch_;
   nb::object stream_, on_mismatch_, decline_;
   // The plugin's last refusal, so that it is not asked again for each call.
@@ -263,17 +271,26 @@ class Runner {
   mutable std::optional<Refusal> refusal_;
 };
 
-// Of the objects at the positions `tensors`, one of those `written` and another that it overlaps.
-std::optional<std::pair<int, int>> FindOverlapAmong(const TorchTensors& torch, nb::list objects,
-                                                    const std::vector<int>& tensors,
-                                                    const std::vector<int>& written) {
-  std::vector<Tensor> bytes(objects.size(), Tensor{.sizes = {0}, .strides = {1}});
-  std::vector<bool> is_written(objects.size());
-  for (int i : tensors) bytes.at(i) = torch.BytesOf(objects[i]);
-  for (int i : written) is_written.at(i) = true;
-  const std::optional<Overlap> found = FindOverlap(bytes, is_written);
-  return found ? std::optional(std::pair(found->written, found->other)) : std::nullopt;
-}
+// A boxed function behind the core's check for overlap. Unlike a program, it sees tensors of every
+// type and device, and writes that PyTorch makes. The lists hold positions among the arguments.
+struct OverlapGuard {
+  nb::object function;
+  TorchTensors reader;
+  std::vector<int> tensors, written;
+
+  nb::object Call(const nb::list& arguments) const {
+    std::vector<Tensor> bytes(arguments.size(), Tensor{.sizes = {0}, .strides = {1}});
+    std::vector<bool> is_written(arguments.size());
+    for (int i : tensors) bytes.at(i) = reader.BytesOf(arguments[i]);
+    for (int i : written) is_written.at(i) = true;
+    if (const std::optional<Overlap> found = FindOverlap(bytes, is_written)) {
+      Raise(Invalid("input ", found->written, " is updated, and shares memory with input ",
+                    found->other),
+            "OverlapError");
+    }
+    return function(arguments);
+  }
+};
 
 void BindWiring(nb::module_& m) {
   nb::class_<TensorRef>(m, "TensorRef").def(nb::init<int>());
@@ -298,7 +315,7 @@ void BindWiring(nb::module_& m) {
           "slot"_a, "extract"_a.none())
       .def("add_precondition", [](Wiring& w, const Expr& e) { w.preconditions.push_back(e); })
       .def("add_call", &Wiring::AddCall, "function"_a, "args"_a, "kwargs"_a, "results"_a,
-           "keep"_a.none(), "release"_a, "fallback"_a.none(), "may_alias"_a);
+           "keep"_a.none(), "fallback"_a.none(), "may_alias"_a);
 }
 
 }  // namespace
@@ -306,11 +323,13 @@ void BindWiring(nb::module_& m) {
 void BindRunner(nb::module_& m) {
   BindWiring(m);
   nb::class_<TorchTensors>(m, "TorchTensors")
-      .def(
-          nb::init<Device*, nb::object, nb::object, nb::object, nb::dict, nb::handle, nb::object>(),
-          "device"_a.none(), "allocate"_a, "view"_a, "reinterpret"_a, "dtypes"_a,
-          "exchange_api"_a.none(), "has_private_format"_a = nb::none())
-      .def("find_overlap", &FindOverlapAmong);
+      .def(nb::init<Device*, nb::object, nb::object, nb::object, nb::dict, nb::handle, nb::object,
+                    nb::object>(),
+           "device"_a.none(), "allocate"_a, "view"_a, "reinterpret"_a, "dtypes"_a,
+           "exchange_api"_a.none(), "has_private_format"_a.none(), "is_sole_owner"_a);
+  nb::class_<OverlapGuard>(m, "OverlapGuard", nb::dynamic_attr(), nb::is_weak_referenceable())
+      .def(nb::init<nb::object, TorchTensors, std::vector<int>, std::vector<int>>())
+      .def("__call__", &OverlapGuard::Call);
   nb::class_<Runner>(m, "Runner", nb::dynamic_attr(), nb::is_weak_referenceable())
       .def(nb::init<const Graph&, Wiring, nb::handle, const TorchTensors&, nb::object, Device*,
                     bool, bool, bool, bool, nb::object, const std::vector<int>&, nb::object>(),

@@ -73,7 +73,9 @@ void TorchHost::Run(const ExternalCall& call, absl::Span<const Tensor> operands,
     results[position] = Hold(torch_.Conform(result, results[position]));
   }
   if (call.keep) slots_[*call.keep] = std::move(returned);
-  for (int slot : call.release) slots_[slot].reset();
+  for (int slot : call.reads) {
+    if (--readers_[slot] == 0) slots_[slot].reset();
+  }
 }
 
 void TorchHost::Release(int input) {

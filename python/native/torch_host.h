@@ -19,7 +19,7 @@ struct ExternalCall {
   nb::object keywords;            // A tuple of names, or null.
   std::vector<int> results;       // The positions that Result nodes name.
   std::optional<int> keep;        // The slot for what the function returns.
-  std::vector<int> release;       // Slots that nothing later reads.
+  std::vector<int> reads;         // The slots that its arguments refer to.
   nb::object fallback;            // What a profile shows for it, or None.
   bool may_alias = true;          // What it returns may be a view of an operand.
 };
@@ -31,12 +31,13 @@ class TorchHost final : public Host {
   // `stream` is None, or returns the current stream's handle. A stream that cannot be lent is
   // waited for by that function, which then returns None. It is called again after each of
   // PyTorch's ops, since some ports queue those on a thread of their own until the stream is asked
-  // for.
+  // for. `readers` counts the references to each slot, which is emptied after the last.
   TorchHost(const TorchTensors& torch, absl::Span<const ExternalCall> calls, nb::handle stream,
-            Slots& slots, absl::Span<Tensor> inputs, bool recording)
+            Slots& slots, absl::Span<const int> readers, absl::Span<Tensor> inputs, bool recording)
       : torch_(torch),
         calls_(calls),
         slots_(slots),
+        readers_(readers.begin(), readers.end()),
         inputs_(inputs),
         recording_(recording),
         current_stream_(stream) {
@@ -83,6 +84,7 @@ class TorchHost final : public Host {
   const TorchTensors& torch_;
   absl::Span<const ExternalCall> calls_;
   Slots& slots_;
+  absl::InlinedVector<int, 16> readers_;  // Those still to come.
   absl::Span<Tensor> inputs_;
   bool recording_;
   bool started_ = false;

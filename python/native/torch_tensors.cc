@@ -89,12 +89,13 @@ int32_t (*torch_get_num_threads)(uint32_t*) = nullptr;
 
 TorchTensors::TorchTensors(Device* device, nb::object allocate, nb::object view,
                            nb::object reinterpret, nb::dict dtypes, nb::handle exchange_api,
-                           nb::object has_private_format)
+                           nb::object has_private_format, nb::object is_sole_owner)
     : device_(device),
       allocate_(std::move(allocate)),
       view_(std::move(view)),
       reinterpret_(std::move(reinterpret)),
-      has_private_format_(std::move(has_private_format)) {
+      has_private_format_(std::move(has_private_format)),
+      is_sole_owner_(std::move(is_sole_owner)) {
   for (DType dtype : kAllDTypes) dtypes_[static_cast<uint8_t>(dtype)] = dtypes[nb::cast(dtype)];
   constexpr char kCapsuleName[] = "dlpack_exchange_api";
   if (!PyCapsule_IsValid(exchange_api.ptr(), kCapsuleName)) return;
@@ -286,15 +287,8 @@ Tensor TorchTensors::Conform(nb::handle object, const Tensor& like) const {
 
 bool TorchTensors::IsUnshared(const Tensor& tensor) const {
   const nb::handle object = OwnerOf(tensor);
-  if (!object || tensor.owner.use_count() != 1 || Py_REFCNT(object.ptr()) != 1 ||
-      nb::cast<int>(object.attr("_use_count")()) != 1) {
-    return false;
-  }
-  const nb::object storage = object.attr("untyped_storage")();
-  const nb::object count = nb::module_::import_("torch._C").attr("_storage_Use_Count");
-  // The tensor is one user, and `storage` the other.
-  return nb::cast<int>(count(storage.attr("_cdata"))) == 2 &&
-         nb::cast<bool>(storage.attr("resizable")());
+  return object && tensor.owner.use_count() == 1 && Py_REFCNT(object.ptr()) == 1 &&
+         nb::cast<bool>(is_sole_owner_(object));
 }
 
 bool SameLayout(const Sizes& sizes, const Sizes& a, const Sizes& b) {

@@ -17,9 +17,11 @@ class TorchTensors {
   // `device` is null for host memory. `allocate(sizes, strides, dtype)` makes a tensor, and
   // `dtypes` maps DType to PyTorch's. `view(tensor, sizes, strides, offset)` makes a view that
   // shares the tensor's version counter, and `reinterpret` is a quicker form that need not. Without
-  // an `exchange_api` capsule, tensors are read through their attributes.
+  // an `exchange_api` capsule, tensors are read through their attributes. `is_sole_owner(tensor)`
+  // answers IsUnshared for the references that Python does not count.
   TorchTensors(Device* device, nb::object allocate, nb::object view, nb::object reinterpret,
-               nb::dict dtypes, nb::handle exchange_api, nb::object has_private_format);
+               nb::dict dtypes, nb::handle exchange_api, nb::object has_private_format,
+               nb::object is_sole_owner);
 
   // Whether its memory is laid out otherwise than its strides say, so that only PyTorch can read
   // it.
@@ -53,7 +55,7 @@ class TorchTensors {
   void Adopt(nb::handle object, Tensor& tensor) const;
 
   Device* device_;
-  nb::object allocate_, view_, reinterpret_, has_private_format_;
+  nb::object allocate_, view_, reinterpret_, has_private_format_, is_sole_owner_;
   std::array<nb::object, 256> dtypes_;
   const DLPackExchangeAPI* api_ = nullptr;
 };

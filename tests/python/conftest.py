@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import TENSORS
+from harness import DEFAULTS, TENSORS
 
 ROOT = Path(__file__).parents[2]
 os.environ.setdefault("CROSSFUSE_CACHE_DIR", str(ROOT / "build" / "dev" / "cache"))
@@ -18,6 +18,12 @@ def fresh_compiler():
     torch.manual_seed(0)
     with torch._dynamo.config.patch(capture_scalar_outputs=True, recompile_limit=32):
         yield
+
+
+@pytest.fixture(params=[True, False], ids=["shortcuts", "wrappers"])
+def shortcuts(request, monkeypatch):
+    monkeypatch.setitem(DEFAULTS, "shortcuts", request.param)
+    return request.param
 
 
 def pytest_addoption(parser):

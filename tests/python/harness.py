@@ -1,28 +1,36 @@
 """Holds compiled functions to eager PyTorch: values, types, strides, aliasing and gradients."""
 
+import contextlib
 import math
 import os
+from unittest import mock
 
 import torch
 from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path, tree_map_only
 
 import crossfuse
+from crossfuse.pytorch.run.entry import Entry
 
 # Where tensors are made unless a test says otherwise.
 TENSORS = os.environ.get("CROSSFUSE_TEST_TENSORS", "cpu")
 # The simulated tests run some of the others again, with this set.
 DEVICE = os.environ.get("CROSSFUSE_TEST_DEVICE", f"{TENSORS}:0")
+DEFAULTS = {}  # Options, which the fixture `shortcuts` adds to.
 
 
 def compiled(fn, *, dynamic=False, device=DEVICE, strict=True, **options):
     if device == "reference" and TENSORS != "cpu":
         device = DEVICE  # The interpreter takes only CPU tensors.
-    options = {"device": device, "strict": strict, **options}
+    options = {"device": device, "strict": strict, **DEFAULTS, **options}
     return torch.compile(fn, backend="crossfuse", fullgraph=True, dynamic=dynamic, options=options)
 
 
 def leaf(*shape, dtype=torch.float32, device=None):
     return torch.randn(shape, device=device).to(dtype).requires_grad_()
+
+
+def is_direct(output):
+    return output.grad_fn.name() == "CrossfuseBackward"
 
 
 def tensors(tree):
@@ -80,16 +88,23 @@ def _gradients(outputs, args):
     return [None if x is None else x.contiguous() for x in found]
 
 
+def _through_wrappers():
+    """Hides the shortcut of what has been compiled, which is much quicker than compiling again."""
+    return mock.patch.object(Entry, "shortcut", property(lambda _: None))
+
+
 def check(fn, *calls, exact=False, rtol=None, atol=None, **options):
     """Each of `calls` is a tuple of arguments. Returns the profile of the last forward call."""
     subject = compiled(fn, **options)
     tolerance = {"rtol": rtol, "atol": atol}
-    # Once a backward has been compiled, a step may take a shorter way.
-    again = calls[-1:] if any(x.requires_grad for x in tensors(calls)) else ()
-    for call in (*calls, *again):
+    steps = [(call, contextlib.nullcontext) for call in calls]
+    if any(x.requires_grad for x in tensors(calls)):
+        # The first step compiles the backward. Two more take the shortcut, and two more do not.
+        steps += [(calls[-1], contextlib.nullcontext), (calls[-1], _through_wrappers)] * 2
+    for call, way in steps:
         eager_args, args = duplicate(call), duplicate(call)
         want = fn(*eager_args)
-        with crossfuse.profile() as profile:
+        with way(), crossfuse.profile() as profile:
             got = subject(*args)
         gradients = _gradients(got, args), _gradients(want, eager_args)
         problems = [

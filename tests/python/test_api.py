@@ -41,7 +41,7 @@ def test_devices_need_no_pytorch():
 
 
 def test_ops_that_pytorch_defines_late_are_translated():
-    code = "from crossfuse.pytorch.ops import TRANSLATIONS; print(*TRANSLATIONS)"
+    code = "from crossfuse.pytorch.translate.ops import TRANSLATIONS; print(*TRANSLATIONS)"
     assert "prims.fma.default" in python(code).stdout.split()
 
 

@@ -14,7 +14,7 @@ from harness import check_each, expressions
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from crossfuse.pytorch.decompositions import decompositions
+from crossfuse.pytorch.trace.decompositions.table import decompositions
 
 pytestmark = pytest.mark.cpu
 

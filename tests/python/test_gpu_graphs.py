@@ -4,7 +4,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from crossfuse.pytorch.importer import Importer
+from crossfuse.pytorch.translate.walk import translate
 
 GPU = torch.device("cuda:0")
 
@@ -13,8 +13,8 @@ def imported(fn, *devices_and_shapes):
     with FakeTensorMode():
         args = [torch.empty(shape, device=device) for device, shape in devices_and_shapes]
         module = make_fx(fn, tracing_mode="fake")(*args)
-    importer = Importer(module, GPU, "cuda")
-    return str(importer.graph), [fallback.op for fallback in importer.fallbacks]
+    translated = translate(module, GPU, "cuda")
+    return str(translated.graph), [fallback.op for fallback in translated.fallbacks]
 
 
 def test_a_cpu_scalar_and_its_arithmetic_go_by_value():

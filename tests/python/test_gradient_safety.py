@@ -1,6 +1,6 @@
 """A gradient is eager's or an error, whatever happens around the forward that it belongs to.
 
-Each scenario runs for several steps, since later ones go around AOTAutograd's wrappers.
+Each scenario runs for three steps, with and without the shortcut that later steps may take.
 """
 
 import pytest
@@ -10,6 +10,7 @@ from harness import agree, check, compiled, leaf
 from torch.autograd import forward_ad, grad
 from torch.utils.checkpoint import checkpoint
 
+pytestmark = pytest.mark.usefixtures("shortcuts")
 STEPS = range(3)
 
 

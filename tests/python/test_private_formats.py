@@ -3,15 +3,14 @@
 CPU tensors stand in for them. A private one keeps its elements backwards, which `copy_` knows.
 """
 
-import dataclasses
-
 import pytest
 import torch
 from harness import compiled
 
 import crossfuse
-from crossfuse._torch_devices import REGISTERED
+from crossfuse._torch_devices import REGISTERED, TorchDevice
 from crossfuse.errors import UnsupportedError
+from crossfuse.pytorch.run.target import DEVICE_TYPES
 
 pytestmark = pytest.mark.cpu
 ND, FRACTAL_NZ = 2, 29
@@ -34,10 +33,8 @@ def private(monkeypatch):
         storages[packed.data_ptr()] = packed
         return packed
 
-    test = REGISTERED["npu"].has_private_format
-    monkeypatch.setitem(
-        REGISTERED, "cpu", dataclasses.replace(REGISTERED["cpu"], has_private_format=test)
-    )
+    test = DEVICE_TYPES["npu"].has_private_format
+    monkeypatch.setitem(REGISTERED, "cpu", TorchDevice("cpu", None, None, "cpu", test))
     monkeypatch.setattr(torch.Tensor, "copy_", copy_)
     with torch.library._scoped_library("npu", "FRAGMENT") as library:
         library.define("get_npu_format(Tensor x) -> int")

@@ -133,7 +133,7 @@ def test_compiling_and_dropping_leaves_memory_bounded(tmp_path, monkeypatch):
     """Dynamo keeps something of each function for ever, so this starts from an ATen graph."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    from crossfuse.pytorch.backend import compile_aten
+    from crossfuse.pytorch.compiler import compile_aten
     from crossfuse.pytorch.options import Options
 
     monkeypatch.setenv("CROSSFUSE_CACHE_DIR", str(tmp_path))
@@ -144,8 +144,7 @@ def test_compiling_and_dropping_leaves_memory_bounded(tmp_path, monkeypatch):
     def cycle(constants):
         for constant in constants:
             addition.update_arg(1, constant + 0.5)
-            function, _ = compile_aten(module, Options())
-            assert function([x])[0, 0] == constant + 4.5
+            assert compile_aten(module, Options()).function([x])[0, 0] == constant + 4.5
 
     cycle(range(400))  # Fills the cache of recent kernels.
     before, kernels = resident_megabytes(), _native.kernels_compiled()

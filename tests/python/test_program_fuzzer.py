@@ -31,9 +31,9 @@ def test_programs_agree_with_eager(seeds):
 @pytest.mark.parametrize(
     ("safeguard", "nothing"),
     [
-        pytest.param("saved.Saved.copy_unprotected", lambda *_: None, id="updated buffer"),
-        pytest.param("watch.Watch._is_irregular", lambda *_: None, id="write through unfold"),
-        pytest.param("overlap.guarded", lambda function, *_: function, id="overlapping inputs"),
+        pytest.param("trace.saved.Saved.copy_unprotected", lambda *_: None, id="updated buffer"),
+        pytest.param("trace.watch.Watch._is_irregular", lambda *_: None, id="write through unfold"),
+        pytest.param("run.overlap.guarded", lambda x: x.function, id="overlapping inputs"),
     ],
 )
 def test_the_quick_seeds_notice_a_missing_safeguard(monkeypatch, safeguard, nothing):

@@ -15,9 +15,10 @@ from torch.utils._pytree import tree_leaves
 
 from crossfuse._devices import PREFIX
 from crossfuse.errors import UnavailableError
-from crossfuse.pytorch import backend, target
-from crossfuse.pytorch.importer import Importer
-from crossfuse.pytorch.values import Untranslatable
+from crossfuse.pytorch import backend
+from crossfuse.pytorch.graphs import Compiled, Untranslatable
+from crossfuse.pytorch.run import target
+from crossfuse.pytorch.translate.walk import translate
 
 sys.path.insert(0, str(ROOT / "benchmarks"))
 import workloads
@@ -54,21 +55,20 @@ def graphs_of(load, arguments, monkeypatch):
     cases = []
 
     def record(module, options, donated):
-        imported = Importer(module, torch.device("cpu"), "cuda")
-        lines = [str(imported.graph)]
+        lines = [str(translate(module, torch.device("cpu"), "cuda").graph)]
         for node in module.graph.find_nodes(op="placeholder"):
             traced = node.meta["val"]
             if f"\n{node.name} = input" in lines[0] and traced.dim():
                 strides = ",".join(map(str, traced.stride()))
                 lines.append(f"#! input {node.name} strides={strides} fill=values:0")
         cases.append("\n".join(lines) + "\n")
-        return (lambda inputs: module(*inputs)), []
+        return Compiled(module, lambda inputs: module(*inputs), [])
 
     monkeypatch.setattr(backend, "compile_aten", record)
-    monkeypatch.setattr(backend, "direct_call", lambda *_: None)
     with FakeTensorMode(allow_non_fake_inputs=True):
         fn, inputs = load(*arguments)
-        results = torch.compile(fn, backend=backend.crossfuse, fullgraph=True)(*inputs)
+        options = {"shortcuts": False}
+        results = torch.compile(fn, backend="crossfuse", fullgraph=True, options=options)(*inputs)
         if trained := [x for x in tree_leaves(results) if x.requires_grad]:
             torch.autograd.backward(trained, [torch.empty_like(x) for x in trained])
     return cases

@@ -7,16 +7,14 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from crossfuse._calls import Call
 from crossfuse._native import DType, Expr, Graph, Value
 from crossfuse.errors import InvalidArgumentError, UnsupportedError
 from crossfuse.nvfuser import dtypes
 from crossfuse.nvfuser.handles import Handle
-from crossfuse.pytorch.calls import Call
-from crossfuse.pytorch.sizes import HIGHEST, LOWEST
-from crossfuse.pytorch.values import FLOATS, NARROW_FLOATS
+from crossfuse.pytorch.tensors import FLOATS, HIGHEST, LOWEST, NARROW_FLOATS, NUMBER_DTYPES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_LITERAL_DTYPES = {bool: DType.bool, int: DType.i64, float: DType.f64}
 SEED = -1
 
 # Each takes a Builder and the op's arguments, and returns a Term, or a tuple or list of them.
@@ -169,7 +167,7 @@ class Builder:
             return x
         if isinstance(x, complex):
             raise UnsupportedError("Crossfuse has no complex numbers")
-        own = next((d for kind, d in _LITERAL_DTYPES.items() if isinstance(x, kind)), None)
+        own = next((d for kind, d in NUMBER_DTYPES.items() if isinstance(x, kind)), None)
         if own is None:
             raise InvalidArgumentError(f"{x!r} is not a tensor, a scalar or a number")
         dtype = dtype or own

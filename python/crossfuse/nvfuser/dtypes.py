@@ -10,9 +10,7 @@ import torch
 
 from crossfuse._native import DType
 from crossfuse.errors import InvalidArgumentError, UnsupportedError
-from crossfuse.pytorch.values import DTYPES, FLOATS
-
-TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
+from crossfuse.pytorch.tensors import DTYPES, FLOATS, TORCH_DTYPES
 
 
 class DataType(enum.Enum):

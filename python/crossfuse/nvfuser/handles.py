@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from crossfuse.nvfuser.definition import FusionDefinition
+
+class Definition(Protocol):
+    ops: Any
 
 
 def _operator(op: str, *, reflected: bool = False) -> Callable[..., Any]:
@@ -19,7 +20,7 @@ def _operator(op: str, *, reflected: bool = False) -> Callable[..., Any]:
 
 
 class Handle:
-    def __init__(self, definition: FusionDefinition, index: int) -> None:
+    def __init__(self, definition: Definition, index: int) -> None:
         self.definition = definition
         self.index = index
 
@@ -46,7 +47,7 @@ class Scalar(Handle):
 
 
 class Tensor(Handle):
-    def __init__(self, definition: FusionDefinition, index: int, ndim: int) -> None:
+    def __init__(self, definition: Definition, index: int, ndim: int) -> None:
         super().__init__(definition, index)
         self.ndim = ndim
 

@@ -20,14 +20,11 @@ import torch
 
 from crossfuse import _native
 from crossfuse._native import DType, Expr
-from crossfuse._torch_devices import REGISTERED
 from crossfuse.errors import InvalidArgumentError, UnsupportedError
 from crossfuse.nvfuser.builder import SEED, Builder, InexpressibleSizeError, Input, Step, Term
-from crossfuse.nvfuser.dtypes import TORCH_DTYPES
-from crossfuse.pytorch.calls import wire_calls
-from crossfuse.pytorch.sizes import HIGHEST, LOWEST
-from crossfuse.pytorch.target import target_of
-from crossfuse.pytorch.values import FLOATS, Untranslatable, obstacle
+from crossfuse.pytorch.graphs import Untranslatable
+from crossfuse.pytorch.run.target import DEVICE_TYPES, target_of
+from crossfuse.pytorch.tensors import FLOATS, HIGHEST, LOWEST, TORCH_DTYPES, obstacle
 
 log = logging.getLogger("crossfuse")
 
@@ -105,7 +102,8 @@ class Built:
             self.wiring.add_input(self._slot(position), None, node in b.updated, False)
         for position in b.scalars:
             self.wiring.add_scalar(self._slot(position))
-        wire_calls(self.wiring, b.calls, self.outputs)
+        for call in b.calls:
+            call.add_to(self.wiring)
 
     def _slot(self, position: int) -> int:
         return len(self._fusion.inputs) if position == SEED else position
@@ -158,7 +156,7 @@ def _home(inputs: Sequence[Any], device: str | None) -> torch.device:
         home = torch.device("cuda", torch.cuda.current_device() if index is None else index)
     else:
         home = torch.device("cpu")
-    if home.type not in REGISTERED:
+    if home.type not in DEVICE_TYPES:
         raise UnsupportedError(f"no plugin is registered for tensors on {home}")
     return home
 
@@ -263,16 +261,7 @@ class Programs:
         built = Built(self._fusion, pattern, by_value, computed)
         b = built.builder
         log.debug("translated a fusion definition:\n%s", b.g)
-        runner = _native.Runner(
-            b.g,
-            built.wiring,
-            built.outputs,
-            target.tensors,
-            target.stream,
-            target.device,
-            offload=target.offload,
-            deterministic=deterministic,
-        )
+        runner = target.runner(b.g, built.wiring, built.outputs, deterministic=deterministic)
         is_random = b.seed is not None
         updated = [position for position, node in built.tensors.items() if node in b.updated]
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from crossfuse._native import DType, Expr, Value
 from crossfuse.nvfuser.builder import Builder, Operand, Term
 from crossfuse.nvfuser.dtypes import is_integer
-from crossfuse.pytorch.values import FLOATS
+from crossfuse.pytorch.tensors import FLOATS
 
 
 def _below(a: Expr, b: Expr) -> Expr:

@@ -1,1 +1,1 @@
-"""The `torch.compile` backend, which translates ATen graphs into Crossfuse's."""
+"""The `torch.compile` backend. A graph goes through `trace`, `translate` and `run` in turn."""

@@ -8,7 +8,7 @@ from crossfuse._native import DType, Value
 from crossfuse.errors import InvalidArgumentError
 from crossfuse.nvfuser.builder import Builder, Operand, Size, Term, op
 from crossfuse.nvfuser.dtypes import DataType, native
-from crossfuse.pytorch.values import widened
+from crossfuse.pytorch.tensors import widened
 
 
 @op("full", size="shape", arg="fill_value")

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from crossfuse._calls import Call
 from crossfuse._native import Reduction, TensorRef, Value
 from crossfuse.errors import InvalidArgumentError
 from crossfuse.nvfuser.builder import Builder, Term, op, product
-from crossfuse.pytorch.calls import Call
 
 
 def _as_reduction(b: Builder, left: Value, right: Value) -> Value:
@@ -42,10 +42,10 @@ def _by_library(
             return function(*(x.permute(order) if order else x for x, order in pairs))
 
     stored = [x.permutes[0] if x.permutes else x.value for x in operands]
-    call = b.g.call(function.__name__, stored)
-    b.calls.append(Call(call, run, tuple(map(TensorRef, range(len(stored)))), {}, None, [0]))
+    call = Call(b.g.call(function.__name__, stored), run, tuple(map(TensorRef, range(len(stored)))))
+    b.calls.append(call)
     strides = [product(n.max(1) for n in shape[d + 1 :]) for d in range(len(shape))]
-    return Term(b.g.result(call, 0, dtype, shape, strides))
+    return Term(call.result(b.g, 0, dtype, shape, strides))
 
 
 @op("matmul")

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from crossfuse._native import DType, Graph, Value
 from crossfuse.errors import InvalidArgumentError
 from crossfuse.nvfuser.builder import OPS, Builder, Operand, Term, op
-from crossfuse.nvfuser.dtypes import TORCH_DTYPES, DataType, is_integer, native
+from crossfuse.nvfuser.dtypes import DataType, is_integer, native
 from crossfuse.nvfuser.scalars import result
-from crossfuse.pytorch.values import FLOATS, widened
+from crossfuse.pytorch.tensors import FLOATS, TORCH_DTYPES, widened
 
 Compute = Callable[..., Value]
 Promotion = Callable[[DType], DType]

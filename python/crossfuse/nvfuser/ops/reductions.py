@@ -8,7 +8,7 @@ from crossfuse._native import DType, Expr, Reduction, Value
 from crossfuse.errors import InvalidArgumentError
 from crossfuse.nvfuser.builder import Builder, Operand, Term, op, product
 from crossfuse.nvfuser.dtypes import DataType, native
-from crossfuse.pytorch.values import FLOATS, widened
+from crossfuse.pytorch.tensors import FLOATS, widened
 
 Dims = Sequence[int] | int | None
 _RENAMED = {"axes": "dims", "axis": "dims", "dim": "dims", "keep_dim": "keepdim"}

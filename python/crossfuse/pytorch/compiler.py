@@ -1,0 +1,76 @@
+"""Compiles one graph of ATen ops into a function."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch.fx import GraphModule
+
+from crossfuse._profile import Fallback
+from crossfuse.errors import MismatchError
+from crossfuse.pytorch.graphs import Compiled, Untranslatable
+from crossfuse.pytorch.options import Options
+from crossfuse.pytorch.run.entry import WHOLE_GRAPH, WholeGraph, refusal
+from crossfuse.pytorch.run.target import Target, find_target
+from crossfuse.pytorch.translate import subgraphs
+from crossfuse.pytorch.translate.walk import translate
+
+log = logging.getLogger("crossfuse")
+
+
+def compile_aten(module: GraphModule, options: Options, donated: Sequence[int] = ()) -> Compiled:
+    """The module's nodes must carry their traced values.
+
+    Results may be written over the arguments at the places `donated`, if nothing else holds them.
+    """
+    if parts := subgraphs.split(module):
+        each = [_compile_whole(part.module, options, ()) for part in parts]
+        function = subgraphs.chain(module, parts, [x.function for x in each])
+        compiled = Compiled(module, function, [fallback for x in each for fallback in x.fallbacks])
+    else:
+        compiled = _compile_whole(module, options, donated)
+    if options.strict and compiled.fallbacks:
+        raise refusal(compiled.fallbacks)
+    return compiled
+
+
+def _compile_whole(module: GraphModule, options: Options, donated: Sequence[int]) -> Compiled:
+    whole = WholeGraph(module, options.strict)
+    try:
+        target = find_target(module, options.device)
+        translated = translate(module, target.torch_device, target.rounding)
+    except Untranslatable as problem:
+        function = functools.partial(whole.run_boxed, str(problem))
+        return Compiled(module, function, [Fallback(WHOLE_GRAPH, str(problem))])
+    log.debug("imported a graph:\n%s", translated.graph)
+    runner = target.runner(
+        translated.graph,
+        translated.wiring,
+        translated.outputs,
+        fast=options.numerics == "fast",
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+        autotune=options.autotune,
+        on_mismatch=functools.partial(_report, options, target) if options.check else None,
+        donated=donated,
+        decline=whole.run,
+    )
+    return Compiled(module, runner, translated.fallbacks)
+
+
+def _report(options: Options, target: Target, message: str, case: str) -> None:
+    folder = None if isinstance(options.check, bool) else Path(options.check).absolute()
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
+    handle, path = tempfile.mkstemp(".xf", "mismatch_", folder)
+    with open(handle, "w") as file:
+        file.write(case)
+    raise MismatchError(
+        f"{target.device} differs from the reference: {message}\n"
+        f"To repeat it: crossfuse run {path} --device {target.device}",
+        Path(path),
+    )

@@ -1,0 +1,56 @@
+"""What tracing, translating and running all ask of an FX graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from crossfuse._profile import Fallback
+from crossfuse.pytorch.tensors import storage_of
+from crossfuse.pytorch.torch_internals import returned_updates, tree_leaves
+
+# A compiled graph. It empties its list of arguments, so that they can be freed while it runs.
+BoxedFunction = Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    module: GraphModule
+    function: BoxedFunction
+    fallbacks: list[Fallback]
+
+
+class Untranslatable(Exception):
+    """A node or a graph has no exact translation, so it runs in PyTorch. The message says why."""
+
+
+def traced(node: Node) -> Any:
+    """Its value when it was traced: a fake tensor, a symbolic number, or a sequence of them."""
+    return node.meta.get("val")
+
+
+def traced_tensors(*nodes: Node) -> list[torch.Tensor]:
+    return [x for x in tree_leaves([*map(traced, nodes)]) if isinstance(x, torch.Tensor)]
+
+
+def arguments_of(graph: Graph) -> list[Node]:
+    return list(graph.find_nodes(op="placeholder"))
+
+
+def calls_of(graph: Graph, op: Any) -> list[Node]:
+    return list(graph.find_nodes(op="call_function", target=op))
+
+
+def updated_within(graph: Graph) -> list[Node]:
+    return [node.args[0] for node in calls_of(graph, torch.ops.aten.copy_.default)]
+
+
+def updated_afterwards(graph: Graph) -> list[Node]:
+    """The inputs whose new elements the graph returns, for AOTAutograd to write."""
+    # A view comes back if only sizes or strides have changed.
+    pairs = returned_updates(graph)
+    return [old for old, new in pairs if storage_of(old) not in (None, storage_of(new))]

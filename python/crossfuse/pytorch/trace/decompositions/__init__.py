@@ -1,0 +1,1 @@
+"""The ops that are rewritten into others while PyTorch traces, ahead of the partitioner."""

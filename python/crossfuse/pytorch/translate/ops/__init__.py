@@ -1,0 +1,14 @@
+"""The translations, by family. Importing a family enters it in the table."""
+
+from crossfuse.pytorch.translate.context import TRANSLATIONS
+from crossfuse.pytorch.translate.ops import (  # noqa: F401
+    creation,
+    indexing,
+    pointwise,
+    pooling,
+    random,
+    reductions,
+    views,
+)
+
+__all__ = ["TRANSLATIONS"]

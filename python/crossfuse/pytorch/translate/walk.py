@@ -1,0 +1,281 @@
+"""Walks an ATen graph, translating each node or leaving it to PyTorch."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from crossfuse._calls import Call
+from crossfuse._native import Graph, SlotRef, Value, Wiring
+from crossfuse._profile import Fallback
+from crossfuse._torch_devices import Rounding
+from crossfuse.errors import InvalidArgumentError
+from crossfuse.pytorch import operators
+from crossfuse.pytorch.graphs import Untranslatable, arguments_of, traced
+from crossfuse.pytorch.operators import CHECK, KEEP, overloads, packet_of
+from crossfuse.pytorch.tensors import DTYPES, is_expanded, obstacle, storage_of
+from crossfuse.pytorch.torch_internals import OpOverload, formula, schema_of
+from crossfuse.pytorch.translate import labels
+from crossfuse.pytorch.translate.context import TRANSLATIONS, Context, shares_memory
+from crossfuse.pytorch.translate.graph_builder import GraphBuilder
+from crossfuse.pytorch.translate.ops import float8, numbers
+from crossfuse.pytorch.translate.values import Number, Opaque, Tensor
+
+aten = torch.ops.aten
+
+_NUMBER_KINDS = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
+_NUMBER_KINDS |= {kind: kind for kind in (bool, int, float)}
+_DROPPED = frozenset([*overloads("_assert_tensor_metadata"), KEEP])
+_ASSERTIONS = frozenset(
+    overloads("_assert_scalar _assert_async.msg sym_constrain_range sym_constrain_range_for_size")
+)
+_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
+_SIZE_QUERIES = frozenset(overloads("sym_size.int sym_stride.int sym_numel sym_storage_offset"))
+
+
+@dataclass(frozen=True)
+class Translated:
+    graph: Graph
+    wiring: Wiring
+    outputs: Any  # The pattern of what a run returns.
+    fallbacks: list[Fallback]
+
+
+def translate(module: GraphModule, device: torch.device, rounding: Rounding) -> Translated:
+    """Raises Untranslatable if only running the whole module in PyTorch would be right."""
+    builder = GraphBuilder(arguments_of(module.graph), device, rounding)
+    builder.python.mutated = _mutated_storages(module)
+    try:
+        return _Walk(module, builder).run()
+    except InvalidArgumentError as problem:
+        raise Untranslatable(str(problem)) from problem
+
+
+def _mutated_storages(module: GraphModule) -> set[int | None]:
+    """Also refuses the nodes whose effects a graph of Crossfuse's could not keep."""
+    mutated = set()
+    for node in module.graph.nodes:
+        if node.op in ("call_method", "call_module"):
+            raise Untranslatable(f"{node.target} is not an operator")
+        if getattr(node.target, "namespace", "") == "streams":
+            # Kernels are ordered by their data alone, so they could overtake a wait.
+            raise Untranslatable(f"{node.target} orders work between streams")
+        if node.target is aten.copy_.default and node.args[0].op == "placeholder":
+            mutated.add(storage_of(node.args[0]))
+        elif isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable:
+            raise Untranslatable(f"{node.target} changes a tensor in place")
+    return mutated - {None}
+
+
+def _is_translated(node: Node) -> bool:
+    special = (aten.copy_.default, aten._local_scalar_dense.default, CHECK)
+    return node.target in TRANSLATIONS or node.target in special
+
+
+class _Walk:
+    """Each node becomes a Tensor or a list of them, a Number, an Opaque, a Call or None."""
+
+    def __init__(self, module: GraphModule, builder: GraphBuilder) -> None:
+        self._module, self._builder = module, builder
+        self._g, self._sizes, self._python = builder.graph, builder.sizes, builder.python
+        self._values = builder.python.values
+        self._updates: dict[Tensor, Value] = {}
+        self._late_updates: dict[Node, str | None] = {}  # Those that PyTorch makes, and why.
+
+    def run(self) -> Translated:
+        *nodes, output = self._module.graph.nodes
+        for node in nodes:
+            labels.attach(self._g, node)
+            self._values[node] = self._node(node)
+        labels.attach(self._g, output)
+        outputs = self._output(output)
+        for tensor, value in self._updates.items():
+            self._g.update(tensor.value, value)
+        self._builder.checks.add_outputs()
+        self._python.finish(set(self._updates))
+        fallbacks = [call.fallback for call in self._python.calls if call.fallback]
+        return Translated(self._g, self._python.wiring, outputs, fallbacks)
+
+    def _node(self, node: Node) -> Any:
+        if node.op == "placeholder":
+            return self._source(node, traced(node))
+        if node.op == "get_attr":
+            content = operator.attrgetter(node.target)(self._module)
+            self._python.slots[node] = SlotRef(self._python.wiring.add_constant(content))
+            return self._source(node, content)
+        if node.target in _DROPPED:
+            return None
+        if node.target is CHECK and isinstance(holds := self._values[node.args[0]], Tensor):
+            return self._builder.checks.require(node, holds.value, node.args[1])
+        if node.target in _ASSERTIONS or node.target is CHECK:
+            return self._python.call_node(node)
+        if node.target is operator.getitem:
+            return self._item(node)
+        if type(traced(node)) in _NUMBER_KINDS:
+            return self._arithmetic(node)
+        try:
+            if node.target is aten.copy_.default:
+                return self._update(node)
+            if float8.is_cast(node):
+                return float8.translate(Context(self._builder, node), self._values[node.args[0]])
+            return self._op(node)
+        except (Untranslatable, InvalidArgumentError) as problem:
+            return self._leave_op(node, str(problem))
+
+    def _source(self, node: Node, meta: Any) -> Any:
+        if type(meta) in _NUMBER_KINDS:
+            return self._number(node, meta)
+        # Where an input is mutated the core must see them all, so that it can refuse overlap.
+        if not self._python.mutated and not any(map(_is_translated, node.users)):
+            return Opaque(obstacle(meta) or "")
+        if reason := self._builder.obstacle(meta, by_value=True):
+            return Opaque(reason)
+        if meta.device != self._builder.device:
+            return Tensor(self._builder.scalar(node, DTYPES[meta.dtype]), meta, by_value=True)
+        value = self._g.input(DTYPES[meta.dtype], self._sizes.many(meta.shape), node.name)
+        tensor = Tensor(value, meta, buffer=value)
+        self._python.inputs[tensor] = node
+        return tensor
+
+    def _output(self, node: Node) -> Any:
+        for x in node.all_input_nodes:
+            if isinstance(self._values[x], Opaque) and getattr(x.target, "is_view", False):
+                # AOTAutograd would make it again from its `_base`, and misread one of another type.
+                self._python.keep(x, self._python.call(aten.detach.default, (x,)))
+        operands: list[Value] = []
+        outputs, *late = [
+            self._python.pattern(nodes, operands, at_end=True)
+            for nodes in (node.args[0], *(update.args for update in self._late_updates))
+        ]
+        for args, reason in zip(late, self._late_updates.values(), strict=True):
+            self._python.add_call(Value(), aten.copy_.default, args, {}, reason)
+        for value in operands:
+            self._g.output(value)
+        return outputs
+
+    def _number(self, node: Node, meta: Any) -> Number:
+        kind = _NUMBER_KINDS[type(meta)]
+        return Number(node, kind, self._sizes.integer(meta) if kind is int else None)
+
+    def _arithmetic(self, node: Node) -> Number:
+        number = self._number(node, traced(node))
+        args = map_arg(node.args, self._values.__getitem__)
+        if node.target in _DIVISIONS and (divisor := getattr(args[1], "size", None)) is not None:
+            self._sizes.assume(divisor.max(-divisor) - 1)
+        if number.size is not None:
+            return number
+        number.value = numbers.translate(Context(self._builder, node), number, args)
+        is_op = isinstance(node.target, OpOverload) and node.target not in _SIZE_QUERIES
+        if number.value is None and is_op:
+            self._python.call_node(node, "it has no translation")
+        return number
+
+    def _op(self, node: Node) -> Tensor | list[Tensor]:
+        translation = TRANSLATIONS.get(node.target)
+        if translation is None or traced(node) is None:
+            raise Untranslatable("it has no translation")
+        for argument in map(self._values.__getitem__, node.all_input_nodes):
+            if isinstance(argument, Opaque | Call):
+                raise Untranslatable(getattr(argument, "reason", "an operand is a Python object"))
+        context, device = Context(self._builder, node), self._builder.device
+        several = isinstance(traced(node), list | tuple)
+        # A result that is passed by value may be computed twice: here, and by PyTorch.
+        repeatable = not several and torch.Tag.nondeterministic_seeded not in node.target.tags
+        for meta in context.results:
+            if reason := self._builder.obstacle(meta, by_value=repeatable):
+                raise Untranslatable(reason)
+
+        args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
+        values = translation.function(context, *args, **kwargs)
+        if isinstance(values, Tensor):
+            return values
+        results = []
+        for value, meta in zip(values if several else [values], context.results, strict=True):
+            result = Tensor(self._fit(value, meta), meta, by_value=meta.device != device)
+            if translation.view and not result.by_value:
+                result.base, result.awaits_update = args[0].root, args[0].awaits_update
+                self._builder.buffers.offset_in_root(result)
+            elif is_expanded(meta) and 0 not in map(formula, meta.shape):
+                raise Untranslatable("elements of its result share memory")
+            results.append(result)
+        return results if several else results[0]
+
+    def _fit(self, value: Value, meta: torch.Tensor) -> Value:
+        value = self._g.cast(value, DTYPES[meta.dtype])
+        have, want = self._g.shape(value), self._sizes.many(meta.shape)
+        if have == want:
+            return value
+        return self._g.reshape(value, want) if have else self._g.broadcast_to(value, want)
+
+    # The ops that PyTorch runs, and their results.
+
+    def _leave_op(self, node: Node, reason: str) -> Any:
+        is_seed = (node.target, node.args) == operators.SEED_DRAW
+        expected = packet_of(node.target) in operators.LIBRARY or is_seed or float8.is_view(node)
+        call = self._python.call_node(node, None if expected else reason)
+        return call if isinstance(traced(node), list | tuple) else self._result(node, node, call, 0)
+
+    def _item(self, node: Node) -> Any:
+        container, index = self._values[node.args[0]], node.args[1]
+        if isinstance(container, list):
+            return container[index]
+        if isinstance(container, Call) and isinstance(index, int) and index >= 0:
+            return self._result(node, node.args[0], container, index)
+        return self._left_in_python(node, "it is part of a Python object")
+
+    def _left_in_python(self, node: Node, reason: str) -> Number | Opaque:
+        meta = traced(node)
+        return self._number(node, meta) if type(meta) in _NUMBER_KINDS else Opaque(reason)
+
+    def _result(self, node: Node, producer: Node, call: Call, index: int) -> Any:
+        meta = traced(node)
+        if reason := self._builder.obstacle(meta):
+            return self._left_in_python(node, reason)
+        if operators.is_pending_collective(producer.target):
+            return Opaque("a collective is still writing the tensor")
+        private = index > 0 and packet_of(producer.target) in operators.PRIVATE_RESULTS
+        if not node.users or (private and not any(map(_is_translated, node.users))):
+            return Opaque("")
+        return self._tensor_from(call, index, meta)
+
+    def _tensor_from(self, call: Call, index: int, meta: torch.Tensor) -> Tensor:
+        value = call.result(self._g, index, DTYPES[meta.dtype], *self._sizes.layout(meta))
+        return Tensor(value, meta, buffer=value)
+
+    # Updates of inputs.
+
+    def _update(self, node: Node) -> Tensor | Opaque:
+        target, source = (self._values[arg] for arg in node.args[:2])
+        if isinstance(target, Tensor):
+            target = target.root
+        if target not in self._python.inputs:
+            return self._leave_update(node, target.reason if isinstance(target, Opaque) else None)
+        if isinstance(source, Opaque):  # PyTorch converts it.
+            args = self._python.inputs[target], node.args[1]
+            call = self._python.call(aten.copy.default, args, reason=source.reason)
+            source = self._tensor_from(call, 0, target.meta)
+        value = Context(self._builder, node).operand(source, target.dtype)
+        value = self._updates[target] = self._fit(value, target.meta)
+        updated = Tensor(value, target.meta, target, target.buffer, awaits_update=True)
+        self._values[node.args[0]] = updated
+        return updated
+
+    def _leave_update(self, node: Node, reason: str | None) -> Opaque:
+        """PyTorch writes when the graph has ended, and so after every kernel that reads the input.
+
+        A CPU scalar, such as an optimizer's step count, is like a Python number: no fallback.
+        """
+        later = list(node.users)
+        for user in later:
+            if user.op != "output":
+                if not shares_memory(user.target):
+                    raise Untranslatable(f"{user.target} reads an input after PyTorch writes it")
+                later += user.users
+        self._late_updates[node] = reason
+        self._python.slots[node] = self._python.slot(node.args[0])
+        return Opaque("PyTorch has mutated the tensor")

@@ -1,0 +1,119 @@
+"""Ties a graph to Python's objects: its arguments, its results, and the calls that PyTorch runs.
+
+A run keeps those objects in numbered slots. Nested arguments and results are described by patterns,
+whose leaves are constants, sizes, and references to slots or to the graph's tensors.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from crossfuse._calls import Call
+from crossfuse._native import SlotRef, TensorRef, Value, Wiring
+from crossfuse._profile import Fallback
+from crossfuse.pytorch.graphs import Untranslatable, traced_tensors
+from crossfuse.pytorch.operators import LIBRARY, name_of, packet_of
+from crossfuse.pytorch.tensors import storage_of
+from crossfuse.pytorch.torch_internals import is_tangent, without_wrapper
+from crossfuse.pytorch.translate.values import Buffers, Number, Tensor
+
+aten = torch.ops.aten
+# These parse their arguments faster than the operators do.
+_FUNCTIONS = {
+    aten.mm.default: torch.mm,
+    aten.bmm.default: torch.bmm,
+    aten.addmm.default: torch.addmm,
+}
+
+
+def _function(target: Any) -> Any:
+    is_aten = getattr(target, "namespace", None) == "aten"
+    return _FUNCTIONS.get(target) or without_wrapper(target) if is_aten else target
+
+
+class WiringBuilder:
+    """Fills in `wiring`. Pure Python arithmetic is called only if its object is needed."""
+
+    def __init__(self, wiring: Wiring, buffers: Buffers, arguments: list[Node]) -> None:
+        self.wiring, self._buffers = wiring, buffers
+        self.values: dict[Node, Any] = {}  # What each node has become.
+        self.inputs: dict[Tensor, Node] = {}  # The graph's.
+        self.mutated: set[int | None] = set()  # The storages of the arguments that are updated.
+        self.slots = {node: SlotRef(slot) for slot, node in enumerate(arguments)}
+        self.calls: list[Call] = []  # The graph's, and then those that follow it.
+        self._call_of: dict[Node, Call] = {}
+
+    def call_node(self, node: Node, reason: str | None = None) -> Call:
+        """Leaves the node to PyTorch. With a `reason`, that is a fallback."""
+        if self.mutated & set(map(storage_of, traced_tensors(node))):
+            for held in map(self.values.__getitem__, node.all_input_nodes):
+                if isinstance(held, Tensor) and held.root in self.inputs:
+                    raise Untranslatable(f"{node.target} views an input that is mutated")
+        self._call_of[node] = self.call(node.target, node.args, node.kwargs, reason)
+        return self._call_of[node]
+
+    def call(
+        self, target: Callable[..., Any], args: Any, kwargs: Any = None, reason: str | None = None
+    ) -> Call:
+        operands: list[Value] = []
+        args, kwargs = self.pattern((args, kwargs or {}), operands)
+        value = self._buffers.graph.call(name_of(target), operands)
+        return self.add_call(value, target, args, kwargs, reason)
+
+    def add_call(
+        self, value: Value, target: Any, args: Any, kwargs: Any, reason: str | None
+    ) -> Call:
+        fallback = None if reason is None else Fallback(name_of(target), reason)
+        aliases = packet_of(target) not in LIBRARY
+        call = Call(value, _function(target), tuple(args), dict(kwargs), fallback, aliases)
+        self.calls.append(call)
+        return call
+
+    def keep(self, node: Node, call: Call) -> None:
+        """Makes what the call returns the node's object."""
+        call.kept = self.slots[node] = SlotRef(self.wiring.add_slot())
+
+    def slot(self, node: Node) -> SlotRef:
+        """Where the node's object will be. If nothing makes that yet, a call is added to."""
+        if node not in self.slots:
+            if codes := getattr(self.values[node], "bytes", None):
+                self.keep(node, self.call(aten.view.dtype, (codes, codes.meta.dtype)))
+            else:
+                self.keep(node, self._call_of.get(node) or self.call_node(node))
+        return self.slots[node]
+
+    def pattern(self, nodes: Any, operands: list[Value], *, at_end: bool = False) -> Any:
+        """Replaces nodes by references, and adds the tensors that it refers to to `operands`."""
+
+        @functools.cache
+        def operand(x: Tensor) -> TensorRef:
+            is_stale = x.awaits_update and not at_end
+            operands.append(self._buffers.of(Tensor(x.value, x.meta) if is_stale else x))
+            return TensorRef(len(operands) - 1)
+
+        def replace(node: Any) -> Any:
+            if not isinstance(node, Node):
+                return operand(node) if isinstance(node, Tensor) else node
+            value = self.values[node]
+            if isinstance(value, list):
+                return [operand(x) for x in value]
+            if isinstance(value, Tensor) and not value.by_value:
+                return operand(value)
+            if isinstance(value, Number) and value.size is not None:
+                return value.size if value.size.constant is None else value.size.constant
+            return None if value is None else self.slot(node)
+
+        return map_aggregate(nodes, replace)
+
+    def finish(self, updated: set[Tensor]) -> None:
+        for x, node in self.inputs.items():
+            strides = self._buffers.sizes.many(x.meta.stride()) if x.is_aliased else None
+            self.wiring.add_input(self.slots[node].index, strides, x in updated, is_tangent(node))
+        for call in self.calls:
+            call.add_to(self.wiring)
