@@ -2,7 +2,12 @@
 # the links also checks the includes.
 
 set(layer_device_api "")
-set(layer_core device_api)
+set(layer_core/graph device_api)
+set(layer_core/plan device_api)
+set(layer_core/compiler core/graph core/plan)
+set(layer_core/runtime core/plan)
+set(layer_core/jit core/compiler core/graph core/runtime)
+set(layer_core/reference core/jit)
 set(layer_codegen device_api)
 set(layer_backends device_api codegen)
 set(layer_plugins device_api codegen)
@@ -14,7 +19,7 @@ set(layer_python core conformance)
 function(crossfuse_layer_of target result)
   get_target_property(folder ${target} SOURCE_DIR)
   cmake_path(RELATIVE_PATH folder BASE_DIRECTORY "${PROJECT_SOURCE_DIR}")
-  string(REGEX MATCH "^[^/]*" layer "${folder}")
+  string(REGEX MATCH "^(core/)?[^/]*" layer "${folder}")
   set(${result} "${layer}" PARENT_SCOPE)
 endfunction()
 

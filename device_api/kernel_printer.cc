@@ -34,8 +34,10 @@ std::string Describe(const Instr& instr) {
   return "?";
 }
 
-void Print(const Section& section, std::string& out) {
-  out += "  section";
+}  // namespace
+
+std::string ToString(const Section& section) {
+  std::string out = "  section";
   for (int i = 0; i < section.rank(); ++i) {
     StrAppend(&out, i ? ", " : " ", i < section.parallel ? "parallel i" : "inner i", i, " < ",
               ToString(section.extents[i]));
@@ -59,9 +61,8 @@ void Print(const Section& section, std::string& out) {
               ToString(store.index), "] ", combines ? Name(store.combiner) : "", "= v", store.value,
               Where(store.guard), "\n");
   }
+  return out;
 }
-
-}  // namespace
 
 std::string ToString(const Kernel& kernel) {
   std::string out = StrCat("kernel", kernel.numerics.fast ? " fast" : "",
@@ -81,7 +82,7 @@ std::string ToString(const Kernel& kernel) {
   for (int i = 0; i < std::ssize(kernel.scalars); ++i) {
     StrAppend(&out, "  scalar ", i, ": ", Name(kernel.scalars[i]), "\n");
   }
-  for (const Section& section : kernel.sections) Print(section, out);
+  for (const Section& section : kernel.sections) out += ToString(section);
   return out;
 }
 

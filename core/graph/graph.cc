@@ -18,13 +18,24 @@ bool IsIdentifier(absl::string_view name) {
          std::ranges::all_of(name, [](char c) { return absl::ascii_isalnum(c) || c == '_'; });
 }
 
+std::pair<absl::string_view, Combiner> Describe(Reduction reduction) {
+  switch (reduction) {
+    case Reduction::kSum: return {"sum", Combiner::kSum};
+    case Reduction::kProd: return {"prod", Combiner::kProd};
+    case Reduction::kMin: return {"min", Combiner::kMin};
+    case Reduction::kMax: return {"max", Combiner::kMax};
+    case Reduction::kArgMin: return {"argmin", Combiner::kArgMin};
+    case Reduction::kArgMax: return {"argmax", Combiner::kArgMax};
+    case Reduction::kMean: return {"mean", Combiner::kMoments};
+    case Reduction::kM2: return {"m2", Combiner::kMoments};
+  }
+  return {"?", Combiner::kSum};
+}
+
 }  // namespace
 
-absl::string_view Name(Reduction reduction) {
-  constexpr absl::string_view kNames[] = {"sum",    "prod",   "min",  "max",
-                                          "argmin", "argmax", "mean", "m2"};
-  return kNames[static_cast<int>(reduction)];
-}
+absl::string_view Name(Reduction reduction) { return Describe(reduction).first; }
+Combiner CombinerOf(Reduction reduction) { return Describe(reduction).second; }
 
 absl::string_view Name(NodeKind kind) {
   constexpr absl::string_view kNames[] = {
@@ -99,13 +110,14 @@ Value Graph::Scalar(DType dtype, absl::string_view name) {
       {.kind = NodeKind::kScalar, .dtype = dtype, .ref = position, .name = std::string(name)}));
 }
 
-Value Graph::Call(absl::string_view name, std::vector<Value> operands) {
+Value Graph::Call(absl::string_view name, std::vector<Value> operands, CallTraits traits) {
   if (!Check("call", operands)) return {};
   const int32_t position = std::ssize(calls_);
   return calls_.emplace_back(Append({.kind = NodeKind::kCall,
                                      .operands = std::move(operands),
                                      .ref = position,
-                                     .name = std::string(name)}));
+                                     .name = std::string(name),
+                                     .traits = traits}));
 }
 
 Value Graph::Result(Value call, int index, DType dtype, Shape shape, std::vector<Expr> strides) {

@@ -14,8 +14,12 @@ using absl::StrCat;
 bool Has(const Dims& dims, int d) { return std::ranges::find(dims, d) != dims.end(); }
 
 bool Takes(Reduction reduction, DType dtype) {
-  if (reduction == Reduction::kMean || reduction == Reduction::kM2) return IsFloat(dtype);
-  return dtype != DType::kBool || reduction > Reduction::kProd;
+  return Accepts(Info(CombinerOf(reduction)).types, dtype);
+}
+
+// Whether its running value is all that it needs to know, as for a scan or a scatter.
+bool Folds(Reduction reduction, DType dtype) {
+  return Info(CombinerOf(reduction)).op && Takes(reduction, dtype);
 }
 
 }  // namespace
@@ -74,7 +78,8 @@ Value Graph::Reduce(Reduction reduction, Value x, Dims dims) {
   std::ranges::sort(dims);
   if (!Check(op, {x}) || !CheckDims(op, dims, rank(x))) return {};
   if (!Takes(reduction, dtype(x))) return Fail(op, StrCat("it does not take ", Name(dtype(x))));
-  const bool picks = reduction >= Reduction::kMin && reduction <= Reduction::kArgMax;
+  const bool position = Info(CombinerOf(reduction)).takes_position;
+  const bool picks = position || reduction == Reduction::kMin || reduction == Reduction::kMax;
   Shape kept;
   for (int d = 0; d < rank(x); ++d) {
     const Expr size = node(x).shape[d];
@@ -84,7 +89,6 @@ Value Graph::Reduce(Reduction reduction, Value x, Dims dims) {
       return {};
     }
   }
-  const bool position = reduction == Reduction::kArgMin || reduction == Reduction::kArgMax;
   return Append({.kind = NodeKind::kReduce,
                  .dtype = position ? DType::kI64 : dtype(x),
                  .shape = std::move(kept),
@@ -95,7 +99,7 @@ Value Graph::Reduce(Reduction reduction, Value x, Dims dims) {
 
 Value Graph::Scan(Reduction reduction, Value x, int dim) {
   if (!Check("scan", {x}) || !CheckDims("scan", {dim}, rank(x))) return {};
-  if (reduction > Reduction::kMax || !Takes(reduction, dtype(x))) {
+  if (!Folds(reduction, dtype(x))) {
     return Fail("scan", StrCat("there is no running ", Name(reduction), " of ", Name(dtype(x))));
   }
   return Append({.kind = NodeKind::kScan,
@@ -281,7 +285,7 @@ Value Graph::Scatter(Value x, Value updates, std::vector<Value> indices, Dims di
   if (dtype(updates) != dtype(x)) {
     return Fail(kOp, StrCat(Describe(x), " cannot hold ", Describe(updates)));
   }
-  if (combine && (*combine > Reduction::kMax || !Takes(*combine, dtype(x)))) {
+  if (combine && !Folds(*combine, dtype(x))) {
     return Fail(kOp, StrCat("it cannot combine ", Name(dtype(x)), " by ", Name(*combine)));
   }
   indices.insert(indices.begin(), {x, updates});
@@ -354,7 +358,7 @@ Value Graph::Add(const Node& n) {
                      n.combines ? std::optional(n.reduction) : std::nullopt);
     case NodeKind::kMaterialize: return Materialize(operand(0), n.sizes);
     case NodeKind::kAlias: return Alias(operand(0), n.shape, n.sizes, n.offset);
-    case NodeKind::kCall: return Call(n.name, n.operands);
+    case NodeKind::kCall: return Call(n.name, n.operands, n.traits);
     case NodeKind::kResult: return Result(operand(0), n.ref, n.dtype, n.shape, n.sizes);
   }
   return Fail("add", "the node's kind is unknown");

@@ -1,240 +1,208 @@
 #include "runtime/bound_plan.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "absl/strings/str_join.h"
+#include "crossfuse/internal/grid.h"
 #include "crossfuse/device_api/status.h"
-#include "runtime/abi_call.h"
-#include "runtime/library.h"
-#include "runtime/log.h"
-#include "runtime/overlap.h"
-#include "runtime/tuner.h"
+#include "crossfuse/internal/overlap.h"
+#include "runtime/fault_monitor.h"
 
 namespace crossfuse {
 namespace {
 
-constexpr int32_t kFullAlignment = 64;
+// Temporaries past this are not allocated early, since they could have taken turns in one place.
+constexpr int64_t kMaxReservedBytes = 256 << 20;
 
-Tensor LayoutOf(const Plan& plan, int id, absl::Span<const int64_t> symbols,
-                absl::Span<const Tensor> inputs) {
-  const DagNode& node = plan.dag[id];
-  if (node.kind == NodeKind::kInput)
-    return {node.dtype, inputs[node.ref].sizes, inputs[node.ref].strides};
-  Tensor layout{.dtype = node.dtype, .offset = Evaluate(node.offset, symbols)};
-  for (const Expr& size : node.shape) layout.sizes.push_back(Evaluate(size, symbols));
-  for (const Expr& stride : node.strides) layout.strides.push_back(Evaluate(stride, symbols));
-  return layout;
+template <typename List>
+List EvaluateAll(absl::Span<const Expr> exprs, absl::Span<const int64_t> symbols) {
+  List values;
+  for (const Expr& e : exprs) values.push_back(Evaluate(e, symbols));
+  return values;
 }
 
-// What the graph could not check without knowing the inputs' strides and the symbols' values.
-absl::Status CheckMemory(const Plan& plan, absl::Span<const int64_t> symbols,
-                         absl::Span<const Tensor> inputs) {
-  for (int id = 0; id < plan.dag.size(); ++id) {
-    const DagNode& node = plan.dag[id];
-    if (node.kind != NodeKind::kAlias && !node.must_be_stored()) continue;
-    Tensor layout = LayoutOf(plan, id, symbols, inputs);
-    XF_RETURN_IF_ERROR(layout.CheckLayout());
-    if (layout.numel() == 0) continue;
-    const Tensor owner = LayoutOf(plan, plan.dag.Owner(id), symbols, inputs);
-    XF_RETURN_IF_ERROR(owner.CheckLayout());
-    const int64_t width = ByteSize(node.dtype);
-    auto describe = [&] {
-      return absl::StrCat("sizes [", absl::StrJoin(layout.sizes, ", "), "] and strides [",
-                          absl::StrJoin(layout.strides, ", "), "]");
-    };
-    if (layout.offset < 0 || layout.offset > (owner.span_bytes() - layout.span_bytes()) / width) {
-      return Invalid("alias: ", describe(), " at offset ", layout.offset,
-                     " reach outside a buffer of ", owner.span_bytes() / width, " elements");
-    }
-    if (node.kind != NodeKind::kAlias && MayOverlapItself(layout)) {
-      return Invalid("cannot write to ", describe(), ": several elements share an address");
-    }
+Tensor Evaluate(const Layout& layout, absl::Span<const int64_t> symbols) {
+  return {.dtype = layout.dtype,
+          .sizes = EvaluateAll<Sizes>(layout.sizes, symbols),
+          .strides = EvaluateAll<Sizes>(layout.strides, symbols),
+          .offset = Evaluate(layout.offset, symbols)};
+}
+
+std::string Describe(const Tensor& layout) {
+  return absl::StrCat("sizes [", absl::StrJoin(layout.sizes, ", "), "] and strides [",
+                      absl::StrJoin(layout.strides, ", "), "]");
+}
+
+absl::Status CheckRegion(const Region& region, absl::Span<const int64_t> symbols) {
+  const Tensor elements = Evaluate(region.elements, symbols);
+  XF_RETURN_IF_ERROR(elements.CheckLayout());
+  if (elements.numel() == 0) return absl::OkStatus();
+  const Tensor buffer = Evaluate(region.buffer, symbols);
+  XF_RETURN_IF_ERROR(buffer.CheckLayout());
+  const int64_t width = ByteSize(elements.dtype), offset = elements.offset;
+  if (offset < 0 || offset > (buffer.span_bytes() - elements.span_bytes()) / width) {
+    return Invalid("alias: ", Describe(elements), " at offset ", offset,
+                   " reach outside a buffer of ", buffer.span_bytes() / width, " elements");
+  }
+  if (region.written && MayOverlapItself(elements)) {
+    return Invalid("cannot write to ", Describe(elements), ": several elements share an address");
   }
   return absl::OkStatus();
 }
 
-// The variants to compile for a launch: one, or else all that are to be timed for this choice.
-struct Variants {
-  std::vector<std::string> keys;
-  std::optional<TuningChoice> choice;
-};
-
-absl::StatusOr<Variants> ChooseVariants(const Device& device, const Launch& launch,
-                                        absl::Span<const int64_t> symbols,
-                                        const Alignments& alignments, bool autotune) {
-  std::vector<std::string> keys;
-  if (autotune && IsTunable(launch.kernel)) {
-    XF_ASSIGN_OR_RETURN(keys, CandidateVariants(device, launch.bytes, symbols, alignments));
+bool StoresNothing(const Section& section, absl::Span<const int64_t> symbols) {
+  uint64_t empty_axes = 0;
+  for (int i = 0; i < section.rank(); ++i) {
+    empty_axes |= uint64_t{Evaluate(section.extents[i], symbols) == 0} << i;
   }
-  if (keys.size() < 2) {
-    XF_ASSIGN_OR_RETURN(std::string key,
-                        device.plugin().Select(device.target(), launch.bytes, symbols, alignments));
-    return Variants{{std::move(key)}};
-  }
-  XF_ASSIGN_OR_RETURN(TuningChoice choice, TuningChoice::For(device, launch.bytes, symbols, keys));
-  if (const auto known = choice.Recall(); known && std::ranges::count(keys, *known) > 0) {
-    return Variants{{*known}};
-  }
-  return Variants{std::move(keys), std::move(choice)};
+  return std::ranges::all_of(section.stores, [&](const Store& store) {
+    return (ScopeAxes(section, store.scope) & empty_axes) != 0;
+  });
 }
 
-// `blank`, made ready to run a variant.
-absl::StatusOr<PreparedLaunch> PrepareVariant(Device& device, PreparedLaunch blank,
-                                              const std::string& variant,
-                                              absl::StatusOr<Executable> executable,
-                                              absl::Span<const int64_t> symbols) {
-  XF_ASSIGN_OR_RETURN(blank.executable, std::move(executable));
-  std::string record;
-  const StringSink sink(record);
-  xf_prepare_args args{sizeof(args), symbols.data(), &sink, 0, 1};
-  XF_RETURN_IF_ERROR(CallAbi(device.id(), device.plugin().table().prepare, device.handle(),
-                             blank.executable.get(), &args));
-  blank.variant = variant;
-  blank.record.resize(record.size() / sizeof(PreparedLaunch::Block) + 1);
-  std::memcpy(blank.record.data(), record.data(), record.size());
-  blank.record_size = record.size();
-  blank.workspace_size = args.workspace_size;
-  blank.info.device = &device;
-  blank.info.device_kernels = args.device_kernels;
-  return blank;
+BoundLaunch BindLaunch(const Plan& plan, const Launch& launch, absl::Span<const int64_t> symbols) {
+  BoundLaunch bound{.launch = &launch,
+                    .info = {.name = launch.name,
+                             .bytes_read = Evaluate(launch.bytes_read, symbols),
+                             .bytes_written = Evaluate(launch.bytes_written, symbols)}};
+  for (int i = 0; i < std::ssize(launch.buffers); ++i) {
+    bound.updates |= launch.buffers[i] < plan.inputs && launch.Writes(i);
+  }
+  if (const GeneratedKernel* kernel = launch.kernel()) {
+    bound.symbols = EvaluateAll<std::vector<int64_t>>(kernel->symbols, symbols);
+    bound.checks = kernel->checks;
+    bound.empty = std::ranges::all_of(kernel->description.sections, [&](const Section& section) {
+      return StoresNothing(section, bound.symbols);
+    });
+  } else {
+    for (const Layout& matrix : std::get<LibraryMatmul>(launch.work).matrices) {
+      bound.matrices.push_back(Evaluate(matrix, symbols));
+    }
+  }
+  return bound;
 }
 
 }  // namespace
 
-int32_t AlignmentOf(const Tensor& tensor) {
-  const uintptr_t bits =
-      (reinterpret_cast<uintptr_t>(tensor.base) + tensor.offset) | kFullAlignment;
-  const int32_t alignment = static_cast<int32_t>(bits & -bits);
-  return alignment >= 16 ? alignment : std::min(alignment, ByteSize(tensor.dtype));
-}
-
 absl::StatusOr<std::unique_ptr<BoundPlan>> BoundPlan::Bind(std::shared_ptr<const Plan> plan,
-                                                           std::vector<int64_t> symbols,
-                                                           absl::Span<const int64_t> plan_symbols,
+                                                           absl::Span<const int64_t> symbols,
                                                            absl::Span<const Tensor> inputs) {
-  XF_RETURN_IF_ERROR(CheckMemory(*plan, plan_symbols, inputs));
+  if (std::ssize(symbols) != plan->symbols || std::ssize(inputs) != plan->inputs) {
+    return Invalid("the plan takes ", plan->symbols, " symbols and ", plan->inputs, " inputs");
+  }
+  for (const Region& region : plan->regions) XF_RETURN_IF_ERROR(CheckRegion(region, symbols));
   auto bound = std::make_unique<BoundPlan>();
   for (const Slot& slot : plan->slots) {
-    bound->layouts_.push_back(LayoutOf(*plan, slot.node, plan_symbols, inputs));
-    XF_RETURN_IF_ERROR(bound->layouts_.back().CheckLayout());
+    XF_RETURN_IF_ERROR(bound->layouts_.emplace_back(Evaluate(slot.layout, symbols)).CheckLayout());
+  }
+  std::vector<int32_t> alignments(plan->slots.size(), kFullAlignment);
+  for (int i = 0; i < plan->inputs; ++i) {
+    if (!bound->Fits(i, inputs[i])) {
+      return Invalid("input ", i, " must be ", Name(bound->layout(i).dtype), " with ",
+                     Describe(bound->layout(i)));
+    }
+    alignments[i] = AlignmentOf(inputs[i]);
   }
   for (const Launch& launch : plan->launches) {
-    BoundLaunch& own = bound->launches_.emplace_back();
-    for (const Expr& symbol : launch.symbols) own.symbols.push_back(Evaluate(symbol, plan_symbols));
-    for (int slot : launch.buffers) {
-      own.usual.alignments.push_back(slot < std::ssize(inputs) ? AlignmentOf(inputs[slot])
-                                                               : kFullAlignment);
-    }
-    for (size_t i = 0; i < launch.buffers.size(); ++i) {
-      own.updates |= launch.buffers[i] < std::ssize(inputs) &&
-                     launch.kernel.buffers[i].access != Access::kRead;
-    }
-    LaunchInfo& info = own.usual.info;
-    info.name = launch.name;
-    for (const Group& group : launch.groups) {
-      const Cost cost = EstimateCost(plan->dag, group.lowered, plan_symbols);
-      info.bytes_read += static_cast<int64_t>(cost.bytes_read);
-      info.bytes_written += static_cast<int64_t>(cost.bytes_written);
-    }
-    for (int node : launch.matrices) {
-      const Tensor& matrix = own.matrices.emplace_back(LayoutOf(*plan, node, plan_symbols, inputs));
-      (node == launch.matrices.back() ? info.bytes_written : info.bytes_read) +=
-          std::min(matrix.span_bytes(), matrix.numel() * ByteSize(matrix.dtype));
-    }
-    own.idle = info.bytes_written == 0;
+    BoundLaunch& own = bound->launches_.emplace_back(BindLaunch(*plan, launch, symbols));
+    own.first_check = bound->check_count_;
+    bound->check_count_ += static_cast<int>(own.checks.size());
   }
+  for (const Step& step : plan->steps) {
+    if (const auto* upload = std::get_if<step::Upload>(&step)) {
+      alignments[upload->slot] = alignments[upload->source];
+    } else if (const auto* launch = std::get_if<step::Launch>(&step)) {
+      BoundLaunch& own = bound->launches_[launch->index];
+      if (own.empty) continue;
+      for (int slot : own.launch->buffers) own.usual.alignments.push_back(alignments[slot]);
+    }
+    bound->steps_.push_back(step);
+  }
+  bound->call_symbols_ = EvaluateAll<std::vector<int64_t>>(plan->call_symbols, symbols);
   bound->realigned_.resize(plan->launches.size());
   bound->plan_ = std::move(plan);
-  bound->symbols_ = std::move(symbols);
   return bound;
 }
 
-absl::Status BoundPlan::Compile(Device& device, const CompileOptions& options) {
-  options_ = options;
-  std::vector<int> indices;
-  std::vector<PreparedLaunch*> targets;
-  for (int index = 0; index < std::ssize(launches_); ++index) {
-    if (launches_[index].idle) continue;
-    indices.push_back(index);
-    targets.push_back(&launches_[index].usual);
+bool BoundPlan::Fits(int slot, const Tensor& tensor) const {
+  const Tensor& wanted = layouts_[slot];
+  if (tensor.dtype != wanted.dtype || tensor.sizes != wanted.sizes ||
+      tensor.strides.size() != wanted.strides.size()) {
+    return false;
   }
-  return Prepare(device, indices, targets);
+  for (int d = 0; d < wanted.rank(); ++d) {
+    if (wanted.sizes[d] > 1 && tensor.strides[d] != wanted.strides[d]) return wanted.numel() == 0;
+  }
+  return true;
 }
 
-absl::Status BoundPlan::DescribeChecks(const Graph& graph, Device& device) {
-  for (size_t i = 0; i < launches_.size(); ++i) {
-    BoundLaunch& own = launches_[i];
-    XF_ASSIGN_OR_RETURN(own.checks, LaunchChecks::For(plan_->launches[i].kernel, own.symbols, graph,
-                                                      device, check_count_));
-    check_count_ += static_cast<int>(own.checks.checks.size());
+absl::Status BoundPlan::Load(Device& device, Preparer prepare, std::vector<int>* refused) {
+  device_ = &device;
+  prepare_ = prepare;
+  std::vector<LaunchRequest> requests;
+  for (const BoundLaunch& launch : launches_) {
+    if (!launch.empty) requests.push_back({&launch, launch.usual.alignments});
   }
-  return absl::OkStatus();
-}
-
-absl::Status BoundPlan::Prepare(Device& device, absl::Span<const int> indices,
-                                absl::Span<PreparedLaunch* const> targets) const {
-  std::vector<Variants> variants;
-  std::vector<KernelVariant> requests;
-  for (size_t i = 0; i < indices.size(); ++i) {
-    const Launch& launch = plan_->launches[indices[i]];
-    if (!launch.matrices.empty()) {
-      absl::StatusOr<PreparedLaunch> prepared =
-          PrepareVariant(device, *targets[i], "",
-                         LoadMatmul(device, launches_[indices[i]].matrices, targets[i]->alignments,
-                                    options_.numerics),
-                         {});
-      XF_RETURN_IF_ERROR(InKernel(prepared.status(), launch.name));
-      *targets[i] = *std::move(prepared);
-      variants.emplace_back();
+  std::vector<absl::StatusOr<PreparedLaunch>> prepared = prepare(device, requests);
+  absl::Status refusal;
+  for (size_t i = 0; i < requests.size(); ++i) {
+    const int index = static_cast<int>(requests[i].launch - launches_.data());
+    BoundLaunch& launch = launches_[index];
+    if (!prepared[i].ok()) {
+      const absl::Status status = InKernel(prepared[i].status(), launch.info.name);
+      if (!absl::IsUnimplemented(status) || !refused) return status;
+      refusal.Update(status);
+      refused->push_back(index);
       continue;
     }
-    absl::StatusOr<Variants> chosen = ChooseVariants(device, launch, launches_[indices[i]].symbols,
-                                                     targets[i]->alignments, options_.autotune);
-    XF_RETURN_IF_ERROR(InKernel(chosen.status(), launch.name));
-    for (const std::string& key : chosen->keys) requests.push_back({launch.bytes, key});
-    variants.push_back(*std::move(chosen));
+    launch.usual = *std::move(prepared[i]);
+    if (launch.checks.empty()) continue;
+    XF_ASSIGN_OR_RETURN(const bool maps_records, device.faults().MapsRecords());
+    if (!maps_records) continue;
+    std::vector<std::string> messages;
+    for (const Check& check : launch.checks) messages.push_back(check.message);
+    XF_ASSIGN_OR_RETURN(launch.fatal_records, device.faults().FatalRecords(messages));
   }
-  std::vector<absl::StatusOr<Executable>> executables = GetExecutables(device, requests);
-  auto executable = executables.begin();
-  for (size_t i = 0; i < indices.size(); ++i) {
-    const Launch& launch = plan_->launches[indices[i]];
-    const std::vector<int64_t>& symbols = launches_[indices[i]].symbols;
-    std::vector<PreparedLaunch> ready;
-    for (const std::string& key : variants[i].keys) {
-      absl::StatusOr<PreparedLaunch> prepared =
-          PrepareVariant(device, *targets[i], key, std::move(*executable++), symbols);
-      if (prepared.ok()) {
-        ready.push_back(*std::move(prepared));
-      } else if (ready.empty()) {
-        return InKernel(prepared.status(), launch.name);
-      } else {
-        Log(Topic::kTuning, absl::StrCat("kernel=", launch.name, " failed=\"",
-                                         prepared.status().message(), "\" variant=\"", key, "\""));
-      }
-    }
-    if (!ready.empty()) *targets[i] = ready.front();
-    if (variants[i].choice) {
-      targets[i]->tuner = std::make_shared<Tuner>(*std::move(variants[i].choice), launch, symbols,
-                                                  std::move(ready));
+  AllocateBeforeUpdating();
+  return refusal;
+}
+
+// Before an input is first overwritten, a run takes the memory that the steps up to the next call
+// will need, so that running out of it leaves the inputs as they were.
+void BoundPlan::AllocateBeforeUpdating() {
+  const auto launch_of = [&](const Step& step) {
+    const auto* launch = std::get_if<step::Launch>(&step);
+    return launch ? &launches_[launch->index] : nullptr;
+  };
+  auto update = std::ranges::find_if(
+      steps_, [&](const Step& step) { return launch_of(step) && launch_of(step)->updates; });
+  int64_t temporary_bytes = 0;
+  for (auto step = update; step != steps_.end() && !std::holds_alternative<step::Call>(*step);
+       ++step) {
+    if (const BoundLaunch* launch = launch_of(*step)) {
+      int64_t& reserved = launch_of(*update)->reserved_workspace;
+      reserved = std::max(reserved, launch->usual.workspace_size);
+    } else if (const auto* allocate = std::get_if<step::Allocate>(&*step)) {
+      const bool visible = plan_->slots[allocate->slot].visible;
+      if (!visible) temporary_bytes += layouts_[allocate->slot].span_bytes();
+      if (visible || temporary_bytes <= kMaxReservedBytes) std::rotate(update++, step, step + 1);
     }
   }
-  return absl::OkStatus();
 }
 
 absl::StatusOr<std::shared_ptr<const PreparedLaunch>> BoundPlan::Realign(
-    Device& device, int index, const Alignments& alignments) const {
+    int index, const Alignments& alignments) const {
   constexpr size_t kMaxKept = 32;
   const std::lock_guard lock(mutex_);
   auto& kept = realigned_[index];
   for (const auto& prepared : kept) {
     if (prepared->alignments == alignments) return prepared;
   }
-  auto prepared = std::make_shared<PreparedLaunch>(
-      PreparedLaunch{.alignments = alignments, .info = launches_[index].usual.info});
-  XF_RETURN_IF_ERROR(Prepare(device, {index}, {prepared.get()}));
+  const LaunchRequest request{&launches_[index], alignments};
+  absl::StatusOr<PreparedLaunch> prepared = std::move(prepare_(*device_, {&request, 1})[0]);
+  XF_RETURN_IF_ERROR(InKernel(prepared.status(), launches_[index].info.name));
   if (kept.size() == kMaxKept) kept.erase(kept.begin());
-  return kept.emplace_back(std::move(prepared));
+  return kept.emplace_back(std::make_shared<PreparedLaunch>(*std::move(prepared)));
 }
 
 }  // namespace crossfuse

@@ -5,58 +5,50 @@
 #include <mutex>
 #include <vector>
 
-#include "compiler/plan.h"
-#include "crossfuse/program.h"
-#include "runtime/checks.h"
+#include "plan/plan.h"
 #include "runtime/prepared_launch.h"
 
 namespace crossfuse {
 
-// What a plugin is told of a tensor's address. Few classes keep the variants few.
-int32_t AlignmentOf(const Tensor& tensor);
-
-struct BoundLaunch {
-  std::vector<int64_t> symbols;
-  std::vector<Tensor> matrices;  // The layouts of Launch::matrices.
-  bool idle = false;             // It would store nothing.
-  bool updates = false;          // It writes to an input.
-  LaunchChecks checks;
-  // Its alignments are those of the first call.
-  PreparedLaunch usual;
-};
-
 class BoundPlan {
  public:
-  // `symbols` are the graph's, and `plan_symbols` the plan's. Compiles nothing.
+  // Checks the inputs' layouts and the plan's regions at these values of its symbols. It needs no
+  // device, and never reads the tensors' memory.
   static absl::StatusOr<std::unique_ptr<BoundPlan>> Bind(std::shared_ptr<const Plan> plan,
-                                                         std::vector<int64_t> symbols,
-                                                         absl::Span<const int64_t> plan_symbols,
+                                                         absl::Span<const int64_t> symbols,
                                                          absl::Span<const Tensor> inputs);
-  absl::Status Compile(Device& device, const CompileOptions& options);
-  // Gives each launch its checks, with messages from the labels of the graph that was planned.
-  absl::Status DescribeChecks(const Graph& graph, Device& device);
+  // Makes every launch ready to run on the device. If the result is Unimplemented, `refused` lists
+  // the launches that the device does not support.
+  absl::Status Load(Device& device, Preparer prepare = PrepareLaunches,
+                    std::vector<int>* refused = nullptr);
 
   const Plan& plan() const { return *plan_; }
-  const std::vector<int64_t>& symbols() const { return symbols_; }
+  Device& device() const { return *device_; }
+  // The plan's steps, but for the launches that are empty, and with some allocations made early.
+  const std::vector<Step>& steps() const { return steps_; }
+  const std::vector<int64_t>& call_symbols() const { return call_symbols_; }
   // A slot's type, sizes and strides. Its offset is a view's, in elements.
   const Tensor& layout(int slot) const { return layouts_[slot]; }
+  // Whether the tensor has that type and those sizes, and the strides that matter.
+  bool Fits(int slot, const Tensor& tensor) const;
   const BoundLaunch& launch(int index) const { return launches_[index]; }
   int check_count() const { return check_count_; }  // Of all launches.
 
   // The same launch, for alignments other than its usual ones. It may have to compile.
-  absl::StatusOr<std::shared_ptr<const PreparedLaunch>> Realign(Device& device, int index,
+  absl::StatusOr<std::shared_ptr<const PreparedLaunch>> Realign(int index,
                                                                 const Alignments& alignments) const;
 
  private:
-  absl::Status Prepare(Device& device, absl::Span<const int> indices,
-                       absl::Span<PreparedLaunch* const> targets) const;
+  void AllocateBeforeUpdating();
 
   std::shared_ptr<const Plan> plan_;
-  std::vector<int64_t> symbols_;
+  Device* device_ = nullptr;
+  Preparer prepare_ = nullptr;
+  std::vector<Step> steps_;
+  std::vector<int64_t> call_symbols_;
   std::vector<Tensor> layouts_;
   std::vector<BoundLaunch> launches_;
   int check_count_ = 0;
-  CompileOptions options_;
   mutable std::mutex mutex_;
   mutable std::vector<std::vector<std::shared_ptr<const PreparedLaunch>>> realigned_;
 };

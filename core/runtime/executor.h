@@ -1,26 +1,16 @@
-// Runs the steps of a bound plan.
+// Runs the steps of a plan that is bound and loaded.
 #pragma once
 
 #include <vector>
 
-#include "crossfuse/program.h"
+#include "crossfuse/host.h"
 #include "runtime/bound_plan.h"
 
 namespace crossfuse {
 
-// Brackets work for Host::BeginBlocking.
-class Blocking {
- public:
-  explicit Blocking(Host& host) : host_(host) { host_.BeginBlocking(); }
-  ~Blocking() { host_.EndBlocking(); }
-  Blocking(const Blocking&) = delete;
-
- private:
-  Host& host_;
-};
-
-// With `offload`, the caller's tensors are in host memory and the device's kernels cannot reach it.
-absl::StatusOr<std::vector<Tensor>> Execute(const BoundPlan& bound, const Arguments& arguments,
-                                            Device& device, bool offload, Host& host);
+// The inputs must have the layouts for which the plan was bound, and the scalars the plan's types.
+// Program::Run says how a run can fail.
+absl::StatusOr<std::vector<Tensor>> Execute(const BoundPlan& bound, absl::Span<const Tensor> inputs,
+                                            absl::Span<const Literal> scalars, Host& host);
 
 }  // namespace crossfuse

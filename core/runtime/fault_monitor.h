@@ -1,10 +1,10 @@
 // How a device's failed checks reach the host. There are three ways:
 //
-//   The host waits anyway.   The kernel fills a record that belongs to the run.
-//   Nothing waits.           The record has a message, and the kernel prints it and stops the
-//   device. The plugin has no records, only one flag for the device.
-//                            A launch that can fault runs alone and is waited for, so that no other
-//                            thread or later call takes its fault.
+// - The host waits anyway. The kernel fills a record that belongs to the run.
+// - Nothing waits. The record has a message, and the kernel prints it and stops the device.
+// - The plugin has no records, only one flag for the device. A launch that can fault then runs
+// alone
+//   and is waited for, so that no other thread or later call takes its fault.
 #pragma once
 
 #include <atomic>

@@ -1,6 +1,7 @@
 // What a run does where no framework says otherwise.
+#include "crossfuse/host.h"
+
 #include "crossfuse/device_api/status.h"
-#include "crossfuse/program.h"
 #include "runtime/memory_pool.h"
 
 namespace crossfuse {

@@ -1,12 +1,10 @@
-#include "runtime/overlap.h"
+#include "crossfuse/internal/overlap.h"
 
 #include <algorithm>
 #include <cstdint>
 #include <map>
 #include <numeric>
 #include <vector>
-
-#include "crossfuse/internal/overlap.h"
 
 namespace crossfuse {
 namespace {

@@ -1,29 +1,33 @@
-// One launch of a plan, ready to run at one set of sizes.
+// One launch of a plan at one set of sizes, and the executable that runs it.
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
-#include "crossfuse/program.h"
-#include "runtime/abi_call.h"
+#include "crossfuse/host.h"
+#include "plan/plan.h"
 #include "runtime/executables.h"
-#include "runtime/fault_monitor.h"
 
 namespace crossfuse {
 
-class Tuner;
+struct BoundLaunch;
+struct PreparedLaunch;
+class RunMemory;
+class RunStream;
 
 using Alignments = absl::InlinedVector<int32_t, 16>;
 
-// The same error, naming the kernel that it came from.
-inline absl::Status InKernel(const absl::Status& status, absl::string_view name) {
-  if (status.ok()) return status;
-  return absl::Status(status.code(), absl::StrCat(status.message(), " (in kernel ", name, ")"));
-}
+// What a plugin is told of a tensor's address. Few classes keep the variants few.
+inline constexpr int32_t kFullAlignment = 64;
+int32_t AlignmentOf(const Tensor& tensor);
 
-// What a call gives to a launch.
+// The same error, naming the kernel that it came from.
+absl::Status InKernel(const absl::Status& status, absl::string_view name);
+
+// What a run gives to a launch.
 struct LaunchOperands {
   absl::InlinedVector<xf_pointer, 16> buffers;
   absl::InlinedVector<uint64_t, 8> scalars;
@@ -32,31 +36,24 @@ struct LaunchOperands {
   xf_pointer checks = {};
 };
 
+// A choice among variants that needs a run's own memory and stream, as autotuning does.
+class DeferredChoice {
+ public:
+  virtual ~DeferredChoice() = default;
+  // The variant to launch now. Several runs may ask at once.
+  virtual absl::StatusOr<const PreparedLaunch*> Choose(const BoundLaunch& launch,
+                                                       const LaunchOperands& operands,
+                                                       RunMemory& memory, RunStream& stream) = 0;
+};
+
 struct PreparedLaunch {
   struct alignas(16) Block {
     char bytes[16];
   };
 
-  absl::Status Run(const LaunchOperands& operands) const {
-    if (info.device->host_memory()) return CallPlugin(operands);
-    return info.device->faults().Launch([&] { return CallPlugin(operands); });
-  }
+  absl::Status Run(const LaunchOperands& operands) const;
   // Waits for the launch too: see FaultMonitor.
-  absl::Status RunAlone(const LaunchOperands& operands) const {
-    return info.device->faults().LaunchAlone([&] { return CallPlugin(operands); }, operands.stream);
-  }
-  absl::Status CallPlugin(const LaunchOperands& operands) const {
-    const xf_launch_args args{sizeof(args),
-                              {record.data(), record_size},
-                              operands.buffers.data(),
-                              operands.scalars.data(),
-                              operands.workspace,
-                              operands.stream,
-                              operands.checks};
-    const Device& device = *info.device;
-    return CallAbi(device.id(), device.plugin().table().launch, device.handle(), executable.get(),
-                   &args);
-  }
+  absl::Status RunAlone(const LaunchOperands& operands) const;
 
   Alignments alignments;  // Of the buffers that it may run on.
   std::string variant;
@@ -65,8 +62,34 @@ struct PreparedLaunch {
   size_t record_size = 0;
   int64_t workspace_size = 0;
   LaunchInfo info;
-  // If this is not null, the variant only stands in until the tuner has found the fastest.
-  std::shared_ptr<Tuner> tuner;
+  // If this is not null, it says what runs, and `workspace_size` is enough for any of its answers.
+  std::shared_ptr<DeferredChoice> choice;
 };
+
+struct BoundLaunch {
+  const Launch* launch = nullptr;
+  std::vector<int64_t> symbols;  // A generated kernel's.
+  std::vector<Tensor> matrices;  // The layouts of a library's operands.
+  LaunchInfo info;
+  bool empty = false;    // It has no element to store, so it is left out.
+  bool updates = false;  // It writes to an input.
+  // What it and the launches after it need, if that must be at hand before it runs.
+  int64_t reserved_workspace = 0;
+  absl::Span<const Check> checks;
+  int first_check = 0;            // Where its records begin among those of a run.
+  xf_pointer fatal_records = {};  // See FaultMonitor. Null if the device has none.
+  PreparedLaunch usual;           // For the alignments of the first call.
+};
+
+struct LaunchRequest {
+  const BoundLaunch* launch;
+  Alignments alignments;
+  std::optional<std::string> variant;  // With none, the plugin selects it.
+};
+
+// Selects, compiles, loads and prepares each. Unimplemented means that the device refuses that one.
+std::vector<absl::StatusOr<PreparedLaunch>> PrepareLaunches(
+    Device& device, absl::Span<const LaunchRequest> requests);
+using Preparer = decltype(&PrepareLaunches);
 
 }  // namespace crossfuse

@@ -6,8 +6,8 @@
 
 #include "absl/strings/str_join.h"
 #include "crossfuse/device.h"
+#include "crossfuse/device_api/limits.h"
 #include "crossfuse/device_api/status.h"
-#include "crossfuse/graph.h"
 
 namespace crossfuse {
 

@@ -147,7 +147,11 @@ void BindPrimitives(nb::class_<Graph>& graph) {
            "combine"_a.none())
       .def("materialize", Raising(&Graph::Materialize))
       .def("alias", Raising(&Graph::Alias))
-      .def("call", Raising(&Graph::Call))
+      .def("call",
+           Raising(+[](Graph& g, absl::string_view name, std::vector<Value> operands, bool pure) {
+             return g.Call(name, std::move(operands), {.pure = pure});
+           }),
+           nb::arg("name"), nb::arg("operands"), nb::arg("pure") = false)
       .def("result", Raising(&Graph::Result))
       .def("output", Raising(&Graph::Output))
       .def("update", Raising(&Graph::Update));

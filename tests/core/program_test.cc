@@ -10,7 +10,7 @@
 
 #include "core/graphs.h"
 #include "crossfuse/internal/kernel_cache.h"
-#include "runtime/overlap.h"
+#include "crossfuse/internal/overlap.h"
 #include "runtime/thread_pool.h"
 
 namespace crossfuse::test {

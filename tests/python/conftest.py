@@ -7,6 +7,7 @@ from harness import DEFAULTS, TENSORS
 
 ROOT = Path(__file__).parents[2]
 os.environ.setdefault("CROSSFUSE_CACHE_DIR", str(ROOT / "build" / "dev" / "cache"))
+os.environ.setdefault("CROSSFUSE_VERIFY", "1")
 if TENSORS != "cpu":
     torch.set_default_device(TENSORS)
     torch.backends.cudnn.allow_tf32 = False

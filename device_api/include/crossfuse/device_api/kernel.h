@@ -168,6 +168,7 @@ uint32_t RequiredVersion(const Kernel& kernel);
 std::string Serialize(const Kernel& kernel);
 absl::StatusOr<Kernel> Deserialize(absl::string_view bytes);
 
+std::string ToString(const Section& section);
 std::string ToString(const Kernel& kernel);
 
 }  // namespace crossfuse

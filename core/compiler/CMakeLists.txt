@@ -1,0 +1,30 @@
+crossfuse_core_part(compiler
+  SOURCES
+    compiler.cc
+    fusion/cost.cc
+    fusion/fuse.cc
+    fusion/roots.cc
+    ir/builder.cc
+    ir/dag.cc
+    ir/printer.cc
+    ir/verifier.cc
+    ir/views.cc
+    lower/arrange_axes.cc
+    lower/body_builder.cc
+    lower/domain.cc
+    lower/lower.cc
+    lower/value_range.cc
+    passes/assign_memory.cc
+    passes/lower_matmuls.cc
+    passes/one_hot_sums.cc
+    passes/simplify.cc
+    passes/specialize.cc
+    passes/split_reductions.cc
+    schedule/build_plan.cc
+    schedule/insert_frees.cc
+    schedule/make_launch.cc
+    schedule/offload.cc
+    schedule/order_groups.cc
+    schedule/postpone_calls.cc
+    schedule/reuse_donated.cc
+  PUBLIC crossfuse_graph crossfuse_plan)

@@ -1,0 +1,119 @@
+#include "compiler/fusion/roots.h"
+
+#include <algorithm>
+
+#include "compiler/ir/views.h"
+
+namespace crossfuse {
+namespace {
+
+constexpr int kMaxInlinedNodes = 192;
+// Each reshape that does not simplify away multiplies the size of an index expression.
+constexpr int kMaxInlinedReshapes = 3;
+constexpr double kCheapWork = 6;
+// Views cost nothing to run, but lowering walks back through all of them, for every user.
+constexpr int kCheapDepth = 64;
+
+bool IsForced(const Dag& dag, const DagNode& node) {
+  return node.must_be_stored() || node.is<ir::Snapshot>() || dag.IsStage(node);
+}
+
+bool IsLeaf(const DagNode& node) {
+  return node.only_in_memory() || node.is<ir::Call>() || node.operands.empty();
+}
+
+bool Widens(const Dag& dag, const DagNode& node) {
+  return node.is(Op::kCast) && ByteSize(node.dtype) > ByteSize(dag[node.operands[0]].dtype);
+}
+
+int Copies(const Dag& dag, const DagNode& node) {
+  return dag.IsUnrolled(node) ? static_cast<int>(dag.ReducedCount(node).constant()) : 1;
+}
+
+// Finds the nodes that inlining would compute more than once for each element, or that would make
+// a root too large.
+std::vector<bool> FindSharedNodes(const Dag& dag) {
+  // How a node is reached: from which root, and along which chain of views.
+  struct Path {
+    int root = -1;
+    int id = -1;
+    int reshapes = 0;
+    int copies = 1;
+  };
+  std::vector<Path> paths(dag.size());
+  std::vector<int> inlined(dag.size());
+  std::vector<bool> shared(dag.size());
+  int next_path = 0;
+  for (int id = dag.size() - 1; id >= 0; --id) {
+    const DagNode& node = dag[id];
+    if (IsLeaf(node)) continue;
+    Path path = paths[id];
+    if (IsForced(dag, node) || shared[id] || path.root < 0 || path.reshapes > kMaxInlinedReshapes ||
+        (inlined[path.root] += path.copies) > kMaxInlinedNodes) {
+      shared[id] = true;
+      path = {id, next_path++};
+    }
+    path.reshapes += Regroups(dag, node);
+    path.copies *= Copies(dag, node);
+    for (Value operand : ComputedFrom(node)) {
+      if (!node.is<ir::Pointwise>()) path.id = next_path++;
+      const bool repeated = node.is<ir::Broadcast>() ||
+                            (node.is<ir::Gather>() && dag.Elements(operand.id) < dag.Elements(id));
+      Path& theirs = paths[operand.id];
+      // What is stored for a widened value's users had better be the narrow one.
+      if (repeated || (shared[id] && Widens(dag, node)) ||
+          (theirs.root >= 0 && theirs.id != path.id)) {
+        shared[operand.id] = true;
+      }
+      theirs = path;
+    }
+  }
+  return shared;
+}
+
+// What computing one element takes, back to the nearest roots and memory.
+struct Expansion {
+  double work = 0;
+  int reshapes = 0, depth = 0;
+  std::vector<int> loads;
+};
+
+}  // namespace
+
+std::vector<bool> ChooseRoots(const Dag& dag, const PlanOptions& options) {
+  const std::vector<bool> shared = FindSharedNodes(dag);
+  std::vector<bool> roots(dag.size());
+  std::vector<Expansion> expansions(dag.size());
+  for (int id = 0; id < dag.size(); ++id) {
+    const DagNode& node = dag[id];
+    Expansion& own = expansions[id];
+    if (node.only_in_memory()) own.loads = {id};
+    if (IsLeaf(node)) continue;
+    for (Value operand : ComputedFrom(node)) {
+      const Expansion& theirs = expansions[operand.id];
+      own.work += theirs.work;
+      own.reshapes = std::max(own.reshapes, theirs.reshapes);
+      own.depth = std::max(own.depth, theirs.depth + 1);
+      own.loads.insert(own.loads.end(), theirs.loads.begin(), theirs.loads.end());
+    }
+    std::ranges::sort(own.loads);
+    own.loads.erase(std::unique(own.loads.begin(), own.loads.end()), own.loads.end());
+    own.reshapes += Regroups(dag, node);
+    if (const auto* pointwise = node.as<ir::Pointwise>()) {
+      own.work += std::max(Info(pointwise->op).cost, 1);
+    } else if (!node.is_view()) {
+      own.work = (own.work + 1) * Copies(dag, node) + static_cast<double>(node.operands.size());
+    }
+    double bytes = 0;
+    for (int load : own.loads) bytes += dag.Bytes(load);
+    const bool cheap = own.reshapes <= kMaxInlinedReshapes && own.depth <= kCheapDepth &&
+                       (own.work == 0 || (own.work <= kCheapWork && bytes <= dag.Bytes(id) * 1.1));
+    roots[id] = IsForced(dag, node) || (shared[id] && !cheap) ||
+                (options.refusals.unfused.contains(node.origin) && !node.is_view()) ||
+                std::ssize(own.loads) > std::max(options.device.max_arguments / 4, 2);
+    if (roots[id]) own = {.loads = {id}};
+  }
+  return roots;
+}
+
+}  // namespace crossfuse

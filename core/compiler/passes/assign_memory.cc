@@ -1,0 +1,237 @@
+#include <algorithm>
+#include <numeric>
+
+#include "compiler/ir/views.h"
+#include "compiler/passes/passes.h"
+
+namespace crossfuse {
+namespace {
+
+// A fused concatenation tests every part for every element, so long ones are built in memory.
+constexpr size_t kMaxFusedParts = 6;
+
+// Dense strides that order the dims as `model` does, or row-major ones if it gives no full order.
+std::vector<Expr> DenseLike(const Dag& dag, const Shape& shape, const std::vector<Expr>& model) {
+  Dims order;
+  for (int d = std::ssize(shape) - 1; d >= 0; --d) {
+    if (shape[d] == 1) continue;
+    if (model.size() != shape.size() || model[d] == 0) return RowMajorStrides(shape);
+    order.push_back(d);
+  }
+  std::ranges::stable_sort(order, {}, [&](int d) { return dag.Hint(model[d]); });
+  std::vector<Expr> strides(shape.size(), 1);
+  Expr next = 1;
+  for (int d : order) {
+    strides[d] = next;
+    next = next * shape[d];
+  }
+  return strides;
+}
+
+class MemoryAssigner {
+ public:
+  explicit MemoryAssigner(const Dag& old)
+      : old_(old),
+        dag_{.hints = old.hints},
+        uses_(old.size()),
+        read_(old.size()),
+        returned_(old.size()),
+        in_input_(old.size()),
+        home_(old.size()),
+        renamed_(old.size()) {}
+
+  Dag Run() {
+    CountUses();
+    FindFreeValues();
+    FindScattersIntoInputs();
+    for (int id = 0; id < old_.size(); ++id) {
+      if (uses_[id] > 0 && !renamed_[id].valid()) Emit(id);
+    }
+    for (Value input : old_.inputs) dag_.inputs.push_back(renamed_[input.id]);
+    for (Value output : old_.outputs) dag_.outputs.push_back(renamed_[output.id]);
+    for (const auto& [input, value] : old_.updates) {
+      Value& source =
+          dag_.updates.emplace_back(InputUpdate{renamed_[input.id], renamed_[value.id]}).value;
+      if (in_input_[value.id] == input) continue;
+      source = Append(Derived(ir::Snapshot{}, source));
+    }
+    for (auto& [input, value] : dag_.updates) {
+      if (dag_[value].is<ir::Snapshot>()) value = Store(value, {input}, dag_[input].strides);
+    }
+    return std::move(dag_);
+  }
+
+ private:
+  void CountUses() {
+    for (Value output : old_.outputs) {
+      ++uses_[output.id];
+      returned_[old_.Source(output.id)] = true;
+    }
+    for (const InputUpdate& update : old_.updates) ++uses_[update.value.id];
+    for (int id = old_.size() - 1; id >= 0; --id) {
+      const DagNode& node = old_[id];
+      // Inputs and calls are the host's business, whether or not anything uses them.
+      if (node.is<ir::Input, ir::Call>()) ++uses_[id];
+      if (uses_[id] == 0) continue;
+      for (Value operand : node.operands) {
+        ++uses_[operand.id];
+        if (!node.is<ir::Call, ir::Alias>()) read_[operand.id] = true;
+      }
+      if (node.is<ir::Materialize>() && node.shape == old_[node.operands[0]].shape) {
+        home_[node.operands[0].id] = {id};
+      }
+    }
+  }
+
+  // A chain of scatters from an input to its update, such as a write to a cache, touches only the
+  // elements that change, provided that nothing else reads the contents that it replaces.
+  void FindScattersIntoInputs() {
+    for (const auto& [input, value] : old_.updates) {
+      std::vector<Value> chain;
+      Value link = value;
+      while (old_[link].is<ir::Scatter>() && (link == value || uses_[link.id] == 1)) {
+        chain.push_back(link);
+        link = old_[link].operands[0];
+      }
+      // Beside the chain, the input is used by the host, and perhaps as an output.
+      if (link != input || uses_[input.id] != 2 + std::ranges::count(old_.outputs, input)) continue;
+      for (Value scatter : chain) in_input_[scatter.id] = input;
+    }
+  }
+
+  void FindFreeValues() {
+    for (const DagNode& node : old_.nodes) {
+      free_.push_back(node.is_view()
+                          ? free_[node.operands[0].id]
+                          : node.is_buffer() || node.only_in_memory() || node.operands.empty());
+    }
+  }
+
+  void Emit(int id) {
+    DagNode node = old_[id];
+    for (Value& operand : node.operands) operand = renamed_[operand.id];
+    const Value home = home_[id];
+    if (const Value input = in_input_[id]; input.valid()) {
+      node.strides = old_[input].strides;
+      std::get<ir::Scatter>(node.op).input = renamed_[input.id];
+      renamed_[id] = Append(node);
+      // A call can be shown the input itself. The caller was promised fresh memory.
+      if (home.valid() && !returned_[home.id] && SameStrides(old_[home], node))
+        renamed_[home.id] = renamed_[id];
+      return;
+    }
+    const bool assemble =
+        node.is<ir::Cat>() && (node.operands.size() > kMaxFusedParts ||
+                               (home.valid() && uses_[id] == 1 && !read_[home.id]));
+    if (assemble || node.is<ir::Scatter>()) {
+      node.strides = home.valid() ? old_[home].strides : DenseLike(dag_, node.shape, Model(node));
+      renamed_[id] = assemble ? Assemble(std::move(node)) : Scatter(std::move(node));
+      if (home.valid()) renamed_[home.id] = renamed_[id];
+      return;
+    }
+    if (node.is<ir::LibraryMatmul>() && home.valid() && SameStrides(old_[home], node)) {
+      node.strides = old_[home].strides;
+      renamed_[id] = renamed_[home.id] = Append(std::move(node));
+      return;
+    }
+    if (node.is<ir::Materialize>() && IsEmpty(node.shape)) {
+      node.op = ir::Allocation{};
+      node.operands.clear();
+    }
+    renamed_[id] = Append(std::move(node));
+    if (home.valid()) {
+      Emit(home.id);
+      if (!free_[id]) renamed_[id] = renamed_[home.id];
+    }
+  }
+
+  static bool SameStrides(const DagNode& a, const DagNode& b) {
+    for (int d = 0; d < a.rank(); ++d) {
+      if (a.shape[d] != 1 && a.strides[d] != b.strides[d]) return false;
+    }
+    return true;
+  }
+
+  // The stores come first, so their target is the node that will follow them.
+  Value Assemble(DagNode cat) {
+    const int dim = cat.as<ir::Cat>()->dim;
+    const Value whole = {dag_.size() + static_cast<int>(cat.operands.size())};
+    Expr start = 0;
+    for (Value& part : cat.operands) {
+      part = Store(part, {whole, start * cat.strides[dim]}, cat.strides);
+      start = start + dag_[part].shape[dim];
+    }
+    cat.op = ir::Allocation{};
+    return Append(std::move(cat));
+  }
+
+  Value Scatter(DagNode scatter) {
+    scatter.operands[0] = Store(scatter.operands[0], {{dag_.size() + 1}}, scatter.strides);
+    return Append(std::move(scatter));
+  }
+
+  DagNode Derived(ir::Operation op, Value x) const {
+    return dag_.Unary(std::move(op), x, dag_[x].shape, dag_[x].origin);
+  }
+
+  Value Store(Value x, const ir::StoreInto& into, const std::vector<Expr>& strides) {
+    DagNode store = Derived(into, x);
+    store.strides = strides;
+    return Append(std::move(store));
+  }
+
+  Value Append(DagNode node) {
+    models_.push_back(node.has_memory() ? node.strides : Model(node));
+    if (!node.has_memory()) node.strides = DenseLike(dag_, node.shape, models_.back());
+    return dag_.Append(std::move(node));
+  }
+
+  // The strides at which the node's elements lie in the memory that it mostly comes from. Only
+  // their order matters, and which are 0.
+  std::vector<Expr> Model(const DagNode& node) const {
+    std::vector<Expr> model(node.rank(), 0);
+    if (node.operands.empty() || node.is<ir::Call>()) return model;
+    if (node.is<ir::Gather>() || Regroups(dag_, node)) return RowMajorStrides(node.shape);
+    const std::vector<Expr>& from = models_[node.operands[0].id];
+    if (node.is_view()) {
+      const std::vector<DimMap> map = *MapDims(dag_, node);
+      for (size_t d = 0; d < map.size(); ++d) {
+        if (map[d].dim >= 0) model[map[d].dim] = from[d];
+      }
+    } else if (const auto* reduce = node.as<ir::Reduce>()) {
+      for (int d = 0, kept = 0; d < std::ssize(from); ++d) {
+        if (!Contains(reduce->dims, d)) model[kept++] = from[d];
+      }
+    } else if (node.is<ir::Pointwise>()) {
+      for (Value operand : node.operands) {
+        const std::vector<Expr>& other = models_[operand.id];
+        if (Repeats(node.shape, other) < Repeats(node.shape, model)) model = other;
+      }
+    } else {
+      return from;
+    }
+    return model;
+  }
+
+  static int Repeats(const Shape& shape, const std::vector<Expr>& model) {
+    int count = 0;
+    for (size_t d = 0; d < shape.size(); ++d) count += shape[d] != 1 && model[d] == 0;
+    return count;
+  }
+
+  const Dag& old_;
+  Dag dag_;
+  // For each old node: its uses, whether a kernel reads it, whether the caller gets its memory, the
+  // input that it is computed in, its first Materialize, and its new name.
+  std::vector<int> uses_;
+  std::vector<bool> read_, returned_;
+  std::vector<Value> in_input_, home_, renamed_;
+  std::vector<bool> free_;  // Whether it costs less to compute than to load from a copy.
+  std::vector<std::vector<Expr>> models_;  // For each new node.
+};
+
+}  // namespace
+
+Dag AssignMemory(const Dag& dag) { return MemoryAssigner(dag).Run(); }
+
+}  // namespace crossfuse

@@ -1,0 +1,55 @@
+// The passes that make and rewrite a Dag, in the order in which they run.
+#pragma once
+
+#include "compiler/compiler.h"
+#include "compiler/ir/dag.h"
+
+namespace crossfuse {
+
+// Writes the graph's sizes in the plan's symbols, and gives each input its strides. Later passes
+// can then see which dims are 1, which tensors are empty and which accesses are contiguous.
+//
+//   x = input f32[n, m]   with n = 1   =>   %0: f32[1, s0] = input 0 strides [0, 1]
+Dag Specialize(const Graph& graph, const Specialization& specialization);
+
+// Leaves no Matmul. A large one goes to the device's library, which reads its operands where they
+// lie if their strides allow. One that is small, or has one row or column, fuses well as a sum:
+//
+//   matmul %a %b   =>   library_matmul (alias %a) (alias %b)
+//                  or   reduce sum (mul (broadcast %a) (broadcast %b))
+Dag LowerMatmuls(const Dag& dag, const PlanOptions& options);
+
+// Removes what computes nothing (views that change nothing, work on empty tensors, reductions of
+// one element) and shares equal nodes, so that fusion sees the program's real shape. A long chain
+// of slices, of pads or of cats becomes one node. Afterwards every output and every operand of a
+// call is a buffer, and no other value is materialized. It uses no algebra on values, since little
+// of that holds for NaN, infinities and signed zeros.
+//
+//   %1 = permute %0 dims [1, 0]            %1 = exp %0
+//   %2 = permute %1 dims [1, 0]       =>   %2 = add %1 %1
+//   output add (exp %2) (exp %0)           output materialize %2
+Dag Simplify(const Dag& dag);
+
+// A sum over a row that is zero but for one position is that one term, so it needs no sweep of the
+// row. The gradient of every loss that picks a class has such a sum.
+//
+//   reduce sum (select (eq iota %position) %value 0)   =>   select (0 <= %position < size) %value 0
+Dag FoldOneHotSums(const Dag& dag);
+
+// Takes a reduction in two steps where a related one runs along some of its dims, as a loss does
+// after a softmax. The first step can then join that one's section, and the second is small.
+//
+//   %m = reduce max %x dims [1]           %m = reduce max %x dims [1]
+//   %t = reduce sum %y dims [0, 1]   =>   %t = reduce sum (reduce sum %y dims [1]) dims [0]
+Dag SplitReductions(const Dag& dag);
+
+// Drops dead nodes and decides where values would live, so that nothing is stored twice. Users of
+// a materialized value read that memory, a long concatenation and a scatter are built in place, and
+// updates become stores into their inputs. Every other value gets the layout of its main operand.
+//
+//   %2 = cat %0 %1 dim 0            %2 = store %0 into %4
+//   output materialize %2      =>   %3 = store %1 into %4 offset 64
+//                                   %4 = allocation %2 %3
+Dag AssignMemory(const Dag& dag);
+
+}  // namespace crossfuse

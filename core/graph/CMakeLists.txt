@@ -1,0 +1,15 @@
+crossfuse_core_part(graph
+  SOURCES
+    coverage.cc
+    graph.cc
+    operations.cc
+    ops/elementwise.cc
+    ops/movement.cc
+    ops/random.cc
+    ops/reductions.cc
+    text/lexer.cc
+    text/literal.cc
+    text/parser.cc
+    text/printer.cc
+    text/reader.cc
+  PUBLIC crossfuse_device_api)

@@ -1,0 +1,8 @@
+crossfuse_core_part(jit
+  SOURCES
+    bind_symbols.cc
+    program.cc
+    signature.cc
+    tuner.cc
+  PUBLIC crossfuse_graph crossfuse_runtime
+  PRIVATE crossfuse_compiler)

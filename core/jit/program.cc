@@ -1,0 +1,177 @@
+#include "crossfuse/program.h"
+
+#include <cstdlib>
+
+#include "absl/strings/numbers.h"
+#include "compiler/compiler.h"
+#include "crossfuse/device_api/status.h"
+#include "crossfuse/internal/planning.h"
+#include "jit/recent_map.h"
+#include "jit/signature.h"
+#include "jit/tuner.h"
+#include "runtime/executor.h"
+#include "runtime/fork_guard.h"
+#include "runtime/log.h"
+#include "runtime/run_stream.h"
+
+namespace crossfuse {
+namespace {
+
+// All that a bound plan depends on: types, sizes, strides and symbols.
+using CallKey = absl::InlinedVector<int64_t, 64>;
+
+CallKey KeyOf(const Arguments& arguments) {
+  CallKey key = {std::ssize(arguments.inputs), std::ssize(arguments.scalars)};
+  for (const Tensor& input : arguments.inputs) {
+    key.push_back(static_cast<int64_t>(input.dtype) | input.sizes.size() << 8 |
+                  input.strides.size() << 32);
+    for (int64_t size : input.sizes) key.push_back(size);
+    for (int64_t stride : input.strides) key.push_back(stride);
+  }
+  for (const Literal& scalar : arguments.scalars) key.push_back(static_cast<int64_t>(scalar.dtype));
+  for (const std::optional<int64_t>& symbol : arguments.symbols) {
+    key.insert(key.end(), {symbol.has_value(), symbol.value_or(0)});
+  }
+  return key;
+}
+
+bool IsSet(const char* variable) {
+  const char* text = std::getenv(variable);
+  bool set = false;
+  if (text && *text && !absl::SimpleAtob(text, &set)) {
+    Warn(absl::StrCat(variable, " is '", text, "'; it takes 0 or 1"));
+  }
+  return set;
+}
+
+absl::StatusOr<std::shared_ptr<const CompiledPlan>> MakePlan(const Graph& graph,
+                                                             const Specialization& call,
+                                                             const Capabilities& device,
+                                                             const CompileOptions& options,
+                                                             const Refusals& refusals) {
+  static const bool kVerify = IsSet("CROSSFUSE_VERIFY");
+  PlanOptions plan_options{.device = device,
+                           .numerics = options.numerics,
+                           .offload = options.offload && !device.host_memory,
+                           .donated = options.donated,
+                           .refusals = refusals,
+                           .verify = kVerify};
+  if (IsLogged(Topic::kGraph))
+    plan_options.dump = [](absl::string_view text) { Log(Topic::kGraph, text); };
+  XF_ASSIGN_OR_RETURN(CompiledPlan made, Compile(graph, call, plan_options));
+  for (const Launch& launch : made.plan.launches) {
+    if (!IsLogged(Topic::kKernels) || !launch.kernel()) continue;
+    Log(Topic::kKernels, launch.name + "\n" + ToString(launch.kernel()->description));
+  }
+  return std::make_shared<const CompiledPlan>(std::move(made));
+}
+
+}  // namespace
+
+class Program::Impl {
+ public:
+  Impl(Graph graph, Device& device, const CompileOptions& options)
+      : graph_(std::move(graph)),
+        device_(device),
+        options_(options),
+        prepare_(IsSet("CROSSFUSE_AUTOTUNE") || options.autotune ? PrepareTuned : PrepareLaunches),
+        classifier_(graph_) {}
+
+  const Graph& graph() const { return graph_; }
+  Device& device() const { return device_; }
+
+  absl::StatusOr<std::vector<Tensor>> Run(const Arguments& arguments, Host& host) {
+    const CallKey key = KeyOf(arguments);
+    std::shared_ptr<const BoundPlan> bound = bound_plans_.Find(key);
+    if (!bound) {
+      const Blocking blocking(host);
+      const ForkGuard guard;
+      XF_ASSIGN_OR_RETURN(bound, Bind(arguments));
+      bound_plans_.Add(key, bound);
+    }
+    return Execute(*bound, arguments.inputs, arguments.scalars, host);
+  }
+
+ private:
+  // Plans again around each launch that the device refuses, until none is left or one cannot be
+  // taken further apart.
+  absl::StatusOr<std::shared_ptr<const BoundPlan>> Bind(const Arguments& arguments) {
+    XF_ASSIGN_OR_RETURN(const std::vector<int64_t> symbols, BindSymbols(graph_, arguments));
+    const Specialization call = classifier_.Classify(symbols, arguments.inputs);
+    for (Refusals refusals;;) {
+      std::shared_ptr<const CompiledPlan> made = plans_.Find({call.signature, refusals});
+      if (!made) {
+        XF_ASSIGN_OR_RETURN(made,
+                            MakePlan(graph_, call, device_.capabilities(), options_, refusals));
+        plans_.Add({call.signature, refusals}, made);
+      }
+      XF_ASSIGN_OR_RETURN(std::shared_ptr<BoundPlan> bound,
+                          BoundPlan::Bind({made, &made->plan}, call.values, arguments.inputs));
+      std::vector<int> refused;
+      const absl::Status status = bound->Load(device_, prepare_, &refused);
+      if (status.ok()) return bound;
+      const Refusals before = refusals;
+      for (int launch : refused) refusals.Add(made->plan.launches[launch], made->notes[launch]);
+      if (!absl::IsUnimplemented(status) || refusals == before) return status;
+    }
+  }
+
+  const Graph graph_;
+  Device& device_;
+  const CompileOptions options_;
+  const Preparer prepare_;
+  const SignatureClassifier classifier_;
+  RecentMap<std::pair<Signature, Refusals>, CompiledPlan> plans_{32};
+  RecentMap<CallKey, BoundPlan> bound_plans_{256};
+};
+
+Program::Program(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Program::~Program() = default;
+
+absl::StatusOr<std::unique_ptr<Program>> Program::Create(Graph graph, Device* device,
+                                                         const CompileOptions& options) {
+  XF_RETURN_IF_ERROR(graph.status());
+  if (!device) return Invalid("a program needs a device");
+  for (int input : options.donated) {
+    if (input < 0 || input >= std::ssize(graph.inputs())) {
+      return Invalid("input ", input, " is donated, but the graph has no such input");
+    }
+  }
+  return std::unique_ptr<Program>(
+      new Program(std::make_unique<Impl>(std::move(graph), *device, options)));
+}
+
+const Graph& Program::graph() const { return impl_->graph(); }
+Device* Program::device() const { return &impl_->device(); }
+
+absl::StatusOr<std::vector<Tensor>> Program::Run(const Arguments& arguments, Host* host) const {
+  Host standalone;
+  absl::StatusOr<std::vector<Tensor>> outputs = impl_->Run(arguments, host ? *host : standalone);
+  if (!outputs.ok()) outputs = device()->faults().Explain(outputs.status());
+  return outputs;
+}
+
+absl::StatusOr<std::vector<PlannedLaunch>> PlanLaunches(const Graph& graph,
+                                                        const Arguments& arguments,
+                                                        const CompileOptions& options) {
+  XF_ASSIGN_OR_RETURN(const std::vector<int64_t> symbols, BindSymbols(graph, arguments));
+  const Specialization call = SignatureClassifier(graph).Classify(symbols, arguments.inputs);
+  XF_ASSIGN_OR_RETURN(const auto made,
+                      MakePlan(graph, call, Capabilities(), {options.numerics}, {}));
+  XF_ASSIGN_OR_RETURN(const std::unique_ptr<BoundPlan> bound,
+                      BoundPlan::Bind({made, &made->plan}, call.values, arguments.inputs));
+  std::vector<PlannedLaunch> launches;
+  for (int index = 0; index < std::ssize(made->notes); ++index) {
+    const BoundLaunch& own = bound->launch(index);
+    if (own.empty) continue;
+    launches.push_back({own.info,
+                        own.launch->kernel()->description,
+                        own.symbols,
+                        {own.usual.alignments.begin(), own.usual.alignments.end()},
+                        made->notes[index].nodes,
+                        made->notes[index].boundary});
+  }
+  return launches;
+}
+
+}  // namespace crossfuse

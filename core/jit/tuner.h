@@ -1,0 +1,15 @@
+// Autotuning: timing a plugin's candidate variants of a kernel, and remembering the fastest.
+#pragma once
+
+#include <vector>
+
+#include "runtime/prepared_launch.h"
+
+namespace crossfuse {
+
+// A Preparer that compiles every candidate of each kernel whose fastest is not yet known. The first
+// run of such a launch times them on its own memory.
+std::vector<absl::StatusOr<PreparedLaunch>> PrepareTuned(Device& device,
+                                                         absl::Span<const LaunchRequest> requests);
+
+}  // namespace crossfuse

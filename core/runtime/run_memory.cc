@@ -1,0 +1,160 @@
+#include "runtime/run_memory.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "crossfuse/device_api/status.h"
+#include "crossfuse/internal/overlap.h"
+
+namespace crossfuse {
+namespace {
+
+// Both have the layout of `shape`.
+void CopyElements(const Tensor& shape, int dim, char* to, const char* from) {
+  const int64_t width = ByteSize(shape.dtype);
+  if (dim == shape.rank()) return void(std::memcpy(to, from, width));
+  for (int64_t i = 0; i < shape.sizes[dim]; ++i) {
+    const int64_t step = i * shape.strides[dim] * width;
+    CopyElements(shape, dim + 1, to + step, from + step);
+  }
+}
+
+}  // namespace
+
+RunMemory::RunMemory(const BoundPlan& bound, absl::Span<const Tensor> inputs, RunStream& stream)
+    : bound_(bound),
+      inputs_(inputs),
+      stream_(stream),
+      device_(stream.device()),
+      host_(stream.host()),
+      owned_(bound.plan().slots.size() - inputs.size()),
+      lease_(device_.pool(), stream.handle()) {}
+
+absl::Status RunMemory::Begin() {
+  if (bound_.plan().offloaded) lease_.Begin();
+  if (!stream_.borrowed()) return absl::OkStatus();
+  for (const Tensor& input : inputs_) XF_RETURN_IF_ERROR(lease_.Use(input, /*made_by_run=*/false));
+  return absl::OkStatus();
+}
+
+absl::Status RunMemory::End() {
+  if (!lease_.active()) return absl::OkStatus();
+  const Blocking blocking(host_);
+  return lease_.End(/*awaited=*/!stream_.borrowed());
+}
+
+absl::Status RunMemory::Do(step::Allocate step) {
+  const Tensor& layout = bound_.layout(step.slot);
+  XF_ASSIGN_OR_RETURN(Owned(step.slot),
+                      bound_.plan().slots[step.slot].visible ? FromHost(layout) : Scratch(layout));
+  return absl::OkStatus();
+}
+
+absl::Status RunMemory::Do(step::Reuse step) {
+  if (host_.IsUnshared(step.input)) return Do(step::View{step.slot, step.input});
+  XF_RETURN_IF_ERROR(Do(step::Allocate{step.slot}));
+  return CopySpan(Owned(step.slot), inputs_[step.input]);
+}
+
+absl::Status RunMemory::Do(step::View step) {
+  const Tensor& layout = bound_.layout(step.slot);
+  XF_ASSIGN_OR_RETURN(Owned(step.slot),
+                      host_.View((*this)[step.base], layout.sizes, layout.strides, layout.offset));
+  return absl::OkStatus();
+}
+
+// The copy has its source's alignment, so that the same kernels run as would on memory that a
+// framework lent.
+absl::Status RunMemory::Do(step::Upload step) {
+  const Tensor& source = (*this)[step.source];
+  Tensor& copy = Owned(step.slot) = bound_.layout(step.slot);
+  if (source.numel() == 0) return absl::OkStatus();
+  copy.offset = reinterpret_cast<intptr_t>(source.data()) & (64 - ByteSize(source.dtype));
+  XF_ASSIGN_OR_RETURN(copy.owner,
+                      device_.pool().Allocate(copy.offset + source.span_bytes(), kDefaultStream));
+  copy.base = copy.owner.get();
+  copy.device = &device_;
+  XF_RETURN_IF_ERROR(device_.Copy(XF_COPY_TO_DEVICE, {copy.base, copy.offset},
+                                  {source.base, source.offset}, source.span_bytes()));
+  return device_.Synchronize();  // The source may be freed at any later step.
+}
+
+absl::Status RunMemory::Do(step::Download step) {
+  const Tensor &target = (*this)[step.slot], &source = (*this)[step.source];
+  if (target.span_bytes() == target.numel() * ByteSize(target.dtype)) {
+    XF_RETURN_IF_ERROR(device_.Copy(XF_COPY_TO_HOST, {target.base, target.offset},
+                                    {source.base, source.offset}, target.span_bytes()));
+    return device_.Synchronize();
+  }
+  // The gaps between its elements may be another tensor's.
+  XF_ASSIGN_OR_RETURN(const Tensor whole, source.CopyTo(nullptr));
+  CopyElements(target, 0, static_cast<char*>(target.data()), static_cast<char*>(whole.data()));
+  return absl::OkStatus();
+}
+
+absl::Status RunMemory::Do(step::Free step) {
+  if (step.slot >= std::ssize(inputs_)) {
+    Owned(step.slot).owner.reset();
+  } else if (device_.host_memory() || stream_.borrowed()) {
+    host_.Release(step.slot);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RunMemory::Adopt(int slot, Tensor result) {
+  if (stream_.caller_device()) XF_RETURN_IF_ERROR(lease_.Use(result, /*made_by_run=*/true));
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    // A call may return a view of an input, whose old contents an update would take from under it.
+    if (!bound_.plan().updated[i] || !MayOverlap(result, inputs_[i])) continue;
+    XF_ASSIGN_OR_RETURN(Owned(slot), FromHost(result));
+    return CopySpan(Owned(slot), result);
+  }
+  Owned(slot) = std::move(result);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<const Tensor*> RunMemory::ForKernel(int slot) {
+  if (const Tensor& tensor = (*this)[slot]; tensor.numel() > 0) return &tensor;
+  // A load that does not vary along an empty axis may be hoisted out of it, so it needs memory.
+  Tensor layout = bound_.layout(slot);
+  for (int64_t& size : layout.sizes) size = std::max<int64_t>(size, 1);
+  XF_ASSIGN_OR_RETURN(stand_ins_.emplace_back(), Scratch(layout));
+  return &stand_ins_.back();
+}
+
+absl::StatusOr<Tensor> RunMemory::Scratch(const Tensor& layout) {
+  if (!bound_.plan().offloaded) return FromHost(layout);
+  return device_.pool().Empty(layout.dtype, layout.sizes, layout.strides, kDefaultStream);
+}
+
+absl::StatusOr<xf_pointer> RunMemory::Workspace(int64_t bytes) {
+  if (bytes <= workspace_bytes_) return workspace_;
+  ReleaseWorkspace();
+  XF_ASSIGN_OR_RETURN(Tensor memory, Scratch({DType::kU8, {bytes}, {1}}));
+  workspace_owner_ = std::move(memory.owner);
+  workspace_bytes_ = bytes;
+  return workspace_ = {memory.base, memory.offset};
+}
+
+void RunMemory::ReleaseWorkspace() {
+  workspace_owner_.reset();
+  workspace_bytes_ = 0;
+}
+
+absl::StatusOr<Tensor> RunMemory::FromHost(const Tensor& layout) {
+  Device* const device = stream_.caller_device();
+  absl::StatusOr<Tensor> tensor =
+      host_.Allocate(layout.dtype, layout.sizes, layout.strides, device);
+  if (device && tensor.ok()) XF_RETURN_IF_ERROR(lease_.Use(*tensor, /*made_by_run=*/true));
+  return tensor;
+}
+
+absl::Status RunMemory::CopySpan(const Tensor& to, const Tensor& from) {
+  if (stream_.caller_device()) {
+    return stream_.Copy({to.base, to.offset}, {from.base, from.offset}, from.span_bytes());
+  }
+  std::memcpy(to.data(), from.data(), from.span_bytes());
+  return absl::OkStatus();
+}
+
+}  // namespace crossfuse

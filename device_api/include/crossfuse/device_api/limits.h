@@ -1,0 +1,20 @@
+// The largest tensors that Crossfuse takes, and what a device takes of the kernel language.
+#pragma once
+
+#include <cstdint>
+
+namespace crossfuse {
+
+inline constexpr int kMaxRank = 16;
+// Of a value, and of the memory that a buffer spans.
+inline constexpr double kMaxElements = 0x1p56;
+
+// All that the compiler knows of a device. The default describes the least that a plugin can be.
+struct Capabilities {
+  uint32_t kernel_version = 1;  // The newest version of the kernel format that it reads.
+  int max_arguments = 64;       // A kernel's buffers, symbols and scalars together.
+  bool host_memory = false;     // Its kernels work directly on host memory.
+  bool library_matmul = false;  // It may accept a matmul for its vendor's library.
+};
+
+}  // namespace crossfuse
