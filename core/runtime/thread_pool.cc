@@ -8,6 +8,7 @@
 #include <chrono>
 #include <system_error>
 #include <thread>
+#include <vector>
 
 #include "crossfuse/device.h"
 
@@ -25,11 +26,15 @@ void WaitWhileEqual(const std::atomic<uint32_t>& word, uint32_t value) {
 }
 
 // Runs one loop at a time. A caller that finds it busy does its loop alone.
+//
+// Each thread starts on a share of its own, so that successive kernels find their data in the same
+// core's cache. It claims that share piece by piece, and then takes what is left of the others'. A
+// thread that is slow, or asleep, therefore holds up no more than the piece that it has begun.
 class Pool {
  public:
-  explicit Pool(int threads) {
+  explicit Pool(int threads) : shares_(threads) {
     try {
-      for (; threads_ < threads; ++threads_) std::thread(&Pool::Serve, this, threads_).detach();
+      for (int own = 1; own < threads; ++own) std::thread(&Pool::Serve, this, own).detach();
     } catch (const std::system_error&) {
       // There may be no memory for another stack. The threads that did start share the work.
     }
@@ -37,37 +42,59 @@ class Pool {
 
   void Run(int64_t count, Body body, void* context) {
     if (busy_.test_and_set(std::memory_order_acquire)) return body(0, count, context);
-    count_ = count;
+    const int64_t threads = std::ssize(shares_);
+    auto start = [&](int64_t i) { return count / threads * i + std::min(i, count % threads); };
+    for (int64_t i = 0; i < threads; ++i) {
+      shares_[i].next.store(start(i), std::memory_order_relaxed);
+      shares_[i].end = start(i + 1);
+    }
+    piece_ = std::max<int64_t>(count / threads / kPiecesInShare, 1);
     body_ = body;
     context_ = context;
-    pending_.store(threads_ - 1, std::memory_order_relaxed);
+    open_ = true;
     round_.fetch_add(1, std::memory_order_release);
     round_.notify_all();
-    RunShare(0);
-    while (const uint32_t left = pending_.load(std::memory_order_acquire)) {
-      WaitWhileEqual(pending_, left);
-    }
+    Work(0);
+    open_ = false;
+    while (const uint32_t left = helpers_) WaitWhileEqual(helpers_, left);
     busy_.clear(std::memory_order_release);
   }
 
  private:
-  void Serve(int64_t share) {
-    for (uint32_t seen = 0;; ++seen) {
+  static constexpr int64_t kPiecesInShare = 8;
+
+  struct alignas(64) Share {
+    std::atomic<int64_t> next;
+    int64_t end = 0;
+  };
+
+  // A helper announces itself before it looks at the loop, and Run closes the loop before it counts
+  // them. So none reads a loop that has ended.
+  void Serve(size_t own) {
+    for (uint32_t seen = 0;;) {
       WaitWhileEqual(round_, seen);
-      RunShare(share);
-      if (pending_.fetch_sub(1, std::memory_order_acq_rel) == 1) pending_.notify_one();
+      seen = round_;
+      ++helpers_;
+      if (open_) Work(own);
+      if (--helpers_ == 0) helpers_.notify_one();
     }
   }
 
-  void RunShare(int64_t share) const {
-    auto start = [&](int64_t i) { return count_ / threads_ * i + std::min(i, count_ % threads_); };
-    if (start(share) < start(share + 1)) body_(start(share), start(share + 1), context_);
+  void Work(size_t own) {
+    for (size_t i = 0; i < shares_.size(); ++i) {
+      auto& [next, end] = shares_[(own + i) % shares_.size()];
+      while (next.load(std::memory_order_relaxed) < end) {
+        const int64_t begin = next.fetch_add(piece_, std::memory_order_relaxed);
+        if (begin < end) body_(begin, std::min(begin + piece_, end), context_);
+      }
+    }
   }
 
-  int64_t threads_ = 1;
+  std::vector<Share> shares_;
   std::atomic_flag busy_;
-  std::atomic<uint32_t> round_ = 0, pending_ = 0;
-  int64_t count_ = 0;
+  std::atomic<bool> open_ = false;
+  std::atomic<uint32_t> round_ = 0, helpers_ = 0;
+  int64_t piece_ = 1;
   Body body_ = nullptr;
   void* context_ = nullptr;
 };

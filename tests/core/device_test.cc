@@ -1,4 +1,5 @@
 // What the runtime asks of a device, and how it bears the device's failures.
+#include "absl/strings/match.h"
 #include "core/graphs.h"
 #include "core/staged_device.h"
 
@@ -6,8 +7,10 @@ namespace crossfuse::test {
 namespace {
 
 using testing::AllOf;
+using testing::ElementsAre;
 using testing::EndsWith;
 using testing::HasSubstr;
+using testing::UnorderedElementsAre;
 
 class DeviceTest : public testing::Test {
  protected:
@@ -96,6 +99,47 @@ TEST_F(Tuning, WaitsUntilACaptureHasEnded) {
   script.capturing = false;
   ASSERT_TRUE(program->Run({inputs}, &host).ok());
   EXPECT_THAT(script.launched, EndsWith("21"));
+}
+
+class Refusal : public DeviceTest {
+ protected:
+  // Two sections that share a launch, and then one that fuses a sine with a sum.
+  std::vector<std::string> Names() {
+    struct Recorder : Host {
+      void OnLaunch(const LaunchInfo& info) override { names.push_back(info.name); }
+      std::vector<std::string> names;
+    } host;
+    const auto program = Make(R"(
+        x = input f32[30, 40]
+        y = input f32[70]
+        rows = reduce(max, exp(x), [1])
+        output log(tanh(y)), reduce(sum, sin(rows), [0]))",
+                              kPlain);
+    ExpectSameAsReference(*program, InputsOf(program->graph()), &host);
+    return host.names;
+  }
+  static bool Has(const Kernel& kernel, absl::string_view text) {
+    return absl::StrContains(ToString(kernel), text);
+  }
+};
+
+TEST_F(Refusal, OfAFusionSplitsOnlyThatGroup) {
+  EXPECT_THAT(Names(), ElementsAre("exp_max_tanh_log", "sin_sum"));
+  script.refuses = [](const Kernel& k) { return Has(k, "sin") && Has(k, "sum"); };
+  EXPECT_THAT(Names(), ElementsAre("exp_max_tanh_log", "sin", "sum", "copy"));
+}
+
+TEST_F(Refusal, OfASharedLaunchKeepsItsSectionsFused) {
+  script.refuses = [](const Kernel& k) { return k.sections.size() > 1; };
+  EXPECT_THAT(Names(), UnorderedElementsAre("exp_max", "tanh_log", "sin_sum"));
+}
+
+TEST_F(Refusal, OfOneOpIsTheCallsError) {
+  script.refuses = [](const Kernel& k) { return Has(k, "sin"); };
+  const auto program = Make("x = input f32[9]\noutput exp(sin(x))", kPlain);
+  const absl::Status status = program->Run({InputsOf(program->graph())}).status();
+  EXPECT_TRUE(absl::IsUnimplemented(status));
+  EXPECT_THAT(status.message(), HasSubstr("(in kernel sin)"));
 }
 
 using Failure = DeviceTest;

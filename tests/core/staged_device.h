@@ -4,12 +4,14 @@
 
 #include <unistd.h>
 
+#include <functional>
 #include <map>
 #include <mutex>
 #include <string>
 #include <vector>
 
 #include "crossfuse/device.h"
+#include "crossfuse/device_api/kernel.h"
 #include "runtime/abi_call.h"
 
 namespace crossfuse::test {
@@ -19,6 +21,7 @@ struct Script {
   std::map<std::string, int> countdowns;
   std::string seconds = "312";  // Each variant's time. "x" cannot launch and "c" cannot compile.
   bool capturing = false;
+  std::function<bool(const Kernel&)> refuses = [](const Kernel&) { return false; };
   // As on a GPU, a fault is then reported only by the next launch or wait.
   bool defers_faults = false;
   std::string flagged;
@@ -59,6 +62,8 @@ class StagedDevice {
       return script.Fails("alloc", error) ? XF_INTERNAL : cpu_->alloc(device, size, base, error);
     };
     table.select = [](const xf_select_args* args, const xf_sink* variant, const xf_sink* error) {
+      const absl::string_view bytes(static_cast<const char*>(args->kernel.data), args->kernel.size);
+      if (script.refuses(Deserialize(bytes).value())) return xf_code{XF_UNSUPPORTED};
       return script.Fails("select", error) ? XF_INTERNAL : Write(args, 1, variant, error);
     };
     table.compile = Compile;

@@ -26,6 +26,7 @@ f = cat([pad(e, nan, low=[-1], high=[min(m, 3)]), c], dim=0)
 g = scatter(x, gather(x, [%1], dims=[0]), [%1], dims=[0], combine=sum)
 h = alias(materialize(g, strides=[1, n]), [m], strides=[2], offset=1)
 k = call("my op", [h, broadcast(c, [n, 3], dims=[0])])
+movable = call("mm", [h], pure)
 r = result(k, index=1, bool[m, 2], strides=[1, m])
 s = matmul(x, permute(x, [1, 0]))
 require n*m <= 1000 "too large"

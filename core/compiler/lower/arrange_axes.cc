@@ -70,7 +70,8 @@ void SortAxes(Section& section, absl::Span<const int64_t> hints) {
   std::vector<Traversal> accesses;
   for (const MemoryAccess& access : ListAccesses(section, AnalyzeDependence(section))) {
     // A scattered write costs more than a scattered read, since it has to fetch the line as well.
-    const double bytes = ByteSize(access.dtype) * CountPositions(section, access.index.axes(), hints);
+    const double bytes =
+        ByteSize(access.dtype) * CountPositions(section, access.index.axes(), hints);
     Traversal& own = accesses.emplace_back(Traversal{bytes * (access.is_store() ? 2.5 : 1)});
     for (int axis = 0; axis < section.rank(); ++axis) own.steps.push_back(access.Step(axis, hints));
   }

@@ -1,0 +1,1 @@
+add_library(crossfuse_compiler INTERFACE)
