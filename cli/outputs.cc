@@ -15,6 +15,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "crossfuse/device_api/status.h"
+#include "crossfuse/internal/lines.h"
 #include "tensor_files.h"
 
 namespace crossfuse::cli {
@@ -82,7 +83,7 @@ FileKind KindOf(const std::string& path, const Target& target) {
   if (StartsLikeTensors(start)) return FileKind::kTensors;
   if (absl::StartsWith(start, "\177ELF")) return FileKind::kCompiled;
   file.clear();
-  file.seekg(absl::StartsWith(start, "\xEF\xBB\xBF") ? 3 : 0);
+  file.seekg(absl::StartsWith(start, kByteOrderMark) ? kByteOrderMark.size() : 0);
   const std::string word = FirstWord(file);
   if (absl::StartsWith(word, "{")) return FileKind::kJson;
   if (absl::StartsWith(word, "<")) return FileKind::kOther;

@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "crossfuse/device_api/status.h"
+#include "crossfuse/internal/lines.h"
 #include "crossfuse/internal/planning.h"
 #include "json_reader.h"
 #include "report_page.h"
@@ -242,7 +243,7 @@ absl::Status CheckResultsJson(absl::string_view json) {
 std::string ResultsHtml(const std::vector<std::string>& reports) {
   // JSON has '<' only in strings, and without one nothing can end the script that holds it.
   const std::string data =
-      absl::StrReplaceAll(absl::StrJoin(reports, ","), {{"<", "\\u003c"}, {"\xEF\xBB\xBF", ""}});
+      absl::StrReplaceAll(absl::StrJoin(reports, ","), {{"<", "\\u003c"}, {kByteOrderMark, ""}});
   return absl::StrReplaceAll(kReportPage, {{"REPORTS", absl::StrCat("[", data, "]")}});
 }
 

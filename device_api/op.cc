@@ -89,8 +89,10 @@ Literal Identity(Combiner combiner, DType dtype) {
     case Combiner::kArgMin: return Literal::Highest(dtype);
     case Combiner::kMax:
     case Combiner::kArgMax: return Literal::Lowest(dtype);
-    default: return Literal::FromInt(dtype, 0);
+    case Combiner::kSum:
+    case Combiner::kMoments: break;
   }
+  return Literal::FromInt(dtype, 0);
 }
 
 }  // namespace crossfuse

@@ -12,9 +12,9 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "crossfuse/device_api/status.h"
+#include "crossfuse/internal/lines.h"
 #include "crossfuse/text.h"
 #include "format/case_template.h"
-#include "format/lines.h"
 
 namespace crossfuse::conformance {
 namespace {

@@ -9,7 +9,7 @@
 #include "absl/strings/match.h"
 #include "crossfuse/device_api/dtype.h"
 #include "crossfuse/device_api/status.h"
-#include "format/lines.h"
+#include "crossfuse/internal/lines.h"
 
 namespace crossfuse::conformance {
 namespace {

@@ -6,7 +6,7 @@
 #include "absl/strings/str_split.h"
 #include "crossfuse/conformance/fuzz.h"
 #include "crossfuse/device_api/status.h"
-#include "format/lines.h"
+#include "crossfuse/internal/lines.h"
 #include "run/case_files.h"
 
 namespace crossfuse::conformance {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/strip.h"
+#include "crossfuse/internal/lines.h"
 
 namespace crossfuse::text {
 namespace {
@@ -21,16 +21,15 @@ bool IsLiteralWord(absl::string_view text) {
   return text == "true" || text == "false" || text == "inf" || text == "nan";
 }
 
-Lexer::Lexer(absl::string_view text) : text_(absl::StripPrefix(text, "\xEF\xBB\xBF")) {}
+Lexer::Lexer(absl::string_view text) : text_(absl::StripPrefix(text, kByteOrderMark)) {}
 
 void Lexer::StartLine() {
   ++line_;
-  line_start_ = ++position_;
+  line_start_ = position_ += LineBreakLength(text_.substr(position_));
 }
 
 bool Lexer::AtEndOfLine() const {
-  const char c = At(position_);
-  return position_ == text_.size() || c == '\n' || (c == '\r' && At(position_ + 1) != '\n');
+  return position_ == text_.size() || LineBreakLength(text_.substr(position_)) > 0;
 }
 
 void Lexer::SkipBlanks() {
@@ -39,7 +38,7 @@ void Lexer::SkipBlanks() {
     if (AtEndOfLine()) {
       if (open_brackets_ <= 0) return;
       StartLine();
-    } else if (c == ' ' || c == '\t' || c == '\r') {
+    } else if (c == ' ' || c == '\t') {
       ++position_;
     } else if (c == '#') {
       while (!AtEndOfLine()) ++position_;

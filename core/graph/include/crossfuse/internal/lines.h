@@ -1,28 +1,34 @@
 // The lines and words of a text file, however an editor has saved it.
 #pragma once
 
-#include <algorithm>
-
+#include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/string_view.h"
 #include "absl/strings/strip.h"
 
-namespace crossfuse::conformance {
+namespace crossfuse {
 
-// Each ends in LF, CRLF or CR, as for the graph's parser. A byte order mark is dropped.
+inline constexpr absl::string_view kByteOrderMark = "\xEF\xBB\xBF";
+
+// The length of the LF, CRLF or CR with which the text starts, or 0.
+inline size_t LineBreakLength(absl::string_view text) {
+  if (text.empty() || (text[0] != '\n' && text[0] != '\r')) return 0;
+  return absl::StartsWith(text, "\r\n") ? 2 : 1;
+}
+
 class Lines {
  public:
   explicit Lines(absl::string_view text, int first_number = 1)
-      : rest_(absl::StripPrefix(text, "\xEF\xBB\xBF")), number_(first_number - 1) {}
+      : rest_(absl::StripPrefix(text, kByteOrderMark)), number_(first_number - 1) {}
 
   // Moves to the next line, if there is one.
   bool Next() {
     if (ended_) return false;
-    const auto end = std::ranges::find_if(rest_, [](char c) { return c == '\n' || c == '\r'; });
-    line_ = rest_.substr(0, end - rest_.begin());
-    rest_.remove_prefix(line_.size());
-    ended_ = rest_.empty();
-    if (!ended_ && !absl::ConsumePrefix(&rest_, "\r\n")) rest_.remove_prefix(1);
+    size_t end = 0;
+    while (end < rest_.size() && LineBreakLength(rest_.substr(end)) == 0) ++end;
+    line_ = rest_.substr(0, end);
+    ended_ = end == rest_.size();
+    rest_.remove_prefix(end + LineBreakLength(rest_.substr(end)));
     ++number_;
     return true;
   }
@@ -42,4 +48,4 @@ inline auto SplitWords(absl::string_view line) {
   return absl::StrSplit(line, absl::ByAnyChar(" \t"), absl::SkipEmpty());
 }
 
-}  // namespace crossfuse::conformance
+}  // namespace crossfuse
