@@ -5,6 +5,7 @@
 #include "commands.h"
 #include "console.h"
 #include "crossfuse/conformance/arguments.h"
+#include "crossfuse/device_api/artifact.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/planning.h"
 #include "crossfuse/text.h"
@@ -109,7 +110,9 @@ absl::StatusOr<bool> Compile(const CompileOptions& options) {
     const std::string stem = absl::StrCat(options.output, "/launch_", number);
     files.emplace_back(stem + ".kernel", Serialize(launch.kernel));
     files.emplace_back(stem + ".source", kernel.source);
-    files.emplace_back(stem + ".bin", kernel.artifact);
+    // The vendor's tools want its own binary, which an artifact of the shared form only contains.
+    const auto artifact = plugin::ReadArtifact(kernel.artifact, launch.kernel);
+    files.emplace_back(stem + ".bin", artifact.ok() ? artifact->binary : kernel.artifact);
   }
   if (results.empty()) absl::PrintF("the graph needs no launch\n");
   for (const auto& [path, contents] : files) {

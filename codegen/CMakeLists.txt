@@ -8,28 +8,26 @@ crossfuse_library(crossfuse_codegen
     c/portable.cc
     c/printer.cc
     c/scalar_ops.cc
-    simt/accumulator.cc
-    simt/body_emitter.cc
-    simt/checks.cc
-    simt/code.cc
-    simt/helpers.cc
-    simt/index_emitter.cc
-    simt/packing.cc
+    simt/emit/accumulator.cc
+    simt/emit/body.cc
+    simt/emit/loads.cc
+    simt/emit/part.cc
+    simt/emit/section.cc
+    simt/emit/states.cc
+    simt/emit/stores.cc
+    simt/emit/sweep.cc
+    simt/emit/team.cc
+    simt/emit/vectors.cc
+    simt/kinds/looped_rows.cc
+    simt/kinds/map.cc
+    simt/kinds/registers.cc
+    simt/kinds/transpose.cc
     simt/plugin.cc
     simt/program.cc
-    simt/scalar_ops.cc
-    simt/schedule.cc
-    simt/schedule_key.cc
-    simt/section_emitter.cc
-    simt/section_facts.cc
-    simt/stage_states.cc
-    simt/store_emitter.cc
-    simt/sweep_emitter.cc
-    simt/team.cc
-    simt/vector_ops.cc
-    simt/vectorize.cc
-    simt/window_loads.cc
-    simt/workspace_arrays.cc
+    simt/schedule/chooser.cc
+    simt/schedule/facts.cc
+    simt/schedule/key.cc
+    simt/schedule/vectorize.cc
     vendor_library.cc
   PUBLIC crossfuse_section absl::inlined_vector
   PRIVATE absl::str_format absl::strings ${CMAKE_DL_LIBS})

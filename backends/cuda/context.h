@@ -4,6 +4,7 @@
 #include <atomic>
 #include <mutex>
 
+#include "crossfuse/device_api/status.h"
 #include "driver.h"
 
 namespace crossfuse::cuda {
@@ -16,6 +17,13 @@ class PrimaryContext {
   ~PrimaryContext();
 
   const Driver& driver() const { return driver_; }
+  // Calls the driver within a ScopedContext or a RelaxedContext.
+  template <typename Scope, typename Function, typename... Arguments>
+  absl::Status Call(absl::string_view action, Function function, Arguments... arguments) {
+    const Scope scope(*this);
+    XF_RETURN_IF_ERROR(scope.status());
+    return driver_.Check(function(arguments...), action);
+  }
   bool retained() const { return context_.load(std::memory_order_acquire) != nullptr; }
 
  private:

@@ -1,12 +1,6 @@
 #include "device.h"
 
-#include <algorithm>
 #include <utility>
-
-#include "crossfuse/codegen/simt/plugin.h"
-#include "crossfuse/device_api/status.h"
-#include "dialect.h"
-#include "executable.h"
 
 namespace crossfuse::cuda {
 namespace {
@@ -58,17 +52,6 @@ absl::StatusOr<plugin::MappedMemory> CudaDevice::AllocMapped(int64_t size) {
   return plugin::MappedMemory{host, reinterpret_cast<void*>(address)};
 }
 
-absl::Status CudaDevice::AllocateFaultFlag() {
-  const std::lock_guard lock(modules_mutex_);
-  if (faults_ != nullptr) return absl::OkStatus();
-  XF_ASSIGN_OR_RETURN(const plugin::MappedMemory words,
-                      AllocMapped(simt::kFaultWords * sizeof(uint32_t)));
-  std::fill_n(static_cast<uint32_t*>(words.host), simt::kFaultWords, 0);
-  fault_address_ = reinterpret_cast<CUdeviceptr>(words.base);
-  faults_ = static_cast<uint32_t*>(words.host);
-  return absl::OkStatus();
-}
-
 CudaDevice::~CudaDevice() {
   if (!context_.retained()) return;
   if (const RelaxedContext scope(context_); scope.status().ok()) {
@@ -87,13 +70,10 @@ absl::StatusOr<std::string> CudaDevice::Query(absl::string_view key) {
 }
 
 absl::StatusOr<void*> CudaDevice::Alloc(int64_t size) {
-  const RelaxedContext scope(context_);
-  XF_RETURN_IF_ERROR(scope.status());
-  const size_t bytes = simt::AllocationBytes(size);
   CUdeviceptr address = 0;
-  if (const CUresult result = driver_.alloc(&address, bytes); result != CUDA_SUCCESS) {
-    return driver_.Error(result, absl::StrCat("allocating ", size, " bytes"));
-  }
+  XF_RETURN_IF_ERROR(context_.Call<RelaxedContext>(absl::StrCat("allocating ", size, " bytes"),
+                                                   driver_.alloc, &address,
+                                                   simt::AllocationBytes(size)));
   return reinterpret_cast<void*>(address);
 }
 
@@ -123,46 +103,10 @@ absl::Status CudaDevice::Copy(xf_copy_kind kind, xf_pointer to, xf_pointer from,
   }
 }
 
-absl::StatusOr<CUmodule> CudaDevice::LoadModule(absl::string_view cubin) {
-  const std::lock_guard lock(modules_mutex_);
-  const auto [entry, is_new] = modules_.try_emplace(std::string(cubin), nullptr);
-  if (!is_new) return entry->second;
-  const CUresult result = driver_.load_module(&entry->second, entry->first.data());
-  if (result == CUDA_SUCCESS) return entry->second;
-  modules_.erase(entry);
-  const bool too_new = result == CUDA_ERROR_INVALID_IMAGE || result == CUDA_ERROR_NO_BINARY_FOR_GPU;
-  return driver_.Error(result, too_new ? "loading a kernel (a driver before 580 needs NVRTC 12; "
-                                         "install it, or set CROSSFUSE_NVRTC)"
-                                       : "loading a kernel");
-}
-
-absl::StatusOr<std::unique_ptr<plugin::Executable>> CudaDevice::Load(Kernel kernel,
-                                                                     absl::string_view variant,
-                                                                     absl::string_view artifact) {
-  // The artifact is a plain cubin. How to launch it follows from the description and the variant.
-  XF_ASSIGN_OR_RETURN(simt::Program program,
-                      simt::Generate(kernel, variant, CudaDialect(target_.architecture)));
-  const RelaxedContext scope(context_);
-  XF_RETURN_IF_ERROR(scope.status());
-  XF_RETURN_IF_ERROR(AllocateFaultFlag());
-  CUmodule module = nullptr;
-  if (!program.kernels.empty()) {
-    XF_ASSIGN_OR_RETURN(module, LoadModule(artifact));
-  }
-  return CudaExecutable::Create(*this, kernel, variant, std::move(program), module);
-}
-
 absl::Status CudaDevice::Synchronize(xf_stream stream) {
-  const RelaxedContext scope(context_);
-  XF_RETURN_IF_ERROR(scope.status());
-  XF_RETURN_IF_ERROR(driver_.Check(driver_.synchronize_stream(static_cast<CUstream>(stream)),
-                                   "waiting for the stream"));
-  return TakeFault();
-}
-
-absl::Status CudaDevice::TakeFault() {
-  uint32_t* const faults = faults_.load(std::memory_order_acquire);
-  return faults == nullptr ? absl::OkStatus() : simt::TakeFault(faults);
+  XF_RETURN_IF_ERROR(context_.Call<RelaxedContext>(
+      "waiting for the stream", driver_.synchronize_stream, static_cast<CUstream>(stream)));
+  return faults_.Take();
 }
 
 }  // namespace crossfuse::cuda

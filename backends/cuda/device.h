@@ -1,7 +1,6 @@
 // One GPU.
 #pragma once
 
-#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -9,7 +8,7 @@
 #include <vector>
 
 #include "context.h"
-#include "crossfuse/device_api/plugin.h"
+#include "crossfuse/codegen/simt/plugin.h"
 #include "matmul.h"
 #include "streams.h"
 #include "target.h"
@@ -36,22 +35,14 @@ class CudaDevice final : public plugin::Device {
   }
   absl::StatusOr<plugin::MappedMemory> AllocMapped(int64_t size) override;
 
-  const Driver& driver() const { return driver_; }
-  PrimaryContext& context() { return context_; }
-  const Target& target() const { return target_; }
-
-  // Where kernels that are given no records flag faults. It is mapped memory, so that looking costs
-  // no copy and no wait.
-  CUdeviceptr fault_address() const { return fault_address_; }
-  // Reports and clears what has been flagged so far.
-  absl::Status TakeFault();
-
  private:
+  class Executable;
+
   CudaDevice(const Driver& driver, CUdevice device)
       : driver_(driver), context_(driver, device), streams_(context_), library_(context_) {}
   absl::Status ReadProperties(CUdevice device);
-  absl::Status AllocateFaultFlag();
   absl::StatusOr<CUmodule> LoadModule(absl::string_view cubin);
+  absl::Status AllowAllSharedMemory(CUfunction function) const;
 
   const Driver& driver_;
   PrimaryContext context_;
@@ -59,8 +50,7 @@ class CudaDevice final : public plugin::Device {
   MatmulLibrary library_;
   std::string name_;
   Target target_;
-  std::atomic<uint32_t*> faults_ = nullptr;  // Null until a kernel is loaded.
-  CUdeviceptr fault_address_ = 0;
+  simt::FaultWords faults_;
   std::mutex mapped_mutex_;
   std::vector<void*> mapped_;
 

@@ -1,27 +1,21 @@
 #include "driver.h"
 
-#include <dlfcn.h>
-
 #include <memory>
 
+#include "crossfuse/codegen/vendor_library.h"
 #include "crossfuse/device_api/status.h"
 
 namespace crossfuse::cuda {
 namespace {
 
 absl::StatusOr<const Driver*> Open() {
-  void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) {
-    return absl::UnavailableError(absl::StrCat("no NVIDIA driver was found (", dlerror(), ")"));
-  }
+  absl::StatusOr<VendorLibrary> library = VendorLibrary::Open("libcuda.so.1");
+  XF_RETURN_IF_ERROR(WithContext(library.status(), "no NVIDIA driver was found"));
   auto driver = std::make_unique<Driver>();
-#define XF_BIND(member, symbol, Type)                                                 \
-  driver->member = reinterpret_cast<Type>(dlsym(library, symbol));                    \
-  if (driver->member == nullptr) {                                                    \
-    return absl::UnavailableError("the NVIDIA driver is too old: it has no " symbol); \
-  }
+#define XF_BIND(member, symbol, Type) library->Bind(driver->member, symbol);
   XF_CUDA_FUNCTIONS(XF_BIND)
 #undef XF_BIND
+  XF_RETURN_IF_ERROR(WithContext(library->status(), "the NVIDIA driver is too old"));
   if (const CUresult result = driver->init(0); result != CUDA_SUCCESS) {
     return absl::UnavailableError(driver->Error(result, "starting the NVIDIA driver").message());
   }

@@ -43,15 +43,15 @@ class CudaPlugin final : public simt::Plugin<Target> {
     return ParseTarget(target);
   }
 
-  std::unique_ptr<simt::Dialect> MakeDialect(const Target& target) const override {
-    return std::make_unique<CudaDialect>(target.architecture);
+  simt::Dialect MakeDialect(const Target& target) const override {
+    return CudaDialect(target.architecture);
   }
 
   absl::StatusOr<plugin::Compiled> Build(const Target& target, const Kernel& kernel,
                                          const simt::Program& program) const override {
     XF_ASSIGN_OR_RETURN(const Compiler* compiler, Compiler::For(target.architecture));
     XF_RETURN_IF_ERROR(
-        simt::CheckParameters(kernel, program, compiler->MaxParameterBytes(target.architecture)));
+        simt::CheckParameters(program, compiler->MaxParameterBytes(target.architecture)));
     XF_ASSIGN_OR_RETURN(Cubin cubin,
                         compiler->Compile(program.source, target.architecture, kernel.numerics));
     return plugin::Compiled{.artifact = std::move(cubin.bytes),

@@ -39,7 +39,7 @@ Value Code::Variable(const Value& initial, std::string name) {
   return variable;
 }
 
-void Code::AppendIf(const Value& condition, Statement statement) {
+void Code::AppendIf(const Value& condition, Statement&& statement) {
   if (condition.is_true()) return Append(std::move(statement));
   Append({Kind::kIf, {condition}});
   open_.back().block.back().body.push_back(std::move(statement));

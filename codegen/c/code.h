@@ -52,7 +52,7 @@ class Code {
   void For(const Value& begin, const Value& end, const Value& step,
            absl::FunctionRef<void(const Value& counter)> body, std::string name = "");
   void While(const Value& condition, Body body);
-  void Append(Statement statement) { open_.back().block.push_back(std::move(statement)); }
+  void Append(Statement&& statement) { open_.back().block.push_back(std::move(statement)); }
 
   // The number of the innermost block, and whether names that were made in one can still be used.
   int scope() const { return open_.back().number; }
@@ -76,7 +76,7 @@ class Code {
   };
 
   Value NewName(Type type, std::string name, bool is_variable);
-  void AppendIf(const Value& condition, Statement statement);
+  void AppendIf(const Value& condition, Statement&& statement);
   void Nest(Statement statement, Body body);
 
   std::vector<Scope> open_{1};

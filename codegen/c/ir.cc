@@ -1,9 +1,10 @@
 #include "c/ir.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
+#include <vector>
 
-#include "absl/hash/hash.h"
 #include "absl/strings/str_cat.h"
 
 namespace crossfuse::c {
@@ -22,9 +23,10 @@ Type Common(const Value& a, const Value& b) {
 }
 
 // C computes on narrow integers as int, so the result is cast back.
-Value Narrowed(Value::Node node) {
+Value Narrowed(Value::Node&& node) {
   const Type type = node.type;
-  if (type.is_integer() && type.bits < 32) node.type = kI32;
+  if (!type.is_integer() || type.bits >= 32) return Value(std::move(node));
+  node.type = kI32;
   return Cast(type, Value(std::move(node)));
 }
 
@@ -36,17 +38,28 @@ Type TypeOf(DType dtype) {
   return IsSignedInteger(dtype) ? Signed(BitWidth(dtype)) : Unsigned(BitWidth(dtype));
 }
 
-Value::Value(Node node) {
-  node.hash = absl::HashOf(node.kind, node.type.kind, node.type.bits, node.bits, node.name);
+Value::Value(Node&& node) {
+  const auto mix = [&](size_t part) {
+    node.hash = std::rotl(node.hash ^ part, 23) * 0x9e3779b97f4a7c15;
+  };
+  mix(node.bits << 16 ^ static_cast<int>(node.kind) << 8 ^ node.type.bits);
+  for (char letter : node.name) mix(letter);
   for (const Value& operand : node.operands) {
-    node.hash = absl::HashOf(node.hash, operand->hash);
+    mix(operand->hash);
     node.pure &= operand->pure;
   }
   node_ = std::make_shared<const Node>(std::move(node));
 }
 
 Value Value::FromInteger(int64_t n, bool is_bool) {
-  return Constant(is_bool ? kBool : std::in_range<int32_t>(n) ? kI32 : kI64, n);
+  // Emitters use these all the time, so they are made once.
+  static const auto* const small = [] {
+    auto* const values = new std::vector<Value>{Constant(kBool, 0), Constant(kBool, 1)};
+    for (int i = 0; i <= 32; ++i) values->push_back(Constant(kI32, i));
+    return values;
+  }();
+  if (n >= 0 && n <= 32) return (*small)[is_bool ? n : n + 2];
+  return Constant(std::in_range<int32_t>(n) ? kI32 : kI64, n);
 }
 
 bool Value::is_true() const { return type() == kBool && IsInteger(*this, 1); }
@@ -67,10 +80,12 @@ Value Value::Binary(Kind kind, const Value& a, const Value& b) {
   }
 
   // Identities are folded, so that emitters need no special case for a step of 1 or no condition.
+  // But x + 0 stays, so that the first step of an unrolled loop has the same form as the others.
+  // NVRTC chooses other induction variables if it does not, which can take more registers.
   if (well_typed && !type.is_float()) {
     if (kind == Kind::kAnd && type == kBool && (a.is_true() || Same(a, b))) return Cast(type, b);
     if (kind == Kind::kAdd && IsInteger(a, 0)) return Cast(type, b);
-    if (((is(Kind::kAdd, Kind::kSub) || shifts) && IsInteger(b, 0)) ||
+    if (((kind == Kind::kSub || offsets || shifts) && IsInteger(b, 0)) ||
         (is(Kind::kMul, Kind::kDiv) && IsInteger(b, 1)) || (kind == Kind::kAnd && b.is_true())) {
       return Cast(type, a);
     }

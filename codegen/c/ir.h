@@ -68,11 +68,14 @@ inline Type MemoryTypeOf(DType dtype) { return dtype == DType::kBool ? kU8 : Typ
 inline Type BitsTypeOf(DType dtype) { return ByteSize(dtype) == 8 ? kU64 : kU32; }
 
 // X(node kind, operator)
-#define XF_C_OPERATORS(X)                                                                  \
-  X(kMul, *)                                                                               \
-  X(kDiv, /)                                                                               \
-  X(kRem, %) X(kAdd, +) X(kSub, -) X(kShl, <<) X(kShr, >>) X(kAnd, &) X(kOr, |) X(kXor, ^) \
-      X(kEq, ==) X(kNe, !=) X(kLt, <) X(kLe, <=) X(kGt, >) X(kGe, >=)
+#define XF_C_OPERATORS(X)                                                                 \
+  X(kMul, *)                                                                              \
+  X(kDiv, /)                                                                              \
+  X(kRem, %)                                                                              \
+  X(kAdd, +)                                                                              \
+  X(kSub, -)                                                                              \
+  X(kShl, <<) X(kShr, >>) X(kAnd, &) X(kOr, |) X(kXor, ^) X(kEq, ==) X(kNe, !=) X(kLt, <) \
+      X(kLe, <=) X(kGt, >) X(kGe, >=)
 
 class Value {
  public:
@@ -91,7 +94,7 @@ class Value {
   template <std::integral T>
   Value(T n)  // NOLINT(google-explicit-constructor)
       : Value(FromInteger(static_cast<int64_t>(n), std::same_as<T, bool>)) {}
-  explicit Value(Node node);
+  explicit Value(Node&& node);
 
   bool has_value() const { return node_ != nullptr; }
   const Node* operator->() const { return node_.get(); }

@@ -1,10 +1,7 @@
 #include "c/library.h"
 
-#include <algorithm>
 #include <utility>
 
-#include "absl/strings/str_join.h"
-#include "c/printer.h"
 #include "crossfuse/device_api/status.h"
 
 namespace crossfuse::c {
@@ -38,17 +35,9 @@ bool Exists(const Function& function) {
 }  // namespace
 
 bool Library::Define(const Definition& definition) {
-  const Signature signature = SignatureOf(definition.function);
-  std::string name = definition.function.name();
-  const auto declare = [](std::string* out, const Signature::Parameter& parameter) {
-    absl::StrAppend(out, ToString(parameter.type), " ", parameter.name);
-  };
-  const bool lines = definition.body.starts_with('\n');
-  Entry entry = {absl::StrCat("XF_FUNCTION ", ToString(signature.result), " ", name, "(",
-                              absl::StrJoin(signature.parameters, ", ", declare),
-                              lines ? ") {" : ") { ", definition.body, lines ? "\n}\n" : " }\n")};
+  Entry entry = {definition.body, {}, definition.function};
   for (const Function& used : definition.uses) entry.uses.push_back(used.name());
-  return DefineText(std::move(name), std::move(entry));
+  return DefineText(definition.function.name(), std::move(entry));
 }
 
 bool Library::DefineText(std::string name, Entry entry) {
@@ -79,6 +68,7 @@ std::string Library::StandardName(const Function& function) const {
 }
 
 absl::Status Library::DefineAll(absl::Span<const Definition> table) {
+  entries_.reserve(table.size());
   for (const Definition& row : table) {
     if (!Exists(row.function)) return Invalid("there is no function ", row.function.name());
     if (!Define(row)) return Invalid("the dialect defines ", row.function.name(), " twice");

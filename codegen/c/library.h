@@ -13,8 +13,9 @@ namespace crossfuse::c {
 class Library {
  public:
   struct Entry {
-    std::string text;               // The whole definition.
+    std::string text;               // The whole definition, or the body of `function`.
     std::vector<std::string> uses;  // The names of those that must come before it.
+    std::optional<Function> function;
   };
 
   // C's math functions end with `f32_suffix` for f32: "f" in CUDA, and nothing in OpenCL C.

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 
 namespace crossfuse::c {
 namespace {
@@ -34,8 +35,8 @@ int Precedence(const Value& value) {
 std::string ToString(Type type) {
   constexpr absl::string_view kKinds[] = {"void", "bool", "i", "u", "f", "const char*"};
   std::string name(kKinds[static_cast<int>(type.kind)]);
-  if (name.size() == 1) absl::StrAppend(&name, type.bits);
-  if (type.lanes > 1) absl::StrAppend(&name, "x", type.lanes);
+  if (name.size() == 1) name += std::to_string(type.bits);
+  if (type.lanes > 1) name += "x" + std::to_string(type.lanes);
   if (!type.is_pointer()) return name;
   return absl::StrCat(type.space == Type::Space::kGlobal ? "XF_GLOBAL " : "XF_SHARED ",
                       type.read_only ? "const " : "", type.is_volatile ? "volatile " : "", name,
@@ -65,7 +66,15 @@ void Printer::Require(const std::string& name) {
   if (entry == nullptr)
     return status_.Update(absl::UnimplementedError("the dialect has no " + name));
   for (const std::string& used : entry->uses) Require(used);
-  definitions_ += entry->text;
+  if (!entry->function) return absl::StrAppend(&definitions_, entry->text);
+  const Signature signature = SignatureOf(*entry->function);
+  const auto declare = [](std::string* out, const Signature::Parameter& parameter) {
+    absl::StrAppend(out, ToString(parameter.type), " ", parameter.name);
+  };
+  const bool lines = entry->text.starts_with('\n');
+  absl::StrAppend(&definitions_, "XF_FUNCTION ", ToString(signature.result), " ", name, "(",
+                  absl::StrJoin(signature.parameters, ", ", declare), lines ? ") {" : ") { ",
+                  entry->text, lines ? "\n}\n" : " }\n");
 }
 
 void Printer::PrintConstant(const Value& constant) {

@@ -1,7 +1,6 @@
 #include "crossfuse/codegen/simt/plugin.h"
 
 #include <algorithm>
-#include <atomic>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
@@ -20,17 +19,11 @@ uint64_t Address(xf_pointer pointer) {
 
 }  // namespace
 
-std::vector<uint8_t> ParameterSizes(const Kernel& kernel, const Program& program) {
-  std::vector<uint8_t> sizes(kernel.buffers.size(), 8);
-  for (DType dtype : kernel.scalars) sizes.push_back(ByteSize(dtype));
-  sizes.insert(sizes.end(), 2 + program.takes_checks, 8);
-  for (const Uniform& uniform : program.uniforms) sizes.push_back(uniform.wide ? 8 : 4);
-  return sizes;
-}
-
-absl::Status CheckParameters(const Kernel& kernel, const Program& program, int64_t limit) {
+absl::Status CheckParameters(const Program& program, int64_t limit) {
   int64_t bytes = 0;
-  for (int size : ParameterSizes(kernel, program)) bytes = (bytes + size - 1) / size * size + size;
+  for (const plugin::Parameter& p : program.geometry.parameters) {
+    bytes = (bytes + p.bytes - 1) / p.bytes * p.bytes + p.bytes;
+  }
   if (bytes <= limit) return absl::OkStatus();
   return absl::UnimplementedError(absl::StrCat(
       "the kernel needs ", bytes, " bytes of parameters, and the device allows ", limit));
@@ -60,22 +53,22 @@ absl::Status TakeFault(uint32_t* words) {
   return flag == 0 ? absl::OkStatus() : plugin::FaultStatus(flag);
 }
 
-Executable::Executable(const Kernel& kernel, absl::string_view variant, Program program,
-                       int64_t max_grid_threads)
-    : buffers_(kernel.buffers.size()),
-      scalars_(kernel.scalars.size()),
-      parameter_sizes_(ParameterSizes(kernel, program)),
-      variant_(variant),
-      program_(std::move(program)),
-      max_grid_threads_(max_grid_threads) {
-  std::string().swap(program_.source);
+absl::Status FaultWords::Map(plugin::Device& device) {
+  const std::lock_guard lock(mutex_);
+  if (host_ != nullptr) return absl::OkStatus();
+  XF_ASSIGN_OR_RETURN(const plugin::MappedMemory words,
+                      device.AllocMapped(kFaultWords * sizeof(uint32_t)));
+  std::fill_n(static_cast<uint32_t*>(words.host), kFaultWords, 0);
+  address_ = reinterpret_cast<uint64_t>(words.base);
+  host_ = static_cast<uint32_t*>(words.host);
+  return absl::OkStatus();
 }
 
-// A launch record is a Grid for each device kernel, and then a u64 for each uniform.
+// A launch record is a Grid for each device kernel, and then a u64 for each parameter.
 absl::StatusOr<plugin::Prepared> Executable::Prepare(absl::Span<const int64_t> symbols) const {
-  plugin::Prepared prepared = {.workspace_size = Evaluate(program_.workspace_bytes, symbols),
+  plugin::Prepared prepared = {.workspace_size = Evaluate(geometry_.workspace_bytes, symbols),
                                .device_kernels = 0};
-  for (const DeviceKernel& kernel : kernels()) {
+  for (const plugin::DeviceKernel& kernel : kernels()) {
     const int64_t blocks = Evaluate(kernel.blocks, symbols);
     if (blocks < 0 || blocks > std::min<int64_t>(INT32_MAX, max_grid_threads_ / kernel.threads)) {
       return Invalid("the kernel needs ", blocks, " blocks of ", kernel.threads,
@@ -86,21 +79,26 @@ absl::StatusOr<plugin::Prepared> Executable::Prepare(absl::Span<const int64_t> s
            Grid{static_cast<uint32_t>(blocks),
                 static_cast<uint32_t>(Evaluate(kernel.dynamic_shared_bytes, symbols))});
   }
-  for (const Uniform& uniform : program_.uniforms) {
-    Append(prepared.record, Evaluate(uniform, symbols));
-  }
+  for (const plugin::Parameter& p : parameters()) Append(prepared.record, Evaluate(p, symbols));
   return prepared;
 }
 
-Executable::Slots Executable::Arguments(const xf_launch_args& args, uint64_t faults) const {
-  Slots slots(parameter_sizes_.size());
-  uint64_t* next = std::transform(args.buffers, args.buffers + buffers_, slots.data(), Address);
-  next = std::copy_n(args.scalars, scalars_, next);
-  *next++ = Address(args.workspace);
-  *next++ = faults;
-  if (program_.takes_checks) *next++ = Address(args.checks);
-  std::copy_n(reinterpret_cast<const uint64_t*>(Grids(args).end()), program_.uniforms.size(), next);
-  return slots;
+Executable::Values Executable::Arguments(const xf_launch_args& args, uint64_t faults) const {
+  using enum plugin::Parameter::Kind;
+  const auto* const prepared = reinterpret_cast<const uint64_t*>(Grids(args).end());
+  Values values(prepared, prepared + parameters().size());
+  for (uint64_t* value = values.data(); const plugin::Parameter& p : parameters()) {
+    switch (p.kind) {
+      case kBuffer: *value = Address(args.buffers[p.index]); break;
+      case kScalar: *value = args.scalars[p.index]; break;
+      case kWorkspace: *value = Address(args.workspace); break;
+      case kFaults: *value = faults; break;
+      case kChecks: *value = Address(args.checks); break;
+      default: break;
+    }
+    ++value;
+  }
+  return values;
 }
 
 std::string Executable::Launching(size_t kernel) const {

@@ -1,167 +1,195 @@
+// Puts the parts of all sections together into device kernels, and prints them in a dialect.
 #include "crossfuse/codegen/simt/program.h"
 
 #include <algorithm>
-#include <bit>
 #include <map>
 #include <tuple>
 #include <utility>
 
-#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "c/printer.h"
 #include "crossfuse/device_api/status.h"
-#include "simt/checks.h"
-#include "simt/helpers.h"
-#include "simt/scalar_ops.h"
-#include "simt/schedule.h"
-#include "simt/section_emitter.h"
+#include "simt/emit/section.h"
 
 namespace crossfuse::simt {
 namespace {
 
-using absl::StrAppend;
 using absl::StrCat;
+using Kind = plugin::Parameter::Kind;
 
-// Lays the parts' blocks end to end, and writes the body that picks a block's part.
-std::string JoinParts(const std::vector<Part>& parts, const Dialect& dialect, Resources& resources,
-                      DeviceKernel& kernel) {
-  std::string dispatch;
-  for (const Part& part : parts) {
-    const std::string first = resources.Value(kernel.blocks, /*wide=*/false);
-    kernel.blocks = kernel.blocks + part.blocks;
-    kernel.dynamic_shared_bytes = Max(kernel.dynamic_shared_bytes, part.dynamic_shared_bytes);
-    kernel.shared_bytes = std::max(kernel.shared_bytes, part.shared_bytes);
-    StrAppend(&dispatch, &part == &parts.front() ? "  " : " else ");
-    if (&part != &parts.back()) {
-      StrAppend(&dispatch, "if (xf_block() < ", resources.Value(kernel.blocks, false), ") ");
-    }
-    StrAppend(&dispatch, "{\n    const u32 block = xf_block() - ", first, ";\n", part.code, "  }");
-  }
-  std::string body = "  const u32 thread = xf_thread();\n";
-  if (kernel.shared_bytes > 0) {
-    StrAppend(&body, "  ", dialect.DeclareShared("scratch", kernel.shared_bytes), "\n");
-  }
-  if (kernel.dynamic_shared_bytes != 0) {
-    StrAppend(&body, "  ", dialect.DeclareDynamicShared("rows"), "\n");
-  }
-  return WithReport(StrCat(body, dispatch, "\n"), resources);
-}
-
-std::string ParameterList(const Kernel& kernel, const Program& program) {
-  const std::vector<Uniform>& uniforms = program.uniforms;
-  std::vector<std::string> parameters;
-  for (int i = 0; i < kernel.buffers.size(); ++i) {
-    const Buffer& buffer = kernel.buffers[i];
-    parameters.push_back(StrCat("XF_GLOBAL ", buffer.access == Access::kRead ? "const " : "",
-                                MemoryTypeName(buffer.dtype), "* XF_RESTRICT b", i));
-  }
-  for (int i = 0; i < kernel.scalars.size(); ++i) {
-    parameters.push_back(StrCat(MemoryTypeName(kernel.scalars[i]), " s", i));
-  }
-  parameters.push_back("XF_GLOBAL u8* XF_RESTRICT workspace");
-  parameters.push_back("XF_GLOBAL u32* XF_RESTRICT faults");
-  if (program.takes_checks) parameters.push_back("XF_GLOBAL i64* XF_RESTRICT checks");
-  for (int i = 0; i < uniforms.size(); ++i) {
-    parameters.push_back(StrCat(uniforms[i].wide ? "u64" : "u32", " p", i));
-  }
-  return absl::StrJoin(parameters, ",\n    ");
-}
-
-}  // namespace
-
-absl::StatusOr<Program> Generate(const Kernel& kernel, const Schedule& schedule,
-                                 const Dialect& dialect) {
-  // Parts share a device kernel if they have the same step and shape. One that keeps rows in
-  // shared memory stays apart, or it would lower the others' occupancy.
-  Resources resources;
-  std::map<std::tuple<int, int, int, bool>, std::vector<Part>> groups;
-  for (int section = 0; section < kernel.sections.size(); ++section) {
-    for (Part& part : EmitSection(kernel, schedule, section, dialect, resources)) {
-      if (part.blocks == 0) continue;
-      groups[{part.step, part.threads, part.cluster, part.dynamic_shared_bytes != 0}].push_back(
-          std::move(part));
-    }
-  }
-
-  Program program;
-  std::vector<std::string> bodies;
-  for (const auto& [key, parts] : groups) {
-    DeviceKernel device_kernel = {.name = StrCat("crossfuse_", program.kernels.size()),
-                                  .threads = parts.front().threads,
-                                  .cluster = parts.front().cluster};
-    bodies.push_back(JoinParts(parts, dialect, resources, device_kernel));
-    program.kernels.push_back(std::move(device_kernel));
-  }
-  program.uniforms = resources.uniforms();
-  program.workspace_bytes = resources.workspace_bytes();
-  program.takes_checks = !resources.checks().empty();
-
-  const std::string parameters = ParameterList(kernel, program);
-  std::string kernels;
-  for (int i = 0; i < bodies.size(); ++i) {
-    const std::optional<std::string> rows = program.kernels[i].dynamic_shared_bytes != 0
-                                                ? dialect.DynamicSharedParameter()
-                                                : std::nullopt;
-    StrAppend(&kernels, "\n",
-              dialect.KernelPrefix(program.kernels[i].name, program.kernels[i].threads,
-                                   program.kernels[i].cluster),
-              "(\n    ", parameters, rows ? ",\n    " + *rows : "", ") {\n", bodies[i], "}\n");
-  }
-  XF_ASSIGN_OR_RETURN(const std::string helpers, DefineHelpers(kernels, dialect));
-  program.source = StrCat("// ", ToString(schedule), "\n", dialect.Preamble(), helpers, kernels);
-  return program;
-}
-
-std::string ChooseVariant(const Kernel& kernel, absl::Span<const int64_t> symbols,
-                          absl::Span<const int32_t> alignments, const DeviceProperties& device) {
-  return ToString(ChooseSchedule(kernel, symbols, alignments, device));
-}
-
-std::vector<std::string> CandidateVariants(const Kernel& kernel, absl::Span<const int64_t> symbols,
-                                           absl::Span<const int32_t> alignments,
-                                           const DeviceProperties& device) {
-  std::vector<std::string> keys;
-  for (const Schedule& schedule : CandidateSchedules(kernel, symbols, alignments, device)) {
-    keys.push_back(ToString(schedule));
-  }
-  return keys;
-}
-
-absl::Status CheckVariant(const Kernel& kernel, absl::string_view variant,
-                          const DeviceProperties& device) {
-  XF_ASSIGN_OR_RETURN(const Schedule schedule, ParseSchedule(variant, kernel));
-  if (schedule.subgroup_width == device.subgroup_width) return absl::OkStatus();
-  return Invalid("\"", variant, "\" is for another width of subgroup than ", device.subgroup_width);
-}
-
-absl::StatusOr<Program> Generate(const Kernel& kernel, absl::string_view variant,
-                                 const Dialect& dialect) {
-  XF_ASSIGN_OR_RETURN(const Schedule schedule, ParseSchedule(variant, kernel));
-  return Generate(kernel, schedule, dialect);
-}
-
-absl::Status CheckLimits(const Program& program, const DeviceProperties& device) {
-  const auto check = [](int64_t needed, absl::string_view what, int64_t limit) {
-    if (needed <= limit) return absl::OkStatus();
-    return absl::UnimplementedError(
-        StrCat("the kernel needs ", needed, " ", what, ", and the device allows ", limit));
-  };
-  for (const DeviceKernel& kernel : program.kernels) {
-    XF_RETURN_IF_ERROR(check(kernel.threads, "threads in a block", device.max_threads));
-    XF_RETURN_IF_ERROR(check(kernel.cluster, "blocks in a cluster", device.max_cluster));
-    XF_RETURN_IF_ERROR(check(kernel.shared_bytes + kernel.dynamic_shared_bytes.min(),
-                             "bytes of shared memory", device.shared_bytes));
+absl::Status CheckSyntax(const Dialect& d, const DeviceProperties& device) {
+  const bool clusters = device.max_cluster > 1;
+  for (const auto& [name, text, needs] :
+       {std::tuple("i64", &d.i64, ""),
+        {"u32x2", &d.u32x2, ""},
+        {"u32x4", &d.u32x4, ""},
+        {"function", &d.function, ""},
+        {"no_alias", &d.no_alias, ""},
+        {"kernel", &d.kernel, ""},
+        {"shared_array", &d.shared_array, "$name[$bytes]"},
+        {"cluster", clusters ? &d.cluster : nullptr, "$blocks"}}) {
+    if (text == nullptr || (!text->empty() && text->find(needs) != text->npos)) continue;
+    return Invalid("the dialect needs a `", name, "`", *needs ? " that has " : "", needs);
   }
   return absl::OkStatus();
 }
 
-uint64_t Evaluate(const Uniform& uniform, absl::Span<const int64_t> symbols) {
-  const int64_t value = Evaluate(uniform.value, symbols);
-  if (uniform.kind == Uniform::Kind::kValue) return value;
-  // For n below 2^(bits - 1), n / d is (mulhi(n, multiplier) + n) >> shift.
-  const uint64_t divisor = std::max<int64_t>(value, 1);
-  const int shift = static_cast<int>(std::bit_width(divisor - 1));
-  if (uniform.kind == Uniform::Kind::kShift) return shift;
-  const unsigned __int128 excess = (uint64_t{1} << shift) - divisor;
-  return static_cast<uint64_t>((excess << (uniform.wide ? 64 : 32)) / divisor) + 1;
+std::string Preamble(const Dialect& d) {
+  return StrCat(d.preamble, "typedef signed char i8; typedef short i16; typedef int i32; typedef ",
+                d.i64, " i64;\ntypedef unsigned char u8; typedef unsigned short u16; ",
+                "typedef unsigned u32; typedef unsigned ", d.i64, " u64;\n",
+                "typedef float f32; typedef double f64; typedef ", d.u32x2, " u32x2; typedef ",
+                d.u32x4, " u32x4;\n#define XF_FUNCTION ", d.function, "\n#define XF_GLOBAL ",
+                d.global, "\n#define XF_SHARED ", d.shared, "\n#define XF_RESTRICT ", d.no_alias,
+                "\n#define XF_NO_UNROLL _Pragma(\"unroll 1\")\n");
+}
+
+std::deque<Part> EmitParts(const Schedule& schedule, Resources& resources) {
+  std::deque<Part> parts;
+  for (int i = 0, checks = 0; i < schedule.sections.size(); ++i) {
+    Section section = resources.kernel.sections[i];
+    NumberChecks(section, std::exchange(checks, checks + CountChecks(section)));
+    const auto emit = [&](const auto& kind) {
+      bool online_softmax = false;
+      if constexpr (requires { kind.online_softmax; }) online_softmax = kind.online_softmax;
+      const SectionFacts facts(resources.kernel, std::move(section), online_softmax);
+      SectionEmitter(resources, facts, kind, parts).Emit(schedule.sections[i]);
+    };
+    std::visit(emit, schedule.sections[i]);
+  }
+  return parts;
+}
+
+// Lays the parts' blocks end to end, and gives the statement in which a block picks its part.
+c::Statement Dispatch(absl::Span<Part* const> parts, plugin::DeviceKernel& kernel) {
+  Part& part = *parts.front();
+  const Value block = c::Call({Intrinsic::kBlock});
+  const Value first = part.resources.Uniform(kernel.blocks, c::kU32);
+  kernel.blocks = kernel.blocks + part.blocks;
+  kernel.dynamic_shared_bytes = Max(kernel.dynamic_shared_bytes, part.row_bytes);
+  kernel.shared_bytes = std::max(kernel.shared_bytes, part.scratch_bytes);
+  const bool is_last = parts.size() == 1;
+  const Value taken = is_last ? true : block < part.resources.Uniform(kernel.blocks, c::kU32);
+  c::Statement branch = {c::Statement::Kind::kIf, {taken}, part.Finish()};
+  branch.body.insert(branch.body.begin(),
+                     {c::Statement::Kind::kDeclare, {part.block, block - first}});
+  if (!is_last) branch.otherwise.push_back(Dispatch(parts.subspan(1), kernel));
+  return branch;
+}
+
+// It has only those parameters that the others lack.
+c::EntryPoint JoinParts(absl::Span<Part* const> parts, const Dialect& dialect, Resources& resources,
+                        plugin::DeviceKernel& kernel) {
+  c::Code code;
+  const bool reports = !resources.check_sizes.empty();
+  const Value no_failure = c::Constant(c::kU32, ~0u);
+  if (reports) {
+    code.Variable(no_failure, resources.failed->name);
+    code.Variable(c::Constant(c::kI64, 0), resources.bad_value->name);
+  }
+  code.Let(c::Call({Intrinsic::kThread}), parts.front()->thread->name);
+  c::Statement dispatch = Dispatch(parts, kernel);
+
+  const auto fill = [&](const std::string& text, absl::string_view array = "") {
+    return absl::StrReplaceAll(text, {{"$threads", StrCat(kernel.threads)},
+                                      {"$blocks", StrCat(kernel.cluster)},
+                                      {"$bytes", StrCat(kernel.shared_bytes)},
+                                      {"$name", array}});
+  };
+  c::EntryPoint entry = {fill(dialect.kernel + (kernel.cluster > 1 ? " " + dialect.cluster : "")),
+                         kernel.name};
+  if (kernel.shared_bytes > 0) entry.declarations = {fill(dialect.shared_array, kScratchArray)};
+  if (kernel.dynamic_shared_bytes != 0 && !dialect.dynamic_shared_array.empty()) {
+    entry.declarations.push_back(fill(dialect.dynamic_shared_array, kRowsArray));
+  } else if (kernel.dynamic_shared_bytes != 0) {  // The driver aligns the array as its type needs.
+    entry.parameters = {c::Name(c::Shared(c::kU32x4), "dynamic_shared")};
+    code.Let(c::Reinterpret(c::kU8, entry.parameters[0]), kRowsArray);
+  }
+  code.Append(std::move(dispatch));
+  if (reports) {
+    Value size;
+    for (const auto& [number, own] : resources.check_sizes) {
+      size = size.has_value() ? c::Select(resources.failed == static_cast<int>(number), own, size)
+                              : own;
+    }
+    code.Do(c::Call({Intrinsic::kReport},
+                    {resources.Parameter(Kind::kFaults), resources.Parameter(Kind::kChecks),
+                     resources.failed, resources.bad_value, size}),
+            resources.failed != no_failure);
+  }
+  entry.body = code.Finish();
+  return entry;
+}
+
+absl::Status CheckLimits(const plugin::DeviceKernel& kernel, const DeviceProperties& device) {
+  const int64_t shared_bytes = kernel.shared_bytes + kernel.dynamic_shared_bytes.min();
+  for (const auto& [needed, what, limit] :
+       {std::tuple(shared_bytes, "bytes of shared memory", device.shared_bytes),
+        {kernel.threads, "threads in a block", device.max_threads},
+        {kernel.cluster, "blocks in a cluster", device.max_cluster}}) {
+    if (needed <= limit) continue;
+    return absl::UnimplementedError(
+        StrCat("the kernel needs ", needed, " ", what, ", and the device allows ", limit));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Program> Generate(const Kernel& kernel, absl::string_view variant,
+                                 const DeviceProperties& device, const Dialect& dialect) {
+  XF_ASSIGN_OR_RETURN(const Schedule schedule, ParseSchedule(variant, kernel));
+  if (schedule.device.subgroup_width != device.subgroup_width) {
+    return Invalid("\"", variant, "\" is for another width of subgroup than ",
+                   device.subgroup_width);
+  }
+  c::Library library(dialect.f32_suffix);
+  XF_RETURN_IF_ERROR(CheckSyntax(dialect, device));
+  XF_RETURN_IF_ERROR(library.DefineAll(dialect.definitions));
+
+  // Parts share a device kernel if they have the same step and shape. One that keeps rows in
+  // shared memory stays apart, or it would lower the others' occupancy.
+  Resources resources = {kernel, library, schedule.device};
+  std::deque<Part> parts = EmitParts(schedule, resources);
+  std::map<std::tuple<int, int, int, bool>, std::vector<Part*>> groups;
+  for (Part& part : parts) {
+    if (part.blocks == 0) continue;
+    groups[{part.step, part.threads, part.cluster, part.row_bytes != 0}].push_back(&part);
+  }
+  plugin::LaunchGeometry geometry = {.workspace_bytes = resources.workspace_bytes};
+  std::vector<c::EntryPoint> entries;
+  for (const auto& [key, group] : groups) {
+    geometry.kernels.push_back({.name = StrCat("crossfuse_", entries.size()),
+                                .threads = group.front()->threads,
+                                .cluster = group.front()->cluster});
+    entries.push_back(JoinParts(group, dialect, resources, geometry.kernels.back()));
+    XF_RETURN_IF_ERROR(CheckLimits(geometry.kernels.back(), device));
+  }
+
+  std::vector<Value> names;
+  const auto add = [&](Kind kind, size_t count) {
+    for (int i = 0; i < count; ++i) {
+      names.push_back(resources.Parameter(kind, i));
+      const c::Type type = names.back().type();
+      geometry.parameters.push_back(
+          kind == Kind::kValue ? resources.uniforms[i]
+                               : plugin::Parameter{kind, type.is_pointer() ? 8 : type.bytes(), i});
+    }
+  };
+  add(Kind::kBuffer, kernel.buffers.size());
+  add(Kind::kScalar, kernel.scalars.size());
+  add(Kind::kWorkspace, 1);
+  add(Kind::kFaults, 1);
+  add(Kind::kChecks, resources.check_sizes.empty() ? 0 : 1);
+  add(Kind::kValue, resources.uniforms.size());
+
+  c::Printer printer(library);
+  for (c::EntryPoint& entry : entries) {
+    entry.parameters.insert(entry.parameters.begin(), names.begin(), names.end());
+    printer.Add(entry);
+  }
+  XF_ASSIGN_OR_RETURN(const std::string text, printer.Finish());
+  return Program{StrCat("// ", variant, "\n", Preamble(dialect), text), std::move(geometry)};
 }
 
 }  // namespace crossfuse::simt

@@ -29,7 +29,7 @@ class Compiler {
 
   // Tells builds of hiprtc apart.
   const std::string& version() const { return version_; }
-  // The artifact is a code object.
+  // The binary is a code object.
   absl::StatusOr<plugin::Compiled> Compile(const std::string& source,
                                            const std::string& architecture,
                                            const Numerics& numerics) const;

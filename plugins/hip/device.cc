@@ -1,13 +1,11 @@
 #include "device.h"
 
-#include <algorithm>
 #include <cstring>
 #include <map>
 #include <mutex>
 #include <utility>
 
 #include "crossfuse/codegen/simt/plugin.h"
-#include "dialect.h"
 #include "target.h"
 
 namespace crossfuse::hip {
@@ -69,26 +67,25 @@ class HipDevice final : public plugin::Device, plugin::Streams {
 
   absl::StatusOr<std::unique_ptr<plugin::Executable>> Load(Kernel kernel, absl::string_view variant,
                                                            absl::string_view artifact) override {
-    XF_ASSIGN_OR_RETURN(simt::Program program, simt::Generate(kernel, variant, HipDialect()));
+    XF_ASSIGN_OR_RETURN(plugin::Artifact read, plugin::ReadArtifact(artifact, kernel));
     const ScopedDevice scope(hip_, index_, /*relax_capture=*/true);
     XF_RETURN_IF_ERROR(scope.status());
+    XF_RETURN_IF_ERROR(faults_.Map(*this));
     const std::lock_guard lock(mutex_);
-    XF_RETURN_IF_ERROR(MapFaultWords());
     std::vector<hipFunction_t> functions;
-    for (const simt::DeviceKernel& device_kernel : program.kernels) {
-      XF_ASSIGN_OR_RETURN(hipModule_t module, LoadModule(artifact));
+    for (const plugin::DeviceKernel& device_kernel : read.geometry.kernels) {
+      XF_ASSIGN_OR_RETURN(hipModule_t module, LoadModule(read.binary));
       XF_RETURN_IF_ERROR(hip_.Check(
           hip_.hipModuleGetFunction(&functions.emplace_back(), module, device_kernel.name.c_str()),
           "finding " + device_kernel.name));
     }
-    return std::make_unique<Executable>(*this, kernel, variant, std::move(program),
+    return std::make_unique<Executable>(*this, std::move(read.geometry), variant,
                                         std::move(functions));
   }
 
   absl::Status Synchronize(xf_stream stream) override {
     XF_RETURN_IF_ERROR(Call("waiting for the stream", hip_.hipStreamSynchronize, Stream(stream)));
-    const std::lock_guard lock(mutex_);
-    return faults_ == nullptr ? absl::OkStatus() : simt::TakeFault(faults_);
+    return faults_.Take();
   }
 
   plugin::Streams* streams() override { return this; }
@@ -96,16 +93,23 @@ class HipDevice final : public plugin::Device, plugin::Streams {
   absl::StatusOr<plugin::MappedMemory> AllocMapped(int64_t size) override {
     const ScopedDevice scope(hip_, index_, /*relax_capture=*/true);
     XF_RETURN_IF_ERROR(scope.status());
+    plugin::MappedMemory memory;
+    XF_RETURN_IF_ERROR(hip_.Check(
+        hip_.hipHostMalloc(&memory.host, size, hipHostMallocMapped | hipHostMallocCoherent),
+        "allocating pinned memory"));
     const std::lock_guard lock(mutex_);
-    return Map(size);
+    mapped_.push_back(memory.host);
+    XF_RETURN_IF_ERROR(hip_.Check(hip_.hipHostGetDevicePointer(&memory.base, memory.host, 0),
+                                  "mapping pinned memory"));
+    return memory;
   }
 
  private:
   class Executable final : public simt::Executable {
    public:
-    Executable(HipDevice& device, const Kernel& kernel, absl::string_view variant,
-               simt::Program program, std::vector<hipFunction_t> functions)
-        : simt::Executable(kernel, variant, std::move(program), /*max_grid_threads=*/UINT32_MAX),
+    Executable(HipDevice& device, plugin::LaunchGeometry geometry, absl::string_view variant,
+               std::vector<hipFunction_t> functions)
+        : simt::Executable(std::move(geometry), variant, /*max_grid_threads=*/UINT32_MAX),
           device_(device),
           functions_(std::move(functions)) {}
 
@@ -115,14 +119,14 @@ class HipDevice final : public plugin::Device, plugin::Streams {
       XF_RETURN_IF_ERROR(scope.status());
 
       // ROCm 5 takes parameters only as one buffer, in which each is aligned to its size. That
-      // moves no value to a later place than its slot, so they are packed where they lie.
-      Slots slots = Arguments(args, device_.fault_address_);
-      char* const buffer = reinterpret_cast<char*>(slots.data());
+      // moves no value to a later place than it has, so they are packed where they lie.
+      Values values = Arguments(args, device_.faults_.address());
+      char* const buffer = reinterpret_cast<char*>(values.data());
       size_t bytes = 0;
-      for (size_t i = 0; i < slots.size(); ++i) {
-        const size_t size = parameter_sizes()[i];
+      for (size_t i = 0; i < values.size(); ++i) {
+        const size_t size = parameters()[i].bytes;
         bytes = (bytes + size - 1) & -size;
-        std::memmove(buffer + bytes, &slots[i], size);
+        std::memmove(buffer + bytes, &values[i], size);
         bytes += size;
       }
       void* extra[] = {HIP_LAUNCH_PARAM_BUFFER_POINTER, buffer, HIP_LAUNCH_PARAM_BUFFER_SIZE,
@@ -136,7 +140,7 @@ class HipDevice final : public plugin::Device, plugin::Streams {
             Stream(args.stream), nullptr, extra);
         if (result != hipSuccess) return hip.Error(result, Launching(i));
       }
-      return simt::TakeFault(device_.faults_);
+      return device_.faults_.Take();
     }
 
    private:
@@ -151,29 +155,6 @@ class HipDevice final : public plugin::Device, plugin::Streams {
     const ScopedDevice scope(hip_, index_);
     XF_RETURN_IF_ERROR(scope.status());
     return hip_.Check(function(arguments...), action);
-  }
-
-  // Coherent host memory, so that looking at it costs no copy and no wait.
-  absl::StatusOr<plugin::MappedMemory> Map(size_t size) {
-    plugin::MappedMemory memory;
-    XF_RETURN_IF_ERROR(hip_.Check(
-        hip_.hipHostMalloc(&memory.host, size, hipHostMallocMapped | hipHostMallocCoherent),
-        "allocating pinned memory"));
-    mapped_.push_back(memory.host);
-    XF_RETURN_IF_ERROR(hip_.Check(hip_.hipHostGetDevicePointer(&memory.base, memory.host, 0),
-                                  "mapping pinned memory"));
-    return memory;
-  }
-
-  // For kernels that are given no records.
-  absl::Status MapFaultWords() {
-    if (faults_ != nullptr) return absl::OkStatus();
-    XF_ASSIGN_OR_RETURN(const plugin::MappedMemory words,
-                        Map(simt::kFaultWords * sizeof(uint32_t)));
-    faults_ = static_cast<uint32_t*>(words.host);
-    std::fill_n(faults_, simt::kFaultWords, 0);
-    fault_address_ = reinterpret_cast<uint64_t>(words.base);
-    return absl::OkStatus();
   }
 
   // The runtime may go on reading the code object, which is why the table holds a copy.
@@ -227,9 +208,8 @@ class HipDevice final : public plugin::Device, plugin::Streams {
   const int index_;
   const std::string name_, target_;
 
-  std::mutex mutex_;  // Guards the rest, of which the fault words are fixed before any launch.
-  uint32_t* faults_ = nullptr;
-  uint64_t fault_address_ = 0;
+  simt::FaultWords faults_;
+  std::mutex mutex_;  // Guards the rest.
   std::vector<void*> mapped_;
   // Modules stay until the device closes, as a captured graph may outlive its executable.
   std::map<std::string, hipModule_t> modules_;

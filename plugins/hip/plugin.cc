@@ -56,13 +56,11 @@ class HipPlugin final : public simt::Plugin<Target> {
     return target;
   }
 
-  std::unique_ptr<simt::Dialect> MakeDialect(const Target&) const override {
-    return std::make_unique<HipDialect>();
-  }
+  simt::Dialect MakeDialect(const Target&) const override { return HipDialect(); }
 
   absl::StatusOr<plugin::Compiled> Build(const Target& target, const Kernel& kernel,
                                          const simt::Program& program) const override {
-    XF_RETURN_IF_ERROR(simt::CheckParameters(kernel, program, kMaxParameterBytes));
+    XF_RETURN_IF_ERROR(simt::CheckParameters(program, kMaxParameterBytes));
     XF_ASSIGN_OR_RETURN(const Compiler* compiler, Compiler::Get());
     return compiler->Compile(program.source, target.architecture, kernel.numerics);
   }

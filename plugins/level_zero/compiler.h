@@ -25,7 +25,7 @@ class Compiler {
 
   // Tells builds of ocloc apart.
   const std::string& version() const { return version_; }
-  // The artifact is SPIR-V. For a target that names a GPU, that is also compiled to machine code,
+  // The binary is SPIR-V. For a target that names a GPU, that is also compiled to machine code,
   // which gives the report.
   absl::StatusOr<plugin::Compiled> Compile(const std::string& source, const Target& target,
                                            const Numerics& numerics) const;

@@ -11,7 +11,6 @@
 #include "compiler.h"
 #include "context.h"
 #include "crossfuse/codegen/simt/plugin.h"
-#include "dialect.h"
 
 namespace crossfuse::level_zero {
 namespace {
@@ -23,9 +22,9 @@ constexpr uint32_t kMaxSubgroups = 64;
 
 class Executable final : public simt::Executable {
  public:
-  Executable(const Driver& ze, Context& context, const Kernel& kernel, absl::string_view variant,
-             simt::Program program, std::vector<ze_kernel_handle_t> handles)
-      : simt::Executable(kernel, variant, std::move(program)),
+  Executable(const Driver& ze, Context& context, plugin::LaunchGeometry geometry,
+             absl::string_view variant, std::vector<ze_kernel_handle_t> handles)
+      : simt::Executable(std::move(geometry), variant),
         ze_(ze),
         context_(context),
         handles_(std::move(handles)) {}
@@ -34,26 +33,26 @@ class Executable final : public simt::Executable {
     // A pointer must be in some allocation even if the kernel never uses it.
     xf_launch_args args = given;
     if (args.workspace.base == nullptr) args.workspace = {context_.faults()};
-    const Slots slots = Arguments(args, reinterpret_cast<uint64_t>(context_.faults()));
+    const Values values = Arguments(args, reinterpret_cast<uint64_t>(context_.faults()));
     for (size_t i = 0; i < handles_.size(); ++i) {
       const Grid& grid = Grids(args)[i];
       if (grid.blocks == 0) continue;
       const ze_result_t result = context_.Append(
-          args.stream, [&](ze_command_list_handle_t list) { return Start(i, grid, slots, list); });
+          args.stream, [&](ze_command_list_handle_t list) { return Start(i, grid, values, list); });
       if (result != ZE_RESULT_SUCCESS) return Error(result, Launching(i));
     }
     return simt::TakeFault(context_.faults());
   }
 
  private:
-  ze_result_t Start(size_t kernel, const Grid& grid, const Slots& slots,
+  ze_result_t Start(size_t kernel, const Grid& grid, const Values& values,
                     ze_command_list_handle_t list) const {
     ze_result_t result = ZE_RESULT_SUCCESS;
-    for (uint32_t i = 0; result == ZE_RESULT_SUCCESS && i < slots.size(); ++i) {
-      result = ze_.zeKernelSetArgumentValue(handles_[kernel], i, parameter_sizes()[i], &slots[i]);
+    for (uint32_t i = 0; result == ZE_RESULT_SUCCESS && i < values.size(); ++i) {
+      result = ze_.zeKernelSetArgumentValue(handles_[kernel], i, parameters()[i].bytes, &values[i]);
     }
     if (result == ZE_RESULT_SUCCESS && kernels()[kernel].dynamic_shared_bytes != 0) {
-      result = ze_.zeKernelSetArgumentValue(handles_[kernel], slots.size(),
+      result = ze_.zeKernelSetArgumentValue(handles_[kernel], values.size(),
                                             std::max(grid.dynamic_shared_bytes, 16u), nullptr);
     }
     if (result != ZE_RESULT_SUCCESS) return result;
@@ -134,17 +133,16 @@ class LevelZeroDevice final : public plugin::Device {
 
   absl::StatusOr<std::unique_ptr<plugin::Executable>> Load(Kernel kernel, absl::string_view variant,
                                                            absl::string_view artifact) override {
-    XF_ASSIGN_OR_RETURN(
-        simt::Program program,
-        simt::Generate(kernel, variant, OpenClDialect(target_.properties.subgroup_width)));
+    XF_ASSIGN_OR_RETURN(plugin::Artifact read, plugin::ReadArtifact(artifact, kernel));
     XF_ASSIGN_OR_RETURN(Context* const context, GetContext());
     std::vector<ze_kernel_handle_t> handles;
     const std::lock_guard lock(modules_mutex_);
-    for (const simt::DeviceKernel& device_kernel : program.kernels) {
-      XF_ASSIGN_OR_RETURN(Module* const module, LoadModule(artifact, BuildFlags(kernel.numerics)));
+    for (const plugin::DeviceKernel& device_kernel : read.geometry.kernels) {
+      XF_ASSIGN_OR_RETURN(Module* const module,
+                          LoadModule(read.binary, BuildFlags(kernel.numerics)));
       XF_ASSIGN_OR_RETURN(handles.emplace_back(), LoadKernel(*module, device_kernel));
     }
-    return std::make_unique<Executable>(ze_, *context, kernel, variant, std::move(program),
+    return std::make_unique<Executable>(ze_, *context, std::move(read.geometry), variant,
                                         std::move(handles));
   }
 
@@ -210,7 +208,8 @@ class LevelZeroDevice final : public plugin::Device {
     return absl::Status(error.code(), StrCat(error.message(), "\n", text.c_str()));
   }
 
-  absl::StatusOr<ze_kernel_handle_t> LoadKernel(Module& module, const simt::DeviceKernel& kernel) {
+  absl::StatusOr<ze_kernel_handle_t> LoadKernel(Module& module,
+                                                const plugin::DeviceKernel& kernel) {
     if (module.kernels.contains(kernel.name)) return module.kernels[kernel.name];
     const ze_kernel_desc_t description = {.stype = ZE_STRUCTURE_TYPE_KERNEL_DESC,
                                           .pKernelName = kernel.name.c_str()};

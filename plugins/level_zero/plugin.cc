@@ -71,8 +71,8 @@ class LevelZeroPlugin final : public simt::Plugin<Target> {
     return target;
   }
 
-  std::unique_ptr<simt::Dialect> MakeDialect(const Target& target) const override {
-    return std::make_unique<OpenClDialect>(target.properties.subgroup_width);
+  simt::Dialect MakeDialect(const Target& target) const override {
+    return OpenClDialect(target.properties.subgroup_width);
   }
 
   absl::StatusOr<plugin::Compiled> Build(const Target& target, const Kernel& kernel,
@@ -82,9 +82,8 @@ class LevelZeroPlugin final : public simt::Plugin<Target> {
     }
     // Rows in local memory come as one more pointer.
     const bool rows = std::ranges::any_of(
-        program.kernels, [](const simt::DeviceKernel& k) { return k.dynamic_shared_bytes != 0; });
-    XF_RETURN_IF_ERROR(
-        simt::CheckParameters(kernel, program, target.parameter_bytes - (rows ? 8 : 0)));
+        program.geometry.kernels, [](const auto& k) { return k.dynamic_shared_bytes != 0; });
+    XF_RETURN_IF_ERROR(simt::CheckParameters(program, target.parameter_bytes - (rows ? 8 : 0)));
     XF_ASSIGN_OR_RETURN(const Compiler* compiler, Compiler::Get());
     return compiler->Compile(program.source, target, kernel.numerics);
   }

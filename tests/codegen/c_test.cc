@@ -70,8 +70,8 @@ TEST_F(Ir, PrintsConstantsExactly) {
 }
 
 TEST_F(Ir, FoldsIdentitiesOfIntegersOnly) {
-  EXPECT_THAT(Print(Value(true) & ((i_ + 0) * 1 < n_)), HasSubstr("= i < n;"));
-  EXPECT_THAT(Print(a_ + 0), HasSubstr("= a + 0;"));  // It changes -0.
+  EXPECT_THAT(Print(Value(true) & ((0 + i_) * 1 < n_)), HasSubstr("= i < n;"));
+  EXPECT_THAT(Print(0 + a_), HasSubstr("= 0 + a;"));  // It changes -0.
 }
 
 TEST_F(Ir, SharesPureValuesWhileTheyAreInScope) {

@@ -2,14 +2,13 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include <random>
 #include <set>
 
-#include "absl/strings/match.h"
-#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "codegen/test_section.h"
 #include "crossfuse/codegen/simt/program.h"
-#include "simt/schedule.h"
+#include "simt/schedule/key.h"
 
 namespace crossfuse::simt {
 namespace {
@@ -22,11 +21,18 @@ using ::testing::Not;
 
 constexpr DeviceProperties kDevice = {.compute_units = 132, .shared_bytes = 227 * 1024};
 
-Schedule Choose(const Kernel& kernel, const std::vector<int64_t>& symbols = {},
+std::string Key(const Kernel& kernel, const std::vector<int64_t>& symbols = {},
                 std::vector<int32_t> alignments = {}, const DeviceProperties& device = kDevice) {
   EXPECT_EQ(Verify(kernel), absl::OkStatus());
   alignments.resize(kernel.buffers.size(), 64);
-  return ChooseSchedule(kernel, symbols, alignments, device);
+  return ChooseVariant(kernel, symbols, alignments, device);
+}
+
+// That of the first section.
+Layout Choose(const Kernel& kernel, const std::vector<int64_t>& symbols = {},
+              const std::vector<int32_t>& alignments = {}) {
+  return std::visit([](const Layout& layout) { return layout; },
+                    ParseSchedule(Key(kernel, symbols, alignments), kernel).value().sections[0]);
 }
 
 // x - max(x) over rows, with symbols for the rows, the columns and the input's row stride.
@@ -39,34 +45,39 @@ Kernel Centre() {
   return kernel;
 }
 
-class BareDialect : public Dialect {
- public:
-  std::string Preamble() const override { return ""; }
-  std::string KernelPrefix(absl::string_view name, int, int) const override {
-    return std::string(name);
+// It has what is required, and clusters.
+Dialect BareDialect() {
+  using enum c::Intrinsic;
+  Dialect dialect = {.i64 = "long",
+                     .u32x2 = "uint2",
+                     .u32x4 = "uint4",
+                     .function = "inline",
+                     .no_alias = "restrict",
+                     .kernel = "void",
+                     .cluster = "$blocks",
+                     .shared_array = "u8 $name[$bytes];"};
+  for (c::Intrinsic intrinsic :
+       {kThread, kBlock, kBarrier, kShuffle, kShuffleXor, kBallot, kClusterBarrier, kClusterRead,
+        kMulHigh32, kMulHigh64, kWidenF16, kNarrowF16, kCompareSwap32, kCompareSwap64}) {
+    dialect.definitions.push_back({{intrinsic}});
   }
-  std::string DeclareShared(absl::string_view, int64_t) const override { return "shared;"; }
-  std::string DeclareDynamicShared(absl::string_view) const override { return "dynamic;"; }
-  std::string MathFunction(absl::string_view name, DType) const override {
-    return std::string(name);
+  for (c::Intrinsic intrinsic : {kToBits, kFromBits}) {
+    for (DType dtype : {DType::kF32, DType::kF64})
+      dialect.definitions.push_back({{intrinsic, dtype}});
   }
-  std::optional<std::string> Function(absl::string_view name) const override {
-    if (absl::StartsWith(name, "xf_atomic") || name == lacks) return std::nullopt;
-    return "";
-  }
-  std::string lacks;
-};
+  return dialect;
+}
 
 TEST(Widths, FollowStridesAndAlignments) {
   const Kernel kernel = Centre();
-  EXPECT_THAT(Choose(kernel, {9, 64, 64}).sections[0].widths, ElementsAre(4, 4));
-  EXPECT_THAT(Choose(kernel, {9, 64, 66}).sections[0].widths, ElementsAre(2, 4));
-  EXPECT_THAT(Choose(kernel, {9, 16, 17}).sections[0].widths, ElementsAre(1, 4));
-  EXPECT_THAT(Choose(kernel, {9, 16, 16}, {4, 8}).sections[0].widths, ElementsAre(1, 2));
+  EXPECT_THAT(Choose(kernel, {9, 64, 64}).widths, ElementsAre(4, 4));
+  EXPECT_THAT(Choose(kernel, {9, 64, 66}).widths, ElementsAre(2, 4));
+  EXPECT_THAT(Choose(kernel, {9, 16, 17}).widths, ElementsAre(1, 4));
+  EXPECT_THAT(Choose(kernel, {9, 16, 16}, {4, 8}).widths, ElementsAre(1, 2));
   // In longer rows a misaligned load stays wide.
-  EXPECT_THAT(Choose(kernel, {9, 64, 65}).sections[0].realigned_sites, ElementsAre(0));
-  EXPECT_THAT(Choose(kernel, {9, 64, 64}, {4, 8}).sections[0].widths, ElementsAre(4, 2));
-  EXPECT_EQ(Choose(kernel, {9, 63, 64}).sections[0].lanes, 1);
+  EXPECT_THAT(Choose(kernel, {9, 64, 65}).realigned, ElementsAre(0));
+  EXPECT_THAT(Choose(kernel, {9, 64, 64}, {4, 8}).widths, ElementsAre(4, 2));
+  EXPECT_EQ(Choose(kernel, {9, 63, 64}).lanes, 1);
 }
 
 TEST(Widths, StopAtAGuardThatCutsAVector) {
@@ -74,7 +85,7 @@ TEST(Widths, StopAtAGuardThatCutsAVector) {
     Kernel kernel;
     TestSection b(kernel, {64}, {});
     b.Output(b.axis(0), b.Input(DType::kF32, b.axis(0), {border - 1 - b.axis(0)}));
-    EXPECT_THAT(Choose(kernel).sections[0].widths, ElementsAre(width, 4));
+    EXPECT_THAT(Choose(kernel).widths, ElementsAre(width, 4));
   }
 }
 
@@ -84,14 +95,14 @@ TEST(Widths, SeeThroughDivisionAndModulo) {
   const Expr i = b.axis(0);
   const int32_t x = b.Input(DType::kF32, FloorDiv(i, 8) * 64 + Mod(i, 8));
   b.Output(i, b.Apply(Op::kMul, x, b.Input(DType::kF32, FloorDiv(i, 32))));
-  EXPECT_THAT(Choose(kernel).sections[0].widths, ElementsAre(4, 0, 4));
+  EXPECT_THAT(Choose(kernel).widths, ElementsAre(4, 0, 4));
 }
 
 TEST(Indices, AreNarrowOnlyWhereProved) {
   const Kernel kernel = Centre();
-  EXPECT_FALSE(Choose(kernel, {1 << 20, 1024, 1024}).sections[0].wide_indices);
-  EXPECT_TRUE(Choose(kernel, {1 << 21, 1024, 1024}).sections[0].wide_indices);
-  EXPECT_TRUE(Choose(kernel, {3, 1024, 1 << 30}).sections[0].wide_indices);
+  EXPECT_FALSE(Choose(kernel, {1 << 20, 1024, 1024}).wide_indices);
+  EXPECT_TRUE(Choose(kernel, {1 << 21, 1024, 1024}).wide_indices);
+  EXPECT_TRUE(Choose(kernel, {3, 1024, 1 << 30}).wide_indices);
 }
 
 TEST(Variants, AreFewAndReadBack) {
@@ -99,19 +110,18 @@ TEST(Variants, AreFewAndReadBack) {
   std::set<std::string> keys;
   for (int64_t rows : {1, 7, 300, 100000}) {
     for (int64_t columns = 1; columns < 20000; columns += 1 + columns / 16) {
-      const Schedule schedule = Choose(kernel, {rows, columns, columns});
-      keys.insert(ToString(schedule));
-      ASSERT_EQ(ParseSchedule(ToString(schedule), kernel).value(), schedule);
+      const std::string key = Key(kernel, {rows, columns, columns});
+      keys.insert(key);
+      ASSERT_EQ(ToString(ParseSchedule(key, kernel).value()), key);
     }
   }
   EXPECT_LE(keys.size(), 28);
 }
 
 TEST(Variants, ThatDoNotFitAreRefused) {
-  for (const char* key : {"", "subgroup=32 units=1", "subgroup=32 units=1; map axis=1 widths=1,1",
-                          "subgroup=32 units=1; streamed axis=2 widths=1,1",
-                          "subgroup=32 units=1; streamed axis=1 widths=1",
-                          "subgroup=32 units=1; streamed axis=1 team=3 widths=1,1"}) {
+  for (const char* key :
+       {"", "device", "device; map axis=1 widths=1,1", "device; streamed axis=2 widths=1,1",
+        "device; streamed axis=1 widths=1", "device; streamed axis=1 team=3 widths=1,1"}) {
     EXPECT_THAT(ParseSchedule(key, Centre()).status().ToString(), HasSubstr("not a variant"))
         << key;
   }
@@ -122,7 +132,8 @@ TEST(Generate, ShufflesAcrossTheWholeSubgroup) {
   const auto source = [&](int width) {
     DeviceProperties device = kDevice;
     device.subgroup_width = width;
-    return Generate(kernel, Choose(kernel, {999, 2048, 2048}, {}, device), BareDialect())->source;
+    return Generate(kernel, Key(kernel, {999, 2048, 2048}, {}, device), device, BareDialect())
+        ->source;
   };
   EXPECT_THAT(source(64), HasSubstr(", 32);"));
   EXPECT_THAT(source(64), Not(HasSubstr("xf_barrier")));
@@ -130,12 +141,24 @@ TEST(Generate, ShufflesAcrossTheWholeSubgroup) {
   EXPECT_THAT(source(16), HasSubstr("xf_barrier"));
 }
 
-TEST(Generate, NamesWhatTheDialectLacks) {
-  BareDialect dialect;
-  dialect.lacks = "xf_shuffle_xor";
-  const Kernel kernel = Centre();
-  EXPECT_THAT(Generate(kernel, Choose(kernel, {9, 64, 64}), dialect).status().ToString(),
-              HasSubstr("the dialect has no xf_shuffle_xor"));
+TEST(Generate, ChecksTheWholeDialect) {
+  std::vector<Dialect> dialects(6, BareDialect());
+  dialects[0].definitions.pop_back();  // Though the kernel has no f64.
+  dialects[1].definitions.push_back({{c::Intrinsic::kBarrier}});
+  dialects[2].definitions.push_back({{c::Intrinsic::kToBits, DType::kI8}});
+  dialects[3].definitions[0].uses = {{c::Intrinsic::kAbort}};
+  dialects[4].no_alias = "";
+  dialects[5].shared_array = "u8 $name[];";
+  std::vector<std::string> errors;
+  for (const Dialect& dialect : dialects) {
+    const std::string key = Key(Centre(), {9, 64, 64});
+    errors.emplace_back(Generate(Centre(), key, kDevice, dialect).status().message());
+  }
+  EXPECT_THAT(errors,
+              ElementsAre("the dialect has no xf_from_bits_f64",
+                          "the dialect defines xf_barrier twice", "there is no function xf_bits_i8",
+                          "the dialect has no xf_abort", "the dialect needs a `no_alias`",
+                          "the dialect needs a `shared_array` that has $name[$bytes]"));
 }
 
 // Sums of transposed inputs, and each kind of stage along and across rows of several lengths.
@@ -179,39 +202,40 @@ TEST(Limits, HoldForEveryCandidate) {
     const std::vector<int32_t> alignments(kernel.buffers.size(), 64);
     for (const DeviceProperties& device : kDevices) {
       for (const std::string& key : CandidateVariants(kernel, {}, alignments, device)) {
-        const absl::StatusOr<Program> program = Generate(kernel, key, BareDialect());
-        EXPECT_EQ(program.ok() ? CheckLimits(*program, device) : program.status(), absl::OkStatus())
-            << key;
+        EXPECT_EQ(Generate(kernel, key, device, BareDialect()).status(), absl::OkStatus()) << key;
       }
     }
   }
 }
 
 TEST(Limits, ThatAreExceededAreNamed) {
-  const auto check = [](const DeviceKernel& kernel) {
-    return CheckLimits({.kernels = {kernel}}, {.max_threads = 256, .shared_bytes = 1000});
+  const auto refusal = [](const char* key) {
+    const DeviceProperties device = {.max_threads = 256, .shared_bytes = 16};
+    const absl::Status status = Generate(Centre(), key, device, BareDialect()).status();
+    EXPECT_TRUE(absl::IsUnimplemented(status)) << status;
+    return std::string(status.message());
   };
-  EXPECT_EQ(check({.threads = 256, .dynamic_shared_bytes = 400, .shared_bytes = 600}),
-            absl::OkStatus());
-  EXPECT_EQ(check({.dynamic_shared_bytes = 400, .shared_bytes = 601}),
-            absl::UnimplementedError(
-                "the kernel needs 1001 bytes of shared memory, and the device allows 1000"));
-  EXPECT_THAT(check({.threads = 512}).ToString(), HasSubstr("512 threads"));
-  EXPECT_THAT(check({.cluster = 2}).ToString(), HasSubstr("2 blocks"));
+  EXPECT_EQ(refusal("device; streamed axis=1 widths=1,1 team=256"),
+            "the kernel needs 32 bytes of shared memory, and the device allows 16");
+  EXPECT_THAT(refusal("device; streamed threads=512 axis=1 widths=1,1"), HasSubstr("512 threads"));
+  EXPECT_THAT(refusal("device; shared threads=128 axis=1 widths=1,1 team=256"),
+              HasSubstr("2 blocks"));
 }
 
-TEST(Uniforms, DivideExactly) {
-  std::mt19937_64 random(1);
-  for (int trial = 0; trial < 20000; ++trial) {
-    const bool wide = trial % 2 == 0;
-    const int bits = wide ? 64 : 32;
-    const uint64_t largest = (uint64_t{1} << (bits - 1)) - 1;
-    const uint64_t d = std::max<uint64_t>((random() & largest) >> random() % (bits - 1), 1);
-    const Expr divisor = static_cast<int64_t>(d);
-    const unsigned __int128 multiplier = Evaluate({Uniform::Kind::kMultiplier, wide, divisor}, {});
-    const uint64_t shift = Evaluate({Uniform::Kind::kShift, false, divisor}, {});
-    for (uint64_t n : {random() & largest, largest, largest / d * d, largest / d * d - 1}) {
-      ASSERT_EQ(static_cast<uint64_t>((multiplier * n >> bits) + n) >> shift, n / d);
+TEST(Variants, OfAnotherKindOrWithAFieldLessAreRefusedOrFollowed) {
+  const Dialect dialect = BareDialect();
+  for (const Kernel& kernel : Demanding()) {
+    const std::vector<std::string> words = absl::StrSplit(Key(kernel), ' ');
+    std::vector<std::vector<std::string>> keys;
+    for (const char* kind : {"no_columns", "map", "peeled_map", "transpose", "columns", "registers",
+                             "streamed", "shared", "split"}) {
+      keys.emplace_back(words)[2] = kind;
+    }
+    for (size_t i = 3; i < words.size(); ++i) std::erase(keys.emplace_back(words), words[i]);
+    for (const std::vector<std::string>& key : keys) {
+      const absl::Status status =
+          Generate(kernel, absl::StrJoin(key, " "), kDevice, dialect).status();
+      EXPECT_FALSE(absl::IsInternal(status)) << status;
     }
   }
 }

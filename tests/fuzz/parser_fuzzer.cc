@@ -11,7 +11,7 @@
 #include "crossfuse/conformance/suite.h"
 #include "crossfuse/internal/planning.h"
 #include "crossfuse/text.h"
-#include "simt/schedule.h"
+#include "simt/schedule/key.h"
 #include "tensor_files.h"
 #include "tile/schedule.h"
 

@@ -38,6 +38,9 @@ if(TARGET crossfuse_hip)
   plugin_test(hip_compiles RUN compile_cases hip gfx90a 1/1 ${compiled})
   plugin_test(hip_reports_registers PRINTS "registers=[1-9].*spill_bytes=0.*wave_width=32"
     RUN ${crossfuse} compile ${example} --device hip --target gfx1030)
+  plugin_test(hip_output_is_a_plain_code_object PRINTS "starts with .ELF" RUN sh -c
+    "${crossfuse} compile ${example} --device hip --target gfx90a -o hip_output &&
+     printf 'starts with ' && head -c 4 hip_output/launch_0.bin")
   plugin_test(hip_unknown_architecture PRINTS "cannot compile for gfx999. it knows .*gfx90a"
     RUN ${crossfuse} compile ${example} --device hip --target gfx999)
   plugin_test(hip_bad_target PRINTS "\"sm_90\" is not a HIP target"

@@ -137,7 +137,7 @@ absl::StatusOr<xf_executable*> Build(Session& s, const Case& c, std::string& var
   Text key, artifact;
   key.value = c.variant;
   if (key.value.empty()) XF_RETURN_IF_ERROR(Select(s.plugin->select, c, key.sink()));
-  if (c.force_wide_indices) absl::StrReplaceAll({{" axis=", " wide=1 axis="}}, &key.value);
+  if (c.force_wide_indices) absl::StrReplaceAll({{" axis=", " wide axis="}}, &key.value);
   variant = key.value;
   xf_executable*& executable = s.executables[description + variant];
   if (executable != nullptr) return executable;

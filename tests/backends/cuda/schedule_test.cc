@@ -130,7 +130,7 @@ TEST(Map, FollowsGuardsAndGeneralIndices) {
   });
   Check(c);
   c.force_wide_indices = true;
-  EXPECT_THAT(Check(c), HasSubstr("wide=1"));
+  EXPECT_THAT(Check(c), HasSubstr(" wide "));
 }
 
 TEST(Map, HasIndicesBeyond32Bits) {
@@ -138,7 +138,7 @@ TEST(Map, HasIndicesBeyond32Bits) {
     const Expr far = index * (int64_t{1} << 33) + 5;
     b.Output(index, b.Index(FloorDiv(far, Max(b.axis(1).limit() - 1, 1))));
   });
-  EXPECT_THAT(Check(c), HasSubstr("wide=1"));
+  EXPECT_THAT(Check(c), HasSubstr(" wide "));
 }
 
 TEST(Map, DividesByARowsValueWithCorrectRounding) {
@@ -324,6 +324,16 @@ TEST(Columns, ShareThePassOverRowsWhereRegistersAllow) {
   EXPECT_THAT(Check(Grid(37, 1000, kInner, BothWays)), HasSubstr("fuse_columns"));
   EXPECT_THAT(Check(Grid(3, 9001, kInner, BothWays)), HasSubstr("column_unroll"));
   EXPECT_THAT(Check(Grid(600, 20, kOuter, BothWays)), HasSubstr("column_team"));
+}
+
+TEST(Columns, NeedNoRowStage) {
+  const auto write = [](TestSection& b, const Expr& index) {
+    const int32_t x = b.Input(kI32, index);
+    b.Output(index, b.Apply(Op::kAdd, x, x));
+    b.Output(b.axis(1), b.Reduce(Combiner::kSum, {x}, Stage::Kind::kColumn), Scope::kColumn);
+  };
+  EXPECT_THAT(Check(Grid(600, 20, kOuter, write)), HasSubstr("; columns"));
+  EXPECT_THAT(Check(Grid(0, 20, kOuter, write)), HasSubstr("; columns"));
 }
 
 TEST(InPlace, RowStoreWaitsForTheElementsThatReadIt) {

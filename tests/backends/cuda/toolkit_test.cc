@@ -6,6 +6,7 @@
 #include "absl/strings/match.h"
 #include "codegen/test_section.h"
 #include "crossfuse/device.h"
+#include "crossfuse/device_api/artifact.h"
 
 namespace crossfuse {
 namespace {
@@ -25,8 +26,9 @@ std::string Compile(const std::string& target, int inputs = 1) {
       cuda.Select(target, bytes, {}, std::vector<int32_t>(kernel.buffers.size(), 64)).value();
   const absl::StatusOr<CompiledKernel> compiled = cuda.Compile(target, bytes, key, false);
   if (!compiled.ok()) return compiled.status().ToString();
-  if (absl::StartsWith(compiled->artifact, "\177ELF")) return "13";
-  return "12 for " + compiled->artifact.substr(compiled->artifact.find("sm_"));
+  const std::string cubin = plugin::ReadArtifact(compiled->artifact, kernel).value().binary;
+  if (absl::StartsWith(cubin, "\177ELF")) return "13";
+  return "12 for " + cubin.substr(cubin.find("sm_"));
 }
 
 TEST(Driver13, GetsTheNewestNvrtcThatKnowsTheGpu) {

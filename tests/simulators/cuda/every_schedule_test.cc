@@ -9,12 +9,10 @@
 #include "crossfuse/conformance/arguments.h"
 #include "crossfuse/conformance/judge.h"
 #include "crossfuse/internal/planning.h"
-#include "simt/schedule.h"
+#include "simt/schedule/key.h"
 
 namespace crossfuse {
 namespace {
-
-using Kind = simt::SectionSchedule::Kind;
 
 constexpr char kGraphs[] = R"(crossfuse 1
 #! case softmax
@@ -42,6 +40,11 @@ a = input f16[128, 192]
 b = input f16[192, 128]
 output add(a, permute(b, [1, 0]))
 
+#! case odd_rows
+x = input f32[5, 1031]
+b = input f32[1031]
+output add(x, broadcast(b, [5, 1031], [1]))
+
 #! case small_tensors
 a = input f32[100]
 b = input f32[7, 9]
@@ -58,21 +61,28 @@ output scatter(x, gather(x, [i], [0]), [i], [0], combine=sum)
 std::map<std::string, bool> Features(const Kernel& kernel, const simt::Schedule& schedule) {
   std::map<std::string, bool> has = {{"several sections", kernel.sections.size() > 1}};
   for (size_t i = 0; i < schedule.sections.size(); ++i) {
-    const simt::SectionSchedule& s = schedule.sections[i];
-    const bool reduces = !kernel.sections[i].stages.empty();
-    has["map"] |= s.kind == Kind::kMap && s.lanes > 1;
-    has["transpose"] |= s.kind == Kind::kTranspose;
-    has["several rows in a warp"] |= s.kind == Kind::kRegisters && s.rows.team < 32;
-    has["row in registers"] |= s.kind == Kind::kRegisters && s.rows.team >= 32;
-    has["row in shared memory"] |= s.kind == Kind::kShared && s.rows.team <= s.threads;
-    has["row in a cluster"] |= s.rows.team > s.threads;
-    has["streamed row"] |= s.kind == Kind::kStreamed;
-    has["online softmax"] |= s.online_softmax;
-    has["split row"] |= s.kind == Kind::kSplit;
-    has["peeled row"] |= s.peel_site >= 0;
-    has["outer reduction"] |= reduces && s.axis == 0 && kernel.sections[i].rank() == 2;
-    has["middle reduction"] |= reduces && s.axis == 1 && kernel.sections[i].rank() == 3;
-    has["rows and columns at once"] |= s.fuse_columns;
+    const int rank = kernel.sections[i].rank();
+    const auto note = [&]<typename Kind>(const Kind& s) {
+      constexpr bool kInRegisters = std::is_same_v<Kind, simt::Registers>;
+      has["map"] |= std::is_same_v<Kind, simt::Map> && s.lanes > 1;
+      has["peeled map"] |= std::is_same_v<Kind, simt::PeeledMap>;
+      has["transpose"] |= std::is_same_v<Kind, simt::Transpose>;
+      has["streamed row"] |= std::is_same_v<Kind, simt::Streamed>;
+      has["split row"] |= std::is_same_v<Kind, simt::Split>;
+      if constexpr (std::is_base_of_v<simt::Rows, Kind>) {
+        has["several rows in a warp"] |= kInRegisters && s.rows.team < 32;
+        has["row in registers"] |= kInRegisters && s.rows.team >= 32;
+        has["row in shared memory"] |=
+            std::is_same_v<Kind, simt::Shared> && s.rows.team <= s.threads;
+        has["row in a cluster"] |= s.rows.team > s.threads;
+        has["online softmax"] |= s.online_softmax;
+        has["peeled row"] |= s.peeled();
+        has["outer reduction"] |= s.axis == 0 && rank == 2;
+        has["middle reduction"] |= s.axis == 1 && rank == 3;
+      }
+      if constexpr (kInRegisters) has["rows and columns at once"] |= s.fuse_columns;
+    };
+    std::visit(note, schedule.sections[i]);
   }
   return has;
 }

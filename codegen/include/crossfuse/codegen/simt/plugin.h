@@ -2,8 +2,9 @@
 // compiler, and the driver's calls.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
-#include <memory>
+#include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
@@ -15,11 +16,8 @@
 
 namespace crossfuse::simt {
 
-// The size of each parameter of the program's device kernels.
-std::vector<uint8_t> ParameterSizes(const Kernel& kernel, const Program& program);
-
 // "Unsupported" if the parameters, each aligned to its size, take more bytes than `limit`.
-absl::Status CheckParameters(const Kernel& kernel, const Program& program, int64_t limit);
+absl::Status CheckParameters(const Program& program, int64_t limit);
 
 // A target is "ARCHITECTURE,NAME=NUMBER,...". This reads `units`, `shared` and each name of `more`
 // that the target has. It fails on any other name, and on a number that is not positive.
@@ -37,6 +35,20 @@ inline size_t AllocationBytes(int64_t size) {
 
 // Reports and clears what kernels have flagged so far in kFaultWords words of host memory.
 absl::Status TakeFault(uint32_t* words);
+
+// A device's fault words, in mapped memory so that looking at them costs no copy and no wait.
+class FaultWords {
+ public:
+  // The first call takes them from the device's AllocMapped. Call it before any launch.
+  absl::Status Map(plugin::Device& device);
+  uint64_t address() const { return address_; }
+  absl::Status Take() const { return host_ == nullptr ? absl::OkStatus() : TakeFault(host_); }
+
+ private:
+  std::mutex mutex_;
+  std::atomic<uint32_t*> host_ = nullptr;
+  uint64_t address_ = 0;
+};
 
 // `Target` has a member `properties`, the DeviceProperties.
 template <typename Target>
@@ -60,54 +72,54 @@ class Plugin : public plugin::Plugin {
   absl::StatusOr<plugin::Compiled> Compile(absl::string_view target, const Kernel& kernel,
                                            absl::string_view variant, bool) final {
     XF_ASSIGN_OR_RETURN(const Target parsed, Parse(target));
-    XF_RETURN_IF_ERROR(CheckVariant(kernel, variant, parsed.properties));
-    XF_ASSIGN_OR_RETURN(Program program, Generate(kernel, variant, *MakeDialect(parsed)));
-    XF_RETURN_IF_ERROR(CheckLimits(program, parsed.properties));
+    XF_ASSIGN_OR_RETURN(Program program,
+                        Generate(kernel, variant, parsed.properties, MakeDialect(parsed)));
     XF_ASSIGN_OR_RETURN(plugin::Compiled compiled, Build(parsed, kernel, program));
+    compiled.artifact = plugin::WriteArtifact({program.geometry, std::move(compiled.artifact)});
     compiled.source = std::move(program.source);
     return compiled;
   }
 
  private:
   virtual absl::StatusOr<Target> Parse(absl::string_view target) const = 0;
-  virtual std::unique_ptr<Dialect> MakeDialect(const Target& target) const = 0;
-  // Runs the vendor's compiler, for the artifact and the report.
+  virtual Dialect MakeDialect(const Target& target) const = 0;
+  // Runs the vendor's compiler, and gives its binary as the artifact.
   virtual absl::StatusOr<plugin::Compiled> Build(const Target& target, const Kernel& kernel,
                                                  const Program& program) const = 0;
 };
 
-// A vendor's Launch starts each of kernels() that has blocks in Grids(), with Arguments().
+// A vendor's Load calls plugin::ReadArtifact, for the geometry and the binary. Its Launch starts
+// each of kernels() that has blocks in Grids(), with Arguments().
 class Executable : public plugin::Executable {
  public:
   struct Grid {
     uint32_t blocks;
     uint32_t dynamic_shared_bytes;
   };
-  // Each parameter's value, in the low bytes of its slot.
-  using Slots = absl::InlinedVector<uint64_t, 64>;
+  // Each parameter's value, in the low bytes of a u64.
+  using Values = absl::InlinedVector<uint64_t, 64>;
 
   absl::StatusOr<plugin::Prepared> Prepare(absl::Span<const int64_t> symbols) const final;
 
  protected:
   // The device allows a grid `max_grid_threads` threads, and fewer than 2^31 blocks.
-  Executable(const Kernel& kernel, absl::string_view variant, Program program,
-             int64_t max_grid_threads = INT64_MAX);
+  Executable(plugin::LaunchGeometry geometry, absl::string_view variant,
+             int64_t max_grid_threads = INT64_MAX)
+      : geometry_(std::move(geometry)), variant_(variant), max_grid_threads_(max_grid_threads) {}
 
-  const std::vector<DeviceKernel>& kernels() const { return program_.kernels; }
-  const std::vector<uint8_t>& parameter_sizes() const { return parameter_sizes_; }
+  const std::vector<plugin::DeviceKernel>& kernels() const { return geometry_.kernels; }
+  const std::vector<plugin::Parameter>& parameters() const { return geometry_.parameters; }
   absl::Span<const Grid> Grids(const xf_launch_args& args) const {
     return {static_cast<const Grid*>(args.record.data), kernels().size()};
   }
   // Pointers are plain addresses, and `faults` is that of the fault words.
-  Slots Arguments(const xf_launch_args& args, uint64_t faults) const;
+  Values Arguments(const xf_launch_args& args, uint64_t faults) const;
   // "launching NAME of VARIANT", for an error.
   std::string Launching(size_t kernel) const;
 
  private:
-  size_t buffers_, scalars_;
-  std::vector<uint8_t> parameter_sizes_;
+  plugin::LaunchGeometry geometry_;
   std::string variant_;
-  Program program_;
   int64_t max_grid_threads_;
 };
 

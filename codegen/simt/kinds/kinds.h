@@ -1,0 +1,195 @@
+// The ways in which a section can be laid over the threads of a GPU. Each kind of schedule is a
+// plain struct here, and has a file in this folder with its chooser and its emitter.
+//
+// A schedule holds every choice that depends on the sizes, the alignments or the device, so the
+// generated code depends on the section and its schedule alone. For each kind:
+//
+//   Choose       gives the schedule at one launch's sizes, or nothing if the kind does not suit
+//   VisitFields  gives the fields' names and ranges in the variant key
+//   Fits         says whether a schedule that was read from a key is one that Emit can follow
+//   Emit         adds the section's parts to the program
+#pragma once
+
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "crossfuse/section/variant_key.h"
+#include "simt/machine_model.h"
+
+namespace crossfuse::simt {
+
+class Chooser;
+class SectionEmitter;
+class SectionFacts;
+
+// What every kind has. A vector is `lanes` consecutive positions along `axis`, and neighbouring
+// threads take neighbouring vectors.
+struct Layout {
+  bool wide_indices = false;
+  int threads = kBlockThreads;  // In a block.
+  int axis = -1;                // Only at rank 0 is there none.
+  int lanes = 1;
+  // For each of SectionFacts::accesses, how many lanes share one load or store, or 0 if all read
+  // the same element.
+  std::vector<int> widths;
+  // If not -1, rows start at any alignment. Each is cut into vectors where this access is aligned,
+  // and the elements at its two ends are done one at a time.
+  int peel = -1;
+  // Strided or misaligned loads that cut their vectors out of aligned pieces of memory, and those
+  // of them whose first element may be anywhere in a piece.
+  std::vector<int> windowed, realigned;
+
+  bool peeled() const { return peel >= 0; }
+  void VisitFields(FieldVisitor visit);
+  bool Fits(const SectionFacts& facts) const;
+};
+
+// How threads traverse rows. A team is the threads that share one row.
+struct SweepSchedule {
+  int team = 1;
+  int unroll = 1;  // The vectors that a thread loads before it uses any.
+  // The blocks for each compute unit, where blocks share out the work and leave partial results.
+  int resident = kBusyThreads / kBlockThreads;
+  bool prefetch = false;  // Data is asked into the cache ahead of the step or row that loads it.
+
+  void VisitFields(FieldVisitor visit, absl::string_view prefix = "");
+  bool Fits(const Layout& layout, int cluster = 1) const;
+};
+
+// The rows are empty, so stages give their identities and only the row stores happen.
+struct NoColumns : Layout {
+  static constexpr absl::string_view kName = "no_columns";
+  void Emit(SectionEmitter& out) const;
+};
+
+// A section with no stages. Each thread takes `unroll` vectors, a block's width apart:
+//
+//   y[i] = f(x[i])   becomes   v = 512*block + thread;  a = x4[v];  b = x4[v + 256]
+//                              y4[v] = f(a);  y4[v + 256] = f(b)
+struct Map : Layout {
+  static constexpr absl::string_view kName = "map";
+  int unroll = 1;
+  // Where `axis` is short, threads take `tile` positions along this axis before they move along any
+  // other, so that loads and stores which lie in different orders both fill cache lines.
+  int tile_axis = -1, tile = 1;
+
+  static Map Choose(const Chooser& chooser, const Layout& layout);
+  void VisitFields(FieldVisitor visit);
+  bool Fits(const SectionFacts& facts) const;
+  void Emit(SectionEmitter& out) const;
+};
+
+// A map whose long rows have an odd length or stride. Teams take chunks of rows, so that each row
+// can start its vectors where it is aligned:
+//
+//   row 0:  [0 1 2 3] [4 5 6 7] 8        row 1:  9 10 11 [12 13 14 15] 16 17
+struct PeeledMap : Layout {
+  static constexpr absl::string_view kName = "peeled_map";
+  SweepSchedule rows;
+
+  static std::optional<PeeledMap> Choose(const Chooser& chooser, const Layout& layout);
+  void VisitFields(FieldVisitor visit);
+  bool Fits(const SectionFacts& facts) const;
+  void Emit(SectionEmitter& out) const;
+};
+
+// A map in which some loads are dense along another axis than the stores. They pass through a
+// square tile of shared memory, so that both sides are coalesced:
+//
+//   y[i, j] = x[j, i]   becomes   tile[i][j] = x[j, i], with threads along i;  barrier
+//                                 y[i, j] = tile[i][j], with threads along j
+struct Transpose : Layout {
+  static constexpr absl::string_view kName = "transpose";
+  int tile_axis = -1;      // Along which the tiled loads are dense.
+  std::vector<int> tiled;  // Their accesses.
+  int side = 2 * kBanks;   // Or half that.
+
+  static std::optional<Transpose> Choose(const Chooser& chooser);
+  void VisitFields(FieldVisitor visit);
+  bool Fits(const SectionFacts& facts) const;
+  void Emit(SectionEmitter& out) const;
+};
+
+// A section whose only stages are over columns. Its other stores are a map.
+//
+//   y[j] = sum of x[i, j]   becomes   partial[chunk, j] = sum of x[i, j] for i in the chunk
+//                                     and in the next device kernel, y[j] = sum of partial[:, j]
+struct Columns : Layout {
+  static constexpr absl::string_view kName = "columns";
+  SweepSchedule columns;
+
+  void VisitFields(FieldVisitor visit);
+  bool Fits(const SectionFacts& facts) const;
+  void Emit(SectionEmitter& out) const;
+};
+
+// What the kinds below share. Column stages, if there are any, follow the rows as in Columns.
+struct Rows : Layout {
+  SweepSchedule rows, columns;
+  // A sum of exp(x - max x) is found in the sweep that finds the maximum. It saves a sweep, which
+  // is worth its rescaling unless the row is in registers.
+  bool online_softmax = false;
+
+  void VisitFields(FieldVisitor visit);
+  bool Fits(const SectionFacts& facts, int cluster = 1) const;
+};
+
+// A team holds its row in registers, `rows.unroll` vectors for each thread, and has no loop:
+//
+//   y = x - max(x)   becomes   a = x4[member];  b = x4[member + team]
+//                              m = the team's maximum of max(a, b)
+//                              y4[member] = a - m;  y4[member + team] = b - m
+struct Registers : Rows {
+  static constexpr absl::string_view kName = "registers";
+  // Blocks loop over rows, and accumulate the column stages in registers as they go, so that a
+  // norm's backward reads its inputs once.
+  bool fuse_columns = false;
+
+  static std::optional<Registers> Choose(const Chooser& chooser, const Layout& layout,
+                                         bool fuse_columns);
+  void VisitFields(FieldVisitor visit);
+  bool Fits(const SectionFacts& facts) const;
+  void Emit(SectionEmitter& out) const;
+};
+
+// A team loops over its row once for each sweep, and reads it from memory each time:
+//
+//   y = x - max(x)   becomes   for v: m = max(m, x4[v]);  m = the team's maximum of m
+//                              for v: y4[v] = x4[v] - m
+struct Streamed : Rows {
+  static constexpr absl::string_view kName = "streamed";
+
+  static Streamed Choose(const Chooser& chooser, const Layout& layout);
+  void Emit(SectionEmitter& out) const;
+};
+
+// As Streamed, but the row stays in the shared memory of a block, or of a cluster of blocks:
+//
+//   y = x - max(x)   becomes   for v: m = max(m, row[v] = x4[v]);  m = the team's maximum of m
+//                              for v: y4[v] = row[v] - m
+struct Shared : Rows {
+  static constexpr absl::string_view kName = "shared";
+
+  static std::optional<Shared> Choose(const Chooser& chooser, const Streamed& streamed);
+  bool Fits(const SectionFacts& facts) const;
+  void Emit(SectionEmitter& out) const;
+};
+
+// Rows that are too few to fill the device are cut into chunks. Each line is a device kernel:
+//
+//   y = x - max(x)   becomes   partial[chunk] = the maximum of x in the chunk
+//                              m = the maximum of partial
+//                              y = x - m in the chunk
+struct Split : Rows {
+  static constexpr absl::string_view kName = "split";
+
+  // Unsplit, each row would have `cluster` blocks.
+  static std::optional<Split> Choose(const Chooser& chooser, const Streamed& streamed, int cluster);
+  void Emit(SectionEmitter& out) const;
+};
+
+using SectionSchedule =
+    std::variant<NoColumns, Map, PeeledMap, Transpose, Columns, Registers, Streamed, Shared, Split>;
+
+}  // namespace crossfuse::simt
