@@ -36,6 +36,17 @@ def test_a_cpu_scalar_is_updated_by_pytorch_after_what_reads_it():
     assert not fallbacks
 
 
+def test_only_a_product_of_tensors_that_the_core_sees_is_pure():
+    def fn(x):
+        pairs = torch.view_as_complex(x.view(4, 2, 2))
+        return (x @ x).sort(), torch.poisson(x), pairs @ pairs.t()
+
+    text, _ = imported(fn, (GPU, (4, 4)))
+    calls = [line for line in text.splitlines() if "call(" in line]
+    assert [line.split('"')[1] for line in calls if "pure" in line] == ["aten.mm.default"]
+    assert sum("aten.mm" in line for line in calls) == 2
+
+
 def test_transfers_run_in_pytorch():
     def fn(x, host):
         return (x.sin() + host.to(GPU)).cpu().cos()

@@ -50,7 +50,7 @@ def test_a_pytorch_that_differs_gets_no_shortcut(change, monkeypatch):
         vars(self)["new_duty"] = 1
 
     if change == "version":
-        monkeypatch.setattr(internals, "TESTED_VERSIONS", ((1, 0), (2, 9)))
+        monkeypatch.setattr(internals, "TESTED_VERSIONS", ["2.9"])
     elif change == "name":
         monkeypatch.setitem(internals.PATHS, "peek_interpreter_stack", "torch._C._gone.peek")
     elif change:

@@ -42,10 +42,15 @@ class MemoryProfile {
 
   // The step of a call, and the step before which it should go instead. Nothing if no move helps.
   std::optional<std::pair<int, int>> FindMove() const {
-    const int peak = static_cast<int>(std::ranges::max_element(live_) - live_.begin());
+    // The highest step that a move could lower. A higher launch may yet write over a donated input.
+    int peak = -1;
+    for (int i = 0, reach = -1; i < end_; ++i) {
+      reach = std::max(reach, Deadline(i));
+      if (reach > i && (peak < 0 || live_[i] > live_[peak])) peak = i;
+    }
     // Of the results that only lie in memory at the peak, the largest is put off.
     int from = -1;
-    for (int i = 0; i <= peak && i < end_; ++i) {
+    for (int i = 0; i <= peak; ++i) {
       if (Deadline(i) > peak && (from < 0 || fresh_[i] > fresh_[from])) from = i;
     }
     if (from < 0) return std::nullopt;

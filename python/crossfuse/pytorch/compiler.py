@@ -43,7 +43,7 @@ def _compile_whole(module: GraphModule, options: Options, donated: Sequence[int]
     whole = WholeGraph(module, options.strict)
     try:
         target = find_target(module, options.device)
-        translated = translate(module, target.torch_device, target.rounding)
+        translated = translate(module, target.torch_device, target.rounding, donated)
     except Untranslatable as problem:
         function = functools.partial(whole.run_boxed, str(problem))
         return Compiled(module, function, [Fallback(WHOLE_GRAPH, str(problem))])

@@ -20,8 +20,8 @@ from torch._functorch._aot_autograd import descriptors as aot
 from torch.autograd import forward_ad
 from torch.fx import Graph, Node
 
-# The first and last releases that the tests have passed on. Others get no shortcuts.
-TESTED_VERSIONS = (2, 16), (2, 16)
+# The releases that the tests have passed on. Others get no shortcuts.
+TESTED_VERSIONS = "2.11", "2.16"
 
 # For each module or class, the names that this module passes on, less any leading underscore. Each
 # is imported when it is first used, since Dynamo and Inductor take seconds to load.
@@ -274,7 +274,7 @@ def insert_saved(forward: Graph, position: int, node: Node) -> None:
 # The fields of each record that the shortcuts in run/direct.py act on, or that give the wrappers no
 # work. Any other field that is set may stand for work which a shortcut would skip.
 _ALLOWED_FIELDS = {
-    "ViewAndMutationMeta": """input_info output_info keep_input_mutations deterministic
+    "ViewAndMutationMeta": """input_info output_info keep_input_mutations deterministic is_train
         num_outputs num_outputs_non_aliased num_forward num_forward_returns output_types
         unsafe_view_out_indices num_unsafe_view_outputs
         mutated_graph_handled_indices num_mutated_graph_handled_indices
@@ -306,9 +306,8 @@ def _sets_only_allowed_fields(record: Any) -> bool:
 
 def has_shortcuts() -> bool:
     """Whether this PyTorch has been tested, and has the names that only the shortcuts need."""
-    first, last = TESTED_VERSIONS
-    release = tuple(map(int, torch.__version__.split(".")[:2]))
-    return first <= release <= last and all(_optional(PATHS[name]) for name in _FOR_SHORTCUTS)
+    is_tested = ".".join(torch.__version__.split(".")[:2]) in TESTED_VERSIONS
+    return is_tested and all(_optional(PATHS[name]) for name in _FOR_SHORTCUTS)
 
 
 class PlainSignature(NamedTuple):

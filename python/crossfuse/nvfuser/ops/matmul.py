@@ -42,7 +42,8 @@ def _by_library(
             return function(*(x.permute(order) if order else x for x, order in pairs))
 
     stored = [x.permutes[0] if x.permutes else x.value for x in operands]
-    call = Call(b.g.call(function.__name__, stored), run, tuple(map(TensorRef, range(len(stored)))))
+    value = b.g.call(function.__name__, stored, pure=True)
+    call = Call(value, run, tuple(map(TensorRef, range(len(stored)))))
     b.calls.append(call)
     strides = [product(n.max(1) for n in shape[d + 1 :]) for d in range(len(shape))]
     return Term(call.result(b.g, 0, dtype, shape, strides))

@@ -16,7 +16,6 @@ from torch.utils.checkpoint import CheckpointPolicy
 from crossfuse.pytorch import graphs
 from crossfuse.pytorch import torch_internals as internals
 from crossfuse.pytorch.operators import CHECK, KEEP, SEED_DRAW
-from crossfuse.pytorch.trace.postpone import postpone_peaks
 from crossfuse.pytorch.trace.saved import Saved
 from crossfuse.pytorch.translate.ops.random import REDRAW, UNDRAWN
 
@@ -62,7 +61,6 @@ def partition(
     if anchor is not None:
         saved.add(internals.user_result(forward.graph, anchor))
     forward.recompile()
-    postpone_peaks(backward.graph)
     backward.recompile()
     return forward, backward
 

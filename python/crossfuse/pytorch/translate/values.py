@@ -57,6 +57,11 @@ class Opaque:
     bytes: Tensor | None = None  # Of a float8 tensor that the graph computes: its codes, as u8.
 
 
+def is_in_graph(x: object) -> bool:
+    """Whether a run can make its Python object without the help of a call."""
+    return not x.by_value if isinstance(x, Tensor) else isinstance(x, Number) and x.size is not None
+
+
 @dataclass(frozen=True)
 class Buffers:
     """Puts tensors in memory, with eager's strides, and sharing what they would share in eager."""

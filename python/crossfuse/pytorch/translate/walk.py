@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,7 @@ from crossfuse.pytorch.translate import labels
 from crossfuse.pytorch.translate.context import TRANSLATIONS, Context, shares_memory
 from crossfuse.pytorch.translate.graph_builder import GraphBuilder
 from crossfuse.pytorch.translate.ops import float8, numbers
-from crossfuse.pytorch.translate.values import Number, Opaque, Tensor
+from crossfuse.pytorch.translate.values import Number, Opaque, Tensor, is_in_graph
 
 aten = torch.ops.aten
 
@@ -46,12 +47,15 @@ class Translated:
     fallbacks: list[Fallback]
 
 
-def translate(module: GraphModule, device: torch.device, rounding: Rounding) -> Translated:
+def translate(
+    module: GraphModule, device: torch.device, rounding: Rounding, donated: Sequence[int] = ()
+) -> Translated:
     """Raises Untranslatable if only running the whole module in PyTorch would be right."""
-    builder = GraphBuilder(arguments_of(module.graph), device, rounding)
+    arguments = arguments_of(module.graph)
+    builder = GraphBuilder(arguments, device, rounding)
     builder.python.mutated = _mutated_storages(module)
     try:
-        return _Walk(module, builder).run()
+        return _Walk(module, builder, {x for i, x in enumerate(arguments) if i in donated}).run()
     except InvalidArgumentError as problem:
         raise Untranslatable(str(problem)) from problem
 
@@ -72,6 +76,10 @@ def _mutated_storages(module: GraphModule) -> set[int | None]:
     return mutated - {None}
 
 
+def _is_product(node: Node) -> bool:
+    return packet_of(node.target) in operators.PRODUCTS
+
+
 def _is_translated(node: Node) -> bool:
     special = (aten.copy_.default, aten._local_scalar_dense.default, CHECK)
     return node.target in TRANSLATIONS or node.target in special
@@ -80,8 +88,8 @@ def _is_translated(node: Node) -> bool:
 class _Walk:
     """Each node becomes a Tensor or a list of them, a Number, an Opaque, a Call or None."""
 
-    def __init__(self, module: GraphModule, builder: GraphBuilder) -> None:
-        self._module, self._builder = module, builder
+    def __init__(self, module: GraphModule, builder: GraphBuilder, donated: set[Node]) -> None:
+        self._module, self._builder, self._donated = module, builder, donated
         self._g, self._sizes, self._python = builder.graph, builder.sizes, builder.python
         self._values = builder.python.values
         self._updates: dict[Tensor, Value] = {}
@@ -130,8 +138,10 @@ class _Walk:
     def _source(self, node: Node, meta: Any) -> Any:
         if type(meta) in _NUMBER_KINDS:
             return self._number(node, meta)
-        # Where an input is mutated the core must see them all, so that it can refuse overlap.
-        if not self._python.mutated and not any(map(_is_translated, node.users)):
+        # Where an input is mutated the core must see them all, so that it can refuse overlap. To
+        # place a product, it must see the operands that it can free.
+        is_freed = node in self._donated and any(map(_is_product, node.users))
+        if not (self._python.mutated or is_freed or any(map(_is_translated, node.users))):
             return Opaque(obstacle(meta) or "")
         if reason := self._builder.obstacle(meta, by_value=True):
             return Opaque(reason)
@@ -217,8 +227,20 @@ class _Walk:
     def _leave_op(self, node: Node, reason: str) -> Any:
         is_seed = (node.target, node.args) == operators.SEED_DRAW
         expected = packet_of(node.target) in operators.LIBRARY or is_seed or float8.is_view(node)
-        call = self._python.call_node(node, None if expected else reason)
+        call = self._python.call_node(node, None if expected else reason, self._is_pure(node))
         return call if isinstance(traced(node), list | tuple) else self._result(node, node, call, 0)
+
+    def _is_pure(self, node: Node) -> bool:
+        """Whether the core may move its call. Other ops may raise, draw, wait or have effects.
+
+        The core sees only tensors, so the call must not take an object from another or leave one.
+        """
+        if not _is_product(node):
+            return False
+        results = node.users if isinstance(traced(node), list | tuple) else [node]
+        return not any(self._builder.obstacle(traced(x)) for x in results) and all(
+            x.op != "call_function" or is_in_graph(self._values[x]) for x in node.all_input_nodes
+        )
 
     def _item(self, node: Node) -> Any:
         container, index = self._values[node.args[0]], node.args[1]

@@ -49,21 +49,26 @@ class WiringBuilder:
         self.calls: list[Call] = []  # The graph's, and then those that follow it.
         self._call_of: dict[Node, Call] = {}
 
-    def call_node(self, node: Node, reason: str | None = None) -> Call:
+    def call_node(self, node: Node, reason: str | None = None, pure: bool = False) -> Call:
         """Leaves the node to PyTorch. With a `reason`, that is a fallback."""
         if self.mutated & set(map(storage_of, traced_tensors(node))):
             for held in map(self.values.__getitem__, node.all_input_nodes):
                 if isinstance(held, Tensor) and held.root in self.inputs:
                     raise Untranslatable(f"{node.target} views an input that is mutated")
-        self._call_of[node] = self.call(node.target, node.args, node.kwargs, reason)
+        self._call_of[node] = self.call(node.target, node.args, node.kwargs, reason, pure)
         return self._call_of[node]
 
     def call(
-        self, target: Callable[..., Any], args: Any, kwargs: Any = None, reason: str | None = None
+        self,
+        target: Callable[..., Any],
+        args: Any,
+        kwargs: Any = None,
+        reason: str | None = None,
+        pure: bool = False,
     ) -> Call:
         operands: list[Value] = []
         args, kwargs = self.pattern((args, kwargs or {}), operands)
-        value = self._buffers.graph.call(name_of(target), operands)
+        value = self._buffers.graph.call(name_of(target), operands, pure)
         return self.add_call(value, target, args, kwargs, reason)
 
     def add_call(
