@@ -164,7 +164,11 @@ def measure(load: Any, low: list[torch.dtype], args: argparse.Namespace) -> dict
     target = torch.empty_like(source)
     steps["floor"] = lambda: target.copy_(source)
     times = race(steps, args.tensors, args.rounds, calls=10 if args.tensors == "cuda" else 2)
-    return {"seconds": times, "first_call": first_call, "bytes": moved}
+    ours, rival = args.backend, next(iter(compilers(args)))
+    speedup = {name: times[name] / times[ours] for name in ("eager", rival, "floor")}
+    speedup["first_call"] = first_call[rival] / first_call[ours]
+    figures = {"ms": times[ours] * 1e3, "speedup": speedup}
+    return figures | {"seconds": times, "first_call": first_call, "bytes": moved}
 
 
 def call_overhead(args: argparse.Namespace) -> dict[str, float]:
@@ -177,6 +181,17 @@ def call_overhead(args: argparse.Namespace) -> dict[str, float]:
     fns = {name: torch.compile(fn, **settings) for name, settings in compilers(args).items()}
     steps = {name: lambda f=f: f(*inputs) for name, f in {"eager": fn, **fns}.items()}
     return race(steps, args.tensors, args.rounds, calls=500)
+
+
+def describe_machine(device: str) -> dict[str, str]:
+    software = f"PyTorch {torch.__version__}"
+    if device == "cuda":
+        name, details = torch.cuda.get_device_name(), f"CUDA {torch.version.cuda}"
+    else:
+        model = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[:1]
+        name = ", ".join([*model, f"{torch.get_num_threads()} threads"])
+        details = torch.backends.cpu.get_cpu_capability()
+    return {"name": name, "details": f"{details} and {software}"}
 
 
 def main() -> None:
@@ -193,6 +208,7 @@ def main() -> None:
         "--dynamic", action="store_true", help="race symbolic sizes against the backend's static"
     )
     parser.add_argument("--json", type=Path, help="also write every figure here")
+    parser.add_argument("--commit", help="the commit that is measured, for the JSON to record")
     args = parser.parse_args()
 
     warnings.simplefilter("ignore")
@@ -205,13 +221,13 @@ def main() -> None:
     if args.tensors == "cpu" and not args.dynamic:
         require_vectorized_inductor()
 
-    ours, rival, overhead = args.backend, next(iter(compilers(args))), call_overhead(args)
+    rival, overhead = next(iter(compilers(args))), call_overhead(args)
     print("call overhead, us:", ", ".join(f"{k} {t * 1e6:.1f}" for k, t in overhead.items()))
     print(
         f"{'workload':46}{'ms':>8}{'x eager':>9}{'x ' + rival:>12}{'of floor':>10}"
         f"{'x first call':>14}"
     )
-    rows, ratios = {}, []
+    rows = {}
     for name, load in find_workloads(args.paths):
         if not re.search(args.k, name):
             continue
@@ -220,20 +236,22 @@ def main() -> None:
         ):
             label = f"{name} {dtype}".strip()
             row = rows[label] = measure(load, [getattr(torch, dtype)] if dtype else [], args)
-            t, first = row["seconds"], row["first_call"]
-            ratios.append([t[k] / t[ours] for k in ("eager", rival, "floor")])
-            ratios[-1].append(first[rival] / first[ours])
-            print(f"{label:46}{t[ours] * 1e3:8.2f}", end="")
-            print("{:9.2f}{:12.2f}{:10.2f}{:14.1f}".format(*ratios[-1]), flush=True)
-    if args.json:
-        args.json.write_text(json.dumps({"overhead": overhead, "workloads": rows}, indent=1))
-    if not ratios:
+            print(f"{label:46}{row['ms']:8.2f}", end="")
+            print("{:9.2f}{:12.2f}{:10.2f}{:14.1f}".format(*row["speedup"].values()), flush=True)
+    if not rows:
         sys.exit("no workload matches")
-    eager, other, floor, first = map(statistics.geometric_mean, zip(*ratios, strict=True))
+    speedups = [row["speedup"] for row in rows.values()]
+    mean = {over: statistics.geometric_mean(x[over] for x in speedups) for over in speedups[0]}
+    worst = min(x[rival] for x in speedups)
     print(
-        f"geomean: {eager:.2f}x eager, {other:.2f}x {rival}, {floor:.2f} of floor,",
-        f"{first:.1f}x first call; worst {min(row[1] for row in ratios):.2f}x {rival}",
+        f"geomean: {mean['eager']:.2f}x eager, {mean[rival]:.2f}x {rival},",
+        f"{mean['floor']:.2f} of floor, {mean['first_call']:.1f}x first call;",
+        f"worst {worst:.2f}x {rival}",
     )
+    if args.json:
+        report = {"commit": args.commit, "machine": describe_machine(args.tensors)}
+        report |= {"overhead": overhead, "geomean": mean, "worst": worst, "workloads": rows}
+        args.json.write_text(json.dumps(report, indent=1) + "\n")
 
 
 if __name__ == "__main__":

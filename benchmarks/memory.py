@@ -11,6 +11,7 @@ import argparse
 import gc
 import inspect
 import itertools
+import json
 import os
 import warnings
 from pathlib import Path
@@ -33,23 +34,28 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     default = [Path(__file__).with_name("models.py")]
     parser.add_argument("paths", nargs="*", type=Path, default=default, help="files of workloads")
+    parser.add_argument("--json", type=Path, help="also write every figure here")
+    parser.add_argument("--commit", help="the commit that is measured, for the JSON to record")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler logs each start and stop.
 
     names = ("eager", "inductor", "crossfuse")
     print(f"{'MiB':40}", *(f"{name:>10}" for name in names))
+    rows = {}
     for label, load in find_workloads(args.paths):
         low = [torch.float32] if "low" in inspect.signature(load).parameters else []
         torch._dynamo.reset()
-        peaks = []
+        peaks = rows[label] = {}
         for name in names:
             torch.manual_seed(0)
             fn, inputs = load(1, *low)
             if name != "eager":
                 fn = torch.compile(fn, backend=name, fullgraph=True, dynamic=False)
-            peaks.append(peak_bytes(make_step(fn, inputs)[0]))
-        print(f"{label:40}", *(f"{peak / 2**20:10.2f}" for peak in peaks), flush=True)
+            peaks[name] = peak_bytes(make_step(fn, inputs)[0]) / 2**20
+        print(f"{label:40}", *(f"{peak:10.2f}" for peak in peaks.values()), flush=True)
+    if args.json:
+        args.json.write_text(json.dumps({"commit": args.commit, "peak_mib": rows}, indent=1) + "\n")
 
 
 if __name__ == "__main__":
