@@ -29,6 +29,7 @@ def shortcuts(request, monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked as full")
+    parser.addoption("--update-docs", action="store_true", help="rewrite the docs' stale listings")
 
 
 def pytest_configure(config):
