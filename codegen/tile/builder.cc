@@ -52,7 +52,7 @@ Value IndexValue(const Expr& e, absl::FunctionRef<Value(Var)> variable) {
     }
     sum = sum + product * term.coefficient;
   }
-  return sum + e.constant();
+  return e.constant() == 0 ? sum : sum + e.constant();
 }
 
 Value SizeValue(const Expr& e) {

@@ -25,7 +25,7 @@ def traffic():
 
 
 def check(fn, args, *, elements, expected=None, **tolerance):
-    """`elements` is how many f32 the passes must read and write."""
+    """`elements` is how many f32 the sweeps must read and write."""
     dma, scalar = traffic()
     with crossfuse.profile() as profile:
         result = compiled(fn, device="ascend:0")(*args)
