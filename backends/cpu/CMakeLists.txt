@@ -13,33 +13,31 @@ if(NOT LLVM_NATIVE_ARCH MATCHES "^(X86|AArch64)$")
   return()
 endif()
 
+find_package(FlatBuffers CONFIG REQUIRED NAMES flatbuffers FlatBuffers)
+add_custom_command(
+  OUTPUT "${CMAKE_CURRENT_BINARY_DIR}/launch_table_generated.h"
+  COMMAND flatbuffers::flatc --cpp --gen-object-api -o "${CMAKE_CURRENT_BINARY_DIR}"
+          "${CMAKE_CURRENT_SOURCE_DIR}/runtime/launch_table.fbs"
+  DEPENDS runtime/launch_table.fbs)
+
+# These two do not see LLVM's headers, and the runtime does not link the scheduler.
+crossfuse_library(crossfuse_cpu_runtime
+  SOURCES runtime/executable.cc runtime/launch_table.cc
+          "${CMAKE_CURRENT_BINARY_DIR}/launch_table_generated.h"
+  PUBLIC crossfuse_device_api flatbuffers::flatbuffers)
+target_include_directories(crossfuse_cpu_runtime SYSTEM PUBLIC "${CMAKE_CURRENT_BINARY_DIR}")
+crossfuse_library(crossfuse_cpu_schedule
+  SOURCES schedule/choose.cc schedule/loop_nest.cc schedule/normalize.cc schedule/schedule.cc
+          schedule/target.cc schedule/tiling.cc schedule/variant.cc
+  PUBLIC crossfuse_cpu_runtime crossfuse_section)
+
 llvm_map_components_to_libnames(llvm_libraries
   orcjit jitlink scalaropts transformutils ${LLVM_NATIVE_ARCH}CodeGen)
-
 crossfuse_plugin(cpu
-  SOURCES
-    access.cc
-    compiler.cc
-    emit.cc
-    executable.cc
-    facts.cc
-    frame.cc
-    ir.cc
-    jit.cc
-    math_functions.cc
-    loops.cc
-    normalize.cc
-    ops.cc
-    plan.cc
-    plugin.cc
-    point.cc
-    reduction.cc
-    routines.cc
-    schedule.cc
-    target.cc
-    tiling.cc
-    variant.cc
-  PRIVATE ${llvm_libraries} ${CMAKE_DL_LIBS})
+  SOURCES emit/access.cc emit/facts.cc emit/frame.cc emit/ir.cc emit/loops.cc emit/math_functions.cc
+          emit/ops.cc emit/phases.cc emit/point.cc emit/prefetch.cc emit/reduction.cc
+          jit/compiler.cc jit/host.cc jit/linker.cc plugin.cc
+  PRIVATE crossfuse_cpu_schedule ${llvm_libraries} ${CMAKE_DL_LIBS})
 # Only generated code calls SLEEF, while most of the libraries that LLVM asks for go unused.
 target_link_options(crossfuse_cpu PRIVATE "LINKER:--no-as-needed,${SLEEF_LIBRARY},--as-needed")
 target_include_directories(crossfuse_cpu SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})

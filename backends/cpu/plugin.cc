@@ -5,11 +5,11 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "compiler.h"
 #include "crossfuse/device_api/status.h"
-#include "executable.h"
-#include "target.h"
-#include "variant.h"
+#include "jit/compiler.h"
+#include "jit/host.h"
+#include "jit/linker.h"
+#include "schedule/variant.h"
 
 namespace crossfuse::cpu {
 namespace {
@@ -50,9 +50,13 @@ class CpuDevice final : public plugin::Device {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<std::unique_ptr<plugin::Executable>> Load(Kernel kernel, absl::string_view variant,
+  absl::StatusOr<std::unique_ptr<plugin::Executable>> Load(Kernel kernel, absl::string_view,
                                                            absl::string_view artifact) override {
-    return LoadExecutable(host_, kernel, variant, artifact);
+    XF_ASSIGN_OR_RETURN(std::unique_ptr<Library> library, Link(artifact));
+    XF_ASSIGN_OR_RETURN(const void* bytes, library->Find(kLaunchTableSymbol));
+    XF_ASSIGN_OR_RETURN(LaunchTable table, ReadLaunchTable(bytes, kernel));
+    XF_RETURN_IF_ERROR(WithContext(CheckRunsHere(table.target), "the artifact's target"));
+    return LoadExecutable(host_, kernel, std::move(library), std::move(table));
   }
 
   absl::Status Synchronize(xf_stream) override { return absl::OkStatus(); }
@@ -78,7 +82,14 @@ class CpuPlugin final : public plugin::Plugin {
                                      absl::Span<const int64_t> symbols,
                                      absl::Span<const int32_t>) override {
     XF_ASSIGN_OR_RETURN(const Target target, ParseTarget(text));
-    return ChooseVariant(target, kernel, symbols);
+    return RankVariants({target}, kernel, symbols, /*alternatives=*/false).front();
+  }
+
+  absl::StatusOr<std::vector<std::string>> Candidates(absl::string_view text, const Kernel& kernel,
+                                                      absl::Span<const int64_t> symbols,
+                                                      absl::Span<const int32_t>) override {
+    XF_ASSIGN_OR_RETURN(const Target target, ParseTarget(text));
+    return RankVariants({target}, kernel, symbols, /*alternatives=*/true);
   }
 
   absl::StatusOr<plugin::Compiled> Compile(absl::string_view text, const Kernel& kernel,

@@ -22,13 +22,13 @@ endfunction()
 if(TARGET crossfuse_cli)
   find_package(nlohmann_json REQUIRED)
   crossfuse_fuzzer(parser_fuzzer
-    SEES backends cli codegen
+    SEES backends/cpu cli codegen
     SOURCES
-      backends/cpu/normalize.cc
-      backends/cpu/plan.cc
-      backends/cpu/routines.cc
-      backends/cpu/schedule.cc
-      backends/cpu/variant.cc
+      backends/cpu/schedule/choose.cc
+      backends/cpu/schedule/loop_nest.cc
+      backends/cpu/schedule/normalize.cc
+      backends/cpu/schedule/schedule.cc
+      backends/cpu/schedule/variant.cc
       cli/json_reader.cc
       cli/tensor_files.cc
     PRIVATE crossfuse_conformance crossfuse_tile nlohmann_json::nlohmann_json)

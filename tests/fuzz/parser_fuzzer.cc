@@ -6,11 +6,11 @@
 #include <string>
 
 #include "absl/strings/strip.h"
-#include "cpu/variant.h"
 #include "crossfuse/conformance/arguments.h"
 #include "crossfuse/conformance/suite.h"
 #include "crossfuse/internal/planning.h"
 #include "crossfuse/text.h"
+#include "schedule/variant.h"
 #include "simt/schedule/key.h"
 #include "tensor_files.h"
 #include "tile/schedule.h"

@@ -3,8 +3,9 @@ if(NOT TARGET crossfuse_cpu)
 endif()
 
 crossfuse_test(cpu_test
-  SOURCES buffers.cc harness.cc math_test.cc schedule_test.cc
-  PRIVATE example_machine ${CMAKE_DL_LIBS})
+  SEES backends/cpu
+  SOURCES artifact_test.cc buffers.cc harness.cc math_test.cc schedule_test.cc
+  PRIVATE crossfuse_cpu_runtime example_machine ${CMAKE_DL_LIBS})
 target_compile_definitions(cpu_test PRIVATE CPU_PLUGIN_PATH="$<TARGET_FILE:crossfuse_cpu>")
 # It loops over every element.
 set_source_files_properties(buffers.cc PROPERTIES COMPILE_OPTIONS -O2)

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "absl/strings/str_split.h"
 #include "crossfuse/device_api/status.h"
 
 namespace crossfuse::cpu_test {
@@ -61,7 +62,8 @@ const Cpu& TheCpu() {
 }
 
 const char* TargetOrOwn(const std::string& target) {
-  return (target.empty() ? TheCpu().target : target).c_str();
+  static const std::string own = TestTarget();
+  return (target.empty() ? own : target).c_str();
 }
 
 absl::StatusOr<std::string> Compile(const Kernel& kernel, const std::string& variant,
@@ -148,6 +150,32 @@ void Memory::Set(int64_t i, double value) {
   std::memcpy(data_ + i * ByteSize(dtype_), &literal.bits, ByteSize(dtype_));
 }
 
+const std::string& DeviceTarget() { return TheCpu().target; }
+
+std::string TestTarget() {
+  const std::vector<std::string> parts = absl::StrSplit(DeviceTarget(), ':');
+  return absl::StrCat(parts[0], ":", parts[1], ":", parts[2]);
+}
+
+absl::StatusOr<std::vector<std::string>> Candidates(const Kernel& kernel,
+                                                    const std::vector<int64_t>& symbols,
+                                                    const std::string& target) {
+  const std::string bytes = Serialize(kernel);
+  const std::vector<int32_t> alignments(kernel.buffers.size(), 1);
+  const xf_select_args args{sizeof(args), TargetOrOwn(target), Bytes(bytes), symbols.data(),
+                            alignments.data()};
+  std::vector<std::string> keys;
+  const xf_sink sink{&keys, [](void* list, const void* data, size_t size) {
+                       static_cast<decltype(keys)*>(list)->emplace_back(
+                           static_cast<const char*>(data), size);
+                     }};
+  const auto* tuning =
+      static_cast<const xf_tuning_extension*>(TheCpu().table->extension(XF_EXTENSION_TUNING, 1));
+  Text error;
+  XF_RETURN_IF_ERROR(error.Status(tuning->candidates(&args, &sink, &error.sink)));
+  return keys;
+}
+
 absl::StatusOr<std::string> Select(const Kernel& kernel, const std::vector<int64_t>& symbols,
                                    const std::string& target) {
   const std::string bytes = Serialize(kernel);
@@ -175,11 +203,13 @@ absl::Status LoadArtifact(const Kernel& kernel, const std::string& variant,
 }
 
 absl::StatusOr<Runner> Runner::Create(const Kernel& kernel, const std::vector<int64_t>& symbols,
-                                      const std::string& target) {
+                                      const std::string& target, std::string variant) {
+  if (variant.empty()) {
+    XF_ASSIGN_OR_RETURN(variant, Select(kernel, symbols, target));
+  }
   Runner runner;
-  XF_ASSIGN_OR_RETURN(runner.variant_, Select(kernel, symbols, target));
-  XF_ASSIGN_OR_RETURN(const std::string artifact, Compile(kernel, runner.variant_, target, false));
-  XF_ASSIGN_OR_RETURN(runner.executable_, Load(kernel, runner.variant_, artifact));
+  XF_ASSIGN_OR_RETURN(const std::string artifact, Compile(kernel, variant, target, false));
+  XF_ASSIGN_OR_RETURN(runner.executable_, Load(kernel, variant, artifact));
   Text record, error;
   xf_prepare_args args{sizeof(args), symbols.data(), &record.sink};
   XF_RETURN_IF_ERROR(error.Status(

@@ -74,23 +74,29 @@ class Memory {
 // A kernel that is compiled and prepared for one set of sizes.
 class Runner {
  public:
-  // An empty target is the device's own.
+  // An empty variant is the one that select gives.
   static absl::StatusOr<Runner> Create(const Kernel& kernel, const std::vector<int64_t>& symbols,
-                                       const std::string& target = "");
-  // The boxes are dealt to this many pretended threads, which run last first.
+                                       const std::string& target = "", std::string variant = "");
+  // The tiles are dealt to this many pretended threads, which run last first.
   absl::Status Run(const std::vector<Memory>& buffers, int threads = 3) const;
 
-  const std::string& variant() const { return variant_; }
   // How often the last run asked for threads.
   static int parallel_calls();
 
  private:
-  std::string variant_;
   std::shared_ptr<xf_executable> executable_;
   std::string record_;
   int64_t workspace_size_ = 0;
 };
 
+const std::string& DeviceTarget();
+// The same without its caches, so that tests see the same schedules on every machine of one vector
+// width. Below and in Runner, an empty target stands for this.
+std::string TestTarget();
+
+absl::StatusOr<std::vector<std::string>> Candidates(const Kernel& kernel,
+                                                    const std::vector<int64_t>& symbols,
+                                                    const std::string& target = "");
 absl::StatusOr<std::string> Select(const Kernel& kernel, const std::vector<int64_t>& symbols,
                                    const std::string& target = "");
 // The generated code, as text.

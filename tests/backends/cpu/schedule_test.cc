@@ -2,8 +2,10 @@
 #include <gtest/gtest.h>
 
 #include <cstring>
+#include <set>
 #include <thread>
 
+#include "absl/strings/str_cat.h"
 #include "backends/cpu/buffers.h"
 #include "backends/cpu/harness.h"
 
@@ -18,26 +20,40 @@ constexpr DType kF32 = DType::kF32;
 constexpr DType kBF16 = DType::kBF16;
 constexpr Stage::Kind kRow = Stage::Kind::kRow;
 
-// Runs the kernel against an inaccessible page at either end of its buffers. The variant must match
-// the pattern.
-void Check(const Builder& b, const std::string& variant = "", double tolerance = 0,
-           const std::string& target = "") {
-  const absl::StatusOr<Runner> runner = Runner::Create(b.kernel, b.symbols, target);
-  ASSERT_TRUE(runner.ok()) << runner.status() << "\n" << ToString(b.kernel);
-  SCOPED_TRACE(runner->variant() + "\n" + ToString(b.kernel) + testing::PrintToString(b.symbols));
-  if (!variant.empty()) EXPECT_THAT(runner->variant(), ContainsRegex(variant));
-  std::vector<std::vector<double>> want;
-  for (bool guard_end : {true, false}) {
-    const std::vector<Memory> buffers = MakeBuffers(b.kernel, b.symbols, guard_end);
-    if (guard_end) want = Expected(b.kernel, b.symbols, buffers);
-    ASSERT_EQ(runner->Run(buffers), absl::OkStatus());
-    for (size_t i = 0; i < buffers.size(); ++i) {
-      const int64_t at = FirstDifference(buffers[i], want[i], tolerance);
-      ASSERT_EQ(at, -1) << "buffer " << i << " has " << buffers[i].Get(at) << ", not "
-                        << want[i][at];
+// Runs each variant against an inaccessible page at either end of its buffers.
+void CheckVariants(const Builder& b, const std::vector<std::string>& variants, double tolerance,
+                   const std::string& target = "") {
+  const std::vector<std::vector<double>> want =
+      Expected(b.kernel, b.symbols, MakeBuffers(b.kernel, b.symbols, true));
+  for (const std::string& variant : variants) {
+    SCOPED_TRACE(variant + "\n" + ToString(b.kernel) + testing::PrintToString(b.symbols));
+    const absl::StatusOr<Runner> runner = Runner::Create(b.kernel, b.symbols, target, variant);
+    ASSERT_TRUE(runner.ok()) << runner.status();
+    for (bool guard_end : {true, false}) {
+      const std::vector<Memory> buffers = MakeBuffers(b.kernel, b.symbols, guard_end);
+      ASSERT_EQ(runner->Run(buffers), absl::OkStatus());
+      for (size_t i = 0; i < buffers.size(); ++i) {
+        const int64_t at = FirstDifference(buffers[i], want[i], tolerance);
+        ASSERT_EQ(at, -1) << "buffer " << i << " has " << buffers[i].Get(at) << ", not "
+                          << want[i][at];
+      }
     }
   }
 }
+
+// Checks every candidate for autotuning. The first is select's, and must match the pattern.
+void Check(const Builder& b, const std::string& pattern = "", double tolerance = 0,
+           const std::string& target = "") {
+  std::vector<std::string> variants = Candidates(b.kernel, b.symbols, target).value();
+  EXPECT_EQ(variants.at(0), Select(b.kernel, b.symbols, target).value());
+  if (!pattern.empty()) EXPECT_THAT(variants[0], ContainsRegex(pattern));
+  EXPECT_EQ(std::set(variants.begin(), variants.end()).size(), variants.size());
+  std::ranges::reverse(variants);  // So that Runner::parallel_calls tells of the first.
+  CheckVariants(b, variants, tolerance, target);
+}
+
+// With these, a section of a megabyte streams.
+std::string SmallCaches() { return TestTarget() + ":32K,1024K,2048K"; }
 
 Builder Sum(const Extents& extents, const std::vector<int>& a, const std::vector<int>& b,
             DType dtype, bool symbolic = false) {
@@ -86,20 +102,26 @@ TEST(MapTest, ShortInnermostAxes) {
   Check(Sum({9001, 2}, {0, 1}, {0}, kF32, true), "order=1,0");
 }
 
-TEST(MapTest, OtherLayoutsAreStaged) {
-  Check(Sum({301, 267}, {0, 1}, {1, 0}, kF32), "order=0,1 .*source=1,0");
-  Check(Sum({3, 131, 150}, {0, 1, 2}, {0, 2, 1}, kBF16, true), "source=0,2,1");
-  Check(Sum({130, 101}, {0, 1}, {1, 0}, DType::kI64), "source=1,0");
-  Check(Sum({150, 50, 16}, {0, 1, 2}, {1, 0, 2}, kF32), "source=1,0,2");
+TEST(MapTest, AShortAxisIsNotMergedIfThatWouldMakeGathers) {
+  Builder b({501, 2}, 2);
+  b.Write(b.Load(kF32, b.axis(0), {b.axis(1) - 1}), b.Dense({0, 1}));
+  Check(b, "order=1,0");
+}
+
+TEST(MapTest, OtherLayoutsArePacked) {
+  Check(Sum({301, 267}, {0, 1}, {1, 0}, kF32), "order=0,1 .*pack=1,0");
+  Check(Sum({3, 131, 150}, {0, 1, 2}, {0, 2, 1}, kBF16, true), "pack=0,2,1");
+  Check(Sum({130, 101}, {0, 1}, {1, 0}, DType::kI64), "pack=1,0");
+  Check(Sum({150, 50, 16}, {0, 1, 2}, {1, 0, 2}, kF32), "pack=1,0,2");
 }
 
 TEST(MapTest, LargeOutputsStream) {
-  Check(Sum({350, 2496}, {0, 1}, {1}, DType::kF64), "stream$");
-  Check(Sum({40, 20001}, {0, 1}, {1}, DType::kF64, true), "stream peel");
+  Check(Sum({35, 2496}, {0, 1}, {1}, DType::kF64), "stream$", 0, SmallCaches());
+  Check(Sum({4, 20001}, {0, 1}, {1}, DType::kF64, true), "stream peel", 0, SmallCaches());
 }
 
 TEST(RowTest, RowsAtOddAddressesArePeeled) {
-  Check(Softmax({700, 2, 1001}, {0, 1, 2}), "keep stream peel", 1e-5);
+  Check(Softmax({70, 2, 1001}, {0, 1, 2}), "keep stream peel", 1e-5, SmallCaches());
 }
 
 TEST(MapTest, StridedAndGeneralIndices) {
@@ -161,7 +183,7 @@ TEST(RowTest, AcrossRows) {
   Check(Softmax({1000, 2}, {0, 1}), "^across", 1e-5);
 }
 
-TEST(RowTest, OperandsThatRunAcrossTheRowsAreStaged) {
+TEST(RowTest, OperandsThatRunAcrossTheRowsArePacked) {
   for (bool symbolic : {false, true}) {
     Builder b({211, 301}, 1, symbolic);
     const int32_t across = b.Load(kF32, b.Dense({1, 0}));
@@ -169,7 +191,7 @@ TEST(RowTest, OperandsThatRunAcrossTheRowsAreStaged) {
     const int32_t total = b.Reduce(kRow, Combiner::kSum, {x});
     b.Write(b.Apply(Op::kAdd, {x, b.Apply(Op::kSub, {across, total})}), b.Dense({0, 1}));
     b.Write(b.Reduce(Stage::Kind::kColumn, Combiner::kSum, {x}), b.axis(1), Store::Scope::kColumn);
-    Check(b, "^along.*source=1,0");
+    Check(b, "^along.*pack=1,0");
   }
 }
 
@@ -222,7 +244,7 @@ TEST(RowTest, Scans) {
   }
 }
 
-TEST(RowTest, ColumnStagesShareThePassOverRows) {
+TEST(RowTest, ColumnStagesShareTheSweepOverRows) {
   for (const Extents& extents :
        {Extents{300, 77}, Extents{2, 70001}, Extents{0, 40}, Extents{1, 40}}) {
     for (DType dtype : {kF32, kBF16}) {
@@ -332,8 +354,8 @@ TEST(SectionTest, SectionsWithDifferentPhasesShareALaunch) {
   Check(b, "split; map.*; across", 1e-5);
   // The first and the last are alike, and share their code.
   const std::string source = Source(b.kernel, Select(b.kernel, {}).value()).value();
-  EXPECT_THAT(source, HasSubstr("section2"));
-  EXPECT_THAT(source, testing::Not(HasSubstr("section3")));
+  EXPECT_THAT(source, HasSubstr("routine2"));
+  EXPECT_THAT(source, testing::Not(HasSubstr("routine3")));
 }
 
 TEST(VariantTest, OneServesManySizes) {
@@ -345,24 +367,87 @@ TEST(VariantTest, OneServesManySizes) {
 
 TEST(VariantTest, AShortLineOfALargeSectionIsAConstant) {
   const Builder b = Softmax({90000, 3}, {0, 1}, kF32, true);
-  Check(b, "^s1=3: ", 1e-5);
-  EXPECT_THAT(Source(b.kernel, "s2=3: along order=0,1 lanes=8,8").status().ToString(),
+  Check(b, "^fixed symbols=1 values=3; ", 1e-5);
+  EXPECT_THAT(Source(b.kernel, "fixed symbols=2 values=3; along order=0,1 lanes=8 tail=8")
+                  .status()
+                  .ToString(),
               HasSubstr("not a variant"));
+}
+
+TEST(VariantTest, CandidatesVaryTheStepTheAxisAndStreaming) {
+  const auto some = [](const char* pattern) { return testing::Contains(ContainsRegex(pattern)); };
+  const std::vector<std::string> keys = Candidates(Softmax({200000, 9}, {0, 1}).kernel, {}).value();
+  EXPECT_THAT(keys, testing::AllOf(some("^along"), some("^across"), some("stream")));
+  EXPECT_THAT(keys, testing::Contains(testing::Not(HasSubstr("stream"))));
+  EXPECT_EQ(Candidates(Sum({4096}, {0}, {0}, kF32).kernel, {}).value().size(), 3);
+}
+
+// Whatever key compile accepts must be right, and not only those that the scheduler would choose.
+TEST(VariantTest, EveryLegalKeyIsRight) {
+  Builder scan({19, 77}, 1), columns({19, 77}, 1);
+  for (Builder* b : {&scan, &columns}) {
+    const int32_t x = b->Load(kF32, b->Dense({1, 0}));
+    const int32_t y = b->Apply(Op::kSub, {x, b->Reduce(kRow, Combiner::kMax, {x})});
+    if (b == &scan) b->Write(b->Reduce(Stage::Kind::kScan, Combiner::kSum, {y}), b->Dense({0, 1}));
+    if (b == &scan) continue;
+    b->Write(b->Reduce(Stage::Kind::kColumn, Combiner::kSum, {y}), b->axis(1),
+             Store::Scope::kColumn);
+  }
+  for (const Builder& b :
+       {Sum({19, 77}, {0, 1}, {1, 0}, kBF16), Softmax({19, 77}, {0, 1}), scan, columns}) {
+    std::vector<std::string> legal;
+    for (const char* loops :
+         {"map order=0,1", "map order=1,0", "along order=0,1", "across order=1,0"}) {
+      for (const char* step : {" lanes=8 tail=4", " lanes=8 tail=4 paired", " lanes=12 tail=4"}) {
+        for (const char* rows :
+             {"", " split", " keep", " pack=1,0", " keep pack=1,0", " split keep"}) {
+          for (const char* stream : {"", " stream peel"}) {
+            const std::string key = absl::StrCat(loops, step, rows, stream);
+            const absl::Status status = Artifact(b.kernel, key).status();
+            if (status.ok()) legal.push_back(key);
+            if (!status.ok()) EXPECT_THAT(status.message(), HasSubstr("not a variant"));
+          }
+        }
+      }
+    }
+    EXPECT_GE(legal.size(), 8);
+    CheckVariants(b, legal, 1e-5);
+  }
+}
+
+TEST(TargetTest, CacheSizesSetTheThresholds) {
+  const auto key = [](const Builder& b, const char* caches) {
+    return Select(b.kernel, {}, TestTarget() + caches).value();
+  };
+  const Builder b = Softmax({9, 20001}, {0, 1});
+  EXPECT_EQ(key(b, ""), key(b, ":32K,1024K,32768K"));
+  EXPECT_THAT(key(b, ""), testing::EndsWith("keep"));
+  EXPECT_THAT(key(b, ":32K,256K,32768K"), testing::Not(HasSubstr("keep")));
+  EXPECT_THAT(key(b, ":32K,1024K,2048K"), HasSubstr("keep stream"));
+  for (const char* caches : {":", ":32K", ":32K,0K", ":32K,1M", ":32K,-4K", ":32K,1024K:"}) {
+    EXPECT_THAT(Select(b.kernel, {}, TestTarget() + caches).status().message(), HasSubstr(caches));
+  }
+}
+
+TEST(TargetTest, TinyCachesAndTheDevicesOwnGiveRightResults) {
+  for (const std::string& target : {TestTarget() + ":1K,16K", DeviceTarget()}) {
+    Check(Softmax({301, 70}, {1, 0}), "^across", 1e-5, target);
+    Check(Sum({301, 267}, {0, 1}, {1, 0}, kF32), "pack", 0, target);
+  }
 }
 
 TEST(VariantTest, BadArgumentsAreNamed) {
   const Builder b = Sum({8}, {0}, {0}, kF32);
-  const std::string variant = Select(b.kernel, {}).value();
   EXPECT_THAT(Select(b.kernel, {}, "sm_80").status().ToString(), HasSubstr("sm_80"));
-  EXPECT_THAT(Source(b.kernel, "map order=3 lanes=8,8").status().ToString(), HasSubstr("variant"));
-  EXPECT_THAT(LoadArtifact(b.kernel, variant, "no object").ToString(), HasSubstr("cannot link"));
+  EXPECT_THAT(Source(b.kernel, "map order=3 lanes=8 tail=8").status().ToString(),
+              HasSubstr("variant"));
 }
 
 #if defined(__x86_64__)
 TEST(TargetTest, BaselineRuns) {
   const std::string target = "x86_64:x86-64:";
-  Check(Softmax({7, 133}, {0, 1}, kBF16), "lanes=[0-9]+,4", 1e-2, target);
-  Check(Sum({301, 267}, {0, 1}, {1, 0}, DType::kF16), "source", 0, target);
+  Check(Softmax({7, 133}, {0, 1}, kBF16), "tail=4", 1e-2, target);
+  Check(Sum({301, 267}, {0, 1}, {1, 0}, DType::kF16), "pack", 0, target);
 }
 
 TEST(TargetTest, Avx512Compiles) {
@@ -370,7 +455,7 @@ TEST(TargetTest, Avx512Compiles) {
   for (const Builder& b : {Softmax({7, 333}, {0, 1}, kBF16), Softmax({1301, 70}, {1, 0}),
                            Sum({301, 267}, {0, 1}, {1, 0}, kF32)}) {
     const std::string variant = Select(b.kernel, {}, target).value();
-    EXPECT_THAT(variant, ContainsRegex("lanes=[0-9]+,16"));
+    EXPECT_THAT(variant, ContainsRegex("tail=16"));
     EXPECT_THAT(Source(b.kernel, variant, target).value(), HasSubstr("masked.load.v16"));
   }
 }

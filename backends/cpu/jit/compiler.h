@@ -1,0 +1,18 @@
+// From a kernel and a variant to a relocatable object, which holds the code and the launch table.
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "crossfuse/device_api/plugin.h"
+#include "schedule/target.h"
+
+namespace crossfuse::cpu {
+
+// The source is the LLVM IR that instruction selection received.
+absl::StatusOr<plugin::Compiled> CompileKernel(const Target& target, const Kernel& kernel,
+                                               absl::string_view variant, bool want_source);
+
+std::string CompilerVersion();
+
+}  // namespace crossfuse::cpu

@@ -1,0 +1,39 @@
+// The table of launch_table.fbs in memory, and the tiles that it gives at the sizes of a launch.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "crossfuse/device_api/kernel.h"
+#include "launch_table_generated.h"
+
+namespace crossfuse::cpu {
+
+inline constexpr char kLaunchTableSymbol[] = "crossfuse_launch_table";
+
+// The symbols that follow the kernel's own in a table's expressions: how many tiles lie along the
+// inner axes, how many along the parallel axes, and the tile's size along each axis.
+enum TileVariable { kParts, kBlocks, kFirstTileSize };
+
+struct LaunchTable : table::LaunchTableT {
+  std::vector<Expr> expr_list;
+};
+
+// The bytes start with their own size. Reading checks every number that indexes something.
+std::string WriteLaunchTable(LaunchTable table, const Kernel& kernel);
+absl::StatusOr<LaunchTable> ReadLaunchTable(const void* bytes, const Kernel& kernel);
+
+struct Tiling {
+  std::vector<int64_t> extents, tile;
+  int64_t parts = 1, blocks = 1, tiles = 1;
+  double work = 0;
+  bool serial = false;  // Tiles could write the same element, so one thread takes them in order.
+  std::vector<int64_t> array_bytes;
+};
+
+// The thread count plays no part in this, so it cannot change a result.
+Tiling TileGrid(const LaunchTable& table, const table::RoutineT& routine,
+                const table::PhaseT& phase, absl::Span<const int64_t> symbols);
+
+}  // namespace crossfuse::cpu

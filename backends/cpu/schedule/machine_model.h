@@ -1,0 +1,79 @@
+// Every number that the CPU's scheduler and emitter decide by. The thread count is not among them,
+// so that it cannot change a result.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+#include "schedule/target.h"
+
+namespace crossfuse::cpu {
+
+// What follows from the target's caches. Lengths count f32 elements.
+struct MachineModel {
+  Target target;
+
+  // A larger last-level cache is shared by dozens of cores, so a kernel cannot count on more of it.
+  int64_t last_level_bytes = std::min<int64_t>(target.last_level_bytes, 32 << 20);
+  // A section that moves more than this leaves little in the cache for the next kernel.
+  int64_t stream_bytes = last_level_bytes / 8 * 3;
+  // This much stays in the second-level cache while other data flows through it.
+  int64_t resident_bytes = target.l2_bytes / 4;
+  int64_t longest_kept_row = resident_bytes / 4;
+  // A packed tile is held twice, before and after it is transposed.
+  int64_t packed_tile_elements = resident_bytes / 4 / 2;
+  // A reduction packs as many whole rows as a register has lanes, and at most 16.
+  int64_t longest_packed_row = target.l2_bytes / 4 / 16;
+  // Across rows, each has about 32 bytes of accumulators that should stay in the first-level cache.
+  int64_t tile_rows = static_cast<int64_t>(std::bit_floor<uint64_t>(target.l1_bytes / 32));
+};
+
+// Memory.
+inline constexpr int kCacheLineBytes = 64;
+inline constexpr int64_t kPrefetchElements = 512;  // How far ahead prefetches aim.
+// The processor's own prefetcher needs runs of about this many elements.
+inline constexpr int64_t kLongRun = 128;
+// Non-temporal stores are very slow where they fill only part of a cache line, or share one with an
+// ordinary store. These are the least bytes in a run, and in one that ends with ordinary stores.
+inline constexpr int64_t kShortestStream = 4 * int64_t{kCacheLineBytes};
+inline constexpr int64_t kShortestRaggedStream = 32 * int64_t{kCacheLineBytes};
+
+// Costs, in vector instructions.
+inline constexpr int kLongestShuffledStride = 4;  // A load with such a stride costs that many.
+inline constexpr double kGatherCost = 1.25;       // For each lane of any other access.
+inline constexpr double kMissCost = 2;            // More, if each lane has a cache line of its own.
+inline constexpr int kLoopCost = 2;               // To enter a loop, or to go round it.
+inline constexpr int kFoldCost = 12;              // To merge a row's lanes into one result.
+inline constexpr int kBranchCost = 10;            // Less work than this is not worth skipping.
+inline constexpr int kReloadCost = 3;             // Cheaper values are computed again, not saved.
+inline constexpr int kMostSavedValues = 8;        // Each is another stream through the cache.
+inline constexpr int kStallCost = 8;   // What a step loses by waiting for its own results.
+inline constexpr int kShortBody = 64;  // A loop loses one for each so many in its body.
+inline constexpr int kAccumulatorRegisters = 8;  // The other registers are the body's.
+inline constexpr int kSpillCost = 2;             // For each accumulator beyond those.
+// Less work than this, counted for each lane, ends before another thread could start on it.
+inline constexpr int64_t kThreadedWork = 200'000;
+
+// Short axes. Below these lengths, a constant one is merged into the axis before it.
+inline constexpr int64_t kShortMapAxis = 8, kShortRowAxis = 64;
+// A symbolic last axis is compiled as a constant up to these lengths, if its section is large.
+inline constexpr int64_t kLongestFixedAxis = 16, kLongestFixedPowerOfTwo = 128;
+inline constexpr int64_t kLargeSectionElements = 256 << 10;
+
+// Tiles. They hold enough elements that starting one costs nothing, and few enough to share the
+// work evenly.
+inline constexpr int64_t kTileElements = 8 << 10;
+// A vector axis up to this long is never divided, so that its loop has constant bounds.
+inline constexpr int64_t kLongestWholeAxis = 256;
+// Where rows give fewer tasks than kFewTasks, they are split into about kSplitTiles parts in all,
+// each of at least kPartElements.
+inline constexpr int64_t kFewTasks = 16, kSplitTiles = 64, kPartElements = 32 << 10;
+inline constexpr int64_t kRowsInTask = 512;  // Across rows, so many count as one task.
+// The most terms that one accumulator adds before its sum goes into an f64 total.
+inline constexpr int64_t kBlockTerms = 64;
+
+// Autotuning times the schedules whose estimates are within this factor of the best.
+inline constexpr int kWorthTiming = 8, kMostCandidates = 8;
+
+}  // namespace crossfuse::cpu

@@ -1,0 +1,36 @@
+// The processor that code is generated for.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+namespace crossfuse::cpu {
+
+struct Target {
+  enum class Isa { kSse, kAvx2, kAvx512, kNeon };
+
+  std::string architecture;  // "x86_64" or "aarch64".
+  std::string cpu;           // LLVM's name for it, which only tunes the code.
+  std::string features;      // Such as "+avx2,+fma". They alone decide the instructions.
+  Isa isa = Isa::kSse;
+  // The data caches of one core. A target that names none has these.
+  int64_t l1_bytes = 32 << 10, l2_bytes = 1 << 20, last_level_bytes = 32 << 20;
+
+  // How many f32 values a register holds.
+  int width() const { return isa == Isa::kAvx512 ? 16 : isa == Isa::kAvx2 ? 8 : 4; }
+  bool has_fma() const { return isa != Isa::kSse; }
+  bool has_streaming_stores() const { return isa != Isa::kNeon; }
+  // Whether one instruction loads or stores some lanes of a vector of such elements.
+  bool has_masked_access(int element_bytes) const {
+    return isa == Isa::kAvx512 || (isa == Isa::kAvx2 && element_bytes >= 4);
+  }
+};
+
+// A target reads "ARCHITECTURE:CPU:FEATURES" or "ARCHITECTURE:CPU:FEATURES:CACHES", for example
+// "x86_64:znver3:+avx2,+f16c,+fma:32K,512K,32768K".
+absl::StatusOr<Target> ParseTarget(absl::string_view text);
+
+}  // namespace crossfuse::cpu
