@@ -46,7 +46,7 @@ std::vector<Dependence> AnalyzeDependence(const Section& section) {
     for (const Expr& condition : instr.guard) own.axes |= condition.axes();
     auto include = [&](int32_t input) {
       own.axes |= all[input].axes;
-      own.pass = std::max(own.pass, all[input].pass);
+      own.sweep = std::max(own.sweep, all[input].sweep);
       own.after_column_stage |= all[input].after_column_stage;
       own.after_scan |= all[input].after_scan;
     };
@@ -57,7 +57,7 @@ std::vector<Dependence> AnalyzeDependence(const Section& section) {
       switch (stage.kind) {
         case Stage::Kind::kRow:
           own.axes = section.parallel_axes();
-          ++own.pass;
+          ++own.sweep;
           break;
         case Stage::Kind::kColumn:
           own.axes = section.inner_axes();

@@ -10,7 +10,7 @@ std::vector<Sweep> AssignSweeps(const Section& section, absl::Span<const Buffer>
   // The first sweep that can have these values, or one so many later. It is added if it is new.
   const auto earliest = [&](absl::Span<const int32_t> values, int later = 0) -> Sweep& {
     int number = 0;
-    for (int32_t value : values) number = std::max(number, dependence[value].pass);
+    for (int32_t value : values) number = std::max(number, dependence[value].sweep);
     sweeps.resize(std::max<size_t>(sweeps.size(), number + later + 1));
     return sweeps[number + later];
   };

@@ -130,7 +130,7 @@ class LoopEmitter {
   std::vector<int32_t> Hoist(const Step& step, uint64_t axes, bool before_stages) {
     const auto invariant = [&](int32_t id) {
       const Dependence& on = b_.dependence[id];
-      return !(on.axes & axes) && !on.after_scan && !(before_stages && on.pass > 0);
+      return !(on.axes & axes) && !on.after_scan && !(before_stages && on.sweep > 0);
     };
     std::set<int32_t> frontier;
     const auto consider = [&](int32_t id) {

@@ -275,13 +275,13 @@ class Scheduler {
           Rearrange(section, main.section, parallel, section.inner_axes(), parts);
       SectionRewriter combine = Rearrange(section, finish.section, parallel, 0, parts);
       const auto load_finished = [&](SectionRewriter& rewriter, int32_t id) -> Replacement {
-        if (StageOf(section, id) == nullptr || dependence[id].pass > sweep) return std::nullopt;
+        if (StageOf(section, id) == nullptr || dependence[id].sweep > sweep) return std::nullopt;
         return rewriter.Load(finished[id], section.body[id].dtype, row);
       };
       part.replace = [&](int32_t id) { return load_finished(part, id); };
       combine.replace = [&](int32_t id) -> Replacement {
         const Stage* stage = StageOf(section, id);
-        if (stage == nullptr || dependence[id].pass <= sweep) return load_finished(combine, id);
+        if (stage == nullptr || dependence[id].sweep <= sweep) return load_finished(combine, id);
         const DType dtype = section.body[id].dtype;
         const int buffer = NewBuffer(dtype, section.rows() * parts);
         main.section.stores.push_back({Scope::kRow, buffer, partial, part.Copy(id)});
@@ -292,7 +292,7 @@ class Scheduler {
         CopyStores(combine, Scope::kRow, Scope::kRow);
       }
       for (int32_t id = 0; sweep < sweeps - 1 && id < std::ssize(section.body); ++id) {
-        if (StageOf(section, id) != nullptr && dependence[id].pass == sweep + 1) {
+        if (StageOf(section, id) != nullptr && dependence[id].sweep == sweep + 1) {
           finished[id] = Save(combine, id);
         }
       }

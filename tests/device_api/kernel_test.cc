@@ -84,9 +84,9 @@ TEST(Kernel, NeedsTheLowestVersionThatHasAllOfIt) {
 TEST(Analysis, CountsPassesAndAxes) {
   const Section section = Centre().sections[0];
   const std::vector<Dependence> all = AnalyzeDependence(section);
-  EXPECT_EQ(all[0].pass, 0);
+  EXPECT_EQ(all[0].sweep, 0);
   EXPECT_EQ(all[1].axes, section.parallel_axes());
-  EXPECT_EQ(all[2].pass, 1);
+  EXPECT_EQ(all[2].sweep, 1);
   EXPECT_THAT(Slice(section, {2}, [](int32_t id) { return id == 1; }), testing::ElementsAre(0, 2));
 }
 

@@ -20,10 +20,10 @@ struct Dependence {
   // The axes along which the value varies, through data-dependent indices too. A row stage's result
   // varies along every parallel axis, a column stage's along every inner one, a scan's along all.
   uint64_t axes = 0;
-  // How many passes over a row must end before the value is known. Row stages whose operands have
-  // the same number can share that pass, and their results have the next number. Column stages and
-  // scans add nothing: they run in the pass of their operands or any later one.
-  int32_t pass = 0;
+  // How many sweeps of a row must end before the value is known. Row stages whose operands have
+  // the same number can share that sweep, and their results have the next number. Column stages and
+  // scans add nothing: they run in the sweep of their operands or any later one.
+  int32_t sweep = 0;
   bool after_column_stage = false;
   bool after_scan = false;
 };
