@@ -45,3 +45,5 @@ foreach(package IN ITEMS libabsl-dev libcli11-dev libflatbuffers-dev libsleef-de
   install(FILES /usr/share/doc/${package}/copyright DESTINATION licenses RENAME ${package} OPTIONAL)
 endforeach()
 install(FILES "${nanobind_ROOT}/../LICENSE" DESTINATION licenses RENAME nanobind OPTIONAL)
+file(GLOB apache_license "${TVM_FFI_SITE}/apache_tvm_ffi-*.dist-info/licenses/LICENSE")
+install(FILES ${apache_license} DESTINATION licenses RENAME dlpack)

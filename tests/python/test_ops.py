@@ -1,4 +1,4 @@
-"""Every translation against eager. The reference interpreter checks the importer alone."""
+"""Every translation against eager. The reference interpreter checks the translation alone."""
 
 import itertools
 import math

@@ -35,6 +35,11 @@ class _Variant:
     dropped: list[int]  # The arguments that it does not take, from the last.
     zeros: list[torch.Tensor]  # After the others it takes zeros in the form of each of these.
 
+    def select(self, given: list[Any]) -> list[Any]:
+        for i in self.dropped:
+            del given[i]
+        return given
+
 
 def for_any_gradients(
     module: GraphModule, build: Callable[[GraphModule], Compiled], strict: bool
@@ -67,24 +72,23 @@ def for_any_gradients(
     variants = {tuple(used): usual}
 
     def run(given: list[Any]) -> Any:
-        variant, plain = usual, True
         for i in used:
             if type(given[i]) is not torch.Tensor or not _is_plain(given[i]):
-                present = [i for i in used if given[i] is not None]
-                plain = all(_is_plain(given[i]) for i in present)
-                if not plain and (batch := batches.find([given[i] for i in present])):
-                    return batch.map(run, given)
-                if tuple(present) not in variants:
-                    variants[tuple(present)] = make_variant(present)
-                variant = variants[tuple(present)]
-                given += [zeros_like(meta, given) for meta in variant.zeros]
-                break
-        for i in variant.dropped:
-            del given[i]
+                return run_unusual(given)
+        return usual.compiled.function(usual.select(given))
+
+    def run_unusual(given: list[Any]) -> Any:
+        present = [i for i in used if given[i] is not None]
+        plain = all(_is_plain(given[i]) for i in present)
+        if not plain and (batch := batches.find([given[i] for i in present])):
+            return batch.map(run, given)
+        if (variant := variants.get(tuple(present))) is None:
+            variant = variants[tuple(present)] = make_variant(present)
+        given += [zeros_like(meta, given) for meta in variant.zeros]
         if plain:
-            return variant.compiled.function(given)
+            return variant.compiled.function(variant.select(given))
         whole = WholeGraph(variant.compiled.module, strict)
-        return whole.run("a gradient is no plain tensor", given)
+        return whole.run("a gradient is no plain tensor", variant.select(given))
 
     return Compiled(module, run, usual.compiled.fallbacks)
 

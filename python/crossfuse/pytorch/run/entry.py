@@ -88,7 +88,8 @@ class Entry:
             reason = "an input carries a forward-mode tangent"
         else:
             try:
-                return (self.shortcut or self.compiled)(*arguments)[: self.anchor]
+                results = (self.shortcut or self.compiled)(*arguments)
+                return results if self.anchor is None else results[: self.anchor]
             except OverlapError as error:  # Nothing has been changed yet.
                 reason = str(error)
         return self._whole.run(reason, arguments)[: self.anchor]
