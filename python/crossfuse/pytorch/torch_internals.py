@@ -20,7 +20,7 @@ from torch._functorch._aot_autograd import descriptors as aot
 from torch.autograd import forward_ad
 from torch.fx import Graph, Node
 
-# The releases that the tests have passed on. Others get no shortcuts.
+# The releases on which the tests of shortcuts, gradients and memory pass. Others get no shortcuts.
 TESTED_VERSIONS = "2.11", "2.16"
 
 # For each module or class, the names that this module passes on, less any leading underscore. Each
