@@ -35,7 +35,7 @@ Program& ProgramOf(Handle handle) { return *static_cast<Program*>(handle); }
 // aclrtc opens the real compiler on first use, with no lock, and nothing promises that the compiler
 // can run on several threads.
 template <typename Body>
-Error Alone(Body body, const char* function = __builtin_FUNCTION()) {
+Error Exclusively(Body body, const char* function = __builtin_FUNCTION()) {
   static std::mutex busy;
   if (const std::unique_lock lock(busy, std::try_to_lock); lock) return body();
   simulator::Print("Ascend", function, {kInvalidParameter, "another thread is in aclrtc"});
@@ -77,14 +77,14 @@ extern "C" {
 Error aclrtcCreateProg(Handle* program, const char* source, const char*, int headers, const char**,
                        const char**) {
   if (headers != 0) return kInvalidParameter;
-  return Alone([&] {
+  return Exclusively([&] {
     *program = new Program{source};
     return 0;
   });
 }
 
 Error aclrtcCompileProg(Handle handle, int count, const char** options) {
-  return Alone([&] {
+  return Exclusively([&] {
     Program& program = ProgramOf(handle);
     program.code = Compile(program.source, count, options);
     return program.code.library.empty() ? kCompilationFailed : 0;

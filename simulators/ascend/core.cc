@@ -1,12 +1,7 @@
 #include "core.h"
 
 #include <algorithm>
-#include <cstdarg>
-#include <cstdio>
 #include <cstring>
-
-#include "ascend/acl.h"
-#include "crossfuse/simulator/fault.h"
 
 namespace crossfuse::ascendsim {
 namespace {
@@ -20,27 +15,6 @@ void Merge(std::array<uint32_t, 4>& into, const std::array<uint32_t, 4>& from) {
 }
 
 }  // namespace
-
-int SizeOf(int type) {
-  constexpr int kSizes[] = {1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4};
-  return kSizes[type];
-}
-
-const char* TypeName(int type) {
-  constexpr const char* kNames[] = {"int8_t",  "uint8_t",    "int16_t", "uint16_t",
-                                    "int32_t", "uint32_t",   "int64_t", "uint64_t",
-                                    "half",    "bfloat16_t", "float"};
-  return kNames[type];
-}
-
-void Violation(const char* format, ...) {
-  char message[512];
-  va_list arguments;
-  va_start(arguments, format);
-  std::vsnprintf(message, sizeof(message), format, arguments);
-  va_end(arguments);
-  throw simulator::Fault{ascend::acl::kVectorCoreException, message};
-}
 
 Core::Core(int buffer_bytes, const simulator::Memory& memory)
     : memory_(memory), buffer_(buffer_bytes), history_(buffer_bytes / kBlock) {}
@@ -73,10 +47,12 @@ void Core::Finish() {
 void Core::Flag(bool set, int from, int to, int id) {
   if (id < 0 || id > 7) Violation("there is no event %d; they go from 0 to 7", id);
   std::optional<Clock>& flag = flags_[from][to][id];
-  if (flag.has_value() == set) {
-    Violation(set ? "event %d of %s_%s is set twice with no wait between"
-                  : "waiting for event %d of %s_%s, which is not set, would never end",
-              id, kPipes[from], kPipes[to]);
+  if (set && flag) {
+    Violation("event %d of %s_%s is set twice with no wait between", id, kPipes[from], kPipes[to]);
+  }
+  if (!set && !flag) {
+    Violation("waiting for event %d of %s_%s, which is not set, would never end", id, kPipes[from],
+              kPipes[to]);
   }
   if (set) {
     flag = finished_[from];
@@ -116,15 +92,15 @@ char* Core::Operand(const sim_operand& tensor, size_t bytes, int alignment) {
     Violation("%s has an operand at %u, which is not aligned to %d", name_, tensor.address,
               alignment);
   }
-  const size_t size = size_t{tensor.size} * SizeOf(tensor.type);
+  const size_t size = size_t{tensor.size} * kTypes[tensor.type].size;
   CheckRange(tensor.address, size);
   if (bytes > size) Violation("%s uses %zu bytes of a tensor of %zu", name_, bytes, size);
   return buffer_.data() + tensor.address;
 }
 
-void Core::Hazard(const char* verb, size_t block, int other, const char* deed) const {
+void Core::Hazard(const char* verb, size_t block, int other, const char* other_verb) const {
   Violation("%s on pipe %s %s byte %zu of the unified buffer, which pipe %s may still be %s", name_,
-            kPipes[pipe_], verb, block * kBlock, kPipes[other], deed);
+            kPipes[pipe_], verb, block * kBlock, kPipes[other], other_verb);
 }
 
 void Core::Read(size_t address, size_t bytes) {
@@ -171,7 +147,7 @@ void Core::ClobberReserved() {
 
 void* Core::Local(const sim_operand& tensor, unsigned index, bool write) {
   Issue(sim_scalar, write ? "SetValue" : "GetValue");
-  const size_t size = SizeOf(tensor.type), offset = index * size;
+  const size_t size = kTypes[tensor.type].size, offset = index * size;
   char* const start = Operand(tensor, offset + size);
   write ? Write(tensor.address + offset, size) : Read(tensor.address + offset, size);
   return start + offset;
@@ -182,31 +158,31 @@ void Core::CheckGlobal(const char* address, size_t bytes) {
   const simulator::Allocation* allocation = memory_.Find(address);
   if (allocation == nullptr || allocation->owner != device_ || !allocation->Holds(address, bytes)) {
     Violation("%s touches %zu bytes that are not all this device's memory, at %s", name_, bytes,
-              memory_.Describe(address).c_str());
+              memory_.Describe(address));
   }
   last_allocation_ = *allocation;
 }
 
 void* Core::Global(void* address, int type, bool write) {
   Issue(sim_scalar, write ? "WriteGmByPassDCache" : "ReadGmByPassDCache");
-  if (type > sim_u64) Violation("%s does not take %s", name_, TypeName(type));
-  if (reinterpret_cast<uintptr_t>(address) % SizeOf(type) != 0) {
-    Violation("%s has an address that is not aligned to %d", name_, SizeOf(type));
+  if (!kTypes[type].is_integer) Violation("%s does not take %s", name_, kTypes[type].name);
+  if (reinterpret_cast<uintptr_t>(address) % kTypes[type].size != 0) {
+    Violation("%s has an address that is not aligned to %d", name_, kTypes[type].size);
   }
-  CheckGlobal(static_cast<char*>(address), SizeOf(type));
-  traffic.scalar += SizeOf(type);
+  CheckGlobal(static_cast<char*>(address), kTypes[type].size);
+  traffic.scalar += kTypes[type].size;
   return address;
 }
 
 void Core::Transfer(bool store, sim_operand local, char* global, const sim_transfer& transfer) {
   Issue(store ? sim_store : sim_load, "DataCopyPad");
-  const size_t size = SizeOf(local.type), left = transfer.left * size,
+  const size_t size = kTypes[local.type].size, left = transfer.left * size,
                right = transfer.right * size;
   if (transfer.count > 4095)
     Violation("DataCopyPad has %u blocks; the most is 4095", transfer.count);
   if (transfer.bytes > 2097151 || transfer.bytes % size != 0) {
     Violation("DataCopyPad cannot move blocks of %u bytes of %s", transfer.bytes,
-              TypeName(local.type));
+              kTypes[local.type].name);
   }
   if (left > kBlock || right > kBlock) Violation("DataCopyPad pads by more than 32 bytes");
   if (transfer.count == 0 || transfer.bytes == 0) return;

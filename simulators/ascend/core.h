@@ -10,6 +10,8 @@
 #include <optional>
 #include <vector>
 
+#include "ascend/acl.h"
+#include "crossfuse/simulator/fault.h"
 #include "crossfuse/simulator/memory.h"
 
 #define XF_SHARE(...) __VA_ARGS__
@@ -27,9 +29,21 @@ struct Traffic {
   uint64_t scalar = 0;
 };
 
-int SizeOf(int type);
-const char* TypeName(int type);
-[[noreturn, gnu::format(printf, 1, 2)]] void Violation(const char* format, ...);
+struct ElementType {
+  const char* name;
+  int size;
+  bool is_integer;
+};
+// In the order of sim_type.
+inline constexpr ElementType kTypes[] = {
+    {"int8_t", 1, true},  {"uint8_t", 1, true},     {"int16_t", 2, true}, {"uint16_t", 2, true},
+    {"int32_t", 4, true}, {"uint32_t", 4, true},    {"int64_t", 8, true}, {"uint64_t", 8, true},
+    {"half", 2, false},   {"bfloat16_t", 2, false}, {"float", 4, false}};
+
+template <typename... Arguments>
+[[noreturn]] void Violation(const absl::FormatSpec<Arguments...>& format, Arguments... arguments) {
+  simulator::Fail(ascend::acl::kVectorCoreException, format, arguments...);
+}
 
 class Core {
  public:
@@ -67,7 +81,7 @@ class Core {
 
   void CheckRange(size_t address, size_t bytes) const;
   void CheckGlobal(const char* address, size_t bytes);
-  [[noreturn]] void Hazard(const char* verb, size_t block, int other, const char* deed) const;
+  [[noreturn]] void Hazard(const char* verb, size_t block, int other, const char* other_verb) const;
 
   const simulator::Memory& memory_;
   simulator::Range last_allocation_;

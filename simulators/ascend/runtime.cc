@@ -2,10 +2,7 @@
 #include <dlfcn.h>
 
 #include <cstdio>
-#include <cstdlib>
 #include <cstring>
-#include <deque>
-#include <functional>
 #include <map>
 #include <mutex>
 #include <string>
@@ -16,6 +13,7 @@
 #include "core.h"
 #include "crossfuse/simulator/handles.h"
 #include "crossfuse/simulator/host_code.h"
+#include "crossfuse/simulator/stream.h"
 
 namespace crossfuse::ascendsim {
 namespace {
@@ -25,17 +23,12 @@ using simulator::Allocation;
 using simulator::Fail;
 using simulator::Fault;
 using simulator::Handles;
+using simulator::Stream;
 
-constexpr size_t kMemoryBytes = size_t{16} << 30;
-constexpr size_t kMaxQueued = 1024;
 constexpr size_t kMaxArguments = 512;
 constexpr int kBufferBytes = 192 * 1024;
 constexpr char kDefaultChip[] = "Ascend910B2";
 
-struct Stream {
-  int device;
-  std::deque<std::function<void()>> work;
-};
 struct Binary {
   int device;
   void* library;
@@ -57,7 +50,7 @@ struct State {
 
   bool initialized = false;
   OverflowMode overflow = OverflowMode::kInfinity;
-  simulator::Memory memory;
+  simulator::Memory memory{kInvalidParameter, kOutOfMemory};
   Core core{kBufferBytes, memory};
   Traffic traffic;
   // A device's one context is the handle of its default stream.
@@ -106,45 +99,16 @@ Stream& StreamOf(State& s, Handle handle) {
   return stream;
 }
 
-// Work runs only when something waits for it. A fault drops the rest of the stream's work.
-void Drain(Stream& stream) {
-  for (const std::function<void()>& work : std::exchange(stream.work, {})) work();
-}
-
-void Enqueue(Stream& stream, std::function<void()> work) {
-  stream.work.push_back(std::move(work));
-  if (stream.work.size() > kMaxQueued) Drain(stream);
-}
-
 void Allocate(State& s, int owner, void** result, size_t size) {
   if (size == 0) Fail(kInvalidParameter, "the size is 0");
-  *result = s.memory.Allocate(owner, size, 64, kMemoryBytes);
-  if (*result == nullptr) throw Fault{kOutOfMemory};
-}
-
-// It waits for nothing, so work that still needs the memory faults.
-void Free(State& s, bool host, void* address) {
-  const Allocation* allocation = s.memory.Find(address);
-  if (allocation == nullptr || allocation->begin != address ||
-      (allocation->owner == Allocation::kHost) != host) {
-    Fail(kInvalidParameter, "cannot free %s", s.memory.Describe(address).c_str());
-  }
-  s.memory.Free(*allocation);
+  *result = s.memory.Allocate(owner, size, 64);
 }
 
 void CheckCopy(const State& s, void* to, size_t capacity, const void* from, size_t size,
                CopyKind kind) {
   if (size > capacity) Fail(kInvalidParameter, "%zu bytes do not fit in %zu", size, capacity);
-  for (const auto& [address, on_device] :
-       {std::pair<const void*, bool>(to, kind != CopyKind::kToHost),
-        std::pair(from, kind != CopyKind::kToDevice)}) {
-    const Allocation* allocation = s.memory.Find(address);
-    if (on_device != (allocation != nullptr && allocation->owner != Allocation::kHost) ||
-        (allocation != nullptr && !allocation->Holds(address, size))) {
-      Fail(kInvalidParameter, "a copy of %zu bytes needs %s memory at %s", size,
-           on_device ? "device" : "host", s.memory.Describe(address).c_str());
-    }
-  }
+  s.memory.CheckCopy(to, size, kind != CopyKind::kToHost);
+  s.memory.CheckCopy(from, size, kind != CopyKind::kToDevice);
 }
 
 // Every parameter is an 8-byte integer or pointer, and a function ignores arguments past its own.
@@ -164,7 +128,7 @@ void Run(State& s, Handle handle, int blocks, const std::vector<uint64_t>& argum
       Call(function.code, arguments.data(), std::make_index_sequence<kMaxArguments>());
       s.core.Finish();
     } catch (const Fault& fault) {
-      Fail(fault.code, "%s, block %d: %s", function.name.c_str(), block, fault.message.c_str());
+      Fail(fault.code, "%s, block %d: %s", function.name, block, fault.message);
     }
   }
   const auto [loaded, stored, scalar] = s.core.traffic;
@@ -187,8 +151,7 @@ Error aclInit(const char*) {
 const char* aclGetRecentErrMsg() { return recent_error.empty() ? nullptr : recent_error.c_str(); }
 
 const char* aclrtGetSocName() {
-  const char* const chip = std::getenv("CROSSFUSE_SIMULATE_ASCEND_CHIP");
-  return chip != nullptr ? chip : kDefaultChip;
+  return simulator::TextSetting("CROSSFUSE_SIMULATE_ASCEND_CHIP", kDefaultChip);
 }
 
 Error aclrtGetDeviceCount(uint32_t* count) {
@@ -240,11 +203,13 @@ Error aclrtMalloc(void** address, size_t size, AllocationPolicy) {
 Error aclrtMallocHost(void** address, size_t size) {
   return Entry([&](State& s) { Allocate(s, Allocation::kHost, address, size); });
 }
+
+// Freeing waits for nothing, so work that still needs the memory faults.
 Error aclrtFree(void* address) {
-  return Entry([&](State& s) { Free(s, false, address); });
+  return Entry([&](State& s) { s.memory.Free(s.memory.StartingAt(address, /*on_device=*/true)); });
 }
 Error aclrtFreeHost(void* address) {
-  return Entry([&](State& s) { Free(s, true, address); });
+  return Entry([&](State& s) { s.memory.Free(s.memory.StartingAt(address, /*on_device=*/false)); });
 }
 
 // It does not wait for any stream.
@@ -264,7 +229,7 @@ Error aclrtMemcpyAsync(void* to, size_t capacity, const void* from, size_t size,
       Fail(kInvalidParameter, "a stream's copy within the device must be aligned to 64");
     }
     CheckCopy(s, to, capacity, from, size, kind);
-    Enqueue(StreamOf(s, stream), [=, &s] {
+    StreamOf(s, stream).Enqueue([=, &s] {
       CheckCopy(s, to, capacity, from, size, kind);
       std::memmove(to, from, size);
     });
@@ -272,14 +237,14 @@ Error aclrtMemcpyAsync(void* to, size_t capacity, const void* from, size_t size,
 }
 
 Error aclrtSynchronizeStream(Handle stream) {
-  return Entry([&](State& s) { Drain(StreamOf(s, stream)); });
+  return Entry([&](State& s) { StreamOf(s, stream).Advance(); });
 }
 
 Error aclrtSynchronizeDevice() {
   return Entry([](State& s) {
     const int device = CurrentDevice(s);
     for (const auto& [handle, stream] : s.streams) {
-      if (stream->device == device) Drain(*stream);
+      if (stream->device == device) stream->Advance();
     }
   });
 }
@@ -325,9 +290,9 @@ Error aclrtLaunchKernelWithHostArgs(Handle function, uint32_t blocks, Handle str
     if (config != nullptr || placeholders != 0 || size > kMaxArguments * 8) {
       Fail(kInvalidParameter, "this form of launch is not modelled");
     }
-    std::vector<uint64_t> slots(kMaxArguments);
-    std::memcpy(slots.data(), arguments, size);
-    Enqueue(StreamOf(s, stream), [=, &s] { Run(s, function, static_cast<int>(blocks), slots); });
+    std::vector<uint64_t> words(kMaxArguments);
+    std::memcpy(words.data(), arguments, size);
+    StreamOf(s, stream).Enqueue([=, &s] { Run(s, function, static_cast<int>(blocks), words); });
   });
 }
 

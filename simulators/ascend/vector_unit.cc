@@ -1,15 +1,18 @@
 // The vector instructions, with the types and limits that the vendor publishes for the 910B.
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <cstring>
 #include <initializer_list>
 #include <limits>
 
 #include "core.h"
+#include "crossfuse/simulator/half.h"
 
 namespace crossfuse::ascendsim {
 namespace {
+
+using simulator::Bfloat;
+using simulator::Half;
 
 // In the order of kernel_operator.inc.
 enum Rounding { kNone, kNearest, kFloor, kCeil, kTrunc };
@@ -87,27 +90,6 @@ void Put(char* elements, size_t i, T x) {
   std::memcpy(elements + i * sizeof(T), &x, sizeof(T));
 }
 
-float FromHalf(uint16_t bits) {
-  const float magnitude = (bits & 0x7c00) == 0x7c00
-                              ? ((bits & 0x3ff) != 0 ? NAN : INFINITY)
-                              : std::bit_cast<float>((bits & 0x7fffu) << 13) * 0x1p112f;
-  return bits & 0x8000 ? -magnitude : magnitude;
-}
-
-uint16_t ToHalf(float x) {
-  const uint16_t sign = std::signbit(x) ? 0x8000 : 0;
-  const float magnitude = std::fabs(x);
-  if (!(magnitude < 65520)) return sign | (std::isnan(x) ? 0x7e00 : 0x7c00);
-  if (magnitude < 0x1p-14f) return sign | static_cast<uint16_t>(std::lrint(magnitude * 0x1p24f));
-  const uint32_t bits = std::bit_cast<uint32_t>(magnitude) - (112u << 23);
-  return sign | ((bits + 0xfff + (bits >> 13 & 1)) >> 13);
-}
-
-uint16_t ToBrain(float x) {
-  const uint32_t bits = std::bit_cast<uint32_t>(x);
-  return std::isnan(x) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
 template <typename T>
 T Saturate(double x) {
   using Limits = std::numeric_limits<T>;
@@ -124,8 +106,8 @@ double Decode(int type, const char* elements, size_t i) {
     case sim_i16: return Get<int16_t>(elements, i);
     case sim_i32: return Get<int32_t>(elements, i);
     case sim_i64: return static_cast<float>(Get<int64_t>(elements, i));
-    case sim_f16: return FromHalf(Get<uint16_t>(elements, i));
-    case sim_bf16: return std::bit_cast<float>(uint32_t{Get<uint16_t>(elements, i)} << 16);
+    case sim_f16: return Half::Widen(Get<uint16_t>(elements, i));
+    case sim_bf16: return Bfloat::Widen(Get<uint16_t>(elements, i));
     default: return Get<float>(elements, i);
   }
 }
@@ -137,8 +119,8 @@ void Encode(int type, char* elements, size_t i, double x) {
     case sim_i16: return Put(elements, i, Saturate<int16_t>(x));
     case sim_i32: return Put(elements, i, Saturate<int32_t>(x));
     case sim_i64: return Put(elements, i, Saturate<int64_t>(x));
-    case sim_f16: return Put(elements, i, ToHalf(static_cast<float>(x)));
-    case sim_bf16: return Put(elements, i, ToBrain(static_cast<float>(x)));
+    case sim_f16: return Put(elements, i, Half::Nearest(static_cast<float>(x)));
+    case sim_bf16: return Put(elements, i, Bfloat::Nearest(static_cast<float>(x)));
     default: return Put(elements, i, static_cast<float>(x));
   }
 }
@@ -198,9 +180,9 @@ void Convert(int from, int to, int rounding, const Vectors& v) {
   if (std::ranges::none_of(kConversions, [&](const Conversion& c) {
         return c.from == from && c.to == to && (c.roundings >> rounding & 1);
       })) {
-    Violation("Cast does not take %s to %s with that rounding", TypeName(from), TypeName(to));
+    Violation("Cast does not take %s to %s with that rounding", kTypes[from].name, kTypes[to].name);
   }
-  const bool whole = to <= sim_u64 || to == from;
+  const bool whole = kTypes[to].is_integer || to == from;
   for (size_t i = 0; i < v.count; ++i) {
     double x = Decode(from, v.a, i);
     if (whole) {
@@ -254,9 +236,9 @@ void __sim_vector(int op, sim_operand to, sim_operand a, sim_operand b, sim_oper
                   int count) {
   Core& core = Core::Running();
   const auto [name, types] = kRules[op];
-  const int type = op == sim_duplicate ? to.type : a.type, size = SizeOf(type);
+  const int type = op == sim_duplicate ? to.type : a.type, size = kTypes[type].size;
   core.Issue(sim_vector, name);
-  if (!(types >> type & 1)) Violation("%s does not take %s", name, TypeName(type));
+  if (!(types >> type & 1)) Violation("%s does not take %s", name, kTypes[type].name);
   if (count < 0) Violation("%s has the count %d", name, count);
   // Hardware would silently leave out the last elements.
   if (const int unit = op == sim_compare ? 256
@@ -265,7 +247,7 @@ void __sim_vector(int op, sim_operand to, sim_operand a, sim_operand b, sim_oper
       count * size % unit != 0) {
     Violation("%s has %d bytes, which is not a multiple of %d", name, count * size, unit);
   }
-  const size_t n = count, to_bytes = op == sim_compare ? n / 8 : n * SizeOf(to.type);
+  const size_t n = count, to_bytes = op == sim_compare ? n / 8 : n * kTypes[to.type].size;
   const auto source = [&](const sim_operand& x, size_t bytes) -> const char* {
     if (x.type < 0) return reinterpret_cast<const char*>(&x.address);
     const char* const start = core.Operand(x, bytes);
@@ -278,7 +260,7 @@ void __sim_vector(int op, sim_operand to, sim_operand a, sim_operand b, sim_oper
   };
   const Vectors v{.to = core.Operand(to, to_bytes),
                   .a = op == sim_gather ? core.Operand(a, 0) : source(a, n * size),
-                  .b = source(b, b.type < 0 ? 0 : n * SizeOf(b.type)),
+                  .b = source(b, b.type < 0 ? 0 : n * kTypes[b.type].size),
                   .b_step = b.type < 0 ? 0u : 1u,
                   .count = n};
   switch (op) {
@@ -300,7 +282,7 @@ void __sim_vector(int op, sim_operand to, sim_operand a, sim_operand b, sim_oper
       break;
     case sim_gather: (size == 2 ? Gather<uint16_t> : Gather<uint32_t>)(core, to, a, mode, v); break;
     default:
-      if (size != 4) Violation("%s of %s is not modelled", name, TypeName(type));
+      if (size != 4) Violation("%s of %s is not modelled", name, kTypes[type].name);
       type == sim_f32 ? OnFloats(op, v) : OnWords(op, type == sim_i32, v);
   }
   core.Write(to.address, to_bytes);
@@ -310,7 +292,7 @@ void __sim_reduce(int op, sim_operand to, sim_operand a, int lanes, int repeats,
                   int block_step, int repeat_step, int order) {
   Core& core = Core::Running();
   core.Issue(sim_vector, "WholeReduce");
-  if (!(kFloats >> a.type & 1)) Violation("WholeReduce does not take %s", TypeName(a.type));
+  if (!(kFloats >> a.type & 1)) Violation("WholeReduce does not take %s", kTypes[a.type].name);
   if (a.type != sim_f32 || to_step != 1 || block_step != 1 || (op != sim_add && order == 0)) {
     Violation("this form of WholeReduce is not modelled");
   }

@@ -6,6 +6,7 @@ endif()
 
 crossfuse_library(crossfuse_simulator
   SOURCES fault.cc host_code.cc memory.cc
+  PUBLIC absl::str_format
   PRIVATE ${CMAKE_DL_LIBS})
 
 # GNU ld starts in a fraction of the time that lld takes to load LLVM.
@@ -13,13 +14,15 @@ find_program(CROSSFUSE_HOST_LINKER NAMES ld.bfd ld REQUIRED)
 set_source_files_properties(host_code.cc PROPERTIES COMPILE_DEFINITIONS
   "CROSSFUSE_HOST_COMPILER=\"${CMAKE_CXX_COMPILER}\";CROSSFUSE_HOST_LINKER=\"${CROSSFUSE_HOST_LINKER}\"")
 
-# The library crossfuse_<plugin>_simulator, in that plugin's folder of simulators. It has the first
-# of the vendor's FILES as its name and the rest as links, and exports what matches EXPORTS.
-function(crossfuse_simulator plugin)
+# The library crossfuse_<name>_simulator, in the folder of simulators for the calling folder's
+# plugin. It has the first of the vendor's FILES as its name and the rest as links, and exports what
+# matches EXPORTS.
+function(crossfuse_simulator name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "FILES;EXPORTS;SOURCES;PRIVATE")
-  set(target crossfuse_${plugin}_simulator)
+  cmake_path(GET CMAKE_CURRENT_SOURCE_DIR FILENAME plugin)
+  set(target crossfuse_${name}_simulator)
   set(folder "${CROSSFUSE_SIMULATOR_DIR}/${plugin}")
-  set(exports "${CMAKE_CURRENT_BINARY_DIR}/exports.map")
+  set(exports "${CMAKE_CURRENT_BINARY_DIR}/${name}.map")
   file(CONFIGURE OUTPUT "${exports}" CONTENT "{ global: ${arg_EXPORTS}; local: *; };\n")
   list(POP_FRONT arg_FILES file)
 

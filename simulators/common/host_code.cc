@@ -8,9 +8,10 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
+#include <iterator>
 
 #include "crossfuse/simulator/fault.h"
 
@@ -20,12 +21,11 @@ namespace {
 class TemporaryFile {
  public:
   explicit TemporaryFile(std::string_view contents = "") {
-    const char* const folder = std::getenv("TMPDIR");
-    path_ = Format("%s/crossfuse-XXXXXX", folder != nullptr && *folder != '\0' ? folder : "/tmp");
+    path_ = absl::StrFormat("%s/crossfuse-XXXXXX", TextSetting("TMPDIR", "/tmp"));
     const int descriptor = mkostemp(path_.data(), O_CLOEXEC);
     created_ = descriptor >= 0;
     if (!created_ || write(descriptor, contents.data(), contents.size()) != contents.size()) {
-      problem_ = Format("cannot write %s: %s", path_.c_str(), std::strerror(errno));
+      problem_ = absl::StrFormat("cannot write %s: %s", path_, std::strerror(errno));
     }
     if (created_) close(descriptor);
   }
@@ -38,14 +38,8 @@ class TemporaryFile {
   const std::string& problem() const { return problem_; }
 
   std::string Read() const {
-    std::string contents;
-    if (FILE* const file = std::fopen(path(), "rbe")) {
-      char buffer[1 << 14];
-      while (const size_t n = std::fread(buffer, 1, sizeof(buffer), file))
-        contents.append(buffer, n);
-      std::fclose(file);
-    }
-    return contents;
+    std::ifstream file(path_, std::ios::binary);
+    return {std::istreambuf_iterator<char>(file), {}};
   }
 
  private:
@@ -66,7 +60,7 @@ bool Execute(std::vector<const char*> command, const TemporaryFile& input, std::
       posix_spawn(&child, command[0], &files, nullptr, const_cast<char**>(command.data()), environ);
   posix_spawn_file_actions_destroy(&files);
   if (error != 0) {
-    log += Format("cannot run %s: %s", command[0], std::strerror(error));
+    log += absl::StrFormat("cannot run %s: %s", command[0], std::strerror(error));
     return false;
   }
   int status = 0;
@@ -107,7 +101,7 @@ void* LoadHostCode(int code, const void* library) {
   // Linkers put the table of sections last.
   const TemporaryFile file({static_cast<const char*>(library),
                             header.e_shoff + size_t{header.e_shnum} * header.e_shentsize});
-  if (!file.problem().empty()) Fail(code, "%s", file.problem().c_str());
+  if (!file.problem().empty()) Fail(code, "%s", file.problem());
   void* const handle = dlopen(file.path(), RTLD_NOW | RTLD_LOCAL);
   if (handle == nullptr) Fail(code, "the image was not compiled by this simulator: %s", dlerror());
   return handle;

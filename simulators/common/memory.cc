@@ -11,7 +11,8 @@
 namespace crossfuse::simulator {
 namespace {
 
-constexpr char kFence = 0x5a;  // Fills the rest of an allocation's pages.
+constexpr size_t kCapacity = size_t{16} << 30;  // For each owner.
+constexpr char kFence = 0x5a;                   // Fills the rest of an allocation's pages.
 constexpr size_t kCheckedFenceBytes = 256;
 constexpr int kReserve = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
@@ -25,16 +26,16 @@ Range PagesOf(const Range& range) {
 
 }  // namespace
 
-char* Memory::Allocate(int owner, size_t size, size_t alignment, size_t capacity) {
-  if (size > capacity - used_[owner]) return nullptr;
+char* Memory::Allocate(int owner, size_t size, size_t alignment) {
+  if (size > kCapacity - used_[owner]) throw Fault{exhausted_};
   const size_t page = getpagesize();
   const size_t span = RoundUp(size, page);
   void* const reserved = mmap(nullptr, span + 2 * page, PROT_NONE, kReserve, -1, 0);
-  if (reserved == MAP_FAILED) return nullptr;
+  if (reserved == MAP_FAILED) throw Fault{exhausted_};
   char* const pages = static_cast<char*>(reserved) + page;
   if (mprotect(pages, span, PROT_READ | PROT_WRITE) != 0) {
     munmap(reserved, span + 2 * page);
-    return nullptr;
+    throw Fault{exhausted_};
   }
   char* const begin = pages + span - RoundUp(size, alignment);
   std::fill(pages, begin, kFence);
@@ -58,6 +59,19 @@ const Allocation* Memory::Find(const void* address) const {
   return (--after)->second.Holds(address, 1) ? &after->second : nullptr;
 }
 
+const Allocation& Memory::StartingAt(const void* address, bool on_device) const {
+  const Allocation* const found = Find(address);
+  if (found != nullptr && found->begin == address && found->on_device() == on_device) return *found;
+  Fail(invalid_, "%s is not the start of a live allocation of that kind", Describe(address));
+}
+
+void Memory::CheckCopy(const void* address, size_t size, bool on_device) const {
+  const Allocation* const found = Find(address);
+  if (found ? found->on_device() == on_device && found->Holds(address, size) : !on_device) return;
+  Fail(invalid_, "the %zu bytes at %s are not in %s memory", size, Describe(address),
+       on_device ? "device" : "host");
+}
+
 std::string Memory::Describe(const void* address) const {
   const auto distance = [&](const Range& range) {
     return reinterpret_cast<intptr_t>(address) - reinterpret_cast<intptr_t>(range.begin);
@@ -68,10 +82,10 @@ std::string Memory::Describe(const void* address) const {
         offset >= static_cast<intptr_t>(allocation.size) + getpagesize()) {
       continue;
     }
-    return Format("%p (offset %td of an allocation of %zu bytes)", address, offset,
-                  allocation.size);
+    return absl::StrFormat("%p (offset %td of an allocation of %zu bytes)", address, offset,
+                           allocation.size);
   }
-  return Format("%p (near no allocation)", address);
+  return absl::StrFormat("%p (near no allocation)", address);
 }
 
 const Allocation* Memory::FindOverrun() const {

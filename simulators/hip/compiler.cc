@@ -16,8 +16,8 @@
 namespace crossfuse::hipsim {
 namespace {
 
+using absl::StrFormat;
 using simulator::Fail;
-using simulator::Format;
 
 constexpr std::string_view kIsaPrefix = "amdgcn-amd-amdhsa--";
 constexpr const char* kIsas[] = {"amdgcn-amd-amdhsa--gfx90a", "amdgcn-amd-amdhsa--gfx942",
@@ -71,19 +71,18 @@ std::string Translate(std::string source, std::string_view architecture) {
       source, "__shared__",
       R"((extern )?__shared__ (__attribute__\(\(aligned\(([0-9]+)\)\)\) )?(\w+) (\w+)\[([^]]*)\];)",
       [&](auto group) {
-        const std::string type = group(4);
-        return Format("%s* const %s = (%s*)__sim_shared(%d, sizeof(%s) * (%s + 0), %s);",
-                      type.c_str(), group(5).c_str(), type.c_str(),
-                      group(1).empty() ? arrays++ : -1, type.c_str(), group(6).c_str(),
-                      (group(3).empty() ? "alignof(" + type + ")" : group(3)).c_str());
+        return StrFormat(
+            "%1$s* const %2$s = (%1$s*)__sim_shared(%3$d, sizeof(%1$s) * (%4$s + 0), %5$s);",
+            group(4), group(5), group(1).empty() ? arrays++ : -1, group(6),
+            group(3).empty() ? "alignof(" + group(4) + ")" : group(3));
       });
-  std::string records = Format("\nextern \"C\" const char __sim_architecture[] = \"%s\";\n",
-                               std::string(architecture).c_str());
+  std::string records =
+      StrFormat("\nextern \"C\" const char __sim_architecture[] = \"%s\";\n", architecture);
   RewriteLines(source, "__global__",
                R"(extern "C" __global__ void (__launch_bounds__\(([0-9]+)[^)]*\) )?(\w+)\()",
                [&](auto group) {
-                 records += Format("__SIM_KERNEL(%s, %s)\n", group(3).c_str(),
-                                   group(2).empty() ? "1024" : group(2).c_str());
+                 records += StrFormat("__SIM_KERNEL(%s, %s)\n", group(3),
+                                      group(2).empty() ? "1024" : group(2));
                  return group(0);
                });
   return kPrelude + source + records;
@@ -100,7 +99,6 @@ void Compile(Program& program, int count, const char* const* given) {
       "-fno-exceptions",
       "-fno-asynchronous-unwind-tables",
       "-fno-math-errno",
-
   };
   std::string_view architecture;
   for (int i = 0; i < count; ++i) {
@@ -119,7 +117,7 @@ void Compile(Program& program, int count, const char* const* given) {
   if (std::ranges::none_of(
           kIsas, [&](const char* isa) { return isa + kIsaPrefix.size() == architecture; })) {
     Fail(HIPRTC_ERROR_INVALID_OPTION, "comgr does not list '%s', and the real hiprtc would crash",
-         std::string(architecture).c_str());
+         architecture);
   }
   program.code = simulator::CompileForHost(Translate(program.source, architecture), options);
   if (program.code.library.empty()) throw simulator::Fault{HIPRTC_ERROR_COMPILATION};

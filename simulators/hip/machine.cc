@@ -31,9 +31,9 @@ SwitchStack:
 namespace crossfuse::hipsim {
 namespace {
 
+using absl::StrFormat;
 using simulator::Fail;
 using simulator::Fault;
-using simulator::Format;
 using simulator::Range;
 
 constexpr size_t kStackBytes = 1 << 20;
@@ -99,7 +99,7 @@ class Machine {
       for (size_t first = 0; first < all.size(); first += launch_.wave_width) {
         RunWave(all.subspan(first, std::min<size_t>(launch_.wave_width, all.size() - first)));
       }
-    } while (Gather(all, "block") != Stop::kEnd);
+    } while (CommonStop(all, "block") != Stop::kEnd);
   }
 
   const Thread& thread() const { return *thread_; }
@@ -184,7 +184,7 @@ class Machine {
       if (range.Holds(address, bytes)) return true;
     }
     const simulator::Allocation* found = memory_.Find(address);
-    if (found == nullptr || (found->owner != launch_.device && found->owner != found->kHost)) {
+    if (found == nullptr || (found->on_device() && found->owner != launch_.device)) {
       return false;
     }
     recent_ = *found;
@@ -194,8 +194,8 @@ class Machine {
   [[noreturn]] void Refuse(const char* what, const void* address, size_t bytes, const char* verb) {
     const bool shared = Range{shared_, sizeof(shared_)}.Holds(address, 1);
     Abort(hipErrorIllegalAddress,
-          Format("%s %s of %zu bytes %s%s", what, verb, bytes, shared ? "in shared memory" : "at ",
-                 shared ? "" : memory_.Describe(address).c_str()));
+          StrFormat("%s %s of %zu bytes %s%s", what, verb, bytes,
+                    shared ? "in shared memory" : "at ", shared ? "" : memory_.Describe(address)));
   }
 
   // From a thread, which never runs again. An exception cannot cross from its stack.
@@ -206,8 +206,8 @@ class Machine {
   }
 
   std::string Where(const Thread& thread) const {
-    return Format(" in kernel %s, block (%u,%u,%u), thread (%u,%u,%u)", launch_.name.c_str(),
-                  block_.x, block_.y, block_.z, thread.index.x, thread.index.y, thread.index.z);
+    return StrFormat(" in kernel %s, block (%u,%u,%u), thread (%u,%u,%u)", launch_.name, block_.x,
+                     block_.y, block_.z, thread.index.x, thread.index.y, thread.index.z);
   }
 
   static void ThreadMain() {
@@ -234,11 +234,11 @@ class Machine {
   }
 
   // Where all of these threads have stopped. Hardware lets some stay away, with no defined result.
-  Stop Gather(std::span<Thread> threads, const char* group) const {
+  Stop CommonStop(std::span<Thread> threads, const char* group) const {
     for (const Thread& thread : threads) {
       if (thread.stop == threads[0].stop && thread.place == threads[0].place) continue;
       Fail(hipErrorLaunchFailure, "a barrier or shuffle is not met by the whole %s%s", group,
-           Where(thread).c_str());
+           Where(thread));
     }
     return threads[0].stop;
   }
@@ -246,7 +246,7 @@ class Machine {
   void RunWave(std::span<Thread> wave) {
     for (;;) {
       for (Thread& thread : wave) Resume(thread);
-      const Stop stop = Gather(wave, "wave");
+      const Stop stop = CommonStop(wave, "wave");
       if (stop == Stop::kBarrier || stop == Stop::kEnd) return;
       uint64_t votes = 0;
       for (size_t lane = 0; lane < wave.size(); ++lane) {

@@ -4,15 +4,13 @@
 
 #include <chrono>
 #include <cstring>
-#include <deque>
-#include <functional>
 #include <mutex>
 #include <optional>
 #include <utility>
-#include <vector>
 
 #include "crossfuse/simulator/handles.h"
 #include "crossfuse/simulator/host_code.h"
+#include "crossfuse/simulator/stream.h"
 #include "machine.h"
 
 namespace crossfuse::hipsim {
@@ -22,11 +20,10 @@ using simulator::Allocation;
 using simulator::Fail;
 using simulator::Fault;
 using simulator::Handles;
+using simulator::Stream;
 using Clock = std::chrono::steady_clock;
 
-constexpr size_t kMemoryBytes = size_t{16} << 30;
 constexpr size_t kMaxParameterBytes = 4096;
-constexpr size_t kMaxQueued = 1024;
 
 struct Model {
   const char *architecture, *features, *name;
@@ -35,11 +32,6 @@ struct Model {
 constexpr Model kModels[] = {{"gfx942", ":sramecc+:xnack-", "Instinct MI300X", 304, 64},
                              {"gfx90a", ":sramecc+:xnack-", "Instinct MI210", 104, 64},
                              {"gfx1100", "", "Radeon RX 7900 XTX", 48, 32}};
-
-struct Stream {
-  int device;
-  std::deque<std::function<void()>> work;
-};
 
 struct Event {
   int device;
@@ -59,14 +51,14 @@ struct Function {
 };
 
 struct State {
-  const Model& model = kModels[simulator::Choice(
-      hipErrorInvalidValue, "CROSSFUSE_SIMULATE_HIP_ARCH", {"gfx942", "gfx90a", "gfx1100"})];
+  const Model& model =
+      simulator::ChooseModel(hipErrorInvalidValue, "CROSSFUSE_SIMULATE_HIP_ARCH", kModels);
   const int version =
       simulator::Setting(hipErrorInvalidValue, "CROSSFUSE_SIMULATE_HIP_ROCM", 6, 5, 7);
   const int devices =
       simulator::Setting(hipErrorInvalidValue, "CROSSFUSE_SIMULATE_HIP_DEVICES", 1, 0, 16);
 
-  simulator::Memory memory;
+  simulator::Memory memory{hipErrorInvalidValue, hipErrorOutOfMemory};
   std::map<int, hipStream_t> null_streams;
   Handles<hipStream_t, Stream> streams{hipErrorInvalidHandle, "stream"};
   Handles<hipEvent_t, Event> events{hipErrorInvalidHandle, "event"};
@@ -119,50 +111,22 @@ const std::shared_ptr<Stream>& StreamOf(State& s, hipStream_t handle) {
   return s.streams.Share(handle);
 }
 
-// Work runs only when something waits for it, and no further than `done` asks.
-void Advance(State& s, Stream& stream, const std::function<bool()>& done = [] { return false; }) {
-  try {
-    for (; !stream.work.empty() && !done(); stream.work.pop_front()) stream.work.front()();
-  } catch (const Fault& fault) {
-    s.fatal = fault.code;
-    throw;
-  }
-}
-
-void Enqueue(State& s, Stream& stream, std::function<void()> work) {
-  stream.work.push_back(std::move(work));
-  Advance(s, stream, [&] { return stream.work.size() <= kMaxQueued; });
-}
-
 void WaitForDevice(State& s, int device) {
   for (const auto& [handle, stream] : s.streams) {
-    if (stream->device == device) Advance(s, *stream);
+    if (stream->device == device) stream->Advance();
   }
 }
 
 void Allocate(State& s, int owner, void** base, size_t size) {
-  *base = size == 0 ? nullptr : s.memory.Allocate(owner, size, 256, kMemoryBytes);
-  if (*base == nullptr && size != 0) throw Fault{hipErrorOutOfMemory};
+  *base = size == 0 ? nullptr : s.memory.Allocate(owner, size, 256);
 }
 
 // Both kinds of freeing wait for the device, as they do in ROCm.
-void Free(State& s, void* base, bool host) {
+void Free(State& s, void* base, bool on_device) {
   if (base == nullptr) return;
-  const Allocation* found = s.memory.Find(base);
-  if (found == nullptr || found->begin != base || (found->owner == Allocation::kHost) != host) {
-    Fail(hipErrorInvalidValue, "%s is not the start of a live allocation of that kind",
-         s.memory.Describe(base).c_str());
-  }
-  WaitForDevice(s, host ? current_device : found->owner);
-  s.memory.Free(*found);
-}
-
-void CheckCopy(const State& s, const void* address, size_t size, bool on_device) {
-  const Allocation* found = s.memory.Find(address);
-  const bool is_device = found != nullptr && found->owner != Allocation::kHost;
-  if (is_device == on_device && (found == nullptr || found->Holds(address, size))) return;
-  Fail(hipErrorInvalidValue, "the %zu bytes at %s are not in %s memory", size,
-       s.memory.Describe(address).c_str(), on_device ? "device" : "host");
+  const Allocation& allocation = s.memory.StartingAt(base, on_device);
+  WaitForDevice(s, on_device ? allocation.owner : current_device);
+  s.memory.Free(allocation);
 }
 
 // Only the name and the architecture are filled in. The rest of the struct is poison.
@@ -181,7 +145,7 @@ std::string ReadParameters(void** extra, const Function& function) {
   const size_t size = *static_cast<const size_t*>(extra[3]);
   if (size != function.kernel.parameter_bytes || size > kMaxParameterBytes) {
     Fail(hipErrorInvalidValue, "%s got %zu bytes of parameters; it takes %u, and the limit is %zu",
-         function.name.c_str(), size, function.kernel.parameter_bytes, kMaxParameterBytes);
+         function.name, size, function.kernel.parameter_bytes, kMaxParameterBytes);
   }
   return {static_cast<const char*>(extra[1]), size};
 }
@@ -196,8 +160,7 @@ void CheckShape(const Launch& launch) {
   }
   const uint64_t threads = uint64_t{block.x} * block.y * block.z;
   if (threads > std::min<unsigned>(launch.kernel.max_threads, kMaxThreads)) {
-    Fail(hipErrorLaunchFailure, "a block of %s cannot have %lu threads", launch.name.c_str(),
-         threads);
+    Fail(hipErrorLaunchFailure, "a block of %s cannot have %lu threads", launch.name, threads);
   }
   if (launch.dynamic_shared_bytes > kSharedBytes) {
     Fail(hipErrorInvalidValue, "a block cannot have %zu bytes of shared memory",
@@ -295,7 +258,7 @@ hipError_t hipMalloc(void** base, size_t size) {
 }
 
 hipError_t hipFree(void* base) {
-  return Entry([&](State& s) { Free(s, base, /*host=*/false); });
+  return Entry([&](State& s) { Free(s, base, /*on_device=*/true); });
 }
 
 hipError_t hipHostMalloc(void** base, size_t size, unsigned) {
@@ -303,13 +266,13 @@ hipError_t hipHostMalloc(void** base, size_t size, unsigned) {
 }
 
 hipError_t hipHostFree(void* base) {
-  return Entry([&](State& s) { Free(s, base, /*host=*/true); });
+  return Entry([&](State& s) { Free(s, base, /*on_device=*/false); });
 }
 
 hipError_t hipHostGetDevicePointer(void** address, void* host, unsigned flags) {
   return Entry([&](State& s) {
     const Allocation* found = s.memory.Find(host);
-    if (flags != 0 || found == nullptr || found->owner != Allocation::kHost) {
+    if (flags != 0 || found == nullptr || found->on_device()) {
       Fail(hipErrorInvalidValue, "it takes pinned memory and no flags");
     }
     *address = host;
@@ -319,12 +282,13 @@ hipError_t hipHostGetDevicePointer(void** address, void* host, unsigned flags) {
 hipError_t hipMemcpyAsync(void* to, const void* from, size_t size, hipMemcpyKind kind,
                           hipStream_t stream) {
   return Entry([&](State& s) {
-    if (kind < hipMemcpyHostToDevice || kind > hipMemcpyDeviceToDevice) {
+    if (kind != hipMemcpyHostToDevice && kind != hipMemcpyDeviceToHost &&
+        kind != hipMemcpyDeviceToDevice) {
       Fail(hipErrorNotSupported, "copies of kind %d are not simulated", kind);
     }
-    CheckCopy(s, to, size, kind != hipMemcpyDeviceToHost);
-    CheckCopy(s, from, size, kind != hipMemcpyHostToDevice);
-    Enqueue(s, *StreamOf(s, stream), [=] { std::memmove(to, from, size); });
+    s.memory.CheckCopy(to, size, kind != hipMemcpyDeviceToHost);
+    s.memory.CheckCopy(from, size, kind != hipMemcpyHostToDevice);
+    StreamOf(s, stream)->Enqueue([=] { std::memmove(to, from, size); });
   });
 }
 
@@ -353,7 +317,7 @@ hipError_t hipModuleUnload(hipModule_t module) {
 hipError_t hipModuleGetFunction(hipFunction_t* function, hipModule_t module, const char* name) {
   return Entry([&](State& s) {
     const void* kernel =
-        dlsym(s.modules[module].library, simulator::Format("__sim_kernel_%s", name).c_str());
+        dlsym(s.modules[module].library, absl::StrFormat("__sim_kernel_%s", name).c_str());
     if (kernel == nullptr) Fail(hipErrorNotFound, "the module has no kernel %s", name);
     *function = s.functions.Add({module, name, *static_cast<const Kernel*>(kernel)});
   });
@@ -378,7 +342,14 @@ hipError_t hipModuleLaunchKernel(hipFunction_t handle, unsigned grid_x, unsigned
                            current_device,
                            s.model.wave_width};
     CheckShape(launch);
-    Enqueue(s, *StreamOf(s, stream), [&s, launch, module] { Run(launch, s.memory); });
+    StreamOf(s, stream)->Enqueue([&s, launch, module] {
+      try {
+        Run(launch, s.memory);
+      } catch (const Fault& fault) {
+        s.fatal = fault.code;
+        throw;
+      }
+    });
   });
 }
 
@@ -392,13 +363,13 @@ hipError_t hipStreamCreateWithFlags(hipStream_t* stream, unsigned flags) {
 
 hipError_t hipStreamDestroy(hipStream_t stream) {
   return Entry([&](State& s) {
-    Advance(s, s.streams[stream]);
+    s.streams[stream].Advance();
     s.streams.Remove(stream);
   });
 }
 
 hipError_t hipStreamSynchronize(hipStream_t stream) {
-  return Entry([&](State& s) { Advance(s, *StreamOf(s, stream)); });
+  return Entry([&](State& s) { StreamOf(s, stream)->Advance(); });
 }
 
 hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* status) {
@@ -429,14 +400,14 @@ hipError_t hipEventRecord(hipEvent_t handle, hipStream_t stream) {
     CheckCurrent(event.device, "event");
     event.stream = StreamOf(s, stream);
     event.time = std::make_shared<std::optional<Clock::time_point>>();
-    Enqueue(s, *event.stream, [time = event.time] { *time = Clock::now(); });
+    event.stream->Enqueue([time = event.time] { *time = Clock::now(); });
   });
 }
 
 hipError_t hipEventSynchronize(hipEvent_t handle) {
   return Entry([&](State& s) {
     const Event& event = s.events[handle];
-    if (event.stream) Advance(s, *event.stream, [&] { return event.time->has_value(); });
+    if (event.stream) event.stream->Advance([&] { return event.time->has_value(); });
   });
 }
 

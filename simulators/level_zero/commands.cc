@@ -4,12 +4,12 @@
 #include <ranges>
 #include <string_view>
 
+#include "crossfuse/simulator/stream.h"
 #include "state.h"
 
 namespace crossfuse::zesim {
 namespace {
 
-constexpr size_t kMaxQueued = 1024;
 constexpr int kUnsupported = ZE_RESULT_ERROR_UNSUPPORTED_FEATURE;
 
 void Build(const State& s, const ze_module_desc_t& description, Module& module) {
@@ -23,11 +23,11 @@ void Build(const State& s, const ze_module_desc_t& description, Module& module) 
   for (const auto& [name, kernel] : module.spirv.kernels) {
     const uint32_t size = kernel.subgroup_size;
     if (size != 0 && (size < s.model.least_subgroup || size > 32)) {
-      Fail(kFailure, "%s needs sub-groups of %u", name.c_str(), size);
+      Fail(kFailure, "%s needs sub-groups of %u", name, size);
     }
     size_t bytes = 0;
     for (const Parameter& parameter : kernel.parameters) bytes += parameter.size;
-    if (bytes > kMaxParameterBytes) Fail(kFailure, "%s has too many parameters", name.c_str());
+    if (bytes > kMaxParameterBytes) Fail(kFailure, "%s has too many parameters", name);
   }
   const std::string_view flags = description.pBuildFlags != nullptr ? description.pBuildFlags : "";
   const bool rounds = flags.find("-ze-fp32-correctly-rounded-divide-sqrt") != flags.npos;
@@ -68,7 +68,7 @@ void KernelCreate(State& s, ze_module_handle_t module, const ze_kernel_desc_t* d
   CheckType(*description, ZE_STRUCTURE_TYPE_KERNEL_DESC);
   Kernel kernel = {s.modules.Share(module), description->pKernelName};
   if (!kernel.module->spirv.kernels.contains(kernel.name)) {
-    Fail(ZE_RESULT_ERROR_INVALID_KERNEL_NAME, "the module has no kernel %s", kernel.name.c_str());
+    Fail(ZE_RESULT_ERROR_INVALID_KERNEL_NAME, "the module has no kernel %s", kernel.name);
   }
   kernel.arguments.resize(EntryOf(kernel).parameters.size());
   *handle = s.kernels.Add(std::move(kernel));
@@ -84,7 +84,7 @@ void KernelSetGroupSize(State& s, ze_kernel_handle_t handle, uint32_t x, uint32_
   if (threads == 0 || threads > most ||
       (!entry.group_size.empty() && entry.group_size != std::vector{x, y, z})) {
     Fail(ZE_RESULT_ERROR_INVALID_GROUP_SIZE_DIMENSION, "%s cannot have groups of (%u,%u,%u)",
-         s.kernels[handle].name.c_str(), x, y, z);
+         s.kernels[handle].name, x, y, z);
   }
   s.kernels[handle].group_size = {x, y, z};
 }
@@ -93,15 +93,15 @@ void KernelSetArgumentValue(State& s, ze_kernel_handle_t handle, uint32_t index,
                             const void* value) {
   Kernel& kernel = s.kernels[handle];
   if (index >= kernel.arguments.size()) {
-    Fail(ZE_RESULT_ERROR_INVALID_KERNEL_ARGUMENT_INDEX, "%s has no argument %u",
-         kernel.name.c_str(), index);
+    Fail(ZE_RESULT_ERROR_INVALID_KERNEL_ARGUMENT_INDEX, "%s has no argument %u", kernel.name,
+         index);
   }
   const Parameter& parameter = EntryOf(kernel).parameters[index];
   if (parameter.kind == Parameter::kLocalPointer
           ? value != nullptr || size == 0 || size > s.model.shared_bytes
           : size != parameter.size) {
     Fail(ZE_RESULT_ERROR_INVALID_KERNEL_ARGUMENT_SIZE,
-         "argument %u of %s cannot be these %zu bytes", index, kernel.name.c_str(), size);
+         "argument %u of %s cannot be these %zu bytes", index, kernel.name, size);
   }
   kernel.arguments[index] = {parameter.kind, size, 0};
   if (value != nullptr) std::memcpy(&kernel.arguments[index]->bits, value, size);
@@ -184,7 +184,7 @@ void Append(State& s, CommandList& list, Command command, ze_event_handle_t sign
     event.pending = &list;
   }
   list.commands.push_back(std::move(command));
-  while (list.commands.size() > kMaxQueued) Advance(s, list);
+  while (list.commands.size() > simulator::kMaxQueued) Advance(s, list);
 }
 
 // Only a copy may use ordinary host memory.
@@ -193,12 +193,12 @@ void CheckMemory(const State& s, const CommandList& list, const void* address, s
   const Allocation* found = s.memory.Find(address);
   if (found == nullptr
           ? may_be_ordinary
-          : found->Holds(address, size) && (found->owner == Allocation::kHost ||
-                                            found->owner % kMaxDevices == NumberOf(list.device))) {
+          : found->Holds(address, size) &&
+                (!found->on_device() || found->owner % kMaxDevices == NumberOf(list.device))) {
     return;
   }
   Fail(kInvalid, "the %zu bytes at %s are not in an allocation of this device", size,
-       s.memory.Describe(address).c_str());
+       s.memory.Describe(address));
 }
 
 void CommandListAppendBarrier(State& s, ze_command_list_handle_t list, ze_event_handle_t signal,
@@ -232,7 +232,7 @@ void CommandListAppendLaunchKernel(State& s, ze_command_list_handle_t list_handl
                                    ze_event_handle_t signal, uint32_t waits, ze_event_handle_t*) {
   CommandList& list = s.lists[list_handle];
   const std::shared_ptr<Kernel> kernel = s.kernels.Share(handle);
-  const char* const name = kernel->name.c_str();
+  const std::string& name = kernel->name;
   const std::array<size_t, 3> groups = {count->groupCountX, count->groupCountY, count->groupCountZ};
   if (list.ordinal != kComputeOrdinal) Fail(kInvalid, "the list's engine cannot run kernels");
   if (kernel->module->context != list.context) Fail(kInvalid, "%s is of another context", name);
@@ -251,8 +251,8 @@ void CommandListAppendLaunchKernel(State& s, ze_command_list_handle_t list_handl
   command.run = [&s, kernel, arguments, groups, size = kernel->group_size] {
     kernel->module->program->Run(kernel->name, arguments, groups, size);
     if (const Allocation* overrun = s.memory.FindOverrun()) {
-      Fail(ZE_RESULT_ERROR_DEVICE_LOST, "%s wrote outside an allocation of %zu bytes",
-           kernel->name.c_str(), overrun->size);
+      Fail(ZE_RESULT_ERROR_DEVICE_LOST, "%s wrote outside an allocation of %zu bytes", kernel->name,
+           overrun->size);
     }
   };
   Append(s, list, std::move(command), signal, waits);

@@ -6,9 +6,8 @@
 namespace crossfuse::zesim {
 namespace {
 
-constexpr size_t kMemoryBytes = size_t{16} << 30;
-constexpr Model kModels[] = {{"Data Center GPU Max 1550", 64, 8, 128 * 1024, 16, true},
-                             {"Arc A770", 32, 16, 64 * 1024, 8, false}};
+constexpr Model kModels[] = {{"pvc", "Data Center GPU Max 1550", 64, 8, 128 * 1024, 16, true},
+                             {"acm-g10", "Arc A770", 32, 16, 64 * 1024, 8, false}};
 
 // Answers a call that gives a count, and then that many items.
 template <typename Item, typename Fill>
@@ -97,9 +96,7 @@ ze_context_handle_t DriverGetDefaultContext(ze_driver_handle_t) {
 }
 
 void* Allocate(State& s, int owner, size_t size, size_t alignment) {
-  void* const base = s.memory.Allocate(owner, size, std::max<size_t>(alignment, 8), kMemoryBytes);
-  if (base == nullptr) throw Fault{ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY};
-  return base;
+  return s.memory.Allocate(owner, size, std::max<size_t>(alignment, 8));
 }
 
 void MemAllocDevice(State& s, ze_context_handle_t context,
@@ -127,7 +124,7 @@ void MemGetAllocProperties(State& s, ze_context_handle_t, const void* address,
   const Allocation* found = s.memory.Find(address);
   p->type = ZE_MEMORY_TYPE_UNKNOWN;
   if (found == nullptr) return;
-  if (found->owner == Allocation::kHost) {
+  if (!found->on_device()) {
     p->type = ZE_MEMORY_TYPE_HOST;
   } else {
     p->type = ZE_MEMORY_TYPE_DEVICE;
@@ -139,10 +136,8 @@ void MemGetAllocProperties(State& s, ze_context_handle_t, const void* address,
 void MemFree(State& s, ze_context_handle_t context, void* base) {
   const Allocation* found = s.memory.Find(base);
   if (found == nullptr || found->begin != base ||
-      (found->owner != Allocation::kHost &&
-       found->owner / kMaxDevices != s.contexts[context].number)) {
-    Fail(kInvalid, "%s is not the start of an allocation of this context",
-         s.memory.Describe(base).c_str());
+      (found->on_device() && found->owner / kMaxDevices != s.contexts[context].number)) {
+    Fail(kInvalid, "%s is not the start of an allocation of this context", s.memory.Describe(base));
   }
   for (const auto& [handle, list] : s.lists) {
     for (const Command& command : list->commands) {
@@ -157,8 +152,7 @@ void MemFree(State& s, ze_context_handle_t context, void* base) {
 }  // namespace
 
 State::State()
-    : model(kModels[simulator::Choice(kInvalid, "CROSSFUSE_SIMULATE_LEVEL_ZERO_ARCH",
-                                      {"pvc", "acm-g10"})]),
+    : model(simulator::ChooseModel(kInvalid, "CROSSFUSE_SIMULATE_LEVEL_ZERO_ARCH", kModels)),
       devices(simulator::Setting(kInvalid, "CROSSFUSE_SIMULATE_LEVEL_ZERO_DEVICES", 1, 0,
                                  kMaxDevices)) {}
 

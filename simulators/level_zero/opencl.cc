@@ -86,7 +86,7 @@ HostProgram::HostProgram(std::span<const uint32_t> spirv, const char* options) {
   std::string log(size, '\0');
   cl.clGetProgramBuildInfo(program_, cl.device, CL_PROGRAM_BUILD_LOG, size, log.data(), nullptr);
   cl.clReleaseProgram(program_);
-  Fail(ZE_RESULT_ERROR_MODULE_BUILD_FAILURE, "%s", log.c_str());
+  Fail(ZE_RESULT_ERROR_MODULE_BUILD_FAILURE, "%s", log);
 }
 
 HostProgram::~HostProgram() {

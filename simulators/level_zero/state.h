@@ -40,7 +40,7 @@ inline int NumberOf(ze_device_handle_t device) {
 }
 
 struct Model {
-  const char* name;
+  const char *architecture, *name;
   uint32_t cores, engines_in_core, shared_bytes, least_subgroup;
   bool doubles;
 };
@@ -97,7 +97,7 @@ struct State {
 
   const Model& model;
   const int devices;
-  simulator::Memory memory;
+  simulator::Memory memory{kInvalid, ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY};
   int contexts_made = 0;
   ze_context_handle_t default_context = nullptr;
   simulator::Handles<ze_context_handle_t, Context> contexts{kInvalid, "context"};

@@ -10,10 +10,13 @@
 #include <map>
 #include <vector>
 
-#include "machine/half.h"
+#include "crossfuse/simulator/half.h"
 
 namespace crossfuse::cudasim {
 namespace {
+
+using simulator::Bfloat;
+using simulator::Half;
 
 // NVIDIA's numbers.
 enum Status : int {
@@ -36,19 +39,19 @@ Status Refuse(Status status, const char* reason) {
 
 // Each attribute has one size, and a value until it is set.
 struct Attributes {
-  struct Slot {
+  struct Entry {
     size_t size;
     int64_t value;
   };
-  std::map<int, Slot> slots;
+  std::map<int, Entry> entries;
 
-  int64_t operator[](int attribute) const { return slots.at(attribute).value; }
+  int64_t operator[](int attribute) const { return entries.at(attribute).value; }
   Status Set(int attribute, const void* value, size_t size) {
-    const auto slot = slots.find(attribute);
-    if (slot == slots.end()) return Refuse(kNotSupported, "this attribute is not simulated");
-    if (size != slot->second.size) return Refuse(kInvalidValue, "an attribute has the wrong size");
-    slot->second.value = 0;
-    std::memcpy(&slot->second.value, value, size);
+    const auto entry = entries.find(attribute);
+    if (entry == entries.end()) return Refuse(kNotSupported, "this attribute is not simulated");
+    if (size != entry->second.size) return Refuse(kInvalidValue, "an attribute has the wrong size");
+    entry->second.value = 0;
+    std::memcpy(&entry->second.value, value, size);
     return kSuccess;
   }
 };
@@ -156,7 +159,6 @@ Status Destroy(T* object) {
 
 }  // namespace
 
-#pragma GCC visibility push(default)
 extern "C" {
 
 const char* cublasLtGetStatusString(int status) {
@@ -190,7 +192,7 @@ int cublasLtMatrixLayoutCreate(void** layout, int type, int64_t rows, int64_t co
 
 int cublasLtMatmulPreferenceCreate(void** preference) {
   auto* made = new Attributes{{{kMaxWorkspace, {8, 0}}, {kReductionSchemes, {4, 7}}}};
-  for (int i = 0; i < 4; ++i) made->slots[kFirstAlignment + i] = {4, 256};
+  for (int i = 0; i < 4; ++i) made->entries[kFirstAlignment + i] = {4, 256};
   *preference = made;
   return kSuccess;
 }
@@ -201,9 +203,9 @@ int cublasLtMatmulDescSetAttribute(void* operation, int attribute, const void* v
 int cublasLtMatrixLayoutSetAttribute(void* layout, int attribute, const void* value, size_t size) {
   return static_cast<Layout*>(layout)->attributes.Set(attribute, value, size);
 }
-int cublasLtMatmulPreferenceSetAttribute(void* wish, int attribute, const void* value,
+int cublasLtMatmulPreferenceSetAttribute(void* preference, int attribute, const void* value,
                                          size_t size) {
-  return static_cast<Attributes*>(wish)->Set(attribute, value, size);
+  return static_cast<Attributes*>(preference)->Set(attribute, value, size);
 }
 
 int cublasLtDestroy(void* library) { return Destroy(static_cast<Library*>(library)); }
@@ -211,7 +213,9 @@ int cublasLtMatmulDescDestroy(void* operation) {
   return Destroy(static_cast<Operation*>(operation));
 }
 int cublasLtMatrixLayoutDestroy(void* layout) { return Destroy(static_cast<Layout*>(layout)); }
-int cublasLtMatmulPreferenceDestroy(void* wish) { return Destroy(static_cast<Attributes*>(wish)); }
+int cublasLtMatmulPreferenceDestroy(void* preference) {
+  return Destroy(static_cast<Attributes*>(preference));
+}
 
 int cublasLtMatmulAlgoGetHeuristic(void*, void* operation, void* a, void* b, void* c, void* d,
                                    void* preference, int wanted, void* results, int* count) {
@@ -221,10 +225,10 @@ int cublasLtMatmulAlgoGetHeuristic(void*, void* operation, void* a, void* b, voi
                                         layout(c), layout(d))) {
     return status;
   }
-  const Attributes& wish = *static_cast<Attributes*>(preference);
+  const Attributes& asked = *static_cast<Attributes*>(preference);
   Heuristic& found = *static_cast<Heuristic*>(results) = {};
-  for (int i = 0; i < 4; ++i) found.algorithm.alignments[i] = wish[kFirstAlignment + i];
-  found.workspace_size = std::min<uint64_t>(wish[kMaxWorkspace], kWorkspaceBytes);
+  for (int i = 0; i < 4; ++i) found.algorithm.alignments[i] = asked[kFirstAlignment + i];
+  found.workspace_size = std::min<uint64_t>(asked[kMaxWorkspace], kWorkspaceBytes);
   found.algorithm.workspace_size = found.workspace_size;
   *count = 1;
   return kSuccess;
@@ -294,6 +298,5 @@ int cublasLtMatmul(void* library, void* description, const void* alpha, const vo
 }
 
 }  // extern "C"
-#pragma GCC visibility pop
 
 }  // namespace crossfuse::cudasim

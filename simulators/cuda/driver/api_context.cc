@@ -39,12 +39,13 @@ void Destroy(Context& context) {
     Report("destroying a context", fault);
   }
   AbandonCaptures(context);
-  driver.graphs.RemoveAllOf(context);
-  driver.graph_execs.RemoveAllOf(context);
-  driver.streams.RemoveAllOf(context);
-  driver.events.RemoveAllOf(context);
-  driver.functions.RemoveAllOf(context);
-  driver.modules.RemoveAllOf(context);
+  const auto is_its = [&](const auto& object) { return object.context == &context; };
+  driver.graphs.RemoveIf(is_its);
+  driver.graph_execs.RemoveIf(is_its);
+  driver.streams.RemoveIf(is_its);
+  driver.events.RemoveIf(is_its);
+  driver.functions.RemoveIf(is_its);
+  driver.modules.RemoveIf(is_its);
   driver.memory.FreeAllOn(context.device);
   context = {.device = context.device, .references = context.references};
 }

@@ -29,8 +29,8 @@ void AllocateGlobals(const Syntax& syntax, Module& module) {
       uint64_t bits = LiteralBits(value, v.type);
       if (value.kind == Operand::kName && module.globals.contains(value.name)) {
         bits += module.globals[value.name];
-      } else if (value.kind == Operand::kName || value.kind >= Operand::kAddress) {
-        Fail(CUDA_ERROR_INVALID_PTX, "unknown initializer of %s", std::string(v.name).c_str());
+      } else if (!value.is_literal()) {
+        Fail(CUDA_ERROR_INVALID_PTX, "unknown initializer of %s", v.name);
       }
       std::memcpy(next, &bits, v.type.bytes());
       next += v.type.bytes();
@@ -41,7 +41,8 @@ void AllocateGlobals(const Syntax& syntax, Module& module) {
 void Release(const Module& module) {
   for (const auto& [name, address] : module.globals) TheDriver().memory.Free(address);
   for (const auto& [name, handle] : module.functions) {
-    TheDriver().functions.objects.extract(handle).mapped()->unloaded = true;
+    TheDriver().functions[handle].unloaded = true;
+    TheDriver().functions.Remove(handle);
   }
 }
 
@@ -57,35 +58,34 @@ CUmodule Load(const void* image) {
     Fail(CUDA_ERROR_INVALID_IMAGE, "the cubin is of CUDA 13, and the driver of CUDA 12");
   }
   if (!driver.model.Runs(target)) {
-    Fail(CUDA_ERROR_NO_BINARY_FOR_GPU, "the cubin is for %s, and the device is sm_%d",
-         target.c_str(), driver.model.architecture);
+    Fail(CUDA_ERROR_NO_BINARY_FOR_GPU, "the cubin is for %s, and the device is sm_%d", target,
+         driver.model.architecture);
   }
   try {
     AllocateGlobals(syntax, *module);
     for (const Function& function : syntax.functions) {
       if (!function.is_kernel) continue;
       const std::string name(function.name);
-      auto loaded = std::make_shared<LoadedFunction>(
-          LoadedFunction{.context = module->context,
-                         .kernel = DecodeKernel(module->ptx, syntax, function, module->globals),
-                         .architecture = std::atoi(target.c_str() + 3),
-                         .registers = cubin.resources[name].registers,
-                         .stack_bytes = cubin.resources[name].stack_bytes,
-                         .max_threads = function.max_threads,
-                         .required_threads = function.required_threads,
-                         .required_cluster = function.required_cluster});
-      loaded->max_dynamic_shared_bytes = kDefaultSharedBytes - loaded->kernel.static_shared_bytes;
-      module->functions[name] = reinterpret_cast<uintptr_t>(driver.functions.Add(loaded));
+      LoadedFunction loaded{.context = module->context,
+                            .kernel = DecodeKernel(module->ptx, syntax, function, module->globals),
+                            .architecture = std::atoi(target.c_str() + 3),
+                            .registers = cubin.resources[name].registers,
+                            .stack_bytes = cubin.resources[name].stack_bytes,
+                            .max_threads = function.max_threads,
+                            .required_threads = function.required_threads,
+                            .required_cluster = function.required_cluster};
+      loaded.max_dynamic_shared_bytes = kDefaultSharedBytes - loaded.kernel.static_shared_bytes;
+      module->functions[name] = driver.functions.Add(std::move(loaded));
     }
   } catch (const Fault&) {
     Release(*module);
     throw;
   }
-  return driver.modules.Add(std::move(module));
+  return driver.modules.AddShared(std::move(module));
 }
 
 LoadedFunction& FindFunction(CUfunction handle) {
-  LoadedFunction& function = *TheDriver().functions.Get(handle);
+  LoadedFunction& function = TheDriver().functions[handle];
   Usable(*function.context);
   return function;
 }
@@ -103,20 +103,21 @@ int Occupancy(const LoadedFunction& function, int threads, size_t dynamic_shared
       threads, function.registers, function.kernel.static_shared_bytes + dynamic_shared_bytes);
 }
 
-std::string Show(const Extent& e) { return Format("(%u,%u,%u)", e[0], e[1], e[2]); }
+std::string Show(const Extent& e) { return StrFormat("(%u,%u,%u)", e[0], e[1], e[2]); }
 
 void CheckLimits(const LoadedFunction& function, const Launch& launch) {
   const DeviceModel& model = TheDriver().model;
   const auto require = [&](bool holds, CUresult code, auto explain) {
     if (holds) return;
-    Fail(code, "kernel %s, grid %s, block %s: %s", function.kernel.name.c_str(),
-         Show(launch.grid).c_str(), Show(launch.block).c_str(), std::string(explain()).c_str());
+    Fail(code, "kernel %s, grid %s, block %s: %s", function.kernel.name, Show(launch.grid),
+         Show(launch.block), explain());
   };
   for (int i = 0; i < 3; ++i) {
     require(launch.grid[i] >= 1 && launch.grid[i] <= kMaxGrid[i], CUDA_ERROR_INVALID_VALUE,
-            [&] { return Format("the grid's %c must be from 1 to %u", 'x' + i, kMaxGrid[i]); });
-    require(launch.block[i] >= 1 && launch.block[i] <= kMaxBlock[i], CUDA_ERROR_INVALID_VALUE,
-            [&] { return Format("the block's %c must be from 1 to %u", 'x' + i, kMaxBlock[i]); });
+            [&] { return StrFormat("the grid's %c must be from 1 to %u", 'x' + i, kMaxGrid[i]); });
+    require(launch.block[i] >= 1 && launch.block[i] <= kMaxBlock[i], CUDA_ERROR_INVALID_VALUE, [&] {
+      return StrFormat("the block's %c must be from 1 to %u", 'x' + i, kMaxBlock[i]);
+    });
     require(launch.cluster[i] >= 1 && launch.grid[i] % launch.cluster[i] == 0,
             CUDA_ERROR_INVALID_CLUSTER_SIZE,
             [&] { return "the cluster " + Show(launch.cluster) + " does not divide the grid"; });
@@ -132,15 +133,15 @@ void CheckLimits(const LoadedFunction& function, const Launch& launch) {
           [&] { return "the block differs from .reqntid " + Show(*function.required_threads); });
   require(threads <= DeviceModel::MaxThreads(function.registers),
           CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES,
-          [&] { return Format("too many threads, at %d registers each", function.registers); });
+          [&] { return StrFormat("too many threads, at %d registers each", function.registers); });
   require(launch.dynamic_shared_bytes <= function.max_dynamic_shared_bytes,
           CUDA_ERROR_INVALID_VALUE, [&] {
-            return Format("%u bytes of dynamic shared memory exceed the function's limit of %d",
-                          launch.dynamic_shared_bytes, function.max_dynamic_shared_bytes);
+            return StrFormat("%u bytes of dynamic shared memory exceed the function's limit of %d",
+                             launch.dynamic_shared_bytes, function.max_dynamic_shared_bytes);
           });
   const int largest_cluster = model.architecture < 90 ? 1 : function.allows_large_clusters ? 16 : 8;
   require(Volume(launch.cluster) <= largest_cluster, CUDA_ERROR_INVALID_CLUSTER_SIZE,
-          [&] { return Format("a cluster has at most %d blocks", largest_cluster); });
+          [&] { return StrFormat("a cluster has at most %d blocks", largest_cluster); });
   require(function.required_cluster.value_or(launch.cluster) == launch.cluster,
           CUDA_ERROR_INVALID_CLUSTER_SIZE,
           [&] { return "the cluster must be " + Show(*function.required_cluster); });
@@ -148,11 +149,11 @@ void CheckLimits(const LoadedFunction& function, const Launch& launch) {
       Occupancy(function, threads, launch.dynamic_shared_bytes) * model.multiprocessors;
   require(!launch.cooperative || Volume(launch.grid) <= resident,
           CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE,
-          [&] { return Format("only %d blocks can be resident together", resident); });
+          [&] { return StrFormat("only %d blocks can be resident together", resident); });
 }
 
 std::vector<char> CopyParameters(const Kernel& kernel, void** parameters, void** extra) {
-  const char* const name = kernel.name.c_str();
+  const std::string& name = kernel.name;
   if (parameters != nullptr && extra != nullptr) {
     Fail(CUDA_ERROR_INVALID_VALUE, "kernel %s was given both kernelParams and extra", name);
   }
@@ -185,7 +186,7 @@ std::vector<char> CopyParameters(const Kernel& kernel, void** parameters, void**
 void Run(const LoadedFunction& function, Launch launch, const Settings& settings) {
   if (function.unloaded) {
     Fail(CUDA_ERROR_LAUNCH_FAILED, "a graph launched kernel %s after its module was unloaded",
-         function.kernel.name.c_str());
+         function.kernel.name);
   }
   Driver& driver = TheDriver();
   launch.number = ++driver.launches;
@@ -244,13 +245,12 @@ void EnqueueLaunch(const CUlaunchConfig& config, CUfunction handle, void** param
                    void** extra) {
   Driver& driver = TheDriver();
   const Context& context = CurrentContext();
-  const std::shared_ptr<LoadedFunction>& function = driver.functions.Get(handle);
+  const std::shared_ptr<LoadedFunction>& function = driver.functions.Share(handle);
   const std::shared_ptr<Stream> stream = FindStream(config.hStream);
   if (function->context != &context || stream->context != &context) {
     Fail(CUDA_ERROR_INVALID_HANDLE,
          "kernel %s is of device %d and the stream of device %d, but the context is of device %d",
-         function->kernel.name.c_str(), function->context->device, stream->context->device,
-         context.device);
+         function->kernel.name, function->context->device, stream->context->device, context.device);
   }
   Launch launch = Configure(config, *function);
   launch.parameters = CopyParameters(function->kernel, parameters, extra);
@@ -297,7 +297,7 @@ CUresult cuModuleLoadDataEx(CUmodule* module, const void* image, unsigned, CUjit
 
 CUresult cuModuleUnload(CUmodule handle) {
   return Call(__func__, [&] {
-    const Module& module = *TheDriver().modules.Get(handle);
+    const Module& module = TheDriver().modules[handle];
     CurrentContext();
     RequireSafeFromCapture();
     WaitFor(*module.context);
@@ -308,17 +308,17 @@ CUresult cuModuleUnload(CUmodule handle) {
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule handle, const char* name) {
   return Call(__func__, [&] {
-    const Module& module = *TheDriver().modules.Get(handle);
+    const Module& module = TheDriver().modules[handle];
     Usable(*module.context);
     const auto found = module.functions.find(&Required(name));
     if (found == module.functions.end()) Fail(CUDA_ERROR_NOT_FOUND, "there is no kernel %s", name);
-    Required(function) = reinterpret_cast<CUfunction>(found->second);
+    Required(function) = found->second;
   });
 }
 
 CUresult cuModuleGetGlobal(CUdeviceptr* address, size_t* bytes, CUmodule handle, const char* name) {
   return Call(__func__, [&] {
-    const Module& module = *TheDriver().modules.Get(handle);
+    const Module& module = TheDriver().modules[handle];
     const auto found = module.globals.find(&Required(name));
     if (found == module.globals.end()) Fail(CUDA_ERROR_NOT_FOUND, "there is no variable %s", name);
     const Allocation& allocation = Required(TheDriver().memory.Find(found->second));
@@ -338,7 +338,7 @@ CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute attribute, i
     const auto within = [&](int low, int high) {
       if (value >= low && value <= high) return value;
       Fail(CUDA_ERROR_INVALID_VALUE, "attribute %d of kernel %s must be from %d to %d, not %d",
-           attribute, function.kernel.name.c_str(), low, high, value);
+           attribute, function.kernel.name, low, high, value);
     };
     if (attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) {
       function.max_dynamic_shared_bytes =

@@ -18,7 +18,7 @@ char* Resolve(uint64_t address, size_t bytes) {
   const Allocation* const allocation = memory.Find(address);
   if (allocation == nullptr || !allocation->Holds(address, bytes)) {
     Fail(CUDA_ERROR_INVALID_VALUE, "%zu bytes at 0x%lx are out of bounds (%s)", bytes, address,
-         memory.Describe(address).c_str());
+         memory.Describe(address));
   }
   return allocation->At(address);
 }
@@ -119,7 +119,7 @@ int OwnerOf(Allocation::Kind kind, uint64_t address) {
   const Allocation* const allocation = memory.Find(address);
   if (allocation == nullptr || allocation->address != address || allocation->kind != kind) {
     Fail(CUDA_ERROR_INVALID_VALUE, "0x%lx does not start an allocation of this kind (%s)", address,
-         memory.Describe(address).c_str());
+         memory.Describe(address));
   }
   return allocation->device;
 }

@@ -8,29 +8,29 @@
 namespace crossfuse::cudasim {
 namespace {
 
-bool Reached(const Milestone& milestone) {
-  return milestone.stream == nullptr || milestone.stream->done >= milestone.count;
+bool Reached(const SyncPoint& point) {
+  return point.stream == nullptr || point.stream->done >= point.count;
 }
 
 // A poll finds unfinished work unfinished, and then lets it run, so that polling loops end.
-void Poll(const std::vector<Milestone>& milestones) {
-  if (std::all_of(milestones.begin(), milestones.end(), Reached)) return;
-  for (const Milestone& milestone : milestones) WaitFor(milestone);
+void Poll(const std::vector<SyncPoint>& points) {
+  if (std::all_of(points.begin(), points.end(), Reached)) return;
+  for (const SyncPoint& point : points) WaitFor(point);
   throw Fault{CUDA_ERROR_NOT_READY};
 }
 
-std::vector<Milestone> AllWorkBefore(CUstream handle) {
+std::vector<SyncPoint> AllWorkBefore(CUstream handle) {
   const std::shared_ptr<Stream> stream = FindStream(handle);
   RequireNotCapturing(*stream, "a wait for the stream, or a query of it,");
   RequireSafeFromCapture();
-  std::vector<Milestone> milestones;
-  if (stream == stream->context->legacy_stream) milestones = ImplicitWaits(*stream);
-  milestones.push_back(End(stream));
-  return milestones;
+  std::vector<SyncPoint> points;
+  if (stream == stream->context->legacy_stream) points = ImplicitWaits(*stream);
+  points.push_back(End(stream));
+  return points;
 }
 
 Event& FindEvent(CUevent handle) {
-  Event& event = *TheDriver().events.Get(handle);
+  Event& event = TheDriver().events[handle];
   Usable(*event.context);
   return event;
 }
@@ -53,7 +53,7 @@ CUresult cuStreamCreateWithPriority(CUstream* handle, unsigned flags, int priori
     if (flags > CU_STREAM_NON_BLOCKING) Fail(CUDA_ERROR_INVALID_VALUE, "unknown flags %u", flags);
     std::shared_ptr<Stream> stream = NewStream(CurrentContext(), flags);
     stream->priority = std::clamp(priority, -5, 0);
-    *handle = TheDriver().streams.Add(std::move(stream));
+    *handle = TheDriver().streams.AddShared(std::move(stream));
   });
 }
 
@@ -63,7 +63,7 @@ CUresult cuStreamCreate(CUstream* handle, unsigned flags) {
 
 CUresult cuStreamDestroy(CUstream handle) {
   return Call(__func__, [&] {
-    RequireNotCapturing(*TheDriver().streams.Get(handle), "destroying the stream");
+    RequireNotCapturing(TheDriver().streams[handle], "destroying the stream");
     TheDriver().streams.Remove(handle);
   });
 }
@@ -89,7 +89,7 @@ CUresult cuStreamGetCtx_v2(CUstream handle, CUcontext* context, CUgreenCtx* gree
 
 CUresult cuStreamSynchronize(CUstream handle) {
   return Call(__func__, [&] {
-    for (const Milestone& milestone : AllWorkBefore(handle)) WaitFor(milestone);
+    for (const SyncPoint& point : AllWorkBefore(handle)) WaitFor(point);
   });
 }
 
@@ -102,8 +102,8 @@ CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags) {
     const std::shared_ptr<Stream> stream = FindStream(handle);
     if (flags != 0) Fail(CUDA_ERROR_INVALID_VALUE, "external events are not simulated");
     if (CaptureEventWait(stream, FindEvent(event))) return;
-    const Milestone& milestone = FindEvent(event).milestone;
-    if (!Reached(milestone)) Enqueue(stream, nullptr, {milestone});
+    const SyncPoint& point = FindEvent(event).point;
+    if (!Reached(point)) Enqueue(stream, nullptr, {point});
   });
 }
 
@@ -113,15 +113,12 @@ CUresult cuEventCreate(CUevent* handle, unsigned flags) {
     if (flags & ~(CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING)) {
       Fail(CUDA_ERROR_INVALID_VALUE, "unsupported flags %u", flags);
     }
-    *handle = TheDriver().events.Add(std::make_shared<Event>(Event{&CurrentContext(), flags}));
+    *handle = TheDriver().events.Add({&CurrentContext(), flags});
   });
 }
 
 CUresult cuEventDestroy(CUevent handle) {
-  return Call(__func__, [&] {
-    TheDriver().events.Get(handle);
-    TheDriver().events.Remove(handle);
-  });
+  return Call(__func__, [&] { TheDriver().events.Remove(handle); });
 }
 
 CUresult cuEventRecord(CUevent handle, CUstream stream_handle) {
@@ -134,19 +131,19 @@ CUresult cuEventRecord(CUevent handle, CUstream stream_handle) {
     if (CaptureEventRecord(event, *stream)) return;
     event.time = std::make_shared<Event::Time>();
     Enqueue(stream, [time = event.time] { *time = std::chrono::steady_clock::now(); });
-    event.milestone = End(stream);
+    event.point = End(stream);
   });
 }
 
 CUresult cuEventSynchronize(CUevent handle) {
   return Call(__func__, [&] {
-    const Milestone& milestone = ObserveEvent(handle).milestone;
-    if (!Reached(milestone)) WaitFor(milestone);
+    const SyncPoint& point = ObserveEvent(handle).point;
+    if (!Reached(point)) WaitFor(point);
   });
 }
 
 CUresult cuEventQuery(CUevent handle) {
-  return Call(__func__, [&] { Poll({ObserveEvent(handle).milestone}); });
+  return Call(__func__, [&] { Poll({ObserveEvent(handle).point}); });
 }
 
 // This is the time that the simulation took, which says nothing about a GPU.
@@ -159,7 +156,7 @@ CUresult cuEventElapsedTime(float* milliseconds, CUevent start_handle, CUevent e
     if (start.context != end.context) {
       Fail(CUDA_ERROR_INVALID_HANDLE, "the events belong to different contexts");
     }
-    Poll({start.milestone, end.milestone});
+    Poll({start.point, end.point});
     Required(milliseconds) =
         std::chrono::duration<float, std::milli>(*end.time - *start.time).count();
   });

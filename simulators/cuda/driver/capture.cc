@@ -118,7 +118,7 @@ bool CaptureEventWait(const std::shared_ptr<Stream>& stream, const Event& event)
   RequireNoImplicitCapture(*stream);
   if (event.capture == nullptr) {
     if (stream->capture == nullptr) return false;
-    if (event.milestone.stream == nullptr) return true;
+    if (event.point.stream == nullptr) return true;
     Invalidate(*stream->capture, CUDA_ERROR_STREAM_CAPTURE_ISOLATION,
                "a capturing stream cannot wait for an event from outside its capture");
   }
@@ -162,7 +162,7 @@ void RequireNotCapturing(const Stream& stream, const char* action) {
   RequireNoImplicitCapture(stream);
   if (stream.capture == nullptr) return;
   Invalidate(*stream.capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
-             Format("%s cannot be captured", action));
+             StrFormat("%s cannot be captured", action));
 }
 
 void RequireNotCapturing(const Event& event) {
@@ -199,13 +199,14 @@ CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
       Fail(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "the legacy stream cannot be captured");
     }
     if (stream->capture) Fail(CUDA_ERROR_ILLEGAL_STATE, "the stream is already capturing");
-    stream->capture = std::make_shared<Capture>(Capture{.id = NewHandle(),
+    stream->capture = std::make_shared<Capture>(Capture{.id = simulator::NextHandle(),
                                                         .mode = mode,
                                                         .thread = std::this_thread::get_id(),
                                                         .origin = stream.get(),
                                                         .streams = {stream},
                                                         .graph = {stream->context}});
-    stream->capture->handle = TheDriver().graphs.Add({stream->capture, &stream->capture->graph});
+    stream->capture->handle =
+        TheDriver().graphs.AddShared({stream->capture, &stream->capture->graph});
     TheDriver().captures.push_back(stream->capture);
   });
 }
@@ -257,15 +258,12 @@ CUresult cuStreamGetCaptureInfo(CUstream handle, CUstreamCaptureStatus* status, 
 CUresult cuGraphGetNodes(CUgraph handle, CUgraphNode* nodes, size_t* count) {
   return Call(__func__, [&] {
     if (nodes != nullptr) Fail(CUDA_ERROR_NOT_SUPPORTED, "only the number of nodes is simulated");
-    Required(count) = TheDriver().graphs.Get(handle)->nodes.size();
+    Required(count) = TheDriver().graphs[handle].nodes.size();
   });
 }
 
 CUresult cuGraphDestroy(CUgraph handle) {
-  return Call(__func__, [&] {
-    TheDriver().graphs.Get(handle);
-    TheDriver().graphs.Remove(handle);
-  });
+  return Call(__func__, [&] { TheDriver().graphs.Remove(handle); });
 }
 
 CUresult cuGraphInstantiate(CUgraphExec* executable, CUgraph handle, unsigned long long flags) {
@@ -276,21 +274,20 @@ CUresult cuGraphInstantiate(CUgraphExec* executable, CUgraph handle, unsigned lo
                   CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY)) {
       Fail(CUDA_ERROR_INVALID_VALUE, "unsupported flags %llu", flags);
     }
-    const Graph& graph = *TheDriver().graphs.Get(handle);
-    *executable = TheDriver().graph_execs.Add(
-        std::make_shared<GraphExec>(GraphExec{&Usable(*graph.context), Linearize(graph)}));
+    const Graph& graph = TheDriver().graphs[handle];
+    *executable = TheDriver().graph_execs.Add({&Usable(*graph.context), Linearize(graph)});
   });
 }
 
 CUresult cuGraphLaunch(CUgraphExec handle, CUstream stream_handle) {
   return Call(__func__, [&] {
-    const std::shared_ptr<GraphExec> executable = TheDriver().graph_execs.Get(handle);
+    const std::shared_ptr<GraphExec> executable = TheDriver().graph_execs.Share(handle);
     const std::shared_ptr<Stream> stream = FindStream(stream_handle);
     if (stream->context != executable->context) {
       Fail(CUDA_ERROR_INVALID_VALUE, "the graph and the stream belong to different contexts");
     }
     RequireNotCapturing(*stream, "the launch of a graph");
-    std::vector<Milestone> after;
+    std::vector<SyncPoint> after;
     if (executable->last_launch.stream != nullptr) after.push_back(executable->last_launch);
     const auto replay = [executable] {
       for (const std::function<void()>& step : executable->steps) step();
@@ -301,10 +298,7 @@ CUresult cuGraphLaunch(CUgraphExec handle, CUstream stream_handle) {
 }
 
 CUresult cuGraphExecDestroy(CUgraphExec handle) {
-  return Call(__func__, [&] {
-    TheDriver().graph_execs.Get(handle);
-    TheDriver().graph_execs.Remove(handle);
-  });
+  return Call(__func__, [&] { TheDriver().graph_execs.Remove(handle); });
 }
 
 }  // extern "C"

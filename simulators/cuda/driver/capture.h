@@ -21,7 +21,7 @@ struct Graph {
 struct GraphExec {
   Context* context = nullptr;
   std::vector<std::function<void()>> steps;
-  Milestone last_launch;
+  SyncPoint last_launch;
 };
 
 struct Capture {

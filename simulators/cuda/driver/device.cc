@@ -37,13 +37,13 @@ DeviceModel ChosenModel() {
   const int architecture = IntegerSetting("CROSSFUSE_SIMULATE_CUDA_ARCH", 90, 75, 121, "sm_");
   std::string known;
   for (DeviceModel model : kModels) {
-    known += Format(" sm_%d", model.architecture);
+    known += StrFormat(" sm_%d", model.architecture);
     if (model.architecture != architecture) continue;
     model.multiprocessors =
         IntegerSetting("CROSSFUSE_SIMULATE_CUDA_SMS", model.multiprocessors, 1, 1024);
     return model;
   }
-  Fail(CUDA_ERROR_INVALID_VALUE, "CROSSFUSE_SIMULATE_CUDA_ARCH must be one of%s", known.c_str());
+  Fail(CUDA_ERROR_INVALID_VALUE, "CROSSFUSE_SIMULATE_CUDA_ARCH must be one of%s", known);
 }
 
 int ChosenDeviceCount() { return IntegerSetting("CROSSFUSE_SIMULATE_CUDA_DEVICES", 1, 0, 16); }

@@ -1,10 +1,10 @@
 // Looking up entry points by name and version, and the names of results.
 
+#include <cudaTypedefs.h>
+
 #include <cstring>
 
 #include "fault.h"
-// This must follow fault.h, which sets the visibility of what cuda.h declares.
-#include <cudaTypedefs.h>
 
 namespace crossfuse::cudasim {
 namespace {
@@ -215,13 +215,11 @@ CUresult cuGetProcAddress(const char* name, void** function, int version, cuuint
 #undef cuGetProcAddress
 #undef cuEventElapsedTime
 
-[[gnu::visibility("default")]] CUresult cuGetProcAddress(const char* name, void** function,
-                                                         int version, cuuint64_t flags) {
+CUresult cuGetProcAddress(const char* name, void** function, int version, cuuint64_t flags) {
   return GetProcAddressV1(name, function, version, flags);
 }
 
-[[gnu::visibility("default")]] CUresult cuEventElapsedTime(float* milliseconds, CUevent start,
-                                                           CUevent end) {
+CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
   return cuEventElapsedTime_v2(milliseconds, start, end);
 }
 

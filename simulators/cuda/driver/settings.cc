@@ -1,7 +1,5 @@
 #include "driver/settings.h"
 
-#include <cstdlib>
-
 #include "fault.h"
 
 namespace crossfuse::cudasim {
@@ -11,10 +9,9 @@ int IntegerSetting(const char* variable, int fallback, int low, int high, std::s
 }
 
 Settings ReadSettings() {
-  const char* const profile = std::getenv("CROSSFUSE_SIMULATE_PROFILE");
   Settings settings = {.sanitize = IntegerSetting("CROSSFUSE_SIMULATE_CUDA_SANITIZE", 1, 0, 1) != 0,
                        .seed = IntegerSetting("CROSSFUSE_SIMULATE_CUDA_SEED", 1, 0, INT32_MAX),
-                       .profile = profile == nullptr ? "" : profile,
+                       .profile = simulator::TextSetting("CROSSFUSE_SIMULATE_PROFILE"),
                        .sample = IntegerSetting("CROSSFUSE_SIMULATE_SAMPLE", 0, 0, INT32_MAX)};
   if (settings.sample != 0) {
     if (settings.profile.empty()) {

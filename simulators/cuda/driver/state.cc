@@ -2,13 +2,11 @@
 
 #include <pthread.h>
 
+#include "crossfuse/simulator/stream.h"
 #include "driver/capture.h"
 
 namespace crossfuse::cudasim {
 namespace {
-
-// A real launch queue holds about this much before the host blocks.
-constexpr size_t kQueueDepth = 1024;
 
 // As with the real driver, a child cannot use its parent's contexts. A parent that only asked
 // about devices, as importing a framework may, costs its children nothing.
@@ -42,11 +40,6 @@ std::vector<Context*>& ContextStack() {
   return *static_cast<Stack*>(pthread_getspecific(key));
 }
 
-uintptr_t NewHandle() {
-  static uintptr_t next = 0x10000;
-  return next += 16;
-}
-
 void RequireInitialized() {
   if (TheDriver().lost_to_fork) {
     Fail(CUDA_ERROR_NOT_INITIALIZED, "the process was forked after its parent used a device");
@@ -58,7 +51,7 @@ CUresult Report(const char* function, const Fault& fault) {
   const auto code = static_cast<CUresult>(fault.code);
   const char* name = "";
   cuGetErrorName(code, &name);
-  simulator::Print("CUDA", Format("%s: %s", function, name).c_str(), fault);
+  simulator::Print("CUDA", StrFormat("%s: %s", function, name).c_str(), fault);
   return code;
 }
 
@@ -97,17 +90,17 @@ std::shared_ptr<Stream> FindStream(CUstream handle) {
     std::shared_ptr<Stream>& stream = streams[context.legacy_stream];
     return stream != nullptr ? stream : stream = NewStream(context, CU_STREAM_DEFAULT);
   }
-  const std::shared_ptr<Stream>& stream = TheDriver().streams.Get(handle);
+  const std::shared_ptr<Stream>& stream = TheDriver().streams.Share(handle);
   Usable(*stream->context);
   return stream;
 }
 
-Milestone End(const std::shared_ptr<Stream>& stream) {
+SyncPoint End(const std::shared_ptr<Stream>& stream) {
   return {stream, stream->done + stream->queue.size()};
 }
 
-std::vector<Milestone> ImplicitWaits(const Stream& stream) {
-  std::vector<Milestone> waits;
+std::vector<SyncPoint> ImplicitWaits(const Stream& stream) {
+  std::vector<SyncPoint> waits;
   const Stream* const legacy = stream.context->legacy_stream.get();
   for (const std::shared_ptr<Stream>& other : stream.context->streams) {
     if (!other->queue.empty() && (&stream == legacy) != (other.get() == legacy) &&
@@ -119,17 +112,17 @@ std::vector<Milestone> ImplicitWaits(const Stream& stream) {
 }
 
 void Enqueue(const std::shared_ptr<Stream>& stream, std::function<void()> run,
-             std::vector<Milestone> after) {
+             std::vector<SyncPoint> after) {
   if (CaptureWork(*stream, run)) return;
-  for (Milestone& wait : ImplicitWaits(*stream)) after.push_back(std::move(wait));
+  for (SyncPoint& wait : ImplicitWaits(*stream)) after.push_back(std::move(wait));
   stream->queue.push_back({std::move(after), std::move(run)});
-  if (stream->queue.size() > kQueueDepth) WaitFor({stream, stream->done + 1});
+  if (stream->queue.size() > simulator::kMaxQueued) WaitFor({stream, stream->done + 1});
 }
 
-void WaitFor(const Milestone& milestone) {
-  Stream& stream = *milestone.stream;
-  while (stream.done < milestone.count && !stream.queue.empty()) {
-    for (const Milestone& earlier : stream.queue.front().after) WaitFor(earlier);
+void WaitFor(const SyncPoint& point) {
+  Stream& stream = *point.stream;
+  while (stream.done < point.count && !stream.queue.empty()) {
+    for (const SyncPoint& earlier : stream.queue.front().after) WaitFor(earlier);
     const Stream::Work work = std::move(stream.queue.front());
     stream.queue.pop_front();
     ++stream.done;

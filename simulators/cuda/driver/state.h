@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "crossfuse/simulator/handles.h"
 #include "driver/device.h"
 #include "fault.h"
 #include "machine/kernel.h"
@@ -25,7 +26,7 @@ struct GraphExec;
 struct Stream;
 
 // The moment when a stream has done this many pieces of work.
-struct Milestone {
+struct SyncPoint {
   std::shared_ptr<Stream> stream;
   uint64_t count = 0;
 };
@@ -33,7 +34,7 @@ struct Milestone {
 // Work runs as late as the rules allow: only when something waits for it, or the queue is full.
 struct Stream {
   struct Work {
-    std::vector<Milestone> after;
+    std::vector<SyncPoint> after;
     std::function<void()> run;
   };
 
@@ -51,7 +52,7 @@ struct Event {
 
   Context* context = nullptr;
   unsigned flags = 0;
-  Milestone milestone;  // Has no stream until the event is recorded.
+  SyncPoint point;  // Has no stream until the event is recorded.
   std::shared_ptr<Time> time;
   std::shared_ptr<Capture> capture;  // The one that it was last recorded in.
   std::vector<int> captured_tail;
@@ -61,7 +62,7 @@ struct Module {
   Context* context = nullptr;
   std::string ptx;
   std::map<std::string_view, uint64_t> globals;
-  std::map<std::string, uintptr_t, std::less<>> functions;
+  std::map<std::string, CUfunction> functions;
 };
 
 struct LoadedFunction {
@@ -88,29 +89,6 @@ struct Context {
   std::vector<std::shared_ptr<Stream>> streams;  // Destroyed ones stay until they are idle.
 };
 
-// Handles are numbers that are never reused, so a stale one is always noticed.
-uintptr_t NewHandle();
-
-template <typename Handle, typename T>
-struct HandleTable {
-  const char* noun;
-  std::map<uintptr_t, std::shared_ptr<T>> objects;
-
-  Handle Add(std::shared_ptr<T> object) {
-    return reinterpret_cast<Handle>(objects.emplace(NewHandle(), std::move(object)).first->first);
-  }
-  const std::shared_ptr<T>& Get(Handle handle) const {
-    const auto found = objects.find(reinterpret_cast<uintptr_t>(handle));
-    if (found == objects.end())
-      Fail(CUDA_ERROR_INVALID_HANDLE, "the handle is of no live %s", noun);
-    return found->second;
-  }
-  void Remove(Handle handle) { objects.erase(reinterpret_cast<uintptr_t>(handle)); }
-  void RemoveAllOf(const Context& context) {
-    std::erase_if(objects, [&](const auto& entry) { return entry.second->context == &context; });
-  }
-};
-
 struct Driver {
   std::recursive_mutex mutex;
   bool initialized = false;
@@ -120,12 +98,13 @@ struct Driver {
   std::deque<Context> contexts;  // One for each device.
   Memory memory;
   uint64_t launches = 0;
-  HandleTable<CUstream, Stream> streams{"stream"};
-  HandleTable<CUevent, Event> events{"event"};
-  HandleTable<CUmodule, Module> modules{"module"};
-  HandleTable<CUfunction, LoadedFunction> functions{"function"};
-  HandleTable<CUgraph, Graph> graphs{"graph"};
-  HandleTable<CUgraphExec, GraphExec> graph_execs{"executable graph"};
+  simulator::Handles<CUstream, Stream> streams{CUDA_ERROR_INVALID_HANDLE, "stream"};
+  simulator::Handles<CUevent, Event> events{CUDA_ERROR_INVALID_HANDLE, "event"};
+  simulator::Handles<CUmodule, Module> modules{CUDA_ERROR_INVALID_HANDLE, "module"};
+  simulator::Handles<CUfunction, LoadedFunction> functions{CUDA_ERROR_INVALID_HANDLE, "function"};
+  simulator::Handles<CUgraph, Graph> graphs{CUDA_ERROR_INVALID_HANDLE, "graph"};
+  simulator::Handles<CUgraphExec, GraphExec> graph_execs{CUDA_ERROR_INVALID_HANDLE,
+                                                         "executable graph"};
   std::vector<std::shared_ptr<Capture>> captures;  // Those that have not ended.
 };
 
@@ -139,12 +118,12 @@ Context& Usable(Context& context);
 std::shared_ptr<Stream> NewStream(Context& context, unsigned flags);
 // Also understands the default streams' handles.
 std::shared_ptr<Stream> FindStream(CUstream handle);
-Milestone End(const std::shared_ptr<Stream>& stream);
+SyncPoint End(const std::shared_ptr<Stream>& stream);
 void Enqueue(const std::shared_ptr<Stream>& stream, std::function<void()> run,
-             std::vector<Milestone> after = {});
+             std::vector<SyncPoint> after = {});
 // What work put on this stream now would have to wait for, under the legacy stream's rules.
-std::vector<Milestone> ImplicitWaits(const Stream& stream);
-void WaitFor(const Milestone& milestone);
+std::vector<SyncPoint> ImplicitWaits(const Stream& stream);
+void WaitFor(const SyncPoint& point);
 void WaitFor(Context& context);
 
 // Prints a fault, unless it has been printed, and returns its code.

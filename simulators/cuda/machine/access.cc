@@ -31,6 +31,10 @@ struct Place : Region {
   const Allocation* allocation = nullptr;
   Block* block = nullptr;
   bool is_local = false;
+
+  std::string Describe(uint64_t at) const {
+    return StrFormat("offset %d of %d bytes", static_cast<int64_t>(at - address), size);
+  }
 };
 
 Place LocateGlobal(const Access& access, int lane) {
@@ -45,7 +49,7 @@ Place LocateGlobal(const Access& access, int lane) {
     access.Reject(lane, kIllegal, "out-of-bounds", launch.memory->Describe(address));
   }
   if (found->device != launch.device && found->kind != Allocation::kPinnedHost) {
-    access.Reject(lane, kIllegal, "illegal", Format("memory of device %d", found->device));
+    access.Reject(lane, kIllegal, "illegal", StrFormat("memory of device %d", found->device));
   }
   if (found->kind == Allocation::kConstant && access.kind != AccessKind::kRead) {
     access.Reject(lane, kIllegal, "illegal", "constant memory");
@@ -88,8 +92,7 @@ Place Locate(const Access& access, int lane) {
     }
   }
   if (!place.Holds(address, access.bytes)) {
-    access.Reject(lane, CUDA_ERROR_ILLEGAL_ADDRESS, "out-of-bounds",
-                  Format("offset %ld of %lu bytes", address - place.address, place.size));
+    access.Reject(lane, CUDA_ERROR_ILLEGAL_ADDRESS, "out-of-bounds", place.Describe(address));
   }
   return place;
 }
@@ -182,8 +185,7 @@ Access::Access(const Warp& warp, const Instruction& instruction, Mask lanes, Acc
   ForEachLane(lanes, [&](int lane) {
     const Place& own = places[lane] = Locate(*this, lane);
     if (address[lane] & low_bits) {
-      Reject(lane, CUDA_ERROR_MISALIGNED_ADDRESS, "misaligned",
-             Format("offset %ld of %lu bytes", address[lane] - own.address, own.size));
+      Reject(lane, CUDA_ERROR_MISALIGNED_ADDRESS, "misaligned", own.Describe(address[lane]));
     }
     host[lane] = own.At(address[lane]);
   });
@@ -199,16 +201,16 @@ Access::Access(const Warp& warp, const Instruction& instruction, Mask lanes, Acc
 
 char Access::StoredByte(int lane, uint32_t index) const {
   const uint32_t size = instruction.element_bytes;
-  const char* const slot = warp.lanes<char>(instruction.operands[1 + index / size]);
-  return slot[lane * std::max(size, 4u) + index % size];
+  const char* const reg = warp.lanes<char>(instruction.operands[1 + index / size]);
+  return reg[lane * std::max(size, 4u) + index % size];
 }
 
 void Access::Reject(int lane, CUresult code, const char* problem, const std::string& detail) const {
   static constexpr const char* kKinds[] = {"read", "write", "atomic"};
   FailAt(warp, instruction, lane, code,
-         Format("%s %s %s of %u bytes at 0x%lx (%s)", problem,
-                SpaceName(SpaceOf(instruction, address[lane])), kKinds[static_cast<int>(kind)],
-                bytes, address[lane], detail.c_str()));
+         StrFormat("%s %s %s of %u bytes at 0x%lx (%s)", problem,
+                   SpaceName(SpaceOf(instruction, address[lane])), kKinds[static_cast<int>(kind)],
+                   bytes, address[lane], detail));
 }
 
 }  // namespace crossfuse::cudasim

@@ -25,7 +25,7 @@ std::string QuoteLine(std::string_view ptx, int line) {
   ptx = ptx.substr(0, ptx.find('\n'));
   std::string text(ptx.substr(std::min(ptx.find_first_not_of(" \t"), ptx.size())));
   std::replace(text.begin(), text.end(), '\t', ' ');
-  return Format("PTX line %d: %s", line, text.c_str());
+  return StrFormat("PTX line %d: %s", line, text);
 }
 
 Kernel DecodeKernel(std::string_view ptx, const Syntax& syntax, const Function& function,
@@ -92,16 +92,16 @@ void Decoder::PlaceSharedVariables(const Function& kernel) {
     shared_variables_[v] = {Space::kShared, v->type, kSharedBase + top};
     top += v->bytes;
   }
-  kernel_.static_shared_bytes = kernel_.dynamic_shared_offset = AlignUp(top, dynamic_alignment);
+  kernel_.static_shared_bytes = AlignUp(top, dynamic_alignment);
   for (const Variable* v : variables) {
     if (!v->is_extern) continue;
-    shared_variables_[v] = {Space::kShared, v->type, kSharedBase + kernel_.dynamic_shared_offset};
+    shared_variables_[v] = {Space::kShared, v->type, kSharedBase + kernel_.static_shared_bytes};
   }
 }
 
 void Decoder::Refuse(const char* why) const {
-  Fail(CUDA_ERROR_INVALID_PTX, "%s in kernel %s, %s", why, kernel_.name.c_str(),
-       QuoteLine(kernel_.ptx, statement_->line).c_str());
+  Fail(CUDA_ERROR_INVALID_PTX, "%s in kernel %s, %s", why, kernel_.name,
+       QuoteLine(kernel_.ptx, statement_->line));
 }
 
 bool Decoder::Take(std::string_view modifier) {
@@ -148,41 +148,44 @@ const Operand& Decoder::operand(size_t index) const {
   return statement_->operands[index];
 }
 
-Slot Decoder::NewSlot(Type type) {
+Register Decoder::NewRegister(Type type) {
   const uint32_t size = type == kPred ? sizeof(Mask) : kLanes * (type.bits == 64 ? 8 : 4);
-  const Slot slot = AlignUp(kernel_.register_file_bytes, std::min(size, 64u));
-  kernel_.register_file_bytes = slot + size;
-  return slot;
+  const Register reg = AlignUp(kernel_.register_file_bytes, std::min(size, 64u));
+  kernel_.register_file_bytes = reg + size;
+  return reg;
 }
 
-Slot Decoder::UniformSlot(uint64_t value, Type type, bool is_parameter) {
+Register Decoder::NamedRegister(size_t depth, std::string_view name, Type type) {
   const auto [entry, added] =
-      uniform_slots_.try_emplace({value, type.kind, type.bits, is_parameter});
+      named_registers_.try_emplace({calls_.back().function, depth, name, type.bits});
+  if (added) entry->second = NewRegister(type);
+  return entry->second;
+}
+
+Register Decoder::UniformRegister(uint64_t value, Type type, bool is_parameter) {
+  const auto [entry, added] = uniforms_.try_emplace({value, type.kind, type.bits, is_parameter});
   if (added) {
-    entry->second = NewSlot(type);
+    entry->second = NewRegister(type);
     kernel_.uniforms.push_back({entry->second, type, value, is_parameter});
   }
   return entry->second;
 }
 
-Slot Decoder::Constant(uint64_t bits, Type type) {
-  if (type == kPred) return bits != 0 ? kTrueSlot : kFalseSlot;
-  return UniformSlot(bits, type.bits == 64 ? kB64 : kB32, false);
+Register Decoder::Constant(uint64_t bits, Type type) {
+  if (type == kPred) return bits != 0 ? kTrue : kFalse;
+  return UniformRegister(bits, type.bits == 64 ? kB64 : kB32, false);
 }
 
-Slot Decoder::Temporary() {
-  if (interruptible_) return NewSlot(kB64);
-  if (temporaries_used_ == temporaries_.size()) temporaries_.push_back(NewSlot(kB64));
+Register Decoder::Temporary() {
+  if (interruptible_) return NewRegister(kB64);
+  if (temporaries_used_ == temporaries_.size()) temporaries_.push_back(NewRegister(kB64));
   return temporaries_[temporaries_used_++];
 }
 
 Decoder::Symbol Decoder::Place(const Variable& v) {
   if (v.space == Space::kShared) return shared_variables_.at(&v);
   if (v.space == Space::kRegister) {
-    const auto [entry, added] =
-        register_slots_.try_emplace({calls_.back().function, scopes_.size(), v.name, v.type.bits});
-    if (added) entry->second = NewSlot(v.type);
-    return {Space::kRegister, v.type, entry->second};
+    return {v.space, v.type, NamedRegister(scopes_.size(), v.name, v.type)};
   }
   if (v.space != Space::kLocal && v.space != Space::kParam) Refuse("unknown declaration");
   // The arguments of calls live on the stack, beside local arrays.
@@ -204,12 +207,9 @@ const Decoder::Symbol* Decoder::FindSymbol(std::string_view name) {
   for (auto scope = scopes_.rbegin(); scope != scopes_.rend(); ++scope) {
     if (const auto s = scope->symbols.find(name); s != scope->symbols.end()) return &s->second;
     if (const auto f = scope->families.find(family); f != scope->families.end() && family != name) {
-      // The members of a family get slots on first use, since many are never used.
-      const size_t depth = scopes_.rend() - scope;
-      const auto [entry, added] =
-          register_slots_.try_emplace({calls_.back().function, depth, name, f->second.bits});
-      if (added) entry->second = NewSlot(f->second);
-      return &(scope->symbols[name] = {Space::kRegister, f->second, entry->second});
+      // The members of a family get registers on first use, since many are never used.
+      const Register member = NamedRegister(scopes_.rend() - scope, name, f->second);
+      return &(scope->symbols[name] = {Space::kRegister, f->second, member});
     }
   }
   return nullptr;
@@ -222,68 +222,72 @@ const Decoder::Label& Decoder::FindLabel(std::string_view name) const {
   Refuse("unknown label");
 }
 
-std::optional<Slot> Decoder::FindSpecial(std::string_view name) {
+std::optional<Register> Decoder::FindSpecial(std::string_view name) {
   if (name == "WARP_SZ") return Constant(kLanes, kB32);
-  if (special_slots_.contains(name)) return special_slots_[name];
+  if (specials_.contains(name)) return specials_[name];
   const size_t dot = name.find('.');
   const int axis = dot == std::string_view::npos ? 0 : name.back() - 'x';
   const SpecialRegister::Fill fill = FindSpecialRegister(name.substr(0, dot));
   if (fill == nullptr || axis < 0 || axis > 2) return std::nullopt;
-  const Slot slot = NewSlot(kB32);
-  kernel_.special_registers.push_back({slot, fill, axis});
-  return special_slots_[name] = slot;
+  const Register reg = NewRegister(kB32);
+  kernel_.special_registers.push_back({reg, fill, axis});
+  return specials_[name] = reg;
 }
 
-Slot Decoder::In(const Operand& operand, Type type) {
-  if (operand.kind >= Operand::kAddress) Refuse("unknown form of operand");
-  if (operand.kind != Operand::kName) return Constant(LiteralBits(operand, type), type);
+Register Decoder::In(const Operand& operand, Type type) {
+  if (operand.is_literal()) return Constant(LiteralBits(operand, type), type);
+  if (operand.kind != Operand::kName) Refuse("unknown form of operand");
   const Symbol* symbol = FindSymbol(operand.name);
   if (symbol == nullptr) {
-    const std::optional<Slot> special = FindSpecial(operand.name);
+    const std::optional<Register> special = FindSpecial(operand.name);
     if (!special || type.bits == 64) Refuse("unknown operand");
     return *special;
   }
   if (symbol->space != Space::kRegister) return Constant(symbol->address + operand.value, type);
-  const Slot slot = symbol->address;
+  const Register reg = symbol->address;
   if ((symbol->type == kPred) != (type == kPred) || (type.bits == 64 && symbol->type.bits != 64)) {
     Refuse("an operand of the wrong type");
   }
   if (operand.negated) {
-    const Slot negation = Temporary();
-    Emit(MovePredicate, {negation, slot}).immediate = kAllLanes;
+    const Register negation = Temporary();
+    Emit(MovePredicate, {negation, reg}).immediate = kAllLanes;
     return negation;
   }
   if (symbol->type.bits == 64 && type.bits != 64) {
-    return Compute(Lanewise([](uint64_t a) -> uint32_t { return a; }), {slot});
+    return Compute(Lanewise([](uint64_t a) -> uint32_t { return a; }), {reg});
   }
-  return slot;
+  return reg;
 }
 
-Slot Decoder::Out(const Operand& operand, Type type) {
+Register Decoder::FlushedIn(size_t index, Type type, bool flush) {
+  return flush ? Compute(FlushSubnormal(type), {In(index, type)}) : In(index, type);
+}
+
+Register Decoder::Out(const Operand& operand, Type type) {
   if (operand.name == "_") return Temporary();
   const Symbol* symbol = operand.kind == Operand::kName ? FindSymbol(operand.name) : nullptr;
   if (symbol == nullptr || symbol->space != Space::kRegister ||
       (symbol->type == kPred) != (type == kPred) || (type.bits == 64 && symbol->type.bits != 64)) {
     Refuse("unknown form of destination");
   }
-  const Slot slot = symbol->address;
+  const Register reg = symbol->address;
   if (symbol->type.bits == 64 && type.bits != 64) {
-    const Slot narrow = Temporary();
+    const Register narrow = Temporary();
     epilogue_.push_back({.handler = type.kind == Type::kSigned
                                         ? Lanewise([](int32_t a) -> int64_t { return a; })
                                         : Lanewise([](uint32_t a) -> uint64_t { return a; }),
-                         .operands = {slot, narrow}});
+                         .operands = {reg, narrow}});
     return narrow;
   }
-  if (slot == guard_) {
+  if (reg == guard_) {
     // The statement's later steps still need the guard's old value.
-    const Slot copy = Temporary();
+    const Register copy = Temporary();
     Instruction& move = Emit(MovePredicate, {copy, guard_});
-    move.guard = kTrueSlot;
+    move.guard = kTrue;
     move.guard_flip = 0;
     guard_ = copy;
   }
-  return slot;
+  return reg;
 }
 
 Instruction& Decoder::Emit(Instruction instruction) {
@@ -295,32 +299,34 @@ Instruction& Decoder::Emit(Instruction instruction) {
   return kernel_.code.emplace_back(instruction);
 }
 
-Instruction& Decoder::Emit(Handler handler, std::initializer_list<Slot> operands) {
+Instruction& Decoder::Emit(Handler handler, std::initializer_list<Register> operands) {
   Instruction& instruction = Emit({.handler = handler});
   std::copy(operands.begin(), operands.end(), instruction.operands.begin());
   return instruction;
 }
 
-Instruction& Decoder::EmitFlow(Flow flow, std::initializer_list<Slot> operands) {
+Instruction& Decoder::EmitFlow(Flow flow, std::initializer_list<Register> operands) {
   Instruction& instruction = Emit({.flow = flow});
   std::copy(operands.begin(), operands.end(), instruction.operands.begin());
   return instruction;
 }
 
-Slot Decoder::Compute(Handler handler, std::initializer_list<Slot> sources) {
-  const Slot result = Temporary();
+Register Decoder::Compute(Handler handler, std::initializer_list<Register> sources) {
+  const Register result = Temporary();
   std::copy(sources.begin(), sources.end(), Emit(handler, {result}).operands.begin() + 1);
   return result;
 }
 
-void Decoder::EmitSimple(Handler handler, Type type, int sources) {
-  if (operand_count() != sources + 1) Refuse();
-  Instruction instruction{.handler = handler, .operands = {Out(0, type)}};
-  for (int i = 1; i <= sources; ++i) instruction.operands[i] = In(i, type);
+void Decoder::EmitSimple(Handler handler, Type result, std::initializer_list<Type> sources) {
+  if (operand_count() != sources.size() + 1) Refuse();
+  Instruction instruction{.handler = handler, .operands = {Out(0, result)}};
+  for (size_t i = 1; i <= sources.size(); ++i) {
+    instruction.operands[i] = In(i, sources.begin()[i - 1]);
+  }
   Emit(instruction);
 }
 
-void Decoder::EmitMove(Slot to, Slot from, Type type) {
+void Decoder::EmitMove(Register to, Register from, Type type) {
   Emit(type == kPred ? MovePredicate : ForCell(type, LANEWISE([](T a) { return a; })), {to, from})
       .role = Role::kMove;
 }
@@ -343,7 +349,7 @@ Instruction Decoder::Access(const Operand& address, Space space) {
     // A 32-bit address wraps together with its offset, and compilers rely on that.
     access.operands[0] =
         Compute(Lanewise([](uint32_t a, uint32_t b) -> uint64_t { return a + b; }),
-                {static_cast<Slot>(symbol->address), Constant(address.value, kB32)});
+                {static_cast<Register>(symbol->address), Constant(address.value, kB32)});
     access.immediate = 0;
   }
   if (access.space == Space::kParam && calls_.size() > 1) access.space = Space::kLocal;
@@ -359,14 +365,15 @@ void Decoder::NoteStore(Space space, uint32_t bytes) {
   }
 }
 
-std::optional<Slot> Decoder::ParameterSlot(const Operand& address, uint64_t offset, Type type) {
+std::optional<Register> Decoder::ParameterRegister(const Operand& address, uint64_t offset,
+                                                   Type type) {
   const Symbol* symbol = FindSymbol(address.name);
   if (symbol == nullptr || symbol->space != Space::kParam) return std::nullopt;
   offset += symbol->address + address.value;
   if (!Region{0, kernel_.parameter_bytes}.Holds(offset, type.bytes()) || offset % type.bytes()) {
     return std::nullopt;
   }
-  return UniformSlot(offset, type, true);
+  return UniformRegister(offset, type, true);
 }
 
 int Decoder::NewLabel() {
@@ -425,7 +432,7 @@ void Decoder::DecodeInstruction(const Statement& statement) {
   }
   temporaries_used_ = 0;
   interruptible_ = statement_started_ = false;
-  guard_ = statement.guard ? In(Operand{.name = statement.guard->name}, kPred) : kTrueSlot;
+  guard_ = statement.guard ? In(Operand{.name = statement.guard->name}, kPred) : kTrue;
   guard_flip_ = statement.guard && statement.guard->negated ? kAllLanes : 0;
 
   const bool known = DecodeControl() || DecodeMemory(*this) || DecodeConvert(*this) ||

@@ -1,4 +1,4 @@
-// Translates a kernel's syntax to instructions with their handlers and slots resolved. A PTX
+// Translates a kernel's syntax to instructions with their handlers and registers resolved. A PTX
 // instruction may become several: modifiers such as .ftz and .sat are steps of their own, which
 // keeps the number of handlers small. Calls are inlined.
 
@@ -12,9 +12,13 @@
 #include <unordered_map>
 #include <vector>
 
+#include "crossfuse/simulator/half.h"
 #include "machine/kernel.h"
 
 namespace crossfuse::cudasim {
+
+using simulator::Bfloat;
+using simulator::Half;
 
 // The addresses of a module's global and constant variables.
 using GlobalAddresses = std::map<std::string_view, uint64_t>;
@@ -36,6 +40,14 @@ class Decoder {
   bool Take(std::string_view modifier);
   // Takes the first of these that is present, and returns its index or -1.
   int TakeOneOf(std::initializer_list<std::string_view> modifiers);
+  // The same, but returns what the table gives for it, such as a handler.
+  template <typename T>
+  T TakeMatch(std::initializer_list<std::pair<std::string_view, T>> table, T otherwise = {}) {
+    for (const auto& [modifier, meaning] : table) {
+      if (Take(modifier)) return meaning;
+    }
+    return otherwise;
+  }
   void IgnoreAll(std::initializer_list<std::string_view> modifiers);
   Type TakeType();
   std::optional<Type> PeekType() const;
@@ -44,38 +56,40 @@ class Decoder {
   size_t operand_count() const { return statement_->operands.size(); }
   const Operand& operand(size_t index) const;
 
-  Slot In(const Operand& operand, Type type);
-  Slot Out(const Operand& operand, Type type);
-  Slot In(size_t index, Type type) { return In(operand(index), type); }
-  Slot Out(size_t index, Type type) { return Out(operand(index), type); }
-  Slot Constant(uint64_t bits, Type type);
-  Slot Temporary();  // Holds any type, until the end of the statement.
+  Register In(const Operand& operand, Type type);
+  Register Out(const Operand& operand, Type type);
+  Register In(size_t index, Type type) { return In(operand(index), type); }
+  Register Out(size_t index, Type type) { return Out(operand(index), type); }
+  // A source whose subnormals become zeros if `flush`, as .ftz asks.
+  Register FlushedIn(size_t index, Type type, bool flush);
+  Register Constant(uint64_t bits, Type type);
+  Register Temporary();  // Holds any type, until the end of the statement.
   // Says that other lanes may run in the middle of this statement, so that it cannot share its
   // temporaries with other statements.
   void MayBeInterrupted() { interruptible_ = true; }
 
   // The result is valid until the next one is emitted.
-  Instruction& Emit(Handler handler, std::initializer_list<Slot> operands);
-  Instruction& EmitFlow(Flow flow, std::initializer_list<Slot> operands = {});
+  Instruction& Emit(Handler handler, std::initializer_list<Register> operands);
+  Instruction& EmitFlow(Flow flow, std::initializer_list<Register> operands = {});
   // Emits into a new temporary, and returns it.
-  Slot Compute(Handler handler, std::initializer_list<Slot> sources);
-  // Emits the usual form: a destination and sources, all of one type.
-  void EmitSimple(Handler handler, Type type, int sources);
-  void EmitMove(Slot to, Slot from, Type type);
+  Register Compute(Handler handler, std::initializer_list<Register> sources);
+  // Emits the usual form: a destination and then the sources, which have these types.
+  void EmitSimple(Handler handler, Type result, std::initializer_list<Type> sources);
+  void EmitMove(Register to, Register from, Type type);
 
   // An instruction with its space, address and offset set, for the caller to complete and emit.
   Instruction Access(const Operand& address, Space space);
   Instruction& Emit(Instruction instruction);
   // Says that the kernel may write this many bytes at a time to a space.
   void NoteStore(Space space, uint32_t bytes);
-  // The slot of a kernel parameter that `address` names directly and that is in bounds.
-  std::optional<Slot> ParameterSlot(const Operand& address, uint64_t offset, Type type);
+  // The register of a kernel parameter that `address` names directly and that is in bounds.
+  std::optional<Register> ParameterRegister(const Operand& address, uint64_t offset, Type type);
 
  private:
   struct Symbol {
     Space space;
     Type type;
-    uint64_t address;  // Or the slot, for a register.
+    uint64_t address;  // Or the Register.
   };
   struct Label {
     int index;
@@ -92,14 +106,15 @@ class Decoder {
     int return_label;
   };
 
-  Slot NewSlot(Type type);
-  Slot UniformSlot(uint64_t value, Type type, bool is_parameter);
+  Register NewRegister(Type type);
+  Register NamedRegister(size_t depth, std::string_view name, Type type);
+  Register UniformRegister(uint64_t value, Type type, bool is_parameter);
   Symbol Place(const Variable& variable);
   void PlaceSharedVariables(const Function& kernel);
   const Function* FindFunction(std::string_view name) const;
   const Symbol* FindSymbol(std::string_view name);
   const Label& FindLabel(std::string_view name) const;
-  std::optional<Slot> FindSpecial(std::string_view name);
+  std::optional<Register> FindSpecial(std::string_view name);
   int NewLabel();
 
   void DecodeBody(const Function& function, Scope parameters);
@@ -114,18 +129,18 @@ class Decoder {
   std::vector<Call> calls_;
   std::vector<int> label_positions_;
   std::map<const Variable*, Symbol> shared_variables_;
-  // All inlined copies of a function use the same slots, as no thread is in two of them at once.
-  std::map<std::tuple<const Function*, size_t, std::string_view, int>, Slot> register_slots_;
-  std::map<std::tuple<uint64_t, int, int, bool>, Slot> uniform_slots_;
-  std::map<std::string_view, Slot> special_slots_;
-  std::vector<Slot> temporaries_;
+  // All inlined copies of a function share registers, as no thread is in two of them at once.
+  std::map<std::tuple<const Function*, size_t, std::string_view, int>, Register> named_registers_;
+  std::map<std::tuple<uint64_t, int, int, bool>, Register> uniforms_;
+  std::map<std::string_view, Register> specials_;
+  std::vector<Register> temporaries_;
   uint32_t local_top_ = 0;
 
   // The statement being decoded.
   const Statement* statement_ = nullptr;
   std::string_view opcode_;
   std::vector<std::string_view> modifiers_;
-  Slot guard_ = kTrueSlot;
+  Register guard_ = kTrue;
   Mask guard_flip_ = 0;
   size_t temporaries_used_ = 0;
   bool interruptible_ = false;
@@ -141,15 +156,19 @@ bool DecodeMemory(Decoder& d);
 bool DecodeSync(Decoder& d);
 
 // Steps that several families use.
-enum class Rounding { kNearest, kZero, kDown, kUp };
-std::optional<Rounding> TakeRounding(Decoder& d);
+// Takes .rn, .rz, .rm or .rp, and returns the host's mode for it. The default is FE_TONEAREST.
+int TakeRounding(Decoder& d);
 // Makes the instruction, already emitted, round in this direction.
-void SetRounding(Instruction& instruction, Rounding rounding);
+void SetRounding(Instruction& instruction, int rounding);
 Handler FlushSubnormal(Type type);
 Handler Saturate(Type type);
 // The handler for a comparison of floats, whose modifier it takes.
 Handler TakeFloatComparison(Decoder& d, Type type);
 // The low or high half of a register of 16-bit floats, as a float.
-Slot WidenHalf(Decoder& d, Slot halves, Type type, bool high);
+Register WidenHalf(Decoder& d, Register halves, Type type, bool high);
+// Rounds one float or double into the statement's destination, or two into a pair with the first
+// on top. It takes .sat and .relu, and clamps infinities if `finite`. Returns the destination.
+Register EmitNarrowing(Decoder& d, Type to, Type from, std::array<Register, 2> values, int rounding,
+                       bool finite);
 
 }  // namespace crossfuse::cudasim

@@ -50,6 +50,8 @@ struct Path {
   Mask lanes;
   State state = kReady;
   uint32_t barrier = 0;
+
+  bool at_barrier() const { return state == kAtBarrier || state == kAtClusterBarrier; }
 };
 
 struct alignas(64) CacheLine {
@@ -79,7 +81,7 @@ class Executor {
         blocks_(launch.cooperative ? Volume(launch.grid) : cluster_size_),
         barriers_(blocks_.size()),
         warps_(blocks_.size() * warps_per_block_),
-        shared_bytes_(kernel_.dynamic_shared_offset + launch.dynamic_shared_bytes),
+        shared_bytes_(kernel_.static_shared_bytes + launch.dynamic_shared_bytes),
         shared_(blocks_.size() * (shared_bytes_ / sizeof(CacheLine) + 1)),
         recent_allocations_(kernel_.code.size()) {
     if (!launch.sanitize) return;
@@ -163,8 +165,8 @@ class Executor {
     register_files_.emplace_back(new CacheLine[bytes / sizeof(CacheLine) + 1]);
     const Warp file{.registers = register_files_.back()[0].bytes};
     std::memset(file.registers, kPoison, bytes);
-    file.predicate(kTrueSlot) = kAllLanes;
-    file.predicate(kFalseSlot) = 0;
+    file.predicate(kTrue) = kAllLanes;
+    file.predicate(kFalse) = 0;
     for (const Uniform& uniform : kernel_.uniforms) {
       uint64_t value = uniform.value;
       if (uniform.is_parameter) {
@@ -176,9 +178,9 @@ class Executor {
         }
       }
       if (uniform.type.bits == 64) {
-        std::fill_n(file.lanes<uint64_t>(uniform.slot), kLanes, value);
+        std::fill_n(file.lanes<uint64_t>(uniform.reg), kLanes, value);
       } else {
-        std::fill_n(file.lanes<uint32_t>(uniform.slot), kLanes, value);
+        std::fill_n(file.lanes<uint32_t>(uniform.reg), kLanes, value);
       }
     }
     return file.registers;
@@ -194,14 +196,14 @@ class Executor {
     warp.local = warp.registers + kernel_.register_file_bytes;
     std::memset(warp.local, kPoison, size_t{kLanes} * kernel_.local_bytes);
     for (const SpecialRegister& special : kernel_.special_registers) {
-      special.fill(warp, special.axis, warp.lanes<uint32_t>(special.slot));
+      special.fill(warp, special.axis, warp.lanes<uint32_t>(special.reg));
     }
   }
 
   static void AddPath(WarpState& warp, Path path) {
     if (path.lanes == 0) return;
     for (Path& other : warp.paths) {
-      if (other.pc == path.pc && other.state < Path::kAtBarrier && path.state < Path::kAtBarrier) {
+      if (other.pc == path.pc && !other.at_barrier() && !path.at_barrier()) {
         other.lanes |= path.lanes;
         other.state = path.state == Path::kYielded ? Path::kYielded : Path::kReady;
         return;
@@ -356,15 +358,16 @@ class Executor {
     const uint32_t expected = warp.lanes<uint32_t>(instruction.operands[2])[lane];
     if (id >= kBarriersPerBlock || expected % kLanes != 0) {
       FailAt(warp, instruction, lane, CUDA_ERROR_ILLEGAL_INSTRUCTION,
-             Format("there is no barrier %u of %u threads", id, expected));
+             StrFormat("there is no barrier %u of %u threads", id, expected));
     }
     barriers_used_ = std::max<int>(barriers_used_, id + 1);
     Barrier& barrier = barriers_[warp.block->resident][id];
     if (barrier.arrived == 0) barrier = {.expected = expected, .first = &instruction};
     if (expected != barrier.expected || (expected == 0 && barrier.first != &instruction &&
                                          (instruction.immediate & kBarrierAligned))) {
-      FailAt(warp, instruction, lane, CUDA_ERROR_LAUNCH_FAILED,
-             Format("divergent barrier (other threads wait at PTX line %d)", barrier.first->line));
+      FailAt(
+          warp, instruction, lane, CUDA_ERROR_LAUNCH_FAILED,
+          StrFormat("divergent barrier (other threads wait at PTX line %d)", barrier.first->line));
     }
     // A barrier with a thread count counts whole warps, even a last one that is short of threads.
     const bool whole_warp = expected != 0 && lanes == warp.live;
@@ -488,9 +491,9 @@ void FailAt(const Warp& warp, const Instruction& instruction, int lane, CUresult
   const Kernel& kernel = *warp.launch().kernel;
   const Extent& block = warp.block->index;
   const Extent thread = Unflatten(warp.first_thread + lane, warp.launch().block);
-  Fail(code, "%s in kernel %s, block (%u,%u,%u), thread (%u,%u,%u), %s", what.c_str(),
-       kernel.name.c_str(), block[0], block[1], block[2], thread[0], thread[1], thread[2],
-       QuoteLine(kernel.ptx, instruction.line).c_str());
+  Fail(code, "%s in kernel %s, block (%u,%u,%u), thread (%u,%u,%u), %s", what, kernel.name,
+       block[0], block[1], block[2], thread[0], thread[1], thread[2],
+       QuoteLine(kernel.ptx, instruction.line));
 }
 
 void Execute(const Launch& launch) {

@@ -15,12 +15,12 @@ inline constexpr int kLanes = 32;
 using Mask = uint32_t;  // One bit a lane.
 inline constexpr Mask kAllLanes = ~Mask{0};
 
-// A byte offset in a warp's register file. A predicate is one Mask. A 64-bit register is 32 lanes
-// of 64 bits, and every narrower one is 32 lanes of 32 bits. Literals and special registers have
-// slots too, so handlers know only one kind of operand.
-using Slot = uint32_t;
-inline constexpr Slot kTrueSlot = 0, kFalseSlot = 4, kCarrySlot = 8, kUnreadPredicateSlot = 12,
-                      kFirstFreeSlot = 64;
+// A register is a byte offset in a warp's register file. A predicate is one Mask. A 64-bit register
+// is 32 lanes of 64 bits, and every narrower one is 32 lanes of 32 bits. Literals and special
+// registers are in the file too, so handlers know only one kind of operand.
+using Register = uint32_t;
+inline constexpr Register kTrue = 0, kFalse = 4, kCarry = 8, kUnreadPredicate = 12,
+                          kFirstFreeRegister = 64;
 
 // Shared addresses start here, as on recent GPUs, which keeps a null pointer out of bounds. An
 // address in another block of the cluster has that block's rank plus one in its top byte.
@@ -29,7 +29,9 @@ inline constexpr int kClusterRankShift = 24;
 
 // Where a space's addresses appear among the generic ones.
 constexpr uint64_t GenericWindow(Space space) {
-  return space >= Space::kShared ? (uint64_t{0x70} + static_cast<int>(space)) << 56 : 0;
+  const bool has_window =
+      space == Space::kShared || space == Space::kLocal || space == Space::kParam;
+  return has_window ? (uint64_t{0x70} + static_cast<int>(space)) << 56 : 0;
 }
 
 struct Warp;
@@ -41,7 +43,7 @@ enum class Flow : uint8_t {
   kNext,        // Calls the handler.
   kBranch,      // Goes to instruction `immediate`.
   kExit,        // Ends the threads.
-  kCollective,  // Waits for the lanes in slot kMemberOperand, then calls the handler, if any.
+  kCollective,  // Waits for the lanes in register kMemberOperand, then calls the handler, if any.
   kBarrier,     // Operands: result, barrier, thread count or zero, predicate to count.
   kClusterArrive,
   kClusterWait,
@@ -70,7 +72,7 @@ enum class Role : uint8_t { kCompute, kMove, kLoad, kStore, kOtherAccess };
 // address there, with `immediate` as the offset, and its data after it.
 struct Instruction {
   Handler handler = nullptr;
-  Slot guard = kTrueSlot;
+  Register guard = kTrue;
   Mask guard_flip = 0;
   Flow flow = Flow::kNext;
   Space space = Space::kGeneric;
@@ -78,24 +80,24 @@ struct Instruction {
   uint8_t ordering = 0;
   uint8_t element_bytes = 0;      // Of a store's operands.
   bool starts_statement = false;  // One PTX instruction may become several of these.
-  std::array<Slot, 9> operands = {};
+  std::array<Register, 9> operands = {};
   int line = 0;
   int64_t immediate = 0;
   Handler inner = nullptr;  // For a handler that wraps another.
 };
 
-// A slot that holds one value in all lanes throughout a launch.
+// A register that holds one value in all lanes throughout a launch.
 struct Uniform {
-  Slot slot;
+  Register reg;
   Type type;
   uint64_t value;  // The bits, or the offset of a kernel parameter.
   bool is_parameter;
 };
 
-// A slot that is filled as each warp starts.
+// A register that is filled as each warp starts.
 struct SpecialRegister {
   using Fill = void (*)(const Warp& warp, int axis, uint32_t* lanes);
-  Slot slot;
+  Register reg;
   Fill fill;
   int axis;
 };
@@ -112,10 +114,9 @@ struct Kernel {
   std::vector<SpecialRegister> special_registers;
   std::vector<Parameter> parameters;
   uint32_t parameter_bytes = 0;
-  uint32_t register_file_bytes = kFirstFreeSlot;
+  uint32_t register_file_bytes = kFirstFreeRegister;
   uint32_t local_bytes = 0;
-  uint32_t static_shared_bytes = 0;
-  uint32_t dynamic_shared_offset = 0;
+  uint32_t static_shared_bytes = 0;  // Dynamic shared memory starts here.
   uint32_t smallest_shared_store = 16, smallest_global_store = 32;  // In bytes.
 };
 

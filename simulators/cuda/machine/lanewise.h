@@ -38,11 +38,11 @@ Cell<T> ToCell(T value) {
 }
 
 template <typename T>
-T ReadLane(const char* slot, int lane) {
+T ReadLane(const char* reg, int lane) {
   if constexpr (std::is_same_v<T, bool>) {
-    return (*reinterpret_cast<const Mask*>(slot) & (Mask{1} << lane)) != 0;
+    return (*reinterpret_cast<const Mask*>(reg) & (Mask{1} << lane)) != 0;
   } else {
-    return FromCell<T>(reinterpret_cast<const Cell<T>*>(slot)[lane]);
+    return FromCell<T>(reinterpret_cast<const Cell<T>*>(reg)[lane]);
   }
 }
 

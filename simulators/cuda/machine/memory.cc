@@ -86,7 +86,7 @@ std::string Memory::Describe(uint64_t address) const {
     const int64_t offset = address - near.address;
     if (IsDeviceAddress(address) ? offset < static_cast<int64_t>(near.size + kGap / 2)
                                  : near.Holds(address, 1)) {
-      return Format("offset %ld of an allocation of %lu bytes", offset, near.size);
+      return StrFormat("offset %ld of an allocation of %lu bytes", offset, near.size);
     }
   }
   return IsDeviceAddress(address) ? "in no allocation; it may have been freed"

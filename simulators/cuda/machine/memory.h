@@ -4,10 +4,11 @@
 #include <map>
 #include <string>
 
+#include "crossfuse/simulator/memory.h"
+
 namespace crossfuse::cudasim {
 
-// Fills memory that nothing has written. It reads as NaN in every floating-point type.
-inline constexpr int kPoison = 0xff;
+using simulator::kPoison;
 
 // A range of device addresses, and the host memory behind it.
 struct Region {

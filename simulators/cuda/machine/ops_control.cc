@@ -44,7 +44,7 @@ bool Decoder::DecodeControl() {
   } else if (opcode_ == "brx" && !statement_->guard && Take("idx")) {
     Take("uni");
     MayBeInterrupted();
-    const Slot index = In(0, kB32), chosen = Temporary();
+    const Register index = In(0, kB32), chosen = Temporary();
     uint32_t position = 0;
     for (const Operand& target : FindLabel(operand(1).name).statement->operands) {
       Emit(Lanewise([](uint32_t a, uint32_t b) { return a == b; }),

@@ -1,10 +1,10 @@
 // cvt, between every pair of number types.
 
+#include <cfenv>
 #include <cmath>
 #include <limits>
 
 #include "machine/decoder.h"
-#include "machine/half.h"
 #include "machine/lanewise.h"
 
 namespace crossfuse::cudasim {
@@ -37,12 +37,12 @@ double ToOddDouble(T a) {
   if constexpr (sizeof(T) < 8) {
     return a;
   } else {
-    return SumToOdd(static_cast<double>(a >> 32) * 0x1p32, static_cast<uint32_t>(a));
+    return simulator::SumToOdd(static_cast<double>(a >> 32) * 0x1p32, static_cast<uint32_t>(a));
   }
 }
 
 void ConvertInteger(Decoder& d, Type to, Type from) {
-  Slot value = d.In(1, from);
+  Register value = d.In(1, from);
   if (d.Take("sat")) {
     value = d.Compute(FromInteger<uint64_t>(from), {value});
     d.Emit(ForIntegerOrByte(to, LANEWISE([](uint64_t a, bool is_signed) -> T {
@@ -67,30 +67,86 @@ void ConvertInteger(Decoder& d, Type to, Type from) {
 }
 
 Handler TakeIntegerRounding(Decoder& d, Type type) {
-  switch (d.TakeOneOf({"rni", "rzi", "rmi", "rpi"})) {
-    case 0: return ForFloat(type, LANEWISE([](T a) { return std::nearbyint(a); }));
-    case 1: return ForFloat(type, LANEWISE([](T a) { return std::trunc(a); }));
-    case 2: return ForFloat(type, LANEWISE([](T a) { return std::floor(a); }));
-    case 3: return ForFloat(type, LANEWISE([](T a) { return std::ceil(a); }));
-    default: return nullptr;
-  }
+  return d.TakeMatch<Handler>(
+      {{"rni", ForFloat(type, LANEWISE([](T a) { return std::nearbyint(a); }))},
+       {"rzi", ForFloat(type, LANEWISE([](T a) { return std::trunc(a); }))},
+       {"rmi", ForFloat(type, LANEWISE([](T a) { return std::floor(a); }))},
+       {"rpi", ForFloat(type, LANEWISE([](T a) { return std::ceil(a); }))}});
 }
 
 template <typename Format>
-Handler Narrow(Type from, Rounding rounding) {
-  if (from == kF32 && rounding == Rounding::kNearest) {
+Handler Narrow(Type from, int rounding) {
+  if (from == kF32 && rounding == FE_TONEAREST) {
     return Lanewise([](float a) { return Format::Nearest(a); });
   }
-  return ForFloat(from, LANEWISE([](T a) { return RoundToHalf<Format>(a); }));
+  return ForFloat(from, LANEWISE([](T a) { return simulator::RoundToHalf<Format>(a); }));
 }
 
-// Converts one or, into a pair, two values of type float or double.
-void ConvertToHalf(Decoder& d, Type to, Type from, std::array<Slot, 2> values, Rounding rounding) {
+void ConvertFromInteger(Decoder& d, Type to, Type from) {
+  const int rounding = TakeRounding(d);
+  d.Take("ftz");
+  const Register value = d.In(1, from);
+  if (to.is_half()) {
+    const Handler widen = ForIntegerOrByte(from, LANEWISE([](T a) { return ToOddDouble(a); }));
+    EmitNarrowing(d, to, kF64, {d.Compute(widen, {value})}, rounding, d.Take("satfinite"));
+    return;
+  }
+  const Register out = d.Out(0, to);
+  if (rounding == FE_TONEAREST) {
+    d.Emit(to == kF32 ? FromInteger<float>(from) : FromInteger<double>(from), {out, value});
+  } else {
+    // The host converts unsigned integers in several steps, which is right only when rounding to
+    // nearest. A long double holds any of them exactly, and `volatile` keeps it in the sequence.
+    const auto convert = [&]<typename To>() {
+      return ForIntegerOrByte(from, LANEWISE([](T a) {
+                                const volatile long double exact = a;
+                                return a == 0 ? To{0} : static_cast<To>(exact);
+                              }));
+    };
+    SetRounding(d.Emit(ForFloat(to, convert), {out, value}), rounding);
+  }
+  if (d.Take("sat")) d.Emit(Saturate(to), {out, out});
+}
+
+void ConvertFromFloat(Decoder& d, Type to, Type from) {
+  const bool flush = d.Take("ftz");
+  const int rounding = TakeRounding(d);
+  Register value = d.FlushedIn(1, from, flush && from == kF32);
+  if (from.is_half()) {
+    value = WidenHalf(d, value, from, false);
+    from = kF32;
+  }
+  if (const Handler round = TakeIntegerRounding(d, from)) value = d.Compute(round, {value});
+  if (to.is_integer()) {
+    d.Take("sat");
+    d.Emit(from == kF32 ? FloatToInteger<float>(to) : FloatToInteger<double>(to),
+           {d.Out(0, to), value});
+  } else if (to.is_half()) {
+    EmitNarrowing(d, to, from, {value, to.bits == 32 ? d.In(2, from) : 0}, rounding,
+                  d.Take("satfinite"));
+  } else {
+    const Register out = d.Out(0, to);
+    if (to == from) {
+      d.EmitMove(out, value, to);
+    } else {
+      SetRounding(d.Emit(to == kF32 ? Lanewise([](double a) -> float { return a; })
+                                    : Lanewise([](float a) -> double { return a; }),
+                         {out, value}),
+                  rounding);
+    }
+    if (flush && to == kF32) d.Emit(FlushSubnormal(kF32), {out, out});
+    if (d.Take("sat")) d.Emit(Saturate(to), {out, out});
+  }
+}
+
+}  // namespace
+
+Register EmitNarrowing(Decoder& d, Type to, Type from, std::array<Register, 2> values, int rounding,
+                       bool finite) {
   const bool is_half = to.kind == Type::kHalf, saturate = d.Take("sat"), relu = d.Take("relu");
-  const bool finite = d.Take("satfinite");
-  const Slot out = d.Out(0, to);
+  const Register out = d.Out(0, to);
   for (int i = 0; i < to.bits / 16; ++i) {
-    Slot value = values[i];
+    Register value = values[i];
     if (saturate) value = d.Compute(Saturate(from), {value});
     if (relu)
       value = d.Compute(ForFloat(from, LANEWISE([](T a) { return a <= 0 ? 0 : a; })), {value});
@@ -108,67 +164,10 @@ void ConvertToHalf(Decoder& d, Type to, Type from, std::array<Slot, 2> values, R
     d.Emit(Lanewise([](uint32_t high, uint32_t low) { return high << 16 | low; }),
            {out, values[0], values[1]});
   }
+  return out;
 }
 
-void ConvertFromInteger(Decoder& d, Type to, Type from) {
-  const Rounding rounding = TakeRounding(d).value_or(Rounding::kNearest);
-  d.Take("ftz");
-  const Slot value = d.In(1, from);
-  if (to.is_half()) {
-    const Handler widen = ForIntegerOrByte(from, LANEWISE([](T a) { return ToOddDouble(a); }));
-    return ConvertToHalf(d, to, kF64, {d.Compute(widen, {value})}, rounding);
-  }
-  const Slot out = d.Out(0, to);
-  if (rounding == Rounding::kNearest) {
-    d.Emit(to == kF32 ? FromInteger<float>(from) : FromInteger<double>(from), {out, value});
-  } else {
-    // The host converts unsigned integers in several steps, which is right only when rounding to
-    // nearest. A long double holds any of them exactly, and `volatile` keeps it in the sequence.
-    const auto convert = [&]<typename To>() {
-      return ForIntegerOrByte(from, LANEWISE([](T a) {
-                                const volatile long double exact = a;
-                                return a == 0 ? To{0} : static_cast<To>(exact);
-                              }));
-    };
-    SetRounding(d.Emit(ForFloat(to, convert), {out, value}), rounding);
-  }
-  if (d.Take("sat")) d.Emit(Saturate(to), {out, out});
-}
-
-void ConvertFromFloat(Decoder& d, Type to, Type from) {
-  const bool flush = d.Take("ftz"), from_half = from.is_half();
-  const Rounding rounding = TakeRounding(d).value_or(Rounding::kNearest);
-  Slot value = d.In(1, from);
-  if (flush && from == kF32) value = d.Compute(FlushSubnormal(kF32), {value});
-  if (from_half) {
-    value = WidenHalf(d, value, from, false);
-    from = kF32;
-  }
-  if (const Handler round = TakeIntegerRounding(d, from)) value = d.Compute(round, {value});
-  if (to.is_integer()) {
-    d.Take("sat");
-    d.Emit(from == kF32 ? FloatToInteger<float>(to) : FloatToInteger<double>(to),
-           {d.Out(0, to), value});
-  } else if (to.is_half()) {
-    ConvertToHalf(d, to, from, {value, to.bits == 32 ? d.In(2, from) : 0}, rounding);
-  } else {
-    const Slot out = d.Out(0, to);
-    if (to == from) {
-      d.EmitMove(out, value, to);
-    } else {
-      SetRounding(d.Emit(to == kF32 ? Lanewise([](double a) -> float { return a; })
-                                    : Lanewise([](float a) -> double { return a; }),
-                         {out, value}),
-                  rounding);
-    }
-    if (flush && to == kF32) d.Emit(FlushSubnormal(kF32), {out, out});
-    if (d.Take("sat")) d.Emit(Saturate(to), {out, out});
-  }
-}
-
-}  // namespace
-
-Slot WidenHalf(Decoder& d, Slot halves, Type type, bool high) {
+Register WidenHalf(Decoder& d, Register halves, Type type, bool high) {
   if (high) halves = d.Compute(Lanewise([](uint32_t a) { return a >> 16; }), {halves});
   return d.Compute(type.kind == Type::kHalf ? Lanewise([](uint16_t a) { return Half::Widen(a); })
                                             : Lanewise([](uint32_t a) { return a << 16; }),

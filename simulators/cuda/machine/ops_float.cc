@@ -5,7 +5,6 @@
 #include <cmath>
 
 #include "machine/decoder.h"
-#include "machine/half.h"
 #include "machine/lanewise.h"
 
 namespace crossfuse::cudasim {
@@ -14,9 +13,9 @@ namespace {
 template <typename T>
 constexpr T kSignBit = T{1} << (8 * sizeof(T) - 1);
 
-template <int kMode>
+// The mode is the instruction's `immediate`.
 void WithRounding(Warp& warp, const Instruction& instruction, Mask lanes) {
-  std::fesetround(kMode);
+  std::fesetround(static_cast<int>(instruction.immediate));
   instruction.inner(warp, instruction, lanes);
   std::fesetround(FE_TONEAREST);
 }
@@ -57,20 +56,14 @@ struct Operation {
   int sources = 0;  // Zero for an opcode that is not arithmetic.
 };
 
-Operation TakeExtremum(Decoder& d, Type type) {
-  const bool is_min = d.opcode() == "min";
-  if (d.Take("NaN")) {
-    return {is_min ? ForFloat(type, LANEWISE([](T a, T b) -> T {
-                                return std::isunordered(a, b) ? NAN : Minimum(a, b);
-                              }))
-                   : ForFloat(type, LANEWISE([](T a, T b) -> T {
-                                return std::isunordered(a, b) ? NAN : Maximum(a, b);
-                              })),
-            2};
-  }
-  return {is_min ? ForFloat(type, LANEWISE([](T a, T b) { return Minimum(a, b); }))
-                 : ForFloat(type, LANEWISE([](T a, T b) { return Maximum(a, b); })),
-          2};
+// With .NaN, a NaN wins over a number.
+template <bool kMaximum>
+Handler TakeExtremum(Decoder& d, Type type) {
+  return ForFloat(type, [nan_wins = d.Take("NaN")]<typename T>() {
+    constexpr auto kPick = kMaximum ? Maximum<T> : Minimum<T>;
+    if (!nan_wins) return Lanewise([](T a, T b) { return kPick(a, b); });
+    return Lanewise([](T a, T b) -> T { return std::isunordered(a, b) ? NAN : kPick(a, b); });
+  });
 }
 
 Operation TakeOperation(Decoder& d, Type type, bool flush) {
@@ -82,7 +75,8 @@ Operation TakeOperation(Decoder& d, Type type, bool flush) {
   if (op == "fma" || op == "mad") {
     return {ForFloat(type, LANEWISE([](T a, T b, T c) { return std::fma(a, b, c); })), 3};
   }
-  if (op == "min" || op == "max") return TakeExtremum(d, type);
+  if (op == "min") return {TakeExtremum<false>(d, type), 2};
+  if (op == "max") return {TakeExtremum<true>(d, type), 2};
   if (op == "neg") return {ForCell(type, LANEWISE([](T a) { return a ^ kSignBit<T>; })), 1};
   if (op == "abs") return {ForCell(type, LANEWISE([](T a) { return a & ~kSignBit<T>; })), 1};
   if (op == "copysign") {
@@ -127,8 +121,7 @@ Operation TakeOperation(Decoder& d, Type type, bool flush) {
 // 16-bit arithmetic is done in double, one half of a pair at a time, and rounded once.
 void DecodeHalfArithmetic(Decoder& d, Type type, bool flush) {
   if (d.opcode() == "neg" || d.opcode() == "abs") {
-    Slot a = d.In(1, type);
-    if (flush) a = d.Compute(FlushSubnormal(type), {a});
+    const Register a = d.FlushedIn(1, type, flush);
     d.Emit(d.opcode() == "neg" ? Lanewise([](uint32_t x) { return x ^ 0x80008000; })
                                : Lanewise([](uint32_t x) { return x & 0x7fff7fff; }),
            {d.Out(0, type), a});
@@ -136,42 +129,33 @@ void DecodeHalfArithmetic(Decoder& d, Type type, bool flush) {
   }
   Operation operation = TakeOperation(d, kF64, false);
   if (d.opcode() == "fma") {
-    operation.handler = Lanewise([](double a, double b, double c) { return SumToOdd(a * b, c); });
+    operation.handler =
+        Lanewise([](double a, double b, double c) { return simulator::SumToOdd(a * b, c); });
   }
   if (d.operand_count() != operation.sources + 1) d.Refuse();
   d.Take("rn");
-  const bool saturate = d.Take("sat"), relu = d.Take("relu");
-  Slot halves[2] = {d.Constant(0, kB32), d.Constant(0, kB32)};
-  for (int half = 0; half < type.bits / 16; ++half) {
-    Slot in[3] = {};
+  const int halves = type.bits / 16;
+  std::array<Register, 2> results = {};
+  for (int half = 0; half < halves; ++half) {
+    Register in[3] = {};
     for (int i = 0; i < operation.sources; ++i) {
-      Slot source = d.In(i + 1, type);
-      if (flush) source = d.Compute(FlushSubnormal(type), {source});
       in[i] = d.Compute(Lanewise([](float a) -> double { return a; }),
-                        {WidenHalf(d, source, type, half == 1)});
+                        {WidenHalf(d, d.FlushedIn(i + 1, type, flush), type, half == 1)});
     }
-    const Slot result = d.Compute(operation.handler, {in[0], in[1], in[2]});
-    if (saturate) d.Emit(Saturate(kF64), {result, result});
-    if (relu) d.Emit(Lanewise([](double a) { return a <= 0 ? 0 : a; }), {result, result});
-    halves[half] = d.Compute(type.kind == Type::kHalf
-                                 ? Lanewise([](double a) { return RoundToHalf<Half>(a); })
-                                 : Lanewise([](double a) { return RoundToHalf<Bfloat>(a); }),
-                             {result});
+    results[halves - 1 - half] = d.Compute(operation.handler, {in[0], in[1], in[2]});
   }
-  const Slot out = d.Out(0, type);
-  d.Emit(Lanewise([](uint32_t low, uint32_t high) { return high << 16 | low; }),
-         {out, halves[0], halves[1]});
+  const Register out = EmitNarrowing(d, type, kF64, results, FE_TONEAREST, /*finite=*/false);
   if (flush) d.Emit(FlushSubnormal(type), {out, out});
 }
 
 // Two floats in a 64-bit register, from sm_100 on.
 void DecodeFloatPair(Decoder& d) {
   const bool flush = d.Take("ftz");
-  const Rounding rounding = TakeRounding(d).value_or(Rounding::kNearest);
+  const int rounding = TakeRounding(d);
   const Operation operation = TakeOperation(d, kF32, flush);
-  Slot halves[2];
+  Register halves[2];
   for (int half = 0; half < 2; ++half) {
-    Slot in[3] = {};
+    Register in[3] = {};
     for (int i = 0; i < operation.sources; ++i) {
       in[i] = d.Compute(Lanewise([](uint64_t a, uint32_t shift) -> uint32_t { return a >> shift; }),
                         {d.In(i + 1, kB64), d.Constant(32 * half, kB32)});
@@ -186,44 +170,43 @@ void DecodeFloatPair(Decoder& d) {
 }
 
 Handler TakeTest(Decoder& d, Type type) {
-  switch (d.TakeOneOf({"finite", "infinite", "number", "notanumber", "normal", "subnormal"})) {
-    case 0: return ForFloat(type, LANEWISE([](T a) { return std::isfinite(a); }));
-    case 1: return ForFloat(type, LANEWISE([](T a) { return std::isinf(a); }));
-    case 2: return ForFloat(type, LANEWISE([](T a) { return a == a; }));
-    case 3: return ForFloat(type, LANEWISE([](T a) { return a != a; }));
-    case 4: return ForFloat(type, LANEWISE([](T a) { return std::isnormal(a) || a == 0; }));
-    case 5: return ForFloat(type, LANEWISE([](T a) { return std::fpclassify(a) == FP_SUBNORMAL; }));
-    default: return nullptr;
-  }
+  return d.TakeMatch<Handler>(
+      {{"finite", ForFloat(type, LANEWISE([](T a) { return std::isfinite(a); }))},
+       {"infinite", ForFloat(type, LANEWISE([](T a) { return std::isinf(a); }))},
+       {"number", ForFloat(type, LANEWISE([](T a) { return a == a; }))},
+       {"notanumber", ForFloat(type, LANEWISE([](T a) { return a != a; }))},
+       {"normal", ForFloat(type, LANEWISE([](T a) { return std::isnormal(a) || a == 0; }))},
+       {"subnormal",
+        ForFloat(type, LANEWISE([](T a) { return std::fpclassify(a) == FP_SUBNORMAL; }))}});
+}
+
+template <uint32_t kExponent>
+Handler FlushHalves() {
+  return Lanewise([](uint32_t a) {
+    const bool low = a & kExponent, high = a >> 16 & kExponent;
+    return a & ((low ? 0xffff : 0x8000) | (high ? 0xffff0000 : 0x80000000));
+  });
 }
 
 }  // namespace
 
-std::optional<Rounding> TakeRounding(Decoder& d) {
-  const int index = d.TakeOneOf({"rn", "rz", "rm", "rp"});
-  return index < 0 ? std::nullopt : std::optional(static_cast<Rounding>(index));
+int TakeRounding(Decoder& d) {
+  return d.TakeMatch(
+      {{"rn", FE_TONEAREST}, {"rz", FE_TOWARDZERO}, {"rm", FE_DOWNWARD}, {"rp", FE_UPWARD}},
+      FE_TONEAREST);
 }
 
-void SetRounding(Instruction& instruction, Rounding rounding) {
-  if (rounding == Rounding::kNearest) return;
-  instruction.inner = instruction.handler;
-  instruction.handler = rounding == Rounding::kZero   ? WithRounding<FE_TOWARDZERO>
-                        : rounding == Rounding::kDown ? WithRounding<FE_DOWNWARD>
-                                                      : WithRounding<FE_UPWARD>;
+void SetRounding(Instruction& instruction, int rounding) {
+  if (rounding == FE_TONEAREST) return;
+  instruction.inner = std::exchange(instruction.handler, WithRounding);
+  instruction.immediate = rounding;
 }
 
 Handler FlushSubnormal(Type type) {
   if (type == kF32) return Lanewise([](uint32_t a) { return a & 0x7f800000 ? a : a & 0x80000000; });
   if (type == kF64) return Lanewise([](uint64_t a) { return a << 1 >> 53 ? a : a >> 63 << 63; });
-  if (type.kind == Type::kHalf) {
-    return Lanewise([](uint32_t a) {
-      return a & ((a & 0x7c00 ? 0xffff : 0x8000) | (a & 0x7c000000 ? 0xffff0000 : 0x80000000));
-    });
-  }
-  if (type.kind != Type::kBfloat) return nullptr;
-  return Lanewise([](uint32_t a) {
-    return a & ((a & 0x7f80 ? 0xffff : 0x8000) | (a & 0x7f800000 ? 0xffff0000 : 0x80000000));
-  });
+  if (type.kind == Type::kHalf) return FlushHalves<Half::kInfinity>();
+  return type.kind == Type::kBfloat ? FlushHalves<Bfloat::kInfinity>() : nullptr;
 }
 
 Handler Saturate(Type type) {
@@ -276,14 +259,11 @@ bool DecodeFloat(Decoder& d) {
   // From sm_100 on, min and max may have a third source.
   const bool folds = (op == "min" || op == "max") && d.operand_count() == 4;
   if (d.operand_count() != operation.sources + folds + 1) d.Refuse();
-  Slot in[3] = {};
-  for (size_t i = 1; i < d.operand_count(); ++i) {
-    in[i - 1] = flush ? d.Compute(FlushSubnormal(type), {d.In(i, type)}) : d.In(i, type);
-  }
+  Register in[3] = {};
+  for (size_t i = 1; i < d.operand_count(); ++i) in[i - 1] = d.FlushedIn(i, type, flush);
   if (folds) in[1] = d.Compute(operation.handler, {in[1], in[2]});
-  const Slot out = d.Out(0, type);
-  const Rounding rounding = TakeRounding(d).value_or(Rounding::kNearest);
-  SetRounding(d.Emit(operation.handler, {out, in[0], in[1], in[2]}), rounding);
+  const Register out = d.Out(0, type);
+  SetRounding(d.Emit(operation.handler, {out, in[0], in[1], in[2]}), TakeRounding(d));
   if (flush) d.Emit(FlushSubnormal(type), {out, out});
   if (d.Take("sat")) d.Emit(Saturate(type), {out, out});
   return true;

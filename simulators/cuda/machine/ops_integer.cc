@@ -1,7 +1,7 @@
 // Integer arithmetic, logic, moves, comparisons and selection.
 
 #include <algorithm>
-#include <limits>
+#include <functional>
 
 #include "machine/decoder.h"
 #include "machine/lanewise.h"
@@ -35,12 +35,9 @@ Handler Bitwise(Type type, F f) {
   return ForCell(type, LANEWISE([](T a, T b) -> T { return F{}(a, b); }));
 }
 
-// The handler for "and", "or" or "xor", by its position in that list.
-Handler Logic(int which, Type type) {
-  if (which == 0) return Bitwise(type, [](auto a, auto b) { return a & b; });
-  if (which == 1) return Bitwise(type, [](auto a, auto b) { return a | b; });
-  return Bitwise(type, [](auto a, auto b) { return a ^ b; });
-}
+Handler And(Type type) { return Bitwise(type, std::bit_and()); }
+Handler Or(Type type) { return Bitwise(type, std::bit_or()); }
+Handler Xor(Type type) { return Bitwise(type, std::bit_xor()); }
 
 Handler Not(Type type) {
   return Bitwise(type, [](auto a, auto) { return ~a; });
@@ -48,6 +45,10 @@ Handler Not(Type type) {
 
 Handler Add(Type type) {
   return ForCell(type, LANEWISE([](T a, T b) { return a + b; }));
+}
+
+Handler MultiplyAdd(Type type) {
+  return ForCell(type, LANEWISE([](T a, T b, T c) { return a * b + c; }));
 }
 
 Handler Select(Type type) {
@@ -86,6 +87,19 @@ T ExtractField(T a, uint32_t position, uint32_t length) {
   return negative ? field | ~LowBits<T>(length) : field & LowBits<T>(length);
 }
 
+Handler Extract(Type type) {
+  return ForInteger(type, LANEWISE([](T a, uint32_t position, uint32_t length) {
+                      return ExtractField(a, position, length);
+                    }));
+}
+
+Handler Insert(Type type) {
+  return ForCell(type, LANEWISE([](T a, T b, uint32_t position, uint32_t length) -> T {
+                   const T field = ShiftLeft(LowBits<T>(length & 0xff), position & 0xff);
+                   return (b & ~field) | (ShiftLeft(a, position & 0xff) & field);
+                 }));
+}
+
 uint32_t Permute(uint32_t a, uint32_t b, uint32_t selectors) {
   uint32_t result = 0;
   for (int i = 0; i < 4; ++i) {
@@ -114,17 +128,17 @@ T ReverseBits(T a) {
 int32_t SaturateToInt(int64_t value) { return std::clamp<int64_t>(value, INT32_MIN, INT32_MAX); }
 
 // Adds or subtracts with the carry flag, as the opcode's "c" and the .cc modifier ask.
-void EmitCarrying(Decoder& d, Type type, bool subtract, bool carry_in, bool carry_out, Slot a,
-                  Slot b) {
-  const Slot carry = carry_in ? kCarrySlot : kFalseSlot;
-  const Slot next = d.Compute(
+void EmitCarrying(Decoder& d, Type type, bool subtract, bool carry_in, bool carry_out, Register a,
+                  Register b) {
+  const Register carry = carry_in ? kCarry : kFalse;
+  const Register next = d.Compute(
       subtract ? ForCell(type, LANEWISE([](T a, T b, bool c) { return c ? a <= b : a < b; }))
                : ForCell(type, LANEWISE([](T a, T b, bool c) { return c ? a >= ~b : a > ~b; })),
       {a, b, carry});
   d.Emit(subtract ? ForCell(type, LANEWISE([](T a, T b, bool c) -> T { return a - b - c; }))
                   : ForCell(type, LANEWISE([](T a, T b, bool c) -> T { return a + b + c; })),
          {d.Out(0, type), a, b, carry});
-  if (carry_out) d.EmitMove(kCarrySlot, next, kPred);
+  if (carry_out) d.EmitMove(kCarry, next, kPred);
 }
 
 void DecodeAdd(Decoder& d, Type type) {
@@ -135,10 +149,10 @@ void DecodeAdd(Decoder& d, Type type) {
     d.EmitSimple(subtract
                      ? Lanewise([](int32_t a, int32_t b) { return SaturateToInt(int64_t{a} - b); })
                      : Lanewise([](int32_t a, int32_t b) { return SaturateToInt(int64_t{a} + b); }),
-                 type, 2);
+                 type, {type, type});
   } else {
     d.EmitSimple(subtract ? ForCell(type, LANEWISE([](T a, T b) { return a - b; })) : Add(type),
-                 type, 2);
+                 type, {type, type});
   }
 }
 
@@ -153,8 +167,7 @@ void DecodeMultiply(Decoder& d, Type type) {
                           }));
   } else if (d.Take("lo")) {
     if (d.opcode() == "mad" && !carry_out) {
-      return d.EmitSimple(ForCell(type, LANEWISE([](T a, T b, T c) { return a * b + c; })), type,
-                          3);
+      return d.EmitSimple(MultiplyAdd(type), type, {type, type, type});
     }
     multiply = ForCell(type, LANEWISE([](T a, T b) { return a * b; }));
   } else if (d.Take("hi")) {
@@ -165,23 +178,19 @@ void DecodeMultiply(Decoder& d, Type type) {
     multiply = ForInteger(
         type, LANEWISE([](T a, T b) -> Cell<std::array<T, 2>> { return Wide<T>{a} * b; }));
   }
-  const Slot a = d.In(1, type), b = d.In(2, type);
+  const Register a = d.In(1, type), b = d.In(2, type);
   if (d.opcode().starts_with("mul")) {
     d.Emit(multiply, {d.Out(0, result), a, b});
     return;
   }
-  const Slot product = d.Compute(multiply, {a, b}), c = d.In(3, result);
+  const Register product = d.Compute(multiply, {a, b}), c = d.In(3, result);
   if (carry_in || carry_out) return EmitCarrying(d, result, false, carry_in, carry_out, product, c);
   d.Emit(Add(result), {d.Out(0, result), product, c});
 }
 
 // Compares two operands into a predicate.
-void EmitComparison(Decoder& d, Handler compare, Slot to, Type type, bool flush, bool high) {
-  Slot a = d.In(1, type), b = d.In(2, type);
-  if (flush) {
-    a = d.Compute(FlushSubnormal(type), {a});
-    b = d.Compute(FlushSubnormal(type), {b});
-  }
+void EmitComparison(Decoder& d, Handler compare, Register to, Type type, bool flush, bool high) {
+  Register a = d.FlushedIn(1, type, flush), b = d.FlushedIn(2, type, flush);
   if (type.is_half()) {
     a = WidenHalf(d, a, type, high);
     b = WidenHalf(d, b, type, high);
@@ -191,19 +200,15 @@ void EmitComparison(Decoder& d, Handler compare, Slot to, Type type, bool flush,
 
 Handler TakeComparison(Decoder& d, Type type) {
   if (!type.is_integer()) return TakeFloatComparison(d, type.is_half() ? kF32 : type);
-  switch (d.TakeOneOf({"lt", "lo", "le", "ls", "gt", "hi", "ge", "hs", "eq", "ne"})) {
-    case 0:
-    case 1: return ForInteger(type, LANEWISE([](T a, T b) { return a < b; }));
-    case 2:
-    case 3: return ForInteger(type, LANEWISE([](T a, T b) { return a <= b; }));
-    case 4:
-    case 5: return ForInteger(type, LANEWISE([](T a, T b) { return a > b; }));
-    case 6:
-    case 7: return ForInteger(type, LANEWISE([](T a, T b) { return a >= b; }));
-    case 8: return ForInteger(type, LANEWISE([](T a, T b) { return a == b; }));
-    case 9: return ForInteger(type, LANEWISE([](T a, T b) { return a != b; }));
-    default: return nullptr;
-  }
+  const auto take = [&](const char* name, const char* unsigned_name) {
+    return d.Take(name) || d.Take(unsigned_name);
+  };
+  if (take("lt", "lo")) return ForInteger(type, LANEWISE([](T a, T b) { return a < b; }));
+  if (take("le", "ls")) return ForInteger(type, LANEWISE([](T a, T b) { return a <= b; }));
+  if (take("gt", "hi")) return ForInteger(type, LANEWISE([](T a, T b) { return a > b; }));
+  if (take("ge", "hs")) return ForInteger(type, LANEWISE([](T a, T b) { return a >= b; }));
+  if (d.Take("eq")) return ForInteger(type, LANEWISE([](T a, T b) { return a == b; }));
+  return d.Take("ne") ? ForInteger(type, LANEWISE([](T a, T b) { return a != b; })) : nullptr;
 }
 
 // setp writes predicates. set writes all ones, or 1.0 if its result is a float.
@@ -212,20 +217,21 @@ void DecodeCompare(Decoder& d, Type first_type) {
   const Type type = is_setp ? first_type : d.TakeType();
   const bool flush = d.Take("ftz"), paired = type.is_half() && type.bits == 32;
   const Handler compare = TakeComparison(d, type);
-  const int logic = d.TakeOneOf({"and", "or", "xor"});
+  const auto logic =
+      d.TakeMatch<Handler>({{"and", And(kPred)}, {"or", Or(kPred)}, {"xor", Xor(kPred)}});
   const Operand& destination = d.operand(0);
-  if (is_setp && logic < 0 && destination.kind != Operand::kPair) {
+  if (is_setp && logic == nullptr && destination.kind != Operand::kPair) {
     return EmitComparison(d, compare, d.Out(0, kPred), type, flush, false);
   }
-  const Slot p = d.Temporary(), q = d.Temporary();
+  const Register p = d.Temporary(), q = d.Temporary();
   EmitComparison(d, compare, p, type, flush, false);
   if (paired) {
     EmitComparison(d, compare, q, type, flush, true);
   } else {
     d.Emit(Not(kPred), {q, p});
   }
-  if (logic >= 0) {
-    for (Slot s : {p, q}) d.Emit(Logic(logic, kPred), {s, s, d.In(3, kPred)});
+  if (logic != nullptr) {
+    for (Register s : {p, q}) d.Emit(logic, {s, s, d.In(3, kPred)});
   }
   if (is_setp) {
     const bool both = destination.kind == Operand::kPair;
@@ -255,7 +261,7 @@ void DecodeMove(Decoder& d, Type type) {
   if (parts.empty()) d.Refuse();
   const Type part{Type::kBits, static_cast<uint8_t>(type.bits / parts.size())};
   if (to.kind == Operand::kVector) {
-    const Slot whole = d.In(from, type);
+    const Register whole = d.In(from, type);
     for (size_t i = 0; i < parts.size(); ++i) {
       d.Emit(ForCell(type, LANEWISE([](T a, uint32_t shift) -> uint32_t { return a >> shift; })),
              {d.Out(parts[i], part), whole, d.Constant(i * part.bits, kB32)});
@@ -267,9 +273,9 @@ void DecodeMove(Decoder& d, Type type) {
            {d.Out(to, type), d.In(parts[0], part), d.In(parts[1], part)});
     return;
   }
-  Slot whole = d.Constant(0, type);
+  Register whole = d.Constant(0, type);
   for (size_t i = parts.size(); i-- > 0;) {
-    const Slot next = i == 0 ? d.Out(to, type) : d.Temporary();
+    const Register next = i == 0 ? d.Out(to, type) : d.Temporary();
     d.Emit(ForCell(type, LANEWISE([](T high, uint32_t low, uint32_t bits) -> T {
                      return ShiftLeft(high, bits) | (low & LowBits<uint32_t>(bits));
                    })),
@@ -280,10 +286,10 @@ void DecodeMove(Decoder& d, Type type) {
 
 void DecodeFunnelShift(Decoder& d, Type type) {
   const bool left = d.TakeOneOf({"l", "r"}) == 0;
-  const Slot count = d.Compute(d.TakeOneOf({"clamp", "wrap"}) == 0
-                                   ? Lanewise([](uint32_t n) { return std::min(n, 32u); })
-                                   : Lanewise([](uint32_t n) { return n & 31; }),
-                               {d.In(3, type)});
+  const Register count = d.Compute(d.TakeOneOf({"clamp", "wrap"}) == 0
+                                       ? Lanewise([](uint32_t n) { return std::min(n, 32u); })
+                                       : Lanewise([](uint32_t n) { return n & 31; }),
+                                   {d.In(3, type)});
   d.Emit(left ? Lanewise([](uint32_t a, uint32_t b, uint32_t n) {
            return ShiftLeft(b, n) | ShiftRight(a, 32 - n);
          })
@@ -315,75 +321,60 @@ void DecodeDotProduct(Decoder& d, Type a_type) {
   const Type b_type = d.TakeType();
   const int count = d.opcode() == "dp4a" ? 4 : 2, first = d.TakeOneOf({"lo", "hi"}) == 1 ? 2 : 0;
   const auto field = [&](int operand, Type type, int index, int bits) {
-    return d.Compute(ForInteger(type, LANEWISE([](T a, uint32_t position, uint32_t length) {
-                                  return ExtractField(a, position, length);
-                                })),
+    return d.Compute(Extract(type),
                      {d.In(operand, type), d.Constant(index * bits, kB32), d.Constant(bits, kB32)});
   };
-  Slot sum = d.In(3, kB32);
+  Register sum = d.In(3, kB32);
   for (int i = 0; i < count; ++i) {
-    sum = d.Compute(Lanewise([](uint32_t a, uint32_t b, uint32_t c) { return a * b + c; }),
+    sum = d.Compute(MultiplyAdd(kB32),
                     {field(1, a_type, i, 32 / count), field(2, b_type, first + i, 8), sum});
   }
   d.EmitMove(d.Out(0, kB32), sum, kB32);
 }
 
-bool DecodeBitOperation(Decoder& d, Type type) {
-  const std::string_view op = d.opcode();
-  const auto count = [&](Handler handler) { d.Emit(handler, {d.Out(0, kB32), d.In(1, type)}); };
-  if (op == "and" || op == "or" || op == "xor") {
-    d.EmitSimple(Logic(op == "and" ? 0 : op == "or" ? 1 : 2, type), type, 2);
-  } else if (op == "not") {
-    d.Emit(Not(type), {d.Out(0, type), d.In(1, type), d.In(1, type)});
-  } else if (op == "cnot") {
-    d.EmitSimple(ForInteger(type, LANEWISE([](T a) -> T { return a == 0; })), type, 1);
-  } else if (op == "shl" || op == "shr") {
-    d.Emit(op == "shl"
-               ? ForCell(type, LANEWISE([](T a, uint32_t n) { return ShiftLeft(a, n); }))
-               : ForInteger(type, LANEWISE([](T a, uint32_t n) { return ShiftRight(a, n); })),
-           {d.Out(0, type), d.In(1, type), d.In(2, kB32)});
-  } else if (op == "shf") {
-    DecodeFunnelShift(d, type);
-  } else if (op == "bfe") {
-    d.Emit(ForInteger(type, LANEWISE([](T a, uint32_t position, uint32_t length) {
-                        return ExtractField(a, position, length);
-                      })),
-           {d.Out(0, type), d.In(1, type), d.In(2, kB32), d.In(3, kB32)});
-  } else if (op == "bfi") {
-    d.Emit(ForCell(type, LANEWISE([](T a, T b, uint32_t position, uint32_t length) -> T {
-                     const T field = ShiftLeft(LowBits<T>(length & 0xff), position & 0xff);
-                     return (b & ~field) | (ShiftLeft(a, position & 0xff) & field);
-                   })),
-           {d.Out(0, type), d.In(1, type), d.In(2, type), d.In(3, kB32), d.In(4, kB32)});
-  } else if (op == "bmsk" && d.Take("clamp")) {
-    d.EmitSimple(Lanewise([](uint32_t position, uint32_t length) {
-                   return ShiftLeft(LowBits<uint32_t>(length), position);
-                 }),
-                 type, 2);
-  } else if (op == "prmt") {
-    d.EmitSimple(Lanewise([](uint32_t a, uint32_t b, uint32_t c) { return Permute(a, b, c); }),
-                 type, 3);
-  } else if (op == "lop3") {
-    d.EmitSimple(Lanewise([](uint32_t a, uint32_t b, uint32_t c, uint32_t table) {
-                   return LookUp(a, b, c, table);
-                 }),
-                 type, 4);
-  } else if (op == "brev") {
-    d.EmitSimple(ForCell(type, LANEWISE([](T a) { return ReverseBits(a); })), type, 1);
-  } else if (op == "popc") {
-    count(ForCell(type, LANEWISE([](T a) { return std::popcount(a); })));
-  } else if (op == "clz") {
-    count(ForCell(type, LANEWISE([](T a) { return std::countl_zero(a); })));
-  } else if (op == "bfind") {
-    d.Emit(ForInteger(type, LANEWISE([](T a, bool as_shift) -> uint32_t {
-                        const uint32_t zeros = std::countl_zero<Unsigned<T>>(a < 0 ? ~a : a);
-                        return as_shift && zeros < kWidth<T> ? zeros : kWidth<T> - 1 - zeros;
-                      })),
-           {d.Out(0, kB32), d.In(1, type), d.Constant(d.Take("shiftamt"), kPred)});
-  } else {
-    return false;
+// The instructions that are one handler and have no modifier but their type.
+bool DecodePlain(Decoder& d, Type t) {
+  using U = uint32_t;
+  struct Row {
+    std::string_view opcode;
+    Type result;
+    std::initializer_list<Type> sources;
+    Handler handler;
+  };
+  const Row table[] = {
+      {"and", t, {t, t}, And(t)},
+      {"or", t, {t, t}, Or(t)},
+      {"xor", t, {t, t}, Xor(t)},
+      {"not", t, {t}, Not(t)},
+      {"cnot", t, {t}, ForInteger(t, LANEWISE([](T a) -> T { return a == 0; }))},
+      {"neg", t, {t}, ForCell(t, LANEWISE([](T a) { return -a; }))},
+      {"abs", t, {t}, ForInteger(t, LANEWISE([](T a) -> T { return a < 0 ? -a : a; }))},
+      {"min", t, {t, t}, ForInteger(t, LANEWISE([](T a, T b) { return a < b ? a : b; }))},
+      {"max", t, {t, t}, ForInteger(t, LANEWISE([](T a, T b) { return a > b ? a : b; }))},
+      {"div", t, {t, t}, ForInteger(t, LANEWISE([](T a, T b) { return Divide(a, b); }))},
+      {"rem", t, {t, t}, ForInteger(t, LANEWISE([](T a, T b) -> T {
+                                      return b == 0 ? -1 : a - Divide(a, b) * b;
+                                    }))},
+      {"sad", t, {t, t, t}, ForInteger(t, LANEWISE([](T a, T b, T c) -> T {
+                                         return c + (a < b ? b - a : a - b);
+                                       }))},
+      {"shl", t, {t, kB32}, ForCell(t, LANEWISE([](T a, U n) { return ShiftLeft(a, n); }))},
+      {"shr", t, {t, kB32}, ForInteger(t, LANEWISE([](T a, U n) { return ShiftRight(a, n); }))},
+      {"bfe", t, {t, kB32, kB32}, Extract(t)},
+      {"bfi", t, {t, t, kB32, kB32}, Insert(t)},
+      {"prmt", t, {t, t, t}, Lanewise([](U a, U b, U c) { return Permute(a, b, c); })},
+      {"lop3", t, {t, t, t, t}, Lanewise([](U a, U b, U c, U lut) {
+         return LookUp(a, b, c, lut);
+       })},
+      {"brev", t, {t}, ForCell(t, LANEWISE([](T a) { return ReverseBits(a); }))},
+      {"popc", kB32, {t}, ForCell(t, LANEWISE([](T a) { return std::popcount(a); }))},
+      {"clz", kB32, {t}, ForCell(t, LANEWISE([](T a) { return std::countl_zero(a); }))}};
+  for (const auto& [opcode, result, sources, handler] : table) {
+    if (opcode != d.opcode()) continue;
+    d.EmitSimple(handler, result, sources);
+    return true;
   }
-  return true;
+  return false;
 }
 
 }  // namespace
@@ -391,7 +382,8 @@ bool DecodeBitOperation(Decoder& d, Type type) {
 bool DecodeInteger(Decoder& d) {
   const std::string_view op = d.opcode();
   if (const int pair = d.TakeOneOf({"s16x2", "u16x2"}); pair >= 0) {
-    d.EmitSimple(pair == 0 ? PairOperation<int16_t>(op) : PairOperation<uint16_t>(op), kB32, 2);
+    d.EmitSimple(pair == 0 ? PairOperation<int16_t>(op) : PairOperation<uint16_t>(op), kB32,
+                 {kB32, kB32});
     return true;
   }
   const Type type = d.TakeType();
@@ -400,12 +392,12 @@ bool DecodeInteger(Decoder& d) {
   } else if (op == "setp" || op == "set") {
     DecodeCompare(d, type);
   } else if (op == "selp") {
-    d.Emit(Select(type), {d.Out(0, type), d.In(1, type), d.In(2, type), d.In(3, kPred)});
+    d.EmitSimple(Select(type), type, {type, type, kPred});
   } else if (op == "slct") {
     const Type test = d.TakeType();
-    const Slot chosen = d.Compute(test == kF32 ? Lanewise([](float c) { return c >= 0; })
-                                               : Lanewise([](int32_t c) { return c >= 0; }),
-                                  {d.In(3, test)});
+    const Register chosen = d.Compute(test == kF32 ? Lanewise([](float c) { return c >= 0; })
+                                                   : Lanewise([](int32_t c) { return c >= 0; }),
+                                      {d.In(3, test)});
     d.Emit(Select(type), {d.Out(0, type), d.In(1, type), d.In(2, type), chosen});
   } else if (!type.is_integer() && type != kPred) {
     return false;
@@ -415,27 +407,21 @@ bool DecodeInteger(Decoder& d) {
     DecodeMultiply(d, type);
   } else if (op == "dp4a" || op == "dp2a") {
     DecodeDotProduct(d, type);
-  } else if (op == "div") {
-    d.EmitSimple(ForInteger(type, LANEWISE([](T a, T b) { return Divide(a, b); })), type, 2);
-  } else if (op == "rem") {
-    d.EmitSimple(ForInteger(type, LANEWISE([](T a, T b) -> T {
-                              return b == 0 ? -1 : a - Divide(a, b) * b;
-                            })),
-                 type, 2);
-  } else if (op == "min") {
-    d.EmitSimple(ForInteger(type, LANEWISE([](T a, T b) { return a < b ? a : b; })), type, 2);
-  } else if (op == "max") {
-    d.EmitSimple(ForInteger(type, LANEWISE([](T a, T b) { return a > b ? a : b; })), type, 2);
-  } else if (op == "neg") {
-    d.EmitSimple(ForCell(type, LANEWISE([](T a) { return -a; })), type, 1);
-  } else if (op == "abs") {
-    d.EmitSimple(ForInteger(type, LANEWISE([](T a) -> T { return a < 0 ? -a : a; })), type, 1);
-  } else if (op == "sad") {
-    d.EmitSimple(
-        ForInteger(type, LANEWISE([](T a, T b, T c) -> T { return c + (a < b ? b - a : a - b); })),
-        type, 3);
+  } else if (op == "shf") {
+    DecodeFunnelShift(d, type);
+  } else if (op == "bmsk" && d.Take("clamp")) {
+    d.EmitSimple(Lanewise([](uint32_t position, uint32_t length) {
+                   return ShiftLeft(LowBits<uint32_t>(length), position);
+                 }),
+                 type, {type, type});
+  } else if (op == "bfind") {
+    d.Emit(ForInteger(type, LANEWISE([](T a, bool as_shift) -> uint32_t {
+                        const uint32_t zeros = std::countl_zero<Unsigned<T>>(a < 0 ? ~a : a);
+                        return as_shift && zeros < kWidth<T> ? zeros : kWidth<T> - 1 - zeros;
+                      })),
+           {d.Out(0, kB32), d.In(1, type), d.Constant(d.Take("shiftamt"), kPred)});
   } else {
-    return DecodeBitOperation(d, type);
+    return DecodePlain(d, type);
   }
   return true;
 }

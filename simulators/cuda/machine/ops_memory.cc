@@ -6,7 +6,6 @@
 
 #include "machine/access.h"
 #include "machine/decoder.h"
-#include "machine/half.h"
 #include "machine/lanewise.h"
 #include "machine/profiler.h"
 #include "machine/races.h"
@@ -54,18 +53,15 @@ Handler TransferHandler(Type type, int count) {
 }
 
 uint8_t TakeOrdering(Decoder& d) {
-  static constexpr uint8_t kOrderings[] = {0,
-                                           0,
-                                           kNonCoherent,
-                                           kStrong,
-                                           kStrong,
-                                           kStrong | kAcquire,
-                                           kStrong | kRelease,
-                                           kStrong | kAcquire | kRelease};
-  const int ordering =
-      d.TakeOneOf({"weak", "nc", "volatile", "relaxed", "acquire", "release", "acq_rel"});
+  const int ordering = d.TakeMatch<int>({{"weak", 0},
+                                         {"nc", kNonCoherent},
+                                         {"volatile", kStrong},
+                                         {"relaxed", kStrong},
+                                         {"acquire", kStrong | kAcquire},
+                                         {"release", kStrong | kRelease},
+                                         {"acq_rel", kStrong | kAcquire | kRelease}});
   d.IgnoreAll({"mmio", "gpu", "sys"});
-  return kOrderings[ordering + 1] | (d.TakeOneOf({"cta", "cluster"}) < 0 ? 0 : kNarrowScope);
+  return ordering | (d.TakeOneOf({"cta", "cluster"}) < 0 ? 0 : kNarrowScope);
 }
 
 void IgnoreHints(Decoder& d) {
@@ -75,7 +71,7 @@ void IgnoreHints(Decoder& d) {
                "L2::cache_hint", "L2::64B", "L2::128B", "L2::256B"});
 }
 
-int TakeVectorCount(Decoder& d) { return 1 << (d.TakeOneOf({"v2", "v4", "v8"}) + 1); }
+int TakeVectorCount(Decoder& d) { return d.TakeMatch({{"v2", 2}, {"v4", 4}, {"v8", 8}}, 1); }
 
 const Operand& Element(const Decoder& d, const Operand& data, int index, int count) {
   if (data.kind != Operand::kVector && count == 1) return data;
@@ -90,9 +86,9 @@ void DecodeTransfer(Decoder& d, bool is_load) {
   const uint8_t ordering = TakeOrdering(d);
   IgnoreHints(d);
   const Operand &address = d.operand(is_load ? 1 : 0), &data = d.operand(is_load ? 0 : 1);
-  if (is_load && d.ParameterSlot(address, (count - 1) * type.bytes(), type)) {
+  if (is_load && d.ParameterRegister(address, (count - 1) * type.bytes(), type)) {
     for (int i = 0; i < count; ++i) {
-      const std::optional<Slot> value = d.ParameterSlot(address, i * type.bytes(), type);
+      const std::optional<Register> value = d.ParameterRegister(address, i * type.bytes(), type);
       if (!value) d.Refuse("a read before the first parameter");
       d.EmitMove(d.Out(Element(d, data, i, count), type), *value, type);
     }
@@ -135,7 +131,7 @@ Handler AtomicHalfAdd(Type type) {
     decltype(a) sums = 0;
     for (size_t shift = 0; shift < 8 * sizeof(a); shift += 16) {
       const double sum = double{Format::Widen(a >> shift)} + Format::Widen(b >> shift);
-      sums |= uint32_t{RoundToHalf<Format>(sum)} << shift;
+      sums |= uint32_t{simulator::RoundToHalf<Format>(sum)} << shift;
     }
     return sums;
   };

@@ -1,6 +1,7 @@
 // Instructions that involve several threads: shuffles, votes, reductions and barriers.
 
 #include <algorithm>
+#include <functional>
 
 #include "machine/decoder.h"
 #include "machine/lanewise.h"
@@ -40,7 +41,7 @@ void ShuffleLanes(Warp& warp, const Instruction& instruction, Mask lanes) {
   WritePredicate(warp.predicate(instruction.operands[kPredicateResult]), in_range, lanes);
 }
 
-// `f` is (source slot, lane, the lanes that take part with it) -> that lane's result.
+// `f` is (source register, lane, the lanes that take part with it) -> that lane's result.
 template <typename F>
 Handler AcrossLanes(F) {
   return [](Warp& warp, const Instruction& instruction, Mask lanes) {
@@ -64,15 +65,12 @@ Handler Reduce(F) {
 
 template <typename T>
 Handler TakeReduction(Decoder& d) {
-  switch (d.TakeOneOf({"add", "min", "max", "and", "or", "xor"})) {
-    case 0: return Reduce<T>([](T a, T b) { return a + b; });
-    case 1: return Reduce<T>([](T a, T b) { return std::min(a, b); });
-    case 2: return Reduce<T>([](T a, T b) { return std::max(a, b); });
-    case 3: return Reduce<T>([](T a, T b) { return a & b; });
-    case 4: return Reduce<T>([](T a, T b) { return a | b; });
-    case 5: return Reduce<T>([](T a, T b) { return a ^ b; });
-    default: return nullptr;
-  }
+  return d.TakeMatch<Handler>({{"add", Reduce<T>(std::plus())},
+                               {"min", Reduce<T>([](T a, T b) { return std::min(a, b); })},
+                               {"max", Reduce<T>([](T a, T b) { return std::max(a, b); })},
+                               {"and", Reduce<T>(std::bit_and())},
+                               {"or", Reduce<T>(std::bit_or())},
+                               {"xor", Reduce<T>(std::bit_xor())}});
 }
 
 template <typename T>
@@ -85,42 +83,41 @@ Mask LanesLike(const char* a, int lane, Mask group) {
 Mask Ballot(const char* a, Mask group) { return *reinterpret_cast<const Mask*>(a) & group; }
 
 // The member mask is always the statement's last operand.
-void EmitCollective(Decoder& d, Handler handler, std::initializer_list<Slot> operands) {
+void EmitCollective(Decoder& d, Handler handler, std::initializer_list<Register> operands) {
   if (handler == nullptr || !d.Take("sync")) d.Refuse();
-  const Slot members = d.In(d.operand_count() - 1, kB32);
+  const Register members = d.In(d.operand_count() - 1, kB32);
   Instruction& instruction = d.EmitFlow(Flow::kCollective, operands);
   instruction.handler = handler;
   instruction.operands[kMemberOperand] = members;
 }
 
-void EmitIsNonzero(Decoder& d, const Operand& to, Slot value) {
+void EmitIsNonzero(Decoder& d, const Operand& to, Register value) {
   d.Emit(Lanewise([](uint32_t a) { return a != 0; }), {d.Out(to, kPred), value});
 }
 
 void DecodeShuffle(Decoder& d) {
-  static constexpr Handler kModes[] = {
-      nullptr, ShuffleLanes<Shuffle::kUp>, ShuffleLanes<Shuffle::kDown>,
-      ShuffleLanes<Shuffle::kButterfly>, ShuffleLanes<Shuffle::kIndex>};
+  const auto shuffle = d.TakeMatch<Handler>({{"up", ShuffleLanes<Shuffle::kUp>},
+                                             {"down", ShuffleLanes<Shuffle::kDown>},
+                                             {"bfly", ShuffleLanes<Shuffle::kButterfly>},
+                                             {"idx", ShuffleLanes<Shuffle::kIndex>}});
   const Type type = d.TakeType();
   const Operand& to = d.operand(0);
   const bool paired = to.kind == Operand::kPair;
-  EmitCollective(d, kModes[d.TakeOneOf({"up", "down", "bfly", "idx"}) + 1],
+  EmitCollective(d, shuffle,
                  {d.Out(paired ? to.parts[0] : to, type), d.In(1, type), d.In(2, type),
-                  d.In(3, type), paired ? d.Out(to.parts[1], kPred) : kUnreadPredicateSlot});
+                  d.In(3, type), paired ? d.Out(to.parts[1], kPred) : kUnreadPredicate});
 }
 
 void DecodeVote(Decoder& d) {
   const Type type = d.TakeType();
-  Handler vote = nullptr;
-  switch (d.TakeOneOf({"ballot", "any", "all", "uni"})) {
-    case 0:
-    case 1: vote = AcrossLanes([](const char* a, int, Mask g) { return Ballot(a, g); }); break;
-    case 2: vote = AcrossLanes([](const char* a, int, Mask g) { return Ballot(a, g) == g; }); break;
-    case 3:
-      vote =
-          AcrossLanes([](const char* a, int i, Mask g) { return LanesLike<bool>(a, i, g) == g; });
-  }
-  const Slot result = type == kPred ? d.Temporary() : d.Out(0, type);
+  const Handler ballot = AcrossLanes([](const char* a, int, Mask g) { return Ballot(a, g); });
+  const auto vote = d.TakeMatch<Handler>(
+      {{"ballot", ballot},
+       {"any", ballot},
+       {"all", AcrossLanes([](const char* a, int, Mask g) { return Ballot(a, g) == g; })},
+       {"uni",
+        AcrossLanes([](const char* a, int i, Mask g) { return LanesLike<bool>(a, i, g) == g; })}});
+  const Register result = type == kPred ? d.Temporary() : d.Out(0, type);
   EmitCollective(d, vote, {result, d.In(1, kPred)});
   if (type == kPred) EmitIsNonzero(d, d.operand(0), result);
 }
@@ -135,7 +132,7 @@ void DecodeMatch(Decoder& d) {
         [](const char* a, int i, Mask g) { return LanesLike<T>(a, i, g) == g ? g : 0; });
   });
   const Operand& to = d.operand(0);
-  const Slot result = d.Out(to.kind == Operand::kPair ? to.parts[0] : to, kB32);
+  const Register result = d.Out(to.kind == Operand::kPair ? to.parts[0] : to, kB32);
   EmitCollective(d, match, {result, d.In(1, type)});
   if (to.kind == Operand::kPair) EmitIsNonzero(d, to.parts[1], result);
 }
@@ -143,7 +140,7 @@ void DecodeMatch(Decoder& d) {
 void DecodeBarrier(Decoder& d) {
   int flags = d.Take("aligned") || d.opcode() == "bar" ? kBarrierAligned : 0;
   if (d.Take("warp") && d.Take("sync")) {
-    const Slot members = d.In(0, kB32);
+    const Register members = d.In(0, kB32);
     d.EmitFlow(Flow::kCollective).operands[kMemberOperand] = members;
     return;
   }
@@ -156,8 +153,8 @@ void DecodeBarrier(Decoder& d) {
   d.Take("cta");
   if (!d.Take("red")) {
     if (d.TakeOneOf({"arrive", "sync"}) == 0) flags |= kBarrierArriveOnly;
-    const Slot threads = d.operand_count() > 1 ? d.In(1, kB32) : d.Constant(0, kB32);
-    d.EmitFlow(Flow::kBarrier, {0, d.In(0, kB32), threads, kFalseSlot}).immediate = flags;
+    const Register threads = d.operand_count() > 1 ? d.In(1, kB32) : d.Constant(0, kB32);
+    d.EmitFlow(Flow::kBarrier, {0, d.In(0, kB32), threads, kFalse}).immediate = flags;
     return;
   }
   // All three reductions count: "or" the true predicates, and "and" the false ones.
@@ -165,8 +162,8 @@ void DecodeBarrier(Decoder& d) {
   const bool is_and = d.TakeOneOf({"and", "or", "popc"}) == 0;
   Operand vote = d.operand(d.operand_count() - 1);
   vote.negated ^= is_and;
-  const Slot threads = d.operand_count() > 3 ? d.In(2, kB32) : d.Constant(0, kB32);
-  const Slot count = type == kPred ? d.Temporary() : d.Out(0, type);
+  const Register threads = d.operand_count() > 3 ? d.In(2, kB32) : d.Constant(0, kB32);
+  const Register count = type == kPred ? d.Temporary() : d.Out(0, type);
   d.EmitFlow(Flow::kBarrier, {count, d.In(1, kB32), threads, d.In(vote, kPred)}).immediate =
       flags | kBarrierCounts;
   if (type != kPred) return;

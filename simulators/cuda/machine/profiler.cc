@@ -58,8 +58,8 @@ void Profiler::End(Batch& batch) {
 void Profiler::Step(const Warp& warp, const Instruction& instruction) {
   counters_.instructions += instruction.starts_statement;
   Batch& batch = batches_[warp.resident];
-  const auto pending = [&](Slot slot) {
-    return slot >= kFirstFreeSlot && batch.needs[slot / 4] == batch.number;
+  const auto pending = [&](Register reg) {
+    return reg >= kFirstFreeRegister && batch.needs[reg / 4] == batch.number;
   };
   const auto& operands = instruction.operands;
   const bool from_sources = std::any_of(operands.begin() + 1, operands.end(), pending);
@@ -104,8 +104,8 @@ void Profiler::CountGlobal(const Access& access, Mask lanes, const Allocation& a
     batch.bytes[allocation.size > cached_bytes_] += (recent.moved - before) * kSectorBytes;
     for (const uint64_t sector : sectors) batch.prefetched.erase(sector);
     if (access.instruction.role != Role::kLoad) continue;
-    for (const Slot slot : std::span(access.instruction.operands).subspan(1)) {
-      batch.needs[slot / 4] = batch.number;
+    for (const Register reg : std::span(access.instruction.operands).subspan(1)) {
+      batch.needs[reg / 4] = batch.number;
     }
   }
 }

@@ -45,7 +45,6 @@ class Profiler {
   // The warp is about to wait for some of its asynchronous copies.
   void AwaitAsyncCopies(const Warp& warp);
 
-  uint64_t blocks() const { return counters_.counted_blocks; }
   double instructions() const { return counters_.instructions; }
   Counters Total(uint64_t grid_blocks) const;
 
@@ -58,7 +57,7 @@ class Profiler {
   // code, so a batch ends only where control or an address must wait for it.
   struct Batch {
     uint32_t number = 1;
-    std::vector<uint32_t> needs;  // For each slot, the batch that its value depends on.
+    std::vector<uint32_t> needs;  // For each register, the batch that its value depends on.
     bool used = false;
     std::unordered_set<uint64_t> prefetched;  // Sectors that it asked for, and has not loaded.
     BySize<uint64_t> bytes = {};

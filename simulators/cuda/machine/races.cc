@@ -35,7 +35,7 @@ RaceDetector::RaceDetector(const Launch& launch, size_t blocks, std::span<const 
 void RaceDetector::StartBlock(const Block& block) {
   causality_.StartBlock(block);
   const size_t cells = shared_stride_ / kernel_.smallest_shared_store;
-  std::fill_n(shared_cells_.data() + block.resident * cells, cells, Cell{});
+  std::fill_n(shared_cells_.data() + block.resident * cells, cells, ShadowCell{});
 }
 
 bool RaceDetector::IsFull() const { return causality_.now() >= kMaxEvents; }
@@ -60,7 +60,7 @@ bool RaceDetector::Conflicts(Stamp earlier, const Access& access, int lane) cons
   return !causality_.Precedes(TimeOf(earlier), LaneOf(earlier), access.warp, lane, strong);
 }
 
-void RaceDetector::NoteRead(Cell& cell, Stamp stamp, const Access& access, int lane) const {
+void RaceDetector::NoteRead(ShadowCell& cell, Stamp stamp, const Access& access, int lane) const {
   const auto thread = [&](Stamp s) {
     const MemoryEvent& event = causality_.event(TimeOf(s));
     return uint64_t{event.cluster} << 32 | event.warp / warps_per_block_ << 16 |
@@ -82,13 +82,13 @@ void RaceDetector::Report(Stamp earlier, const char* kind, const Access& access,
   const size_t rank = event.warp / warps_per_block_;
   const std::string whose = event.cluster != access.warp.block->turn ? " of another block"
                             : rank != access.warp.block->rank()
-                                ? Format(" of block %zu of the cluster", rank)
+                                ? StrFormat(" of block %zu of the cluster", rank)
                                 : "";
   access.Reject(lane, CUDA_ERROR_LAUNCH_FAILED, "racing",
-                Format("%s the %s by thread %zu%s at %s",
-                       event.in_flight ? "nothing waited for" : "nothing orders it after", kind,
-                       event.warp % warps_per_block_ * kLanes + LaneOf(earlier), whose.c_str(),
-                       QuoteLine(kernel_.ptx, event.line).c_str()));
+                StrFormat("%s the %s by thread %zu%s at %s",
+                          event.in_flight ? "nothing waited for" : "nothing orders it after", kind,
+                          event.warp % warps_per_block_ * kLanes + LaneOf(earlier), whose,
+                          QuoteLine(kernel_.ptx, event.line)));
 }
 
 void RaceDetector::CheckShared(const Access& access, Mask lanes) {
@@ -98,7 +98,7 @@ void RaceDetector::CheckShared(const Access& access, Mask lanes) {
   Ordered(access, true, [&](Time time) {
     ForEachLane(lanes, [&](int lane) {
       const Stamp stamp = time * kLanes + lane;
-      Cell* cell = &shared_cells_[(access.host[lane] - shared_) >> shift];
+      ShadowCell* cell = &shared_cells_[(access.host[lane] - shared_) >> shift];
       Stamp cleared = 0;  // Neighbouring cells mostly have one writer.
       for (uint32_t at = 0; at < access.bytes; at += grain, ++cell) {
         if (cell->write == 0 && access.kind != AccessKind::kWrite) {
@@ -130,7 +130,7 @@ void RaceDetector::LandAsyncCopy(const Warp& warp, const Instruction& wait, cons
   if (IsFull()) return;
   const Stamp stamp = causality_.Record(warp, wait, false) * kLanes + copy.lane;
   const uint32_t grain = kernel_.smallest_shared_store;
-  std::fill_n(&shared_cells_[(copy.to - shared_) / grain], copy.size / grain, Cell{stamp});
+  std::fill_n(&shared_cells_[(copy.to - shared_) / grain], copy.size / grain, ShadowCell{stamp});
 }
 
 // This looks for what running blocks one at a time would hide: a read that happened to follow its

@@ -33,7 +33,7 @@ class RaceDetector {
 
   // The history of as many bytes as the kernel's smallest store to shared memory. Of the earlier
   // readers, the one kept is the furthest from the last, so a barrier that is too narrow shows.
-  struct Cell {
+  struct ShadowCell {
     Stamp write, read, other_read;
   };
   struct Free {
@@ -45,7 +45,7 @@ class RaceDetector {
   template <typename Check>
   void Ordered(const Access& access, bool record, Check check);
   bool Conflicts(Stamp earlier, const Access& access, int lane) const;
-  void NoteRead(Cell& cell, Stamp stamp, const Access& access, int lane) const;
+  void NoteRead(ShadowCell& cell, Stamp stamp, const Access& access, int lane) const;
   [[noreturn]] void Report(Stamp earlier, const char* kind, const Access& access, int lane) const;
 
   const Kernel& kernel_;
@@ -53,7 +53,7 @@ class RaceDetector {
   Causality causality_;
   const char* const shared_;
   const size_t shared_stride_;
-  std::vector<Cell> shared_cells_;
+  std::vector<ShadowCell> shared_cells_;
   std::unordered_map<const Allocation*, std::unique_ptr<Stamp[], Free>> global_writes_;
 };
 

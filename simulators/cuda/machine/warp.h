@@ -82,10 +82,10 @@ struct Warp {
   Profiler* profiler = nullptr;
 
   const Launch& launch() const { return *block->launch; }
-  Mask& predicate(Slot slot) const { return *lanes<Mask>(slot); }
+  Mask& predicate(Register reg) const { return *lanes<Mask>(reg); }
   template <typename T>
-  T* lanes(Slot slot) const {
-    return reinterpret_cast<T*>(registers + slot);
+  T* lanes(Register reg) const {
+    return reinterpret_cast<T*>(registers + reg);
   }
 };
 

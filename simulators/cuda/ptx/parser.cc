@@ -45,8 +45,7 @@ class Parser {
 
  private:
   [[noreturn]] void Unexpected(const char* wanted) const {
-    Fail(CUDA_ERROR_INVALID_PTX, "PTX line %d: expected %s, but found '%s'", line_, wanted,
-         std::string(token_).c_str());
+    Fail(CUDA_ERROR_INVALID_PTX, "PTX line %d: expected %s, but found '%s'", line_, wanted, token_);
   }
 
   size_t Find(std::string_view what, size_t from) const {
@@ -204,8 +203,7 @@ class Parser {
           variable.type = *type;
           has_type = true;
         } else {
-          Fail(CUDA_ERROR_INVALID_PTX, "PTX line %d: unknown directive '.%s'", line_,
-               std::string(word).c_str());
+          Fail(CUDA_ERROR_INVALID_PTX, "PTX line %d: unknown directive '.%s'", line_, word);
         }
       }
     }

@@ -44,6 +44,8 @@ struct Operand {
   std::string_view name;
   uint64_t value = 0;
   std::vector<Operand> parts;
+
+  bool is_literal() const { return kind == kInteger || kind == kFloat32 || kind == kFloat64; }
 };
 
 struct Variable {

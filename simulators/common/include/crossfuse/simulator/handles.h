@@ -22,9 +22,10 @@ class Handles {
  public:
   Handles(int code, const char* kind) : code_(code), kind_(kind) {}
 
-  Handle Add(Object object) {
+  Handle Add(Object object) { return AddShared(std::make_shared<Object>(std::move(object))); }
+  Handle AddShared(std::shared_ptr<Object> object) {
     const auto handle = reinterpret_cast<Handle>(NextHandle());
-    objects_.emplace(handle, std::make_shared<Object>(std::move(object)));
+    objects_.emplace(handle, std::move(object));
     return handle;
   }
   const std::shared_ptr<Object>& Share(Handle handle) const {
@@ -36,6 +37,10 @@ class Handles {
   void Remove(Handle handle) {
     Share(handle);
     objects_.erase(handle);
+  }
+  template <typename Predicate>
+  void RemoveIf(Predicate matches) {
+    std::erase_if(objects_, [&](const auto& entry) { return matches(*entry.second); });
   }
 
   auto begin() const { return objects_.begin(); }

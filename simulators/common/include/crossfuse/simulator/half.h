@@ -8,7 +8,7 @@
 #include <cmath>
 #include <cstdint>
 
-namespace crossfuse::cudasim {
+namespace crossfuse::simulator {
 
 inline constexpr uint16_t kHalfNan = 0x7fff;
 
@@ -70,4 +70,4 @@ inline double SumToOdd(double a, double b) {
   return std::nextafter(sum, error * INFINITY);
 }
 
-}  // namespace crossfuse::cudasim
+}  // namespace crossfuse::simulator
