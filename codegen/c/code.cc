@@ -3,14 +3,12 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
-
 namespace crossfuse::c {
 
 using Kind = Statement::Kind;
 
 Value Code::NewName(Type type, std::string name, bool is_variable) {
-  return Name(type, name.empty() ? absl::StrCat("t", names_++) : std::move(name), is_variable);
+  return Name(type, name.empty() ? 't' + std::to_string(names_++) : std::move(name), is_variable);
 }
 
 Value Code::Let(const Value& value, std::string name) {

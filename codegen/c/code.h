@@ -80,7 +80,7 @@ class Code {
   void Nest(Statement statement, Body body);
 
   std::vector<Scope> open_{1};
-  absl::flat_hash_map<Value, Named, ByTree, ByTree> named_;
+  absl::flat_hash_map<Value, Named, ByTree, ByTree> named_{64};
   int names_ = 0, scopes_ = 0, loops_ = 0;
 };
 

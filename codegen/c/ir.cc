@@ -90,13 +90,13 @@ Value Value::Binary(Kind kind, const Value& a, const Value& b) {
       return Cast(type, a);
     }
   }
-  return Narrowed({kind, compares ? kBool : type, {a, b}, well_typed});
+  return Narrowed({kind, compares ? kBool : type, well_typed, {a, b}});
 }
 
-Value Value::operator-() const { return Value({Kind::kNeg, type(), {*this}, type().is_float()}); }
+Value Value::operator-() const { return Value({Kind::kNeg, type(), type().is_float(), {*this}}); }
 
 Value Value::operator~() const {
-  return Narrowed({Kind::kNot, type(), {*this}, type().is_integer() || type() == kBool});
+  return Narrowed({Kind::kNot, type(), type().is_integer() || type() == kBool, {*this}});
 }
 
 bool Same(const Value& a, const Value& b) {
@@ -118,7 +118,7 @@ Value Constant(Type type, uint64_t bits) {
   const int unused = 64 - type.bits;
   bits <<= unused;
   bits = type.kind == Type::Kind::kSigned ? static_cast<int64_t>(bits) >> unused : bits >> unused;
-  return Value({Kind::kConstant, type, {}, type.is_scalar(), bits});
+  return Value({Kind::kConstant, type, type.is_scalar(), {}, bits});
 }
 
 Value Name(Type type, std::string name, bool is_variable) {
@@ -133,7 +133,7 @@ Value Cast(Type type, const Value& x) {
   const bool well_typed = type.is_pointer()       ? type.space == x.type().space
                           : x.type().is_pointer() ? type == kU64
                                                   : type.is_scalar() && x.type().is_scalar();
-  return Value({Kind::kCast, type, {x}, well_typed});
+  return Value({Kind::kCast, type, well_typed, {x}});
 }
 
 Value Reinterpret(Type pointee, const Value& pointer) {
@@ -146,34 +146,34 @@ Value Select(const Value& condition, const Value& yes, const Value& no) {
   const Type type = Common(yes, no);
   if (condition.is_true() && type != kVoid) return Cast(type, yes);
   const bool well_typed = condition.type() == kBool && type != kVoid;
-  return Value({Kind::kSelect, type, {condition, yes, no}, well_typed});
+  return Value({Kind::kSelect, type, well_typed, {condition, yes, no}});
 }
 
 Value Lane(const Value& vector, int lane) {
   const Type type = vector.type();
   const bool well_typed = !type.is_pointer() && !type.is_scalar() && lane < type.lanes;
-  return Value({Kind::kLane, {type.kind, type.bits}, {vector}, well_typed, uint64_t{1} * lane});
+  return Value({Kind::kLane, {type.kind, type.bits}, well_typed, {vector}, uint64_t{1} * lane});
 }
 
 Value Load(const Value& pointer) {
   const Type type = pointer.type();
-  return Value({Kind::kLoad, type.pointee(), {pointer}, type.is_pointer(), 0, "", /*pure=*/false});
+  return Value({Kind::kLoad, type.pointee(), type.is_pointer(), {pointer}, 0, "", /*pure=*/false});
 }
 
 Value Call(const Function& function, absl::Span<const Value> arguments) {
   const Signature signature = SignatureOf(function);
-  Value::Node call = {Kind::kCall, signature.result, {arguments.begin(), arguments.end()}};
+  Value::Node call = {Kind::kCall, signature.result, true, {arguments.begin(), arguments.end()}};
   call.well_typed = std::ranges::equal(arguments, signature.parameters, Converts, {},
                                        &Signature::Parameter::type);
   call.name = function.name();
   call.pure = signature.pure;
-  call.function = function;
+  if (const Op* op = std::get_if<Op>(&function.id)) call.bits = static_cast<int>(*op);
   return Value(std::move(call));
 }
 
 Value CallText(Type result, std::string name, absl::Span<const Value> arguments,
                Type template_argument) {
-  Value::Node call = {Kind::kCall, result, {arguments.begin(), arguments.end()}};
+  Value::Node call = {Kind::kCall, result, true, {arguments.begin(), arguments.end()}};
   call.name = std::move(name);
   call.pure = false;
   call.template_argument = template_argument;
@@ -201,7 +201,7 @@ Signature SignatureOf(const Function& function) {
   switch (std::get<Intrinsic>(function.id)) {
 #define XF_CASE(intrinsic, name, origin, pure, types, result, ...) \
   case Intrinsic::intrinsic: return {pure, result, {__VA_ARGS__}};
-    XF_INTRINSICS(XF_CASE)
+    XF_INTRINSICS(XF_CASE)  // NOLINT(bugprone-branch-clone)
 #undef XF_CASE
   }
   return {};

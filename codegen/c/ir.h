@@ -14,7 +14,6 @@
 #include <concepts>
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <string>
 
 #include "absl/container/inlined_vector.h"
@@ -68,14 +67,15 @@ inline Type MemoryTypeOf(DType dtype) { return dtype == DType::kBool ? kU8 : Typ
 inline Type BitsTypeOf(DType dtype) { return ByteSize(dtype) == 8 ? kU64 : kU32; }
 
 // X(node kind, operator)
-#define XF_C_OPERATORS(X)                                                                 \
-  X(kMul, *)                                                                              \
-  X(kDiv, /)                                                                              \
-  X(kRem, %)                                                                              \
-  X(kAdd, +)                                                                              \
-  X(kSub, -)                                                                              \
-  X(kShl, <<) X(kShr, >>) X(kAnd, &) X(kOr, |) X(kXor, ^) X(kEq, ==) X(kNe, !=) X(kLt, <) \
-      X(kLe, <=) X(kGt, >) X(kGe, >=)
+#define XF_C_OPERATORS(X) \
+  X(kMul, *)              \
+  X(kDiv, /)              \
+  X(kRem, %)              \
+  X(kAdd, +)              \
+  X(kSub, -)              \
+  X(kShl, <<)             \
+  X(kShr, >>)             \
+  X(kAnd, &) X(kOr, |) X(kXor, ^) X(kEq, ==) X(kNe, !=) X(kLt, <) X(kLe, <=) X(kGt, >) X(kGe, >=)
 
 class Value {
  public:
@@ -116,15 +116,16 @@ class Value {
   std::shared_ptr<const Node> node_;
 };
 
+// Making and freeing these is most of an emitter's time, so they are kept small.
 struct Value::Node {
   Kind kind = Kind::kConstant;
   Type type;
-  absl::InlinedVector<Value, 3> operands;
   bool well_typed = true;
-  uint64_t bits = 0;  // Of a constant, with the sign extended; or the number of a lane.
-  std::string name;   // Of a name, or of the function that is called.
-  bool pure = true;   // It reads no memory, variable or other thread, so it never changes.
-  std::optional<Function> function;
+  absl::InlinedVector<Value, 2> operands;
+  // A constant's, with the sign extended; the number of a lane; or the Op that is called, if any.
+  uint64_t bits = 0;
+  std::string name;  // Of a name, or of the function that is called.
+  bool pure = true;  // It reads no memory, variable or other thread, so it never changes.
   Type template_argument;
   size_t hash = 0;
 };

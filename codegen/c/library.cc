@@ -57,14 +57,12 @@ const Library::Entry* Library::Find(absl::string_view name) const {
   return nullptr;
 }
 
-std::string Library::StandardName(const Function& function) const {
-  const Op* op = std::get_if<Op>(&function.id);
-  if (op == nullptr || !IsFloat(*function.dtype)) return "";
-  const absl::string_view name = *op == Op::kRem     ? "fmod"
-                                 : *op == Op::kRound ? "rint"
-                                 : *op == Op::kAbs   ? "fabs"
-                                                     : Info(*op).name;
-  return absl::StrCat(name, function.dtype == DType::kF32 ? f32_suffix_ : "");
+std::string Library::StandardName(Op op, Type type) const {
+  const absl::string_view name = op == Op::kRem     ? "fmod"
+                                 : op == Op::kRound ? "rint"
+                                 : op == Op::kAbs   ? "fabs"
+                                                    : Info(op).name;
+  return absl::StrCat(name, type == kF32 ? f32_suffix_ : "");
 }
 
 absl::Status Library::DefineAll(absl::Span<const Definition> table) {

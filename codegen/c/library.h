@@ -28,8 +28,8 @@ class Library {
   // The dialect's own definition, or else the portable one, or null.
   const Entry* Find(absl::string_view name) const;
   bool Has(const Function& function) const { return Find(function.name()) != nullptr; }
-  // The name of a math function in C's own library, or nothing if it is not one.
-  std::string StandardName(const Function& function) const;
+  // The name of a math function in C's own library.
+  std::string StandardName(Op op, Type type) const;
 
   // Defines a dialect's whole table. The error names the first row that is repeated, has a type
   // that its function lacks or uses something undefined, or a required intrinsic that has no row.

@@ -55,8 +55,7 @@ void Printer::Write(const Parts&... parts) {
   (write(parts), ...);
 }
 
-void Printer::Check(bool well_typed, size_t start) {
-  if (well_typed) return;
+void Printer::Refuse(size_t start) {
   status_.Update(absl::InternalError("the generated code is ill-typed: " + text_.substr(start)));
 }
 
@@ -95,10 +94,12 @@ void Printer::PrintConstant(const Value& constant) {
 }
 
 void Printer::PrintCall(const Value& call) {
-  const bool is_defined = !call->function || library_.Find(call->name) != nullptr;
-  const std::string standard = is_defined ? "" : library_.StandardName(*call->function);
-  if (standard.empty()) Require(call->name);
-  Write(standard.empty() ? call->name : standard);
+  if (call->bits != 0 && call.type().is_float() && library_.Find(call->name) == nullptr) {
+    Write(library_.StandardName(static_cast<Op>(call->bits), call.type()));
+  } else {
+    Require(call->name);
+    Write(call->name);
+  }
   if (call->template_argument != kVoid) Write("<", ToString(call->template_argument), ">");
   Write("(");
   for (const Value& argument : call->operands) {

@@ -49,7 +49,10 @@ class Printer {
   template <typename... Parts>
   void Write(const Parts&... parts);
   // Refuses what has been written since `start`, unless it is `well_typed`.
-  void Check(bool well_typed, size_t start);
+  void Check(bool well_typed, size_t start) {
+    if (!well_typed) Refuse(start);
+  }
+  void Refuse(size_t start);
 
   const Library& library_;
   absl::flat_hash_set<std::string> required_;

@@ -152,9 +152,9 @@ Value Call(Primitive primitive, absl::Span<const Value> arguments, DType element
   const bool is_template = absl::ConsumeSuffix(&name, "<T>");
   return Value({.kind = Value::Kind::kCall,
                 .type = result,
-                .operands = {arguments.begin(), arguments.end()},
                 .well_typed = std::ranges::equal(arguments, parameters, c::Converts, {},
                                                  &c::Signature::Parameter::type),
+                .operands = {arguments.begin(), arguments.end()},
                 .name = std::string(name),
                 .pure = false,
                 .template_argument = is_template ? type : c::kVoid});

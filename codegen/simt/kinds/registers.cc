@@ -53,7 +53,8 @@ class RegisterEmitter : SweepEmitter {
       AllocatePartials(stage, partials);
       for (size_t i = 0; i < vectors_.size(); ++i) {
         WritePartial(partials, stage, code_.block, {.swept = vectors_[i].swept},
-                     same_column.IsLeader(), {&lanes[i * layout_.lanes], size_t(layout_.lanes)});
+                     same_column.IsLeader(),
+                     absl::MakeConstSpan(lanes).subspan(i * layout_.lanes, layout_.lanes));
       }
     }
     return partials;
