@@ -151,7 +151,7 @@ class Chooser {
 
   bool Streams() const { return bytes_ >= machine_.stream_bytes; }
   // Whether a machine that is a little different, or busy, would want the opposite.
-  bool IsNearStreaming() const { return bytes_ >= machine_.stream_bytes / kWorthTiming; }
+  bool IsNearStreaming() const { return bytes_ * kWorthTiming >= machine_.stream_bytes; }
 
  private:
   double Count(uint64_t axes) const { return CountPositions(section_, axes, symbols_); }
@@ -179,7 +179,7 @@ class Chooser {
       if (IsPacked(s, access)) stride = std::min(stride, 2.0);
       // An access that is small is used again and again, and so stays in the cache.
       const double share = access.elements / std::max(Count(kAllAxes), 1.0);
-      const double misses = stride > kCacheLineBytes / 4 ? share : 0;
+      const double misses = stride * sizeof(float) > kCacheLineBytes ? share : 0;
       step +=
           stride <= kLongestShuffledStride ? stride : width_ * (kGatherCost + misses * kMissCost);
     }
