@@ -1,5 +1,7 @@
 """The chart of the performance page."""
 
+import textwrap
+
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
@@ -26,7 +28,7 @@ def draw(panels, path, identifier):
         axes.axhspan(first - 0.5, len(rows) - 0.5, color="0.95", zorder=0, label="with a backward")
         axes.axvline(1, color="black", linewidth=1)
         axes.set(xscale="log", xlabel="Crossfuse's speedup (right of 1x is faster)", ymargin=0.02)
-        axes.set_title(machine, parse_math=False, fontweight="bold")
+        axes.set_title(textwrap.fill(machine, 32), parse_math=False, fontweight="bold")
         axes.xaxis.set_major_locator(LogLocator(base=2))
         axes.xaxis.set_minor_locator(NullLocator())
         axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}x"))

@@ -21,7 +21,7 @@ from crossfuse._devices import PREFIX
 
 pytestmark = pytest.mark.cpu
 
-BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
+BLOCK = re.compile(r"^```(\S*)\n(.*?)^```", re.M | re.S)
 COMMAND = re.compile(r"^(\$ .*\n)((?:(?!\$ ).*\n)*)", re.M)
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 
