@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
-#include "crossfuse/internal/grid.h"
 #include "crossfuse/device_api/status.h"
+#include "crossfuse/internal/grid.h"
 #include "crossfuse/internal/overlap.h"
 #include "runtime/fault_monitor.h"
 

@@ -4,6 +4,7 @@
 
 #include <random>
 
+#include "absl/strings/str_cat.h"
 #include "crossfuse/device_api/analysis.h"
 
 namespace crossfuse {
@@ -78,7 +79,8 @@ TEST(Kernel, NeedsTheLowestVersionThatHasAllOfIt) {
   kernel.sections[0].stages[0].combiner = static_cast<Combiner>(AllCombiners().size() + 1);
   EXPECT_EQ(RequiredVersion(kernel), kKernelFormatVersion + 1);
   EXPECT_TRUE(absl::IsUnimplemented(Verify(kernel)));
-  EXPECT_THAT(Deserialize(Serialize(kernel)).status().message(), HasSubstr("has version 2"));
+  EXPECT_THAT(Deserialize(Serialize(kernel)).status().message(),
+              HasSubstr(absl::StrCat("has version ", kKernelFormatVersion + 1)));
 }
 
 TEST(Analysis, CountsPassesAndAxes) {

@@ -41,8 +41,7 @@ std::pair<Number, Number> Traffic(const Dag& dag, const Lowered& lowered,
   std::vector<Number> loaded(lowered.buffers.size());
   for (const Instr& instr : section.body) {
     if (instr.kind != Instr::Kind::kLoad) continue;
-    loaded[instr.ref] =
-        loaded[instr.ref] + count(AxesOf(instr.index, dependence));
+    loaded[instr.ref] = loaded[instr.ref] + count(AxesOf(instr.index, dependence));
   }
   Number read = 0, written = 0;
   for (size_t buffer = 0; buffer < loaded.size(); ++buffer) {
@@ -60,7 +59,8 @@ std::pair<Number, Number> Traffic(const Dag& dag, const Lowered& lowered,
 }  // namespace
 
 std::pair<Expr, Expr> CountTraffic(const Dag& dag, const Lowered& lowered) {
-  return Traffic<Expr>(dag, lowered, AnalyzeDependence(lowered.section), std::identity(), [&](uint64_t axes) { return CountPositions(lowered.section, axes); });
+  return Traffic<Expr>(dag, lowered, AnalyzeDependence(lowered.section), std::identity(),
+                       [&](uint64_t axes) { return CountPositions(lowered.section, axes); });
 }
 
 double Cost::total() const {
@@ -91,9 +91,11 @@ Cost EstimateCost(const Dag& dag, const Lowered& lowered) {
   cost.work += work_per_line * (section.inner_axes() ? rows : count(~last_axis));
   if (!section.inner_axes())
     cost.work += std::max(work_per_line - kHiddenWork, 0.0) * all / kSharedByNeighbours;
-  std::tie(cost.bytes_read, cost.bytes_written) = Traffic<double>(dag, lowered, dependence, size, count);
+  std::tie(cost.bytes_read, cost.bytes_written) =
+      Traffic<double>(dag, lowered, dependence, size, count);
   if (section.inner_axes() && cost.bytes_read > rows * kLongestRowOnChip) {
-    const std::vector<int> sweeps = CountSweepsUsing(section, AssignSweeps(section, lowered.buffers, dependence));
+    const std::vector<int> sweeps =
+        CountSweepsUsing(section, AssignSweeps(section, lowered.buffers, dependence));
     for (size_t id = 0; id < section.body.size(); ++id) {
       const Instr& instr = section.body[id];
       if (instr.kind != Instr::Kind::kLoad || sweeps[id] < 2) continue;

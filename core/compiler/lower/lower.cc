@@ -5,14 +5,14 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "compiler/lower/arrange_axes.h"
 #include "compiler/lower/body_builder.h"
 #include "compiler/lower/domain.h"
-#include "compiler/lower/arrange_axes.h"
-#include "crossfuse/internal/grid.h"
-#include "crossfuse/internal/section_rewriter.h"
 #include "crossfuse/device_api/analysis.h"
 #include "crossfuse/device_api/match.h"
 #include "crossfuse/device_api/status.h"
+#include "crossfuse/internal/grid.h"
+#include "crossfuse/internal/section_rewriter.h"
 
 namespace crossfuse {
 namespace {

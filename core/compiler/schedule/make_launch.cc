@@ -4,8 +4,8 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_join.h"
-#include "crossfuse/internal/section_rewriter.h"
 #include "compiler/schedule/schedule.h"
+#include "crossfuse/internal/section_rewriter.h"
 
 namespace crossfuse {
 namespace {
