@@ -19,6 +19,7 @@ crossfuse_library(crossfuse_judge
     judge/bounds.cc
     judge/check.cc
     judge/compare.cc
+    judge/range_contract.cc
     judge/range_fold.cc
     judge/range_pointwise.cc
   PUBLIC crossfuse_core)

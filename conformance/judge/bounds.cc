@@ -1,6 +1,6 @@
 #include "judge/bounds.h"
 
-#include <cmath>
+#include <array>
 #include <cstring>
 #include <optional>
 
@@ -8,6 +8,7 @@
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/reference_parts.h"
 #include "judge/range.h"
+#include "judge/range_contract.h"
 
 namespace crossfuse::conformance {
 namespace {
@@ -105,20 +106,6 @@ bool KeepsNans(Op op, DType dtype) {
   return op == Op::kSelect || op == Op::kBitcast || (on_sign && ComputeType(dtype) == dtype);
 }
 
-// A product that goes into a sum, rounded or not. Both factors have the order's type.
-Range Term(const PointwiseRule& multiply, const Order& order, Range a, Range b) {
-  const Range rounded = multiply({a, b, {}});
-  if (!order.is_float() || order.IsNan(rounded.low)) return rounded;
-  if (a.exact() && b.exact()) {
-    const auto number = [&](Range x) { return reference::ToDouble(order.dtype(), x.low); };
-    if (std::isinf(number(a)) || std::isinf(number(b)) ||
-        std::fma(number(a), number(b), -number(rounded)) == 0) {
-      return rounded;
-    }
-  }
-  return {order.Unrank(order.Rank(rounded.low) - 1), order.Unrank(order.Rank(rounded.high) + 1)};
-}
-
 class Evaluator {
  public:
   Evaluator(const Graph& graph, const CaseArguments& arguments)
@@ -163,7 +150,7 @@ class Evaluator {
 
   bool HasKnownNans(const Node& node) const {
     if (node.kind == NodeKind::kReduce || node.kind == NodeKind::kScan ||
-        node.kind == NodeKind::kMatmul || node.combines) {
+        node.kind == NodeKind::kContract || node.combines) {
       return !IsFloat(node.dtype);
     }
     if (node.kind == NodeKind::kCall) return AllKnownNans(node);
@@ -175,7 +162,7 @@ class Evaluator {
   }
 
   // Runs the node on one part of the bounds of its first `count` operands.
-  absl::StatusOr<Tensor> Apply(const Node& node, Tensor Bounds::* part, size_t count) const {
+  absl::StatusOr<Tensor> Apply(const Node& node, Tensor Bounds::*part, size_t count) const {
     std::vector<Tensor> operands;
     for (const Value x : node.operands) {
       operands.push_back(operands.size() < count ? of(x).*part : of(x).value);
@@ -203,7 +190,7 @@ class Evaluator {
       case NodeKind::kPointwise: return Pointwise(node);
       case NodeKind::kReduce:
       case NodeKind::kScan: return Reduce(node);
-      case NodeKind::kMatmul: return Matmul(node);
+      case NodeKind::kContract: return Contract(node);
       case NodeKind::kGather: return Gather(node);
       case NodeKind::kScatter: return Scatter(node);
       default: return Move(node, node.operands.size());
@@ -283,34 +270,21 @@ class Evaluator {
     return out.Finish();
   }
 
-  absl::StatusOr<Bounds> Matmul(const Node& node) const {
+  absl::StatusOr<Bounds> Contract(const Node& node) const {
     XF_ASSIGN_OR_RETURN(const Tensor value, Apply(node, &Bounds::value, 0));
-    if (!IsFloat(node.dtype) && AllExact(node.operands)) return Exact(value);
-    const DType wide = ComputeType(node.dtype);
-    const auto convert = [](DType from, DType to) {
-      return [rule = PointwiseRule(Op::kCast, from, to, false), same = from == to](Range x) {
-        return same ? x : rule({x, {}, {}});
-      };
-    };
-    const auto widen = convert(node.dtype, wide), narrow = convert(wide, node.dtype);
-    std::vector<Range> factors[2];
+    if (value.numel() == 0 || (!IsFloat(node.dtype) && AllExact(node.operands))) {
+      return Exact(value);
+    }
+    std::array<Factors, 2> factors;
     for (int side : {0, 1}) {
-      XF_ASSIGN_OR_RETURN(const Elements x, Elements::Of(of(node.operands[side])));
-      for (int64_t i = 0, count = x.size(); i < count; ++i) factors[side].push_back(widen(x[i]));
+      const Bounds& x = of(node.operands[side]);
+      const Dims &batch = node.contraction.batch(side), &summed = node.contraction.summed(side);
+      XF_ASSIGN_OR_RETURN(factors[side].low, reference::ContractedRows(x.low, batch, summed));
+      XF_ASSIGN_OR_RETURN(factors[side].high, reference::ContractedRows(x.high, batch, summed));
     }
     XF_ASSIGN_OR_RETURN(Elements out, Elements::For(value));
-    const int64_t m = value.sizes[node.rank() - 2], n = value.sizes.back();
-    const int64_t k = of(node.operands[0]).value.sizes.back();
-    const Order order(wide);
-    const PointwiseRule multiply(Op::kMul, wide, wide, false);
-    for (int64_t i = 0, count = out.size(); i < count; ++i) {
-      Fold fold(Reduction::kSum, order, Fold::Method::kMatrixUnit);
-      for (int64_t j = 0; j < k; ++j) {
-        fold.Add(Term(multiply, order, factors[0][i / n * k + j],
-                      factors[1][(i / n / m * k + j) * n + i % n]));
-      }
-      out.Set(i, narrow(fold.Result(widen({out.value(i), out.value(i)}).low)));
-    }
+    const ContractionRule rule(factors[0], factors[1], node.dtype);
+    for (int64_t i = 0, count = out.size(); i < count; ++i) out.Set(i, rule(i, out.value(i)));
     return out.Finish();
   }
 

@@ -1,5 +1,6 @@
 crossfuse_core_part(graph
   SOURCES
+    contraction.cc
     coverage.cc
     graph.cc
     operations.cc

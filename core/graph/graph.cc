@@ -41,7 +41,7 @@ absl::string_view Name(NodeKind kind) {
   constexpr absl::string_view kNames[] = {
       "input",  "scalar",  "constant",    "size",      "iota",  "pointwise", "reduce",
       "scan",   "reshape", "permute",     "broadcast", "slice", "pad",       "cat",
-      "gather", "scatter", "materialize", "alias",     "call",  "result",    "matmul"};
+      "gather", "scatter", "materialize", "alias",     "call",  "result",    "contract"};
   return kNames[static_cast<int>(kind)];
 }
 

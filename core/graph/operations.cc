@@ -110,24 +110,6 @@ Value Graph::Scan(Reduction reduction, Value x, int dim) {
                  .dims = {dim}});
 }
 
-Value Graph::Matmul(Value a, Value b) {
-  if (!Check("matmul", {a, b})) return {};
-  if (rank(a) < 2 || rank(a) != rank(b) || dtype(a) != dtype(b) || dtype(a) == DType::kBool) {
-    return Fail("matmul", StrCat("it takes matrices of numbers, of one type and rank, not ",
-                                 Describe(a), " and ", Describe(b)));
-  }
-  Shape all = shape(a);  // Of the products: [..., m, k, n].
-  all.push_back(node(b).shape.back());
-  const std::string problem = StrCat(Describe(a), " cannot be multiplied by ", Describe(b));
-  for (int d = 0; d < rank(a) - 1; ++d) {
-    NeedEqual("matmul", all[d + (d == rank(a) - 2)], node(b).shape[d], problem);
-  }
-  if (!CheckShape("matmul", all)) return {};
-  all.erase(all.end() - 2);
-  return Append(
-      {.kind = NodeKind::kMatmul, .dtype = dtype(a), .shape = std::move(all), .operands = {a, b}});
-}
-
 Value Graph::Reshape(Value x, Shape shape) {
   if (!Check("reshape", {x}) || !CheckShape("reshape", shape)) return {};
   if (const Expr from = Product(node(x).shape), to = Product(shape); from != to) {
@@ -338,7 +320,7 @@ Value Graph::Add(const Node& n) {
     case NodeKind::kPointwise: return Apply(n.op, n.operands, n.dtype);
     case NodeKind::kReduce: return Reduce(n.reduction, operand(0), n.dims);
     case NodeKind::kScan: return Scan(n.reduction, operand(0), dim);
-    case NodeKind::kMatmul: return Matmul(operand(0), operand(1));
+    case NodeKind::kContract: return Contract(operand(0), operand(1), n.contraction, n.dtype);
     case NodeKind::kReshape: return Reshape(operand(0), n.shape);
     case NodeKind::kPermute: return Permute(operand(0), n.dims);
     case NodeKind::kBroadcast: return Broadcast(operand(0), n.shape, n.dims);

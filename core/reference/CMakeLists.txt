@@ -1,5 +1,6 @@
 crossfuse_core_part(reference
   SOURCES
+    contract.cc
     interpreter.cc
     movement.cc
     reduce.cc

@@ -28,7 +28,8 @@ absl::Status Scatter(const Tensor& x, const Tensor& updates, absl::Span<const Te
 
 absl::Status Reduce(Reduction reduction, const Tensor& x, const Dims& dims, const Tensor& out);
 absl::Status Scan(Reduction reduction, const Tensor& x, int dim, const Tensor& out);
-absl::Status Matmul(const Tensor& a, const Tensor& b, const Tensor& out);
+absl::Status Contract(const Tensor& a, const Tensor& b, const ContractDims& dims,
+                      const Tensor& out);
 
 // A running sum, prod, min or max, kept wider than its type.
 class Accumulator {

@@ -1,4 +1,4 @@
-// Reductions, scans and matmul, one row at a time.
+// Reductions and scans, one row at a time.
 #include <cmath>
 
 #include "crossfuse/device_api/status.h"
@@ -107,31 +107,6 @@ absl::Status Scan(Reduction reduction, const Tensor& x, int dim, const Tensor& o
     }
   }
   Copy(totals, Permuted(out, order));
-  return absl::OkStatus();
-}
-
-absl::Status Matmul(const Tensor& a, const Tensor& b, const Tensor& out) {
-  const int last = a.rank() - 1, bytes = ByteSize(a.dtype);
-  XF_ASSIGN_OR_RETURN(const Tensor rows, RowMajor(a));
-  XF_ASSIGN_OR_RETURN(const Tensor columns, RowMajor(Permuted(b, MoveToEnd(b.rank(), {last - 1}))));
-  const int64_t m = a.sizes[last - 1], k = a.sizes[last], n = b.sizes[last];
-  const bool is_float = IsFloat(a.dtype);
-  for (int64_t i = 0, count = out.numel(); i < count; ++i) {
-    const Row row = {rows, bytes, i / n * k, k};
-    const Row column = {columns, bytes, (i / n / m * n + i % n) * k, k};
-    long double sum = 0;
-    uint64_t wrapped = 0;
-    for (int64_t j = 0; j < k; ++j) {
-      if (is_float) {
-        sum += static_cast<long double>(ToDouble(a.dtype, row[j])) * ToDouble(a.dtype, column[j]);
-      } else {
-        wrapped += row[j] * column[j];
-      }
-    }
-    StoreBits(out.data(), bytes, i,
-              is_float ? FromDouble(a.dtype, static_cast<double>(sum))
-                       : FromInt(a.dtype, static_cast<int64_t>(wrapped)));
-  }
   return absl::OkStatus();
 }
 

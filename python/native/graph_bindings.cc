@@ -1,5 +1,6 @@
 // Graph building from Python. A mistake raises at once and leaves the graph usable.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -77,6 +78,15 @@ Value Apply(Graph& g, const std::string& name, nb::args arguments) {
   return ops::Apply(g, *op, operands);
 }
 
+using DimPairs = std::pair<Dims, Dims>;  // Of a, and of b.
+
+Value Contract(Graph& g, Value a, Value b, DType dtype, DimPairs summed, DimPairs batch) {
+  return g.Contract(a, b,
+                    {std::move(batch.first), std::move(batch.second), std::move(summed.first),
+                     std::move(summed.second)},
+                    dtype);
+}
+
 void BindExpr(nb::module_& m) {
   using E = const Expr&;
   nb::class_<Expr>(m, "Expr")
@@ -137,6 +147,8 @@ void BindPrimitives(nb::class_<Graph>& graph) {
       .def("iota", Raising(&Graph::Iota))
       .def("bitcast", Raising(&Graph::Bitcast))
       .def("scan", Raising(&Graph::Scan))
+      .def("contract", Raising(&Contract), "a"_a, "b"_a, "dtype"_a, "summed"_a,
+           "batch"_a = DimPairs())
       .def("reshape", Raising(&Graph::Reshape))
       .def("permute", Raising(&Graph::Permute))
       .def("broadcast", Raising(&Graph::Broadcast))

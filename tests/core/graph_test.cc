@@ -32,6 +32,25 @@ TEST_F(GraphTest, MistakesNameTheOpAndTheCause) {
   EXPECT_EQ(g.size(), 2);
 }
 
+TEST_F(GraphTest, AContractionHasTheBatchDimsAndThenEachOperandsOwn) {
+  const Value a = g.Input(DType::kU8, {2, 3, n, 5}), b = g.Input(DType::kI8, {5, 7, 3, n});
+  const ContractDims dims = {
+      .a_batch = {2}, .b_batch = {3}, .a_summed = {3, 1}, .b_summed = {0, 2}};
+  EXPECT_EQ(g.Describe(g.Contract(a, b, dims, DType::kI32)), "i32[n, 2, 7]");
+  EXPECT_EQ(Mistake(g.Contract(a, b, dims, DType::kU8)),
+            "contract: it does not take (u8, i8) to u8");
+  EXPECT_EQ(Mistake(g.Contract(x, x, {}, DType::kF16)),
+            "contract: it does not take (f32, f32) to f16");
+  EXPECT_EQ(Mistake(g.Contract(a, b, {.a_summed = {0}, .b_summed = {0}}, DType::kI32)),
+            "contract: u8[2, 3, n, 5] cannot be multiplied by i8[5, 7, 3, n]");
+  EXPECT_EQ(Mistake(g.Contract(x, x, {{0}, {0}, {0}, {1}}, DType::kF32)),
+            "contract: dim 0 of f32[n, 6] is named twice");
+  EXPECT_EQ(Mistake(g.Contract(x, x, {.a_summed = {1}, .b_summed = {2}}, DType::kF32)),
+            "contract: there is no dim 2 in rank 2");
+  EXPECT_THAT(Mistake(g.Contract(x, x, {.a_summed = {1}}, DType::kF32)),
+              HasSubstr("equal numbers"));
+}
+
 TEST_F(GraphTest, TheFirstMistakeSticks) {
   const Value bad = g.Cat({x, k}, 0);
   EXPECT_THAT(Mistake(g.Cast(g.Reshape(bad, {4}), DType::kF16)), testing::StartsWith("cat: "));

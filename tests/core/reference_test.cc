@@ -39,6 +39,16 @@ std::string Interpret(const std::string& body, Host* host = nullptr) {
 
 std::string ValueOf(const std::string& expressions) { return Interpret("output " + expressions); }
 
+TEST(ReferenceTest, ContractionsPairTheDimsThatTheyName) {
+  EXPECT_EQ(ValueOf("contract(x, x, i64, summed=[[1], [1]])"), "5 14 14 50");
+  EXPECT_EQ(ValueOf("contract(x, x, i64, summed=[[0], [0]], batch=[[1], [1]])"), "9 17 29");
+  EXPECT_EQ(ValueOf("contract(x, permute(x, [1, 0]), i64, summed=[[0, 1], [1, 0]])"), "55");
+  EXPECT_EQ(ValueOf("contract(x, i64(2), i64, summed=[[], []])"), "0 2 4 6 8 10");
+  EXPECT_EQ(ValueOf("contract(cast(neg(x), u8), cast(neg(x), i8), i32, summed=[[0, 1], [0, 1]])"),
+            "-3785");
+  EXPECT_EQ(ValueOf("contract(bf16(255), bf16(255), f32, summed=[[], []])"), "65025");
+}
+
 TEST(ReferenceTest, MovesElements) {
   EXPECT_EQ(ValueOf("reshape(permute(x, [1, 0]), [6])"), "0 3 1 4 2 5");
   EXPECT_EQ(ValueOf("slice(x, [1, 2], [-1, -2], [2, 2])"), "5 3 2 0");

@@ -29,6 +29,8 @@ k = call("my op", [h, broadcast(c, [n, 3], dims=[0])])
 movable = call("mm", [h], pure)
 r = result(k, index=1, bool[m, 2], strides=[1, m])
 s = matmul(x, permute(x, [1, 0]))
+t = contract(d, d, i32, summed=[[2], [2]], batch=[[1, 0], [1, 0]])
+u = contract(%2, %2, f32, summed=[[], []])
 require n*m <= 1000 "too large"
 update x = g
 output d, f, r, f32(0x7fc00001), i64(-9223372036854775808)
@@ -54,10 +56,10 @@ TEST(TextTest, RoundTripsEveryKindOfNode) {
                 a.operands == b.operands && a.op == b.op && a.reduction == b.reduction &&
                 a.combines == b.combines && a.dims == b.dims && a.sizes == b.sizes &&
                 a.steps == b.steps && a.offset == b.offset && a.literal == b.literal &&
-                a.ref == b.ref && a.name == b.name)
+                a.ref == b.ref && a.name == b.name && a.contraction == b.contraction)
         << "node " << id;
   }
-  EXPECT_EQ(kinds, (2U << static_cast<int>(NodeKind::kMatmul)) - 1);
+  EXPECT_EQ(kinds, (2U << static_cast<int>(NodeKind::kContract)) - 1);
   EXPECT_EQ(again->symbols()[0].expr, Expr::Symbol(0, 2, 4096));
   EXPECT_EQ(again->requirements().size(), graph->requirements().size());
   EXPECT_EQ(again->requirements().back().message, "too large");

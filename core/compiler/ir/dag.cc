@@ -49,8 +49,12 @@ double Dag::Bytes(int id) const {
 }
 
 Shape Dag::ReducedSizes(const DagNode& reduce) const {
+  const Shape& all = (*this)[reduce.operands[0]].shape;
+  if (const auto* contract = reduce.as<ir::Contract>()) {
+    return {all.end() - contract->summed, all.end()};
+  }
   Shape sizes;
-  for (int d : reduce.as<ir::Reduce>()->dims) sizes.push_back((*this)[reduce.operands[0]].shape[d]);
+  for (int d : reduce.as<ir::Reduce>()->dims) sizes.push_back(all[d]);
   return sizes;
 }
 

@@ -24,7 +24,10 @@ struct Iota { int dim; };
 struct Pointwise { Op op; };
 struct Reduce { Reduction reduction; Dims dims; };
 struct Scan { Reduction reduction; int dim; };
-struct Matmul {};
+// Its operands have the shapes [batch..., m..., k...] and [batch..., n..., k...], with `batch` and
+// `summed` such dims, and keep their own types. It is [batch..., m..., n...], in their
+// AccumulatorType.
+struct Contract { int batch; int summed; };
 struct Reshape {};
 struct Permute { Dims dims; };
 struct Broadcast { Dims dims; };
@@ -39,7 +42,7 @@ struct Alias { Expr offset; };
 struct Call { int position; std::string name; CallTraits traits; };
 struct Result { int position; };
 
-// Made by LowerMatmuls: the device's library multiplies two aliases, of the shapes [batch, m, k]
+// Made by LowerContractions: the device's library multiplies two aliases, of the shapes [batch, m, k]
 // and [batch, k, n], into row-major memory.
 struct LibraryMatmul {};
 
@@ -53,7 +56,7 @@ struct Snapshot {};
 // clang-format on
 
 using Operation =
-    std::variant<Input, Scalar, Constant, Size, Iota, Pointwise, Reduce, Scan, Matmul, Reshape,
+    std::variant<Input, Scalar, Constant, Size, Iota, Pointwise, Reduce, Scan, Contract, Reshape,
                  Permute, Broadcast, Slice, Pad, Cat, Gather, Scatter, Materialize, Alias, Call,
                  Result, LibraryMatmul, Allocation, StoreInto, Snapshot>;
 
@@ -128,7 +131,7 @@ struct Dag {
   double Elements(int id) const;
   // What reading all of it would move. Repeated elements of a buffer count once.
   double Bytes(int id) const;
-  // The sizes of a Reduce's operand along the reduced dims.
+  // The sizes of the dims that a Reduce or a Contract removes.
   Shape ReducedSizes(const DagNode& reduce) const;
   Expr ReducedCount(const DagNode& reduce) const { return Product(ReducedSizes(reduce)); }
   // Whether it is a Reduce over a window small enough to be written out as pointwise ops.

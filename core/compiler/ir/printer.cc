@@ -26,7 +26,9 @@ std::string Describe(const ir::Operation& operation, const std::string& of) {
         return StrCat("reduce ", Name(op.reduction), of, " dims ", List(op.dims));
       },
       [&](const ir::Scan& op) { return StrCat("scan ", Name(op.reduction), of, " dim ", op.dim); },
-      [&](const ir::Matmul&) { return "matmul" + of; },
+      [&](const ir::Contract& op) {
+        return StrCat("contract", of, " batch ", op.batch, " summed ", op.summed);
+      },
       [&](const ir::Reshape&) { return "reshape" + of; },
       [&](const ir::Permute& op) { return StrCat("permute", of, " dims ", List(op.dims)); },
       [&](const ir::Broadcast& op) { return StrCat("broadcast", of, " dims ", List(op.dims)); },

@@ -20,6 +20,21 @@ bool AreDims(const Dims& dims, int rank) {
       dims, [&](int d) { return d >= 0 && d < rank && std::ranges::count(dims, d) == 1; });
 }
 
+bool IsContraction(const DagNode& node, const ir::Contract& op, const DagNode& a,
+                   const DagNode& b) {
+  const int shared = op.batch + op.summed;
+  if (op.batch < 0 || op.summed < 0 || a.rank() < shared || b.rank() < shared) return false;
+  const auto paired = [&](const Shape& all) {
+    Shape sizes = all;
+    sizes.erase(sizes.begin() + op.batch, sizes.end() - op.summed);
+    return sizes;
+  };
+  Shape result(a.shape.begin(), a.shape.end() - op.summed);
+  result.insert(result.end(), b.shape.begin() + op.batch, b.shape.end() - op.summed);
+  return node.dtype == AccumulatorType(a.dtype) && node.dtype == AccumulatorType(b.dtype) &&
+         MayEqual(paired(a.shape), paired(b.shape)) && MayEqual(result, node.shape);
+}
+
 // Whether the node's attributes, type and shape suit its operands.
 bool IsWellFormed(const Dag& dag, const DagNode& node) {
   const size_t count = node.operands.size(), rank = node.rank();
@@ -63,7 +78,9 @@ bool IsWellFormed(const Dag& dag, const DagNode& node) {
       [&](const ir::Scatter& op) {
         return count == 2 + op.dims.size() && like && (!op.input.valid() || has_target());
       },
-      [&](const ir::Matmul&) { return count == 2; },
+      [&](const ir::Contract& op) {
+        return count == 2 && IsContraction(node, op, x, dag[node.operands[1]]);
+      },
       [&](const ir::Materialize&) { return unary && like; },
       [&](const ir::Snapshot&) { return unary && like; },
       [&](const ir::StoreInto& op) { return unary && like && op.target.valid() && has_target(); },

@@ -7,17 +7,20 @@
 namespace crossfuse {
 
 // Writes the graph's sizes in the plan's symbols, and gives each input its strides. Later passes
-// can then see which dims are 1, which tensors are empty and which accesses are contiguous.
+// can then see which dims are 1, which tensors are empty and which accesses are contiguous. A
+// contraction gets its canonical form, between views that order its dims and a cast that rounds it.
 //
 //   x = input f32[n, m]   with n = 1   =>   %0: f32[1, s0] = input 0 strides [0, 1]
+//   matmul(a, b)   in bf16             =>   cast (contract %a (permute %b)) to bf16
 Dag Specialize(const Graph& graph, const Specialization& specialization);
 
-// Leaves no Matmul. A large one goes to the device's library, which reads its operands where they
-// lie if their strides allow. One that is small, or has one row or column, fuses well as a sum:
+// Decides who computes each Contract. A large one goes to the device's library, which reads its
+// operands where they lie if their strides allow. One that the device's kernels can do is left as
+// it is. Any other is expanded to a sum of products, which every device can do:
 //
-//   matmul %a %b   =>   library_matmul (alias %a) (alias %b)
-//                  or   reduce sum (mul (broadcast %a) (broadcast %b))
-Dag LowerMatmuls(const Dag& dag, const PlanOptions& options);
+//   cast (contract %a %b)   =>   library_matmul (alias %a) (alias %b)
+//                           or   cast (reduce sum (mul (broadcast %a) (broadcast %b)))
+Dag LowerContractions(const Dag& dag, const PlanOptions& options);
 
 // Removes what computes nothing (views that change nothing, work on empty tensors, reductions of
 // one element) and shares equal nodes, so that fusion sees the program's real shape. A long chain

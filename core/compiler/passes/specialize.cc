@@ -1,3 +1,7 @@
+#include <algorithm>
+#include <utility>
+
+#include "compiler/ir/builder.h"
 #include "compiler/passes/passes.h"
 
 namespace crossfuse {
@@ -14,7 +18,9 @@ ir::Operation OperationOf(const Node& node, const std::vector<Expr>& sizes, cons
     case NodeKind::kPointwise: return ir::Pointwise{node.op};
     case NodeKind::kReduce: return ir::Reduce{node.reduction, node.dims};
     case NodeKind::kScan: return ir::Scan{node.reduction, node.dims[0]};
-    case NodeKind::kMatmul: return ir::Matmul{};
+    case NodeKind::kContract:
+      return ir::Contract{static_cast<int>(node.contraction.a_batch.size()),
+                          static_cast<int>(node.contraction.a_summed.size())};
     case NodeKind::kReshape: return ir::Reshape{};
     case NodeKind::kPermute: return ir::Permute{node.dims};
     case NodeKind::kBroadcast: return ir::Broadcast{node.dims};
@@ -32,6 +38,20 @@ ir::Operation OperationOf(const Node& node, const std::vector<Expr>& sizes, cons
   __builtin_unreachable();
 }
 
+// `node` still has the graph's operands and type.
+Value AppendCanonical(DagBuilder b, DagNode node, const ContractDims& dims) {
+  for (int side : {0, 1}) {
+    Value& x = node.operands[side];
+    const Dims order = dims.Order(side, b[x].rank());
+    if (std::ranges::is_sorted(order)) continue;
+    Shape shape;
+    for (int d : order) shape.push_back(b[x].shape[d]);
+    x = b.Unary(ir::Permute{order}, x, std::move(shape));
+  }
+  const DType result = std::exchange(node.dtype, AccumulatorType(b[node.operands[0]].dtype));
+  return b.Cast(b.Append(std::move(node)), result);
+}
+
 }  // namespace
 
 Expr Signature::Translate(const Expr& e) const {
@@ -44,22 +64,36 @@ Dag Specialize(const Graph& graph, const Specialization& specialization) {
     for (Expr& e : exprs) e = signature.Translate(e);
     return exprs;
   };
-  Dag dag{.inputs = graph.inputs(),
-          .outputs = graph.outputs(),
-          .updates = graph.updates(),
-          .hints = specialization.values};
+  Dag dag{.hints = specialization.values};
+  std::vector<Value> renamed;
+  const auto rename = [&](std::vector<Value> values) {
+    for (Value& x : values) x = renamed[x.id];
+    return values;
+  };
   for (int id = 0; id < graph.size(); ++id) {
     const Node& node = graph.node(id);
     const std::vector<Expr> sizes =
         node.kind == NodeKind::kInput ? signature.strides[node.ref] : translate(node.sizes);
-    std::vector<Value> operands = node.operands;
+    std::vector<Value> operands = rename(node.operands);
     Expr offset = signature.Translate(node.offset);
     if (node.kind == NodeKind::kAlias) {
       offset = offset + dag[operands[0]].offset();
       operands[0].id = dag.Source(operands[0].id);
     }
-    dag.Append({OperationOf(node, sizes, offset), node.dtype, translate(node.shape),
-                std::move(operands), id, node.is_buffer() ? sizes : std::vector<Expr>()});
+    DagNode made = {OperationOf(node, sizes, offset),
+                    node.dtype,
+                    translate(node.shape),
+                    std::move(operands),
+                    id,
+                    node.is_buffer() ? sizes : std::vector<Expr>()};
+    renamed.push_back(node.kind == NodeKind::kContract
+                          ? AppendCanonical({dag, id}, std::move(made), node.contraction)
+                          : dag.Append(std::move(made)));
+  }
+  dag.inputs = rename(graph.inputs());
+  dag.outputs = rename(graph.outputs());
+  for (const auto& [input, value] : graph.updates()) {
+    dag.updates.push_back({renamed[input.id], renamed[value.id]});
   }
   return dag;
 }

@@ -229,7 +229,7 @@ class Parser : text::Reader {
         {"cat", &Parser::Cat},         {"gather", &Parser::Gather},
         {"scatter", &Parser::Scatter}, {"materialize", &Parser::Materialize},
         {"alias", &Parser::Alias},     {"call", &Parser::Call},
-        {"result", &Parser::Result}};
+        {"result", &Parser::Result},   {"contract", &Parser::Contract}};
     if (const auto rule = rules.find(name); rule != rules.end()) return (this->*rule->second)();
     Fail(function, StrCat("there is no operation called '", name, "'"));
     return {};
@@ -289,6 +289,25 @@ class Parser : text::Reader {
   Value Matmul() {
     const Value a = Expression();
     return graph_.Matmul(a, Next("b").Expression());
+  }
+
+  // Reads "[[a's dims], [b's dims]]".
+  void PairedDims(Dims& a, Dims& b) {
+    Expect("[");
+    a = DimList();
+    Expect(",");
+    b = DimList();
+    Expect("]");
+  }
+
+  Value Contract() {
+    const Value a = Expression();
+    const Value b = Next("b").Expression();
+    const DType dtype = Next("type").Type();
+    ContractDims dims;
+    Next("summed").PairedDims(dims.a_summed, dims.b_summed);
+    if (More()) Next("batch").PairedDims(dims.a_batch, dims.b_batch);
+    return graph_.Contract(a, b, std::move(dims), dtype);
   }
 
   Value Reshape() {

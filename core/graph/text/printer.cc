@@ -93,6 +93,22 @@ class Printer {
 
   std::string Type(const Node& node) const { return StrCat(Name(node.dtype), Exprs(node.shape)); }
 
+  std::string Contraction(const Node& node) const {
+    const ContractDims& dims = node.contraction;
+    const bool is_matmul = std::ranges::all_of(node.operands, [&](Value x) {
+      return graph_.dtype(x) == node.dtype && graph_.rank(x) == node.rank();
+    });
+    if (is_matmul && dims == ContractDims::OfMatmul(node.rank())) {
+      return StrCat("matmul(", Names(node.operands), ")");
+    }
+    const auto pair = [](absl::string_view label, const Dims& a, const Dims& b) {
+      return StrCat(", ", label, "=[", Integers(a), ", ", Integers(b), "]");
+    };
+    return StrCat("contract(", Names(node.operands), ", ", Name(node.dtype),
+                  pair("summed", dims.a_summed, dims.b_summed),
+                  dims.a_batch.empty() ? "" : pair("batch", dims.a_batch, dims.b_batch), ")");
+  }
+
   std::string Definition(const Node& node, const std::string& name) const {
     const absl::Span<const Value> operands = node.operands;
     const std::string x = operands.empty() ? "" : names_[operands[0].id];
@@ -115,7 +131,7 @@ class Printer {
         return StrCat("reduce(", Name(node.reduction), ", ", x, ", dims=", dims, ")");
       case NodeKind::kScan:
         return StrCat("scan(", Name(node.reduction), ", ", x, ", dim=", node.dims[0], ")");
-      case NodeKind::kMatmul: return StrCat("matmul(", Names(operands), ")");
+      case NodeKind::kContract: return Contraction(node);
       case NodeKind::kReshape: return StrCat("reshape(", x, ", ", Exprs(node.shape), ")");
       case NodeKind::kPermute: return StrCat("permute(", x, ", ", dims, ")");
       case NodeKind::kBroadcast:

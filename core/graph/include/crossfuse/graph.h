@@ -59,6 +59,26 @@ struct CallTraits {
   bool pure = false;
 };
 
+// The dims that a contraction pairs: a_batch[i] with b_batch[i], and a_summed[i] with b_summed[i].
+struct ContractDims {
+  Dims a_batch, b_batch;
+  Dims a_summed, b_summed;
+
+  // Those of [..., m, k] times [..., k, n].
+  static ContractDims OfMatmul(int rank);
+
+  // Operand 0 is a, and 1 is b.
+  const Dims& batch(int operand) const { return operand == 0 ? a_batch : b_batch; }
+  const Dims& summed(int operand) const { return operand == 0 ? a_summed : b_summed; }
+  // All of an operand's dims: its batch dims, then those that are not named, then its summed dims.
+  Dims Order(int operand, int rank) const;
+
+  friend bool operator==(const ContractDims&, const ContractDims&) = default;
+};
+
+// The type in which a contraction sums the products of such operands: f32, f64, i32 or i64.
+DType AccumulatorType(DType operand);
+
 // Each kind is made by the Graph method of its name, and holds that method's arguments.
 enum class NodeKind {
   kInput,        // ref: position among the inputs
@@ -81,7 +101,7 @@ enum class NodeKind {
   kAlias,        // sizes: strides; offset
   kCall,         // name; traits; ref: position among the calls. Has no value itself.
   kResult,       // operands: {call}; ref: which result; sizes: strides
-  kMatmul,       //
+  kContract,     // contraction
 };
 
 absl::string_view Name(NodeKind kind);
@@ -103,6 +123,7 @@ struct Node {
   int32_t ref = 0;
   std::string name;  // An input's or scalar's, or what a call calls.
   CallTraits traits;
+  ContractDims contraction;
 
   int rank() const { return static_cast<int>(shape.size()); }
   bool is_buffer() const {
@@ -167,8 +188,12 @@ class Graph {
   Value Reduce(Reduction reduction, Value x, Dims dims);
   // An inclusive running sum, prod, min or max.
   Value Scan(Reduction reduction, Value x, int dim);
-  // [..., m, k] times [..., k, n], with one type and the same leading dims. It sums as Reduce does,
-  // and a product need not be rounded before it is added.
+  // The sum of a * b over the summed dims, for each position along the others. The result has the
+  // batch dims, then a's other dims, then b's. It sums as Reduce does, and a product need not be
+  // rounded before it is added. The operands have one type, which is also the result's, except that
+  // f16 and bf16 may give f32, and that i8 and u8, in any mix, may give i32.
+  Value Contract(Value a, Value b, ContractDims dims, DType result);
+  // The contraction of [..., m, k] with [..., k, n], with one type and the same leading dims.
   Value Matmul(Value a, Value b);
 
   Value Reshape(Value x, Shape shape);  // In row-major order.
@@ -246,6 +271,7 @@ class Graph {
  private:
   Value Append(Node node);
   Value Apply(Op op, std::vector<Value> operands, DType target);
+  Value AddContraction(absl::string_view op, Value a, Value b, ContractDims dims, DType result);
   bool Check(absl::string_view op, absl::Span<const Value> operands);
   bool CheckSizes(absl::string_view op, absl::Span<const Expr> sizes);
   bool CheckShape(absl::string_view op, const Shape& shape);

@@ -31,6 +31,8 @@ std::optional<uint64_t> Apply(Op op, DType dtype, DType result, const Operands& 
 void Copy(const Tensor& from, const Tensor& to);
 // x itself if it is row-major, and otherwise a copy that is.
 absl::StatusOr<Tensor> RowMajor(const Tensor& x);
+// An operand of a contraction as a row-major [batches, rows, terms of each sum].
+absl::StatusOr<Tensor> ContractedRows(const Tensor& x, const Dims& batch, const Dims& summed);
 
 // Whether an alias lies within the buffer that began its chain.
 absl::Status CheckAlias(const Graph& graph, Value alias, absl::Span<const Tensor> inputs,

@@ -1,0 +1,169 @@
+#include <algorithm>
+#include <numeric>
+
+#include "compiler/ir/builder.h"
+#include "compiler/ir/views.h"
+#include "compiler/passes/passes.h"
+
+namespace crossfuse {
+namespace {
+
+// With fewer products than this, a launch of its own costs more than the library saves.
+constexpr double kLeastLibraryProducts = 1 << 15;
+
+// A Contract's sizes, by the role of their dims.
+struct Roles {
+  Shape batch, m, n, k;
+};
+
+Roles RolesOf(const Dag& dag, const DagNode& node) {
+  const auto [batch, summed] = *node.as<ir::Contract>();
+  const auto m = node.shape.begin() + batch;
+  const auto n = node.shape.begin() + (dag[node.operands[0]].rank() - summed);
+  return {{node.shape.begin(), m}, {m, n}, {n, node.shape.end()}, dag.ReducedSizes(node)};
+}
+
+Shape Join(std::initializer_list<Shape> parts) {
+  Shape all;
+  for (const Shape& part : parts) all.insert(all.end(), part.begin(), part.end());
+  return all;
+}
+
+Dims Range(size_t first, size_t count) {
+  Dims dims(count);
+  std::iota(dims.begin(), dims.end(), static_cast<int>(first));
+  return dims;
+}
+
+// Whether the device's kernels do it as a stage of their own.
+bool IsLeftToKernel(const Dag&, const DagNode&, const PlanOptions&) { return false; }
+
+Value SumProducts(DagBuilder& b, const DagNode& node) {
+  const Roles roles = RolesOf(b.dag(), node);
+  const Shape all = Join({node.shape, roles.k});
+  const auto spread = [&](Value x, const Shape& own, size_t first_own) {
+    Dims dims = Range(0, roles.batch.size());
+    for (const Dims& more : {Range(first_own, own.size()), Range(node.rank(), roles.k.size())}) {
+      dims.insert(dims.end(), more.begin(), more.end());
+    }
+    // The operands may spell one size in two ways.
+    x = b.Unary(ir::Reshape{}, x, Join({roles.batch, own, roles.k}));
+    return b.Unary(ir::Broadcast{dims}, b.Cast(x, node.dtype), all);
+  };
+  const Value terms =
+      b.Apply(Op::kMul, {spread(node.operands[0], roles.m, roles.batch.size()),
+                         spread(node.operands[1], roles.n, roles.batch.size() + roles.m.size())});
+  if (roles.k.empty()) return terms;
+  return b.Unary(ir::Reduce{Reduction::kSum, Range(node.rank(), roles.k.size())}, terms,
+                 node.shape);
+}
+
+// For each node, the one type to which all of its users cast it, or else its own. A library rounds
+// its result to its operands' type, so it suits only a Contract that is wanted in that type.
+std::vector<DType> FindWantedTypes(const Dag& dag) {
+  std::vector<std::optional<DType>> cast_to(dag.size());
+  const auto use = [&](Value x, DType as) {
+    cast_to[x.id] = cast_to[x.id].value_or(as) == as ? as : dag[x].dtype;
+  };
+  for (const DagNode& node : dag.nodes) {
+    for (Value x : node.operands) use(x, node.is(Op::kCast) ? node.dtype : dag[x].dtype);
+  }
+  for (Value x : dag.outputs) use(x, dag[x].dtype);
+  for (const InputUpdate& update : dag.updates) use(update.value, dag[update.value].dtype);
+  std::vector<DType> wanted;
+  for (int id = 0; id < dag.size(); ++id) wanted.push_back(cast_to[id].value_or(dag[id].dtype));
+  return wanted;
+}
+
+bool SuitsLibrary(const Dag& dag, const DagNode& node, DType wanted) {
+  const DType operands = dag[node.operands[0]].dtype;
+  if (!IsFloat(operands) || (operands != node.dtype && operands != wanted)) return false;
+  const auto [batch, m, n, k] = RolesOf(dag, node);
+  const Shape all = Join({node.shape, k});
+  double products = 1;
+  for (const Expr& size : all) {
+    if (!IsNonNegative(size - 1)) return false;
+    products *= dag.Hint(size);
+  }
+  return products >= kLeastLibraryProducts && dag.Hint(Product(m)) > 1 &&
+         dag.Hint(Product(n)) > 1 && dag.Hint(Product(k)) > 1;
+}
+
+bool HasStrides(const DagNode& node) { return node.is_buffer() || node.is<ir::LibraryMatmul>(); }
+
+// Where a value's elements are, or would be if `base` were stored row-major.
+struct Location {
+  Value base;
+  Strided at;
+};
+
+// Looks through the views that strides can express.
+Location Locate(const Dag& dag, Value x) {
+  std::vector<Value> views;
+  for (; dag[x].is_view(); x = dag[x].operands[0]) views.push_back(x);
+  Location place = {
+      {dag.Source(x.id)},
+      {HasStrides(dag[x]) ? dag[x].strides : RowMajorStrides(dag[x].shape), dag[x].offset()}};
+  for (auto view = views.rbegin(); view != views.rend(); ++view) {
+    const std::optional<Strided> at = ResultStrides(dag, dag[*view], place.at);
+    place = at ? Location{place.base, *at} : Location{*view, {RowMajorStrides(dag[*view].shape)}};
+  }
+  return place;
+}
+
+// x as an operand of the library, where it lies if that will do, and otherwise in a copy.
+Value AsMatrices(DagBuilder& b, Value x) {
+  const Shape shape = b[x].shape;
+  const size_t row = shape.size() - 2, column = row + 1;
+  const auto batches = absl::MakeConstSpan(shape).first(row);
+  Location place = Locate(b.dag(), x);
+  const std::vector<Expr>& strides = place.at.strides;
+  const auto is_dense = [&](size_t along, size_t across) {
+    return strides[along] == 1 && IsNonNegative(strides[across] - shape[along]);
+  };
+  const bool fits =
+      MergedStride(batches, strides) && (is_dense(column, row) || is_dense(row, column));
+  if (!fits) place = {x, {RowMajorStrides(shape)}};
+  if (const Shape whole = b[place.base].shape; !fits || !HasStrides(b[place.base])) {
+    place.base = b.Unary(ir::Materialize{}, place.base, whole, RowMajorStrides(whole));
+  }
+  return b.Unary(ir::Alias{place.at.offset}, place.base,
+                 {Product(batches), shape[row], shape[column]},
+                 {MergedStride(batches, strides).value_or(0), strides[row], strides[column]});
+}
+
+// It has its operands' type, so the casts that follow it become ones that change nothing.
+Value CallLibrary(DagBuilder& b, const DagNode& node) {
+  const auto [batch, m, n, k] = RolesOf(b.dag(), node);
+  const Expr rows = Product(m), columns = Product(n), terms = Product(k);
+  Dims swapped = Range(0, batch.size() + 2);
+  std::swap(swapped[batch.size()], swapped.back());
+  const Value left = b.Unary(ir::Reshape{}, node.operands[0], Join({batch, {rows, terms}}));
+  Value right = b.Unary(ir::Reshape{}, node.operands[1], Join({batch, {columns, terms}}));
+  right = b.Unary(ir::Permute{swapped}, right, Join({batch, {terms, columns}}));
+  return b.Append({.op = ir::LibraryMatmul{},
+                   .dtype = b[left].dtype,
+                   .shape = node.shape,
+                   .operands = {AsMatrices(b, left), AsMatrices(b, right)},
+                   .strides = RowMajorStrides(node.shape)});
+}
+
+}  // namespace
+
+Dag LowerContractions(const Dag& dag, const PlanOptions& options) {
+  const std::vector<DType> wanted = FindWantedTypes(dag);
+  return Rewrite(dag, [&](DagBuilder& b, const DagNode& node, int id) -> std::optional<Value> {
+    if (!node.is<ir::Contract>()) return std::nullopt;
+    if (IsEmpty(b.dag().ReducedSizes(node))) {
+      return b.Fill(ir::Constant{Literal::FromInt(node.dtype, 0)}, node.dtype, node.shape);
+    }
+    if (options.device.library_matmul && !options.refusals.no_library.contains(node.origin) &&
+        SuitsLibrary(b.dag(), node, wanted[id])) {
+      return CallLibrary(b, node);
+    }
+    if (IsLeftToKernel(b.dag(), node, options)) return std::nullopt;
+    return SumProducts(b, node);
+  });
+}
+
+}  // namespace crossfuse
