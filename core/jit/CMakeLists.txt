@@ -1,6 +1,7 @@
 crossfuse_core_part(jit
   SOURCES
     bind_symbols.cc
+    products.cc
     program.cc
     signature.cc
     tuner.cc

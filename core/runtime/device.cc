@@ -38,6 +38,12 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Open(Plugin& plugin, int index) 
   if (int limit = 0; absl::SimpleAtoi(device->Query(XF_QUERY_MAX_ARGUMENTS).value_or(""), &limit)) {
     can.max_arguments = limit;
   }
+  for (DType dtype : {DType::kI8, DType::kF16, DType::kBF16, DType::kF32, DType::kF64}) {
+    const std::string key = absl::StrCat(XF_QUERY_CONTRACTION_ROWS, Name(dtype));
+    if (int64_t rows = 0; absl::SimpleAtoi(device->Query(key.c_str()).value_or(""), &rows)) {
+      can.contraction_rows[dtype] = rows;
+    }
+  }
   return device;
 }
 

@@ -9,7 +9,7 @@ Every other module may change.
 
 from crossfuse._devices import devices, load_plugin
 from crossfuse._native import Device, Launch, __version__
-from crossfuse._profile import Fallback, Profile, profile
+from crossfuse._profile import Fallback, Product, Profile, profile
 from crossfuse._torch_devices import register_torch_device
 from crossfuse.errors import Error
 from crossfuse.pytorch.explain import explain
@@ -19,6 +19,7 @@ __all__ = [
     "Error",
     "Fallback",
     "Launch",
+    "Product",
     "Profile",
     "__version__",
     "devices",

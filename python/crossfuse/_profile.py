@@ -22,12 +22,34 @@ class Fallback:
         return f"{self.op}: {self.reason}"
 
 
+@dataclass(frozen=True)
+class Product:
+    """A product of [m, k] and [k, n] matrices, and whether it ran in a generated kernel.
+
+    The sizes are those of the call that it was compiled in, and None where they depend on data.
+    """
+
+    op: str
+    dtype: str
+    m: int | None
+    n: int | None
+    k: int | None
+    generated: bool
+    reason: str
+
+    def __str__(self) -> str:
+        m, n, k = ("?" if size is None else size for size in (self.m, self.n, self.k))
+        who = "generated" if self.generated else "PyTorch's library"
+        return f"{self.op} of {self.dtype} [{m}, {k}] x [{k}, {n}]: {who}, since {self.reason}"
+
+
 @dataclass(eq=False)
 class Profile:
     """What ran, in order."""
 
     launches: list[_native.Launch] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
+    products: list[Product] = field(default_factory=list)
 
     def __str__(self) -> str:
         lines = [f"launches: {len(self.launches)}"]
@@ -35,6 +57,9 @@ class Profile:
             where = launch.device + (" (simulated)" if launch.simulated else "")
             traffic = f"reads {launch.bytes_read:,} bytes, writes {launch.bytes_written:,}"
             lines.append(f"  {launch.name} on {where}: {traffic}")
+        if self.products:
+            lines.append(f"products: {len(self.products)}")
+            lines += [f"  {n} x {what}" for what, n in collections.Counter(self.products).items()]
         lines.append(f"fallbacks: {len(self.fallbacks)}")
         lines += [f"  {n} x {what}" for what, n in collections.Counter(self.fallbacks).items()]
         return "\n".join(lines)
@@ -44,15 +69,20 @@ _lock = threading.Lock()
 _open: list[Profile] = []
 
 
-def record(launches: Sequence[_native.Launch], fallbacks: Sequence[Fallback]) -> None:
+def record(
+    launches: Sequence[_native.Launch],
+    fallbacks: Sequence[Fallback],
+    products: Sequence[Product] = (),
+) -> None:
     for each in tuple(_open):
         each.launches += launches
         each.fallbacks += fallbacks
+        each.products += products
 
 
 @contextlib.contextmanager
 def profile() -> Iterator[Profile]:
-    """Records the launches and fallbacks of every thread while it is open. Profiles may nest."""
+    """Records what every thread runs while it is open. Profiles may nest."""
     result = Profile()
     with _lock:
         _open.append(result)

@@ -1,10 +1,12 @@
 // The extension module crossfuse._native: its entry point, errors and devices.
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
 #include "crossfuse/device.h"
 #include "crossfuse/internal/kernel_cache.h"
+#include "crossfuse/internal/products.h"
 
 namespace crossfuse::python {
 namespace {
@@ -60,6 +62,10 @@ void BindDevices(nb::module_& m) {
       "find_device", [](const std::string& id) { return ValueOrRaise(FindDevice(id)); },
       nb::rv_policy::reference);
   m.def("add_plugin_directory", &AddPluginDirectory);
+  m.def("choose_product", [](const Device& device, DType dtype, int64_t m, int64_t n, bool tuned) {
+    ProductChoice choice = ChooseProduct(device.capabilities(), {dtype, m, n, tuned});
+    return std::pair(choice.generate, std::move(choice.reason));
+  });
   m.def("kernels_compiled", [] { return GetKernelCacheStats().compiled; });
 }
 

@@ -18,8 +18,8 @@ namespace {
 
 using namespace nb::literals;
 
-// Called with each run's launches and fallbacks while a profile is open. It is not per thread,
-// since autograd runs a GPU's backward on a thread of its own.
+// Called with each run's launches, fallbacks and products while a profile is open. It is not per
+// thread, since autograd runs a GPU's backward on a thread of its own.
 PyObject* recorder = nullptr;
 
 struct InputSource {
@@ -90,16 +90,19 @@ class Runner {
   // run is compared with the reference, and a difference goes to it as a message and a case's text.
   // `donated` holds positions among the arguments. A call that the graph cannot serve is an
   // UnsupportedError, unless `decline(reason, arguments)` is there to answer it.
+  // `products` is handed to the profiles that record a run.
   Runner(const Graph& graph, Wiring wiring, nb::handle outputs, const TorchTensors& torch,
          nb::object stream, Device* device, bool offload, bool fast, bool deterministic,
-         bool autotune, nb::object on_mismatch, const std::vector<int>& donated, nb::object decline)
+         bool autotune, nb::object on_mismatch, const std::vector<int>& donated, nb::object decline,
+         nb::object products)
       : wiring_(std::move(wiring)),
         outputs_(outputs),
         readers_(wiring_.CountReaders(outputs_)),
         torch_(torch),
         stream_(std::move(stream)),
         on_mismatch_(std::move(on_mismatch)),
-        decline_(std::move(decline)) {
+        decline_(std::move(decline)),
+        products_(std::move(products)) {
     if (wiring_.inputs.size() != graph.inputs().size() ||
         wiring_.scalars.size() != graph.scalars().size() ||
         wiring_.symbols.size() != graph.symbols().size()) {
@@ -179,7 +182,7 @@ class Runner {
                    recorder != nullptr);
     absl::StatusOr<std::vector<Tensor>> outputs = Run({inputs, scalars, known}, host);
     if (outputs.ok()) host.Finish(graph_.calls().size(), *outputs, symbols);
-    if (recorder) nb::borrow(recorder)(host.launches(), host.fallbacks());
+    if (recorder) nb::borrow(recorder)(host.launches(), host.fallbacks(), products_);
     if (outputs.ok()) return outputs_.Build({torch_, *outputs, slots, symbols, /*escapes=*/true});
 
     const absl::Status& status = outputs.status();
@@ -262,7 +265,7 @@ class Runner {
   Recipe outputs_;
   std::vector<int> readers_;
   TorchTensors torch_;
-  nb::object stream_, on_mismatch_, decline_;
+  nb::object stream_, on_mismatch_, decline_, products_;
   // The plugin's last refusal, so that it is not asked again for each call.
   struct Refusal {
     Symbols symbols;
@@ -331,12 +334,13 @@ void BindRunner(nb::module_& m) {
       .def(nb::init<nb::object, TorchTensors, std::vector<int>, std::vector<int>>())
       .def("__call__", &OverlapGuard::Call);
   nb::class_<Runner>(m, "Runner", nb::dynamic_attr(), nb::is_weak_referenceable())
-      .def(nb::init<const Graph&, Wiring, nb::handle, const TorchTensors&, nb::object, Device*,
-                    bool, bool, bool, bool, nb::object, const std::vector<int>&, nb::object>(),
-           "graph"_a, "wiring"_a, "outputs"_a.none(), "tensors"_a, "stream"_a.none(),
-           "device"_a.none(), "offload"_a = false, "fast"_a = false, "deterministic"_a = false,
-           "autotune"_a = false, "on_mismatch"_a = nb::none(), "donated"_a = std::vector<int>(),
-           "decline"_a = nb::none())
+      .def(
+          nb::init<const Graph&, Wiring, nb::handle, const TorchTensors&, nb::object, Device*, bool,
+                   bool, bool, bool, nb::object, const std::vector<int>&, nb::object, nb::object>(),
+          "graph"_a, "wiring"_a, "outputs"_a.none(), "tensors"_a, "stream"_a.none(),
+          "device"_a.none(), "offload"_a = false, "fast"_a = false, "deterministic"_a = false,
+          "autotune"_a = false, "on_mismatch"_a = nb::none(), "donated"_a = std::vector<int>(),
+          "decline"_a = nb::none(), "products"_a = nb::tuple())
       .def_prop_ro("graph", &Runner::graph)
       .def("__call__", &Runner::CallBoxed)
       .def_prop_ro("call", [](nb::pointer_and_handle<Runner> self) {

@@ -89,6 +89,10 @@ typedef struct xf_host {
 #define XF_QUERY_HOST_MEMORY "host_memory"
 /* The most buffers, symbols and scalars, together, that a kernel should have. */
 #define XF_QUERY_MAX_ARGUMENTS "max_arguments"
+/* Followed by a type: f16, bf16, f32, f64, or i8 for any 8-bit integers. Up to how many rows, which
+ * are the smaller of m and n, the plugin's own contraction of that type should beat a framework's
+ * tuned library. "0" means never, and no answer always. */
+#define XF_QUERY_CONTRACTION_ROWS "contraction_rows:"
 
 typedef int32_t xf_copy_kind;
 enum { XF_COPY_TO_DEVICE = 1, XF_COPY_TO_HOST = 2, XF_COPY_ON_DEVICE = 3 };

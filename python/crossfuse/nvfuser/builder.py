@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from crossfuse._calls import Call
 from crossfuse._native import DType, Expr, Graph, Value
+from crossfuse._products import Chooser
 from crossfuse.errors import InvalidArgumentError, UnsupportedError
 from crossfuse.nvfuser import dtypes
 from crossfuse.nvfuser.handles import Handle
@@ -91,10 +92,12 @@ class Builder:
         *,
         sketch: bool = False,
         standalone: bool = False,
+        products: Chooser | None = None,
     ) -> None:
         self.g = Graph()
         self.make_input = make_input
         self.standalone = standalone  # The graph must run without PyTorch.
+        self.products = products or Chooser(preference="generated")
         self.terms: list[Term] = []  # By their handles' indices.
         self.scalars: list[int] = []  # The position of each among the inputs, or SEED.
         self.calls: list[Call] = []

@@ -20,6 +20,7 @@ import torch
 
 from crossfuse import _native
 from crossfuse._native import DType, Expr
+from crossfuse._products import Chooser
 from crossfuse.errors import InvalidArgumentError, UnsupportedError
 from crossfuse.nvfuser.builder import SEED, Builder, InexpressibleSizeError, Input, Step, Term
 from crossfuse.pytorch.graphs import Untranslatable
@@ -86,12 +87,13 @@ class Built:
         computed: Sequence[int] = (),
         *,
         standalone: bool = False,
+        products: Chooser | None = None,
     ) -> None:
         self._fusion, self._pattern, self._by_value = fusion, pattern, by_value
         self._symbols: dict[str, Expr] = {}
         self.tensors: dict[int, int] = {}  # From a tensor input's position to its node's id.
         self.wiring = _native.Wiring(len(fusion.inputs) + 1 + len(computed))
-        self.builder = b = Builder(self._make_input, standalone=standalone)
+        self.builder = b = Builder(self._make_input, standalone=standalone, products=products)
         for i, term in enumerate(computed):
             b.given_sizes[term] = self._extent(b, pattern[-1][i], len(fusion.inputs) + 1 + i)
         for step in fusion.steps:
@@ -258,7 +260,7 @@ class Programs:
             target = target_of(home, device)
         except Untranslatable as problem:
             raise UnsupportedError(str(problem)) from None
-        built = Built(self._fusion, pattern, by_value, computed)
+        built = Built(self._fusion, pattern, by_value, computed, products=target.products())
         b = built.builder
         log.debug("translated a fusion definition:\n%s", b.g)
         runner = target.runner(b.g, built.wiring, built.outputs, deterministic=deterministic)

@@ -43,7 +43,8 @@ def _compile_whole(module: GraphModule, options: Options, donated: Sequence[int]
     whole = WholeGraph(module, options.strict)
     try:
         target = find_target(module, options.device)
-        translated = translate(module, target.torch_device, target.rounding, donated)
+        products = target.products(options.products)
+        translated = translate(module, target.torch_device, target.rounding, donated, products)
     except Untranslatable as problem:
         function = functools.partial(whole.run_boxed, str(problem))
         return Compiled(module, function, [Fallback(WHOLE_GRAPH, str(problem))])
@@ -58,6 +59,7 @@ def _compile_whole(module: GraphModule, options: Options, donated: Sequence[int]
         on_mismatch=functools.partial(_report, options, target) if options.check else None,
         donated=donated,
         decline=whole.run,
+        products=translated.products,
     )
     return Compiled(module, runner, translated.fallbacks)
 

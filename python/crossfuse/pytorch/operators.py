@@ -35,8 +35,10 @@ def packet_of(target: Any) -> Any:
     return getattr(target, "overloadpacket", None)
 
 
+# Their kernels read whole vectors of a weight without checking its size, so no small one is safe.
+PACKED_PRODUCTS = packets("_weight_int8pack_mm _weight_int4pack_mm_for_cpu")
 # The work of vendors' libraries, which is no fallback.
-PRODUCTS = packets(
+PRODUCTS = PACKED_PRODUCTS | packets(
     """mm addmm bmm baddbmm addbmm mv addmv dot vdot _int_mm _scaled_mm _grouped_mm
     _scaled_grouped_mm _addmm_activation convolution _convolution convolution_backward"""
 )

@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 from crossfuse._native import Device
+from crossfuse._products import Preference
 from crossfuse.errors import InvalidArgumentError
 
 # The device that is no plugin's: the interpreter that defines what a graph means.
@@ -29,6 +30,7 @@ class Options:
     autotune: bool = False
     cuda_graphs: bool = False
     shortcuts: bool = True
+    products: Preference = "auto"
 
     @staticmethod
     def parse(given: Mapping[str, Any] | None, mode: str | None = None) -> Options:
@@ -49,6 +51,10 @@ class Options:
                 raise InvalidArgumentError(f"{name} is True or False, not {value!r}")
         if options.numerics not in ("eager", "fast"):
             raise InvalidArgumentError(f'numerics is "eager" or "fast", not {options.numerics!r}')
+        if options.products not in get_args(Preference):
+            raise InvalidArgumentError(
+                f'products is "auto", "generated" or "library", not {options.products!r}'
+            )
         if not isinstance(options.check, bool | str | os.PathLike):
             raise InvalidArgumentError(f"check is True, False or a folder, not {options.check!r}")
         if options.check and options.numerics != "eager":

@@ -116,3 +116,8 @@ def is_dense(meta: torch.Tensor, order: Sequence[int]) -> bool:
             return False
         expected *= size
     return True
+
+
+def is_row_major(x: torch.Tensor) -> bool:
+    """A tensor that has no strides counts as one."""
+    return x.layout != torch.strided or is_dense(x, range(x.dim()))

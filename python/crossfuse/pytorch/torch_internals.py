@@ -39,6 +39,7 @@ _NAMES = {
     "torch._dynamo.backends.common": "aot_autograd",
     "torch._dynamo.exc": "TorchDynamoException",
     "torch._functorch.partitioners": "min_cut_rematerialization_partition must_recompute",
+    "torch._higher_order_ops.out_dtype": "out_dtype",
     "torch._inductor.compile_fx": "cudagraphify",
     "torch._inductor.cudagraph_trees": "get_manager",
     "torch._inductor.cudagraph_utils": "get_placeholder_info",
@@ -84,6 +85,17 @@ reinterpret_tensor = _optional("torch._C._dynamo.guards._reinterpret_tensor")
 cuda_stream = _optional("torch._C._cuda_getCurrentRawStream")
 _storage_users = _optional("torch._C._storage_Use_Count")
 _tensor_users = _optional("torch.Tensor._use_count")
+
+
+def lowers_float32_products() -> bool:
+    """Whether PyTorch's flags make the CPU's library multiply float32 in a narrower type."""
+    precision = _optional("torch.backends.mkldnn.matmul.fp32_precision")
+    if not torch.backends.mkldnn.is_available() or not torch.backends.mkldnn.enabled:
+        return False
+    if precision == "tf32":  # Only this unit has it, and elsewhere the flag changes nothing.
+        has_unit = _optional("torch.cpu._is_amx_fp16_supported")
+        return has_unit is None or bool(has_unit())
+    return bool(precision == "bf16")
 
 
 def quick_allocator(device_type: str) -> tuple[Any, Any]:

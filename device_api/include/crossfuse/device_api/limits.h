@@ -2,6 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+
+#include "crossfuse/device_api/dtype.h"
 
 namespace crossfuse {
 
@@ -15,6 +18,8 @@ struct Capabilities {
   int max_arguments = 64;       // A kernel's buffers, symbols and scalars together.
   bool host_memory = false;     // Its kernels work directly on host memory.
   bool library_matmul = false;  // It may accept a matmul for its vendor's library.
+  // Its answers to XF_QUERY_CONTRACTION_ROWS, by the operands' type.
+  std::map<DType, int64_t> contraction_rows;
 };
 
 }  // namespace crossfuse

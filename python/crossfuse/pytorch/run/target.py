@@ -12,6 +12,7 @@ import torch
 
 from crossfuse import _native
 from crossfuse._devices import find_device
+from crossfuse._products import Chooser, Preference
 from crossfuse._torch_devices import REGISTERED, Rounding, TorchDevice
 from crossfuse.errors import Error, InvalidArgumentError
 from crossfuse.pytorch import torch_internals as internals
@@ -55,6 +56,10 @@ class Target:
     stream: Callable[[], int | None] | None
     device: _native.Device | None  # None for the reference interpreter.
     offload: bool
+
+    def products(self, preference: Preference = "auto") -> Chooser:
+        lowered = self.torch_device.type == "cpu" and internals.lowers_float32_products()
+        return Chooser(self.device, preference, lowered)
 
     def runner(
         self, graph: _native.Graph, wiring: _native.Wiring, outputs: Any, **options: Any

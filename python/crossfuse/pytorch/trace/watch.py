@@ -14,7 +14,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from crossfuse.pytorch.operators import KEEP, UNCHECKED, named_arguments, packet_of
-from crossfuse.pytorch.tensors import hint, is_dense, is_expanded
+from crossfuse.pytorch.tensors import hint, is_expanded, is_row_major
 from crossfuse.pytorch.torch_internals import (
     FunctionalTensor,
     OpOverload,
@@ -82,10 +82,6 @@ def _steps(x: torch.Tensor) -> list[int | None]:
     return [hint(stride) for stride in x.stride()]
 
 
-def _is_row_major(x: torch.Tensor) -> bool:
-    return x.layout != torch.strided or is_dense(x, range(x.dim()))
-
-
 class Watch(TorchDispatchMode):  # type: ignore[misc]
     """After tracing, `objection` says why only eager would be right, if that is so."""
 
@@ -135,7 +131,7 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
                 KEEP(made[0])
             if _family(op) in _compiled_families() and not self.objection:
                 self.objection = probe.refusal(op, args, kwargs, made)
-                if not writes and not all(map(_is_row_major, tensors)):
+                if not writes and not all(map(is_row_major, tensors)):
                     return _laid_out(result, made, probe.other_layouts(op, args, kwargs, made))
         elif op is aten.sub.Tensor and any(x.dtype == torch.bool for x in tensors):
             # Some derivatives subtract their op's operands, which the op itself had promoted.
@@ -184,7 +180,7 @@ def _run(op: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
 
 
 def _may_change_strides(op: Any, target: Any, tensors: list[torch.Tensor]) -> bool:
-    if not isinstance(target, FunctionalTensor) or all(map(_is_row_major, tensors)):
+    if not isinstance(target, FunctionalTensor) or all(map(is_row_major, tensors)):
         return False
     if op is aten.copy_.default or torch.Tag.inplace_view in op.tags or not _dense_span(target):
         return False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from torch.fx.node import map_arg
 
 from crossfuse._calls import Call
 from crossfuse._native import Graph, SlotRef, Value, Wiring
-from crossfuse._profile import Fallback
+from crossfuse._products import Chooser
+from crossfuse._profile import Fallback, Product
 from crossfuse._torch_devices import Rounding
 from crossfuse.errors import InvalidArgumentError
 from crossfuse.pytorch import operators
@@ -21,7 +22,7 @@ from crossfuse.pytorch.graphs import Untranslatable, arguments_of, traced
 from crossfuse.pytorch.operators import CHECK, KEEP, overloads, packet_of
 from crossfuse.pytorch.tensors import DTYPES, is_expanded, obstacle, storage_of
 from crossfuse.pytorch.torch_internals import OpOverload, formula, schema_of
-from crossfuse.pytorch.translate import labels
+from crossfuse.pytorch.translate import labels, products
 from crossfuse.pytorch.translate.context import TRANSLATIONS, Context, shares_memory
 from crossfuse.pytorch.translate.graph_builder import GraphBuilder
 from crossfuse.pytorch.translate.ops import float8, numbers
@@ -45,17 +46,26 @@ class Translated:
     wiring: Wiring
     outputs: Any  # The pattern of what a run returns.
     fallbacks: list[Fallback]
+    products: list[Product]
 
 
 def translate(
-    module: GraphModule, device: torch.device, rounding: Rounding, donated: Sequence[int] = ()
+    module: GraphModule,
+    device: torch.device,
+    rounding: Rounding,
+    donated: Sequence[int] = (),
+    chooser: Chooser | None = None,
 ) -> Translated:
-    """Raises Untranslatable if only running the whole module in PyTorch would be right."""
+    """Raises Untranslatable if only running the whole module in PyTorch would be right.
+
+    Without a `chooser`, PyTorch keeps every matrix product.
+    """
     arguments = arguments_of(module.graph)
     builder = GraphBuilder(arguments, device, rounding)
     builder.python.mutated = _mutated_storages(module)
+    freed = {x for i, x in enumerate(arguments) if i in donated}
     try:
-        return _Walk(module, builder, {x for i, x in enumerate(arguments) if i in donated}).run()
+        return _Walk(module, builder, freed, chooser or Chooser(preference="library")).run()
     except InvalidArgumentError as problem:
         raise Untranslatable(str(problem)) from problem
 
@@ -80,20 +90,19 @@ def _is_product(node: Node) -> bool:
     return packet_of(node.target) in operators.PRODUCTS
 
 
-def _is_translated(node: Node) -> bool:
-    special = (aten.copy_.default, aten._local_scalar_dense.default, CHECK)
-    return node.target in TRANSLATIONS or node.target in special
-
-
 class _Walk:
     """Each node becomes a Tensor or a list of them, a Number, an Opaque, a Call or None."""
 
-    def __init__(self, module: GraphModule, builder: GraphBuilder, donated: set[Node]) -> None:
+    def __init__(
+        self, module: GraphModule, builder: GraphBuilder, donated: set[Node], chooser: Chooser
+    ) -> None:
         self._module, self._builder, self._donated = module, builder, donated
         self._g, self._sizes, self._python = builder.graph, builder.sizes, builder.python
         self._values = builder.python.values
         self._updates: dict[Tensor, Value] = {}
         self._late_updates: dict[Node, str | None] = {}  # Those that PyTorch makes, and why.
+        chosen = {node: products.choose(node, chooser) for node in module.graph.nodes}
+        self._products = {node: product for node, product in chosen.items() if product}
 
     def run(self) -> Translated:
         *nodes, output = self._module.graph.nodes
@@ -107,7 +116,15 @@ class _Walk:
         self._builder.checks.add_outputs()
         self._python.finish(set(self._updates))
         fallbacks = [call.fallback for call in self._python.calls if call.fallback]
-        return Translated(self._g, self._python.wiring, outputs, fallbacks)
+        return Translated(
+            self._g, self._python.wiring, outputs, fallbacks, [*self._products.values()]
+        )
+
+    def _is_translated(self, node: Node) -> bool:
+        if node in self._products:
+            return self._products[node].generated
+        special = (aten.copy_.default, aten._local_scalar_dense.default, CHECK)
+        return node.target in TRANSLATIONS or node.target in special
 
     def _node(self, node: Node) -> Any:
         if node.op == "placeholder":
@@ -141,7 +158,7 @@ class _Walk:
         # Where an input is mutated the core must see them all, so that it can refuse overlap. To
         # place a product, it must see the operands that it can free.
         is_freed = node in self._donated and any(map(_is_product, node.users))
-        if not (self._python.mutated or is_freed or any(map(_is_translated, node.users))):
+        if not (self._python.mutated or is_freed or any(map(self._is_translated, node.users))):
             return Opaque(obstacle(meta) or "")
         if reason := self._builder.obstacle(meta, by_value=True):
             return Opaque(reason)
@@ -187,6 +204,8 @@ class _Walk:
 
     def _op(self, node: Node) -> Tensor | list[Tensor]:
         translation = TRANSLATIONS.get(node.target)
+        if node in self._products and not self._products[node].generated:
+            raise Untranslatable(self._products[node].reason)
         if translation is None or traced(node) is None:
             raise Untranslatable("it has no translation")
         for argument in map(self._values.__getitem__, node.all_input_nodes):
@@ -195,7 +214,9 @@ class _Walk:
         context, device = Context(self._builder, node), self._builder.device
         several = isinstance(traced(node), list | tuple)
         # A result that is passed by value may be computed twice: here, and by PyTorch.
-        repeatable = not several and torch.Tag.nondeterministic_seeded not in node.target.tags
+        repeatable = not several and torch.Tag.nondeterministic_seeded not in getattr(
+            node.target, "tags", ()
+        )
         for meta in context.results:
             if reason := self._builder.obstacle(meta, by_value=repeatable):
                 raise Untranslatable(reason)
@@ -225,9 +246,13 @@ class _Walk:
     # The ops that PyTorch runs, and their results.
 
     def _leave_op(self, node: Node, reason: str) -> Any:
+        if product := self._products.get(node):
+            self._products[node] = replace(product, generated=False, reason=reason)
         is_seed = (node.target, node.args) == operators.SEED_DRAW
         expected = packet_of(node.target) in operators.LIBRARY or is_seed or float8.is_view(node)
-        call = self._python.call_node(node, None if expected else reason, self._is_pure(node))
+        call = self._python.call_node(
+            node, None if expected or product else reason, self._is_pure(node)
+        )
         return call if isinstance(traced(node), list | tuple) else self._result(node, node, call, 0)
 
     def _is_pure(self, node: Node) -> bool:
@@ -261,7 +286,7 @@ class _Walk:
         if operators.is_pending_collective(producer.target):
             return Opaque("a collective is still writing the tensor")
         private = index > 0 and packet_of(producer.target) in operators.PRIVATE_RESULTS
-        if not node.users or (private and not any(map(_is_translated, node.users))):
+        if not node.users or (private and not any(map(self._is_translated, node.users))):
             return Opaque("")
         return self._tensor_from(call, index, meta)
 

@@ -6,6 +6,8 @@ from crossfuse.pytorch.translate.ops import (  # noqa: F401
     indexing,
     pointwise,
     pooling,
+    products,
+    quantized,
     random,
     reductions,
     views,

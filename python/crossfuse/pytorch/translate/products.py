@@ -1,0 +1,67 @@
+"""Deciding, for each matrix product of a graph, whether it is translated or left to PyTorch."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from crossfuse._native import DType
+from crossfuse._products import Chooser
+from crossfuse._profile import Product
+from crossfuse.pytorch.graphs import traced
+from crossfuse.pytorch.operators import PACKED_PRODUCTS, name_of, overloads, packet_of
+from crossfuse.pytorch.tensors import DTYPES, HIGHEST, NARROW_FLOATS, hint, obstacle
+from crossfuse.pytorch.torch_internals import out_dtype
+
+aten = torch.ops.aten
+_INT4 = overloads("_weight_int4pack_mm_for_cpu")
+_PLAIN = overloads("mm mm.dtype bmm bmm.dtype mv dot vdot _int_mm _weight_int8pack_mm") + _INT4
+_ADDING = overloads("addmm addmm.dtype baddbmm baddbmm.dtype addbmm addmv")
+# In 16 bits these round along the way, and where they do depends on the library's path.
+_ROUND_EARLY = overloads("addbmm addmv")
+
+
+def _left_operand(node: Node) -> Any:
+    """As traced, or None if the node is no matrix product."""
+    if node.target is out_dtype:
+        return traced(node.args[2]) if node.args[0] is aten.mm.default else None
+    if node.target in _PLAIN or node.target in _ADDING:
+        return traced(node.args[node.target in _ADDING])
+    return None
+
+
+def _objection(node: Node, left: torch.Tensor) -> str | None:
+    """Why only eager's kernel gives eager's result."""
+    if reason := obstacle(left):
+        return reason
+    if node.target in _ROUND_EARLY and DTYPES[left.dtype] in NARROW_FLOATS:
+        return "eager rounds its partial results"
+    alpha, beta = (node.kwargs.get(name, 1) for name in ("alpha", "beta"))
+    if not isinstance(alpha, int | float) or not isinstance(beta, int | float):
+        return "alpha or beta is no constant real number"
+    # Some of eager's kernels skip the product then, with any NaN in it, and others do not.
+    if abs(alpha) < torch.finfo(torch.float32).tiny or not math.isfinite(alpha):
+        return "alpha is zero or not finite"
+    return None
+
+
+def choose(node: Node, chooser: Chooser) -> Product | None:
+    """None if the node is no matrix product."""
+    left, result = _left_operand(node), traced(node)
+    if not isinstance(left, torch.Tensor) or not isinstance(result, torch.Tensor):
+        return None
+    m = left.shape[-2] if left.dim() > 1 else 1
+    n = result.shape[-1] if result.dim() > 1 else 1
+    sizes = hint(m), hint(n), hint(left.shape[-1])
+    if reason := _objection(node, left):
+        generated = False
+    else:
+        dtype = DType.f32 if node.target in _INT4 else DTYPES[left.dtype]
+        rows, columns = (HIGHEST if size is None else size for size in sizes[:2])
+        tuned = packet_of(node.target) not in PACKED_PRODUCTS
+        generated, reason = chooser.choose(dtype, rows, columns, tuned)
+    type_name = str(left.dtype).removeprefix("torch.")
+    return Product(name_of(node.target), type_name, *sizes, generated, reason)
