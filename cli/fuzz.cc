@@ -62,6 +62,9 @@ absl::StatusOr<bool> Fuzz(const FuzzOptions& options) {
   if (options.graphs.max_elements != defaults.max_elements) {
     absl::StrAppend(&rerun, " --max-elements ", options.graphs.max_elements);
   }
+  if (options.graphs.contractions != defaults.contractions) {
+    absl::StrAppend(&rerun, " --contractions ", options.graphs.contractions);
+  }
 
   std::vector<CaseResult> results;
   std::vector<std::pair<int64_t, Verdict>> failures;

@@ -26,6 +26,11 @@ Generator::Generator(uint64_t seed, const FuzzOptions& options) : random_(seed) 
   special_ = random_.Percent(15);
   favourites_ = {random_.Percent(40) ? DType::kF32 : random_.Pick(kAllDTypes)};
   favourites_.insert(favourites_.end(), {favourites_[0], random_.Pick(kAllDTypes)});
+  contracts_ = Random(~seed).Percent(options.contractions);
+  if (contracts_) {
+    max_elements_ = std::min<int64_t>(options.max_elements, scale < 75 ? 10000 : 100000);
+    favourites_[0] = favourites_[1] = ContractedType();
+  }
 }
 
 int64_t Generator::Least(const Expr& size) const {
@@ -214,10 +219,13 @@ void Generator::Finish() {
 }
 
 Case Generator::Generate() && {
-  const Shape shape = NewShape();
+  const Shape shape = contracts_ ? MatrixShape() : NewShape();
   pool_.push_back(NewInput(favourites_[0], shape, SomeFill(favourites_[0])));
+  // Early, since other steps tend to leave less to multiply.
+  const int first_product = contracts_ ? std::min(steps_ - 1, random_.Pick({0, 0, 0, 1, 1, 2})) : 0;
   for (int done = 0; done < steps_ && graph_.status().ok();) {
-    const Value x = Step(Recent());
+    const bool multiplies = contracts_ && (done == first_product || random_.Percent(12));
+    const Value x = multiplies ? Contract(Recent()) : Step(Recent());
     if (!x.valid()) continue;
     pool_.push_back(x);
     ++done;

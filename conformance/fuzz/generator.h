@@ -1,5 +1,5 @@
-// Grows a random case. generator.cc has its sizes, inputs and outputs, and generator_steps.cc the
-// ops.
+// Grows a random case. generator.cc has its sizes, inputs and outputs, generator_steps.cc the
+// ops, and generator_contractions.cc the products.
 //
 // The symbols' values for every round are drawn first, so each step can see the least and the most
 // that a size will be, and keep the graph valid by construction.
@@ -54,6 +54,15 @@ class Generator {
   Value Materialize(Value x);
   Value Alias(Value x);
   Value Call(Value x);
+  Value Contract(Value x);
+
+  DType ContractedType();
+  Expr MatrixSize(int64_t room);
+  Shape MatrixShape();
+  Shape PairWith(const Shape& own, ContractDims& dims);
+  Value Factor(DType dtype, const Shape& shape);
+  Value Dequantized(DType dtype, const Shape& shape);
+  Value Shared(DType dtype, const Shape& shape);
 
   Random random_;
   Case case_;
@@ -64,6 +73,7 @@ class Generator {
   int steps_;
   int64_t max_elements_;
   int symbol_chance_;
+  bool contracts_;   // It starts from matrices, and multiplies them.
   bool degenerate_;  // Sizes 0 and 1 are common.
   bool whole_;       // Floats start as small integers, so that even their sums are exact.
   bool special_;     // Infinities, NaNs and the ends of ranges appear.

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 
 #include "crossfuse/graph.h"
 
@@ -74,8 +75,20 @@ class Fold {
   // Matrix units add in any order, and cut off where they should round.
   enum class Method : uint8_t { kBlocked, kSequential, kRoundingEachStep, kMatrixUnit };
 
+  // Many finite products, of which the caller has summed the ends and the sizes.
+  struct Totals {
+    struct Bits {
+      int lowest;  // Every product is a multiple of two to this power,
+      int most;    // and has no more significant bits than this.
+    };
+    int64_t count = 0;
+    long double low = 0, high = 0, magnitude = 0;
+    std::optional<Bits> bits;  // If the factors are exact.
+  };
+
   Fold(Reduction reduction, const Order& order, Method method);
   void Add(Range element);
+  void AddProducts(const Totals& products);  // To a sum. Each may have been rounded or cut off.
   // `value` is the reference's result.
   Range Result(uint64_t value) const;
 

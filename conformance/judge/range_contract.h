@@ -23,13 +23,32 @@ class ContractionRule {
   Range operator()(int64_t position, uint64_t value) const;
 
  private:
+  // What holds for all the factors of one row.
+  struct Row {
+    bool exact = true, finite = true, known = true;
+    int significant_bits = 0;  // The most that one has.
+  };
+
+  // An operand in the accumulator's type.
+  struct Operand {
+    Operand(const Factors& factors, const Order& order);
+
+    std::vector<Row> rows;
+    std::vector<Range> ranges;
+    // For floats: the ranges' ends, and the power of two of which each low end is a multiple.
+    std::vector<double> low, high;
+    std::vector<int16_t> lowest_bit;
+  };
+
   Range Term(Range a, Range b) const;
+  template <typename Wide>
+  Fold::Totals AddUp(int64_t row, int64_t column) const;
 
   DType result_;
   Order order_;  // Of the accumulator.
-  PointwiseRule multiply_;
+  PointwiseRule multiply_, narrow_;
   int64_t m_, n_, k_;
-  std::vector<Range> a_, b_;  // In the accumulator's type.
+  Operand a_, b_;
 };
 
 }  // namespace crossfuse::conformance

@@ -96,6 +96,23 @@ void Fold::AddFloat(Range element) {
   }
 }
 
+void Fold::AddProducts(const Totals& products) {
+  const Format format = FormatOf(accumulator_);
+  const long double ulp = 2 * format.unit(), least = ulp * format.least_normal;
+  const auto& bits = products.bits;
+  const bool fit = bits && bits->lowest >= std::ilogb(least) &&
+                   (bits->most <= format.precision ||
+                    products.magnitude <= std::ldexp(1.0L, bits->lowest + format.precision));
+  const long double error = fit ? 0 : ulp * products.magnitude + least * products.count;
+  count_ += products.count;
+  all_negative_zero_ = false;
+  if (bits) lowest_bit_ = std::min(lowest_bit_, bits->lowest);
+  low_sum_ += products.low - error;
+  high_sum_ += products.high + error;
+  magnitude_ += products.magnitude + error;
+  radius_ += (products.high - products.low) / 2 + error;
+}
+
 long double Fold::Roundings() const {
   const int64_t most = std::max<int64_t>(count_ - 1, 0);
   if (method_ == Method::kMatrixUnit) return 2 * most;

@@ -21,7 +21,14 @@ absl::StatusOr<std::vector<Case>> BuiltInCases(Tier tier) {
     }
   }
   const int random_cases = tier == Tier::kQuick ? 20 : tier == Tier::kDefault ? 300 : 2000;
-  for (int seed = 0; seed < random_cases; ++seed) cases.push_back(RandomCase(seed));
+  for (int seed = 0; seed < random_cases; ++seed) {
+    cases.push_back(RandomCase(seed, {.contractions = 0}));
+  }
+  for (int seed = 0; seed < random_cases / 5; ++seed) {
+    const int64_t elements = seed < 4 ? 2000 : FuzzOptions().max_elements;  // Those are quick.
+    cases.push_back(RandomCase(seed, {.max_elements = elements, .contractions = 100}));
+    cases.back().name = absl::StrCat("fuzz/contract/", seed);
+  }
   return cases;
 }
 

@@ -2,8 +2,10 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <set>
 
+#include "absl/strings/str_format.h"
 #include "crossfuse/conformance/fuzz.h"
 #include "crossfuse/conformance/suite.h"
 #include "crossfuse/internal/reference_parts.h"
@@ -186,6 +188,66 @@ TEST(BoundsTest, AreAsTightAsTheContract) {
   EXPECT_NEAR(high, 1 + 5e-7, 1e-7);
 }
 
+TEST(BoundsTest, AContractionIsExactIfEveryOrderIs) {
+  using Pair = std::pair<double, double>;
+  const auto dot = [](const std::string& a, const std::string& b, int k, const char* type = "f32") {
+    return Allowed(absl::StrFormat(
+        "output contract(broadcast(%s, [%d]), broadcast(%s, [%d]), %s, summed=[[0], [0]])", a, k, b,
+        k, type));
+  };
+  // Short sums and long ones are bounded by different code.
+  for (const int k : {8, 4096}) {
+    EXPECT_EQ(dot("f32(3)", "f32(-0.25)", k), Pair(-0.75 * k, -0.75 * k));
+    EXPECT_EQ(dot("bf16(17)", "bf16(17)", k), Pair(289 * k, 289 * k));
+    EXPECT_EQ(dot("bf16(17)", "bf16(17)", k, "bf16"), Pair(288 * k, 288 * k));
+    EXPECT_EQ(dot("u8(255)", "i8(-128)", k, "i32"), Pair(-32640 * k, -32640 * k));
+    EXPECT_EQ(dot("f32(inf)", "f32(2)", k), Pair(INFINITY, INFINITY));
+    EXPECT_TRUE(std::isnan(dot("f32(inf)", "f32(0)", k).first));
+
+    const double sum = k * double{0.1F} * double{0.3F}, allowed = sum * 2 * k * 0x1p-24;
+    const auto [low, high] = dot("f32(0.1)", "f32(0.3)", k);
+    EXPECT_NEAR(sum - low, allowed, allowed / 8);
+    EXPECT_NEAR(high - sum, allowed, allowed / 8);
+    // Each of these products may vanish.
+    EXPECT_LE(dot("f32(0x1a000000)", "f32(0x1a000000)", k).first, 0);
+    // The first factor is 1 or 2.
+    const auto [least, most] = dot("floor(exp2(f32(1)))", "f32(-3)", k);
+    EXPECT_NEAR(least, -6 * k, k / 100.0);
+    EXPECT_NEAR(most, -3 * k, k / 100.0);
+  }
+}
+
+bool HasContraction(const Case& c) {
+  for (int id = 0; id < c.graph.size(); ++id) {
+    if (c.graph.node(id).kind == NodeKind::kContract) return true;
+  }
+  return false;
+}
+
+TEST(FuzzTest, TheShareOfContractionsChangesNoOtherGraph) {
+  int with = 0;
+  for (uint64_t seed = 0; seed < 200; ++seed) {
+    const Case all = RandomCase(seed, {.contractions = 100});
+    const Case none = RandomCase(seed, {.contractions = 0});
+    const Case half = RandomCase(seed, {.contractions = 50});
+    ASSERT_TRUE(all.graph.status().ok()) << seed << ": " << all.graph.status();
+    EXPECT_TRUE(HasContraction(all) && !HasContraction(none)) << seed;
+    EXPECT_EQ(PrintCase(half), PrintCase(HasContraction(half) ? all : none));
+    with += HasContraction(half);
+  }
+  EXPECT_NEAR(with, 100, 25);
+}
+
+TEST(ShrinkTest, LeavesAContractionWithSmallInputs) {
+  for (uint64_t seed = 0; seed < 10; ++seed) {
+    const Case small = Shrink(RandomCase(seed, {.contractions = 100}), HasContraction);
+    EXPECT_LE(small.graph.size(), 3) << PrintCase(small);
+    for (const Value input : small.graph.inputs()) {
+      EXPECT_LE(Product(small.graph.shape(input)).max(), 1) << PrintCase(small);
+    }
+  }
+}
+
 TEST(FuzzTest, CasesAreValidAndMostlyPinnedDown) {
   uint32_t kinds = 0;
   int64_t elements = 0, unconstrained = 0;
@@ -216,7 +278,7 @@ TEST(FuzzTest, CasesAreValidAndMostlyPinnedDown) {
       }
     }
   }
-  EXPECT_EQ(kinds, (2U << static_cast<int>(NodeKind::kResult)) - 1);
+  EXPECT_EQ(kinds, (2U << static_cast<int>(NodeKind::kContract)) - 1);
   EXPECT_LT(unconstrained, elements / 20);
 }
 

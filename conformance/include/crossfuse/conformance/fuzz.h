@@ -11,6 +11,9 @@ namespace crossfuse::conformance {
 struct FuzzOptions {
   int max_steps = 12;  // A step adds one op, and the nodes that make its operands.
   int64_t max_elements = 300000;
+  // The percentage of graphs that are built around contractions. The others have none, and are the
+  // same whatever this is.
+  int contractions = 15;
 };
 
 // The same seed and options give the same case. It is valid, and meets no fault.
