@@ -2,6 +2,7 @@
 #include "absl/strings/match.h"
 #include "core/graphs.h"
 #include "core/staged_device.h"
+#include "crossfuse/internal/products.h"
 
 namespace crossfuse::test {
 namespace {
@@ -29,6 +30,28 @@ class DeviceTest : public testing::Test {
   StagedDevice device;
   Script& script = StagedDevice::script;
 };
+
+TEST(Products, AreGeneratedUpToTheRowsThatThePluginNames) {
+  using enum DType;
+  const StagedDevice device({.answers = {{"contraction_rows:bf16", "16"},
+                                         {"contraction_rows:i8", "0"},
+                                         {"contraction_rows:f32", "no number"}}});
+  Capabilities can = device.get()->capabilities();
+  const auto generates = [&](ProductRequest product) {
+    return ChooseProduct(can, product).generate;
+  };
+  can.kernel_version = 2;
+  EXPECT_TRUE(generates({kBF16, 16, 4096}));
+  EXPECT_TRUE(generates({kBF16, 4096, 16}));
+  EXPECT_FALSE(generates({kBF16, 17, 17}));
+  EXPECT_THAT(ChooseProduct(can, {kBF16, 17, 17}).reason, HasSubstr("bf16 up to 16 rows"));
+  EXPECT_TRUE(generates({kBF16, 17, 17, /*tuned_library=*/false}));
+  EXPECT_FALSE(generates({kU8, 1, 1}));
+  EXPECT_FALSE(generates({kI64, 1, 1}));
+  EXPECT_TRUE(generates({kF32, 4096, 4096}));
+  can.kernel_version = 1;
+  EXPECT_FALSE(generates({kF32, 1, 1, /*tuned_library=*/false}));
+}
 
 using Tuning = DeviceTest;
 constexpr absl::string_view kRowSums = "symbol n\nx = input f32[n, 40]\noutput reduce(sum, x, [1])";

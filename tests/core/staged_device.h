@@ -21,6 +21,7 @@ struct Script {
   std::map<std::string, int> countdowns;
   std::string seconds = "312";  // Each variant's time. "x" cannot launch and "c" cannot compile.
   bool capturing = false;
+  std::map<std::string, std::string> answers;  // To queries, in place of the CPU's.
   std::function<bool(const Kernel&)> refuses = [](const Kernel&) { return false; };
   // As on a GPU, a fault is then reported only by the next launch or wait.
   bool defers_faults = false;
@@ -51,9 +52,9 @@ class StagedDevice {
   static inline Script script;
 
   // Kernels are cached by plugin, so each of these devices starts with none.
-  StagedDevice() {
+  explicit StagedDevice(Script first = {}) {
     static int count = 0;
-    script = {};
+    script = std::move(first);
     cpu_ = &FindPlugin("cpu").value()->table();
     xf_plugin table = *cpu_;
     table.name = (new std::string(absl::StrCat("staged", getpid(), "_", count++)))->c_str();
@@ -87,6 +88,10 @@ class StagedDevice {
  private:
   static xf_code Query(xf_device* device, const char* key, const xf_sink* value,
                        const xf_sink* error) {
+    if (const auto answer = script.answers.find(key); answer != script.answers.end()) {
+      value->write(value->context, answer->second.data(), answer->second.size());
+      return XF_OK;
+    }
     return absl::string_view(key) == XF_QUERY_HOST_MEMORY ? XF_NOT_FOUND
                                                           : cpu_->query(device, key, value, error);
   }

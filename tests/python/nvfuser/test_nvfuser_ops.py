@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from harness import DEVICE
 
+from crossfuse._products import Chooser
 from crossfuse.nvfuser import DataType, FusionDefinition
+from crossfuse.pytorch.run.target import Target
 
 SPECIAL = torch.tensor([-math.inf, -3.5, -1, -0.5, -0.0, 0, 0.5, 1, 2.5, 9, math.inf, math.nan])
 
@@ -173,7 +175,10 @@ def test_indexing():
     check(inputs, table)
 
 
-def test_matmul_and_linear():
+@pytest.mark.parametrize("preference", ["generated", "library"])
+def test_matmul_and_linear(preference, monkeypatch):
+    monkeypatch.setattr(Target, "products", lambda _: Chooser(preference=preference))
+
     def inputs(rows):
         return {"x": torch.randn(2, rows, 4), "w": torch.randn(5, 4), "v": torch.randn(4)}
 
@@ -185,6 +190,9 @@ def test_matmul_and_linear():
         matmul(x, v) | x @ v
         matmul(v, permute(x, [0, 2, 1])) | v @ x.mT
         matmul(v, v) | v @ v
+        matmul(w, permute(x, [0, 2, 1])) | w @ x.mT
+        matmul(broadcast(x, [False, True, False, False]), permute(x, [0, 2, 1])) | x[:, None] @ x.mT
+        linear(x, v) | F.linear(x, v)
     """
     check(inputs(3), table, inputs(7))
 
