@@ -25,11 +25,13 @@ crossfuse_simulator(cuda
     machine/ops_convert.cc
     machine/ops_float.cc
     machine/ops_integer.cc
+    machine/ops_matrix.cc
     machine/ops_memory.cc
     machine/ops_sync.cc
     machine/profiler.cc
     machine/races.cc
     machine/special_registers.cc
+    machine/tensor_core.cc
     driver/api_context.cc
     driver/api_launch.cc
     driver/api_memory.cc

@@ -34,15 +34,17 @@ void AppendProfile(const std::string& path, const LoadedFunction& function, cons
   const std::string line = StrFormat(
       R"({"version": %d, "kernel": "%s", "blocks": %lu, "counted_blocks": %lu, "threads": %lu, )"
       R"("cluster": %lu, "registers": %d, "stack_bytes": %d, "shared_bytes": %u, )"
-      R"("occupancy_percent": %zu, "instructions": %.0f, "read": %s, "written": %s, )"
+      R"("occupancy_percent": %zu, "instructions": %.0f, "tensor_core_products": %.0f, )"
+      R"("read": %s, "written": %s, )"
       R"("shared_requests": %.0f, "bank_conflicts": %.0f, "bytes_in_flight_per_sm": %.0f})"
       "\n",
       kProfileVersion, function.kernel.name, blocks, counters.counted_blocks, Volume(launch.block),
       Volume(launch.cluster), function.registers, function.stack_bytes,
       function.kernel.static_shared_bytes + launch.dynamic_shared_bytes,
       100 * warps * kLanes / TheDriver().model.threads_per_multiprocessor, counters.instructions,
-      Json(counters.read), Json(counters.written), counters.shared_requests,
-      counters.bank_conflicts, counters.bytes_in_flight_per_block * resident);
+      counters.tensor_core_products, Json(counters.read), Json(counters.written),
+      counters.shared_requests, counters.bank_conflicts,
+      counters.bytes_in_flight_per_block * resident);
   std::FILE* const file = std::fopen(path.c_str(), "ae");
   const bool written = file != nullptr && std::fputs(line.c_str(), file) >= 0;
   if (file == nullptr || std::fclose(file) != 0 || !written) {

@@ -436,7 +436,8 @@ void Decoder::DecodeInstruction(const Statement& statement) {
   guard_flip_ = statement.guard && statement.guard->negated ? kAllLanes : 0;
 
   const bool known = DecodeControl() || DecodeMemory(*this) || DecodeConvert(*this) ||
-                     DecodeSync(*this) || DecodeFloat(*this) || DecodeInteger(*this);
+                     DecodeSync(*this) || DecodeMatrix(*this) || DecodeFloat(*this) ||
+                     DecodeInteger(*this);
   if (!known || !modifiers_.empty()) Refuse();
   for (const Instruction& instruction : epilogue_) Emit(instruction);
   epilogue_.clear();

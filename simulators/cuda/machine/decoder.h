@@ -154,6 +154,7 @@ bool DecodeFloat(Decoder& d);
 bool DecodeConvert(Decoder& d);
 bool DecodeMemory(Decoder& d);
 bool DecodeSync(Decoder& d);
+bool DecodeMatrix(Decoder& d);
 
 // Steps that several families use.
 // Takes .rn, .rz, .rm or .rp, and returns the host's mode for it. The default is FE_TONEAREST.

@@ -139,6 +139,11 @@ void ConvertFromFloat(Decoder& d, Type to, Type from) {
   }
 }
 
+// To the nearest, and away from zero on a tie. An infinity or a NaN only loses its last bits.
+uint32_t RoundToTf32(uint32_t bits) {
+  return (std::isfinite(std::bit_cast<float>(bits)) ? bits + 0x1000 : bits) & ~0x1fffu;
+}
+
 }  // namespace
 
 Register EmitNarrowing(Decoder& d, Type to, Type from, std::array<Register, 2> values, int rounding,
@@ -176,6 +181,11 @@ Register WidenHalf(Decoder& d, Register halves, Type type, bool high) {
 
 bool DecodeConvert(Decoder& d) {
   if (d.opcode() != "cvt") return false;
+  if (d.Take("tf32")) {
+    if (!d.Take("rna") || !d.Take("f32")) d.Refuse();
+    d.EmitSimple(Lanewise([](uint32_t a) { return RoundToTf32(a); }), kB32, {kF32});
+    return true;
+  }
   const Type to = d.TakeType(), from = d.TakeType();
   if (!from.is_integer()) {
     ConvertFromFloat(d, to, from);

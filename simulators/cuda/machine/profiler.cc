@@ -143,7 +143,8 @@ void Profiler::CountShared(const Access& access, Mask lanes) {
 Counters Profiler::Total(uint64_t grid_blocks) const {
   Counters total = counters_;
   const double scale = static_cast<double>(grid_blocks) / counters_.counted_blocks;
-  for (double* count : {&total.instructions, &total.shared_requests, &total.bank_conflicts}) {
+  for (double* count : {&total.instructions, &total.tensor_core_products, &total.shared_requests,
+                        &total.bank_conflicts}) {
     *count *= scale;
   }
   for (const bool writes : {false, true}) {

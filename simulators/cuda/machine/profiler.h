@@ -25,6 +25,7 @@ struct Counters {
 
   uint64_t counted_blocks = 0;
   double instructions = 0;
+  double tensor_core_products = 0;
   Global read, written;
   double shared_requests = 0;
   double bank_conflicts = 0;
@@ -42,6 +43,7 @@ class Profiler {
   void CountGlobal(const Access& access, Mask lanes, const Allocation& allocation);
   void CountShared(const Access& access, Mask lanes);
   void CountPrefetch(const Warp& warp, uint64_t address);
+  void CountProducts(size_t count) { counters_.tensor_core_products += count; }
   // The warp is about to wait for some of its asynchronous copies.
   void AwaitAsyncCopies(const Warp& warp);
 

@@ -14,10 +14,11 @@ list(GET nvrtc_builtins 0 nvrtc_builtins)
 
 crossfuse_test(cuda_simulator_test SIMULATE cuda
   SOURCES harness.cc capture_test.cc driver_test.cc fault_test.cc numeric_test.cc profile_test.cc
-          sanitizer_test.cc thread_test.cc
+          sanitizer_test.cc tensor_core_test.cc thread_test.cc
   PRIVATE crossfuse_cuda_simulator CudaHeaders::headers "${nvrtc}" ${CMAKE_DL_LIBS})
 target_compile_definitions(cuda_simulator_test PRIVATE
-  CUDA_INCLUDE_DIR="${CudaHeaders_INCLUDE_DIR}" NVRTC_BUILTINS="${nvrtc_builtins}")
+  CUDA_INCLUDE_DIR="${CudaHeaders_INCLUDE_DIR}" NVRTC_BUILTINS="${nvrtc_builtins}"
+  TENSOR_CORES_DIR="${CMAKE_CURRENT_SOURCE_DIR}/tensor_cores")
 
 # The oldest and the newest targets, whose PTX differs most from the default one's.
 foreach(architecture IN ITEMS 75 121)
@@ -30,6 +31,8 @@ endforeach()
 if(TARGET crossfuse_cuda)
   crossfuse_test(cuda_every_schedule_test SIMULATE cuda
     SOURCES every_schedule_test.cc PRIVATE crossfuse_conformance crossfuse_codegen SEES codegen)
+  target_compile_definitions(cuda_every_schedule_test PRIVATE
+    SCHEDULES_FILE="${CMAKE_CURRENT_SOURCE_DIR}/schedules.xf")
   add_dependencies(cuda_every_schedule_test crossfuse_cuda crossfuse_cuda_simulator)
 endif()
 
@@ -41,6 +44,12 @@ if(EXISTS "${Python_EXECUTABLE}" AND NOT CROSSFUSE_SANITIZE)
   set_tests_properties(cuda_simulator_beside_pytorch PROPERTIES
     ENVIRONMENT "CROSSFUSE_BUILD_DIR=${PROJECT_BINARY_DIR}"
     FAIL_REGULAR_EXPRESSION "CUDA simulator|CUDA initialization|CUPTI")
+  add_test(NAME cuda_simulator_runs_tritons_products
+    COMMAND "${PROJECT_SOURCE_DIR}/scripts/simulate" cuda
+            "${Python_EXECUTABLE}" "${CMAKE_CURRENT_SOURCE_DIR}/triton_products.py")
+  set_tests_properties(cuda_simulator_runs_tritons_products PROPERTIES
+    ENVIRONMENT "CROSSFUSE_BUILD_DIR=${PROJECT_BINARY_DIR}"
+    SKIP_REGULAR_EXPRESSION "No module named 'triton'")
 endif()
 
 add_test(NAME cuda_simulator_script_names_unknown_plugins

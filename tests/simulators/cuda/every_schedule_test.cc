@@ -3,7 +3,9 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <fstream>
 #include <map>
+#include <sstream>
 
 #include "absl/strings/str_cat.h"
 #include "crossfuse/conformance/arguments.h"
@@ -13,49 +15,6 @@
 
 namespace crossfuse {
 namespace {
-
-constexpr char kGraphs[] = R"(crossfuse 1
-#! case softmax
-#! for R/N in 64/16 16/1024 16/5003 8/18000 8/50257 1/600000
-x = input f32[$R, $N]
-e = exp(sub(x, broadcast(reduce(max, x, [1]), [$R, $N], [0])))
-output div(e, broadcast(reduce(sum, e, [1]), [$R, $N], [0]))
-
-#! case log_sum_exp
-x = input f32[8, 70000]
-output reduce(sum, exp(sub(x, broadcast(reduce(max, x, [1]), [8, 70000], [0]))), [1])
-
-#! case sums
-#! for SHAPE/DIM in 300,512/0 6,200,64/1 300000/0
-x = input f32[$SHAPE]
-output reduce(sum, x, [$DIM])
-
-#! case both_ways
-x = input f32[256, 512]
-y = sub(x, broadcast(reduce(sum, x, [1]), [256, 512], [0]))
-output y, reduce(sum, y, [0])
-
-#! case transpose
-a = input f16[128, 192]
-b = input f16[192, 128]
-output add(a, permute(b, [1, 0]))
-
-#! case odd_rows
-x = input f32[5, 1031]
-b = input f32[1031]
-output add(x, broadcast(b, [5, 1031], [1]))
-
-#! case small_tensors
-a = input f32[100]
-b = input f32[7, 9]
-output neg(a), neg(b)
-
-#! case gather_and_scatter
-x = input i32[50, 64]
-i = input i64[200]
-#! input i fill=choice:0:3:9:49
-output scatter(x, gather(x, [i], [0]), [i], [0], combine=sum)
-)";
 
 // Says, for each schedule, whether this kernel has it.
 std::map<std::string, bool> Features(const Kernel& kernel, const simt::Schedule& schedule) {
@@ -88,12 +47,12 @@ std::map<std::string, bool> Features(const Kernel& kernel, const simt::Schedule&
 }
 
 TEST(EverySchedule, IsReachedFromAGraphAndPassesTheSanitizers) {
-  // With so few multiprocessors, small tensors are scheduled as large ones are.
-  setenv("CROSSFUSE_SIMULATE_CUDA_SMS", "2", 1);
   setenv("CROSSFUSE_SIMULATE_CUDA_SANITIZE", "1", 1);
   const absl::StatusOr<Device*> device = FindDevice("cuda:0");
   ASSERT_TRUE(device.ok()) << device.status();
-  const auto cases = conformance::ParseCases(kGraphs, "schedules");
+  std::ostringstream text;
+  text << std::ifstream(SCHEDULES_FILE).rdbuf();
+  const auto cases = conformance::ParseCases(text.str(), "schedules");
   ASSERT_TRUE(cases.ok()) << cases.status();
 
   std::map<std::string, bool> reached;

@@ -23,6 +23,20 @@ const char* const kSource = R"(
     asm volatile("st.shared.v4.u32 [%0], {%0, %0, %0, %0};"
                  :: "r"((unsigned)__cvta_generic_to_shared(tile + threadIdx.x * pitch)));
   }
+  KERNEL matrices(const int*, int* out, int pitch) {
+    __shared__ int4 tile[32 * 9];
+    tile[threadIdx.x * pitch] = {};
+    __syncwarp();
+    unsigned a[4];
+    float c[4] = {};
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
+                 : "r"((unsigned)__cvta_generic_to_shared(tile + threadIdx.x * pitch)) : "memory");
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, "
+                 "{%4, %5, %6, %7}, {%4, %5}, {%0, %1, %2, %3};"
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+  }
   KERNEL rolled(const int* in, int* out, int n) {
     int sum = 0;
     #pragma unroll 1
@@ -114,6 +128,16 @@ TEST_F(Profile, BankConflicts) {
   EXPECT_EQ(Count("bank_conflicts"), 0);
   Run("wide_banks", {1, 32}, 2);
   EXPECT_EQ(Count("bank_conflicts"), 4);
+}
+
+TEST_F(Profile, TensorCores) {
+  Run("matrices", {3, 32}, 9);
+  EXPECT_EQ(Count("tensor_core_products"), 3 * 16 * 8 * 16);
+  EXPECT_EQ(Count("shared_requests"), 3 * 2);
+  EXPECT_EQ(Count("bank_conflicts"), 0);
+  // Rows that are 128 bytes apart all lie in four banks, for the store and for each tile's load.
+  Run("matrices", {1, 32}, 8);
+  EXPECT_EQ(Count("bank_conflicts"), 2 * 4 * 7);
 }
 
 TEST_F(Profile, InstructionsCountOnceForEachWarp) {
