@@ -3,6 +3,7 @@
 
 The contestants take turns, and each figure is a median. The floor is the time that a plain
 copy needs to move as many bytes as the workload's inputs, outputs and gradients hold.
+On a GPU the JSON also has the time of the kernels alone, without the waits for the host.
 A result that is off from both eager's and float32's ends the run, unless it is Inductor's.
 """
 
@@ -74,6 +75,28 @@ def seconds(step: Callable[[], Any], device: str, calls: int) -> float:
         step()
     wait()
     return (time.perf_counter() - start) / calls
+
+
+def kernel_seconds(step: Callable[[], Any], wall: float, calls: int = 10) -> float:
+    """The GPU's own time for a step. It is kept asleep until the host has queued every call."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    cycles = int(wall * calls * 3e9)
+    laps: list[float] = []
+    for _ in range(12):
+        torch.cuda._sleep(cycles)
+        start.record()
+        for _ in range(calls):
+            step()
+        end.record()
+        woke_early = start.query()
+        end.synchronize()
+        if woke_early:  # The host was slow, or the queue is too short for so many calls.
+            cycles, calls = cycles * 3 // 2, max(calls // 2, 1)
+            continue
+        laps.append(start.elapsed_time(end) / 1e3 / calls)
+        if len(laps) == 3:
+            return statistics.median(laps)
+    return wall  # The step itself waits for the GPU.
 
 
 def race(steps: dict[str, Any], device: str, rounds: int, calls: int) -> dict[str, float]:
@@ -168,6 +191,10 @@ def measure(load: Any, low: list[torch.dtype], args: argparse.Namespace) -> dict
     speedup = {name: times[name] / times[ours] for name in ("eager", rival, "floor")}
     speedup["first_call"] = first_call[rival] / first_call[ours]
     figures = {"ms": times[ours] * 1e3, "speedup": speedup}
+    if args.tensors == "cuda":
+        busy = {name: kernel_seconds(step, times[name]) for name, step in steps.items()}
+        ratios = {name: busy[name] / busy[ours] for name in ("eager", rival, "floor")}
+        figures["kernels"] = {"ms": busy[ours] * 1e3, "speedup": ratios}
     return figures | {"seconds": times, "first_call": first_call, "bytes": moved}
 
 
