@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "crossfuse/device_api/status.h"
+#include "crossfuse/internal/grid.h"
 
 namespace crossfuse {
 namespace {
@@ -38,6 +39,21 @@ void ForEachInput(const Store& store, absl::FunctionRef<void(int32_t)> visit) {
   for (const Expr& condition : store.guard) ForEachValue(condition, visit);
 }
 
+std::optional<DType> DotType(DType a, DType b) {
+  if (IsFloat(a) && a == b) return ComputeType(a);
+  const auto is_byte = [](DType dtype) { return IsInteger(dtype) && ByteSize(dtype) == 1; };
+  return is_byte(a) && is_byte(b) ? std::optional(DType::kI32) : std::nullopt;
+}
+
+DType ResultType(const Section& section, const Stage& stage, int result) {
+  const DType first = section.body[stage.operands.front()].dtype;
+  const DType last = section.body[stage.operands.back()].dtype;
+  if (stage.kind == Stage::Kind::kDot) return DotType(first, last).value();
+  return result == 0 || stage.is_dot() ? first : last;
+}
+
+bool HasDot(const Section& section) { return std::ranges::any_of(section.stages, &Stage::is_dot); }
+
 std::vector<Dependence> AnalyzeDependence(const Section& section) {
   std::vector<Dependence> all;
   all.reserve(section.body.size());
@@ -67,6 +83,13 @@ std::vector<Dependence> AnalyzeDependence(const Section& section) {
           own.axes = section.parallel_axes() | section.inner_axes();
           own.after_scan = true;
           break;
+        case Stage::Kind::kDot:
+        case Stage::Kind::kSoftmaxDot:
+          if (instr.result == 1) own.axes = all[stage.operands[0]].axes;
+          for (const Expr& condition : stage.guard) own.axes |= condition.axes();
+          own.axes &= ~stage.axes;
+          own.sweep += (stage.axes & section.inner_axes()) != 0;
+          break;
       }
     }
     all.push_back(own);
@@ -80,6 +103,9 @@ absl::Status CheckScopes(const Section& section, absl::Span<const Dependence> de
       if (dependence[operand].after_column_stage || dependence[operand].after_scan) {
         return Invalid("v", operand, " comes from a scan or column stage and feeds a stage");
       }
+      if (!stage.is_dot() && (dependence[operand].axes & section.local_axes())) {
+        return Invalid("v", operand, " varies along a local axis, and its stage is no dot");
+      }
     }
   }
   for (size_t i = 0; i < section.stores.size(); ++i) {
@@ -92,12 +118,13 @@ absl::Status CheckScopes(const Section& section, absl::Span<const Dependence> de
       all.after_scan |= dependence[input].after_scan;
     });
     const bool element = store.scope == Store::Scope::kElement;
-    const bool row = store.scope == Store::Scope::kRow;
-    const uint64_t foreign = row ? section.inner_axes() : section.parallel_axes();
-    if (!element && (section.inner_axes() == 0 || (all.axes & foreign) || all.after_scan)) {
+    const bool column = store.scope == Store::Scope::kColumn;
+    const bool line = column || store.scope == Store::Scope::kRow;
+    if ((all.axes & ~ScopeAxes(section, store)) || (line && section.inner_axes() == 0) ||
+        (!element && all.after_scan)) {
       return Invalid("store ", i, ": it varies along an axis outside its scope");
     }
-    if ((element || row) && all.after_column_stage) {
+    if (!column && all.after_column_stage) {
       return Invalid("store ", i, ": only a column store may use a column stage");
     }
   }
@@ -177,6 +204,7 @@ int64_t MagnitudeBound(const Section& section, absl::Span<const int64_t> symbols
     include(instr.index);
     for (const Expr& condition : instr.guard) include(condition);
   }
+  for (const Stage& stage : section.stages) std::ranges::for_each(stage.guard, include);
   for (const Store& store : section.stores) {
     include(store.index);
     for (const Expr& condition : store.guard) include(condition);

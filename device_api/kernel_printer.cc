@@ -1,6 +1,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "crossfuse/device_api/kernel.h"
+#include "crossfuse/internal/grid.h"
 
 namespace crossfuse {
 namespace {
@@ -10,6 +11,12 @@ using absl::StrCat;
 
 std::string Values(const std::vector<int32_t>& ids) {
   return absl::StrJoin(ids, ", ", [](std::string* out, int32_t id) { StrAppend(out, "v", id); });
+}
+
+std::string Axes(uint64_t axes) {
+  std::string out;
+  for (int axis : ListAxes(axes)) StrAppend(&out, " i", axis);
+  return out;
 }
 
 std::string Where(const Guard& guard) {
@@ -39,8 +46,9 @@ std::string Describe(const Instr& instr) {
 std::string ToString(const Section& section) {
   std::string out = "  section";
   for (int i = 0; i < section.rank(); ++i) {
-    StrAppend(&out, i ? ", " : " ", i < section.parallel ? "parallel i" : "inner i", i, " < ",
-              ToString(section.extents[i]));
+    const bool local = i >= section.rank() - section.local;
+    const char* group = i < section.parallel ? "parallel" : local ? "local" : "inner";
+    StrAppend(&out, i ? ", " : " ", group, " i", i, " < ", ToString(section.extents[i]));
   }
   out += "\n";
   for (int id = 0; id < std::ssize(section.body); ++id) {
@@ -50,14 +58,20 @@ std::string ToString(const Section& section) {
   }
   for (int i = 0; i < std::ssize(section.stages); ++i) {
     const Stage& stage = section.stages[i];
+    if (stage.is_dot()) {
+      StrAppend(&out, "    stage ", i, stage.kind == Stage::Kind::kDot ? ": dot" : ": softmax_dot",
+                " of ", Values(stage.operands), " over", Axes(stage.axes), Where(stage.guard), "\n");
+      continue;
+    }
     constexpr const char* kOver[] = {"over each row", "over each column", "along each row"};
     StrAppend(&out, "    stage ", i, ": ", Name(stage.combiner), " of ", Values(stage.operands),
               " ", kOver[static_cast<int>(stage.kind) - 1], "\n");
   }
   for (const Store& store : section.stores) {
-    constexpr const char* kScope[] = {"", "for each row ", "for each column "};
+    const std::string scopes[] = {"", "for each row ", "for each column ",
+                                  StrCat("for each", Axes(store.axes), " ")};
     const bool combines = store.mode == Store::Mode::kCombine;
-    StrAppend(&out, "    store ", kScope[static_cast<int>(store.scope) - 1], "b", store.buffer, "[",
+    StrAppend(&out, "    store ", scopes[static_cast<int>(store.scope) - 1], "b", store.buffer, "[",
               ToString(store.index), "] ", combines ? Name(store.combiner) : "", "= v", store.value,
               Where(store.guard), "\n");
   }

@@ -86,14 +86,17 @@ class Writer {
   }
 
   Offset<wire::Stage> Table(const Stage& stage) {
-    return wire::CreateStage(out_, Byte(stage.kind), Byte(stage.combiner), List(stage.operands));
+    const auto operands = List(stage.operands);
+    const auto guard = Exprs(stage.guard);
+    return wire::CreateStage(out_, Byte(stage.kind), Byte(stage.combiner), operands, stage.axes,
+                             guard);
   }
 
   Offset<wire::Store> Table(const Store& store) {
     const auto guard = Exprs(store.guard);
     return wire::CreateStore(out_, Byte(store.scope), store.buffer, Id(store.index), store.value,
                              guard, Byte(store.mode), Byte(store.combiner),
-                             Byte(Classify(store.index, store.guard)));
+                             Byte(Classify(store.index, store.guard)), store.axes);
   }
 
   template <typename Wire, typename T>
@@ -108,7 +111,7 @@ class Writer {
     const auto body = Tables<wire::Instr>(section.body);
     const auto stages = Tables<wire::Stage>(section.stages);
     const auto stores = Tables<wire::Store>(section.stores);
-    return wire::CreateSection(out_, extents, section.parallel, body, stages, stores);
+    return wire::CreateSection(out_, extents, section.parallel, body, stages, stores, section.local);
   }
 
   flatbuffers::FlatBufferBuilder out_;
@@ -193,7 +196,7 @@ class Reader {
   }
 
   Section Read(const wire::Section& in) {
-    Section section{.extents = Exprs(in.extents()), .parallel = in.parallel()};
+    Section section{.extents = Exprs(in.extents()), .parallel = in.parallel(), .local = in.local()};
     for (const wire::Instr* i : *in.body()) {
       const Instr::Kind kind{i->kind()};
       const DType dtype{i->dtype()};
@@ -204,12 +207,12 @@ class Reader {
     }
     for (const wire::Stage* s : *in.stages()) {
       section.stages.push_back(
-          {Stage::Kind{s->kind()}, Combiner{s->combiner()}, List(s->operands())});
+          {Stage::Kind{s->kind()}, Combiner{s->combiner()}, List(s->operands()), s->axes(), Exprs(s->guard())});
     }
     for (const wire::Store* s : *in.stores()) {
       section.stores.push_back({Store::Scope{s->scope()}, s->buffer(), At(s->index()), s->value(),
                                 Exprs(s->guard()), Store::Mode{s->mode()},
-                                Combiner{s->combiner()}});
+                                Combiner{s->combiner()}, s->axes()});
     }
     return section;
   }

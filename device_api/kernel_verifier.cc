@@ -23,9 +23,10 @@ class SectionVerifier {
       : kernel_(kernel), section_(section) {}
 
   absl::Status Run() const {
-    if (section_.rank() > kMaxAxes || section_.parallel < 0 ||
-        section_.parallel > section_.rank()) {
-      return Invalid("it has ", section_.parallel, " parallel axes of ", section_.rank());
+    if (section_.rank() > kMaxAxes || section_.parallel < 0 || section_.local < 0 ||
+        section_.parallel > section_.rank() - section_.local) {
+      return Invalid("it has ", section_.parallel, " parallel and ", section_.local,
+                     " local axes of ", section_.rank());
     }
     for (const Expr& extent : section_.extents) XF_RETURN_IF_ERROR(CheckSize(extent));
     for (const Stage& stage : section_.stages) {
@@ -87,12 +88,26 @@ class SectionVerifier {
       return Invalid(Name(stage.combiner), " works only over rows");
     }
     const bool arg = Info(stage.combiner).takes_position;
-    if (stage.operands.size() != (arg ? 2 : 1)) return Invalid("wrong number of operands");
+    if (stage.operands.size() != (arg || stage.is_dot() ? 2 : 1)) return Invalid("wrong number of operands");
     for (int32_t operand : stage.operands) {
       if (!Indexes(operand, section_.body)) return Invalid("v", operand, " does not exist");
     }
+    if (stage.is_dot()) return CheckDot(stage);
+    if (stage.axes != 0 || !stage.guard.empty()) return Invalid("only a dot has axes or a guard");
     if (arg && TypeOf(stage.operands[1]) != DType::kI64) return Invalid("a position is an i64");
     return CheckCombiner(stage.combiner, TypeOf(stage.operands[0]), /*stored=*/false);
+  }
+
+  absl::Status CheckDot(const Stage& stage) const {
+    const DType a = TypeOf(stage.operands[0]), b = TypeOf(stage.operands[1]);
+    if (stage.kind == Stage::Kind::kDot ? !DotType(a, b) : !IsFloat(b) || a != ComputeType(b)) {
+      return Invalid("a dot does not take ", Name(a), " and ", Name(b));
+    }
+    if (stage.combiner != Combiner::kSum) return Invalid("a dot's combiner is sum");
+    if (stage.axes & ~(section_.inner_axes() | section_.local_axes())) {
+      return Invalid("a dot removes only inner and local axes");
+    }
+    return CheckAccess(0, stage.guard, 0);
   }
 
   static absl::Status CheckCombiner(Combiner combiner, DType dtype, bool stored) {
@@ -141,10 +156,12 @@ class SectionVerifier {
         if (*std::max_element(stage.operands.begin(), stage.operands.end()) >= id) {
           return Invalid("it comes before an operand of its stage");
         }
-        if (instr.result < 0 || instr.result >= Info(stage.combiner).results) {
+        const int results =
+            stage.kind == Stage::Kind::kSoftmaxDot ? 2 : Info(stage.combiner).results;
+        if (instr.result < 0 || instr.result >= results) {
           return Invalid("its stage has no result ", instr.result);
         }
-        return TypeOf(instr.result == 0 ? stage.operands.front() : stage.operands.back());
+        return ResultType(section_, stage, instr.result);
       }
     }
     return absl::UnimplementedError("its kind is unknown");
@@ -172,6 +189,10 @@ class SectionVerifier {
     if (!Indexes(store.value, section_.body) ||
         TypeOf(store.value) != kernel_.buffers[store.buffer].dtype) {
       return Invalid("its value does not have the buffer's type");
+    }
+    const uint64_t allowed = section_.grid_axes() | section_.local_axes();
+    if (store.axes & ~(store.scope == Store::Scope::kAxes ? allowed : 0)) {
+      return Invalid("it names axes that its scope or the section does not have");
     }
     if (store.mode == Store::Mode::kCombine) {
       XF_RETURN_IF_ERROR(CheckCombiner(store.combiner, TypeOf(store.value), /*stored=*/true));

@@ -22,6 +22,8 @@ struct Format {
 constexpr Format kVersions[] = {
     {DType::kF64, Access::kReadWrite, Instr::Kind::kResult, Op::kPhilox, Stage::Kind::kScan,
      Combiner::kMoments, Store::Scope::kColumn, Store::Mode::kCombine},
+    {DType::kF64, Access::kReadWrite, Instr::Kind::kResult, Op::kPhilox, Stage::Kind::kSoftmaxDot,
+     Combiner::kMoments, Store::Scope::kAxes, Store::Mode::kCombine},
 };
 static_assert(std::size(kVersions) == kKernelFormatVersion);
 
@@ -45,6 +47,7 @@ uint32_t RequiredVersion(const Kernel& kernel) {
     use(buffer.access, &Format::access);
   }
   for (const Section& section : kernel.sections) {
+    if (section.local != 0) use(Stage::Kind::kDot, &Format::stage);
     for (const Instr& instr : section.body) {
       use(instr.kind, &Format::instr);
       use(instr.dtype, &Format::dtype);

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "crossfuse/device_api/analysis.h"
+
 namespace crossfuse {
 
 using Kind = Instr::Kind;
@@ -60,9 +62,13 @@ int32_t SectionBuilder::Reduce(Combiner combiner, std::vector<int32_t> operands,
   return Result(static_cast<int>(section_.stages.size()) - 1, 0);
 }
 
+int32_t SectionBuilder::Dot(int32_t a, int32_t b, uint64_t axes) {
+  section_.stages.push_back({.kind = Stage::Kind::kDot, .operands = {a, b}, .axes = axes});
+  return Result(static_cast<int>(section_.stages.size()) - 1, 0);
+}
+
 int32_t SectionBuilder::Result(int stage, int result) {
-  const std::vector<int32_t>& operands = section_.stages[stage].operands;
-  const DType dtype = TypeOf(result == 0 ? operands.front() : operands.back());
+  const DType dtype = ResultType(section_, section_.stages[stage], result);
   return Add({.kind = Kind::kResult, .dtype = dtype, .ref = stage, .result = result});
 }
 

@@ -5,8 +5,18 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "crossfuse/device_api/analysis.h"
+#include "crossfuse/internal/grid.h"
 
 namespace crossfuse {
+namespace {
+
+uint64_t MapAxes(uint64_t axes, const std::vector<Expr>& positions) {
+  uint64_t mapped = 0;
+  for (int axis : ListAxes(axes)) mapped |= positions[axis].axes();
+  return mapped;
+}
+
+}  // namespace
 
 void RewriteExprs(Section& section, absl::FunctionRef<Expr(const Expr&)> rewrite) {
   absl::flat_hash_map<Expr, Expr> done;
@@ -23,6 +33,7 @@ void RewriteExprs(Section& section, absl::FunctionRef<Expr(const Expr&)> rewrite
   };
   std::ranges::for_each(section.body, apply_to_access);
   std::ranges::for_each(section.stores, apply_to_access);
+  for (Stage& stage : section.stages) std::ranges::for_each(stage.guard, apply);
 }
 
 void Regrid(Section& section, const Section& grid, const std::vector<Expr>& positions) {
@@ -31,8 +42,63 @@ void Regrid(Section& section, const Section& grid, const std::vector<Expr>& posi
       return variable.var().kind == VarKind::kAxis ? positions[variable.var().index] : variable;
     });
   });
+  for (Stage& stage : section.stages) stage.axes = MapAxes(stage.axes, positions);
+  for (Store& store : section.stores) store.axes = MapAxes(store.axes, positions);
   section.extents = grid.extents;
   section.parallel = grid.parallel;
+  section.local = grid.local;
+}
+
+std::vector<Expr> IndexExprs(const Section& section) {
+  std::vector<Expr> exprs;
+  auto note = [&](const Expr& e) {
+    if (e.axes() != 0 && std::ranges::find(exprs, e) == exprs.end()) exprs.push_back(e);
+  };
+  auto note_access = [&](const auto& access) {
+    note(access.index);
+    std::ranges::for_each(access.guard, note);
+  };
+  std::ranges::for_each(section.body, note_access);
+  std::ranges::for_each(section.stores, note_access);
+  for (const Stage& stage : section.stages) std::ranges::for_each(stage.guard, note);
+  return exprs;
+}
+
+std::vector<int> MergeAxes(Section& section, absl::FunctionRef<bool(int axis)> may_join) {
+  const std::vector<Expr> exprs = IndexExprs(section);
+  // Bit i is set where some set of axes has only one of axis i and the axis before it.
+  uint64_t borders = 1;
+  const auto add_borders = [&](uint64_t axes) { borders |= axes ^ (axes << 1); };
+  add_borders(section.parallel_axes());
+  add_borders(section.local_axes());
+  for (const Stage& stage : section.stages) add_borders(stage.axes);
+  for (const Store& store : section.stores) add_borders(store.axes);
+  auto continues = [&](int axis) {
+    return !(borders & AxisBit(axis)) && may_join(axis) &&
+           std::ranges::all_of(exprs, [&](const Expr& e) {
+             const std::optional<Expr> outer = StrideOf(e, axis - 1), inner = StrideOf(e, axis);
+             return outer && inner && *outer == *inner * section.extents[axis];
+           });
+  };
+  Section grid;
+  std::vector<int> numbers, last_of_run;
+  for (int axis = 0; axis < section.rank(); ++axis) {
+    if (!continues(axis)) {
+      grid.extents.emplace_back(1);
+      grid.local += (section.local_axes() & AxisBit(axis)) != 0;
+      last_of_run.emplace_back();
+    }
+    grid.extents.back() = grid.extents.back() * section.extents[axis];
+    last_of_run.back() = axis;
+    numbers.push_back(grid.rank() - 1);
+    if (axis < section.parallel) grid.parallel = grid.rank();
+  }
+  if (grid.rank() == section.rank()) return numbers;
+  // Every index is linear in a run, so its last axis can carry the whole position.
+  std::vector<Expr> positions(section.rank(), 0);
+  for (int i = 0; i < grid.rank(); ++i) positions[last_of_run[i]] = grid.axis(i);
+  Regrid(section, grid, positions);
+  return numbers;
 }
 
 void RemoveDeadCode(Section& section) {
@@ -86,6 +152,7 @@ SectionRewriter::SectionRewriter(const Section& from, Section& to, std::vector<E
 SectionRewriter::SectionRewriter(const Section& from, Section& to) : SectionRewriter(from, to, {}) {
   to.extents = from.extents;
   to.parallel = from.parallel;
+  to.local = from.local;
   for (int i = 0; i < from.rank(); ++i) positions_.push_back(from.axis(i));
 }
 
@@ -109,6 +176,8 @@ int32_t SectionRewriter::CopyResult(const Instr& instr) {
   if (copy.results) return (*copy.results)[instr.result];
   if (copy.stage < 0) {
     for (int32_t& operand : stage.operands) operand = Copy(operand);
+    stage.axes = MapAxes(stage.axes, positions_);
+    stage.guard = Map(stage.guard);
     copy.stage = static_cast<int>(section_.stages.size());
     section_.stages.push_back(std::move(stage));
   }
@@ -135,6 +204,7 @@ Store& SectionRewriter::Copy(const Store& store) {
   copy.value = Copy(store.value);
   copy.index = Map(store.index);
   copy.guard = Map(store.guard);
+  copy.axes = MapAxes(store.axes, positions_);
   return section_.stores.emplace_back(std::move(copy));
 }
 

@@ -27,6 +27,8 @@ std::vector<Sweep> AssignSweeps(const Section& section, absl::Span<const Buffer>
         earliest(stage.operands, options.split_rows ? 1 : 0);
         scans.push_back(i);
         break;
+      case Stage::Kind::kDot:
+      case Stage::Kind::kSoftmaxDot: break;
     }
   }
   for (int i = 0; i < std::ssize(section.stores); ++i) {

@@ -22,13 +22,17 @@ add_custom_command(
 
 # These two do not see LLVM's headers, and the runtime does not link the scheduler.
 crossfuse_library(crossfuse_cpu_runtime
-  SOURCES runtime/executable.cc runtime/launch_table.cc
+  SOURCES runtime/contraction.cc runtime/executable.cc runtime/launch_table.cc runtime/pieces.cc
+          runtime/run.cc
           "${CMAKE_CURRENT_BINARY_DIR}/launch_table_generated.h"
   PUBLIC crossfuse_device_api flatbuffers::flatbuffers)
 target_include_directories(crossfuse_cpu_runtime SYSTEM PUBLIC "${CMAKE_CURRENT_BINARY_DIR}")
 crossfuse_library(crossfuse_cpu_schedule
   SOURCES schedule/choose.cc schedule/loop_nest.cc schedule/normalize.cc schedule/schedule.cc
           schedule/target.cc schedule/tiling.cc schedule/variant.cc
+          schedule/contraction/choose.cc schedule/contraction/decompose.cc
+          schedule/contraction/multiply.cc schedule/contraction/roles.cc
+          schedule/contraction/schedule.cc
   PUBLIC crossfuse_cpu_runtime crossfuse_section)
 
 llvm_map_components_to_libnames(llvm_libraries
@@ -36,6 +40,7 @@ llvm_map_components_to_libnames(llvm_libraries
 crossfuse_plugin(cpu
   SOURCES emit/access.cc emit/facts.cc emit/frame.cc emit/ir.cc emit/loops.cc emit/math_functions.cc
           emit/ops.cc emit/phases.cc emit/point.cc emit/prefetch.cc emit/reduction.cc
+          emit/dot_rows.cc emit/microkernel.cc emit/multiply.cc
           jit/compiler.cc jit/host.cc jit/linker.cc plugin.cc
   PRIVATE crossfuse_cpu_schedule ${llvm_libraries} ${CMAKE_DL_LIBS})
 # Only generated code calls SLEEF, while most of the libraries that LLVM asks for go unused.

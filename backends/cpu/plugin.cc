@@ -70,6 +70,7 @@ class CpuPlugin final : public plugin::Plugin {
   explicit CpuPlugin(const xf_host& host) : host_(host) {}
 
   const char* name() const override { return "cpu"; }
+  uint32_t kernel_version() const override { return 2; }
   absl::StatusOr<int> DeviceCount() override { return 1; }
   absl::StatusOr<std::string> Fingerprint() override { return CompilerVersion(); }
 
@@ -82,7 +83,8 @@ class CpuPlugin final : public plugin::Plugin {
                                      absl::Span<const int64_t> symbols,
                                      absl::Span<const int32_t>) override {
     XF_ASSIGN_OR_RETURN(const Target target, ParseTarget(text));
-    return RankVariants({target}, kernel, symbols, /*alternatives=*/false).front();
+    XF_ASSIGN_OR_RETURN(const auto keys, RankVariants({target}, kernel, symbols, /*alternatives=*/false));
+    return keys.front();
   }
 
   absl::StatusOr<std::vector<std::string>> Candidates(absl::string_view text, const Kernel& kernel,

@@ -271,7 +271,9 @@ class LoopEmitter {
     switch (stage.kind) {
       case Stage::Kind::kScan: return Scan(b_, stage, x, accumulators_[instr.ref]);
       case Stage::Kind::kRow:
-      case Stage::Kind::kColumn: break;
+      case Stage::Kind::kColumn:
+      case Stage::Kind::kDot:  // These two are of a version that no tile plugin declares.
+      case Stage::Kind::kSoftmaxDot: break;
     }
     return Fold(b_, stage, b_.Copy(x, tile_), b_.dependence[id].axes);
   }

@@ -206,7 +206,9 @@ class Scheduler {
         case Stage::Kind::kRow:
           return columns.Load(Save(rows, id), section.body[id].dtype,
                               columns.Map(RowNumber(section)));
-        case Stage::Kind::kScan: break;  // It feeds no column store.
+        case Stage::Kind::kScan:  // It feeds no column store.
+        case Stage::Kind::kDot:
+        case Stage::Kind::kSoftmaxDot: break;
       }
       return std::nullopt;
     };

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <vector>
@@ -136,6 +137,26 @@ Literal Sum(DType dtype, std::vector<Literal> xs) {
   return Pairwise(Combiner::kSum, wide, xs).CastTo(dtype);
 }
 
+Literal Dot(DType dtype, absl::Span<const Literal> xs, absl::Span<const Literal> ys) {
+  double real = 0;
+  int64_t integer = 0;
+  for (size_t i = 0; i < xs.size(); ++i) {
+    if (IsFloat(dtype)) {
+      real += xs[i].AsDouble() * ys[i].AsDouble();
+    } else {
+      integer += xs[i].AsInt() * ys[i].AsInt();
+    }
+  }
+  return IsFloat(dtype) ? Literal::FromDouble(dtype, real) : Literal::FromInt(dtype, integer);
+}
+
+double LogSumExp(absl::Span<const Literal> xs) {
+  double peak = -HUGE_VAL, sum = 0;
+  for (const Literal& x : xs) peak = FloatOp<double>(Op::kMax, peak, x.AsDouble(), 0);
+  for (const Literal& x : xs) sum += std::exp(x.AsDouble() - peak);
+  return peak == -HUGE_VAL ? peak : peak + std::log(sum);
+}
+
 std::array<Literal, 2> Moments(DType dtype, absl::Span<const Literal> xs) {
   long double mean = 0, squares = 0;
   for (const Literal& x : xs) mean += x.AsDouble();
@@ -144,7 +165,7 @@ std::array<Literal, 2> Moments(DType dtype, absl::Span<const Literal> xs) {
   return {Literal::FromDouble(dtype, mean), Literal::FromDouble(dtype, squares)};
 }
 
-// Computes each instruction for all the rows and columns along which it varies, and stores last.
+// Computes each instruction at all the positions along which it varies, and stores last.
 class SectionRun {
  public:
   SectionRun(const Section& section, absl::Span<const int64_t> symbols, const xf_pointer* buffers,
@@ -154,18 +175,20 @@ class SectionRun {
         symbols_(symbols),
         buffers_(buffers),
         scalars_(scalars),
-        rows_(Evaluate(section.rows(), symbols)),
-        columns_(Evaluate(section.columns(), symbols)) {
+        position_(section.rank()) {
     for (const Expr& extent : section.extents) extents_.push_back(Evaluate(extent, symbols));
   }
 
   uint32_t Run() {
     for (size_t id = 0; id < section_.body.size(); ++id) {
       std::vector<uint64_t>& bits = values_.emplace_back();
-      Visit(ByRow(id), ByColumn(id), [&] { bits.push_back(Compute(id).bits); });
+      if (IsEmpty(dependence_[id].axes)) continue;
+      Visit(dependence_[id].axes, [&] { bits.push_back(Compute(id).bits); });
     }
     for (const Store& store : section_.stores) {
-      Visit(store.scope != Store::Scope::kColumn, store.scope != Store::Scope::kRow, [&] {
+      const uint64_t scopes[] = {section_.grid_axes(), section_.parallel_axes(),
+                                 section_.inner_axes(), store.axes};
+      Visit(scopes[static_cast<int>(store.scope) - 1], [&] {
         if (!Holds(store.guard)) return;
         Literal x = Value(store.value);
         if (store.mode == Store::Mode::kCombine) {
@@ -179,32 +202,39 @@ class SectionRun {
   }
 
  private:
-  bool ByRow(int32_t id) const { return dependence_[id].axes & section_.parallel_axes(); }
-  bool ByColumn(int32_t id) const { return dependence_[id].axes & section_.inner_axes(); }
+  // Whether the axes are some of those of no rows, or of no columns.
+  bool IsEmpty(uint64_t axes) const {
+    return ((axes & section_.parallel_axes()) && Index(section_.rows()) == 0) ||
+           ((axes & section_.inner_axes()) && Index(section_.columns()) == 0);
+  }
 
-  void Visit(bool rows, bool columns, absl::FunctionRef<void()> body) {
-    for (row_ = 0; row_ < (rows ? rows_ : 1); ++row_) {
-      for (column_ = 0; column_ < (columns ? columns_ : 1); ++column_) body();
+  // Moves through the positions along these axes in row-major order.
+  void Visit(uint64_t axes, absl::FunctionRef<void()> body) {
+    if (axes == 0) return body();
+    const int axis = std::countr_zero(axes);
+    for (int64_t i = 0; i < extents_[axis]; ++i) {
+      position_[axis] = i;
+      Visit(axes & (axes - 1), body);
     }
   }
 
-  Literal Value(int32_t id) const { return Value(id, row_, column_); }
-  Literal Value(int32_t id, int64_t row, int64_t column) const {
-    if (!ByRow(id)) row = 0;
-    return {section_.body[id].dtype, values_[id][ByColumn(id) ? row * columns_ + column : row]};
+  // The number of the present position in that order.
+  int64_t Number(uint64_t axes) const {
+    int64_t number = 0;
+    for (; axes != 0; axes &= axes - 1) {
+      number = number * extents_[std::countr_zero(axes)] + position_[std::countr_zero(axes)];
+    }
+    return number;
+  }
+
+  Literal Value(int32_t id) const {
+    return {section_.body[id].dtype, values_[id][Number(dependence_[id].axes)]};
   }
 
   int64_t Index(const Expr& e) const {
     return Evaluate(e, [&](Var var) {
       if (var.kind == VarKind::kSymbol) return symbols_[var.index];
-      if (var.kind == VarKind::kValue) return Value(var.index).AsInt();
-      const bool parallel = var.index < section_.parallel;
-      int64_t rest = parallel ? row_ : column_;
-      for (int axis = (parallel ? section_.parallel : section_.rank()) - 1; axis > var.index;
-           --axis) {
-        rest /= extents_[axis];
-      }
-      return rest % extents_[var.index];
+      return var.kind == VarKind::kValue ? Value(var.index).AsInt() : position_[var.index];
     });
   }
   bool Holds(const Guard& guard) const {
@@ -236,7 +266,7 @@ class SectionRun {
         if (x[0].bits < static_cast<uint64_t>(Index(instr.index))) return x[0];
         if (Holds(instr.guard)) faults_ |= plugin::kFaultIndex;
         return {};
-      case Kind::kResult: return Result(id, section_.stages[instr.ref])[instr.result];
+      case Kind::kResult: return Result(instr);
       case Kind::kOp: break;
     }
     if (CanFault(instr.op, instr.dtype) && x[1].bits == 0 && Holds(instr.guard)) {
@@ -245,21 +275,40 @@ class SectionRun {
     return Apply(instr.op, instr.dtype, x[0], x[1], x[2]);
   }
 
-  std::array<Literal, 2> Result(int32_t id, const Stage& stage) const {
-    const int32_t operand = stage.operands[0];
+  // The values of one of the stage's operands along these axes.
+  std::vector<Literal> Terms(const Stage& stage, int operand, uint64_t axes) {
     std::vector<Literal> xs;
+    Visit(axes, [&] {
+      if (Holds(stage.guard)) xs.push_back(Value(stage.operands[operand]));
+    });
+    return xs;
+  }
+
+  Literal Result(const Instr& instr) {
+    const Stage& stage = section_.stages[instr.ref];
     switch (stage.kind) {
-      case Stage::Kind::kRow:
-        for (int64_t i = 0; i < columns_; ++i) xs.push_back(Value(operand, row_, i));
-        break;
-      case Stage::Kind::kColumn:
-        for (int64_t i = 0; i < rows_; ++i) xs.push_back(Value(operand, i, column_));
-        break;
-      case Stage::Kind::kScan:
-        if (column_ == 0) return {Value(operand)};
-        return {Combine(stage.combiner, Value(id, row_, column_ - 1), Value(operand))};
+      case Stage::Kind::kRow: return Reduce(stage, section_.inner_axes())[instr.result];
+      case Stage::Kind::kColumn: return Reduce(stage, section_.parallel_axes())[instr.result];
+      case Stage::Kind::kScan: {
+        const Literal x = Value(stage.operands[0]);
+        if (Number(section_.inner_axes()) == 0) return x;
+        return Combine(stage.combiner, {x.dtype, values_.back().back()}, x);
+      }
+      case Stage::Kind::kDot:
+        return Dot(instr.dtype, Terms(stage, 0, stage.axes), Terms(stage, 1, stage.axes));
+      case Stage::Kind::kSoftmaxDot: break;
     }
-    const DType dtype = section_.body[operand].dtype;
+    std::vector<Literal> weights = Terms(stage, 0, stage.axes);
+    const double total = LogSumExp(weights);
+    if (instr.result == 1) return Literal::FromDouble(instr.dtype, total);
+    if (total == -HUGE_VAL) return {instr.dtype, 0};
+    for (Literal& x : weights) x = Literal::FromDouble(DType::kF64, std::exp(x.AsDouble() - total));
+    return Dot(instr.dtype, weights, Terms(stage, 1, stage.axes));
+  }
+
+  std::array<Literal, 2> Reduce(const Stage& stage, uint64_t axes) {
+    std::vector<Literal> xs = Terms(stage, 0, axes);
+    const DType dtype = section_.body[stage.operands[0]].dtype;
     switch (stage.combiner) {
       case Combiner::kSum: return {Sum(dtype, std::move(xs))};
       case Combiner::kArgMin: return Locate(Pairwise(Combiner::kMin, dtype, xs), xs, stage);
@@ -274,12 +323,13 @@ class SectionRun {
 
   // The row's extreme, and the lowest position that holds it.
   std::array<Literal, 2> Locate(Literal best, absl::Span<const Literal> xs,
-                                const Stage& stage) const {
+                                const Stage& stage) {
+    const std::vector<Literal> positions = Terms(stage, 1, section_.inner_axes());
     int64_t first = xs.empty() ? 0 : INT64_MAX;
     for (size_t i = 0; i < xs.size(); ++i) {
       const bool nan = Apply(Op::kNe, DType::kBool, xs[i], xs[i]).bits;
       if (nan || Apply(Op::kEq, DType::kBool, xs[i], best).bits) {
-        first = std::min(first, Value(stage.operands[1], row_, i).AsInt());
+        first = std::min(first, positions[i].AsInt());
       }
     }
     return {best, Literal::FromInt(DType::kI64, first)};
@@ -290,10 +340,8 @@ class SectionRun {
   const absl::Span<const int64_t> symbols_;
   const xf_pointer* const buffers_;
   const uint64_t* const scalars_;
-  const int64_t rows_, columns_;
-  std::vector<int64_t> extents_;
+  std::vector<int64_t> extents_, position_;
   std::vector<std::vector<uint64_t>> values_;
-  int64_t row_ = 0, column_ = 0;
   uint32_t faults_ = 0;
 };
 

@@ -19,19 +19,12 @@ function(crossfuse_fuzzer name)
   endif()
 endfunction()
 
-if(TARGET crossfuse_cli)
+if(TARGET crossfuse_cli AND TARGET crossfuse_cpu_schedule)
   find_package(nlohmann_json REQUIRED)
   crossfuse_fuzzer(parser_fuzzer
     SEES backends/cpu cli codegen
-    SOURCES
-      backends/cpu/schedule/choose.cc
-      backends/cpu/schedule/loop_nest.cc
-      backends/cpu/schedule/normalize.cc
-      backends/cpu/schedule/schedule.cc
-      backends/cpu/schedule/variant.cc
-      cli/json_reader.cc
-      cli/tensor_files.cc
-    PRIVATE crossfuse_conformance crossfuse_tile nlohmann_json::nlohmann_json)
+    SOURCES cli/json_reader.cc cli/tensor_files.cc
+    PRIVATE crossfuse_conformance crossfuse_cpu_schedule crossfuse_tile nlohmann_json::nlohmann_json)
 endif()
 
 if(TARGET crossfuse_cuda_simulator)

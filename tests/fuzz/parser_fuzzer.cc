@@ -72,7 +72,7 @@ void ReadSchedule(absl::string_view bytes) {
     return new Kernel(PlanLaunches(graph, {{input}}).value()[0].kernel);
   }();
   static const auto* const dialect = new tile::Dialect("");
-  cpu::ApplyVariant(*kernel, bytes).IgnoreError();
+  cpu::ApplyVariant({}, *kernel, bytes).IgnoreError();
   const tile::DeviceProperties npu{.cores = 4, .scratch_bytes = 1 << 16};
   if (const auto tiles = tile::ReadSchedule(*kernel, bytes, npu, *dialect); tiles.ok()) {
     Require(tile::ReadSchedule(*kernel, tiles->key, npu, *dialect).ok(), tiles->key);

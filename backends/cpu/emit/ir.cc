@@ -109,6 +109,11 @@ llvm::StoreInst* Ir::Write(Value* value, Value* address) {
   return CreateAlignedStore(value, address, llvm::Align(1));
 }
 
+void Ir::Prefetch(Value* address, int level) {
+  CreateIntrinsic(llvm::Intrinsic::prefetch, {getPtrTy()},
+                  {address, /*write=*/getInt32(0), /*locality=*/getInt32(4 - level), /*data=*/getInt32(1)});
+}
+
 llvm::AllocaInst* Ir::Variable(Type* type) {
   llvm::BasicBlock& entry = GetInsertBlock()->getParent()->getEntryBlock();
   return llvm::IRBuilder<>(&entry, entry.begin()).CreateAlloca(type);

@@ -60,6 +60,9 @@ class Ir : public llvm::IRBuilder<> {
   Value* Read(Type* type, Value* address);
   llvm::StoreInst* Write(Value* value, Value* address);
 
+  // Asks for a line in the cache of this level, 1 or 2. The address need not be valid.
+  void Prefetch(Value* address, int level);
+
   // A local variable of the current function.
   llvm::AllocaInst* Variable(Type* type);
   llvm::AllocaInst* Variable(Value* initial);

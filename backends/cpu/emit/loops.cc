@@ -95,6 +95,11 @@ void VectorLoop(const Point& outer, int axis, Body body) {
   Value* begin = outer.Begin(axis);
   Value* end = outer.End(axis);
   if (schedule.peel) return PeeledLoop(outer, full, body);
+  if (!schedule.has_aligned_steps() && !outer.frame().Spans(axis)) {
+    Value* rest = ir.CreateSub(end, ir.CreateURem(ir.CreateSub(end, begin), ir.getInt64(full.count)));
+    Steps(outer, full, begin, rest, body);
+    return MaskedSteps(outer, {axis, schedule.tail_lanes}, rest, end, body);
+  }
   if (extent.divisor() % full.count == 0) return Steps(outer, full, begin, end, body);
   Value* rest = begin;
   if (extent.max() >= full.count) {

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "emit/access.h"
+#include "emit/dot_rows.h"
 #include "emit/loops.h"
 #include "emit/prefetch.h"
 #include "emit/reduction.h"
@@ -76,6 +77,7 @@ class PhaseEmitter {
         return ScalarLoops(start, rows_, {}, [&](Point& row) { Along(row); });
       case Schedule::Kind::kAcross:
         return ScalarLoops(start, Outer(rows_), {}, [&](Point& tile) { Across(tile); });
+      case Schedule::Kind::kDots: break;
     }
   }
 
@@ -395,7 +397,11 @@ void EmitPhases(llvm::Module& module, const Target& target, const LoopNest& nest
   Ir ir(module, target);
   for (int i = 0; i < nest.phases.size(); ++i) {
     Frame frame(ir, nest, nest.phases[i], PhaseName(routine, i));
-    PhaseEmitter(frame, nest.phases[i]).Emit();
+    if (nest.schedule.kind == Schedule::Kind::kDots) {
+      EmitDotRows(frame);
+    } else {
+      PhaseEmitter(frame, nest.phases[i]).Emit();
+    }
     ir.CreateRetVoid();
   }
 }

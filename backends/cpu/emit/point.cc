@@ -177,7 +177,7 @@ Value* Point::Emit(int32_t index) {
 }
 
 bool Point::IsPhiloxRun(const Instr& instr) const {
-  if (instr.op != Op::kPhilox || lanes_.count < 8 || frame_->nest().schedule.peel ||
+  if (instr.op != Op::kPhilox || lanes_.count < 8 || !frame_->nest().schedule.has_aligned_steps() ||
       LaneCount(values_[instr.operands[0]]) > 1) {
     return false;
   }
@@ -296,7 +296,7 @@ Value* Point::TestTerm(const Expr& term) const {
   const int64_t slope = stride->constant();
   Value* first = EvaluateFirst(term);
   const Expr edge = term - slope * frame_->section().axis(lanes_.axis) + (slope < 0 ? 1 : 0);
-  if (std::abs(slope) == 1 && edge.divisor() % lanes_.count == 0 && !frame_->nest().schedule.peel) {
+  if (std::abs(slope) == 1 && edge.divisor() % lanes_.count == 0 && frame_->nest().schedule.has_aligned_steps()) {
     return ir.CreateIsNotNeg(first);  // The edge lies between steps.
   }
   first = ir.CreateBinaryIntrinsic(llvm::Intrinsic::smin, first, ir.getInt64(1 << 30));
@@ -320,7 +320,7 @@ std::optional<std::vector<int64_t>> Point::Pattern(const Expr& e) const {
     for (int64_t& offset : offsets) offset *= stride->constant();
     return offsets;
   }
-  if (frame_->nest().schedule.peel) return std::nullopt;
+  if (!frame_->nest().schedule.has_aligned_steps()) return std::nullopt;
   // Divisions by a factor or a multiple of the step simplify once its alignment is spelled out.
   const Expr& extent = frame_->section().extents[lanes_.axis];
   const Expr step = Expr::Axis(lanes_.axis, FloorDiv(extent + (lanes_.count - 1), lanes_.count));

@@ -10,7 +10,7 @@
 
 namespace crossfuse::cpu {
 
-// The positions along one axis that a step handles together. Unless the schedule peels, the first
+// The positions along one axis that a step handles together. If the schedule has aligned steps, the first
 // is a multiple of `count`.
 struct Lanes {
   int axis = -1;

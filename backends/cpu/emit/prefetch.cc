@@ -19,9 +19,7 @@ void Prefetch(const Point& point, absl::Span<const int32_t> work, int axis, int6
     Value* address = ir.CreateGEP(ir.MemoryType(load.dtype), point.frame().Buffer(load.ref),
                                   ahead.EvaluateFirst(load.index));
     for (int byte = 0; byte < point.lanes().count * ByteSize(load.dtype); byte += kCacheLineBytes) {
-      ir.CreateIntrinsic(llvm::Intrinsic::prefetch, {ir.getPtrTy()},
-                         {ir.CreatePtrAdd(address, ir.getInt64(byte)), /*write=*/ir.getInt32(0),
-                          /*locality=*/ir.getInt32(3), /*data=*/ir.getInt32(1)});
+      ir.Prefetch(ir.CreatePtrAdd(address, ir.getInt64(byte)), 1);
     }
   }
 }

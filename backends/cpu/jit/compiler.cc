@@ -7,6 +7,7 @@
 #include <new>
 
 #include "crossfuse/device_api/status.h"
+#include "emit/microkernel.h"
 #include "emit/phases.h"
 #include "llvm/Analysis/TargetTransformInfo.h"
 #include "llvm/Config/llvm-config.h"
@@ -76,7 +77,7 @@ absl::StatusOr<llvm::TargetMachine*> MachineFor(const Target& target) {
 
 absl::StatusOr<plugin::Compiled> CompileKernel(const Target& target, const Kernel& kernel,
                                                absl::string_view variant, bool want_source) {
-  XF_ASSIGN_OR_RETURN(const ScheduledKernel scheduled, ApplyVariant(kernel, variant));
+  XF_ASSIGN_OR_RETURN(ScheduledKernel scheduled, ApplyVariant(target, kernel, variant));
   XF_ASSIGN_OR_RETURN(llvm::TargetMachine * machine, MachineFor(target));
   llvm::LLVMContext context;
   context.setDiscardValueNames(true);
@@ -87,6 +88,10 @@ absl::StatusOr<plugin::Compiled> CompileKernel(const Target& target, const Kerne
   for (int i = 0; const auto& [own, schedule] : scheduled.routines) {
     EmitPhases(module, target, nests.emplace_back(MakeLoopNest(own, own.sections[0], schedule)),
                i++);
+  }
+  Ir ir(module, target);
+  for (int i = 0; const Microkernel& microkernel : scheduled.microkernels) {
+    EmitMicrokernel(ir, microkernel, MicrokernelName(i++));
   }
   const bool tunes = machine->getMCSubtargetInfo()->isCPUStringValid(target.cpu);
   for (llvm::Function& function : module) {
@@ -118,7 +123,7 @@ absl::StatusOr<plugin::Compiled> CompileKernel(const Target& target, const Kerne
   if (want_source)
     llvm::raw_string_ostream(compiled.source) << "; " << std::string(variant) << "\n" << module;
   llvm::Constant* table = llvm::ConstantDataArray::getString(
-      context, MakeLaunchTable({target}, kernel, nests, scheduled.calls), /*AddNull=*/false);
+      context, MakeLaunchTable({target}, kernel, std::move(scheduled.table), nests, scheduled.calls), /*AddNull=*/false);
   (new llvm::GlobalVariable(module, table->getType(), /*isConstant=*/true,
                             llvm::GlobalValue::ExternalLinkage, table, kLaunchTableSymbol))
       ->setAlignment(llvm::Align(8));

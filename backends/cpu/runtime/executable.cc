@@ -1,24 +1,20 @@
 #include "runtime/executable.h"
 
 #include <algorithm>
-#include <atomic>
-#include <cstdlib>
-#include <mutex>
 #include <utility>
 #include <vector>
 
-#include "absl/container/inlined_vector.h"
 #include "crossfuse/device_api/analysis.h"
 #include "crossfuse/device_api/status.h"
-#include "runtime/task.h"
+#include "runtime/contraction.h"
+#include "runtime/run.h"
 
 namespace crossfuse::cpu {
 namespace {
 
-// A launch record is an array of int64_t: this header, the symbols, the lists that jobs point into,
-// and the jobs in the order of their phases.
-struct Header {
-  int64_t scratch_bytes, jobs_at, jobs;
+// The end of a launch record.
+struct Footer {
+  int64_t scratch_bytes, contractions_at, jobs_at, jobs;
 };
 
 // One phase of one section. The jobs of a phase run together, as one range of tasks.
@@ -30,34 +26,86 @@ struct Job {
   int64_t first_task, end_task;
   int64_t tiles, serial, parts, blocks;
   int64_t extents_at, tile_at, offsets_at;
+  int64_t temporaries_at, temporaries;  // Their places in the workspace.
 };
 
-template <typename T>
-int64_t Append(std::vector<int64_t>& record, const std::vector<T>& items) {
-  const auto at = static_cast<int64_t>(record.size());
-  const auto* words = reinterpret_cast<const int64_t*>(items.data());
-  record.insert(record.end(), words, words + items.size() * (sizeof(T) / 8));
-  return at;
+// Stores that bypass the cache are not ordered by the thread pool's own synchronization.
+void FenceStreamingStores() {
+#if defined(__x86_64__)
+  __builtin_ia32_sfence();
+#endif
 }
 
-// The calling thread's memory for tiles and rows, which is kept so that it stays in the cache.
-char* Scratch(int64_t bytes) {
-  thread_local std::unique_ptr<char, decltype(&std::free)> memory(nullptr, &std::free);
-  thread_local int64_t size = 0;
-  if (bytes > size) {
-    memory.reset(static_cast<char*>(std::aligned_alloc(64, bytes)));
-    size = memory ? bytes : 0;
+void RunTiles(Run& run, const Job& job, int64_t first, int64_t last, Task& task) {
+  const table::CallT& call = *run.code.table.calls[job.section];
+  const table::RoutineT& routine = *run.code.table.routines[call.routine];
+  absl::InlinedVector<xf_pointer, 16> temporaries;
+  for (int64_t offset : absl::MakeSpan(run.At(job.temporaries_at), job.temporaries)) {
+    temporaries.push_back({task.workspace, offset});
   }
-  return memory.get();
+  const Run::Pointers buffers = run.Buffers(call, temporaries.data());
+  task.buffers = buffers.data();
+  const int64_t* extents = run.At(job.extents_at);
+  const int64_t* tile = run.At(job.tile_at);
+  task.array_offsets = run.At(job.offsets_at);
+  task.parts = job.parts;
+  task.blocks = job.blocks;
+  for (int64_t number = first; number < last; ++number) {
+    int64_t rest = number, part_stride = 1, block_stride = 1;
+    task.part = task.block = 0;
+    for (auto it = routine.order.rbegin(); it != routine.order.rend(); ++it) {
+      const uint32_t axis = *it;
+      task.begin[axis] = 0;
+      if (tile[axis] < extents[axis]) {
+        const int64_t count = (extents[axis] + tile[axis] - 1) / tile[axis];
+        const int64_t position = rest % count;
+        rest /= count;
+        task.begin[axis] = position * tile[axis];
+        const bool inner = axis >= routine.parallel;
+        int64_t& stride = inner ? part_stride : block_stride;
+        (inner ? task.part : task.block) += position * stride;
+        stride *= count;
+      }
+      task.end[axis] = std::min(task.begin[axis] + tile[axis], extents[axis]);
+    }
+    run.Call(run.code.phases[call.routine][job.phase], task, job.section, number);
+  }
+  if (routine.streams) FenceStreamingStores();
+}
+
+struct PhaseRun {
+  Run& run;
+  absl::Span<const Job> jobs;
+};
+
+void RunTasks(int64_t begin, int64_t end, void* context) {
+  const auto& [run, jobs] = *static_cast<PhaseRun*>(context);
+  Task task;
+  if (!run.Start(task)) return;
+  for (const Job* job = jobs.begin(); job != jobs.end();) {
+    const int64_t first = job->first_task, tasks = job->end_task - first;
+    const Job* const next =
+        std::find_if(job, jobs.end(), [&](const Job& j) { return j.first_task != first; });
+    const int64_t stop = std::min(end - first, tasks), step = next - job > 1 ? 1 : tasks;
+    for (int64_t from = std::max<int64_t>(begin - first, 0); from < stop; from += step) {
+      for (const Job* turn = job; turn != next; ++turn) {
+        const auto tile = [&](__int128 at) {
+          return static_cast<int64_t>(at * turn->tiles / tasks);
+        };
+        RunTiles(run, *turn, tile(from), tile(std::min(from + step, stop)), task);
+      }
+    }
+    job = next;
+  }
 }
 
 class CpuExecutable final : public plugin::Executable {
  public:
   CpuExecutable(const xf_host& host, const Kernel& kernel, std::unique_ptr<Library> library,
                 LaunchTable table)
-      : host_(host), library_(std::move(library)), table_(std::move(table)) {
+      : host_(host), library_(std::move(library)), code_{std::move(table), kernel.buffers.size()} {
     for (const Section& section : kernel.sections) {
-      first_checks_.push_back(std::ssize(fault_kinds_));
+      code_.first_checks.push_back(std::ssize(fault_kinds_));
       for (const Instr& instr : section.body) {
         if (!IsCheck(instr)) continue;
         fault_kinds_.push_back(instr.kind == Instr::Kind::kCheckIndex ? plugin::kFaultIndex
@@ -68,27 +116,45 @@ class CpuExecutable final : public plugin::Executable {
 
   absl::Status FindFunctions() {
     for (const auto& routine : table_.routines) {
-      functions_.emplace_back();
+      code_.phases.emplace_back();
       for (const auto& phase : routine->phases) {
         XF_ASSIGN_OR_RETURN(void* address, library_->Find(phase->function));
-        functions_.back().push_back(reinterpret_cast<PhaseFunction>(address));
+        code_.phases.back().push_back(reinterpret_cast<PhaseFunction>(address));
+      }
+    }
+    for (const auto& contraction : table_.contractions) {
+      code_.microkernels.emplace_back();
+      for (const auto& dot : contraction->dots) {
+        void* address = nullptr;
+        if (dot->piece < 0) {
+          XF_ASSIGN_OR_RETURN(address, library_->Find(dot->microkernel));
+        }
+        code_.microkernels.back().push_back(reinterpret_cast<MicrokernelFunction>(address));
       }
     }
     return absl::OkStatus();
   }
 
   absl::StatusOr<plugin::Prepared> Prepare(absl::Span<const int64_t> symbols) const override {
-    plugin::Prepared prepared;
-    Header header{};
-    std::vector<int64_t> record(sizeof(Header) / 8);
-    record.insert(record.end(), symbols.begin(), symbols.end());
+    std::vector<int64_t> record(symbols.begin(), symbols.end());
+    const PreparedContractions products =
+        PrepareContractions(table_, symbols, host_.thread_count(), record);
+    plugin::Prepared prepared{.workspace_size = products.workspace_bytes};
+    Footer footer{products.scratch_bytes, products.place};
     std::vector<std::vector<Job>> jobs;
     std::vector<double> work;
-    for (int section = 0; section < table_.calls.size(); ++section) {
+    for (int section = 0; section < code_.first_checks.size(); ++section) {
+      Job job{section};
+      const auto& all = table_.contractions;
+      if (const auto own = std::ranges::find(all, section, &table::ContractionT::section);
+          own != all.end()) {
+        if ((*own)->epilogue >= 0) continue;
+        job.temporaries_at = Append(record, products.temporaries[own - all.begin()]);
+        job.temporaries = std::ssize(record) - job.temporaries_at;
+      }
       const table::RoutineT& routine = *table_.routines[table_.calls[section]->routine];
       jobs.resize(std::max(jobs.size(), routine.phases.size()));
       work.resize(jobs.size());
-      Job job{section};
       for (; job.phase < routine.phases.size(); ++job.phase) {
         const Tiling tiling = TileGrid(table_, routine, *routine.phases[job.phase], symbols);
         // The first phase's tiles decide the arrays, which the later phases read.
@@ -102,7 +168,7 @@ class CpuExecutable final : public plugin::Executable {
             int64_t& end = routine.arrays[i]->local ? scratch_bytes : prepared.workspace_size;
             record.push_back(std::exchange(end, end + tiling.array_bytes[i]));
           }
-          header.scratch_bytes = std::max(header.scratch_bytes, scratch_bytes);
+          footer.scratch_bytes = std::max(footer.scratch_bytes, scratch_bytes);
         }
         job.tiles = tiling.tiles;
         job.serial = tiling.serial;
@@ -111,36 +177,37 @@ class CpuExecutable final : public plugin::Executable {
         work[job.phase] += tiling.work;
       }
     }
-    header.jobs_at = std::ssize(record);
+    footer.jobs_at = std::ssize(record);
     for (size_t phase = 0; phase < jobs.size(); ++phase) {
       for (Job& job : jobs[phase]) job.threaded = work[phase] >= table_.threaded_work;
       Append(record, jobs[phase]);
-      header.jobs += std::ssize(jobs[phase]);
+      footer.jobs += std::ssize(jobs[phase]);
     }
-    std::copy_n(reinterpret_cast<const int64_t*>(&header), sizeof(Header) / 8, record.begin());
+    Append(record, std::vector{footer});
     prepared.record.assign(reinterpret_cast<const char*>(record.data()), record.size() * 8);
     return prepared;
   }
 
   absl::Status Launch(const xf_launch_args& args) const override {
-    const auto* record = static_cast<const int64_t*>(args.record.data);
-    const auto& header = *reinterpret_cast<const Header*>(record);
-    absl::Span<const Job> jobs(reinterpret_cast<const Job*>(record + header.jobs_at), header.jobs);
-    Run run{this, &args, record};
-    for (; !jobs.empty(); jobs.remove_prefix(run.jobs.size())) {
-      run.jobs = jobs.first(std::ranges::count(jobs, jobs[0].phase, &Job::phase));
-      const int64_t tasks = run.jobs.back().end_task;
+    const auto& footer = *reinterpret_cast<const Footer*>(
+        static_cast<const char*>(args.record.data) + args.record.size - sizeof(Footer));
+    Run run(host_, code_, args, footer.scratch_bytes);
+    if (!table_.contractions.empty()) RunContractions(run, footer.contractions_at);
+    absl::Span<const Job> jobs(run.At<Job>(footer.jobs_at), footer.jobs);
+    for (PhaseRun phase{run}; !jobs.empty(); jobs.remove_prefix(phase.jobs.size())) {
+      phase.jobs = jobs.first(std::ranges::count(jobs, jobs[0].phase, &Job::phase));
+      const int64_t tasks = phase.jobs.back().end_task;
       if (jobs[0].threaded && tasks > 1) {
-        host_.parallel_for(tasks, RunTasks, &run);
+        host_.parallel_for(tasks, RunTasks, &phase);
       } else {
-        RunTasks(0, tasks, &run);
+        RunTasks(0, tasks, &phase);
       }
     }
-    if (run.lacks_scratch) {
+    if (run.lacks_scratch()) {
       return absl::ResourceExhaustedError(
-          absl::StrCat("cannot allocate ", header.scratch_bytes, " bytes of scratch memory"));
+          absl::StrCat("cannot allocate ", footer.scratch_bytes, " bytes of scratch memory"));
     }
-    const Failure& failure = run.failure;
+    const Run::Failure& failure = run.failure();
     if (failure.check == kNoCheck) return absl::OkStatus();
     if (char* const base = static_cast<char*>(args.checks.base)) {
       xf_check& check = reinterpret_cast<xf_check*>(base + args.checks.offset)[failure.check];
@@ -151,21 +218,6 @@ class CpuExecutable final : public plugin::Executable {
   }
 
  private:
-  struct Failure {
-    int64_t check = kNoCheck, tile = 0;
-    int64_t value = 0, size = 0;
-  };
-  struct Run {
-    const CpuExecutable* executable;
-    const xf_launch_args* args;
-    const int64_t* record;
-    absl::Span<const Job> jobs;
-    std::atomic<bool> lacks_scratch = false;
-    std::mutex mutex;
-    // The lowest check's first tile, so that the number of threads does not change the error.
-    Failure failure;
-  };
-
   // Gives the job tasks of its own, or those of the jobs before it that are in its group.
   void AddJob(std::vector<Job>& jobs, Job job) const {
     const auto group = [&](const Job& j) { return table_.calls[j.section]->group; };
@@ -179,89 +231,11 @@ class CpuExecutable final : public plugin::Executable {
     }
   }
 
-  static void RunTasks(int64_t begin, int64_t end, void* context) {
-    Run& run = *static_cast<Run*>(context);
-    Task task;
-    task.scalars = run.args->scalars;
-    task.symbols = run.record + sizeof(Header) / 8;
-    task.workspace = static_cast<char*>(run.args->workspace.base) + run.args->workspace.offset;
-    const int64_t scratch_bytes = reinterpret_cast<const Header*>(run.record)->scratch_bytes;
-    task.scratch = scratch_bytes > 0 ? Scratch(scratch_bytes) : nullptr;
-    if (scratch_bytes > 0 && !task.scratch) {
-      run.lacks_scratch = true;
-      return;
-    }
-    for (const Job* job = run.jobs.begin(); job != run.jobs.end();) {
-      const int64_t first = job->first_task, tasks = job->end_task - first;
-      const Job* const next =
-          std::find_if(job, run.jobs.end(), [&](const Job& j) { return j.first_task != first; });
-      const int64_t stop = std::min(end - first, tasks), step = next - job > 1 ? 1 : tasks;
-      for (int64_t from = std::max<int64_t>(begin - first, 0); from < stop; from += step) {
-        for (const Job* turn = job; turn != next; ++turn) {
-          const auto tile = [&](__int128 at) {
-            return static_cast<int64_t>(at * turn->tiles / tasks);
-          };
-          run.executable->RunTiles(run, *turn, tile(from), tile(std::min(from + step, stop)), task);
-        }
-      }
-      job = next;
-    }
-  }
-
-  void RunTiles(Run& run, const Job& job, int64_t first, int64_t last, Task& task) const {
-    const table::CallT& call = *table_.calls[job.section];
-    const table::RoutineT& routine = *table_.routines[call.routine];
-    absl::InlinedVector<xf_pointer, 256> buffers;
-    for (uint32_t buffer : call.buffers) buffers.push_back(run.args->buffers[buffer]);
-    task.buffers = buffers.data();
-    const int64_t* record = run.record;
-    const int64_t* extents = record + job.extents_at;
-    const int64_t* tile = record + job.tile_at;
-    task.array_offsets = record + job.offsets_at;
-    task.parts = job.parts;
-    task.blocks = job.blocks;
-    for (int64_t number = first; number < last; ++number) {
-      int64_t rest = number, part_stride = 1, block_stride = 1;
-      task.part = task.block = 0;
-      for (auto it = routine.order.rbegin(); it != routine.order.rend(); ++it) {
-        const uint32_t axis = *it;
-        task.begin[axis] = 0;
-        if (tile[axis] < extents[axis]) {
-          const int64_t count = (extents[axis] + tile[axis] - 1) / tile[axis];
-          const int64_t position = rest % count;
-          rest /= count;
-          task.begin[axis] = position * tile[axis];
-          const bool inner = axis >= routine.parallel;
-          int64_t& stride = inner ? part_stride : block_stride;
-          (inner ? task.part : task.block) += position * stride;
-          stride *= count;
-        }
-        task.end[axis] = std::min(task.begin[axis] + tile[axis], extents[axis]);
-      }
-      functions_[call.routine][job.phase](&task);
-      if (task.failed == kNoCheck) continue;
-      const int64_t check = first_checks_[job.section] + std::exchange(task.failed, kNoCheck);
-      const std::lock_guard lock(run.mutex);
-      if (std::pair(check, number) < std::pair(run.failure.check, run.failure.tile)) {
-        run.failure = {check, number, task.value, task.size};
-      }
-    }
-    if (routine.streams) FenceStreamingStores();
-  }
-
-  // Stores that bypass the cache are not ordered by the thread pool's own synchronization.
-  static void FenceStreamingStores() {
-#if defined(__x86_64__)
-    __builtin_ia32_sfence();
-#endif
-  }
-
   const xf_host& host_;
   const std::unique_ptr<Library> library_;
-  const LaunchTable table_;
-  std::vector<int64_t> first_checks_;                  // For each section.
-  std::vector<uint32_t> fault_kinds_;                  // For each check.
-  std::vector<std::vector<PhaseFunction>> functions_;  // For each routine and phase.
+  Code code_;
+  const LaunchTable& table_ = code_.table;
+  std::vector<uint32_t> fault_kinds_;  // For each check.
 };
 
 }  // namespace

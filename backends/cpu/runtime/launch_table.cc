@@ -5,40 +5,112 @@
 #include "crossfuse/device_api/artifact.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/grid.h"
+#include "runtime/task.h"
 
 namespace crossfuse::cpu {
 namespace {
 
-constexpr uint32_t kVersion = 1;
+constexpr uint32_t kVersion = 2;
 
 int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 std::vector<uint8_t> Bytes(const std::string& text) { return {text.begin(), text.end()}; }
 
-bool IsValid(const LaunchTable& table, const table::RoutineT& routine, size_t symbols) {
-  const size_t rank = routine.axes.size();
-  if (rank > kMaxAxes + 1 || routine.order.size() != rank) return false;
-  bool valid = routine.parallel <= rank;
-  const auto check = [&](uint32_t expr) {
-    valid &= expr < table.expr_list.size();
-    Walk(valid ? table.expr_list[expr] : 0, [&](const Expr& e) {
-      if (e.kind() != Expr::Kind::kVar) return;
-      valid &= e.var().kind == VarKind::kSymbol && e.var().index < symbols + kFirstTileSize + rank;
-    });
-  };
-  for (uint32_t axis = 0; axis < rank; ++axis) {
-    valid &= routine.axes[axis].unit() > 0 && std::ranges::count(routine.order, axis) == 1;
-    check(routine.axes[axis].extent());
+// Checks every number that indexes or divides something.
+class Checker {
+ public:
+  Checker(const LaunchTable& table, const Kernel& kernel) : table_(table), kernel_(kernel) {}
+
+  bool Run() {
+    valid_ = table_.calls.size() >= kernel_.sections.size();
+    for (const auto& routine : table_.routines) Check(*routine);
+    for (const auto& call : table_.calls) valid_ &= call->routine < table_.routines.size();
+    std::vector<size_t> temporaries(table_.calls.size());
+    for (const auto& contraction : table_.contractions) {
+      if (valid_) Check(*contraction, temporaries);
+    }
+    for (size_t i = 0; i < table_.calls.size(); ++i) {
+      for (uint32_t buffer : table_.calls[i]->buffers) {
+        valid_ &= buffer < kernel_.buffers.size() + temporaries[i];
+      }
+    }
+    for (const auto& piece : table_.pieces) Check(*piece);
+    return valid_;
   }
-  for (const auto& phase : routine.phases) {
-    check(phase->cost);
-    for (const table::TileStep& step : phase->steps) {
-      valid &= step.axis() < rank;
-      check(step.limit());
+
+ private:
+  void CheckExpr(uint32_t expr, size_t tile_variables = 0) {
+    valid_ &= expr < table_.expr_list.size();
+    Walk(valid_ ? table_.expr_list[expr] : 0, [&](const Expr& e) {
+      if (e.kind() != Expr::Kind::kVar) return;
+      valid_ &= e.var().kind == VarKind::kSymbol &&
+                e.var().index < kernel_.symbols.size() + tile_variables;
+    });
+  }
+
+  void Check(const table::RoutineT& routine) {
+    const size_t rank = routine.axes.size(), variables = kFirstTileSize + rank;
+    valid_ &= rank <= kMostAxes && routine.order.size() == rank && routine.parallel <= rank;
+    for (uint32_t axis = 0; axis < rank; ++axis) {
+      valid_ &= routine.axes[axis].unit() > 0 && std::ranges::count(routine.order, axis) == 1;
+      CheckExpr(routine.axes[axis].extent());
+    }
+    for (const auto& phase : routine.phases) {
+      CheckExpr(phase->cost, variables);
+      for (const table::TileStep& step : phase->steps) {
+        valid_ &= step.axis() < rank;
+        CheckExpr(step.limit(), variables);
+      }
+    }
+    for (const auto& array : routine.arrays) {
+      for (uint32_t factor : array->factors) CheckExpr(factor, variables);
     }
   }
-  for (const auto& array : routine.arrays) std::ranges::for_each(array->factors, check);
-  return valid;
-}
+
+  void Check(const table::PieceT& piece) {
+    valid_ &= piece.call < table_.calls.size() && piece.roles.size() == kRoles && piece.k_unit > 0;
+    if (!valid_) return;
+    const table::RoutineT& routine = *table_.routines[table_.calls[piece.call]->routine];
+    valid_ &= routine.phases.size() == 1;
+    for (const auto& role : piece.roles) {
+      valid_ &= role->tile > 0;
+      for (uint32_t axis : role->axes) valid_ &= axis < routine.axes.size();
+    }
+  }
+
+  // Notes how many temporaries each of its calls has.
+  void Check(const table::ContractionT& t, std::vector<size_t>& temporaries) {
+    const auto uses = [&](int piece) {
+      if (piece < 0) return;
+      valid_ &= piece < table_.pieces.size() && table_.pieces[piece]->call < temporaries.size();
+      if (valid_) temporaries[table_.pieces[piece]->call] = kFirstSums + t.dots.size();
+    };
+    const DType sum{t.sum_type};
+    valid_ &= t.section < kernel_.sections.size() && !t.dots.empty() &&
+              std::min({t.rows, t.columns, t.depth, t.chunk, t.task_rows}) > 0 &&
+              t.width >= t.columns && (sum == DType::kF32 || sum == DType::kF64 || sum == DType::kI32);
+    if (valid_) temporaries[t.section] = kFirstSums + t.dots.size();
+    uses(t.epilogue);
+    for (uint32_t expr : {t.m, t.n, t.parts, t.sums_m, t.sums_n, t.sums_size}) CheckExpr(expr);
+    for (uint32_t expr : t.batch) CheckExpr(expr);
+    for (const auto& dot : t.dots) {
+      valid_ &= dot->group > 0 && dot->strip > 0;
+      CheckExpr(dot->k);
+      uses(dot->piece);
+      for (const table::OperandT* x : {dot->a.get(), dot->b.get()}) {
+        uses(x->pack);
+        valid_ &= x->pack >= 0 || x->buffer >= 0 || (x == dot->a.get() && dot->piece >= 0);
+        if (x->buffer < 0) continue;
+        valid_ &= x->buffer < kernel_.buffers.size() && x->source_batch.size() == t.batch.size();
+        for (uint32_t expr : {x->offset, x->source_line, x->source_step}) CheckExpr(expr);
+        for (uint32_t expr : x->source_batch) CheckExpr(expr);
+      }
+    }
+  }
+
+  const LaunchTable& table_;
+  const Kernel& kernel_;
+  bool valid_ = true;
+};
 
 }  // namespace
 
@@ -68,16 +140,22 @@ absl::StatusOr<LaunchTable> ReadLaunchTable(const void* bytes, const Kernel& ker
   }
   XF_ASSIGN_OR_RETURN(table.expr_list,
                       DeserializeExprs(std::string(table.exprs.begin(), table.exprs.end())));
-  bool valid = table.calls.size() == kernel.sections.size();
-  for (const auto& routine : table.routines) {
-    valid &= IsValid(table, *routine, kernel.symbols.size());
-  }
-  for (const auto& call : table.calls) {
-    valid &= call->routine < table.routines.size();
-    for (uint32_t buffer : call->buffers) valid &= buffer < kernel.buffers.size();
-  }
-  if (!valid) return malformed();
+  if (!Checker(table, kernel).Run()) return malformed();
   return table;
+}
+
+std::vector<int64_t> ArrayBytes(const LaunchTable& table, const table::RoutineT& routine,
+                                absl::Span<const int64_t> symbols, int64_t parts, int64_t blocks,
+                                absl::Span<const int64_t> tile) {
+  std::vector<int64_t> values(symbols.begin(), symbols.end()), sizes;
+  values.insert(values.end(), {parts, blocks});
+  values.insert(values.end(), tile.begin(), tile.end());
+  for (const auto& array : routine.arrays) {
+    int64_t bytes = 1;
+    for (uint32_t factor : array->factors) bytes *= Evaluate(table.expr_list[factor], values);
+    sizes.push_back(CeilDiv(bytes, 64) * 64);
+  }
+  return sizes;
 }
 
 Tiling TileGrid(const LaunchTable& table, const table::RoutineT& routine,
@@ -118,11 +196,7 @@ Tiling TileGrid(const LaunchTable& table, const table::RoutineT& routine,
     tiling.work *= static_cast<double>(tiling.extents[axis]);
     tiling.serial |= count(axis) > 1 && (routine.ordered & AxisBit(axis));
   }
-  for (const auto& array : routine.arrays) {
-    int64_t bytes = 1;
-    for (uint32_t factor : array->factors) bytes *= evaluate(factor);
-    tiling.array_bytes.push_back(CeilDiv(bytes, 64) * 64);
-  }
+  tiling.array_bytes = ArrayBytes(table, routine, symbols, tiling.parts, tiling.blocks, tiling.tile);
   return tiling;
 }
 

@@ -16,6 +16,10 @@ inline constexpr char kLaunchTableSymbol[] = "crossfuse_launch_table";
 // inner axes, how many along the parallel axes, and the tile's size along each axis.
 enum TileVariable { kParts, kBlocks, kFirstTileSize };
 
+// A contraction's roles and temporaries, in the order of a table's lists. Each dot has sums.
+enum Role { kRoleBatch, kRoleM, kRoleN, kRoleK, kRoles };
+enum Temporary { kPackedA, kPackedB, kFirstSums };
+
 struct LaunchTable : table::LaunchTableT {
   std::vector<Expr> expr_list;
 };
@@ -31,6 +35,11 @@ struct Tiling {
   bool serial = false;  // Tiles could write the same element, so one thread takes them in order.
   std::vector<int64_t> array_bytes;
 };
+
+// The size of each of a routine's arrays.
+std::vector<int64_t> ArrayBytes(const LaunchTable& table, const table::RoutineT& routine,
+                                absl::Span<const int64_t> symbols, int64_t parts, int64_t blocks,
+                                absl::Span<const int64_t> tile);
 
 // The thread count plays no part in this, so it cannot change a result.
 Tiling TileGrid(const LaunchTable& table, const table::RoutineT& routine,

@@ -8,6 +8,8 @@
 namespace crossfuse::cpu {
 
 inline constexpr int64_t kNoCheck = INT64_MAX;
+// The scheduler may give a section an axis for each role that it lacks.
+inline constexpr int kMostAxes = kMaxAxes + 3;
 
 // One tile of one phase. The emitter relies on every field having 8 bytes.
 struct Task {
@@ -19,12 +21,25 @@ struct Task {
   char* scratch;
   int64_t part, parts;    // This tile's number among those along the inner axes.
   int64_t block, blocks;  // The same along the parallel axes.
-  int64_t begin[kMaxAxes + 1];
-  int64_t end[kMaxAxes + 1];
+  int64_t begin[kMostAxes];
+  int64_t end[kMostAxes];
   // Out: the lowest of the section's checks that has failed, with its first bad value and its size.
   int64_t failed = kNoCheck;
   int64_t value, size;
 };
 using PhaseFunction = void (*)(Task*);
+
+// sums[rows, columns] = a[rows, steps] b[steps, columns], where a step is one group along k. The
+// columns of b lie in panels. Strides are in bytes, and every field has 8.
+struct Block {
+  const char* a = nullptr;
+  const char* b = nullptr;
+  char* sums = nullptr;  // Its lines are padded to whole vectors.
+  const char* ahead = nullptr;  // Rows that are prefetched, and never read.
+  int64_t rows = 0, columns = 0, steps = 0;
+  int64_t a_line = 0, a_step = 0, b_step = 0, b_panel = 0, sums_line = 0, ahead_line = 0;
+  int64_t accumulate = 0;  // Add to what the sums hold.
+};
+using MicrokernelFunction = void (*)(const Block*);
 
 }  // namespace crossfuse::cpu

@@ -76,9 +76,9 @@ uint64_t CollisionFreeAxes(const Store& store, absl::Span<const int64_t> symbols
 
 class Chooser {
  public:
-  Chooser(const MachineModel& machine, const Kernel& kernel, const Section& section,
-          absl::Span<const int64_t> symbols)
-      : machine_(machine), kernel_(kernel), section_(section), symbols_(symbols) {
+  Chooser(const MachineModel& machine, const Part& part, absl::Span<const int64_t> symbols)
+      : machine_(machine), kernel_(part.kernel), section_(kernel_.sections[0]), symbols_(symbols), piece_lanes_(part.piece_lanes) {
+    const Section& section = section_;
     for (const Expr& extent : section.extents) extents_.push_back(Evaluate(extent, symbols));
     for (const MemoryAccess& access : ListAccesses(section, AnalyzeDependence(section))) {
       SizedAccess& sized = accesses_.emplace_back(SizedAccess{access, Count(access.axes)});
@@ -91,7 +91,7 @@ class Chooser {
   // Each axis may be the vector axis. These schedules have one register in a step.
   std::vector<Schedule> RankOrders() const {
     Schedule natural{
-        .order = std::vector<int>(section_.rank()), .lanes = width_, .tail_lanes = width_};
+        .order = std::vector<int>(section_.rank()), .lanes = width_, .tail_lanes = width_, .piece = piece_lanes_ > 0};
     std::iota(natural.order.begin(), natural.order.end(), 0);
     natural.disjoint = DisjointAxes();
     const auto store = std::ranges::find_if(accesses_, &MemoryAccess::is_store);
@@ -142,6 +142,7 @@ class Chooser {
       s.lanes = registers * s.tail_lanes;
       s.paired = false;
       if (registers > 1 && s.lanes > std::min<int64_t>(most, kMostLanes)) continue;
+      if (registers > 1 && s.piece && s.lanes > piece_lanes_) continue;
       if (!IsLegal(kernel_, section_, s)) continue;
       Try(s, &Schedule::paired, IsMostlyBf16(s.axis()));
       scored.emplace(StepCost(nest, registers), s);
@@ -149,7 +150,7 @@ class Chooser {
     return Ranked(scored);
   }
 
-  bool Streams() const { return bytes_ >= machine_.stream_bytes; }
+  bool Streams() const { return piece_lanes_ == 0 && bytes_ >= machine_.stream_bytes; }
   // Whether a machine that is a little different, or busy, would want the opposite.
   bool IsNearStreaming() const { return bytes_ * kWorthTiming >= machine_.stream_bytes; }
 
@@ -252,7 +253,7 @@ class Chooser {
     const auto runs_along = [&](const SizedAccess& access) {
       return access.strides[s.axis()] == 1 && access.elements == Count(kAllAxes);
     };
-    if (bytes_ < machine_.resident_bytes ||
+    if ((bytes_ < machine_.resident_bytes && !s.piece) ||
         Count(section_.inner_axes()) > machine_.longest_packed_row ||
         (section_.parallel < section_.rank() && std::ranges::none_of(accesses_, runs_along))) {
       return s;
@@ -338,6 +339,7 @@ class Chooser {
   const Kernel& kernel_;
   const Section& section_;
   absl::Span<const int64_t> symbols_;
+  const int piece_lanes_;
   std::vector<int64_t> extents_;
   std::vector<SizedAccess> accesses_;
   double bytes_ = 0;
@@ -345,13 +347,12 @@ class Chooser {
 
 }  // namespace
 
-std::vector<Schedule> RankSchedules(const MachineModel& machine, const Kernel& kernel,
-                                    const Section& section, absl::Span<const int64_t> symbols,
+std::vector<Schedule> RankSchedules(const MachineModel& machine, const Part& part, absl::Span<const int64_t> symbols,
                                     bool alternatives) {
-  const Chooser chooser(machine, kernel, section, symbols);
+  const Chooser chooser(machine, part, symbols);
   const std::vector<Schedule> orders = chooser.RankOrders();
   std::vector<Schedule> ranked = chooser.RankSteps(orders[0], chooser.Streams());
-  if (!alternatives) return {ranked[0]};
+  if (!alternatives || part.piece_lanes > 0) return {ranked[0]};
   if (chooser.IsNearStreaming())
     ranked.push_back(chooser.RankSteps(orders[0], !chooser.Streams())[0]);
   for (size_t i = 1; i < orders.size() && ranked.size() < kMostCandidates; ++i) {

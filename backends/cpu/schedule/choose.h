@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "schedule/contraction/decompose.h"
 #include "schedule/machine_model.h"
 #include "schedule/schedule.h"
 
@@ -10,8 +11,8 @@ namespace crossfuse::cpu {
 
 // The best schedule for a normalized section at these sizes. With `alternatives`, others follow it
 // that could be faster where the estimates are wrong.
-std::vector<Schedule> RankSchedules(const MachineModel& machine, const Kernel& kernel,
-                                    const Section& section, absl::Span<const int64_t> symbols,
+std::vector<Schedule> RankSchedules(const MachineModel& machine, const Part& part,
+ absl::Span<const int64_t> symbols,
                                     bool alternatives);
 
 }  // namespace crossfuse::cpu

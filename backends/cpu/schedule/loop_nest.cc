@@ -162,7 +162,7 @@ void AddPhases(LoopNest& nest) {
   uint64_t whole = 0;
   for (int axis = 0; axis < section.rank(); ++axis) {
     const Expr& extent = section.extents[axis];
-    if (extent == 1 || (axis == nest.schedule.axis() && extent.max() <= kLongestWholeAxis)) {
+    if (extent == 1 || (axis == nest.schedule.axis() && extent.max() <= kLongestWholeAxis && !nest.schedule.piece)) {
       whole |= uint64_t{1} << axis;
     }
   }
@@ -170,7 +170,9 @@ void AddPhases(LoopNest& nest) {
   const auto add = [&](Phase::Kind kind, int first, int end, uint64_t axes) {
     nest.phases.push_back({kind, first, end, axes, whole});
   };
-  if (nest.schedule.split) {
+  if (nest.schedule.kind == Schedule::Kind::kDots) {
+    add(Phase::Kind::kRows, 0, 0, rows | columns);
+  } else if (nest.schedule.split) {
     for (int i = 0; i < sweeps; ++i) add(Phase::Kind::kParts, i, i + 1, rows | columns);
     if (!nest.row_stores.empty()) add(Phase::Kind::kRows, sweeps, sweeps, rows);
   } else {

@@ -27,6 +27,12 @@ struct MachineModel {
   int64_t longest_packed_row = target.l2_bytes / 4 / 16;
   // Across rows, each has about 32 bytes of accumulators that should stay in the first-level cache.
   int64_t tile_rows = static_cast<int64_t>(std::bit_floor<uint64_t>(target.l1_bytes / 32));
+
+  // Products. A packed block of b stays in the second-level cache while a and the sums go by, and
+  // the dot form's panel in the first. The registers that hold no sums are the operands'.
+  int64_t packed_block_bytes = target.l2_bytes * 2 / 5;
+  int64_t dot_panel_bytes = target.l1_bytes * 2 / 3;
+  int accumulators = target.registers() * 3 / 4;
 };
 
 // Memory.
@@ -72,6 +78,24 @@ inline constexpr int64_t kFewTasks = 16, kSplitTiles = 64, kPartElements = 32 <<
 inline constexpr int64_t kRowsInTask = 512;  // Across rows, so many count as one task.
 // The most terms that one accumulator adds before its sum goes into an f64 total.
 inline constexpr int64_t kBlockTerms = 64;
+
+// Products. Costs are in cycles, for one vector where they concern elements.
+inline constexpr double kOpCycles = 0.5, kMultiplyLatency = 4, kStepCycles = 0.25;
+inline constexpr double kCopyCycles = 2, kTransposeCycles = 9, kGatherCycles = 1.5;
+inline constexpr double kCyclesPerByte = 0.1;   // From the last-level cache.
+inline constexpr double kDotFormPenalty = 1.15;  // For its longer way through memory.
+inline constexpr int kMostTileRows = 12, kDotRows = 4;  // Each row is a stream through the cache.
+// The epilogue takes a chunk of rows at once. Its size is a multiple of the usual tiles and vectors.
+inline constexpr int kChunkRows = 96, kChunksInTask = 10;
+inline constexpr int kStripElements = 4096, kDotStripRows = 12;  // Of a, between calls.
+// A block is so deep, in bytes along k, and at most so many columns wide.
+inline constexpr double kShallowBlockBytes = 1536, kDeepBlockBytes = 4096;
+inline constexpr int kWidestBlock = 2048;
+inline constexpr int kLongestDot = 4096;  // Lanes share its terms, so each adds only some hundred.
+// So many lines that run along n are packed together, or are read together where they lie.
+inline constexpr int kPackedLines = 16, kStreamedLines = 16, kStreamedLineBytes = 8 << 10;
+// A product with few tiles and so many multiplications is split into parts of at least this depth.
+inline constexpr int64_t kSplitProducts = 1 << 19, kPartDepth = 1024;
 
 // Autotuning times the schedules whose estimates are within this factor of the best.
 inline constexpr int kWorthTiming = 8, kMostCandidates = 8;

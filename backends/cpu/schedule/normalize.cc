@@ -148,7 +148,7 @@ bool ShouldMergeLastRowAxes(const Section& section) {
 
 }  // namespace
 
-Kernel Normalize(Kernel kernel) {
+Kernel Normalize(Kernel kernel, bool keep_axes) {
   for (Section& section : kernel.sections) {
     FoldSingleRow(section);
     FoldSingleColumn(section);
@@ -157,7 +157,7 @@ Kernel Normalize(Kernel kernel) {
     }
     RemoveDeadCode(section);
     SettleAxes(section);
-    if (ShouldMergeLastRowAxes(section)) MergeLastRowAxes(section);
+    if (!keep_axes && ShouldMergeLastRowAxes(section)) MergeLastRowAxes(section);
   }
   return kernel;
 }

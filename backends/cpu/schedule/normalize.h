@@ -11,6 +11,7 @@ namespace crossfuse::cpu {
 //   - a section has inner axes exactly if it has stages, row stores or column stores,
 //   - a very short last parallel axis is merged into the one before, and
 //   - every section has an axis.
-Kernel Normalize(Kernel kernel);
+// With `keep_axes` none is merged, so each keeps its number.
+Kernel Normalize(Kernel kernel, bool keep_axes = false);
 
 }  // namespace crossfuse::cpu

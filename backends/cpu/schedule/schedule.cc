@@ -41,6 +41,7 @@ bool IsLegal(const Kernel& kernel, const Section& section, const Schedule& s) {
   if (s.paired && (s.packs() || s.lanes % (2 * s.tail_lanes) != 0)) return false;
   if (s.split && (map || scans || scatters || s.packs() || s.keep)) return false;
   if (s.keep && !along) return false;
+  if (s.piece && (s.split || s.stream || s.peel)) return false;
   if (s.packs() && (across || (map ? scatters : s.pack_order.back() >= section.parallel))) {
     return false;
   }

@@ -17,6 +17,7 @@ struct Schedule {
     kMap,     // There are no inner axes.
     kAlong,   // Lanes run along an inner axis, and rows are done one by one.
     kAcross,  // Lanes run along a parallel axis, and a tile of rows is done together.
+    kDots,    // The dot form of a product. Only schedule/contraction makes such sections.
   };
 
   Kind kind = Kind::kMap;
@@ -41,6 +42,11 @@ struct Schedule {
   // Positions that differ along these axes never collide in a scatter, so threads may share them.
   std::vector<int> disjoint;
 
+  // These two are not in the key. A piece of a contraction is called on tiles that start anywhere,
+  // and the dot form takes so many rows together.
+  bool piece = false;
+  int rows = 1;
+
   void VisitFields(FieldVisitor visit) {
     visit("order", &order);
     visit("lanes", &lanes, {.min = 2, .max = kMostLanes});
@@ -56,6 +62,7 @@ struct Schedule {
   friend bool operator==(const Schedule&, const Schedule&) = default;
 
   int axis() const { return order.back(); }
+  bool has_aligned_steps() const { return !peel && !piece; }
   bool packs() const { return !pack_order.empty(); }
   // Along this axis, tiles start at multiples of the result, and arrays are padded to it.
   int Unit(int which) const {

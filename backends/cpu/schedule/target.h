@@ -16,11 +16,15 @@ struct Target {
   std::string cpu;           // LLVM's name for it, which only tunes the code.
   std::string features;      // Such as "+avx2,+fma". They alone decide the instructions.
   Isa isa = Isa::kSse;
+  // Instructions that multiply and add groups of 8-bit and 16-bit integers, pairs of bf16, and whole
+  // tiles. No generated code uses the last.
+  bool has_vnni = false, has_bf16_dot = false, has_amx = false;
   // The data caches of one core. A target that names none has these.
   int64_t l1_bytes = 32 << 10, l2_bytes = 1 << 20, last_level_bytes = 32 << 20;
 
   // How many f32 values a register holds.
   int width() const { return isa == Isa::kAvx512 ? 16 : isa == Isa::kAvx2 ? 8 : 4; }
+  int registers() const { return isa == Isa::kAvx512 || isa == Isa::kNeon ? 32 : 16; }
   bool has_fma() const { return isa != Isa::kSse; }
   bool has_streaming_stores() const { return isa != Isa::kNeon; }
   // Whether one instruction loads or stores some lanes of a vector of such elements.

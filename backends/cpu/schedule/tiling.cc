@@ -36,7 +36,7 @@ class Tiler {
       out.axes = phase.axes;
       // Spanning the ordered axes frees the others for threads, unless it makes the arrays huge.
       out.spanned = phase.whole | ~phase.axes | (nest_.arrays.empty() ? routine->ordered : 0);
-      AddSteps(phase);
+      if (!schedule_.piece) AddSteps(phase);
       out.steps = std::exchange(steps_, {});
       out.cost = Add(CostOf(phase));
     }
@@ -146,9 +146,8 @@ Expr MapRows(const LoopNest& nest) {
 
 }  // namespace
 
-std::string MakeLaunchTable(const MachineModel& machine, const Kernel& kernel,
-                            absl::Span<const LoopNest> nests, absl::Span<const RoutineCall> calls) {
-  LaunchTable table;
+std::string MakeLaunchTable(const MachineModel& machine, const Kernel& kernel, LaunchTable table,
+ absl::Span<const LoopNest> nests, absl::Span<const RoutineCall> calls) {
   const Target& target = machine.target;
   table.target = absl::StrCat(target.architecture, ":", target.cpu, ":", target.features);
   table.threaded_work = kThreadedWork;

@@ -7,7 +7,6 @@
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/section_rewriter.h"
 #include "schedule/choose.h"
-#include "schedule/normalize.h"
 
 namespace crossfuse::cpu {
 namespace {
@@ -32,7 +31,7 @@ struct FixedSymbols {
 FixedSymbols ChooseFixed(const Kernel& kernel, absl::Span<const int64_t> symbols) {
   FixedSymbols fixed;
   for (const Section& section : kernel.sections) {
-    if (section.rank() < 2 || Evaluate(Product(section.extents), symbols) < kLargeSectionElements) {
+    if (section.rank() < 2 || HasDot(section) || Evaluate(Product(section.extents), symbols) < kLargeSectionElements) {
       continue;
     }
     const uint64_t length = Evaluate(section.extents.back(), symbols);
@@ -71,20 +70,21 @@ Kernel Specialize(Kernel kernel, const FixedSymbols& fixed) {
     for (Expr& extent : section.extents) extent = Fix(extent, fixed);
     RewriteExprs(section, [&](const Expr& e) { return Fix(e, fixed); });
   }
-  return Normalize(std::move(kernel));
+  return kernel;
 }
 
-ScheduledKernel ShareRoutines(const Kernel& kernel, absl::Span<const Schedule> schedules) {
-  ScheduledKernel scheduled;
+ScheduledKernel ShareRoutines(Decomposition whole, absl::Span<const Schedule> schedules) {
+  ScheduledKernel scheduled{.microkernels = std::move(whole.microkernels), .table = std::move(whole.table)};
   std::vector<std::pair<std::string, Schedule>> keys;
   for (size_t i = 0; i < schedules.size(); ++i) {
-    Kernel own{kernel.symbols, {}, kernel.scalars, {kernel.sections[i]}, kernel.numerics};
+    Kernel& own = whole.parts[i].kernel;
+    const std::vector<Buffer> buffers = std::exchange(own.buffers, {});
     RoutineCall& call = scheduled.calls.emplace_back();
     const auto renumber = [&](int32_t& buffer) {
       const int32_t number = std::ranges::find(call.buffers, buffer) - call.buffers.begin();
       if (number == std::ssize(call.buffers)) {
         call.buffers.push_back(buffer);
-        own.buffers.push_back(kernel.buffers[buffer]);
+        own.buffers.push_back(buffers[buffer]);
       }
       buffer = number;
     };
@@ -103,25 +103,36 @@ ScheduledKernel ShareRoutines(const Kernel& kernel, absl::Span<const Schedule> s
   return scheduled;
 }
 
+absl::Status CheckSupported(const Kernel& kernel) {
+  for (const Section& section : kernel.sections) XF_RETURN_IF_ERROR(CheckIsProduct(section));
+  return absl::OkStatus();
+}
+
 }  // namespace
 
-std::vector<std::string> RankVariants(const MachineModel& machine, const Kernel& kernel,
+absl::StatusOr<std::vector<std::string>> RankVariants(const MachineModel& machine, const Kernel& kernel,
                                       absl::Span<const int64_t> symbols, bool alternatives) {
+  XF_RETURN_IF_ERROR(CheckSupported(kernel));
   const FixedSymbols fixed = ChooseFixed(kernel, symbols);
-  const Kernel normal = Specialize(kernel, fixed);
-  std::vector<std::vector<Schedule>> rankings;
-  size_t count = 1;
-  for (const Section& section : normal.sections) {
-    rankings.push_back(RankSchedules(machine, normal, section, symbols, alternatives));
-    count = std::max(count, rankings.back().size());
-  }
+  const Kernel special = Specialize(kernel, fixed);
   // Key i has the i-th schedule of each section that has so many, and the best one of the others.
   std::vector<std::string> keys;
-  for (size_t i = 0; i < count; ++i) {
+  for (size_t i = 0, count = 1; i < count; ++i) {
+    const auto pick = [&](const auto& ranking) {
+      count = std::max(count, ranking.size());
+      return ranking[i < ranking.size() ? i : 0];
+    };
     KeyWriter writer;
     if (!fixed.symbols.empty()) writer.Write(fixed);
-    for (const std::vector<Schedule>& ranking : rankings) {
-      const Schedule& schedule = ranking[i < ranking.size() ? i : 0];
+    std::vector<ContractionSchedule> products;
+    for (const Section& section : special.sections) {
+      if (!HasDot(section)) continue;
+      products.push_back(pick(RankContractions(machine, special, section, symbols, alternatives)));
+      writer.Write(products.back());
+    }
+    for (const Part& part : Decompose(machine.target, special, products).parts) {
+      if (part.schedule) continue;
+      const Schedule schedule = pick(RankSchedules(machine, part, symbols, alternatives && products.empty()));
       writer.Write(schedule, kKindNames[static_cast<int>(schedule.kind)]);
     }
     keys.push_back(writer.key());
@@ -129,7 +140,8 @@ std::vector<std::string> RankVariants(const MachineModel& machine, const Kernel&
   return keys;
 }
 
-absl::StatusOr<ScheduledKernel> ApplyVariant(const Kernel& kernel, absl::string_view variant) {
+absl::StatusOr<ScheduledKernel> ApplyVariant(const Target& target, const Kernel& kernel, absl::string_view variant) {
+  XF_RETURN_IF_ERROR(CheckSupported(kernel));
   KeyReader reader(variant);
   FixedSymbols fixed;
   reader.Read(fixed);
@@ -139,17 +151,28 @@ absl::StatusOr<ScheduledKernel> ApplyVariant(const Kernel& kernel, absl::string_
       })) {
     return reader.Finish(false);
   }
-  const Kernel normal = Specialize(kernel, fixed);
+  const Kernel special = Specialize(kernel, fixed);
+  std::vector<ContractionSchedule> products;
+  for (const Section& section : special.sections) {
+    if (!HasDot(section)) continue;
+    ContractionSchedule& s = products.emplace_back();
+    if (!reader.Read(s) || !Contraction(target, special, section, s.swap, s.dot_form).IsLegal(s)) {
+      return reader.Finish(false);
+    }
+  }
+  Decomposition whole = Decompose(target, special, products);
   std::vector<Schedule> schedules;
-  for (const Section& section : normal.sections) {
-    Schedule& schedule = schedules.emplace_back();
+  for (const Part& part : whole.parts) {
+    Schedule& schedule = schedules.emplace_back(part.schedule.value_or(Schedule()));
+    if (part.schedule) continue;
     size_t kind = 0;
     while (kind < std::size(kKindNames) && !reader.Read(schedule, kKindNames[kind])) ++kind;
     schedule.kind = static_cast<Schedule::Kind>(kind);
-    if (!IsLegal(normal, section, schedule)) return reader.Finish(false);
+    schedule.piece = part.piece_lanes > 0;
+    if (!IsLegal(part.kernel, part.kernel.sections[0], schedule)) return reader.Finish(false);
   }
   XF_RETURN_IF_ERROR(reader.Finish(true));
-  return ShareRoutines(normal, schedules);
+  return ShareRoutines(std::move(whole), schedules);
 }
 
 }  // namespace crossfuse::cpu

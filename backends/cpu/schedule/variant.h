@@ -1,4 +1,4 @@
-// The variant key: the symbols that are taken as constants, and a schedule for each section. For
+// The variant key: the symbols that are taken as constants, a schedule for each section with dots, and one for each section and piece. For
 // example "fixed symbols=1 values=8; along order=0,1 lanes=8 tail=8 keep; map order=0 lanes=32
 // tail=8".
 #pragma once
@@ -6,13 +6,14 @@
 #include <string>
 #include <vector>
 
+#include "schedule/contraction/decompose.h"
 #include "schedule/machine_model.h"
 #include "schedule/schedule.h"
 
 namespace crossfuse::cpu {
 
 // The best key, followed with `alternatives` by the others that are worth timing.
-std::vector<std::string> RankVariants(const MachineModel& machine, const Kernel& kernel,
+absl::StatusOr<std::vector<std::string>> RankVariants(const MachineModel& machine, const Kernel& kernel,
                                       absl::Span<const int64_t> symbols, bool alternatives);
 
 // The code for a section. Sections that differ only in their buffers, as an optimizer's do, share
@@ -29,10 +30,12 @@ struct RoutineCall {
 
 struct ScheduledKernel {
   std::vector<Routine> routines;
-  std::vector<RoutineCall> calls;  // One for each section.
+  std::vector<RoutineCall> calls;  // One for each part of the Decomposition.
+  std::vector<Microkernel> microkernels;
+  LaunchTable table;  // The Decomposition's.
 };
 
 // Refuses a key that is malformed, or not legal for this kernel.
-absl::StatusOr<ScheduledKernel> ApplyVariant(const Kernel& kernel, absl::string_view variant);
+absl::StatusOr<ScheduledKernel> ApplyVariant(const Target& target, const Kernel& kernel, absl::string_view variant);
 
 }  // namespace crossfuse::cpu

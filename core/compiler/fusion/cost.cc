@@ -1,6 +1,7 @@
 #include "compiler/fusion/cost.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "crossfuse/device_api/analysis.h"
 #include "crossfuse/internal/grid.h"
@@ -19,6 +20,8 @@ constexpr double kSharedByNeighbours = 16;
 constexpr double kHiddenWork = 48;
 // What a cluster of a GPU's multiprocessors, or a CPU core's share of the caches, holds of a row.
 constexpr double kLongestRowOnChip = 2 << 20;
+// The rows or columns of a product that share one computing of an element of the other operand.
+constexpr double kBlockOfProduct = 256;
 
 int IndexWork(const Expr& index) {
   int work = 0;
@@ -71,8 +74,8 @@ Cost EstimateCost(const Dag& dag, const Lowered& lowered) {
   const Section& section = lowered.section;
   auto size = [&](const Expr& e) { return dag.Hint(e); };
   auto count = [&](uint64_t axes) { return CountPositions(section, axes, dag.hints); };
-  const double all = count(kAllAxes), rows = count(section.parallel_axes());
-  const uint64_t last_axis = AxisBit(section.rank() - 1);
+  const double all = count(section.grid_axes()), rows = count(section.parallel_axes());
+  const uint64_t last_axis = AxisBit(section.rank() - section.local - 1);
   const std::vector<Dependence> dependence = AnalyzeDependence(section);
 
   Cost cost{.work = 2 * all * static_cast<double>(section.stages.size())};
@@ -80,7 +83,11 @@ Cost EstimateCost(const Dag& dag, const Lowered& lowered) {
   for (size_t id = 0; id < section.body.size(); ++id) {
     const Instr& instr = section.body[id];
     const uint64_t axes = dependence[id].axes;
-    if (dependence[id].after_column_stage) {
+    if (axes & section.local_axes()) {
+      // The smaller operand is packed once, and the larger for each block of the other.
+      const double own = count(axes & section.grid_axes()), other = all / std::max(own, 1.0);
+      cost.work += Work(instr) * count(axes) * (own < other ? 1 : std::ceil(other / kBlockOfProduct));
+    } else if (dependence[id].after_column_stage) {
       cost.work += Work(instr) * count(axes);
     } else if (axes & (section.inner_axes() | last_axis)) {
       cost.work += Work(instr) * all;
@@ -88,7 +95,7 @@ Cost EstimateCost(const Dag& dag, const Lowered& lowered) {
       work_per_line += Work(instr);
     }
   }
-  cost.work += work_per_line * (section.inner_axes() ? rows : count(~last_axis));
+  cost.work += work_per_line * (section.inner_axes() ? rows : count(section.grid_axes() & ~last_axis));
   if (!section.inner_axes())
     cost.work += std::max(work_per_line - kHiddenWork, 0.0) * all / kSharedByNeighbours;
   std::tie(cost.bytes_read, cost.bytes_written) =

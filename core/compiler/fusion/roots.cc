@@ -15,7 +15,7 @@ constexpr double kCheapWork = 6;
 constexpr int kCheapDepth = 64;
 
 bool IsForced(const Dag& dag, const DagNode& node) {
-  return node.must_be_stored() || node.is<ir::Snapshot>() || dag.IsStage(node);
+  return node.must_be_stored() || node.is<ir::Snapshot, ir::Contract>() || dag.IsStage(node);
 }
 
 bool IsLeaf(const DagNode& node) {
@@ -28,6 +28,20 @@ bool Widens(const Dag& dag, const DagNode& node) {
 
 int Copies(const Dag& dag, const DagNode& node) {
   return dag.IsUnrolled(node) ? static_cast<int>(dag.ReducedCount(node).constant()) : 1;
+}
+
+// What computes a product's operand could run after the work before it, or while the product packs
+// it, perhaps several times. As a root, it goes where fusion finds it cheapest.
+std::vector<bool> FindOperandsOfProducts(const Dag& dag) {
+  std::vector<bool> found(dag.size());
+  for (const DagNode& node : dag.nodes) {
+    if (!node.is<ir::Contract>()) continue;
+    for (Value operand : node.operands) {
+      while (dag[operand].is_view()) operand = dag[operand].operands[0];
+      found[operand.id] = true;
+    }
+  }
+  return found;
 }
 
 // Finds the nodes that inlining would compute more than once for each element, or that would make
@@ -81,7 +95,7 @@ struct Expansion {
 }  // namespace
 
 std::vector<bool> ChooseRoots(const Dag& dag, const PlanOptions& options) {
-  const std::vector<bool> shared = FindSharedNodes(dag);
+  const std::vector<bool> shared = FindSharedNodes(dag), operands = FindOperandsOfProducts(dag);
   std::vector<bool> roots(dag.size());
   std::vector<Expansion> expansions(dag.size());
   for (int id = 0; id < dag.size(); ++id) {
@@ -108,7 +122,7 @@ std::vector<bool> ChooseRoots(const Dag& dag, const PlanOptions& options) {
     for (int load : own.loads) bytes += dag.Bytes(load);
     const bool cheap = own.reshapes <= kMaxInlinedReshapes && own.depth <= kCheapDepth &&
                        (own.work == 0 || (own.work <= kCheapWork && bytes <= dag.Bytes(id) * 1.1));
-    roots[id] = IsForced(dag, node) || (shared[id] && !cheap) ||
+    roots[id] = IsForced(dag, node) || operands[id] || (shared[id] && !cheap) ||
                 (options.refusals.unfused.contains(node.origin) && !node.is_view()) ||
                 std::ssize(own.loads) > std::max(options.device.max_arguments / 4, 2);
     if (roots[id]) own = {.loads = {id}};

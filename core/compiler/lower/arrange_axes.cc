@@ -10,21 +10,6 @@
 namespace crossfuse {
 namespace {
 
-// The distinct expressions that hold an axis, in order of appearance.
-std::vector<Expr> IndexExprs(const Section& section) {
-  std::vector<Expr> exprs;
-  auto note = [&](const Expr& e) {
-    if (e.axes() != 0 && std::ranges::find(exprs, e) == exprs.end()) exprs.push_back(e);
-  };
-  auto note_access = [&](const auto& access) {
-    note(access.index);
-    std::ranges::for_each(access.guard, note);
-  };
-  std::ranges::for_each(section.body, note_access);
-  std::ranges::for_each(section.stores, note_access);
-  return exprs;
-}
-
 bool SplitOneAxis(Section& section) {
   int axis = -1;
   Expr high, low;
@@ -52,7 +37,8 @@ bool SplitOneAxis(Section& section) {
   }
   if (axis < 0) return false;
   Section grid{.extents = section.extents,
-               .parallel = section.parallel + (axis < section.parallel)};
+               .parallel = section.parallel + (axis < section.parallel),
+               .local = section.local + ((section.local_axes() & AxisBit(axis)) != 0)};
   grid.extents[axis] = low;
   grid.extents.insert(grid.extents.begin() + axis, high);
   std::vector<Expr> positions;
@@ -87,9 +73,12 @@ void SortAxes(Section& section, absl::Span<const int64_t> hints) {
   const bool scans = std::ranges::count(section.stages, Stage::Kind::kScan, &Stage::kind) > 0;
   std::vector<int> order(section.rank());
   std::iota(order.begin(), order.end(), 0);
-  for (int i = 1; i < (scans ? section.parallel : section.rank()); ++i) {
+  const int first_local = section.rank() - section.local;
+  for (int i = 1; i < section.rank(); ++i) {
+    if (scans && (section.inner_axes() & AxisBit(i))) continue;
+    const int first = i < section.parallel ? 0 : i < first_local ? section.parallel : first_local;
     int place = i;
-    for (int j = i - 1; j >= (i < section.parallel ? 0 : section.parallel); --j) {
+    for (int j = i - 1; j >= first; --j) {
       const double preference = vote(order[i], order[j]);
       if (preference < 0) break;
       if (preference > 0) place = j;
@@ -97,36 +86,10 @@ void SortAxes(Section& section, absl::Span<const int64_t> hints) {
     std::rotate(order.begin() + place, order.begin() + i, order.begin() + i + 1);
   }
   if (std::ranges::is_sorted(order)) return;
-  Section grid{.parallel = section.parallel};
+  Section grid{.parallel = section.parallel, .local = section.local};
   for (int axis : order) grid.extents.push_back(section.extents[axis]);
   std::vector<Expr> positions(order.size());
   for (int i = 0; i < grid.rank(); ++i) positions[order[i]] = grid.axis(i);
-  Regrid(section, grid, positions);
-}
-
-void MergeAxes(Section& section) {
-  const std::vector<Expr> exprs = IndexExprs(section);
-  auto continues = [&](int axis) {
-    return axis > 0 && axis != section.parallel && std::ranges::all_of(exprs, [&](const Expr& e) {
-             const std::optional<Expr> outer = StrideOf(e, axis - 1), inner = StrideOf(e, axis);
-             return outer && inner && *outer == *inner * section.extents[axis];
-           });
-  };
-  Section grid;
-  std::vector<int> last_of_run;
-  for (int axis = 0; axis < section.rank(); ++axis) {
-    if (!continues(axis)) {
-      grid.extents.emplace_back(1);
-      last_of_run.emplace_back();
-    }
-    grid.extents.back() = grid.extents.back() * section.extents[axis];
-    last_of_run.back() = axis;
-    if (axis < section.parallel) grid.parallel = grid.rank();
-  }
-  if (grid.rank() == section.rank()) return;
-  // Every index is linear in a run, so its last axis can carry the whole position.
-  std::vector<Expr> positions(section.rank(), 0);
-  for (int i = 0; i < grid.rank(); ++i) positions[last_of_run[i]] = grid.axis(i);
   Regrid(section, grid, positions);
 }
 
@@ -135,7 +98,7 @@ void MergeAxes(Section& section) {
 void ArrangeAxes(Section& section, absl::Span<const int64_t> hints) {
   while (section.rank() < kMaxAxes && SplitOneAxis(section)) continue;
   if (section.rank() > 1) SortAxes(section, hints);
-  MergeAxes(section);
+  MergeAxes(section, [](int) { return true; });
 }
 
 }  // namespace crossfuse

@@ -39,7 +39,9 @@ int32_t BodyBuilder::Add(Instr instr) {
   }
   auto inherit = [&](int32_t input) { checked |= checked_[input]; };
   ForEachInput(instr, inherit);
-  if (instr.kind == Kind::kResult) inherit(section_.stages[instr.ref].operands[0]);
+  const Stage* stage = instr.kind == Kind::kResult ? &section_.stages[instr.ref] : nullptr;
+  if (stage) inherit(stage->operands[0]);
+  if (stage && stage->is_dot()) inherit(stage->operands[1]);
   const ValueRange range = RangeOf(instr, section_, ranges_);
   if (range.min == range.max && !checked && instr.kind != Kind::kConstant)
     return Constant(Literal::FromInt(instr.dtype, range.min));
@@ -55,8 +57,10 @@ int32_t BodyBuilder::Add(Instr instr) {
   uint64_t axes = instr.index.axes();
   for (const Expr& condition : instr.guard) axes |= condition.axes();
   ForEachInput(instr, [&](int32_t input) { axes |= axes_[input]; });
-  if (instr.kind == Kind::kResult) {
-    const Stage::Kind over = section_.stages[instr.ref].kind;
+  if (stage && stage->is_dot()) {
+    axes = (axes_[stage->operands[0]] | axes_[stage->operands[1]]) & ~stage->axes;
+  } else if (stage) {
+    const Stage::Kind over = stage->kind;
     axes = (over == Stage::Kind::kColumn ? 0 : section_.parallel_axes()) |
            (over == Stage::Kind::kRow ? 0 : section_.inner_axes());
   }
@@ -219,12 +223,12 @@ int32_t BodyBuilder::Result(const Stage& stage, int32_t result) {
                                               [&](const Stage& other) {
                                                 return other.kind == stage.kind &&
                                                        other.combiner == stage.combiner &&
-                                                       other.operands == stage.operands;
+                                                       other.operands == stage.operands && other.axes == stage.axes;
                                               }) -
                          stages.begin();
   if (number == std::ssize(stages)) stages.push_back(stage);
   return Add({.kind = Kind::kResult,
-              .dtype = TypeOf(result == 0 ? stage.operands.front() : stage.operands.back()),
+              .dtype = ResultType(section_, stage, result),
               .ref = number,
               .result = result});
 }

@@ -174,7 +174,7 @@ std::optional<Domain::AxisOrder> Domain::Propagate(int user, int operand, bool f
                    : Insert(from, source.shape, reduce->dims);
   }
   // Assign refuses it where the numbers of elements differ.
-  return node.is<ir::Scatter>() ? std::nullopt : std::optional(from);
+  return node.is<ir::Scatter, ir::Contract>() ? std::nullopt : std::optional(from);
 }
 
 void Domain::Assign(int id, const std::optional<AxisOrder>& order) {

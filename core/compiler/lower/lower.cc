@@ -181,6 +181,7 @@ class Lowerer {
         [&](const ir::Cat&) { return Cat(node, index, guard); },
         [&](const ir::Gather&) { return Gather(node, index, guard); },
         [&](const ir::Scan&) { return Scan(node, index, guard); },
+        [&](const ir::Contract&) { return Contract(node, index, guard); },
         [&](const ir::Reduce&) {
           return dag_.IsUnrolled(node) ? Unroll(node, index, guard) : Reduce(node, index, guard);
         },
@@ -369,6 +370,54 @@ class Lowerer {
     return body_.Cast(body_.Result(stage, second), node.dtype);
   }
 
+  // Local axes that count through these sizes. Products with equal sizes share them, and so share
+  // the instructions of a common operand.
+  std::pair<Index, uint64_t> LocalAxes(const Shape& sizes) {
+    const auto [it, fresh] = local_axes_.try_emplace(sizes);
+    if (!fresh) return it->second;
+    Section& section = out_.section;
+    Shape extents = WithoutOnes(sizes);
+    if (section.rank() + extents.size() > kMaxAxes) extents = {Product(sizes)};
+    if (section.rank() == kMaxAxes) Refuse(kTooLarge);
+    Index index;
+    for (const Expr& extent : extents) {
+      it->second.second |= AxisBit(section.rank());
+      section.extents.push_back(extent);
+      ++section.local;
+      index.push_back(section.axis(section.rank() - 1));
+    }
+    it->second.first = Reindex(index, extents, sizes);
+    return it->second;
+  }
+
+  // Each element is computed once, at a position of the grid of its own.
+  int32_t Contract(const DagNode& node, const Index& index, const Guard& guard) {
+    const Section& grid = out_.section;
+    const auto indirect = [](const Expr& e) { return e.Contains(VarKind::kValue); };
+    if (!guard.empty() || std::ranges::any_of(index, indirect) || std::ranges::count(products_, &node) > 0 ||
+        Product(node.shape) != CountPositions(grid, grid.grid_axes())) {
+      return Refuse("only part of a product is needed, or some of it twice", node.dtype);
+    }
+    products_.push_back(&node);
+    if (products_[0]->dtype != node.dtype) {
+      return Refuse("the products have different types", node.dtype);
+    }
+    const auto [k, axes] = LocalAxes(dag_.ReducedSizes(node));
+    const auto [batch, summed] = *node.as<ir::Contract>();
+    Stage stage{.kind = Stage::Kind::kDot, .axes = axes};
+    auto own = index.begin() + batch;
+    for (Value operand : node.operands) {
+      Index element(index.begin(), index.begin() + batch);
+      while (std::ssize(element) < dag_[operand].rank() - summed) element.push_back(*own++);
+      element.insert(element.end(), k.begin(), k.end());
+      stage.operands.push_back(Emit(operand, std::move(element), {}));
+    }
+    for (int32_t id : Slice(grid, stage.operands)) {
+      if (grid.body[id].kind == Kind::kResult) Refuse("a product needs all of its operand first");
+    }
+    return refusal_.empty() ? body_.Result(stage, 0) : Refuse(refusal_, node.dtype);
+  }
+
   int32_t Scan(const DagNode& node, const Index& index, const Guard& guard) {
     const Section& grid = out_.section;
     const Expr column = LinearPosition(grid, grid.inner_axes());
@@ -392,6 +441,8 @@ class Lowerer {
   std::deque<Element> elements_;
   absl::flat_hash_map<std::pair<Index, Guard>, int> element_numbers_;
   absl::flat_hash_map<std::pair<int, int>, int32_t> emitted_;  // By node and element.
+  absl::flat_hash_map<Shape, std::pair<Index, uint64_t>> local_axes_;
+  std::vector<const DagNode*> products_;
   size_t visits_ = 0;
   std::string refusal_;
 };
@@ -413,12 +464,15 @@ std::vector<int> FindComputed(const Dag& dag, const std::vector<bool>& is_root,
 }
 
 // A scan fixes the order of the columns. Otherwise the largest reduction does, and of two that
-// cross, the one along contiguous memory gets the rows.
+// cross, the one along contiguous memory gets the rows. Failing those, a product does, since its
+// rows and columns must stay on axes of their own.
 int ChooseAnchor(const Dag& dag, absl::Span<const int> members, absl::Span<const int> stored) {
   auto rank = [&](int id) {
     const DagNode& node = dag[id];
     if (!dag.IsStage(node)) {
-      const int need = node.is<ir::Scatter>() ? 4 : std::ranges::binary_search(stored, id);
+      const int need = node.is<ir::Scatter>()    ? 5
+                       : node.is<ir::Contract>() ? 2
+                                                 : std::ranges::binary_search(stored, id);
       return std::tuple(need, dag.Elements(id), 0.0);
     }
     const DagNode& operand = dag[node.operands[0]];
@@ -426,7 +480,7 @@ int ChooseAnchor(const Dag& dag, absl::Span<const int> members, absl::Span<const
     for (int d : node.stage_dims()) {
       if (operand.shape[d] != 1) stride = std::min(stride, dag.Hint(operand.strides[d]));
     }
-    return std::tuple(node.is<ir::Scan>() ? 3 : 2, dag.Elements(node.operands[0].id), -stride);
+    return std::tuple(node.is<ir::Scan>() ? 4 : 3, dag.Elements(node.operands[0].id), -stride);
   };
   return *std::ranges::max_element(members, {}, rank);
 }
@@ -448,7 +502,9 @@ absl::Status CheckInPlace(const Dag& dag, const Lowered& lowered) {
     }
     if (store.scope != Store::Scope::kElement) {
       std::vector<int32_t> others;
-      for (const Stage& stage : section.stages) others.push_back(stage.operands[0]);
+      for (const Stage& stage : section.stages) {
+        others.insert(others.end(), stage.operands.begin(), stage.operands.end());
+      }
       for (const Store& other : section.stores) {
         if (other.scope != store.scope) others.push_back(other.value);
       }

@@ -10,6 +10,7 @@ namespace {
 
 // With fewer products than this, a launch of its own costs more than the library saves.
 constexpr double kLeastLibraryProducts = 1 << 15;
+constexpr int64_t kShortestDot = 5, kLeastDotProducts = 64, kLeastBatchedDotProducts = 1024;
 
 // A Contract's sizes, by the role of their dims.
 struct Roles {
@@ -35,8 +36,16 @@ Dims Range(size_t first, size_t count) {
   return dims;
 }
 
-// Whether the device's kernels do it as a stage of their own.
-bool IsLeftToKernel(const Dag&, const DagNode&, const PlanOptions&) { return false; }
+// Whether the device's kernels do it as a stage of their own. Where no element is used twice, or
+// the sum or each matrix is tiny, a sum of products is as fast and fuses with more.
+bool IsLeftToKernel(const Dag& dag, const DagNode& node, const PlanOptions& options) {
+  const auto [batch, m, n, k] = RolesOf(dag, node);
+  const int64_t least = Product(batch) == 1 ? kLeastDotProducts : kLeastBatchedDotProducts;
+  return options.device.kernel_version >= 2 &&
+         DotType(dag[node.operands[0]].dtype, dag[node.operands[1]].dtype) &&
+         Product(Join({m, n})) != 1 && Product(k).max() >= kShortestDot &&
+         Product(Join({m, n, k})).max() >= least;
+}
 
 Value SumProducts(DagBuilder& b, const DagNode& node) {
   const Roles roles = RolesOf(b.dag(), node);

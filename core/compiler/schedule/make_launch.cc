@@ -115,8 +115,10 @@ std::string NameOf(const Kernel& kernel) {
     std::vector<absl::string_view> words;
     for (const Section& section : kernel.sections) {
       for (const Instr& instr : section.body) {
-        if (instr.kind == Instr::Kind::kResult)
-          Number(words, Name(section.stages[instr.ref].combiner));
+        if (instr.kind == Instr::Kind::kResult) {
+          const Stage& stage = section.stages[instr.ref];
+          Number(words, stage.is_dot() ? absl::string_view("dot") : Name(stage.combiner));
+        }
         if (instr.kind == Instr::Kind::kOp && Info(instr.op).cost >= least_cost &&
             instr.op != Op::kCast) {
           Number(words, Info(instr.op).name);

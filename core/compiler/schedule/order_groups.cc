@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_join.h"
 #include "compiler/schedule/schedule.h"
+#include "crossfuse/device_api/analysis.h"
 #include "crossfuse/device_api/status.h"
 
 namespace crossfuse {
@@ -33,7 +34,7 @@ class Packer {
   // Sections share their launch's resources, which suits small and pointwise ones. A large one is
   // not moved across a call, since its result would take up memory all the while.
   bool TryAdding(const Group& group, bool across_call) {
-    if (!CanShare(first_) || !CanShare(group) || (across_call && !IsSmall(group)) ||
+    if (!CanShare(first_) || !CanShare(group) || !MayJoinProduct(group) || (across_call && !IsSmall(group)) ||
         sections_ == kMaxSections || CountArguments(dag_, group.lowered) > arguments_left_ ||
         instructions_ + group.lowered.section.body.size() > kMaxPackedInstructions) {
       return false;
@@ -46,6 +47,15 @@ class Packer {
   static bool IsSmall(const Group& group) { return group.cost.bytes() <= kSmallBytes; }
   static bool CanShare(const Group& group) {
     return IsSmall(group) || group.lowered.section.inner_axes() == 0;
+  }
+
+  // A product shares a launch only with those that read what it reads, as Q, K and V do. Others
+  // gain nothing by it, and would make each layer's kernel differ from the next one's.
+  bool MayJoinProduct(const Group& group) const {
+    const Lowered &own = first_.lowered, &other = group.lowered;
+    if (!HasDot(own.section) && !HasDot(other.section)) return true;
+    return HasDot(own.section) && HasDot(other.section) &&
+           std::ranges::find_first_of(own.owners, other.owners) != own.owners.end();
   }
 
   void Take(const Group& group) {

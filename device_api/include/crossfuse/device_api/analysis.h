@@ -16,9 +16,12 @@ namespace crossfuse {
 void ForEachInput(const Instr& instr, absl::FunctionRef<void(int32_t)> visit);
 void ForEachInput(const Store& store, absl::FunctionRef<void(int32_t)> visit);
 
+DType ResultType(const Section& section, const Stage& stage, int result);
+bool HasDot(const Section& section);
+
 struct Dependence {
   // The axes along which the value varies, through data-dependent indices too. A row stage's result
-  // varies along every parallel axis, a column stage's along every inner one, a scan's along all.
+  // varies along every parallel axis, a column stage's along every inner one, a scan's along both.
   uint64_t axes = 0;
   // How many sweeps of a row must end before the value is known. Row stages whose operands have
   // the same number can share that sweep, and their results have the next number. Column stages and

@@ -14,6 +14,17 @@
 //   v5 = div v3, v4
 //   store b1[i0*512 + i1] = v5
 //
+// From version 2 a section may also have local axes, which only the stages and stores that name them
+// run over. A linear layer is:
+//
+//   parallel i0 < s0, parallel i1 < 3072, local i2 < 768
+//   v0 = load b0[i0*768 + i2]
+//   v1 = load b1[i1*768 + i2]
+//   v2 = result 0 of stage 0          stage 0: dot of v0, v1 over i2
+//   v3 = load b2[i1]
+//   v4 = add v2, v3
+//   store b3[i0*3072 + i1] = v4
+//
 // Instructions are pure, so a plugin may compute each where, when and as often as it likes.
 // Indices count elements from a buffer's pointer and are never negative where their guard holds.
 // Any extent may be 0 at run time, and then nothing that depends on that axis is evaluated: with
@@ -21,6 +32,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -31,7 +43,7 @@
 
 namespace crossfuse {
 
-inline constexpr uint32_t kKernelFormatVersion = 1;  // The newest that this library knows.
+inline constexpr uint32_t kKernelFormatVersion = 2;  // The newest that this library knows.
 inline constexpr int kMaxAxes = 32;
 
 // A buffer that is written overlaps no other buffer. If the kernel also loads from it (kReadWrite),
@@ -78,9 +90,9 @@ struct Instr {
   int32_t tag = -1;
 };
 
-// Combines a value over the grid. The operand is any type but f16 and bf16, and result 0 has that
-// type. Float sums must be blocked or pairwise, and no result may vary from run to run or with the
-// number of threads.
+// Combines values over some axes. Float sums must be blocked or pairwise, and no result may vary
+// from run to run or with the number of threads. In the first three kinds, the operand is any type
+// but f16 and bf16, it varies along no local axis, and result 0 has its type.
 struct Stage {
   enum class Kind {
     // Over the columns of each row. Results may feed later stages and any store but a column's.
@@ -91,6 +103,14 @@ struct Stage {
     // An inclusive running value along each row, in row-major order of the inner axes. Results
     // feed only element stores. Sum, prod, min and max.
     kScan = 3,
+    // Version 2. The sum over `axes` of the products of two operands, in the type that DotType
+    // gives. A product need not be rounded before it is added, and a bf16 one may treat subnormal
+    // numbers as zeros. The result varies along the other axes of the operands and the guard.
+    kDot = 4,
+    // Version 2. The same for softmax(first operand) and the second, with the softmax over `axes`.
+    // The first has the result's type. A weight may be rounded to the second's type before it is
+    // normalized. Result 1 is the first operand's log-sum-exp. If that is -inf, result 0 is 0.
+    kSoftmaxDot = 5,
   };
 
   Kind kind = Kind::kRow;
@@ -99,13 +119,24 @@ struct Stage {
   // the inner axes; result 1 is then the winner's position. For moments, result 1 is the sum of
   // squared deviations.
   std::vector<int32_t> operands;
+  // For the dots, whose combiner is kSum: the inner or local axes that it removes, and the
+  // positions that have a term at all. The guard holds no Value variable.
+  uint64_t axes = 0;
+  Guard guard;
+
+  bool is_dot() const { return kind == Kind::kDot || kind == Kind::kSoftmaxDot; }
 };
+
+// What a dot of these types sums in and gives: f32 for two f16, bf16 or f32, f64 for two f64, and
+// i32, which wraps, for any two 8-bit integers. Nothing for other pairs.
+std::optional<DType> DotType(DType a, DType b);
 
 struct Store {
   enum class Scope {
     kElement = 1,  // Once for each row and column. The only scope where there are no inner axes.
     kRow = 2,      // Once for each row.
     kColumn = 3,   // Once for each column.
+    kAxes = 4,     // Version 2. Once for each position along `axes`, which may be local ones.
   };
   // Different positions write different elements, unless `index` holds a Value variable: a scatter.
   // Where a scatter's positions collide, kAssign keeps any one value, and kCombine folds each into
@@ -119,27 +150,33 @@ struct Store {
   Guard guard;
   Mode mode = Mode::kAssign;
   Combiner combiner = Combiner::kSum;
+  uint64_t axes = 0;
 };
 
 struct Section {
-  // Axis i is Expr::Axis(i, extents[i]). The first `parallel` axes are the parallel ones and the
-  // rest are inner; either group may be empty. Within each group the host orders axes from the
-  // largest stride to the smallest, and merges them where every access allows. The axis that is
-  // contiguous in memory is therefore the last inner axis or the last parallel one.
+  // Axis i is Expr::Axis(i, extents[i]). The first `parallel` axes are the parallel ones, the last
+  // `local` are the local ones, and the rest are inner; any group may be empty. Within each group
+  // the host orders axes from the largest stride to the smallest, and merges them where every
+  // access allows. The axis that is contiguous in memory is therefore the last of some group.
   std::vector<Expr> extents;
   int32_t parallel = 0;
 
   std::vector<Instr> body;
   std::vector<Stage> stages;  // A stage's operands come before any instruction that reads it.
   std::vector<Store> stores;
+  int32_t local = 0;
 
   int rank() const { return static_cast<int>(extents.size()); }
   Expr axis(int i) const { return Expr::Axis(i, extents[i]); }
   // Sets of axes, as Expr::axes() gives them.
   uint64_t parallel_axes() const { return (uint64_t{1} << parallel) - 1; }
-  uint64_t inner_axes() const { return ((uint64_t{1} << rank()) - 1) & ~parallel_axes(); }
+  uint64_t inner_axes() const { return grid_axes() & ~parallel_axes(); }
+  uint64_t grid_axes() const { return (uint64_t{1} << (rank() - local)) - 1; }
+  uint64_t local_axes() const { return ((uint64_t{1} << rank()) - 1) & ~grid_axes(); }
   Expr rows() const { return Product(absl::MakeConstSpan(extents).first(parallel)); }
-  Expr columns() const { return Product(absl::MakeConstSpan(extents).subspan(parallel)); }
+  Expr columns() const {
+    return Product(absl::MakeConstSpan(extents).first(rank() - local).subspan(parallel));
+  }
 };
 
 struct Numerics {

@@ -1,7 +1,9 @@
 // Sets of a section's axes, as the bit masks that Expr::axes() gives, and the positions they span.
 #pragma once
 
+#include <bit>
 #include <cstdint>
+#include <vector>
 
 #include "absl/types/span.h"
 #include "crossfuse/device_api/kernel.h"
@@ -17,6 +19,17 @@ inline uint64_t AxisBit(int axis) { return axis < 0 ? 0 : uint64_t{1} << axis; }
 inline uint64_t ScopeAxes(const Section& section, Store::Scope scope) {
   return (scope == Store::Scope::kColumn ? 0 : section.parallel_axes()) |
          (scope == Store::Scope::kRow ? 0 : section.inner_axes());
+}
+
+inline uint64_t ScopeAxes(const Section& section, const Store& store) {
+  return store.scope == Store::Scope::kAxes ? store.axes : ScopeAxes(section, store.scope);
+}
+
+// In ascending order.
+inline std::vector<int> ListAxes(uint64_t axes) {
+  std::vector<int> list;
+  for (; axes != 0; axes &= axes - 1) list.push_back(std::countr_zero(axes));
+  return list;
 }
 
 // The number of positions along these axes.

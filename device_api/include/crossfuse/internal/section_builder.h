@@ -28,9 +28,10 @@ class SectionBuilder {
   int32_t Cast(int32_t x, DType dtype);                 // It is x itself if x has that type.
   int32_t Apply(Op op, std::vector<int32_t> operands);  // Any op but cast and bitcast.
 
-  // Adds a stage, and gives its first result.
+  // These two add a stage, and give its first result.
   int32_t Reduce(Combiner combiner, std::vector<int32_t> operands,
                  Stage::Kind kind = Stage::Kind::kRow);
+  int32_t Dot(int32_t a, int32_t b, uint64_t axes);
   int32_t Result(int stage, int result);
 
  protected:

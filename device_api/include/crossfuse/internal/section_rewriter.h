@@ -20,6 +20,15 @@ void RewriteExprs(Section& section, absl::FunctionRef<Expr(const Expr&)> rewrite
 // merge the axes of [s0, 3] into one, the positions are i0 // 3 and i0 % 3.
 void Regrid(Section& section, const Section& grid, const std::vector<Expr>& positions);
 
+// The distinct indices and conditions that hold an axis, in order of appearance.
+std::vector<Expr> IndexExprs(const Section& section);
+
+// Merges each axis into the one before it, where every access walks the two as one, they are in the
+// same group and dots, and `may_join` allows it. Gives the new number of each old axis.
+//
+//   i0 < 4, i1 < 6: load b0[i0*6 + i1]   =>   i0 < 24: load b0[i0]
+std::vector<int> MergeAxes(Section& section, absl::FunctionRef<bool(int axis)> may_join);
+
 // Removes the instructions and stages that no store needs, and keeps the order of the rest.
 void RemoveDeadCode(Section& section);
 

@@ -5,7 +5,8 @@
 //
 // Work goes as early as it can, which frees its registers, with two exceptions that go last. An
 // in-place store would replace what a later sweep still has to read. A scan's values exist only
-// while it runs, so it shares a sweep with the stores that it feeds, which may be in place.
+// while it runs, so it shares a sweep with the stores that it feeds, which may be in place. Dots
+// have loops of their own, and are in no sweep.
 #pragma once
 
 #include <cstdint>

@@ -1,0 +1,170 @@
+#include "emit/dot_rows.h"
+
+#include <numeric>
+
+#include "emit/access.h"
+#include "emit/loops.h"
+#include "emit/multiply.h"
+#include "emit/ops.h"
+#include "schedule/machine_model.h"
+
+namespace crossfuse::cpu {
+namespace {
+
+class DotRowsEmitter {
+ public:
+  explicit DotRowsEmitter(Frame& frame)
+      : ir_(frame.ir()),
+        section_(frame.section()),
+        schedule_(frame.nest().schedule),
+        a_(section_.stages[0].operands[0]),
+        work_(Slice(section_, {a_})),
+        multiply_(ChooseMultiply(ir_.target(), section_.body[a_].dtype,
+                                 section_.body[section_.stages[0].operands[1]].dtype, true)),
+        row_axis_(section_.parallel - 1) {}
+
+  void Emit(const Point& start) {
+    ScalarLoops(start, absl::MakeConstSpan(schedule_.order).first(row_axis_), work_, [&](Point& outer) {
+      ir_.For(outer.Begin(row_axis_), outer.End(row_axis_), schedule_.rows,
+              [&](Value* first) { RegisterTile(outer, first); });
+    });
+  }
+
+ private:
+  using Rows = std::vector<Point>;
+
+  // Rows beyond the end repeat the last one, and are not stored.
+  void RegisterTile(const Point& outer, Value* first) {
+    Value* last = ir_.CreateSub(outer.End(row_axis_), ir_.getInt64(1));
+    const auto row = [&](int i) { return ir_.CreateAdd(first, ir_.getInt64(i)); };
+    Rows rows;
+    for (int i = 0; i < schedule_.rows; ++i) {
+      rows.push_back(outer.At(row_axis_, ir_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, row(i), last)));
+    }
+    Type* type = Ir::Vector(ir_.RegisterType(multiply_.sum), schedule_.tail_lanes / multiply_.group);
+    sums_.resize(rows.size() * section_.stages.size());
+    for (llvm::AllocaInst*& sum : sums_) sum = ir_.Variable(llvm::Constant::getNullValue(type));
+    Loops(rows, section_.parallel);
+
+    std::vector<Value*> totals;
+    for (llvm::AllocaInst* sum : sums_) totals.push_back(ir_.Get(sum));
+    totals = FoldEach(std::move(totals));
+    std::vector<int> stores(section_.stores.size());
+    std::iota(stores.begin(), stores.end(), 0);
+    for (int i = 0; i < schedule_.rows; ++i) {
+      ir_.If(i == 0 ? nullptr : ir_.CreateICmpSLE(row(i), last), [&] {
+        for (int stage : stores) rows[i].SetResults(stage, {totals[i * stores.size() + stage]});
+        EmitStores(rows[i], stores);
+      });
+    }
+  }
+
+  // The sum of each vector's lanes. Two vectors at a time fold into one, which halves the shuffles.
+  std::vector<Value*> FoldEach(std::vector<Value*> vectors) {
+    const int lanes = LaneCount(vectors[0]), count = static_cast<int>(vectors.size());
+    for (int size = lanes; size > 1; size /= 2) {
+      if (vectors.size() % 2 != 0) vectors.push_back(vectors.back());
+      std::vector<int> low(lanes), high(lanes);
+      for (int i = 0; i < lanes; ++i) {
+        low[i] = i / (size / 2) * size + i % (size / 2);
+        high[i] = low[i] + size / 2;
+      }
+      for (size_t i = 0; i < vectors.size(); i += 2) {
+        vectors[i / 2] = EmitOp(ir_, Op::kAdd, multiply_.sum, multiply_.sum,
+                                {ir_.CreateShuffleVector(vectors[i], vectors[i + 1], low),
+                                 ir_.CreateShuffleVector(vectors[i], vectors[i + 1], high)});
+      }
+      vectors.resize(vectors.size() / 2);
+    }
+    std::vector<Value*> totals(count);
+    for (int i = 0; i < count; ++i) totals[i] = ir_.Extract(vectors[i / lanes], i % lanes, 1);
+    return totals;
+  }
+
+  template <typename Where>
+  static Rows At(Rows rows, const Where& where, Value* position) {
+    for (Point& row : rows) row = row.At(where, position);
+    return rows;
+  }
+
+  void Loops(Rows rows, int axis) {
+    for (Point& row : rows) row.Hoist(work_);
+    Value* begin = rows[0].Begin(axis);
+    Value* end = rows[0].End(axis);
+    if (axis == schedule_.axis()) return Steps(rows, axis, begin, end);
+    if (section_.extents[axis] != 2) {
+      return ir_.For(begin, end, 1, [&](Value* i) { Loops(At(rows, axis, i), axis + 1); });
+    }
+    // Written out, a choice between two halves of a byte is no choice.
+    for (Value* i : {ir_.getInt64(0), ir_.getInt64(1)}) {
+      ir_.If(ir_.CreateAnd(ir_.CreateICmpSLE(begin, i), ir_.CreateICmpSLT(i, end)),
+             [&] { Loops(At(rows, axis, i), axis + 1); });
+    }
+  }
+
+  void Steps(const Rows& rows, int axis, Value* begin, Value* end) {
+    const Lanes whole{axis, schedule_.tail_lanes};
+    Value* rest = ir_.CreateSub(end, ir_.CreateURem(ir_.CreateSub(end, begin), ir_.getInt64(schedule_.lanes)));
+    ir_.For(begin, rest, schedule_.lanes, [&](Value* position) {
+      for (const Point& row : At(rows, whole, position)) PrefetchNextRows(row);
+      for (int lane = 0; lane < schedule_.lanes; lane += whole.count) {
+        Step(At(rows, whole, ir_.CreateAdd(position, ir_.getInt64(lane))));
+      }
+    });
+    ir_.For(rest, end, whole.count, [&](Value* position) {
+      Lanes some = whole;
+      Value* left = ir_.CreateTrunc(ir_.CreateSub(end, position), ir_.getInt32Ty());
+      some.mask = ir_.CreateICmpSLT(ir_.Lanewise(ir_.getInt32Ty(), some.Offsets()), ir_.Splat(left, some.count));
+      Step(At(rows, some, position));
+    });
+  }
+
+  void PrefetchNextRows(const Point& row) {
+    const Point next = row.At(row_axis_, ir_.CreateAdd(row.position(row_axis_), ir_.getInt64(schedule_.rows)));
+    for (int32_t id : work_) {
+      const Instr& load = section_.body[id];
+      if (load.kind != Instr::Kind::kLoad || load.index.Contains(VarKind::kValue) ||
+          !(load.index.axes() >> row_axis_ & 1) || row.Stride(load.index) != Expr(1)) {
+        continue;
+      }
+      ir_.Prefetch(ir_.CreateGEP(ir_.MemoryType(load.dtype), row.frame().Buffer(load.ref),
+                                 next.EvaluateFirst(load.index)), 2);
+    }
+  }
+
+  Value* Operand(Point& point, int32_t id) {
+    point.Compute({id});
+    Value* x = ir_.Splat(EmitOp(ir_, Op::kCast, section_.body[id].dtype, multiply_.a, {point.Get(id)}),
+                         point.lanes().count);
+    Value* mask = point.lanes().mask;
+    return mask ? ir_.CreateSelect(mask, x, llvm::Constant::getNullValue(x->getType())) : x;
+  }
+
+  void Step(Rows rows) {
+    std::vector<Value*> as;
+    for (Point& row : rows) as.push_back(Operand(row, a_));
+    const size_t columns = section_.stages.size();
+    for (size_t column = 0; column < columns; ++column) {
+      Value* b = Operand(rows[0], section_.stages[column].operands[1]);
+      for (size_t i = 0; i < rows.size(); ++i) {
+        llvm::AllocaInst* sum = sums_[i * columns + column];
+        ir_.CreateStore(EmitMultiply(ir_, multiply_, ir_.Get(sum), as[i], b), sum);
+      }
+    }
+  }
+
+  Ir& ir_;
+  const Section& section_;
+  const Schedule& schedule_;
+  const int32_t a_;
+  const std::vector<int32_t> work_;  // What computes a.
+  const Multiply multiply_;
+  const int row_axis_;
+  std::vector<llvm::AllocaInst*> sums_;  // For each row and stage.
+};
+
+}  // namespace
+
+void EmitDotRows(Frame& frame) { DotRowsEmitter(frame).Emit(Point(frame)); }
+
+}  // namespace crossfuse::cpu

@@ -1,0 +1,26 @@
+// Runs a kernel's matrix products: the loops around their generated microkernels and pieces.
+#pragma once
+
+#include <vector>
+
+#include "runtime/run.h"
+
+namespace crossfuse::cpu {
+
+struct PreparedContractions {
+  int64_t place = 0;  // In the record.
+  int64_t scratch_bytes = 0, workspace_bytes = 0;
+  // For each contraction, where each of its temporaries lies in the workspace. An epilogue that is
+  // not fused finds the sums there.
+  std::vector<std::vector<int64_t>> temporaries;
+};
+
+// `threads` is only a guess at how many a launch will have.
+PreparedContractions PrepareContractions(const LaunchTable& table,
+                                         absl::Span<const int64_t> symbols, int threads,
+                                         std::vector<int64_t>& record);
+
+// Computes all sums, and runs the epilogues that are fused.
+void RunContractions(Run& run, int64_t place);
+
+}  // namespace crossfuse::cpu

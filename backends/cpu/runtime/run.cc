@@ -1,0 +1,52 @@
+#include "runtime/run.h"
+
+#include <cstdlib>
+#include <memory>
+#include <utility>
+
+namespace crossfuse::cpu {
+namespace {
+
+// The calling thread's memory for tiles and rows, which is kept so that it stays in the cache.
+char* Scratch(int64_t bytes) {
+  thread_local std::unique_ptr<char, decltype(&std::free)> memory(nullptr, &std::free);
+  thread_local int64_t size = 0;
+  if (bytes > size) {
+    memory.reset(static_cast<char*>(std::aligned_alloc(64, bytes)));
+    size = memory ? bytes : 0;
+  }
+  return memory.get();
+}
+
+}  // namespace
+
+bool Run::Start(Task& task) {
+  task.scalars = args.scalars;
+  task.symbols = At(0);
+  task.workspace = workspace();
+  task.scratch = scratch_bytes_ > 0 ? Scratch(scratch_bytes_) : nullptr;
+  if (scratch_bytes_ == 0 || task.scratch) return true;
+  lacks_scratch_ = true;
+  return false;
+}
+
+Run::Pointers Run::Buffers(const table::CallT& call, const xf_pointer* temporaries) const {
+  Pointers pointers;
+  for (uint32_t buffer : call.buffers) {
+    pointers.push_back(buffer < code.buffers ? args.buffers[buffer]
+                                             : temporaries[buffer - code.buffers]);
+  }
+  return pointers;
+}
+
+void Run::Call(PhaseFunction function, Task& task, int64_t section, int64_t tile) {
+  function(&task);
+  if (task.failed == kNoCheck) return;
+  const int64_t check = code.first_checks[section] + std::exchange(task.failed, kNoCheck);
+  const std::lock_guard lock(mutex_);
+  if (std::pair(check, tile) < std::pair(failure_.check, failure_.tile)) {
+    failure_ = {check, tile, task.value, task.size};
+  }
+}
+
+}  // namespace crossfuse::cpu

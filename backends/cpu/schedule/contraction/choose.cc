@@ -1,0 +1,207 @@
+// Lists the ways to run a product, which are two forms, two ways round and some register tiles, and
+// estimates the cycles of each. The three usual winners, for a linear layer, are:
+//
+//   a few rows     the dot form, with the weight as a: it is read once, as it is stored
+//   more rows      the outer form, with the weight as a: only the activations are packed
+//   very many      the outer form, with the weight as b, which is then the smaller operand
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <map>
+
+#include "crossfuse/device_api/analysis.h"
+#include "schedule/contraction/schedule.h"
+
+namespace crossfuse::cpu {
+namespace {
+
+int RoundUp(double count, int unit) { return static_cast<int>(std::ceil(count / unit)) * unit; }
+
+class Chooser {
+ public:
+  Chooser(const MachineModel& machine, const Kernel& kernel, const Section& section,
+          absl::Span<const int64_t> symbols, bool swap, bool dot_form)
+      : machine_(machine),
+        symbols_(symbols),
+        c_(machine.target, kernel, section, swap, dot_form),
+        swap_(swap),
+        batch_(Size(c_.roles.batch)),
+        m_(Size(c_.roles.m)),
+        n_(Size(c_.roles.n)) {
+    for (const DotRoles& dot : c_.roles.dots) k_ = std::max(k_, Size(dot.k));
+  }
+
+  void List(std::multimap<double, ContractionSchedule>& scored) const {
+    for (ContractionSchedule s : c_.dot_form ? DotTiles() : OuterTiles()) {
+      s.dot_form = c_.dot_form;
+      s.swap = swap_;
+      s.rows = static_cast<int>(std::min<double>(s.rows, m_));
+      ChooseBlocks(s);
+      const double tiles = batch_ * std::ceil(m_ / kChunkRows) * std::ceil(n_ / s.columns);
+      s.split = tiles < kFewTasks && k_ >= 2 * kPartDepth && m_ * n_ * k_ >= kSplitProducts;
+      s.fused = c_.can_fuse && !s.split;
+      scored.emplace(Cycles(s), s);
+      if (!s.fused || !c_.reduces) continue;
+      s.fused = false;
+      scored.emplace(Cycles(s), s);
+    }
+  }
+
+ private:
+  // So that few variants serve all sizes, a run-time size counts as a power of two.
+  double Size(const Axes& axes) const {
+    const Expr count = c_.roles.Count(axes);
+    const uint64_t size = std::max<int64_t>(Evaluate(count, symbols_), 1);
+    return static_cast<double>(count.is_constant() ? size : std::bit_ceil(size));
+  }
+
+  std::vector<ContractionSchedule> OuterTiles() const {
+    std::vector<ContractionSchedule> tiles;
+    for (int vectors = 4; vectors >= 1; --vectors) {
+      const int rows = std::min(machine_.accumulators / vectors, kMostTileRows);
+      if (rows >= 4 && (vectors == 1 || (vectors - 1) * c_.lanes < n_)) {
+        tiles.push_back({.rows = rows, .columns = vectors * c_.lanes});
+      }
+    }
+    return tiles;
+  }
+
+  std::vector<ContractionSchedule> DotTiles() const {
+    const int most = machine_.accumulators / 3;
+    const int columns = static_cast<int>(std::ceil(n_ / std::ceil(n_ / most)));
+    return {{.rows = std::min(machine_.accumulators / columns, kDotRows), .columns = columns}};
+  }
+
+  void ChooseBlocks(ContractionSchedule& s) const {
+    const DotRoles& dot = c_.roles.dots[0];
+    const int bytes = ByteSize(c_.multiplies[0].b);
+    double depth = 0, block_bytes = static_cast<double>(machine_.packed_block_bytes);
+    if (c_.dot_form) {
+      depth = std::min<double>(std::bit_floor<uint64_t>(machine_.dot_panel_bytes / bytes / s.columns),
+                               kLongestDot);
+    } else if (!dot.b.along_k && m_ <= s.rows && k_ * n_ * bytes > block_bytes) {
+      // Memory bounds it, so a few lines of b are read at a time, each in one long run.
+      depth = kStreamedLines;
+      block_bytes = depth * kStreamedLineBytes;
+    } else {
+      // A narrow block can be deeper, which makes for longer runs through a.
+      depth = std::clamp<double>(block_bytes / bytes / RoundUp(std::min(n_, 1e6), s.columns),
+                                 kShallowBlockBytes / bytes, kDeepBlockBytes / bytes);
+      // The vectors of b come from the first-level cache only if b is packed, or small.
+      s.pack_b = c_.CanReadB(0) && m_ > s.rows && k_ * n_ * bytes > machine_.dot_panel_bytes;
+      s.pack_a = c_.CanReadA(0) && !dot.a.along_k && k_ * m_ * bytes > machine_.dot_panel_bytes;
+    }
+    const bool fixed = std::ranges::all_of(
+        c_.roles.dots, [&](const DotRoles& each) { return c_.roles.Count(each.k).is_constant(); });
+    // Blocks of about equal depth. The runtime does the same for a run-time k.
+    if (fixed) depth = k_ / std::ceil(k_ / depth);
+    s.depth = RoundUp(depth, depth > kStreamedLines ? 64 : 16);
+    const double panels = std::round(block_bytes / bytes / s.depth / s.columns);
+    s.width = static_cast<int>(std::clamp<double>(panels, 1, kWidestBlock / s.columns)) * s.columns;
+  }
+
+  // For each element, where the copy is contiguous along k or else along the lines.
+  double PackCycles(const Operand& operand, bool along_k) const {
+    const bool straight = !operand.load || (along_k ? operand.along_k : operand.along_lines);
+    const double move = straight                                 ? kCopyCycles
+                        : operand.along_k || operand.along_lines ? kTransposeCycles
+                                                                 : kGatherCycles * c_.lanes;
+    return (move + kOpCycles * operand.work) / c_.lanes;
+  }
+
+  // One step along k of a register tile, which waits for its multiplications, its loads or its
+  // own last results.
+  static double StepCycles(double rows, double vectors) {
+    if (vectors == 0) return 0;
+    return std::max({rows * vectors, 1.1 * (rows + vectors), kMultiplyLatency / kOpCycles}) *
+               kOpCycles +
+           kStepCycles;
+  }
+
+  double DotCycles(const ContractionSchedule& s, int i) const {
+    const DotRoles& dot = c_.roles.dots[i];
+    const double k = Size(dot.k), blocks = std::ceil(k / s.depth);
+    const double steps = std::ceil(k / c_.multiplies[i].group), tiles = std::ceil(m_ / s.rows);
+    double cycles = 0;
+    if (c_.dot_form) {
+      const double line = Size(dot.k.empty() ? Axes() : Axes{dot.k.back()});
+      const double vectors = k / line * std::ceil(line / c_.multiplies[i].group / c_.lanes);
+      const double loads = dot.a.along_k || !dot.a.load ? 0 : kGatherCycles * c_.lanes;
+      const double step = StepCycles(s.rows, s.columns) * kDotFormPenalty +
+                          s.rows * (loads + kOpCycles * dot.a.work);
+      cycles = tiles * std::ceil(n_ / s.columns) *
+               (vectors * step + blocks * s.rows * s.columns * kFoldCost * kOpCycles);
+    } else {
+      const double vectors = std::ceil(n_ / c_.lanes), full = 1.0 * s.columns / c_.lanes;
+      const double step = std::floor(vectors / full) * StepCycles(s.rows, full) +
+                          StepCycles(s.rows, std::fmod(vectors, full));
+      cycles = tiles * (steps * step + blocks * 2 * s.rows * vectors);
+      if (s.pack_a || !c_.CanReadA(i)) {
+        const bool along_k = !dot.a.along_lines || c_.multiplies[i].group > 1;
+        cycles += m_ * k * std::ceil(n_ / s.width) * PackCycles(dot.a, along_k);
+      }
+    }
+    // Nothing hides the time that packing waits for memory, and a large block goes out to it again.
+    const double bytes = n_ * k * ByteSize(c_.multiplies[i].b);
+    if (s.pack_b || !c_.CanReadB(i)) {
+      cycles += n_ * k * PackCycles(dot.b, c_.dot_form) + MemoryCycles(bytes);
+    }
+    if (s.fused && c_.reduces) cycles += std::floor(m_ / kChunkRows) * MemoryCycles(bytes) / 4;
+    return cycles;
+  }
+
+  double MemoryCycles(double bytes) const {
+    const double level = bytes <= machine_.resident_bytes ? 0 : bytes <= machine_.stream_bytes ? 1 : 3;
+    return level * bytes * kCyclesPerByte;
+  }
+
+  // Whether the sums lie the other way round than what is stored, or than the rows.
+  bool Transposes() const {
+    const Section& section = *c_.roles.section;
+    const Axes& across = c_.dot_form ? c_.roles.n : c_.roles.m;
+    if (c_.roles.m.empty() || c_.roles.n.empty()) return false;
+    return std::ranges::any_of(section.stores, [&](const Store& store) {
+      return store.scope == Store::Scope::kElement &&
+             StrideOf(store.index, across.back()) == Expr(1);
+    });
+  }
+
+  double Cycles(const ContractionSchedule& s) const {
+    double cycles = Transposes() ? m_ * n_ * kTransposeCycles / c_.lanes : 0;
+    for (int i = 0; i < std::ssize(c_.roles.dots); ++i) cycles += DotCycles(s, i);
+    cycles *= batch_;
+    if (!s.fused) return cycles + 2 * MemoryCycles(batch_ * m_ * n_ * sizeof(float));
+    // Whole rows may be too few for the threads.
+    const double tasks = c_.reduces ? batch_ * std::ceil(m_ / s.rows) : kSplitTiles;
+    return cycles < kThreadedWork / c_.lanes ? cycles : cycles * std::max(kSplitTiles / tasks, 1.0);
+  }
+
+  const MachineModel& machine_;
+  absl::Span<const int64_t> symbols_;
+  const Contraction c_;
+  const bool swap_;
+  const double batch_, m_, n_;
+  double k_ = 1;  // The longest.
+};
+
+}  // namespace
+
+std::vector<ContractionSchedule> RankContractions(const MachineModel& machine, const Kernel& kernel,
+                                                  const Section& section,
+                                                  absl::Span<const int64_t> symbols,
+                                                  bool alternatives) {
+  std::multimap<double, ContractionSchedule> scored;
+  for (bool dot_form : {false, true}) {
+    for (bool swap : {false, true}) {
+      Chooser(machine, kernel, section, symbols, swap, dot_form).List(scored);
+    }
+  }
+  std::vector<ContractionSchedule> ranked;
+  for (const auto& [cycles, schedule] : scored) {
+    if (std::ssize(ranked) == (alternatives ? kMostCandidates : 1)) break;
+    if (cycles <= kWorthTiming * scored.begin()->first) ranked.push_back(schedule);
+  }
+  return ranked;
+}
+
+}  // namespace crossfuse::cpu

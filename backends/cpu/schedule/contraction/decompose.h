@@ -1,0 +1,56 @@
+// Takes a section with dots apart into sections without, which the ordinary scheduler and emitter
+// then handle, and microkernels. `y[m, n] = gelu(dot[k](norm(x[m, k]), f32(w[n, k])))` may become:
+//
+//   pack a      a[n*depth + k] = f32(w[n, k])
+//   pack b      b[k*columns + m] = norm(x[m, k])
+//   microkernel sums += a b
+//   epilogue    y[m, n] = gelu(sums[n*pitch + m])
+//
+// The runtime calls such a piece on one tile at a time, and moves the pointer of a temporary so
+// that the tile's first position falls on its start.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "runtime/launch_table.h"
+#include "schedule/contraction/schedule.h"
+#include "schedule/schedule.h"
+
+namespace crossfuse::cpu {
+
+// A function of the outer form: see runtime/task.h.
+struct Microkernel {
+  Multiply multiply;
+  int lanes = 0, columns = 0;  // Of a register, and of a panel.
+  std::vector<int> heights, widths;  // Of its register tiles, in rows and in vectors; descending.
+  bool masked = false;               // Nothing may be read beyond b's last column.
+  // In bytes, where they are the same in every launch.
+  std::optional<int64_t> a_line, a_step, b_step;
+  int ahead_bytes = 0;  // What a step takes of each line of a that is prefetched, or 0.
+  int b_ahead = 0;      // How many bytes ahead b is prefetched, or 0.
+
+  friend bool operator==(const Microkernel&, const Microkernel&) = default;
+};
+
+// A section for the ordinary scheduler.
+struct Part {
+  Kernel kernel;  // That one section, normalized. Temporaries follow the whole kernel's buffers.
+  int piece_lanes = 0;  // For a piece, the most lanes that its tiles can be expected to fill.
+  std::optional<Schedule> schedule;  // The dot form leaves no choice.
+};
+
+struct Decomposition {
+  // One for each section, which is the epilogue where it had dots, and then the other pieces.
+  std::vector<Part> parts;
+  std::vector<Microkernel> microkernels;
+  LaunchTable table;  // Only its contractions, its pieces and their expressions.
+};
+
+// There is a legal schedule for each section with dots.
+Decomposition Decompose(const Target& target, const Kernel& kernel,
+                        absl::Span<const ContractionSchedule> schedules);
+
+std::string MicrokernelName(int number);
+
+}  // namespace crossfuse::cpu

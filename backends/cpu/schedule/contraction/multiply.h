@@ -1,0 +1,35 @@
+// The instructions that multiply and add in one, as data for the scheduler and the emitters.
+#pragma once
+
+#include <cstdint>
+
+#include "crossfuse/device_api/dtype.h"
+#include "schedule/target.h"
+
+namespace crossfuse::cpu {
+
+// Each lane of an accumulator takes the products of `group` neighbours along k, which together are
+// as wide as the lane.
+struct Multiply {
+  enum class Kind : uint8_t {
+    kPlain,      // An FMA, or a multiplication and an addition.
+    kBf16Pairs,  // vdpbf16ps.
+    kI16Pairs,   // vpdpwssd, or vpmaddwd and an addition.
+    kBytes,      // vpdpbusd, which takes an unsigned and a signed operand.
+  };
+
+  Kind kind = Kind::kPlain;
+  int group = 1;
+  DType a = DType::kF32, b = DType::kF32, sum = DType::kF32;
+  // Both operands are signed, so b is packed with 128 added, and 128 times the sum of a is taken
+  // off again.
+  bool biased = false;
+
+  friend bool operator==(const Multiply&, const Multiply&) = default;
+};
+
+// The fastest exact one for a dot of these types. The dot form, which memory bounds, does without
+// those that need their operands rearranged or biased.
+Multiply ChooseMultiply(const Target& target, DType a, DType b, bool dot_form);
+
+}  // namespace crossfuse::cpu

@@ -1,0 +1,139 @@
+#include "schedule/contraction/roles.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "crossfuse/device_api/analysis.h"
+#include "crossfuse/internal/grid.h"
+#include "schedule/loop_nest.h"
+
+namespace crossfuse::cpu {
+namespace {
+
+constexpr int64_t kShortestVectorAxis = 8;
+
+// The one stride that walks these axes in row-major order.
+std::optional<Expr> MergedStride(const Section& section, const Expr& index, const Axes& axes) {
+  std::optional<Expr> stride = 0;
+  for (size_t i = 0; i < axes.size() && stride; ++i) {
+    const std::optional<Expr> inner = StrideOf(index, axes[i]);
+    if (i > 0 && (!inner || *stride != *inner * section.extents[axes[i]])) return std::nullopt;
+    stride = inner;
+  }
+  return stride;
+}
+
+std::optional<Strides> FindStrides(const Roles& roles, const Expr& index, const Axes& lines,
+                                   const Axes& k) {
+  const std::optional<Expr> line = MergedStride(*roles.section, index, lines);
+  const std::optional<Expr> step = MergedStride(*roles.section, index, k);
+  if (!line || !step || index.Contains(VarKind::kValue)) return std::nullopt;
+  Strides strides{index - *line * roles.Position(lines) - *step * roles.Position(k), *line, *step};
+  for (int axis : roles.batch) {
+    strides.batch.push_back(StrideOf(index, axis).value_or(0));
+    strides.offset = strides.offset - strides.batch.back() * roles.section->axis(axis);
+  }
+  return strides.offset.axes() == 0 ? std::optional(strides) : std::nullopt;
+}
+
+void Describe(const Roles& roles, absl::Span<const Dependence> dependence, const Axes& lines,
+              const Axes& k, Operand& operand) {
+  const Section& section = *roles.section;
+  int most = -1;
+  for (int32_t id : Slice(section, {operand.value})) {
+    const Instr& instr = section.body[id];
+    if (instr.kind != Instr::Kind::kLoad) {
+      if (dependence[id].axes & section.local_axes()) operand.work += Cost(instr);
+    } else if (const int count = std::popcount(dependence[id].axes); count > most) {
+      most = count;
+      operand.load = &instr;
+    }
+  }
+  if (!operand.load) return;
+  const Expr& index = operand.load->index;
+  operand.strides = FindStrides(roles, index, lines, k);
+  operand.is_load = operand.load == &section.body[operand.value] && operand.strides &&
+                    operand.load->guard.empty();
+  operand.along_k = !k.empty() && StrideOf(index, k.back()) == Expr(1);
+  operand.along_lines = !lines.empty() && StrideOf(index, lines.back()) == Expr(1);
+}
+
+// A sum may take its axes in any order, so the last is one along which vectors can be loaded. For
+// two weights in a byte, (group, byte, nibble) becomes (group, nibble, byte).
+Axes OrderSummedAxes(const Section& section, const Stage& stage) {
+  Axes k = ListAxes(stage.axes);
+  const std::vector<int32_t> slice = Slice(section, stage.operands);
+  const auto best = std::ranges::find_if(k.rbegin(), k.rend(), [&](int axis) {
+    return section.extents[axis].max() >= kShortestVectorAxis &&
+           std::ranges::any_of(slice, [&](int32_t id) {
+             const Instr& instr = section.body[id];
+             return instr.kind == Instr::Kind::kLoad && StrideOf(instr.index, axis) == Expr(1);
+           });
+  });
+  if (best != k.rend()) std::rotate(best.base() - 1, best.base(), k.end());
+  return k;
+}
+
+}  // namespace
+
+Expr Roles::Count(const Axes& axes) const {
+  Expr count = 1;
+  for (int axis : axes) count = count * section->extents[axis];
+  return count;
+}
+
+Expr Roles::Position(const Axes& axes) const {
+  Expr position = 0;
+  for (int axis : axes) position = position * section->extents[axis] + section->axis(axis);
+  return position;
+}
+
+absl::Status CheckIsProduct(const Section& section) {
+  const std::vector<Dependence> dependence = AnalyzeDependence(section);
+  bool plain = std::ranges::count(section.stores, Store::Scope::kAxes, &Store::scope) == 0 &&
+               (section.local == 0 || HasDot(section));
+  std::optional<DType> type;
+  for (const Stage& stage : section.stages) {
+    if (!stage.is_dot()) continue;
+    plain &= type.value_or(ResultType(section, stage, 0)) == ResultType(section, stage, 0);
+    type = ResultType(section, stage, 0);
+    plain &= stage.kind == Stage::Kind::kDot && stage.guard.empty() &&
+             (stage.axes & section.grid_axes()) == 0;
+    for (int32_t id : Slice(section, stage.operands)) {
+      plain &= section.body[id].kind != Instr::Kind::kResult &&
+               (dependence[id].axes & section.local_axes() & ~stage.axes) == 0;
+    }
+  }
+  return plain ? absl::OkStatus()
+               : absl::UnimplementedError(
+                     "it has no schedule for local axes but those of plain matrix products of one type");
+}
+
+Roles AssignRoles(const Section& section, bool swap) {
+  const std::vector<Dependence> dependence = AnalyzeDependence(section);
+  Roles roles{&section};
+  uint64_t of_a = 0, of_b = 0;
+  for (int i = 0; i < std::ssize(section.stages); ++i) {
+    const Stage& stage = section.stages[i];
+    if (!stage.is_dot()) continue;
+    int32_t a = stage.operands[swap], b = stage.operands[!swap];
+    // A later dot takes its operands in the order that agrees with those before it.
+    const auto shared = [&](int32_t first, int32_t second) {
+      return std::popcount((of_a | dependence[first].axes) & (of_b | dependence[second].axes));
+    };
+    if (shared(b, a) < shared(a, b)) std::swap(a, b);
+    of_a |= dependence[a].axes;
+    of_b |= dependence[b].axes;
+    roles.dots.push_back({i, OrderSummedAxes(section, stage), {a}, {b}});
+  }
+  roles.m = ListAxes(section.grid_axes() & of_a & ~of_b);
+  roles.n = ListAxes(section.grid_axes() & of_b & ~of_a);
+  roles.batch = ListAxes(section.grid_axes() & ~(of_a ^ of_b));
+  for (DotRoles& dot : roles.dots) {
+    Describe(roles, dependence, roles.m, dot.k, dot.a);
+    Describe(roles, dependence, roles.n, dot.k, dot.b);
+  }
+  return roles;
+}
+
+}  // namespace crossfuse::cpu

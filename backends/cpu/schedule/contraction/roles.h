@@ -1,0 +1,56 @@
+// Reads a section's dots as batched matrix products, sums[batch, m, n] = a[batch, m, k] b[batch, k,
+// n]. Each role is any number of axes, which count as one in row-major order:
+//
+//   parallel i0 < 4, i1 < 128, i2 < 12, i3 < 64, local i4 < 768       m = (i0, i1), of 512
+//   dot of x[i0, i1, i4] and w[i2, i3, i4] over i4               =>   n = (i2, i3), of 768
+//                                                                     k = (i4)
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "crossfuse/device_api/kernel.h"
+
+namespace crossfuse::cpu {
+
+using Axes = std::vector<int>;
+
+// Where the elements of a load are, in elements. A line is one position along m, or along n.
+struct Strides {
+  Expr offset, line, step;
+  std::vector<Expr> batch;
+};
+
+struct Operand {
+  int32_t value = 0;
+  int work = 0;                // The instructions that compute an element, beside its loads.
+  const Instr* load = nullptr;  // The one that varies along the most axes, if there is any.
+  std::optional<Strides> strides;  // Of that load.
+  bool is_load = false;            // The operand is just that load, with strides and no guard.
+  bool along_k = false, along_lines = false;  // The load is contiguous that way.
+};
+
+struct DotRoles {
+  int stage = 0;
+  Axes k;
+  Operand a, b;
+};
+
+struct Roles {
+  const Section* section = nullptr;
+  Axes batch, m, n;
+  std::vector<DotRoles> dots;
+
+  Expr Count(const Axes& axes) const;
+  // The row-major number of the present position.
+  Expr Position(const Axes& axes) const;
+};
+
+// Unimplemented for the dots that attention needs: those over inner axes, or that feed another.
+absl::Status CheckIsProduct(const Section& section);
+
+// With `swap`, a is the second operand of the first dot.
+Roles AssignRoles(const Section& section, bool swap);
+
+}  // namespace crossfuse::cpu

@@ -1,0 +1,55 @@
+#include "schedule/contraction/schedule.h"
+
+#include <algorithm>
+
+#include "crossfuse/device_api/analysis.h"
+#include "crossfuse/internal/grid.h"
+#include "schedule/schedule.h"
+
+namespace crossfuse::cpu {
+
+Contraction::Contraction(const Target& target, const Kernel& kernel, const Section& section,
+                         bool swap, bool dot_form)
+    : roles(AssignRoles(section, swap)), dot_form(dot_form) {
+  bool reads_results = false;
+  for (const DotRoles& dot : roles.dots) {
+    multiplies.push_back(ChooseMultiply(target, section.body[dot.a.value].dtype,
+                                        section.body[dot.b.value].dtype, dot_form));
+    lanes = 4 * target.width() / ByteSize(multiplies.back().sum);
+    for (int32_t id : Slice(section, {dot.a.value, dot.b.value})) {
+      const Instr& instr = section.body[id];
+      reads_results |=
+          instr.kind == Instr::Kind::kLoad && kernel.buffers[instr.ref].access != Access::kRead;
+    }
+  }
+  const auto has_scope = [&](Store::Scope scope) {
+    return std::ranges::count(section.stores, scope, &Store::scope) > 0;
+  };
+  const bool columns = has_scope(Store::Scope::kColumn);
+  reduces = section.stages.size() > roles.dots.size() || columns || has_scope(Store::Scope::kRow);
+  // A tile can hold whole rows, but nothing that other tiles also write or still read.
+  can_fuse = !reads_results && !columns && std::ranges::none_of(section.stores, IsScatter) &&
+             (!reduces || roles.n == ListAxes(section.inner_axes()));
+}
+
+bool Contraction::CanReadA(int dot) const {
+  const Operand& a = roles.dots[dot].a;
+  const Multiply& multiply = multiplies[dot];
+  return a.is_load && a.load->dtype == multiply.a &&
+         (multiply.group == 1 ||
+          (a.along_k && roles.Count(roles.dots[dot].k).divisor() % multiply.group == 0));
+}
+
+bool Contraction::CanReadB(int dot) const {
+  const Operand& b = roles.dots[dot].b;
+  return !dot_form && b.is_load && b.along_lines && b.load->dtype == multiplies[dot].b &&
+         multiplies[dot].group == 1;
+}
+
+bool Contraction::IsLegal(const ContractionSchedule& s) const {
+  return s.depth > 0 && s.depth % 16 == 0 && s.width > 0 && s.width % s.columns == 0 &&
+         (dot_form ? s.columns <= 16 : s.columns % lanes == 0) && (!s.fused || can_fuse) &&
+         !(s.fused && s.split);
+}
+
+}  // namespace crossfuse::cpu

@@ -1,0 +1,70 @@
+// How a section with dots is cut into blocks. runtime/contraction.cc shows the loops.
+#pragma once
+
+#include <vector>
+
+#include "crossfuse/section/variant_key.h"
+#include "schedule/contraction/multiply.h"
+#include "schedule/contraction/roles.h"
+#include "schedule/machine_model.h"
+
+namespace crossfuse::cpu {
+
+struct ContractionSchedule {
+  static constexpr absl::string_view kName = "product";
+
+  // The dot form has its lanes along k, and computes a in registers as it goes. In the other, the
+  // outer form, lanes run along n and a's elements are broadcast.
+  bool dot_form = false;
+  bool swap = false;  // As in AssignRoles.
+  // The tile of sums that is held in registers.
+  int rows = 1, columns = 1;
+  // The most of k, and of n, in a block of b. Such a block stays in the cache while a goes by.
+  int depth = 0, width = 0;
+  // The operand is copied although it could be read where it lies.
+  bool pack_a = false, pack_b = false;
+  // The rest of the section runs on each finished tile. Otherwise all sums go to the workspace.
+  bool fused = false;
+  // Tiles are too few to share out, so k is cut into parts whose sums are added afterwards.
+  bool split = false;
+
+  void VisitFields(FieldVisitor visit) {
+    visit("dots", &dot_form);
+    visit("swap", &swap);
+    visit("rows", &rows, {.min = 1, .max = 16});
+    visit("columns", &columns, {.min = 1, .max = 128});
+    visit("depth", &depth, {.min = 16, .max = 1 << 14});
+    visit("width", &width, {.min = 1, .max = 1 << 14});
+    visit("pack_a", &pack_a);
+    visit("pack_b", &pack_b);
+    visit("fused", &fused);
+    visit("split", &split);
+  }
+  friend bool operator==(const ContractionSchedule&, const ContractionSchedule&) = default;
+};
+
+// What a schedule implies for a section, for both the chooser's estimates and the code.
+struct Contraction {
+  Contraction(const Target& target, const Kernel& kernel, const Section& section, bool swap,
+              bool dot_form);
+
+  // Whether the microkernel can read the operand where it lies.
+  bool CanReadA(int dot) const;
+  bool CanReadB(int dot) const;
+  bool IsLegal(const ContractionSchedule& schedule) const;
+
+  Roles roles;
+  bool dot_form;
+  std::vector<Multiply> multiplies;  // One for each dot.
+  int lanes = 0;                     // Of a register of sums.
+  bool reduces = false;              // The section has other stages, or stores for rows or columns.
+  bool can_fuse = false;
+};
+
+// The best schedule at these sizes, followed with `alternatives` by others that are worth timing.
+std::vector<ContractionSchedule> RankContractions(const MachineModel& machine, const Kernel& kernel,
+                                                  const Section& section,
+                                                  absl::Span<const int64_t> symbols,
+                                                  bool alternatives);
+
+}  // namespace crossfuse::cpu
