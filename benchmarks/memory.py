@@ -13,6 +13,7 @@ import inspect
 import itertools
 import json
 import os
+import re
 import warnings
 from pathlib import Path
 
@@ -32,8 +33,9 @@ def peak_bytes(step: Step) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    default = [Path(__file__).with_name("models.py")]
+    default = [Path(__file__).with_name(name) for name in ("models.py", "losses.py")]
     parser.add_argument("paths", nargs="*", type=Path, default=default, help="files of workloads")
+    parser.add_argument("-k", default="", help="run the workloads whose name matches this pattern")
     parser.add_argument("--json", type=Path, help="also write every figure here")
     parser.add_argument("--commit", help="the commit that is measured, for the JSON to record")
     args = parser.parse_args()
@@ -44,6 +46,8 @@ def main() -> None:
     print(f"{'MiB':40}", *(f"{name:>10}" for name in names))
     rows = {}
     for label, load in find_workloads(args.paths):
+        if not re.search(args.k, label):
+            continue
         low = [torch.float32] if "low" in inspect.signature(load).parameters else []
         torch._dynamo.reset()
         peaks = rows[label] = {}

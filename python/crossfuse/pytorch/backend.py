@@ -12,11 +12,13 @@ import torch
 from torch.fx import GraphModule
 
 from crossfuse.pytorch import torch_internals as internals
+from crossfuse.pytorch.chunks.rewrite import chunk_losses
 from crossfuse.pytorch.compiler import compile_aten
 from crossfuse.pytorch.graphs import BoxedFunction, Compiled, Untranslatable, traced
 from crossfuse.pytorch.options import Options
 from crossfuse.pytorch.run import backward, cuda_graphs, direct, overlap
 from crossfuse.pytorch.run.entry import Entry, WholeGraph
+from crossfuse.pytorch.run.target import is_offloaded
 from crossfuse.pytorch.trace import anchor, dynamo_splits, mutations
 from crossfuse.pytorch.trace.decompositions.composites import overriding_composites
 from crossfuse.pytorch.trace.decompositions.table import decompositions
@@ -112,9 +114,17 @@ class _Compilation:
         if self._watch.objection:
             raise Untranslatable(self._watch.objection)
 
-    def _partition(self, *args: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
+    def _chunk_losses(self, module: GraphModule) -> None:
+        options = self._options
+        if not is_offloaded(module, options.device):  # Each chunk would copy the weight again.
+            chunk_losses(module, lambda body: compile_aten(body, options).function)
+
+    def _partition(
+        self, joint: GraphModule, *args: Any, **settings: Any
+    ) -> tuple[GraphModule, GraphModule]:
         self._end_tracing()
-        modules = partition(*args, anchor=self._entry.anchor, **settings)
+        self._chunk_losses(joint)
+        modules = partition(joint, *args, anchor=self._entry.anchor, **settings)
         tangents = internals.tangents(*(module.graph for module in modules))
         self._tangents = {result: traced(node) for result, node in tangents.items()}
         # Without some results' gradients, an input's would have to be zeros or None, as in eager.
@@ -137,6 +147,8 @@ class _Compilation:
         self._end_tracing()
         self._metadata, training = internals.Metadata(module.graph), role == "forward"
         mutations.refuse_unsafe(module.graph, self._metadata, training, self._views_of_leaves)
+        if not training:
+            self._chunk_losses(module)
         self._forward = self._compile(role, module)
         if training:
             self._donated = self._metadata.take_donations()

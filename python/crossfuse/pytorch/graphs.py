@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
 
 from crossfuse._profile import Fallback
 from crossfuse.pytorch.tensors import storage_of
-from crossfuse.pytorch.torch_internals import returned_updates, tree_leaves
+from crossfuse.pytorch.torch_internals import returned_updates, tracing_like, tree_leaves
 
 # A compiled graph. It empties its list of arguments, so that they can be freed while it runs.
 BoxedFunction = Callable[[list[Any]], Any]
@@ -26,6 +27,10 @@ class Compiled:
 
 class Untranslatable(Exception):
     """A node or a graph has no exact translation, so it runs in PyTorch. The message says why."""
+
+
+class Subprogram:
+    """A node's target that runs compiled graphs of its own, so that calling it is no fallback."""
 
 
 def traced(node: Node) -> Any:
@@ -43,6 +48,35 @@ def arguments_of(graph: Graph) -> list[Node]:
 
 def calls_of(graph: Graph, op: Any) -> list[Node]:
     return list(graph.find_nodes(op="call_function", target=op))
+
+
+def ancestors(nodes: Iterable[Node], admits: Callable[[Node], bool]) -> list[Node]:
+    """In order, the nodes and what they depend on, as far as `admits` accepts each step."""
+    found, pending = set[Node](), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found and admits(node):
+            found.add(node)
+            pending += node.all_input_nodes
+    return sorted(found)
+
+
+def descendants(nodes: Iterable[Node], barriers: Iterable[Node] = ()) -> set[Node]:
+    """The nodes, and all that depend on them other than through the barriers."""
+    found, barriers = set(pending := list(nodes)), set(barriers)
+    while pending:
+        new = pending.pop().users.keys() - found - barriers
+        found |= new
+        pending += new
+    return found
+
+
+def add_call(graph: Graph, op: Any, *args: Any, **kwargs: Any) -> Node:
+    """Adds a node with its traced value. Its operands must have theirs, and one must be a tensor."""
+    node = graph.call_function(op, args, kwargs)
+    values = map_arg((args, kwargs), traced)
+    with tracing_like(traced_tensors(*node.all_input_nodes)[0]):
+        node.meta["val"] = op(*values[0], **values[1])
+    return node
 
 
 def updated_within(graph: Graph) -> list[Node]:

@@ -11,7 +11,7 @@ import functools
 import operator
 import pkgutil
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import sympy
@@ -143,6 +143,34 @@ def value_range(size: torch.SymInt) -> tuple[sympy.Expr, sympy.Expr]:
     return bounds.lower, bounds.upper
 
 
+# Fake tensors.
+
+
+@contextlib.contextmanager
+def _tracing(mode: Any) -> Iterator[None]:
+    from torch._dispatch.python import enable_python_dispatcher
+
+    with mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+def tracing_like(fake: torch.Tensor) -> Any:
+    """A context in which ops make fake tensors that go with this one."""
+    return _tracing(fake.fake_mode)
+
+
+@contextlib.contextmanager
+def tracing_with_symbol(example: int) -> Iterator[torch.SymInt]:
+    """A context in which ops make fake tensors, with a size of its own that is at least 2."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+    sizes = ShapeEnv()
+    symbol = sizes.create_symbol(example, ConstantSource("size"), DimDynamic.DYNAMIC)
+    with _tracing(torch._subclasses.FakeTensorMode(shape_env=sizes)):
+        yield sizes.create_symintnode(symbol, hint=example)
+
+
 # Operators.
 
 schema_of = operator.attrgetter("_schema")
@@ -187,6 +215,10 @@ def set_checkpoint_policy(node: Node, policy: Any) -> None:
 
 def is_in_backward(node: Node) -> bool:
     return _side(node) in ("is_backward", "must_be_in_backward")
+
+
+def set_side(node: Node, *, backward: bool) -> None:
+    node.meta["partitioner_tag"] = "is_backward" if backward else "is_forward"
 
 
 def is_pinned_to_forward(node: Node) -> bool:

@@ -137,7 +137,8 @@ def _autograd_function(
             arguments = [*ctx.saved_tensors]
             for i, layout in layouts.items():
                 arguments.append(None if gradients[i] is None else _conform(gradients[i], layout))
-            internals.maybe_clear_saved_tensors(ctx)
+            if isinstance(ctx, torch.autograd.function.FunctionCtx):  # Compiled autograd's is not.
+                internals.maybe_clear_saved_tensors(ctx)
             if torch.is_grad_enabled():
                 return _OnlyOnce.apply(run_backward, *arguments)
             return tuple(_call(run_backward, arguments))

@@ -117,6 +117,14 @@ def find_target(module: torch.fx.GraphModule, requested: str | None) -> Target:
     return target_of(next(accelerators, torch.device("cpu")), requested)
 
 
+def is_offloaded(module: torch.fx.GraphModule, requested: str | None) -> bool:
+    """Whether each call copies the graph's tensors to another device."""
+    try:
+        return requested is not None and find_target(module, requested).offload
+    except Untranslatable:
+        return False
+
+
 def target_of(home: torch.device, requested: str | None) -> Target:
     _share_threads()
     registered = DEVICE_TYPES[home.type]

@@ -18,7 +18,7 @@ from crossfuse._profile import Fallback, Product
 from crossfuse._torch_devices import Rounding
 from crossfuse.errors import InvalidArgumentError
 from crossfuse.pytorch import operators
-from crossfuse.pytorch.graphs import Untranslatable, arguments_of, traced
+from crossfuse.pytorch.graphs import Subprogram, Untranslatable, arguments_of, traced
 from crossfuse.pytorch.operators import CHECK, KEEP, overloads, packet_of
 from crossfuse.pytorch.tensors import DTYPES, is_expanded, obstacle, storage_of
 from crossfuse.pytorch.torch_internals import OpOverload, formula, schema_of
@@ -250,6 +250,7 @@ class _Walk:
             self._products[node] = replace(product, generated=False, reason=reason)
         is_seed = (node.target, node.args) == operators.SEED_DRAW
         expected = packet_of(node.target) in operators.LIBRARY or is_seed or float8.is_view(node)
+        expected = expected or isinstance(node.target, Subprogram)
         call = self._python.call_node(
             node, None if expected or product else reason, self._is_pure(node)
         )

@@ -36,7 +36,8 @@ def nll_loss_backward(
         grad = grad * weight[torch.where(counted, target, 0)]
     classes = torch.arange(x.shape[1], device=x.device).view(-1, *[1] * (x.dim() - 2))
     chosen = classes == torch.where(counted, target, -1).unsqueeze(1)
-    return torch.where(chosen, (-grad).expand(target.shape).unsqueeze(1), 0.0).contiguous()
+    # The zeros tell chunks/early.py which rows a gradient that is not finite must leave alone.
+    return torch.where(chosen, torch.where(counted, -grad, 0.0).unsqueeze(1), 0.0).contiguous()
 
 
 def mse_loss(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
