@@ -212,7 +212,7 @@ def test_nans_and_infinities_go_where_eager_sends_them(reduction):
 def test_a_bad_label_is_an_error(label, training, loops):
     *leaves, labels = layer()
     labels[-2] = label
-    with torch.set_grad_enabled(training), pytest.raises(IndexError, match="test_chunked_loss.py"):
+    with torch.set_grad_enabled(training), pytest.raises(IndexError, match="test_chunked_loss"):
         compiled(loss)(*leaves, labels)
     assert loops
 

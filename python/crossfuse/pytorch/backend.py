@@ -14,11 +14,12 @@ from torch.fx import GraphModule
 from crossfuse.pytorch import torch_internals as internals
 from crossfuse.pytorch.chunks.rewrite import chunk_losses
 from crossfuse.pytorch.compiler import compile_aten
-from crossfuse.pytorch.graphs import BoxedFunction, Compiled, Untranslatable, traced
+from crossfuse.pytorch.freezing.frozen import Frozen, Weights, weights_of
+from crossfuse.pytorch.graphs import BoxedFunction, Compiled, Untranslatable, arguments_of, traced
 from crossfuse.pytorch.options import Options
 from crossfuse.pytorch.run import backward, cuda_graphs, direct, overlap
 from crossfuse.pytorch.run.entry import Entry, WholeGraph
-from crossfuse.pytorch.run.target import is_offloaded
+from crossfuse.pytorch.run.target import is_offloaded, runs_on_cpu
 from crossfuse.pytorch.trace import anchor, dynamo_splits, mutations
 from crossfuse.pytorch.trace.decompositions.composites import overriding_composites
 from crossfuse.pytorch.trace.decompositions.table import decompositions
@@ -70,6 +71,7 @@ class _Compilation:
         self._watch = Watch()
         self._traced = False
         self._tangents: dict[int, torch.Tensor] | None = None  # Set if there is a backward.
+        self._weights = Weights(set(), set())  # The arguments of Dynamo's that may be frozen.
         self._donated: list[int] = []  # The backward's arguments that are for it alone.
         # These are set when the forward, or the only graph, is compiled.
         self._forward: Compiled
@@ -77,6 +79,8 @@ class _Compilation:
 
     def trace(self, module: GraphModule, examples: Sequence[Any]) -> None:
         """Raises Untranslatable if only eager would be right."""
+        if self._options.freezing:
+            self._weights = weights_of(module, examples)
         compiler = internals.aot_autograd(
             fw_compiler=functools.partial(self._compile_forward, "forward"),
             bw_compiler=self._compile_backward,
@@ -132,14 +136,31 @@ class _Compilation:
             raise Untranslatable("one of several results has a derivative of zero, such as sgn's")
         return modules
 
-    def _compile(self, role: cuda_graphs.Role, module: GraphModule) -> Compiled:
+    def _compile(
+        self, role: cuda_graphs.Role, module: GraphModule, kept: Sequence[int] = ()
+    ) -> Compiled:
+        """`kept` has the positions of the arguments that freezing has added."""
         # A recording keeps its inputs.
         donated = self._donated if role == "backward" and not self._recorder else ()
         compiled = compile_aten(module, self._options, donated)
         if self._recorder:
-            function = self._recorder.wrap(compiled, role, self._metadata)
+            function = self._recorder.wrap(compiled, role, [*self._metadata.static_inputs, *kept])
             compiled = dataclasses.replace(compiled, function=function)
         return dataclasses.replace(compiled, function=overlap.guarded(compiled))
+
+    def _freeze(self, module: GraphModule) -> Compiled:
+        options, count = self._options, len(arguments_of(module.graph))
+
+        def compile_each_call(part: GraphModule) -> BoxedFunction:
+            kept = range(count, len(arguments_of(part.graph)))
+            return self._compile("inference", part, kept).function
+
+        def compile_once(part: GraphModule) -> BoxedFunction:
+            return compile_aten(part, options).function
+
+        packs = runs_on_cpu(module, options.device)
+        frozen = Frozen(module, self._weights, packs, compile_once, compile_each_call)
+        return Compiled(module, frozen.simplest(), [])
 
     def _compile_forward(
         self, role: cuda_graphs.Role, module: GraphModule, _: Any
@@ -149,7 +170,8 @@ class _Compilation:
         mutations.refuse_unsafe(module.graph, self._metadata, training, self._views_of_leaves)
         if not training:
             self._chunk_losses(module)
-        self._forward = self._compile(role, module)
+        is_frozen = self._options.freezing and not training
+        self._forward = self._freeze(module) if is_frozen else self._compile(role, module)
         if training:
             self._donated = self._metadata.take_donations()
         return internals.mark_boxed(self._forward.function)

@@ -71,7 +71,7 @@ def descendants(nodes: Iterable[Node], barriers: Iterable[Node] = ()) -> set[Nod
 
 
 def add_call(graph: Graph, op: Any, *args: Any, **kwargs: Any) -> Node:
-    """Adds a node with its traced value. Its operands must have theirs, and one must be a tensor."""
+    """Adds a node with its traced value. Its operands have theirs, and one is a tensor."""
     node = graph.call_function(op, args, kwargs)
     values = map_arg((args, kwargs), traced)
     with tracing_like(traced_tensors(*node.all_input_nodes)[0]):

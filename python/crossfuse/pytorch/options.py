@@ -30,6 +30,7 @@ class Options:
     autotune: bool = False
     cuda_graphs: bool = False
     shortcuts: bool = True
+    freezing: bool = False
     products: Preference = "auto"
 
     @staticmethod
@@ -46,7 +47,7 @@ class Options:
         options = Options(**values)
         if not isinstance(options.device, str | None):
             raise InvalidArgumentError(f'device is a name such as "cuda:0", not {options.device!r}')
-        for name in ("strict", "autotune", "cuda_graphs", "shortcuts"):
+        for name in ("strict", "autotune", "cuda_graphs", "shortcuts", "freezing"):
             if not isinstance(value := getattr(options, name), bool):
                 raise InvalidArgumentError(f"{name} is True or False, not {value!r}")
         if options.numerics not in ("eager", "fast"):

@@ -204,6 +204,20 @@ _description = _note("desc")  # What an argument is, or for the output what each
 _side = _note("partitioner_tag")
 
 
+def is_buffer(argument: Node) -> bool:
+    """Whether Dynamo found this argument of its graph among a module's buffers."""
+    source = getattr(argument.meta.get("grapharg"), "source", None)
+    return getattr(getattr(source, "base", None), "member", None) == "_buffers"
+
+
+def dynamo_position(argument: Node) -> int | None:
+    """Of the argument of Dynamo's graph that this one is, or is a part of if that is a subclass."""
+    description = _description(argument)
+    while isinstance(description, aot.SubclassGetAttrAOTInput):
+        description = description.base
+    return description.idx if isinstance(description, aot.PlainAOTInput) else None
+
+
 def autograd_node_id(node: Node) -> Any:
     """Which of eager's backward functions it is a piece of. The sums between those have none."""
     return None if node.meta.get("is_gradient_acc") else node.meta.get("seq_nr")

@@ -62,7 +62,7 @@ def _is_linear(node: Node, scaled: set[Node]) -> bool:
 
 
 def plan(region: Region, body: Body, scaled: set[Node]) -> Early | None:
-    """`body` computes the backward's sinks, and `scaled` is all that depends on the results' gradients."""
+    """`body` is the backward's, and `scaled` is all that depends on the results' gradients."""
     sinks = [x for x in region.sinks if internals.is_in_backward(x)]
     if not set(sinks) <= scaled or not all(_is_linear(x, scaled) for x in body.members & scaled):
         return None

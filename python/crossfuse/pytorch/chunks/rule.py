@@ -59,7 +59,7 @@ class Rule:
         """
         self._expected_rows = self._rows
         self._require_large()
-        features = getattr(torch.cpu, "get_capabilities", dict)()
+        features = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
         is_quick = features.get("amx_tile") and any(x.element_size() == 2 for x in products)
         if not self._on_cpu or (is_quick and self._rows * self._row_bytes < _HUGE_BYTES):
             raise Unchunkable("the backward would take too long to compute them again")

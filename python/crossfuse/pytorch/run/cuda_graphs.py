@@ -64,15 +64,15 @@ class Recorder:
     def __init__(self) -> None:
         self._forward_device: int | None = None  # Set if the forward is recorded.
 
-    def wrap(self, compiled: Compiled, role: Role, metadata: internals.Metadata) -> BoxedFunction:
+    def wrap(self, compiled: Compiled, role: Role, static: list[int]) -> BoxedFunction:
+        """`static` has the positions of the forward's inputs that keep their addresses."""
         function, module = compiled.function, compiled.module
         arguments = arguments_of(module.graph)
         on_gpu = any(device.type == "cuda" for device in _devices(module.graph.nodes))
         if not on_gpu or (role == "backward" and self._forward_device is None):
             return function
 
-        # Static inputs keep their address from step to step. The others are copied for each replay.
-        static = metadata.static_inputs
+        # The inputs that are not static are copied for each replay.
         if role == "backward":
             static = [i for i, x in enumerate(arguments) if internals.is_static_in_backward(x)]
         written = set(updated_within(module.graph))

@@ -125,6 +125,11 @@ def is_offloaded(module: torch.fx.GraphModule, requested: str | None) -> bool:
         return False
 
 
+def runs_on_cpu(module: torch.fx.GraphModule, requested: str | None) -> bool:
+    on_host = all(x.is_cpu for x in traced_tensors(*module.graph.nodes))
+    return on_host and not is_offloaded(module, requested)
+
+
 def target_of(home: torch.device, requested: str | None) -> Target:
     _share_threads()
     registered = DEVICE_TYPES[home.type]
