@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from crossfuse._native import DType, Graph, Value
+from crossfuse._native import DType, Expr, Graph, Value
 from crossfuse.pytorch.graphs import Untranslatable
 from crossfuse.pytorch.tensors import is_row_major
 from crossfuse.pytorch.torch_internals import disable_current_modes
@@ -72,7 +72,7 @@ def _int4_blocks(
     m, groups, group = g.shape(x)
     half = block.width // 2
     columns, nibble, byte = ([2, half], 3, 4) if block.pairs_halves else ([half, 2], 4, 3)
-    shape = [count, groups, group, *columns]
+    shape: list[Expr | int] = [count, groups, group, *columns]
     data = g.broadcast(g.reshape(data, [count, groups, group, half]), shape, [0, 1, 2, byte])
     shift = g.cast(g.apply("mul", g.iota(shape, nibble), 4), DType.u8)
     codes = g.cast(g.apply("and", g.apply("shr", data, shift), 15), DType.f32)
