@@ -28,7 +28,7 @@ Generator::Generator(uint64_t seed, const FuzzOptions& options) : random_(seed) 
   favourites_.insert(favourites_.end(), {favourites_[0], random_.Pick(kAllDTypes)});
   contracts_ = Random(~seed).Percent(options.contractions);
   if (contracts_) {
-    max_elements_ = std::min<int64_t>(options.max_elements, scale < 75 ? 10000 : 100000);
+    max_elements_ = std::min<int64_t>(options.max_elements, scale < 75 ? 20000 : 100000);
     favourites_[0] = favourites_[1] = ContractedType();
   }
 }

@@ -24,14 +24,15 @@ DType Generator::ContractedType() {
 
 // Devices change their method with the number of rows, so each scale is as likely as the next.
 Expr Generator::MatrixSize(int64_t room) {
-  const int64_t scale = random_.Pick({1, 4, 9, 20, 20, 40, 70, 70, 140, 140, 300, 1100});
+  const int64_t scale = random_.Pick({1, 4, 9, 20, 40, 40, 70, 70, 140, 140, 300, 300, 1100});
   return NewSize(std::clamp<int64_t>(room, 1, scale));
 }
 
 // Rows of terms, of which there may be a batch.
 Shape Generator::MatrixShape() {
-  Shape shape = {NewSize(std::min<int64_t>(max_elements_, random_.Pick({9, 40, 140, 140, 600})))};
-  for (int more = random_.Pick({0, 1, 1, 1, 1, 1, 2, 2, 3}); more > 0; --more) {
+  Shape shape = {
+      NewSize(std::min<int64_t>(max_elements_, random_.Pick({9, 40, 70, 140, 140, 300, 600})))};
+  for (int more = random_.Pick({0, 1, 1, 1, 1, 1, 1, 1, 2, 2, 2, 3}); more > 0; --more) {
     const int64_t room = max_elements_ / std::max<int64_t>(Most(Product(shape)), 1);
     shape.insert(shape.begin(), MatrixSize(shape.size() > 1 ? std::min<int64_t>(room, 5) : room));
   }

@@ -72,8 +72,15 @@ class PointwiseRule {
 class Fold {
  public:
   // How partial results may be formed, which decides how many roundings they may have met.
-  // Matrix units add in any order, and cut off where they should round.
-  enum class Method : uint8_t { kBlocked, kSequential, kRoundingEachStep, kMatrixUnit };
+  // Matrix units add in any order, and cut off where they should round. Those for bf16 also take
+  // a subnormal product or partial sum for zero.
+  enum class Method : uint8_t {
+    kBlocked,
+    kSequential,
+    kRoundingEachStep,
+    kMatrixUnit,
+    kFlushingUnit
+  };
 
   // Many finite products, of which the caller has summed the ends and the sizes.
   struct Totals {

@@ -32,6 +32,17 @@ Bits BitsOf(double x) {
   return {static_cast<int16_t>(exponent - count), count};
 }
 
+// Adds the zero that a subnormal end may be taken for.
+Range OrFlushed(Range range, const Order& order) {
+  for (const uint64_t end : {range.low, range.high}) {
+    const double x = ToDouble(order.dtype(), end);
+    if (x == 0 || std::isnan(x) || std::fabs(x) >= std::numeric_limits<float>::min()) continue;
+    const uint64_t zero = reference::FromDouble(order.dtype(), std::copysign(0.0, x));
+    range = order.Hull(range, {zero, zero});
+  }
+  return range;
+}
+
 }  // namespace
 
 ContractionRule::Operand::Operand(const Factors& factors, const Order& order)
@@ -42,6 +53,7 @@ ContractionRule::Operand::Operand(const Factors& factors, const Order& order)
     Range range = {reference::LoadBits(factors.low.data(), ByteSize(own), i),
                    reference::LoadBits(factors.high.data(), ByteSize(own), i)};
     if (own != order.dtype()) range = widen({range, {}, {}});
+    if (own == DType::kBF16) range = OrFlushed(range, order);
     ranges.push_back(range);
     Row& row = rows[i / factors.low.sizes[2]];
     row.exact = row.exact && range.exact();
@@ -58,6 +70,8 @@ ContractionRule::Operand::Operand(const Factors& factors, const Order& order)
 
 ContractionRule::ContractionRule(const Factors& a, const Factors& b, DType result)
     : result_(result),
+      method_(a.low.dtype == DType::kBF16 ? Fold::Method::kFlushingUnit
+                                          : Fold::Method::kMatrixUnit),
       order_(AccumulatorType(a.low.dtype)),
       multiply_(Op::kMul, order_.dtype(), order_.dtype(), false),
       narrow_(Op::kCast, order_.dtype(), result, false),
@@ -118,7 +132,7 @@ Range ContractionRule::operator()(int64_t position, uint64_t value) const {
   if (!order_.is_float() && left.exact && right.exact) return {value, value};
   if (!order_.is_float() || !left.known || !right.known) return Order(result_).Anything();
 
-  Fold fold(Reduction::kSum, order_, Fold::Method::kMatrixUnit);
+  Fold fold(Reduction::kSum, order_, method_);
   Fold::Totals totals;
   if (k_ >= kLongSum && left.finite && right.finite) {
     totals = order_.dtype() == DType::kF32 ? AddUp<double>(row, column)

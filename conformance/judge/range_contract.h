@@ -15,6 +15,7 @@ struct Factors {
 };
 
 // An element is a sum of products, each rounded or not, added in any order as a matrix unit does.
+// Where the operands are bf16, any subnormal number on the way may be flushed to zero.
 class ContractionRule {
  public:
   ContractionRule(const Factors& a, const Factors& b, DType result);
@@ -45,6 +46,7 @@ class ContractionRule {
   Fold::Totals AddUp(int64_t row, int64_t column) const;
 
   DType result_;
+  Fold::Method method_;
   Order order_;  // Of the accumulator.
   PointwiseRule multiply_, narrow_;
   int64_t m_, n_, k_;

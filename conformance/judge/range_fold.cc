@@ -115,7 +115,7 @@ void Fold::AddProducts(const Totals& products) {
 
 long double Fold::Roundings() const {
   const int64_t most = std::max<int64_t>(count_ - 1, 0);
-  if (method_ == Method::kMatrixUnit) return 2 * most;
+  if (method_ == Method::kMatrixUnit || method_ == Method::kFlushingUnit) return 2 * most;
   return method_ == Method::kBlocked ? std::min(most, kBlockedRoundings) : most;
 }
 
@@ -129,8 +129,11 @@ Range Fold::Sum() const {
   const Format format = FormatOf(accumulator_);
   // Multiples of one power of two add without error while the total has few enough bits.
   const bool exact = radius_ == 0 && magnitude_ <= std::ldexp(1.0L, lowest_bit_ + format.precision);
-  const long double error =
-      exact ? 0 : magnitude_ * std::expm1(Roundings() * std::log1p(format.unit()));
+  long double error = exact ? 0 : magnitude_ * std::expm1(Roundings() * std::log1p(format.unit()));
+  if (method_ == Method::kFlushingUnit &&
+      (radius_ > 0 || lowest_bit_ < std::ilogb(format.least_normal))) {
+    error += 2.0L * count_ * format.least_normal;
+  }
   if (magnitude_ + error > format.largest) return order_->Anything();
   if (positive_infinity_ || negative_infinity_) {
     return Around((positive_infinity_ ? INFINITY : 0) - (negative_infinity_ ? INFINITY : 0), 0);

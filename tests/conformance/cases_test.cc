@@ -210,6 +210,12 @@ TEST(BoundsTest, AContractionIsExactIfEveryOrderIs) {
     EXPECT_NEAR(high - sum, allowed, allowed / 8);
     // Each of these products may vanish.
     EXPECT_LE(dot("f32(0x1a000000)", "f32(0x1a000000)", k).first, 0);
+    // Only in bf16 may a subnormal factor, or an exact subnormal product, be taken for zero.
+    EXPECT_EQ(dot("f32(0x00010000)", "f32(0x71800000)", k), Pair(k * 0x1p-33, k * 0x1p-33));
+    EXPECT_EQ(dot("f16(0x0001)", "f16(1)", k), Pair(k * 0x1p-24, k * 0x1p-24));
+    EXPECT_LE(dot("bf16(0x0001)", "bf16(0x7180)", k).first, 0);
+    EXPECT_LE(dot("bf16(0x0080)", "bf16(0.5)", k).first, 0);
+    EXPECT_EQ(dot("bf16(0x0080)", "bf16(1)", k), Pair(k * 0x1p-126, k * 0x1p-126));
     // The first factor is 1 or 2.
     const auto [least, most] = dot("floor(exp2(f32(1)))", "f32(-3)", k);
     EXPECT_NEAR(least, -6 * k, k / 100.0);
