@@ -27,13 +27,28 @@ struct Plan {
   std::vector<PlannedLaunch> launches;
 };
 
+// It opens no device.
+absl::StatusOr<Plugin*> ChosenPlugin(const conformance::RunnerOptions& where) {
+  if (!where.plugin.empty()) return LoadPlugin(where.plugin);
+  return FindPlugin(where.device.empty() ? "cpu" : where.device.substr(0, where.device.find(':')));
+}
+
+// A build without the CPU plugin can still show what any plugin is able to run.
+absl::StatusOr<uint32_t> KernelVersion(const conformance::RunnerOptions& where) {
+  const absl::StatusOr<Plugin*> plugin = ChosenPlugin(where);
+  if (plugin.ok()) return (*plugin)->table().kernel_version;
+  if (where.plugin.empty() && where.device.empty()) return Capabilities().kernel_version;
+  return plugin.status();
+}
+
 // For the case's first round.
-absl::StatusOr<Plan> MakePlan(const CaseOptions& source) {
+absl::StatusOr<Plan> MakePlan(const CaseOptions& source, const TargetOptions& target) {
   XF_ASSIGN_OR_RETURN(Case c, LoadCase(source, Purpose::kPlan));
   const absl::StatusOr<CaseArguments> arguments = conformance::LayOutArguments(c, c.rounds[0]);
   XF_RETURN_IF_ERROR(WithContext(arguments.status(), source.file));
-  auto launches =
-      PlanLaunches(c.graph, arguments->View(), {.numerics = {.deterministic = c.deterministic}});
+  XF_ASSIGN_OR_RETURN(const uint32_t version, KernelVersion(target.runner));
+  auto launches = PlanLaunches(c.graph, arguments->View(),
+                               {.numerics = {.deterministic = c.deterministic}}, version);
   XF_RETURN_IF_ERROR(WithContext(launches.status(), source.file));
   return Plan{std::move(c), *arguments, *std::move(launches)};
 }
@@ -45,10 +60,7 @@ absl::StatusOr<LaunchCompiler> FindCompiler(const TargetOptions& options) {
     XF_ASSIGN_OR_RETURN(const Device* const device, conformance::OpenDevice(where));
     return LaunchCompiler(device->plugin(), device->target());
   }
-  const std::string name =
-      where.device.empty() ? "cpu" : where.device.substr(0, where.device.find(':'));
-  XF_ASSIGN_OR_RETURN(const Plugin* const plugin,
-                      where.plugin.empty() ? FindPlugin(name) : LoadPlugin(where.plugin));
+  XF_ASSIGN_OR_RETURN(const Plugin* const plugin, ChosenPlugin(where));
   return LaunchCompiler(*plugin, options.target);
 }
 
@@ -58,7 +70,7 @@ absl::StatusOr<bool> Explain(const ExplainOptions& options) {
   Outputs outputs({options.source.file, options.target.runner.plugin});
   XF_RETURN_IF_ERROR(outputs.Reserve(options.svg, FileKind::kOther));
   XF_RETURN_IF_ERROR(outputs.Reserve(options.json, FileKind::kJson));
-  XF_ASSIGN_OR_RETURN(const Plan plan, MakePlan(options.source));
+  XF_ASSIGN_OR_RETURN(const Plan plan, MakePlan(options.source, options.target));
   Explanation report{.launches = plan.launches,
                      .least_bytes = LeastBytes(plan.c.graph, plan.arguments)};
   std::optional<LaunchCompiler> compiler;
@@ -92,7 +104,7 @@ absl::StatusOr<bool> Compile(const CompileOptions& options) {
   Outputs outputs({options.source.file, options.target.runner.plugin});
   XF_RETURN_IF_ERROR(outputs.ReserveFolder(options.output));
   XF_RETURN_IF_ERROR(outputs.Reserve(options.json, FileKind::kJson));
-  XF_ASSIGN_OR_RETURN(const Plan plan, MakePlan(options.source));
+  XF_ASSIGN_OR_RETURN(const Plan plan, MakePlan(options.source, options.target));
   XF_ASSIGN_OR_RETURN(LaunchCompiler compiler, FindCompiler(options.target));
   std::vector<CompiledLaunch> results;
   Outputs::Files files;

@@ -88,7 +88,8 @@ absl::StatusOr<std::string> GeneratedCode(const Case& c, const Device& device) {
   XF_ASSIGN_OR_RETURN(const CaseArguments arguments, LayOutArguments(c, c.rounds[0]));
   XF_ASSIGN_OR_RETURN(
       const auto launches,
-      PlanLaunches(c.graph, arguments.View(), {.numerics = {.deterministic = c.deterministic}}));
+      PlanLaunches(c.graph, arguments.View(), {.numerics = {.deterministic = c.deterministic}},
+                   device.capabilities().kernel_version));
   LaunchCompiler compiler(device.plugin(), device.target());
   std::string code;
   for (const PlannedLaunch& launch : launches) {

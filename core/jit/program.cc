@@ -153,11 +153,12 @@ absl::StatusOr<std::vector<Tensor>> Program::Run(const Arguments& arguments, Hos
 
 absl::StatusOr<std::vector<PlannedLaunch>> PlanLaunches(const Graph& graph,
                                                         const Arguments& arguments,
-                                                        const CompileOptions& options) {
+                                                        const CompileOptions& options,
+                                                        uint32_t kernel_version) {
   XF_ASSIGN_OR_RETURN(const std::vector<int64_t> symbols, BindSymbols(graph, arguments));
   const Specialization call = SignatureClassifier(graph).Classify(symbols, arguments.inputs);
-  XF_ASSIGN_OR_RETURN(const auto made,
-                      MakePlan(graph, call, Capabilities(), {options.numerics}, {}));
+  XF_ASSIGN_OR_RETURN(const auto made, MakePlan(graph, call, {.kernel_version = kernel_version},
+                                                {options.numerics}, {}));
   XF_ASSIGN_OR_RETURN(const std::unique_ptr<BoundPlan> bound,
                       BoundPlan::Bind({made, &made->plan}, call.values, arguments.inputs));
   std::vector<PlannedLaunch> launches;

@@ -46,6 +46,13 @@ TEST_F(CommandTest, ExplainsAndCompilesWithoutRunning) {
   EXPECT_THAT(Read("out/launch_0.bin"), HasSubstr("ELF"));
 }
 
+TEST_F(CommandTest, ExplainsAContractionAsThePluginWouldRunIt) {
+  Write("g.xf", "crossfuse 1\nx = input f32[64, 64]\noutput matmul(x, x)\n");
+  EXPECT_THAT(Run("explain g.xf", 0), HasSubstr("dot"));
+  EXPECT_THAT(Run(absl::StrCat("explain g.xf", kFaulty), 0, "first_version"),
+              testing::Not(HasSubstr("dot")));
+}
+
 TEST_F(CommandTest, ExplainCountsOnlyTheElementsThatAreNeeded) {
   Write("g.xf", R"xf(crossfuse 1
 x = input f32[10, 10]

@@ -1,5 +1,6 @@
 // The CPU plugin, with the one fault that the variable FAULT names. Most faults are made by
-// rewriting the kernel description on its way in.
+// rewriting the kernel description on its way in. With FAULT=first_version it is sound, but reads
+// only version 1 of the kernel format.
 #include <dlfcn.h>
 #include <unistd.h>
 
@@ -30,12 +31,14 @@ class Saboteur {
   void Run() {
     const std::vector<Instr> old = std::exchange(body_, {});
     std::vector<int32_t> moved;
+    std::vector<int32_t> factors;  // What stands for each value where a dot takes it.
     for (Instr instr : old) {
       for (int32_t& operand : instr.operands) operand = moved[operand];
       moved.push_back(Replace(instr));
+      factors.push_back(AsFactor(moved.back()));
     }
     for (Stage& stage : section_.stages) {
-      for (int32_t& operand : stage.operands) operand = moved[operand];
+      for (int32_t& operand : stage.operands) operand = (stage.is_dot() ? factors : moved)[operand];
     }
     for (Store& store : section_.stores) {
       const DType dtype = old[store.value].dtype;
@@ -59,6 +62,14 @@ class Saboteur {
   }
   Expr BeforeLast() const {
     return section_.extents.back() - 2 - section_.axis(section_.rank() - 1);
+  }
+
+  int32_t AsFactor(int32_t x) {
+    const DType dtype = body_[x].dtype;
+    if (Has("products_in_tf32") && dtype == DType::kF32) {
+      return Add(Op::kCast, dtype, {Add(Op::kCast, DType::kF16, {x})});  // It has as many digits.
+    }
+    return Has("bytes_are_all_signed") && dtype == DType::kU8 ? Add(Op::kCast, DType::kI8, {x}) : x;
   }
 
   int32_t Replace(Instr instr) {
@@ -108,6 +119,7 @@ xf_code WithDamage(const Args* args, Next next) {
   absl::StatusOr<Kernel> kernel =
       Deserialize({static_cast<const char*>(args->kernel.data), args->kernel.size});
   if (!kernel.ok()) return next(args);
+  if (Has("first_version") && RequiredVersion(*kernel) > 1) return XF_INTERNAL;
   for (Section& section : kernel->sections) Saboteur(section).Run();
   const std::string bytes = Serialize(*kernel);
   Args changed = *args;
@@ -162,6 +174,7 @@ extern "C" __attribute__((visibility("default"))) xf_code xf_get_plugin(const xf
   if (const xf_code code = get(host, &cpu, error); code != XF_OK) return code;
   static xf_plugin table = *cpu;
   table.name = "faulty";
+  if (crossfuse::Has("first_version")) table.kernel_version = 1;
   table.query = crossfuse::Query;
   table.select = crossfuse::Select;
   table.compile = crossfuse::Compile;

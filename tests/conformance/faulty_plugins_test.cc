@@ -65,12 +65,30 @@ INSTANTIATE_TEST_SUITE_P(
         Fault{"rough_exp", "ops/pointwise/float_unary:OP=exp:T=f32", kWrong},
         Fault{"max_loses_nan", "ops/pointwise/order:OP=max:T=f32", "expected nan"},
         Fault{"sum_skips_an_element", "ops/reduce/exact_sum:T=f32:SHAPE=1,70001:DIMS=1", kWrong},
+        Fault{"products_in_tf32", "ops/matmul/accuracy:T=f32", kWrong},
+        Fault{
+            "bytes_are_all_signed",
+            "ops/contract/saturating_bytes:A=u8:X=255:255:128:B=i8:Y=-128:-128:127:M=20:ORDER=0,1",
+            kWrong},
         Fault{"hides_faults", "ops/faults/gather:BAD=50", "unreported"},
         Fault{"answers_every_query", "abi:CHECK=queries", "XF_NOT_FOUND"},
         Fault{"declines_everything", kSimple, ""},
         Fault{"crash", kSimple, "Segmentation fault", Outcome::kCrash},
         Fault{"hang", kSimple, "no result after", Outcome::kTimeout}),
     [](const auto& info) { return info.param.name; });
+
+TEST(RunnerTest, APluginOfTheFirstVersionGetsContractionsExpanded) {
+  const std::unique_ptr<Runner> runner = RunnerWith("first_version");
+  int count = 0;
+  const std::vector<Case> cases = BuiltInCases(Tier::kQuick).value();
+  for (const Case& c : cases) {
+    if (!MatchesPattern(c.name, "/contract")) continue;
+    const Verdict verdict = runner->Run(c);
+    EXPECT_EQ(verdict.outcome, Outcome::kPass) << c.name << ": " << verdict.message;
+    ++count;
+  }
+  EXPECT_GT(count, 10);
+}
 
 TEST(RunnerTest, ACrashCostsOneCase) {
   // With no elements there is no launch, and so no crash.

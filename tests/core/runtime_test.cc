@@ -73,7 +73,7 @@ TEST(Runtime, GivesAPluginNoKernelOfALaterVersion) {
   kernel.sections[0].stages[0].combiner = static_cast<Combiner>(200);
   const absl::Status status = RunPlan(plan, 2).status();
   EXPECT_TRUE(absl::IsUnimplemented(status));
-  EXPECT_THAT(status.message(), HasSubstr("cpu:0 reads version 1 of the kernel format"));
+  EXPECT_THAT(status.message(), HasSubstr("cpu:0 reads version 2 of the kernel format"));
 }
 
 TEST(Plan, Prints) {
@@ -99,9 +99,13 @@ TEST(Plan, VerifierNamesTheFault) {
               HasSubstr("memory twice"));
   EXPECT_THAT(complaint([](Plan& p) { p.steps.push_back(step::Call{0}); }),
               HasSubstr("there is no call 0"));
-  EXPECT_THAT(complaint([](Plan& p) { p.launches[0].buffers = {0, 7}; }),
+  EXPECT_THAT(complaint([](Plan& p) {
+                p.launches[0].buffers = {0, 7};
+              }),
               HasSubstr("there is no slot 7"));
-  EXPECT_THAT(complaint([](Plan& p) { p.launches[0].buffers = {1, 0}; }),
+  EXPECT_THAT(complaint([](Plan& p) {
+                p.launches[0].buffers = {1, 0};
+              }),
               HasSubstr("not an updated input"));
   EXPECT_THAT(complaint([](Plan& p) { p.slots[1].layout.dtype = DType::kI8; }),
               HasSubstr("t1 is not f32"));

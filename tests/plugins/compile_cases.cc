@@ -32,9 +32,10 @@ absl::StatusOr<Tally> CompileCases(const Plugin& plugin, const std::string& targ
       continue;
     for (const Round& round : c.rounds) {
       XF_ASSIGN_OR_RETURN(const CaseArguments arguments, MakeArguments(c, round));
-      XF_ASSIGN_OR_RETURN(const std::vector<PlannedLaunch> launches,
-                          PlanLaunches(c.graph, arguments.View(),
-                                       {.numerics = {.deterministic = c.deterministic}}));
+      XF_ASSIGN_OR_RETURN(
+          const std::vector<PlannedLaunch> launches,
+          PlanLaunches(c.graph, arguments.View(), {.numerics = {.deterministic = c.deterministic}},
+                       plugin.table().kernel_version));
       for (const PlannedLaunch& launch : launches) {
         const std::string kernel = Serialize(launch.kernel);
         XF_ASSIGN_OR_RETURN(const std::string variant,

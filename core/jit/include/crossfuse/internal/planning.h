@@ -25,9 +25,10 @@ struct PlannedLaunch {
 };
 
 // The launches that a Program would make for these arguments. It needs no device, and never reads
-// the tensors' memory. A matmul is planned as for a device that has no library.
+// the tensors' memory. It plans for a plugin of that kernel version which has no library.
 absl::StatusOr<std::vector<PlannedLaunch>> PlanLaunches(const Graph& graph,
                                                         const Arguments& arguments,
-                                                        const CompileOptions& options = {});
+                                                        const CompileOptions& options = {},
+                                                        uint32_t kernel_version = 1);
 
 }  // namespace crossfuse
