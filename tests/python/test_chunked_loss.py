@@ -106,6 +106,9 @@ ONE_LOOP = {
 RECOMPUTED = {
     "none": lambda *a: loss(*a, reduction="none", label_smoothing=0.2),
     "z_loss": with_z_loss,
+    "distilled": lambda x, w, b, y: F.kl_div(
+        F.linear(x, w, b).log_softmax(1), F.linear(x.sin(), w).detach().softmax(1), reduction="sum"
+    ),
     "checkpoint": lambda *a: checkpoint(loss, *a, use_reentrant=False),
     "clipped": lambda x, w, b, y: F.cross_entropy(Clipped.apply(F.linear(x, w, b)), y),
 }
@@ -114,6 +117,8 @@ WHOLE = {
     "two_results": two_losses,
     "rows_mixed": lambda x, w, b, y: F.cross_entropy((z := F.linear(x, w)) - z.mean(0), y),
     "rows_centred": lambda x, w, b, y: F.cross_entropy((z := x @ w.T) / z.amax(1).mean(), y),
+    "every_other_row": lambda x, w, b, y: F.cross_entropy(F.linear(x, w)[::2], y[::2]),
+    "some_classes": lambda x, w, b, y: F.cross_entropy(F.linear(x, w)[:, 1:], y.clamp(max=9)),
     "rows_reordered": lambda x, w, b, y: F.cross_entropy(
         F.linear(x, w).view(2, -1, CLASSES).transpose(0, 1).flatten(0, 1), y
     ),
@@ -135,8 +140,35 @@ def test_soft_labels(loops):
     assert loops
 
 
-def test_classes_in_the_middle(loops):
-    check(lambda x, w, b, y: F.cross_entropy(F.linear(x, w, b).transpose(1, 2), y), layer(3, 11))
+def shifted(x, w, b, labels):
+    logits = F.linear(x, w, b)[..., 1:-1, :].contiguous()
+    return F.cross_entropy(logits.view(-1, CLASSES), labels[..., 2:].flatten())
+
+
+def picked(x, w, b, labels):
+    return F.linear(x, w, b).log_softmax(-1).gather(-1, labels.clamp(min=0)[..., None]).mean()
+
+
+SEQUENCES = {
+    "classes_in_the_middle": lambda x, w, b, y: F.cross_entropy(F.linear(x, w, b).mT, y),
+    "shifted_logits": shifted,
+    "shifted_input": lambda x, w, b, y: causal(x[:, :-1], w.detach(), b, y[:, 1:].contiguous()),
+    "einsum": lambda x, w, b, y: F.cross_entropy(torch.einsum("btd,vd->bvt", x, w), y),
+    "gathered": picked,
+    "chosen_rows": lambda x, w, b, y: loss(x[y >= 0], w, b, y[y >= 0]),
+}
+
+
+@pytest.mark.parametrize("name", SEQUENCES)
+def test_forms_with_sequences(name, loops):
+    check(SEQUENCES[name], layer(3, 11), strict=name != "chosen_rows")
+    assert way(loops) == "one loop" or (name == "chosen_rows" and TENSORS != "cpu")
+
+
+def test_rows_that_a_slice_drops_get_zeros_and_pass_their_nans_to_the_weight(loops):
+    x, w, b, labels = layer(3, 11)
+    x.detach()[1, -1, 2] = math.nan
+    check(shifted, (x, w, b, labels), layer(4, 6), dynamic=True)
     assert way(loops) == "one loop"
 
 

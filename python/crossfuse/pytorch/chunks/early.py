@@ -9,14 +9,13 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from crossfuse.pytorch import torch_internals as internals
-from crossfuse.pytorch.chunks.body import Body, Role
-from crossfuse.pytorch.chunks.region import Region
+from crossfuse.pytorch.chunks.body import Body, Operand, Role
+from crossfuse.pytorch.chunks.region import Region, is_zero
 from crossfuse.pytorch.graphs import add_call, ancestors, descendants, traced, traced_tensors
 from crossfuse.pytorch.operators import is_draw, overloads
 from crossfuse.pytorch.translate.ops import TRANSLATIONS
@@ -25,13 +24,15 @@ aten = torch.ops.aten
 _LINEAR_IN_FIRST = frozenset(
     overloads(
         """view _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze alias detach clone expand t
-        transpose.int permute _to_copy neg sum sum.dim_IntList mean.dim div.Tensor div.Scalar"""
+        transpose.int permute slice.Tensor _to_copy neg sum sum.dim_IntList mean.dim div.Tensor
+        div.Scalar"""
     )
 )
-_LINEAR_IN_EITHER = frozenset(overloads("mul.Tensor mul.Scalar mm"))
+_LINEAR_IN_EITHER = frozenset(overloads("mul.Tensor mul.Scalar mm bmm"))
 # These are linear in their terms together, which have these positions.
 _TERMS = dict.fromkeys(overloads("add.Tensor sub.Tensor"), (0, 1))
 _TERMS |= {aten.where.self: (1, 2), aten.masked_fill.Scalar: (0, 2)}
+_TERMS |= {aten.slice_scatter.default: (0, 1), aten.scatter_add.default: (0, 3)}
 
 
 @dataclass(frozen=True)
@@ -41,19 +42,13 @@ class Early:
     factors: list[Node]  # Those of the inputs that are multiples of the scale.
 
 
-def _is_zero(x: Any) -> bool:
-    if isinstance(x, Node):
-        return x.target is aten.scalar_tensor.default and _is_zero(x.args[0])
-    return bool(x == 0)
-
-
 def _is_linear(node: Node, scaled: set[Node]) -> bool:
     """With 16-bit floats, a rounding would see other values, and a small gradient would vanish."""
     positions = [i for i, x in enumerate(node.args) if isinstance(x, Node) and x in scaled]
     if node.target in _TERMS:
         terms = _TERMS[node.target]
         others = [node.args[i] for i in terms if i not in positions]
-        linear = set(positions) <= set(terms) and all(map(_is_zero, others))
+        linear = set(positions) <= set(terms) and all(map(is_zero, others))
     elif node.target in _LINEAR_IN_EITHER:
         linear = len(positions) == 1
     else:
@@ -68,14 +63,13 @@ def plan(region: Region, body: Body, scaled: set[Node]) -> Early | None:
         return None
     if any(map(internals.must_recompute, body.members)):  # A checkpoint asks to keep less.
         return None
-    inputs = [node for node, _ in body.inputs]
-    factors = [(x, operand) for x, operand in body.inputs if x in scaled]
-    if not all(x.role is Role.ROWS and x.columns is None for _, x in factors):
+    factors = [(x, operand) for x, operand in body.inputs if x and x in scaled]
+    if any(operand != Operand(Role.ROWS) for _, operand in factors):
         return None
     late = descendants(set(region.sinks) - set(sinks))
     # The earliest scale is the likeliest to be 1, which gives eager's very roundings.
     for scale in reversed(_scales({x for x, _ in factors}, scaled)):
-        ahead = ancestors(inputs, functools.partial(_is_backward_work, scale))
+        ahead = ancestors(body.given, functools.partial(_is_backward_work, scale))
         if all(_can_go_ahead(x, late) for x in ahead):
             return Early(scale, ahead, [x for x, _ in factors])
     return None
@@ -105,29 +99,24 @@ def _can_go_ahead(node: Node, late: set[Node]) -> bool:
     return node.op == "call_function" and is_pure and not late.intersection(from_forward)
 
 
-def copy_ahead(early: Early, graph: Graph) -> dict[Node, Node]:
+def copy_ahead(early: Early, graph: Graph) -> dict[Node | None, Node]:
     """Adds the nodes that stand for the backward's in the forward."""
     meta = traced(early.scale)
     placement = {"dtype": meta.dtype, "device": meta.device}
     one = graph.call_function(aten.scalar_tensor.default, (1.0,), placement)
     one.meta["val"] = meta.clone()
-    copies = {early.scale: one}
+    copies: dict[Node | None, Node] = {early.scale: one}
     for node in early.ahead:
         copies[node] = graph.node_copy(node, lambda x: copies.get(x, x))
-        internals.set_side(copies[node], backward=False)
     return copies
 
 
-def multiplier(early: Early, graph: Graph, by_row: bool) -> Node:
+def multiplier(scale: Node, factors: list[Node], by_row: bool) -> Node:
     """The scale if it is finite. Otherwise it is NaN, or 0 for rows that the loss ignores."""
-    spoiled = None
-    for factor in early.factors:
-        column = add_call(graph, aten.clone.default, factor, memory_format=torch.contiguous_format)
-        column = add_call(graph, aten.view.default, column, [-1, 1])
-        column = add_call(graph, aten.sub.Tensor, column, column)
-        spoiled = add_call(graph, aten.add.Tensor, spoiled, column) if spoiled else column
-    if not by_row:
-        spoiled = add_call(graph, aten.sum.default, spoiled)
-    difference = add_call(graph, aten.sub.Tensor, early.scale, early.scale)
-    is_finite = add_call(graph, aten.eq.Scalar, difference, 0)
-    return add_call(graph, aten.where.self, is_finite, early.scale, spoiled)
+    call = functools.partial(add_call, scale.graph)
+    spoiled = functools.reduce(
+        functools.partial(call, aten.add.Tensor), [call(aten.sub.Tensor, x, x) for x in factors]
+    )
+    is_finite = call(aten.eq.Scalar, call(aten.sub.Tensor, scale, scale), 0)
+    otherwise = spoiled if by_row else call(aten.sum.default, spoiled)
+    return call(aten.where.self, is_finite, scale, otherwise)

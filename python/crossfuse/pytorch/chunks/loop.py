@@ -21,14 +21,10 @@ Compiler = Callable[[GraphModule], BoxedFunction]
 
 def _as_matrix(x: Tensor, operand: Operand) -> Tensor:
     if operand.role is Role.WHOLE:
-        return x
+        return x[0] if x.dim() == 3 else x
     if operand.role is Role.CLASSES:
         return x.reshape(1, -1)
-    return (
-        x.reshape(-1, 1)
-        if operand.columns is None
-        else x.movedim(operand.columns, -1).flatten(0, -2)
-    )
+    return x if operand.columns is None else x.movedim(operand.columns, -1).flatten(0, -2)
 
 
 def _is_plain(x: Tensor) -> bool:

@@ -6,53 +6,62 @@ in order, hold the rows.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import sympy
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
+from crossfuse.pytorch.chunks.shapes import Unchunkable, aligned, count, shape_of, size_argument
+from crossfuse.pytorch.chunks.window import Window
 from crossfuse.pytorch.graphs import traced
 from crossfuse.pytorch.operators import is_draw, overloads, packet_of
-from crossfuse.pytorch.tensors import obstacle
 from crossfuse.pytorch.torch_internals import formula, original_op
 from crossfuse.pytorch.translate.ops import TRANSLATIONS
 
 aten = torch.ops.aten
-PRODUCTS = frozenset(overloads("mm addmm"))
+PLAIN_PRODUCTS = frozenset(overloads("mm bmm"))
+PRODUCTS = PLAIN_PRODUCTS | {aten.addmm.default}
+SOFTMAXES = frozenset(overloads("_softmax _log_softmax"))
 _RESHAPES = frozenset(
     overloads(
-        "view _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze alias detach clone expand"
+        """view _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze alias detach clone expand
+        slice.Tensor"""
     )
 )
 _TRANSPOSES = frozenset(overloads("t transpose.int permute"))
-
-
-class Unchunkable(Exception):
-    """The rows of the logits cannot be taken apart, or it would not pay. The message says why."""
+_ZEROS = frozenset(overloads("zeros new_zeros zeros_like"))
+_SLICE, _UNSLICE = aten.slice.Tensor, aten.slice_scatter.default
 
 
 @dataclass(frozen=True)
 class Region:
     class_dims: dict[Node, int]
-    rows: sympy.Expr
     sinks: list[Node]  # The smaller tensors that are made from those, in the graph's order.
+    products: list[Node]  # Those among the large tensors.
+    window: Window | None
 
     @property
-    def products(self) -> list[Node]:
-        return sorted(x for x in self.class_dims if x.target in PRODUCTS)
+    def rows(self) -> sympy.Expr:
+        return self.rows_of(self.products[0])
+
+    def rows_of(self, large: Node) -> sympy.Expr:
+        return count(n for d, n in enumerate(shape_of(large)) if d != self.class_dims[large])
+
+    def is_windowed(self, rows: sympy.Expr) -> bool:
+        return self.window is not None and bool(rows == self.window.rows)
+
+    def has_one_for_each_row(self, elements: sympy.Expr) -> bool:
+        return bool(elements == self.rows) or self.is_windowed(elements)
 
 
-def shape_of(node: Node) -> list[sympy.Expr]:
-    if reason := obstacle(traced(node)):
-        raise Unchunkable(f"{node.name} is no tensor for a kernel, since {reason}")
-    return [formula(size) for size in traced(node).shape]
-
-
-def count(sizes: list[sympy.Expr]) -> sympy.Expr:
-    return sympy.expand(math.prod(sizes))
+def is_zero(x: object) -> bool:
+    if not isinstance(x, Node):
+        return bool(x == 0)
+    is_filled = x.target in (aten.scalar_tensor.default, aten.full.default)
+    return is_zero(x.args[-1]) if is_filled else x.target in _ZEROS
 
 
 def is_reshape(node: Node) -> bool:
@@ -67,25 +76,14 @@ def is_relayout(node: Node) -> bool:
 def is_elementwise(node: Node) -> bool:
     if node.target in (aten._to_copy.default, aten.expand.default):
         return bool(traced(node).device == traced(node.args[0]).device)
-    return (
-        node.target in TRANSLATIONS
-        and torch.Tag.pointwise in node.target.tags
-        and not is_draw(node)
-    )
-
-
-def aligned(operand: Node, rank: int) -> list[sympy.Expr]:
-    """Its shape, as broadcasting extends it."""
-    shape = shape_of(operand)
-    return [sympy.Integer(1)] * (rank - len(shape)) + shape
+    is_translated = node.target in TRANSLATIONS and not is_draw(node)
+    return is_translated and torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
 def logits_of(node: Node) -> tuple[Node, int] | None:
     """A log-softmax's operand and its dim, given the op or the first of its pieces."""
-    is_piece = (
-        node.target is aten.amax.default and packet_of(original_op(node)) is aten._log_softmax
-    )
-    if not is_piece and node.target is not aten._log_softmax.default:
+    is_piece = node.target is aten.amax.default
+    if (packet_of(original_op(node) if is_piece else node.target)) is not aten._log_softmax:
         return None
     logits, dim = node.args[0], node.args[1][0] if is_piece else node.args[1]
     return (logits, dim % rank) if (rank := traced(logits).dim()) > 1 else None
@@ -96,7 +94,7 @@ def find(logits: Node, dim: int) -> Region:
     while pending:
         node = pending.pop()
         linked = [*_operands(node, class_dims[node])]
-        for user in node.users:
+        for user in _readers(node):
             if (found := _dim_in_user(user, node, class_dims[node])) is None:
                 sinks.add(user)
             else:
@@ -106,20 +104,59 @@ def find(logits: Node, dim: int) -> Region:
                 pending.append(other)
             if class_dims.setdefault(other, found) != found:
                 raise Unchunkable(f"{other.name} has its classes in two dims")
-    if sinks & class_dims.keys() or not any(x.target in PRODUCTS for x in class_dims):
-        raise Unchunkable("the logits are not those of one product")
-    shape = shape_of(logits)
-    return Region(class_dims, count(shape[:dim] + shape[dim + 1 :]), sorted(sinks))
+    products = sorted(x for x in class_dims if x.target in PRODUCTS)
+    if not products or sinks & class_dims.keys():
+        raise Unchunkable("they are not the result of a linear layer")
+    region = Region(class_dims, sorted(sinks), products, _window(class_dims))
+    for node in class_dims:
+        rows = region.rows_of(node)
+        is_whole = node.op == "placeholder" or node in products
+        if not region.has_one_for_each_row(rows) or (is_whole and region.is_windowed(rows)):
+            raise Unchunkable(f"{node.name} has other rows than the linear layer")
+    return region
+
+
+def _window(class_dims: dict[Node, int]) -> Window | None:
+    """The one slice that the forward takes, and that the backward pads again."""
+    windows = set()
+    for node, dim in class_dims.items():
+        if node.target in (_SLICE, _UNSLICE):
+            is_slice = node.target is _SLICE
+            whole, part = (node.args[0], node) if is_slice else (node, node.args[1])
+            if shape_of(whole) != shape_of(part):
+                windows.add(Window.of(whole, part, dim, node.args[1 if is_slice else 2 :]))
+    if len(windows) > 1:
+        raise Unchunkable("they are sliced in several ways")
+    return next(iter(windows), None)
+
+
+def _readers(node: Node) -> Iterator[Node]:
+    """The users that need its elements. One that asks for a size gets that from elsewhere."""
+    for user in list(node.users):
+        if user.target is aten.sym_size.int:
+            _replace(user, size_argument(node.graph, formula(traced(user))))
+        elif not is_zero(user):
+            yield user
+
+
+def _replace(old: Node, new: int | Node) -> None:
+    for user in list(old.users):
+        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: new if x is old else x)
+    old.graph.erase_node(old)
 
 
 def _operands(node: Node, dim: int) -> Iterator[tuple[Node, int]]:
     """Those that are as large as the node, with their class dims."""
-    if node.op == "placeholder" or node.target is aten.mm.default:
+    if node.op == "placeholder" or node.target in PLAIN_PRODUCTS:
         return
     if is_relayout(node):
         yield node.args[0], _moved(node, dim, to_operand=True)
-    elif node.target is aten._log_softmax.default:
+    elif node.target in SOFTMAXES or node.target is _SLICE:
         yield node.args[0], dim
+    elif node.target is _UNSLICE and is_zero(node.args[0]):
+        yield node.args[1], dim
+    elif node.target is aten.scatter_add.default and is_zero(node.args[0]):
+        return
     elif node.target is aten.addmm.default or is_elementwise(node):
         shape = shape_of(node)
         is_binary = node.target not in (aten.addmm.default, aten.expand.default)
@@ -127,16 +164,18 @@ def _operands(node: Node, dim: int) -> Iterator[tuple[Node, int]]:
             if aligned(operand, len(shape)) == shape:
                 yield operand, dim - len(shape) + traced(operand).dim()
     else:
-        raise Unchunkable(f"{node.target} makes a tensor as large as the logits")
+        raise Unchunkable(f"{node.target} makes a tensor as large as they are")
 
 
 def _dim_in_user(user: Node, node: Node, dim: int) -> int | None:
     """The user's class dim, unless it is a sink."""
     if user.op == "output":
-        raise Unchunkable("the logits are a result")
+        raise Unchunkable("they are a result")
     if is_relayout(user):
         return _moved(user, dim, to_operand=False)
-    is_softmax = user.target is aten._log_softmax.default
+    if user.target in (_SLICE, _UNSLICE):
+        return dim
+    is_softmax = user.target in SOFTMAXES
     if not (is_softmax or is_elementwise(user)):
         return None
     rank = traced(user).dim()

@@ -16,8 +16,9 @@ from crossfuse.pytorch.chunks import early as earlies
 from crossfuse.pytorch.chunks import region as regions
 from crossfuse.pytorch.chunks.body import Body, extract, sum_type
 from crossfuse.pytorch.chunks.loop import Compiler, Loop
-from crossfuse.pytorch.chunks.region import Region, Unchunkable
+from crossfuse.pytorch.chunks.region import Region
 from crossfuse.pytorch.chunks.rule import Rule
+from crossfuse.pytorch.chunks.shapes import Unchunkable
 from crossfuse.pytorch.chunks.splice import Splice
 from crossfuse.pytorch.graphs import arguments_of, descendants, traced
 from crossfuse.pytorch.torch_internals import is_in_backward, is_tangent
@@ -28,18 +29,19 @@ log = logging.getLogger("crossfuse")
 def chunk_losses(module: GraphModule, compiler: Compiler) -> None:
     """`compiler` is given each loop's body when that first runs."""
     gone: set[Node] = set()
-    for node in list(module.graph.nodes):
+    softmaxes = [node for node in module.graph.nodes if regions.logits_of(node)]
+    for node in softmaxes:
         if node not in gone and (seed := regions.logits_of(node)):
             try:
                 gone |= _chunk(*seed, compiler)
             except Unchunkable as problem:
                 log.debug("the logits %s are held whole: %s", seed[0].name, problem)
-    if gone:
+    if softmaxes:
         module.recompile()
 
 
 def _chunk(logits: Node, dim: int, compiler: Compiler) -> set[Node]:
-    """Returns the nodes that are gone. If it raises Unchunkable, it has changed nothing."""
+    """Returns the nodes that are gone. If it raises Unchunkable, it has changed no result."""
     rule = Rule(traced(logits), dim)
     region = regions.find(logits, dim)
     loops = _plan(region, rule)
@@ -71,7 +73,7 @@ def _plan(region: Region, rule: Rule) -> list[tuple[Body, earlies.Early | None]]
         return [(extract(region, region.sinks), None)]
 
     backward = extract(region, late)
-    given = [x for x, _ in backward.inputs]
+    given = backward.given
     reached = [descendants([x]) for x in arguments_of(late[0].graph) if is_tangent(x)]
     scaled = set[Node]().union(*reached)
     # A missing gradient would reach the body as zeros, which may meet an infinity there.

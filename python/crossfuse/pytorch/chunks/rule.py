@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from crossfuse.pytorch.chunks.region import Unchunkable
+from crossfuse.pytorch.chunks.shapes import Unchunkable
 from crossfuse.pytorch.tensors import hint
 
 
@@ -30,7 +30,7 @@ class Rule:
     def __init__(self, logits: torch.Tensor, class_dim: int) -> None:
         shape = list(logits.shape)
         self._classes = hint(shape.pop(class_dim)) or 0
-        self._rows = math.prod(hint(size) or 0 for size in shape)
+        self._rows = math.prod(_ASSUMED_ROWS if (n := hint(size)) is None else n for size in shape)
         self._on_cpu = logits.device.type == "cpu"
         if logits.device.type not in LIMITS or not self._rows * self._classes:
             raise Unchunkable("there is no rule for their size or their device")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,11 +12,18 @@ from torch.fx import Node
 
 from crossfuse.pytorch import torch_internals as internals
 from crossfuse.pytorch.chunks import early as earlies
-from crossfuse.pytorch.chunks.body import Body, is_transposed, sum_type
+from crossfuse.pytorch.chunks.body import Body, Operand, Role, is_transposed, sum_type
 from crossfuse.pytorch.chunks.early import Early
 from crossfuse.pytorch.chunks.loop import Loop
-from crossfuse.pytorch.chunks.region import Region, Unchunkable
-from crossfuse.pytorch.graphs import add_call, ancestors, arguments_of, traced
+from crossfuse.pytorch.chunks.region import PLAIN_PRODUCTS, Region
+from crossfuse.pytorch.chunks.shapes import (
+    Unchunkable,
+    count,
+    shape_argument,
+    shape_of,
+    size_argument,
+)
+from crossfuse.pytorch.graphs import add_call, ancestors, traced
 from crossfuse.pytorch.operators import is_collective, is_draw
 from crossfuse.pytorch.tensors import is_dense
 from crossfuse.pytorch.torch_internals import formula, is_in_backward
@@ -24,87 +32,101 @@ aten = torch.ops.aten
 
 
 class Splice:
-    """Making one raises Unchunkable or changes nothing, and `apply` then cannot fail."""
+    """Making one may raise Unchunkable, and changes no result. `apply` cannot fail."""
 
     def __init__(self, region: Region, body: Body, early: Early | None = None) -> None:
         self._region, self._body, self._early = region, body, early
         self._outputs = body.results + body.sums
         self._place = min(self._outputs)
-        self._graph = self._place.graph
+        graph = self._graph = self._place.graph
         if not all(is_dense(x, range(x.dim())) for x in map(traced, self._outputs)):
             raise Unchunkable("a tensor that is made of them is not contiguous")
-        self._shapes = {x: self._sizes(traced(x).shape, spare=1) for x in self._outputs}
-        self._sum_shapes = [self._sizes(_matrix_shape(x), spare=0) for x in body.sums]
+        self._shapes = {x: shape_argument(graph, shape_of(x)) for x in self._outputs}
+        self._sum_shapes = [
+            [size_argument(graph, formula(size)) for size in _matrix_shape(x)] for x in body.sums
+        ]
         for node in self._stragglers():
             if is_draw(node) or is_collective(node.target) or node.is_impure():
                 raise Unchunkable(f"{node.target} would have to run earlier")
 
-    def _sizes(self, shape: Any, spare: int) -> list[int | Node]:
-        """As the arguments of an op, of which `spare` may be -1."""
-        numbers = [x for x in arguments_of(self._graph) if isinstance(traced(x), torch.SymInt)]
-        known = {formula(traced(x)): x for x in reversed(numbers)}
-        sizes = [int(n) if n.is_Integer else known.get(n, -1) for n in map(formula, shape)]
-        if sizes.count(-1) > spare:
-            raise Unchunkable("their sizes are not among the graph's arguments")
-        return sizes
-
     def _stragglers(self) -> list[Node]:
         """What the loop needs, and the graph computes only after the loop's place."""
-        copied = {self._early.scale, *self._early.ahead} if self._early else set()
-        needed = {node for node, _ in self._body.inputs}
-        if self._early:
-            needed.update(*(node.all_input_nodes for node in self._early.ahead))
-        return ancestors(needed - copied, lambda node: node > self._place)
+        needed = set(self._body.given)
+        if early := self._early:
+            needed.update(*(node.all_input_nodes for node in early.ahead))
+            needed -= {early.scale, *early.ahead}
+        return ancestors(needed, lambda node: node > self._place)
+
+    @contextlib.contextmanager
+    def _before(self, node: Node) -> Iterator[None]:
+        """What is added belongs to the forward or to the backward, as the node does."""
+        added = node.prev
+        with self._graph.inserting_before(node):
+            yield
+        while (added := added.next) is not node:
+            internals.set_side(added, backward=is_in_backward(node))
 
     def apply(self, make_loop: Callable[[Body], Loop]) -> None:
-        graph, body, early = self._graph, self._body, self._early
+        graph, body, items = self._graph, self._body, []
         for node in self._stragglers():
             self._place.prepend(node)
-        with graph.inserting_before(self._place):
-            copies = earlies.copy_ahead(early, graph) if early else {}
-            inputs = [copies.get(node, node) for node, _ in body.inputs]
+        with self._before(self._place):
+            copies = earlies.copy_ahead(self._early, graph) if self._early else {}
+            inputs = [self._input(copies.get(x, x), operand) for x, operand in body.inputs]
             loop = graph.call_function(make_loop(body), (inputs, self._sum_shapes))
             loop.meta["val"] = [*map(self._traced_matrix, self._outputs)]
-            items = [
-                graph.call_function(operator.getitem, (loop, i)) for i in range(len(self._outputs))
-            ]
-        for item, meta in zip(items, traced(loop), strict=True):
-            item.meta["val"] = meta
-        for node in (loop, *items):
-            internals.set_side(node, backward=is_in_backward(self._place))
+            for i, meta in enumerate(traced(loop)):
+                items.append(graph.call_function(operator.getitem, (loop, i)))
+                items[-1].meta["val"] = meta
         for old, item in zip(self._outputs, items, strict=True):
-            previous = old.prev
-            with graph.inserting_before(old):
+            with self._before(old):
                 old.replace_all_uses_with(self._restored(item, old))
-            while (previous := previous.next) is not old:
-                internals.set_side(previous, backward=is_in_backward(old))
+
+    def _input(self, node: Node | None, operand: Operand) -> Node:
+        window = self._region.window
+        if node is None:
+            assert window
+            return window.mask(self._region.products[0].args[-1])
+        return self._for_all_rows(node) if operand == Operand(Role.ROWS) else node
+
+    def _for_all_rows(self, x: Node) -> Node:
+        """A column, from a tensor with an element for each row, or for each of the window's."""
+        if (window := self._region.window) and window.rows == count(shape_of(x)):
+            return window.pad(x)
+        x = add_call(self._graph, aten.clone.default, x, memory_format=torch.contiguous_format)
+        return add_call(self._graph, aten.view.default, x, [-1, 1])
 
     def _traced_matrix(self, node: Node) -> torch.Tensor:
-        meta = traced(node)
+        meta, logits = traced(node), self._region.products[0]
         with internals.tracing_like(meta):
             if node in self._body.sums:
                 return meta.new_empty(_matrix_shape(node), dtype=sum_type(node))
-            if node.target is not aten.mm.default:
-                return meta.new_empty(meta.numel(), 1)
-            return meta.new_empty(meta.shape[:: -1 if is_transposed(node, self._region) else 1])
+            rows = traced(logits).select(self._region.class_dims[logits], 0).numel()
+            if node.target not in PLAIN_PRODUCTS:
+                return meta.new_empty(rows, 1)
+            return meta.new_empty(rows, meta.shape[-2 if is_transposed(node, self._region) else -1])
 
     def _restored(self, matrix: Node, old: Node) -> Node:
         """One of the loop's matrices, with the value, the type and the shape of the old node."""
-        graph = self._graph
-        if self._early and is_in_backward(old):
-            factor = earlies.multiplier(self._early, graph, by_row=old in self._body.results)
+        graph, by_row, window = self._graph, old in self._body.results, self._region.window
+        if (early := self._early) and is_in_backward(old):
+            columns = [self._for_all_rows(x) for x in early.factors if x < old]
+            factor = earlies.multiplier(early.scale, columns, by_row)
             matrix = add_call(graph, aten.mul.Tensor, matrix, factor)
         if traced(matrix).dtype != traced(old).dtype:
             matrix = add_call(graph, aten._to_copy.default, matrix, dtype=traced(old).dtype)
-        if old.target is not aten.mm.default:
-            matrix = add_call(graph, aten.view.default, matrix, self._shapes[old])
-        elif old in self._body.results and is_transposed(old, self._region):
-            matrix = add_call(graph, aten.t.default, matrix)
+        shape = self._shapes[old]
+        if by_row and is_transposed(old, self._region):
+            matrix = add_call(graph, aten.view.default, matrix, [*shape[:-2], *shape[:-3:-1]])
+            matrix = add_call(graph, aten.transpose.int, matrix, -1, -2)
             layout = {"memory_format": torch.contiguous_format}
-            matrix = add_call(graph, aten.clone.default, matrix, **layout)
-        return matrix
+            return add_call(graph, aten.clone.default, matrix, **layout)
+        is_column = by_row and old.target not in PLAIN_PRODUCTS
+        if is_column and window and window.rows == count(shape_of(old)):
+            matrix = window.cut(matrix)
+        return add_call(graph, aten.view.default, matrix, shape)
 
 
 def _matrix_shape(total: Node) -> Any:
     meta = traced(total)
-    return meta.shape if total.target is aten.mm.default else (1, meta.numel())
+    return meta.shape[-2:] if total.target in PLAIN_PRODUCTS else (1, meta.numel())
