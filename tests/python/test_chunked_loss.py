@@ -155,7 +155,7 @@ SEQUENCES = {
     "shifted_input": lambda x, w, b, y: causal(x[:, :-1], w.detach(), b, y[:, 1:].contiguous()),
     "einsum": lambda x, w, b, y: F.cross_entropy(torch.einsum("btd,vd->bvt", x, w), y),
     "gathered": picked,
-    "chosen_rows": lambda x, w, b, y: loss(x[y >= 0], w, b, y[y >= 0]),
+    "chosen_rows": lambda x, w, b, y: loss(x[(mask := y >= 0)], w, b, y[mask]),
 }
 
 
