@@ -185,7 +185,7 @@ def test_a_stream_that_cannot_be_lent_is_waited_for_before_kernels(monkeypatch):
     waits = []
     crossfuse.register_torch_device("cpu", "cpu", current_stream=waits.append, rounding="cpu")
     x = torch.ones(4, 4)
-    result = compiled(lambda x: ((x + 1) @ x).relu() @ x - 1)(x)
+    result = compiled(lambda x: ((x + 1) @ x).relu() @ x - 1, products="library")(x)
     assert waits == [0, 0, 0]  # At the start, and after each matmul.
     assert torch.equal(result, torch.full((4, 4), 31.0))
 

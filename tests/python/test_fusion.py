@@ -49,7 +49,7 @@ def test_matmul_runs_between_kernels_and_is_no_fallback():
     def fn(x, w, b):
         return F.linear(x.tanh(), w, b).view(4, 2, 5).transpose(0, 1).relu()
 
-    profile = check(fn, (leaf(4, 6), leaf(10, 6), leaf(10)))
+    profile = check(fn, (leaf(4, 6), leaf(10, 6), leaf(10)), products="library")
     assert len(profile.launches) == 2
     assert not profile.fallbacks
 
