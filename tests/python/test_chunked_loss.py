@@ -134,6 +134,7 @@ def test_forms(name, loops):
     )
 
 
+@pytest.mark.cpu
 def test_soft_labels(loops):
     x, w, b, _ = layer()
     check(loss, (x, w, b, torch.randn(ROWS, CLASSES).softmax(1)))

@@ -263,15 +263,20 @@ def test_random_numbers_are_drawn_on_each_call():
     assert (run(x) != run(x)).all()
 
 
-def test_training_between_evaluations(kept):
+@pytest.mark.parametrize("fused", [False, True])
+def test_training_between_evaluations(fused, kept):
     def scenario(wrap):
         module, x = parametrizations.weight_norm(nn.Linear(16, 9)), torch.randn(5, 16)
-        run, optimizer, found = wrap(module), torch.optim.SGD(module.parameters(), 0.1), []
-        for _ in range(5):
+        run, optimizer, found = (
+            wrap(module),
+            torch.optim.SGD(module.parameters(), 0.1, fused=fused),
+            [],
+        )
+        for i in range(5):
             with torch.enable_grad():
                 optimizer.zero_grad()
                 run(x).square().mean().backward()
-            optimizer.step()
+            (torch.compile(optimizer.step, backend="eager") if i == 2 else optimizer.step)()
             found += run(x), run(x), [p.grad for p in module.parameters()]
         return found
 
@@ -301,6 +306,7 @@ def test_an_error_in_what_is_frozen_is_raised_by_every_call():
             run(torch.randn(2))
 
 
+@pytest.mark.cpu
 def test_threads():
     modules, x = [Layer(gated, w=parameter(1 << 16)) for _ in range(4)], torch.randn(1 << 16)
     run = freeze(gated)

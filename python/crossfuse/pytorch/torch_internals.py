@@ -148,10 +148,13 @@ def value_range(size: torch.SymInt) -> tuple[sympy.Expr, sympy.Expr]:
 
 @contextlib.contextmanager
 def _tracing(mode: Any) -> Iterator[None]:
+    """It may be entered during a call, where the user's own modes must not see the fakes."""
     from torch._dispatch.python import enable_python_dispatcher
+    from torch.utils._python_dispatch import _disable_current_modes
 
-    with mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
-        yield
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+        with mode, enable_python_dispatcher(), torch.no_grad():
+            yield
 
 
 def tracing_like(fake: torch.Tensor) -> Any:

@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 from crossfuse.pytorch.chunks.body import Operand, Role
 from crossfuse.pytorch.graphs import BoxedFunction, Subprogram, arguments_of, traced
 from crossfuse.pytorch.run.entry import has_tangent
-from crossfuse.pytorch.torch_internals import tracing_with_symbol
+from crossfuse.pytorch.torch_internals import disable_current_modes, tracing_with_symbol
 
 Compiler = Callable[[GraphModule], BoxedFunction]
 
@@ -102,5 +102,6 @@ class Loop(Subprogram):
                     if node.op == "call_function":
                         args, kwargs = map_arg((node.args, node.kwargs), traced)
                         node.meta["val"] = node.target(*args, **kwargs)
-            self._compiled[key] = self._compiler(GraphModule(torch.nn.Module(), graph))
+            with disable_current_modes():  # The user's must not see the traced values.
+                self._compiled[key] = self._compiler(GraphModule(torch.nn.Module(), graph))
         return self._compiled[key]

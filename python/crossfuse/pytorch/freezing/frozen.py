@@ -19,12 +19,12 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from crossfuse.pytorch import torch_internals as internals
+from crossfuse.pytorch.freezing import writes
 from crossfuse.pytorch.freezing.split import split
 from crossfuse.pytorch.graphs import BoxedFunction, arguments_of, updated_afterwards, updated_within
 from crossfuse.pytorch.tensors import storage_of
 
 log = logging.getLogger("crossfuse")
-Stamp = tuple[int, int]  # A tensor's address, and how often PyTorch has seen it written.
 # A source that changes after each of this many calls in a row, such as a cache that another graph
 # fills, is frozen no longer. It would have all the values computed again each time.
 _PATIENCE = 3
@@ -38,24 +38,15 @@ class Weights(NamedTuple):
 
 
 def weights_of(module: GraphModule, examples: Sequence[Any]) -> Weights:
-    """For Dynamo's graph."""
+    """For Dynamo's graph. A buffer made in inference mode is left out, as it is often a cache."""
     parameters = {i for i, x in enumerate(examples) if isinstance(x, torch.nn.Parameter)}
     buffers = {i for i, x in enumerate(arguments_of(module.graph)) if internals.is_buffer(x)}
-    return Weights(parameters, {i for i in buffers - parameters if _counts_writes(examples[i])})
-
-
-def _counts_writes(x: Tensor) -> bool:
-    """A parameter is trusted without that. A buffer made in inference mode is often a cache."""
-    return not x.is_inference()
-
-
-def _stamp(x: Tensor) -> Stamp:
-    return x.data_ptr(), internals.version_of(x) if _counts_writes(x) else 0
+    return Weights(parameters, {i for i in buffers - parameters if writes.are_counted(examples[i])})
 
 
 class _Kept(NamedTuple):
     values: list[Tensor]
-    stamps: list[Stamp]
+    stamps: list[writes.Stamp]
     watchers: list[Any]  # Weak references, which drop this when a source or its memory is freed.
 
 
@@ -108,7 +99,7 @@ class Frozen:
         if program.once is None:
             return program.each_call(arguments)
         sources = [arguments[i] for i in program.sources]
-        key, stamps = tuple(map(id, sources)), [*map(_stamp, sources)]
+        key, stamps = tuple(map(id, sources)), [*map(writes.stamp, sources)]
         if (kept := program.kept.get(key)) and kept.stamps == stamps:
             program.changes.clear()
             arguments += kept.values
@@ -119,13 +110,17 @@ class Frozen:
             program.changes.update(i for i, new, old in pairs if new != old)
             program.kept.pop(key, kept := None)  # The old values go before the new ones come.
         restless = {i for i, count in program.changes.copy().items() if count >= _PATIENCE}
-        restless |= {i for i in self._buffers & program.frozen if not _counts_writes(arguments[i])}
+        restless |= {
+            i for i in self._buffers & program.frozen if not writes.are_counted(arguments[i])
+        }
         if restless:
             log.debug("the arguments %s change, and are frozen no longer", sorted(restless))
-            self._program = self._compile(program.frozen - restless)
+            with internals.disable_current_modes():  # The user's must not see the traced values.
+                self._program = self._compile(program.frozen - restless)
             return self(arguments)
         values = list(program.once(sources.copy()))
         if _finish(values):
+            writes.watch(sources)
             program.kept[key] = _Kept(values, stamps, self._watchers(program, key, sources))
         arguments += values
         return program.each_call(arguments)
