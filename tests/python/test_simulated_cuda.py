@@ -56,7 +56,7 @@ def test_lengths_share_few_variants_on_simulated_cuda():
 def test_training_steps_and_random_ops_on_cuda_tensors():
     # The others compare with kernels of PyTorch's that the CPU's do not stand in for.
     chosen = "not (convolution or optimizer)"
-    on_cuda_tensors("test_training.py", "test_direct_training.py", "-k", chosen)
+    on_cuda_tensors("test_training.py", "test_shortcuts.py", "-k", chosen)
 
 
 def test_cuda_tensors_on_borrowed_memory_and_streams():
