@@ -19,7 +19,7 @@ from crossfuse.pytorch.graphs import BoxedFunction, Compiled, Untranslatable, ar
 from crossfuse.pytorch.options import Options
 from crossfuse.pytorch.run import backward, cuda_graphs, direct, overlap
 from crossfuse.pytorch.run.entry import Entry, WholeGraph
-from crossfuse.pytorch.run.target import is_offloaded, runs_on_cpu
+from crossfuse.pytorch.run.target import runs_on_cpu
 from crossfuse.pytorch.trace import anchor, dynamo_splits, mutations
 from crossfuse.pytorch.trace.decompositions.composites import overriding_composites
 from crossfuse.pytorch.trace.decompositions.table import decompositions
@@ -118,16 +118,11 @@ class _Compilation:
         if self._watch.objection:
             raise Untranslatable(self._watch.objection)
 
-    def _chunk_losses(self, module: GraphModule) -> None:
-        options = self._options
-        if not is_offloaded(module, options.device):  # Each chunk would copy the weight again.
-            chunk_losses(module, lambda body: compile_aten(body, options).function)
-
     def _partition(
         self, joint: GraphModule, *args: Any, **settings: Any
     ) -> tuple[GraphModule, GraphModule]:
         self._end_tracing()
-        self._chunk_losses(joint)
+        chunk_losses(joint, self._options)
         modules = partition(joint, *args, anchor=self._entry.anchor, **settings)
         tangents = internals.tangents(*(module.graph for module in modules))
         self._tangents = {result: traced(node) for result, node in tangents.items()}
@@ -169,7 +164,7 @@ class _Compilation:
         self._metadata, training = internals.Metadata(module.graph), role == "forward"
         mutations.refuse_unsafe(module.graph, self._metadata, training, self._views_of_leaves)
         if not training:
-            self._chunk_losses(module)
+            chunk_losses(module, self._options)
         is_frozen = self._options.freezing and not training
         self._forward = self._freeze(module) if is_frozen else self._compile(role, module)
         if training:

@@ -12,11 +12,11 @@ from torch.fx import Graph, GraphModule
 from torch.fx.node import map_arg
 
 from crossfuse.pytorch.chunks.body import Operand, Role
+from crossfuse.pytorch.chunks.stages import compile_body
 from crossfuse.pytorch.graphs import BoxedFunction, Subprogram, arguments_of, traced
+from crossfuse.pytorch.options import Options
 from crossfuse.pytorch.run.entry import has_tangent
 from crossfuse.pytorch.torch_internals import disable_current_modes, tracing_with_symbol
-
-Compiler = Callable[[GraphModule], BoxedFunction]
 
 
 def _as_matrix(x: Tensor, operand: Operand) -> Tensor:
@@ -46,10 +46,10 @@ class Loop(Subprogram):
         operands: list[Operand],
         sum_types: list[torch.dtype],
         chunk_length: Callable[[int], int],
-        compiler: Compiler,
+        options: Options,
     ) -> None:
         self._body, self._operands, self._sum_types = body, operands, sum_types
-        self._chunk_length, self._compiler = chunk_length, compiler
+        self._chunk_length, self._options = chunk_length, options
         self._by_rows = [x.role is Role.ROWS for x in operands]
         self._compiled: dict[Any, BoxedFunction] = {}
         torch.compiler.allow_in_graph(self)  # Compiled autograd gives Dynamo the backward graph.
@@ -103,5 +103,7 @@ class Loop(Subprogram):
                         args, kwargs = map_arg((node.args, node.kwargs), traced)
                         node.meta["val"] = node.target(*args, **kwargs)
             with disable_current_modes():  # The user's must not see the traced values.
-                self._compiled[key] = self._compiler(GraphModule(torch.nn.Module(), graph))
+                self._compiled[key] = compile_body(
+                    GraphModule(torch.nn.Module(), graph), self._options
+                )
         return self._compiled[key]

@@ -15,34 +15,37 @@ from torch.fx import GraphModule, Node
 from crossfuse.pytorch.chunks import early as earlies
 from crossfuse.pytorch.chunks import region as regions
 from crossfuse.pytorch.chunks.body import Body, extract, sum_type
-from crossfuse.pytorch.chunks.loop import Compiler, Loop
+from crossfuse.pytorch.chunks.loop import Loop
 from crossfuse.pytorch.chunks.region import Region
 from crossfuse.pytorch.chunks.rule import Rule
 from crossfuse.pytorch.chunks.shapes import Unchunkable
 from crossfuse.pytorch.chunks.splice import Splice
 from crossfuse.pytorch.graphs import arguments_of, descendants, traced
+from crossfuse.pytorch.options import Options
+from crossfuse.pytorch.run.target import is_offloaded
 from crossfuse.pytorch.torch_internals import is_in_backward, is_tangent
 
 log = logging.getLogger("crossfuse")
 
 
-def chunk_losses(module: GraphModule, compiler: Compiler) -> None:
-    """`compiler` is given each loop's body when that first runs."""
+def chunk_losses(module: GraphModule, options: Options) -> None:
     gone: set[Node] = set()
     softmaxes = [node for node in module.graph.nodes if regions.logits_of(node)]
     for node in softmaxes:
         if node not in gone and (seed := regions.logits_of(node)):
             try:
-                gone |= _chunk(*seed, compiler)
+                gone |= _chunk(*seed, options)
             except Unchunkable as problem:
                 log.debug("the logits %s are held whole: %s", seed[0].name, problem)
     if softmaxes:
         module.recompile()
 
 
-def _chunk(logits: Node, dim: int, compiler: Compiler) -> set[Node]:
+def _chunk(logits: Node, dim: int, options: Options) -> set[Node]:
     """Returns the nodes that are gone. If it raises Unchunkable, it has changed no result."""
     rule = Rule(traced(logits), dim)
+    if is_offloaded(logits.graph.owning_module, options.device):
+        raise Unchunkable("each chunk would copy the weight to the device again")
     region = regions.find(logits, dim)
     loops = _plan(region, rule)
     for body, _ in loops:
@@ -51,7 +54,7 @@ def _chunk(logits: Node, dim: int, compiler: Compiler) -> set[Node]:
 
     def make_loop(body: Body) -> Loop:
         operands, types = [x for _, x in body.inputs], [*map(sum_type, body.sums)]
-        return Loop(body.graph, operands, types, rule.chunk_length, compiler)
+        return Loop(body.graph, operands, types, rule.chunk_length, options)
 
     for splice in splices:
         splice.apply(make_loop)

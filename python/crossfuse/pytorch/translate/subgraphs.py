@@ -73,14 +73,20 @@ def split(module: GraphModule) -> list[Subgraph]:
         else:
             part_of[node] = -1 if node.op == "placeholder" else current
         current += node in ends
+    return cut(module, part_of)
+
+
+def cut(module: GraphModule, part_of: dict[Node, int]) -> list[Subgraph]:
+    """The arguments are in part -1, the output is in the last, and no node needs a later part."""
+    nodes, last = list(module.graph.nodes), part_of[module.graph.output_node()]
     # A subgraph's shapes may be written in symbols that none of its ops takes.
     sizes = [n for n in nodes if isinstance(n.meta.get("val"), torch.SymInt)]
     sizes = [n for n in sizes if formula(n.meta["val"]).is_Symbol]
     last_use = {node: max((part_of[user] for user in node.users), default=-1) for node in nodes}
-    last_use |= dict.fromkeys(sizes, current)
+    last_use |= dict.fromkeys(sizes, last)
 
     parts = []
-    for index in range(current + 1):
+    for index in range(last + 1):
         own = [node for node in nodes if part_of[node] == index]
         taken = {source for node in own for source in node.all_input_nodes} | set(sizes)
         inputs = [node for node in nodes if node in taken and part_of[node] < index]
@@ -99,7 +105,7 @@ def _extract(
         copies[node].meta = dict(node.meta)
     for node in own:
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    if own[-1].op != "output":
+    if not own or own[-1].op != "output":
         graph.output(map_arg(results, copies.__getitem__))
     return GraphModule(module, graph)
 
