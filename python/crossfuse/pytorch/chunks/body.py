@@ -7,6 +7,7 @@ classes, rows by 1, 1 by classes, or a product's operand or result.
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -83,6 +84,8 @@ class _Extraction:
         self._last_argument: Node | None = None
         self._inputs: dict[tuple[Node | None, Operand], Node] = {}
         self._copies: dict[Node, Node] = {}
+        self._mapped: set[Node] = set()  # The body's elementwise nodes.
+        self._class_vectors: set[Node] = set()  # The body's nodes that are 1 by classes.
 
     def finish(self, wanted: set[Node]) -> Body:
         terms = {sink: term for sink in self._sinks if (term := self._term(sink))}
@@ -142,7 +145,10 @@ class _Extraction:
         if rows != 1:
             raise Unchunkable(f"{node.name} differs between some rows and not between others")
         role = Role.CLASSES if traced(node).dim() else Role.WHOLE
-        return self._constant(node) or self._input(node, role)
+        operand = self._constant(node) or self._input(node, role)
+        if dim is not None and shape[dim] != 1:
+            self._class_vectors.add(operand)
+        return operand
 
     def _constant(self, node: Node) -> Node | None:
         """The classes' positions are better computed than loaded, and a zero is better known."""
@@ -186,7 +192,8 @@ class _Extraction:
     def _elementwise(self, node: Node) -> Node:
         args, kwargs = map_arg((node.args, node.kwargs), lambda x: self._broadcast(x, node))
         kept = {name: value for name, value in kwargs.items() if name != "memory_format"}
-        return self._call(node, node.target, *args, **kept)
+        self._mapped.add(copy := self._call(node, node.target, *args, **kept))
+        return copy
 
     def _large(self, node: Node, dim: int) -> Node:
         op, args = node.target, node.args
@@ -243,13 +250,30 @@ class _Extraction:
                 weight = self._weight(node, weight, transposed=not sides[0])
                 return self._call(node, aten.mm.default, self._copy(large), weight)
         elif op is aten.gather.default and args[0] in self._dims:
-            labels = self._label(args[2], args[0], args[1])
-            return self._call(node, op, self._copy(args[0]), 1, labels)
+            return self._picked(node, self._copy(args[0]), self._label(args[2], *args[:2]))
         elif op in _REDUCTIONS and _reduced_dims(node) == {self._dims[args[0]]}:
             dim = 1 if op in (aten.argmax.default, aten.argmin.default) else [1]
             options = {name: x for name, x in node.kwargs.items() if name == "dtype"}
             return self._call(node, op, self._copy(args[0]), dim, True, **options)
         raise Unchunkable(f"{op} uses them")
+
+    def _picked(self, gather: Node, x: Node, labels: Node) -> Node:
+        """Gathers ahead of the body's elementwise ops, so that those may overwrite the logits."""
+
+        @functools.cache
+        def pick(x: Node) -> Node:
+            if x in self._class_vectors:
+                column = self._call(gather, aten.view.default, x, [-1, 1])
+                return self._call(gather, aten.gather.default, column, 0, labels)
+            if x not in large:
+                return x
+            if x not in self._mapped:
+                return self._call(gather, aten.gather.default, x, 1, labels)
+            args, kwargs = map_arg((x.args, x.kwargs), pick)
+            return self._call(x, x.target, *args, **kwargs)
+
+        large = {self._copies[node] for node in self._dims.keys() & self._copies.keys()}
+        return pick(x)
 
     def _term(self, node: Node) -> tuple[Node, ...] | None:
         """One chunk's part of a sink that adds up the rows, or the two factors of that part."""

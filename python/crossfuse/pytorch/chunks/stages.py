@@ -27,6 +27,7 @@ _LOGITS, _ROWS, _GRADIENTS, _LIBRARY = range(4)
 
 
 def compile_body(module: GraphModule, options: Options) -> BoxedFunction:
+    module.graph.eliminate_dead_code()
     nodes = [x for x in module.graph.nodes if x.op == "call_function"]
     every = [x for x in nodes if x.target in _PRODUCTS]
     later = descendants(user for x in every for user in x.users)
@@ -34,7 +35,9 @@ def compile_body(module: GraphModule, options: Options) -> BoxedFunction:
         return compile_aten(module, options).function
 
     stage_of = dict.fromkeys(module.graph.nodes, -1) | dict.fromkeys(nodes, _ROWS)
-    logits = ancestors(set(every) - later, lambda x: x.op == "call_function")
+    first = set(every) - later
+    first |= {x for x in nodes if x.target is aten.gather.default and x.args[0] in first}
+    logits = ancestors(first, lambda x: x.op == "call_function")
     stage_of |= dict.fromkeys(logits, _LOGITS) | dict.fromkeys(descendants(gradients), _GRADIENTS)
     in_place = _leave_sums_to_library(module, gradients, options)
     stage_of |= dict.fromkeys(in_place, _LIBRARY)
