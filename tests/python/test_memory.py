@@ -321,8 +321,8 @@ def test_a_large_gradient_of_weights_waits_until_activations_are_freed():
     args = [
         torch.randn(shape).div(8).requires_grad_() for shape in ((256, 32), (32, 32), (32, 999))
     ]
-    check(fn, args, rtol=1e-3, atol=1e-3)
-    loss = compiled(fn)(*args)
+    check(fn, args, rtol=1e-3, atol=1e-3, products="library")
+    loss = compiled(fn, products="library")(*args)
     with torch.profiler.profile(record_shapes=True) as profile:
         loss.backward()
     products = [e.input_shapes[:2] for e in profile.events() if e.name == "aten::mm"]

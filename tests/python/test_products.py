@@ -119,6 +119,22 @@ def test_a_weight_may_change_through_data_between_calls():
             assert torch.equal(subject(x), layer(x))
 
 
+def test_the_cpu_generates_a_layer_of_few_rows_unasked():
+    def fn(x, gate, up, down, bias):
+        return x + F.linear(F.linear(x, gate).relu() * F.linear(x, up), down, bias)
+
+    args = [whole(*s, limit=3) for s in ((4, 64), (96, 64), (96, 64), (64, 96), (64,))]
+    profile = check(fn, args, rtol=0, atol=0, device="cpu:0")
+    assert all_generated(profile)
+    assert [x.bytes_written for x in profile.launches] == [4 * 96 * 4, 4 * 64 * 4]
+
+
+def test_the_option_check_judges_products():
+    x, w = torch.randn(20, 300).bfloat16(), torch.randn(50, 300).bfloat16()
+    got = compiled(lambda x, w: F.linear(x, w).tanh(), check=True, **GENERATED)(x, w)
+    torch.testing.assert_close(got, F.linear(x, w).tanh())
+
+
 def test_views_around_a_product_are_not_stored():
     def scores(x):
         q, k = x.view(2, 24, 2, 3, 16).permute(2, 0, 3, 1, 4)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from harness import TENSORS, check
+from harness import DEVICE, TENSORS, check
 
 pytestmark = pytest.mark.skipif(TENSORS != "cpu", reason="these are the CPU's ops")
 aten = torch.ops.aten
@@ -50,6 +50,20 @@ def test_int4_weights_follow_atens_capability(capability):
     subprocess.run(command, env=os.environ | {"ATEN_CPU_CAPABILITY": capability}, check=True)
 
 
+@pytest.mark.parametrize(
+    ("offset", "factor", "dim", "reads"),
+    [(128, 128, 0, 1), (127, 128, 0, 2), (128, 64, 0, 2), (128, 128, 1, 2)],
+)
+def test_an_offset_that_cancels_costs_no_second_read_of_the_weight(offset, factor, dim, reads):
+    def fn(a, b):
+        product = torch._int_mm((a.to(torch.int32) + offset).to(torch.uint8), b)
+        return product - b.sum(dim=dim, keepdim=True, dtype=torch.int32) * factor
+
+    a, b = (torch.randint(-128, 128, (64, 64), dtype=torch.int8) for _ in range(2))
+    profile = check_generated(fn, (a, b))
+    assert any("sum" in launch.name for launch in profile.launches) == (reads == 2)
+
+
 def _torchao_config(form):
     ao = pytest.importorskip("torchao.quantization")
     if form == "int4":
@@ -73,8 +87,10 @@ def test_torchao_layers(form, dtype):
     config = _torchao_config(form)
     layer = torch.nn.Linear(256, 144, dtype=dtype).requires_grad_(False)
     sys.modules["torchao.quantization"].quantize_(layer, config)
-    calls = [(torch.randn(shape).to(dtype),) for shape in ((1, 256), (2, 20, 256))]
+    calls = [(torch.randn(shape).to(dtype),) for shape in ((1, 256), (2, 9, 256))]
     # In bfloat16, a sum in another order may round the other way before the bias is added.
     tolerance = {"rtol": 2**-7, "atol": 2**-7} if dtype == torch.bfloat16 else {}
     with torch.no_grad():
-        check_generated(layer, *calls, **tolerance)
+        profile = check_generated(layer, *calls, **tolerance)
+    if DEVICE == "cpu:0":  # The result is all that is large: no dequantized weight is stored.
+        assert sum(x.bytes_written for x in profile.launches) < 144 * 256 * dtype.itemsize

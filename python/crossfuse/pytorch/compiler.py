@@ -17,7 +17,7 @@ from crossfuse.pytorch.graphs import Compiled, Untranslatable
 from crossfuse.pytorch.options import Options
 from crossfuse.pytorch.run.entry import WHOLE_GRAPH, WholeGraph, refusal
 from crossfuse.pytorch.run.target import Target, find_target
-from crossfuse.pytorch.translate import subgraphs
+from crossfuse.pytorch.translate import byte_offsets, subgraphs
 from crossfuse.pytorch.translate.walk import translate
 
 log = logging.getLogger("crossfuse")
@@ -44,6 +44,7 @@ def _compile_whole(module: GraphModule, options: Options, donated: Sequence[int]
     try:
         target = find_target(module, options.device)
         products = target.products(options.products)
+        byte_offsets.remove(module, products)
         translated = translate(module, target.torch_device, target.rounding, donated, products)
     except Untranslatable as problem:
         function = functools.partial(whole.run_boxed, str(problem))
