@@ -60,7 +60,8 @@ std::string ToString(const Section& section) {
     const Stage& stage = section.stages[i];
     if (stage.is_dot()) {
       StrAppend(&out, "    stage ", i, stage.kind == Stage::Kind::kDot ? ": dot" : ": softmax_dot",
-                " of ", Values(stage.operands), " over", Axes(stage.axes), Where(stage.guard), "\n");
+                " of ", Values(stage.operands), " over", Axes(stage.axes), Where(stage.guard),
+                "\n");
       continue;
     }
     constexpr const char* kOver[] = {"over each row", "over each column", "along each row"};

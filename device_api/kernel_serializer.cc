@@ -111,7 +111,8 @@ class Writer {
     const auto body = Tables<wire::Instr>(section.body);
     const auto stages = Tables<wire::Stage>(section.stages);
     const auto stores = Tables<wire::Store>(section.stores);
-    return wire::CreateSection(out_, extents, section.parallel, body, stages, stores, section.local);
+    return wire::CreateSection(out_, extents, section.parallel, body, stages, stores,
+                               section.local);
   }
 
   flatbuffers::FlatBufferBuilder out_;
@@ -206,13 +207,13 @@ class Reader {
                               literal, At(i->index()), Exprs(i->guard())});
     }
     for (const wire::Stage* s : *in.stages()) {
-      section.stages.push_back(
-          {Stage::Kind{s->kind()}, Combiner{s->combiner()}, List(s->operands()), s->axes(), Exprs(s->guard())});
+      section.stages.push_back({Stage::Kind{s->kind()}, Combiner{s->combiner()},
+                                List(s->operands()), s->axes(), Exprs(s->guard())});
     }
     for (const wire::Store* s : *in.stores()) {
       section.stores.push_back({Store::Scope{s->scope()}, s->buffer(), At(s->index()), s->value(),
-                                Exprs(s->guard()), Store::Mode{s->mode()},
-                                Combiner{s->combiner()}, s->axes()});
+                                Exprs(s->guard()), Store::Mode{s->mode()}, Combiner{s->combiner()},
+                                s->axes()});
     }
     return section;
   }

@@ -88,7 +88,8 @@ class SectionVerifier {
       return Invalid(Name(stage.combiner), " works only over rows");
     }
     const bool arg = Info(stage.combiner).takes_position;
-    if (stage.operands.size() != (arg || stage.is_dot() ? 2 : 1)) return Invalid("wrong number of operands");
+    if (stage.operands.size() != (arg || stage.is_dot() ? 2 : 1))
+      return Invalid("wrong number of operands");
     for (int32_t operand : stage.operands) {
       if (!Indexes(operand, section_.body)) return Invalid("v", operand, " does not exist");
     }

@@ -23,7 +23,7 @@ add_custom_command(
 # These two do not see LLVM's headers, and the runtime does not link the scheduler.
 crossfuse_library(crossfuse_cpu_runtime
   SOURCES runtime/contraction.cc runtime/executable.cc runtime/launch_table.cc runtime/pieces.cc
-          runtime/run.cc
+          runtime/product_task.cc runtime/run.cc
           "${CMAKE_CURRENT_BINARY_DIR}/launch_table_generated.h"
   PUBLIC crossfuse_device_api flatbuffers::flatbuffers)
 target_include_directories(crossfuse_cpu_runtime SYSTEM PUBLIC "${CMAKE_CURRENT_BINARY_DIR}")

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "absl/strings/strip.h"
 #include "crossfuse/device_api/status.h"
 #include "jit/compiler.h"
 #include "jit/host.h"
@@ -26,6 +27,7 @@ class CpuDevice final : public plugin::Device {
       XF_RETURN_IF_ERROR(WithContext(CheckRunsHere(target), "CROSSFUSE_CPU_TARGET"));
       return target;
     }
+    if (absl::ConsumePrefix(&key, XF_QUERY_CONTRACTION_ROWS)) return ContractionRows(key);
     if (key == XF_QUERY_HOST_MEMORY) return "1";
     if (key == XF_QUERY_MAX_ARGUMENTS) return "256";
     return absl::NotFoundError(absl::StrCat("the cpu plugin has no key '", key, "'"));
@@ -62,6 +64,16 @@ class CpuDevice final : public plugin::Device {
   absl::Status Synchronize(xf_stream) override { return absl::OkStatus(); }
 
  private:
+  // A library that has a matrix unit to multiply with wins once memory no longer bounds the
+  // product.
+  absl::StatusOr<std::string> ContractionRows(absl::string_view type) {
+    XF_ASSIGN_OR_RETURN(const std::string text, Query(XF_QUERY_TARGET));
+    XF_ASSIGN_OR_RETURN(const Target target, ParseTarget(text));
+    if (target.has_amx && (type == "bf16" || type == "f16" || type == "i8"))
+      return absl::StrCat(kRowsWithoutMatrixUnit);
+    return absl::NotFoundError("its kernels suit any number of rows");
+  }
+
   const xf_host& host_;
 };
 
@@ -83,7 +95,8 @@ class CpuPlugin final : public plugin::Plugin {
                                      absl::Span<const int64_t> symbols,
                                      absl::Span<const int32_t>) override {
     XF_ASSIGN_OR_RETURN(const Target target, ParseTarget(text));
-    XF_ASSIGN_OR_RETURN(const auto keys, RankVariants({target}, kernel, symbols, /*alternatives=*/false));
+    XF_ASSIGN_OR_RETURN(const auto keys,
+                        RankVariants({target}, kernel, symbols, /*alternatives=*/false));
     return keys.front();
   }
 

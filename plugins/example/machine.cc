@@ -322,8 +322,7 @@ class SectionRun {
   }
 
   // The row's extreme, and the lowest position that holds it.
-  std::array<Literal, 2> Locate(Literal best, absl::Span<const Literal> xs,
-                                const Stage& stage) {
+  std::array<Literal, 2> Locate(Literal best, absl::Span<const Literal> xs, const Stage& stage) {
     const std::vector<Literal> positions = Terms(stage, 1, section_.inner_axes());
     int64_t first = xs.empty() ? 0 : INT64_MAX;
     for (size_t i = 0; i < xs.size(); ++i) {

@@ -24,24 +24,34 @@ class DotRowsEmitter {
         row_axis_(section_.parallel - 1) {}
 
   void Emit(const Point& start) {
-    ScalarLoops(start, absl::MakeConstSpan(schedule_.order).first(row_axis_), work_, [&](Point& outer) {
-      ir_.For(outer.Begin(row_axis_), outer.End(row_axis_), schedule_.rows,
-              [&](Value* first) { RegisterTile(outer, first); });
-    });
+    ScalarLoops(
+        start, absl::MakeConstSpan(schedule_.order).first(row_axis_), work_, [&](Point& outer) {
+          Value* begin = outer.Begin(row_axis_);
+          Value* count = ir_.CreateSub(outer.End(row_axis_), begin);
+          Value* share =
+              ir_.CreateUDiv(ir_.RoundUp(count, schedule_.rows), ir_.getInt64(schedule_.rows));
+          ir_.For(begin, ir_.CreateAdd(begin, share), 1,
+                  [&](Value* first) { RegisterTile(outer, first, share); });
+        });
   }
 
  private:
   using Rows = std::vector<Point>;
 
-  // Rows beyond the end repeat the last one, and are not stored.
-  void RegisterTile(const Point& outer, Value* first) {
+  // Each row of the tile works through a share of its own, so that memory is read in a few long
+  // streams. Rows beyond the end repeat the last one, and are not stored.
+  void RegisterTile(const Point& outer, Value* first, Value* share) {
     Value* last = ir_.CreateSub(outer.End(row_axis_), ir_.getInt64(1));
-    const auto row = [&](int i) { return ir_.CreateAdd(first, ir_.getInt64(i)); };
+    const auto row = [&](int i) {
+      return ir_.CreateAdd(first, ir_.CreateMul(share, ir_.getInt64(i)));
+    };
     Rows rows;
     for (int i = 0; i < schedule_.rows; ++i) {
-      rows.push_back(outer.At(row_axis_, ir_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, row(i), last)));
+      rows.push_back(
+          outer.At(row_axis_, ir_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, row(i), last)));
     }
-    Type* type = Ir::Vector(ir_.RegisterType(multiply_.sum), schedule_.tail_lanes / multiply_.group);
+    Type* type =
+        Ir::Vector(ir_.RegisterType(multiply_.sum), schedule_.tail_lanes / multiply_.group);
     sums_.resize(rows.size() * section_.stages.size());
     for (llvm::AllocaInst*& sum : sums_) sum = ir_.Variable(llvm::Constant::getNullValue(type));
     Loops(rows, section_.parallel);
@@ -104,9 +114,10 @@ class DotRowsEmitter {
 
   void Steps(const Rows& rows, int axis, Value* begin, Value* end) {
     const Lanes whole{axis, schedule_.tail_lanes};
-    Value* rest = ir_.CreateSub(end, ir_.CreateURem(ir_.CreateSub(end, begin), ir_.getInt64(schedule_.lanes)));
+    Value* rest = ir_.CreateSub(
+        end, ir_.CreateURem(ir_.CreateSub(end, begin), ir_.getInt64(schedule_.lanes)));
     ir_.For(begin, rest, schedule_.lanes, [&](Value* position) {
-      for (const Point& row : At(rows, whole, position)) PrefetchNextRows(row);
+      for (const Point& row : At(rows, whole, position)) PrefetchNextRow(row);
       for (int lane = 0; lane < schedule_.lanes; lane += whole.count) {
         Step(At(rows, whole, ir_.CreateAdd(position, ir_.getInt64(lane))));
       }
@@ -114,13 +125,14 @@ class DotRowsEmitter {
     ir_.For(rest, end, whole.count, [&](Value* position) {
       Lanes some = whole;
       Value* left = ir_.CreateTrunc(ir_.CreateSub(end, position), ir_.getInt32Ty());
-      some.mask = ir_.CreateICmpSLT(ir_.Lanewise(ir_.getInt32Ty(), some.Offsets()), ir_.Splat(left, some.count));
+      some.mask = ir_.CreateICmpSLT(ir_.Lanewise(ir_.getInt32Ty(), some.Offsets()),
+                                    ir_.Splat(left, some.count));
       Step(At(rows, some, position));
     });
   }
 
-  void PrefetchNextRows(const Point& row) {
-    const Point next = row.At(row_axis_, ir_.CreateAdd(row.position(row_axis_), ir_.getInt64(schedule_.rows)));
+  void PrefetchNextRow(const Point& row) {
+    const Point next = row.At(row_axis_, ir_.CreateAdd(row.position(row_axis_), ir_.getInt64(1)));
     for (int32_t id : work_) {
       const Instr& load = section_.body[id];
       if (load.kind != Instr::Kind::kLoad || load.index.Contains(VarKind::kValue) ||
@@ -128,14 +140,16 @@ class DotRowsEmitter {
         continue;
       }
       ir_.Prefetch(ir_.CreateGEP(ir_.MemoryType(load.dtype), row.frame().Buffer(load.ref),
-                                 next.EvaluateFirst(load.index)), 2);
+                                 next.EvaluateFirst(load.index)),
+                   1);
     }
   }
 
   Value* Operand(Point& point, int32_t id) {
     point.Compute({id});
-    Value* x = ir_.Splat(EmitOp(ir_, Op::kCast, section_.body[id].dtype, multiply_.a, {point.Get(id)}),
-                         point.lanes().count);
+    Value* x =
+        ir_.Splat(EmitOp(ir_, Op::kCast, section_.body[id].dtype, multiply_.a, {point.Get(id)}),
+                  point.lanes().count);
     Value* mask = point.lanes().mask;
     return mask ? ir_.CreateSelect(mask, x, llvm::Constant::getNullValue(x->getType())) : x;
   }

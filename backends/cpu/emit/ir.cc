@@ -110,8 +110,9 @@ llvm::StoreInst* Ir::Write(Value* value, Value* address) {
 }
 
 void Ir::Prefetch(Value* address, int level) {
-  CreateIntrinsic(llvm::Intrinsic::prefetch, {getPtrTy()},
-                  {address, /*write=*/getInt32(0), /*locality=*/getInt32(4 - level), /*data=*/getInt32(1)});
+  CreateIntrinsic(
+      llvm::Intrinsic::prefetch, {getPtrTy()},
+      {address, /*write=*/getInt32(0), /*locality=*/getInt32(4 - level), /*data=*/getInt32(1)});
 }
 
 llvm::AllocaInst* Ir::Variable(Type* type) {

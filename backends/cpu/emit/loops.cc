@@ -96,7 +96,8 @@ void VectorLoop(const Point& outer, int axis, Body body) {
   Value* end = outer.End(axis);
   if (schedule.peel) return PeeledLoop(outer, full, body);
   if (!schedule.has_aligned_steps() && !outer.frame().Spans(axis)) {
-    Value* rest = ir.CreateSub(end, ir.CreateURem(ir.CreateSub(end, begin), ir.getInt64(full.count)));
+    Value* rest =
+        ir.CreateSub(end, ir.CreateURem(ir.CreateSub(end, begin), ir.getInt64(full.count)));
     Steps(outer, full, begin, rest, body);
     return MaskedSteps(outer, {axis, schedule.tail_lanes}, rest, end, body);
   }

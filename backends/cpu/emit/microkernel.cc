@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "emit/multiply.h"
+#include "llvm/Analysis/VectorUtils.h"
 #include "runtime/task.h"
 
 namespace crossfuse::cpu {
@@ -15,7 +16,8 @@ class MicrokernelEmitter {
         kernel_(kernel),
         block_(block),
         word_(ir.MemoryType(kernel.multiply.sum)),
-        vector_(Ir::Vector(word_, kernel.lanes)),
+        fold_(kernel.multiply.fold),
+        vector_(Ir::Vector(word_, kernel.lanes * fold_)),
         word_bytes_(ByteSize(kernel.multiply.sum)),
         a_line_(Number(offsetof(Block, a_line), kernel.a_line)),
         a_step_(Number(offsetof(Block, a_step), kernel.a_step)),
@@ -59,76 +61,145 @@ class MicrokernelEmitter {
   void Rows(Value* row, int height) {
     Tile bias;
     if (kernel_.multiply.biased) {
-      bias = Multiply(row, height, [&](Value*) {
-        return Tile{llvm::ConstantInt::get(vector_, 0x80808080)};
-      }, 1);
+      bias = Multiply(row, height, 1,
+                      [&](Value*) { return Tile{llvm::ConstantInt::get(vector_, 0x80808080)}; });
     }
-    Value* columns = Number(offsetof(Block, columns));
-    // A packed panel is padded to whole vectors.
-    Value* end = kernel_.masked ? columns : ir_.RoundUp(columns, kernel_.lanes);
+    Value* end = ir_.RoundUp(Number(offsetof(Block, columns)), kernel_.lanes);
     Value* column = ir_.getInt64(0);
     for (int width : kernel_.widths) {
       column = Cover(column, end, width * kernel_.lanes,
-                     [&](Value* at) { RegisterTile(row, at, height, width, nullptr, bias); });
+                     [&](Value* at) { RegisterTile(row, at, height, width, bias); });
     }
-    if (!kernel_.masked) return;
-    ir_.If(ir_.CreateICmpSLT(column, columns), [&] {
-      std::vector<int64_t> lanes(kernel_.lanes);
-      std::iota(lanes.begin(), lanes.end(), 0);
-      Value* left = ir_.CreateTrunc(ir_.CreateSub(columns, column), ir_.getInt32Ty());
-      Value* mask = ir_.CreateICmpSLT(ir_.Lanewise(ir_.getInt32Ty(), lanes), ir_.Splat(left, kernel_.lanes));
-      RegisterTile(row, column, height, 1, mask, bias);
-    });
   }
 
-  void RegisterTile(Value* row, Value* column, int height, int width, Value* mask, const Tile& bias) {
+  // The lanes of the vector at this column that lie within the block.
+  Value* Mask(Value* column) {
+    std::vector<int64_t> lanes(kernel_.lanes);
+    std::iota(lanes.begin(), lanes.end(), 0);
+    Value* left =
+        ir_.CreateTrunc(ir_.CreateSub(Number(offsetof(Block, columns)), column), ir_.getInt32Ty());
+    return ir_.CreateICmpSLT(ir_.Lanewise(ir_.getInt32Ty(), lanes), ir_.Splat(left, kernel_.lanes));
+  }
+
+  Value* Read(Type* type, Value* address, Value* mask) {
+    if (!mask) return ir_.Read(type, address);
+    return ir_.CreateMaskedLoad(type, address, llvm::Align(1), mask,
+                                llvm::Constant::getNullValue(type));
+  }
+
+  Value* Add(Value* x, Value* y) {
+    return word_->isIntegerTy() ? ir_.CreateAdd(x, y) : ir_.CreateFAdd(x, y);
+  }
+
+  // One group of a, for each column.
+  Value* Broadcast(Value* address) {
+    Value* group = ir_.Read(Ir::Vector(word_, fold_), address);
+    if (fold_ == 1) return ir_.Splat(group, kernel_.lanes);
+    std::vector<int> picks(size_t{1} * kernel_.lanes * fold_);
+    for (int i = 0; i < std::ssize(picks); ++i) picks[i] = i % fold_;
+    return ir_.CreateShuffleVector(group, picks);
+  }
+
+  // Adds up the lanes of each column, two vectors at a time.
+  Tile Fold(Tile tile) {
+    Tile sums = tile;
+    const int lanes = kernel_.lanes * fold_;
+    for (int left = fold_; left > 1; left /= 2) {
+      if (sums.size() % 2 != 0) sums.push_back(sums.back());
+      for (size_t i = 0; i < sums.size(); i += 2) {
+        sums[i / 2] =
+            Add(ir_.CreateShuffleVector(sums[i], sums[i + 1], llvm::createStrideMask(0, 2, lanes)),
+                ir_.CreateShuffleVector(sums[i], sums[i + 1], llvm::createStrideMask(1, 2, lanes)));
+      }
+      sums.resize(sums.size() / 2);
+    }
+    for (int i = 0; i < std::ssize(tile); ++i) {
+      tile[i] = ir_.Extract(sums[i / fold_], i % fold_ * kernel_.lanes, kernel_.lanes);
+    }
+    return tile;
+  }
+
+  bool StartsLine(int vector) const {
+    return vector * kernel_.lanes * word_bytes_ % kCacheLineBytes == 0;
+  }
+
+  void RegisterTile(Value* row, Value* column, int height, int width, const Tile& bias) {
     Value* panel = ir_.getInt64(kernel_.columns);
     Value* word = ir_.getInt64(word_bytes_);
     Value* b = Move(Move(Pointer(offsetof(Block, b)), ir_.CreateUDiv(column, panel),
                          Number(offsetof(Block, b_panel))),
-                    ir_.CreateURem(column, panel), word);
+                    ir_.CreateURem(column, panel), ir_.getInt64(int64_t{word_bytes_} * fold_));
+    const auto mask_if = [&](bool ragged) {
+      return ragged ? Mask(ir_.CreateAdd(column, ir_.getInt64(int64_t{width - 1} * kernel_.lanes)))
+                    : nullptr;
+    };
     const auto for_each_sum = [&](absl::FunctionRef<void(int, Value*)> visit) {
       Value* line = Number(offsetof(Block, sums_line));
       Value* sums = Move(Move(Pointer(offsetof(Block, sums)), row, line), column, word);
-      for (int i = 0; i < height * width; ++i) visit(i, VectorAt(Move(sums, i / width, line), i % width));
+      for (int i = 0; i < height * width; ++i) {
+        visit(i, VectorAt(sums, i % width));
+        if (i % width == width - 1) sums = ir_.CreatePtrAdd(sums, line);
+      }
     };
     for_each_sum([&](int i, Value* address) {
-      if (i % width * kernel_.lanes * word_bytes_ % kCacheLineBytes == 0) ir_.Prefetch(address, 2);
+      if (StartsLine(i % width)) ir_.Prefetch(address, 1);
     });
-    Tile tile = Multiply(row, height, [&](Value* step) {
+    Value* b_mask = mask_if(kernel_.ragged_b);
+    Tile tile = Multiply(row, height, width, [&](Value* step) {
       Tile vectors;
       for (int j = 0; j < width; ++j) {
-        Value* address = VectorAt(Move(b, step, b_step_), j);
-        if (kernel_.b_ahead && j * kernel_.lanes * word_bytes_ % kCacheLineBytes == 0) {
-          ir_.Prefetch(ir_.CreatePtrAdd(address, ir_.getInt64(kernel_.b_ahead)), 1);
-        }
-        vectors.push_back(mask ? static_cast<Value*>(ir_.CreateMaskedLoad(vector_, address, llvm::Align(1), mask,
-                                                      llvm::Constant::getNullValue(vector_)))
-                               : ir_.Read(vector_, address));
+        Value* address = VectorAt(Move(b, step, b_step_), j * fold_);
+        vectors.push_back(Read(vector_, address, j == width - 1 ? b_mask : nullptr));
       }
       return vectors;
-    }, width);
-    for (int i = 0; i < height * width && !bias.empty(); ++i) tile[i] = ir_.CreateSub(tile[i], bias[i / width]);
+    });
+    for (int i = 0; i < height * width && !bias.empty(); ++i)
+      tile[i] = ir_.CreateSub(tile[i], bias[i / width]);
+
+    Value* mask = mask_if(kernel_.ragged_sums);
     const auto store = [&](bool accumulate) -> Value* {
       for_each_sum([&](int i, Value* address) {
-        const auto add = word_->isIntegerTy() ? llvm::Instruction::Add : llvm::Instruction::FAdd;
-        ir_.Write(accumulate ? ir_.CreateBinOp(add, ir_.Read(vector_, address), tile[i]) : tile[i], address);
+        Value* own = i % width == width - 1 ? mask : nullptr;
+        Value* sum = accumulate ? Add(Read(tile[i]->getType(), address, own), tile[i]) : tile[i];
+        if (own) {
+          ir_.CreateMaskedStore(sum, address, llvm::Align(1), own);
+        } else {
+          ir_.Write(sum, address);
+        }
       });
       return nullptr;
     };
-    ir_.IfElse(ir_.CreateIsNotNull(Number(offsetof(Block, accumulate))), [&] { return store(true); },
-               [&] { return store(false); });
+    ir_.IfElse(
+        ir_.CreateIsNotNull(Number(offsetof(Block, accumulate))), [&] { return store(true); },
+        [&] { return store(false); });
+  }
+
+  // While these rows are multiplied, later ones are on their way from memory. Along k, a few steps
+  // take only part of a cache line, so the rows take turns.
+  void PrefetchSource(Value* ahead, Value* line, Value* step, Value* k, int steps, int height) {
+    if (kernel_.ahead_across) {
+      Value* address = Move(ahead, k, step);
+      for (int i = 0; i < steps; ++i, address = ir_.CreatePtrAdd(address, step))
+        ir_.Prefetch(address, 2);
+    } else if (kernel_.ahead_bytes > 0) {
+      const int turns = std::clamp(kCacheLineBytes / steps / kernel_.ahead_bytes, 1, 4);
+      const int rows = (height + turns - 1) / turns;
+      Value* turn = ir_.CreateURem(ir_.CreateUDiv(k, ir_.getInt64(steps)), ir_.getInt64(turns));
+      Value* address = Move(Move(ahead, k, ir_.getInt64(kernel_.ahead_bytes)), turn, line);
+      for (int i = 0; i < rows; ++i) ir_.Prefetch(Move(address, int64_t{i} * turns, line), 2);
+    }
   }
 
   // The sums over the block of these rows of a, times the vectors of each step.
-  Tile Multiply(Value* row, int height, absl::FunctionRef<Tile(Value* step)> vectors_at, int width) {
+  Tile Multiply(Value* row, int height, int width,
+                absl::FunctionRef<Tile(Value* step)> vectors_at) {
     std::vector<llvm::AllocaInst*> sums(size_t{1} * height * width);
     for (llvm::AllocaInst*& sum : sums) sum = ir_.Variable(llvm::Constant::getNullValue(vector_));
     Value* a = Move(Pointer(offsetof(Block, a)), row, a_line_);
     const auto step = [&](Value* k) {
       const Tile vectors = vectors_at(k);
       for (int i = 0; i < height; ++i) {
-        Value* x = ir_.Splat(ir_.Read(word_, Move(Move(a, i, a_line_), k, a_step_)), kernel_.lanes);
+        Value* x = Broadcast(Move(Move(a, i, a_line_), k, a_step_));
         for (int j = 0; j < width; ++j) {
           llvm::AllocaInst* sum = sums[i * width + j];
           ir_.CreateStore(EmitMultiply(ir_, kernel_.multiply, ir_.Get(sum), x, vectors[j]), sum);
@@ -136,30 +207,28 @@ class MicrokernelEmitter {
       }
     };
     Value* steps = Number(offsetof(Block, steps));
-    if (kernel_.ahead_bytes == 0) {
-      ir_.For(ir_.getInt64(0), steps, 1, step);
-    } else {
-      // While these rows are multiplied, the next ones are on their way from memory.
+    Value* rest = ir_.getInt64(0);
+    if (height == kernel_.heights[0]) {
       Value* line = Number(offsetof(Block, ahead_line));
+      Value* stride = Number(offsetof(Block, ahead_step));
       Value* ahead = Move(Pointer(offsetof(Block, ahead)), row, line);
-      const int run = std::max(kCacheLineBytes / kernel_.ahead_bytes, 1);
-      ir_.For(ir_.getInt64(0), steps, run, [&](Value* first) {
-        Value* address = Move(ahead, first, ir_.getInt64(kernel_.ahead_bytes));
-        for (int i = 0; i < height; ++i, address = ir_.CreatePtrAdd(address, line)) ir_.Prefetch(address, 2);
-        Value* end = ir_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, steps,
-                                               ir_.CreateAdd(first, ir_.getInt64(run)));
-        ir_.For(first, end, 1, step);
+      rest = Cover(rest, steps, kUnrolledSteps, [&](Value* k) {
+        PrefetchSource(ahead, line, stride, k, kUnrolledSteps, height);
+        for (int i = 0; i < kUnrolledSteps; ++i) step(ir_.CreateAdd(k, ir_.getInt64(i)));
       });
     }
+    ir_.For(rest, steps, 1, step);
     Tile tile;
     for (llvm::AllocaInst* sum : sums) tile.push_back(ir_.Get(sum));
-    return tile;
+    return Fold(std::move(tile));
   }
 
   Ir& ir_;
   const Microkernel& kernel_;
   Value* block_;
-  Type *word_, *vector_;
+  Type* word_;
+  const int fold_;
+  Type* vector_;
   const int word_bytes_;
   Value *a_line_, *a_step_, *b_step_;
 };

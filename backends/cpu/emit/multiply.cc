@@ -14,7 +14,8 @@ namespace id = llvm::Intrinsic;
 using Widths = std::array<id::ID, 3>;
 constexpr Widths kDpbf16ps = {id::x86_avx512bf16_dpbf16ps_128, id::x86_avx512bf16_dpbf16ps_256,
                               id::x86_avx512bf16_dpbf16ps_512};
-constexpr Widths kPmaddwd = {id::x86_sse2_pmadd_wd, id::x86_avx2_pmadd_wd, id::x86_avx512_pmaddw_d_512};
+constexpr Widths kPmaddwd = {id::x86_sse2_pmadd_wd, id::x86_avx2_pmadd_wd,
+                             id::x86_avx512_pmaddw_d_512};
 constexpr Widths kDpwssd = {id::x86_avx512_vpdpwssd_128, id::x86_avx512_vpdpwssd_256,
                             id::x86_avx512_vpdpwssd_512};
 constexpr Widths kDpbusd = {id::x86_avx512_vpdpbusd_128, id::x86_avx512_vpdpbusd_256,

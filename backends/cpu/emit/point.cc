@@ -296,7 +296,8 @@ Value* Point::TestTerm(const Expr& term) const {
   const int64_t slope = stride->constant();
   Value* first = EvaluateFirst(term);
   const Expr edge = term - slope * frame_->section().axis(lanes_.axis) + (slope < 0 ? 1 : 0);
-  if (std::abs(slope) == 1 && edge.divisor() % lanes_.count == 0 && frame_->nest().schedule.has_aligned_steps()) {
+  if (std::abs(slope) == 1 && edge.divisor() % lanes_.count == 0 &&
+      frame_->nest().schedule.has_aligned_steps()) {
     return ir.CreateIsNotNeg(first);  // The edge lies between steps.
   }
   first = ir.CreateBinaryIntrinsic(llvm::Intrinsic::smin, first, ir.getInt64(1 << 30));

@@ -10,8 +10,8 @@
 
 namespace crossfuse::cpu {
 
-// The positions along one axis that a step handles together. If the schedule has aligned steps, the first
-// is a multiple of `count`.
+// The positions along one axis that a step handles together. If the schedule has aligned steps, the
+// first is a multiple of `count`.
 struct Lanes {
   int axis = -1;
   int count = 1;

@@ -123,7 +123,9 @@ absl::StatusOr<plugin::Compiled> CompileKernel(const Target& target, const Kerne
   if (want_source)
     llvm::raw_string_ostream(compiled.source) << "; " << std::string(variant) << "\n" << module;
   llvm::Constant* table = llvm::ConstantDataArray::getString(
-      context, MakeLaunchTable({target}, kernel, std::move(scheduled.table), nests, scheduled.calls), /*AddNull=*/false);
+      context,
+      MakeLaunchTable({target}, kernel, std::move(scheduled.table), nests, scheduled.calls),
+      /*AddNull=*/false);
   (new llvm::GlobalVariable(module, table->getType(), /*isConstant=*/true,
                             llvm::GlobalValue::ExternalLinkage, table, kLaunchTableSymbol))
       ->setAlignment(llvm::Align(8));

@@ -33,8 +33,9 @@ std::vector<std::string> DataCacheSizes() {
 std::string DetectTarget() {
   // Naming only what the plugin decides by lets similar machines share a kernel cache.
   static constexpr const char* kUseful[] = {
-      "amx-tile", "avx", "avx2", "avx512bf16", "avx512bw", "avx512dq", "avx512f", "avx512vbmi", "avx512vl",
-      "avx512vnni", "avxvnni", "bmi", "bmi2", "f16c", "fma", "neon", "popcnt", "sse4.1", "sse4.2", "ssse3"};
+      "amx-tile",   "avx",      "avx2",       "avx512bf16", "avx512bw", "avx512dq", "avx512f",
+      "avx512vbmi", "avx512vl", "avx512vnni", "avxvnni",    "bmi",      "bmi2",     "f16c",
+      "fma",        "neon",     "popcnt",     "sse4.1",     "sse4.2",   "ssse3"};
   const llvm::StringMap<bool> present = llvm::sys::getHostCPUFeatures();
   std::vector<std::string> features;
   for (const char* name : kUseful) {

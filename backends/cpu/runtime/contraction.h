@@ -15,9 +15,8 @@ struct PreparedContractions {
   std::vector<std::vector<int64_t>> temporaries;
 };
 
-// `threads` is only a guess at how many a launch will have.
 PreparedContractions PrepareContractions(const LaunchTable& table,
-                                         absl::Span<const int64_t> symbols, int threads,
+                                         absl::Span<const int64_t> symbols,
                                          std::vector<int64_t>& record);
 
 // Computes all sums, and runs the epilogues that are fused.

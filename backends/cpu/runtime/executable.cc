@@ -138,7 +138,7 @@ class CpuExecutable final : public plugin::Executable {
   absl::StatusOr<plugin::Prepared> Prepare(absl::Span<const int64_t> symbols) const override {
     std::vector<int64_t> record(symbols.begin(), symbols.end());
     const PreparedContractions products =
-        PrepareContractions(table_, symbols, host_.thread_count(), record);
+        PrepareContractions(table_, symbols, record);
     plugin::Prepared prepared{.workspace_size = products.workspace_bytes};
     Footer footer{products.scratch_bytes, products.place};
     std::vector<std::vector<Job>> jobs;
@@ -148,7 +148,7 @@ class CpuExecutable final : public plugin::Executable {
       const auto& all = table_.contractions;
       if (const auto own = std::ranges::find(all, section, &table::ContractionT::section);
           own != all.end()) {
-        if ((*own)->epilogue >= 0) continue;
+        if ((*own)->epilogue >= 0 || (*own)->output) continue;
         job.temporaries_at = Append(record, products.temporaries[own - all.begin()]);
         job.temporaries = std::ssize(record) - job.temporaries_at;
       }

@@ -87,7 +87,8 @@ class Checker {
     const DType sum{t.sum_type};
     valid_ &= t.section < kernel_.sections.size() && !t.dots.empty() &&
               std::min({t.rows, t.columns, t.depth, t.chunk, t.task_rows}) > 0 &&
-              t.width >= t.columns && (sum == DType::kF32 || sum == DType::kF64 || sum == DType::kI32);
+              t.width >= t.columns &&
+              (sum == DType::kF32 || sum == DType::kF64 || sum == DType::kI32);
     if (valid_) temporaries[t.section] = kFirstSums + t.dots.size();
     uses(t.epilogue);
     for (uint32_t expr : {t.m, t.n, t.parts, t.sums_m, t.sums_n, t.sums_size}) CheckExpr(expr);
@@ -96,7 +97,8 @@ class Checker {
       valid_ &= dot->group > 0 && dot->strip > 0;
       CheckExpr(dot->k);
       uses(dot->piece);
-      for (const table::OperandT* x : {dot->a.get(), dot->b.get()}) {
+      for (const table::OperandT* x : {dot->a.get(), dot->b.get(), t.output.get()}) {
+        if (!x) continue;
         uses(x->pack);
         valid_ &= x->pack >= 0 || x->buffer >= 0 || (x == dot->a.get() && dot->piece >= 0);
         if (x->buffer < 0) continue;
@@ -196,7 +198,8 @@ Tiling TileGrid(const LaunchTable& table, const table::RoutineT& routine,
     tiling.work *= static_cast<double>(tiling.extents[axis]);
     tiling.serial |= count(axis) > 1 && (routine.ordered & AxisBit(axis));
   }
-  tiling.array_bytes = ArrayBytes(table, routine, symbols, tiling.parts, tiling.blocks, tiling.tile);
+  tiling.array_bytes =
+      ArrayBytes(table, routine, symbols, tiling.parts, tiling.blocks, tiling.tile);
   return tiling;
 }
 

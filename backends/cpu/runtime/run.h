@@ -47,7 +47,9 @@ class Run {
   const T* At(int64_t place) const {
     return reinterpret_cast<const T*>(static_cast<const int64_t*>(args.record.data) + place);
   }
-  char* workspace() const { return static_cast<char*>(args.workspace.base) + args.workspace.offset; }
+  char* workspace() const {
+    return static_cast<char*>(args.workspace.base) + args.workspace.offset;
+  }
 
   // Fills in what is the same for all of this thread's tiles. False if there is no memory.
   bool Start(Task& task);

@@ -77,7 +77,11 @@ uint64_t CollisionFreeAxes(const Store& store, absl::Span<const int64_t> symbols
 class Chooser {
  public:
   Chooser(const MachineModel& machine, const Part& part, absl::Span<const int64_t> symbols)
-      : machine_(machine), kernel_(part.kernel), section_(kernel_.sections[0]), symbols_(symbols), piece_lanes_(part.piece_lanes) {
+      : machine_(machine),
+        kernel_(part.kernel),
+        section_(kernel_.sections[0]),
+        symbols_(symbols),
+        piece_lanes_(part.piece_lanes) {
     const Section& section = section_;
     for (const Expr& extent : section.extents) extents_.push_back(Evaluate(extent, symbols));
     for (const MemoryAccess& access : ListAccesses(section, AnalyzeDependence(section))) {
@@ -90,8 +94,10 @@ class Chooser {
 
   // Each axis may be the vector axis. These schedules have one register in a step.
   std::vector<Schedule> RankOrders() const {
-    Schedule natural{
-        .order = std::vector<int>(section_.rank()), .lanes = width_, .tail_lanes = width_, .piece = piece_lanes_ > 0};
+    Schedule natural{.order = std::vector<int>(section_.rank()),
+                     .lanes = width_,
+                     .tail_lanes = width_,
+                     .piece = piece_lanes_ > 0};
     std::iota(natural.order.begin(), natural.order.end(), 0);
     natural.disjoint = DisjointAxes();
     const auto store = std::ranges::find_if(accesses_, &MemoryAccess::is_store);
@@ -347,8 +353,8 @@ class Chooser {
 
 }  // namespace
 
-std::vector<Schedule> RankSchedules(const MachineModel& machine, const Part& part, absl::Span<const int64_t> symbols,
-                                    bool alternatives) {
+std::vector<Schedule> RankSchedules(const MachineModel& machine, const Part& part,
+                                    absl::Span<const int64_t> symbols, bool alternatives) {
   const Chooser chooser(machine, part, symbols);
   const std::vector<Schedule> orders = chooser.RankOrders();
   std::vector<Schedule> ranked = chooser.RankSteps(orders[0], chooser.Streams());

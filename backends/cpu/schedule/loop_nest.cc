@@ -162,7 +162,8 @@ void AddPhases(LoopNest& nest) {
   uint64_t whole = 0;
   for (int axis = 0; axis < section.rank(); ++axis) {
     const Expr& extent = section.extents[axis];
-    if (extent == 1 || (axis == nest.schedule.axis() && extent.max() <= kLongestWholeAxis && !nest.schedule.piece)) {
+    if (extent == 1 || (axis == nest.schedule.axis() && extent.max() <= kLongestWholeAxis &&
+                        !nest.schedule.piece)) {
       whole |= uint64_t{1} << axis;
     }
   }

@@ -80,20 +80,24 @@ inline constexpr int64_t kRowsInTask = 512;  // Across rows, so many count as on
 inline constexpr int64_t kBlockTerms = 64;
 
 // Products. Costs are in cycles, for one vector where they concern elements.
-inline constexpr double kOpCycles = 0.5, kMultiplyLatency = 4, kStepCycles = 0.25;
+inline constexpr double kOpCycles = 0.5, kLoadCycles = 1, kMultiplyLatency = 4, kStepCycles = 0.25;
 inline constexpr double kCopyCycles = 2, kTransposeCycles = 9, kGatherCycles = 1.5;
 inline constexpr double kCyclesPerByte = 0.1;   // From the last-level cache.
 inline constexpr double kDotFormPenalty = 1.15;  // For its longer way through memory.
-inline constexpr int kMostTileRows = 12, kDotRows = 4;  // Each row is a stream through the cache.
+inline constexpr int kMostTileRows = 8, kDotRows = 4;  // Each row is a stream through the cache.
 // The epilogue takes a chunk of rows at once. Its size is a multiple of the usual tiles and vectors.
-inline constexpr int kChunkRows = 96, kChunksInTask = 10;
+inline constexpr int kChunkRows = 96, kDotChunkRows = 480, kChunksInTask = 10;
 inline constexpr int kStripElements = 4096, kDotStripRows = 12;  // Of a, between calls.
-// A block is so deep, in bytes along k, and at most so many columns wide.
-inline constexpr double kShallowBlockBytes = 1536, kDeepBlockBytes = 4096;
-inline constexpr int kWidestBlock = 2048;
+// A block of b is as deep as it can be at the narrow width, up to so many steps.
+inline constexpr int kNarrowBlock = 128, kDeepestBlock = 1024;
+inline constexpr int kTransposedDepth = 64;
+inline constexpr int kWidestBlock = 4096;
+inline constexpr int kMostKeptBytes = 4 << 20;  // Of b, by a thread whose tasks are whole rows.
+inline constexpr int kUnrolledSteps = 4;
+inline constexpr int kRowsWithoutMatrixUnit = 4;  // Beyond so many, AMX is the faster.
 inline constexpr int kLongestDot = 4096;  // Lanes share its terms, so each adds only some hundred.
 // So many lines that run along n are packed together, or are read together where they lie.
-inline constexpr int kPackedLines = 16, kStreamedLines = 16, kStreamedLineBytes = 8 << 10;
+inline constexpr int kPackedLines = 16, kStreamedLines = 8, kStreamedLineBytes = 16 << 10;
 // A product with few tiles and so many multiplications is split into parts of at least this depth.
 inline constexpr int64_t kSplitProducts = 1 << 19, kPartDepth = 1024;
 

@@ -30,7 +30,8 @@ absl::StatusOr<Target> ParseTarget(absl::string_view text) {
     target.isa = Target::Isa::kAvx2;
   }
   const bool avx512 = target.isa == Target::Isa::kAvx512;
-  target.has_vnni = avx512 ? has("+avx512vnni") : target.isa == Target::Isa::kAvx2 && has("+avxvnni");
+  target.has_vnni =
+      avx512 ? has("+avx512vnni") : target.isa == Target::Isa::kAvx2 && has("+avxvnni");
   target.has_bf16_dot = avx512 && has("+avx512bf16");
   target.has_amx = has("+amx-tile");
   if (parts.size() == 3) return target;

@@ -16,8 +16,8 @@ struct Target {
   std::string cpu;           // LLVM's name for it, which only tunes the code.
   std::string features;      // Such as "+avx2,+fma". They alone decide the instructions.
   Isa isa = Isa::kSse;
-  // Instructions that multiply and add groups of 8-bit and 16-bit integers, pairs of bf16, and whole
-  // tiles. No generated code uses the last.
+  // Instructions that multiply and add groups of 8-bit and 16-bit integers, pairs of bf16, and
+  // whole tiles. No generated code uses the last.
   bool has_vnni = false, has_bf16_dot = false, has_amx = false;
   // The data caches of one core. A target that names none has these.
   int64_t l1_bytes = 32 << 10, l2_bytes = 1 << 20, last_level_bytes = 32 << 20;

@@ -147,7 +147,7 @@ Expr MapRows(const LoopNest& nest) {
 }  // namespace
 
 std::string MakeLaunchTable(const MachineModel& machine, const Kernel& kernel, LaunchTable table,
- absl::Span<const LoopNest> nests, absl::Span<const RoutineCall> calls) {
+                            absl::Span<const LoopNest> nests, absl::Span<const RoutineCall> calls) {
   const Target& target = machine.target;
   table.target = absl::StrCat(target.architecture, ":", target.cpu, ":", target.features);
   table.threaded_work = kThreadedWork;

@@ -12,7 +12,8 @@
 
 namespace crossfuse::cpu {
 
-// The bytes of a launch table, whose contractions `table` has already. There is a nest for each routine that the calls name.
+// The bytes of a launch table, whose contractions `table` has already. There is a nest for each
+// routine that the calls name.
 std::string MakeLaunchTable(const MachineModel& machine, const Kernel& kernel, LaunchTable table,
                             absl::Span<const LoopNest> nests, absl::Span<const RoutineCall> calls);
 

@@ -31,7 +31,8 @@ struct FixedSymbols {
 FixedSymbols ChooseFixed(const Kernel& kernel, absl::Span<const int64_t> symbols) {
   FixedSymbols fixed;
   for (const Section& section : kernel.sections) {
-    if (section.rank() < 2 || HasDot(section) || Evaluate(Product(section.extents), symbols) < kLargeSectionElements) {
+    if (section.rank() < 2 || HasDot(section) ||
+        Evaluate(Product(section.extents), symbols) < kLargeSectionElements) {
       continue;
     }
     const uint64_t length = Evaluate(section.extents.back(), symbols);
@@ -74,7 +75,8 @@ Kernel Specialize(Kernel kernel, const FixedSymbols& fixed) {
 }
 
 ScheduledKernel ShareRoutines(Decomposition whole, absl::Span<const Schedule> schedules) {
-  ScheduledKernel scheduled{.microkernels = std::move(whole.microkernels), .table = std::move(whole.table)};
+  ScheduledKernel scheduled{.microkernels = std::move(whole.microkernels),
+                            .table = std::move(whole.table)};
   std::vector<std::pair<std::string, Schedule>> keys;
   for (size_t i = 0; i < schedules.size(); ++i) {
     Kernel& own = whole.parts[i].kernel;
@@ -110,8 +112,10 @@ absl::Status CheckSupported(const Kernel& kernel) {
 
 }  // namespace
 
-absl::StatusOr<std::vector<std::string>> RankVariants(const MachineModel& machine, const Kernel& kernel,
-                                      absl::Span<const int64_t> symbols, bool alternatives) {
+absl::StatusOr<std::vector<std::string>> RankVariants(const MachineModel& machine,
+                                                      const Kernel& kernel,
+                                                      absl::Span<const int64_t> symbols,
+                                                      bool alternatives) {
   XF_RETURN_IF_ERROR(CheckSupported(kernel));
   const FixedSymbols fixed = ChooseFixed(kernel, symbols);
   const Kernel special = Specialize(kernel, fixed);
@@ -130,9 +134,10 @@ absl::StatusOr<std::vector<std::string>> RankVariants(const MachineModel& machin
       products.push_back(pick(RankContractions(machine, special, section, symbols, alternatives)));
       writer.Write(products.back());
     }
-    for (const Part& part : Decompose(machine.target, special, products).parts) {
+    for (const Part& part : Decompose(machine, special, products).parts) {
       if (part.schedule) continue;
-      const Schedule schedule = pick(RankSchedules(machine, part, symbols, alternatives && products.empty()));
+      const Schedule schedule =
+          pick(RankSchedules(machine, part, symbols, alternatives && products.empty()));
       writer.Write(schedule, kKindNames[static_cast<int>(schedule.kind)]);
     }
     keys.push_back(writer.key());
@@ -140,7 +145,8 @@ absl::StatusOr<std::vector<std::string>> RankVariants(const MachineModel& machin
   return keys;
 }
 
-absl::StatusOr<ScheduledKernel> ApplyVariant(const Target& target, const Kernel& kernel, absl::string_view variant) {
+absl::StatusOr<ScheduledKernel> ApplyVariant(const Target& target, const Kernel& kernel,
+                                             absl::string_view variant) {
   XF_RETURN_IF_ERROR(CheckSupported(kernel));
   KeyReader reader(variant);
   FixedSymbols fixed;
@@ -156,11 +162,11 @@ absl::StatusOr<ScheduledKernel> ApplyVariant(const Target& target, const Kernel&
   for (const Section& section : special.sections) {
     if (!HasDot(section)) continue;
     ContractionSchedule& s = products.emplace_back();
-    if (!reader.Read(s) || !Contraction(target, special, section, s.swap, s.dot_form).IsLegal(s)) {
+    if (!reader.Read(s) || !Contraction(target, special, section, s).IsLegal(s)) {
       return reader.Finish(false);
     }
   }
-  Decomposition whole = Decompose(target, special, products);
+  Decomposition whole = Decompose({target}, special, products);
   std::vector<Schedule> schedules;
   for (const Part& part : whole.parts) {
     Schedule& schedule = schedules.emplace_back(part.schedule.value_or(Schedule()));

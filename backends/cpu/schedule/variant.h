@@ -1,6 +1,6 @@
-// The variant key: the symbols that are taken as constants, a schedule for each section with dots, and one for each section and piece. For
-// example "fixed symbols=1 values=8; along order=0,1 lanes=8 tail=8 keep; map order=0 lanes=32
-// tail=8".
+// The variant key: the symbols that are taken as constants, a schedule for each section with dots,
+// and one for each section and piece. For example "fixed symbols=1 values=8; along order=0,1
+// lanes=8 tail=8 keep; map order=0 lanes=32 tail=8".
 #pragma once
 
 #include <string>
@@ -13,8 +13,10 @@
 namespace crossfuse::cpu {
 
 // The best key, followed with `alternatives` by the others that are worth timing.
-absl::StatusOr<std::vector<std::string>> RankVariants(const MachineModel& machine, const Kernel& kernel,
-                                      absl::Span<const int64_t> symbols, bool alternatives);
+absl::StatusOr<std::vector<std::string>> RankVariants(const MachineModel& machine,
+                                                      const Kernel& kernel,
+                                                      absl::Span<const int64_t> symbols,
+                                                      bool alternatives);
 
 // The code for a section. Sections that differ only in their buffers, as an optimizer's do, share
 // it.
@@ -36,6 +38,7 @@ struct ScheduledKernel {
 };
 
 // Refuses a key that is malformed, or not legal for this kernel.
-absl::StatusOr<ScheduledKernel> ApplyVariant(const Target& target, const Kernel& kernel, absl::string_view variant);
+absl::StatusOr<ScheduledKernel> ApplyVariant(const Target& target, const Kernel& kernel,
+                                             absl::string_view variant);
 
 }  // namespace crossfuse::cpu

@@ -86,7 +86,8 @@ Cost EstimateCost(const Dag& dag, const Lowered& lowered) {
     if (axes & section.local_axes()) {
       // The smaller operand is packed once, and the larger for each block of the other.
       const double own = count(axes & section.grid_axes()), other = all / std::max(own, 1.0);
-      cost.work += Work(instr) * count(axes) * (own < other ? 1 : std::ceil(other / kBlockOfProduct));
+      cost.work +=
+          Work(instr) * count(axes) * (own < other ? 1 : std::ceil(other / kBlockOfProduct));
     } else if (dependence[id].after_column_stage) {
       cost.work += Work(instr) * count(axes);
     } else if (axes & (section.inner_axes() | last_axis)) {
@@ -95,7 +96,8 @@ Cost EstimateCost(const Dag& dag, const Lowered& lowered) {
       work_per_line += Work(instr);
     }
   }
-  cost.work += work_per_line * (section.inner_axes() ? rows : count(section.grid_axes() & ~last_axis));
+  cost.work +=
+      work_per_line * (section.inner_axes() ? rows : count(section.grid_axes() & ~last_axis));
   if (!section.inner_axes())
     cost.work += std::max(work_per_line - kHiddenWork, 0.0) * all / kSharedByNeighbours;
   std::tie(cost.bytes_read, cost.bytes_written) =

@@ -269,7 +269,8 @@ class Fuser {
   // Makes the root an ordinary node, which each of its readers computes, if that is cheaper.
   bool TryRecomputing(int id) {
     const DagNode& node = dag_[id];
-    if (!is_root_[id] || node.must_be_stored() || node.is<ir::Snapshot, ir::Contract>() || dag_.IsStage(node))
+    if (!is_root_[id] || node.must_be_stored() || node.is<ir::Snapshot, ir::Contract>() ||
+        dag_.IsStage(node))
       return false;
     const Ids loads = loads_[id], readers = readers_[id];
     if (IsUnfused(id) || std::ranges::any_of(readers, [&](int r) { return IsUnfused(r); }))

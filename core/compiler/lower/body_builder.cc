@@ -219,13 +219,13 @@ std::array<int32_t, 2> BodyBuilder::Combine(Combiner combiner, absl::Span<const 
 
 int32_t BodyBuilder::Result(const Stage& stage, int32_t result) {
   std::vector<Stage>& stages = section_.stages;
-  const int32_t number = std::ranges::find_if(stages,
-                                              [&](const Stage& other) {
-                                                return other.kind == stage.kind &&
-                                                       other.combiner == stage.combiner &&
-                                                       other.operands == stage.operands && other.axes == stage.axes;
-                                              }) -
-                         stages.begin();
+  const int32_t number =
+      std::ranges::find_if(stages,
+                           [&](const Stage& other) {
+                             return other.kind == stage.kind && other.combiner == stage.combiner &&
+                                    other.operands == stage.operands && other.axes == stage.axes;
+                           }) -
+      stages.begin();
   if (number == std::ssize(stages)) stages.push_back(stage);
   return Add({.kind = Kind::kResult,
               .dtype = ResultType(section_, stage, result),

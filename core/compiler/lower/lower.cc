@@ -394,7 +394,8 @@ class Lowerer {
   int32_t Contract(const DagNode& node, const Index& index, const Guard& guard) {
     const Section& grid = out_.section;
     const auto indirect = [](const Expr& e) { return e.Contains(VarKind::kValue); };
-    if (!guard.empty() || std::ranges::any_of(index, indirect) || std::ranges::count(products_, &node) > 0 ||
+    if (!guard.empty() || std::ranges::any_of(index, indirect) ||
+        std::ranges::count(products_, &node) > 0 ||
         Product(node.shape) != CountPositions(grid, grid.grid_axes())) {
       return Refuse("only part of a product is needed, or some of it twice", node.dtype);
     }

@@ -34,8 +34,9 @@ class Packer {
   // Sections share their launch's resources, which suits small and pointwise ones. A large one is
   // not moved across a call, since its result would take up memory all the while.
   bool TryAdding(const Group& group, bool across_call) {
-    if (!CanShare(first_) || !CanShare(group) || !MayJoinProduct(group) || (across_call && !IsSmall(group)) ||
-        sections_ == kMaxSections || CountArguments(dag_, group.lowered) > arguments_left_ ||
+    if (!CanShare(first_) || !CanShare(group) || !MayJoinProduct(group) ||
+        (across_call && !IsSmall(group)) || sections_ == kMaxSections ||
+        CountArguments(dag_, group.lowered) > arguments_left_ ||
         instructions_ + group.lowered.section.body.size() > kMaxPackedInstructions) {
       return false;
     }

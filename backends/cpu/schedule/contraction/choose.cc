@@ -20,11 +20,11 @@ int RoundUp(double count, int unit) { return static_cast<int>(std::ceil(count / 
 class Chooser {
  public:
   Chooser(const MachineModel& machine, const Kernel& kernel, const Section& section,
-          absl::Span<const int64_t> symbols, bool swap, bool dot_form)
+          absl::Span<const int64_t> symbols, const ContractionSchedule& form)
       : machine_(machine),
         symbols_(symbols),
-        c_(machine.target, kernel, section, swap, dot_form),
-        swap_(swap),
+        c_(machine.target, kernel, section, form),
+        form_(form),
         batch_(Size(c_.roles.batch)),
         m_(Size(c_.roles.m)),
         n_(Size(c_.roles.n)) {
@@ -32,13 +32,17 @@ class Chooser {
   }
 
   void List(std::multimap<double, ContractionSchedule>& scored) const {
+    if (form_.fold > 1 && (!c_.CanFold() || n_ > 4 * c_.lanes)) return;
     for (ContractionSchedule s : c_.dot_form ? DotTiles() : OuterTiles()) {
       s.dot_form = c_.dot_form;
-      s.swap = swap_;
+      s.swap = form_.swap;
+      s.fold = form_.fold;
       s.rows = static_cast<int>(std::min<double>(s.rows, m_));
       ChooseBlocks(s);
-      const double tiles = batch_ * std::ceil(m_ / kChunkRows) * std::ceil(n_ / s.columns);
-      s.split = tiles < kFewTasks && k_ >= 2 * kPartDepth && m_ * n_ * k_ >= kSplitProducts;
+      // Where k is much the longest, parts also spare the threads from packing the same b.
+      const double tiles = batch_ * std::ceil(m_ / 4 / s.rows) * std::ceil(n_ / s.columns);
+      const bool few = tiles < kFewTasks || (batch_ < kFewTasks && k_ >= kFewTasks * std::max(m_, n_));
+      s.split = few && k_ >= 2 * kPartDepth && m_ * n_ * k_ >= kSplitProducts;
       s.fused = c_.can_fuse && !s.split;
       scored.emplace(Cycles(s), s);
       if (!s.fused || !c_.reduces) continue;
@@ -59,8 +63,8 @@ class Chooser {
     std::vector<ContractionSchedule> tiles;
     for (int vectors = 4; vectors >= 1; --vectors) {
       const int rows = std::min(machine_.accumulators / vectors, kMostTileRows);
-      if (rows >= 4 && (vectors == 1 || (vectors - 1) * c_.lanes < n_)) {
-        tiles.push_back({.rows = rows, .columns = vectors * c_.lanes});
+      if (rows >= 4 && (vectors == 1 || (vectors - 1) * c_.vector_columns < n_)) {
+        tiles.push_back({.rows = rows, .columns = vectors * c_.vector_columns});
       }
     }
     return tiles;
@@ -79,14 +83,14 @@ class Chooser {
     if (c_.dot_form) {
       depth = std::min<double>(std::bit_floor<uint64_t>(machine_.dot_panel_bytes / bytes / s.columns),
                                kLongestDot);
-    } else if (!dot.b.along_k && m_ <= s.rows && k_ * n_ * bytes > block_bytes) {
+    } else if (s.fold == 1 && !dot.b.along_k && m_ <= s.rows && k_ * n_ * bytes > block_bytes) {
       // Memory bounds it, so a few lines of b are read at a time, each in one long run.
-      depth = kStreamedLines;
+      depth = kStreamedLines * c_.multiplies[0].group;
       block_bytes = depth * kStreamedLineBytes;
     } else {
       // A narrow block can be deeper, which makes for longer runs through a.
-      depth = std::clamp<double>(block_bytes / bytes / RoundUp(std::min(n_, 1e6), s.columns),
-                                 kShallowBlockBytes / bytes, kDeepBlockBytes / bytes);
+      depth = std::min<double>(block_bytes / bytes / RoundUp(std::min<double>(n_, kNarrowBlock), s.columns),
+ kDeepestBlock * c_.multiplies[0].group);
       // The vectors of b come from the first-level cache only if b is packed, or small.
       s.pack_b = c_.CanReadB(0) && m_ > s.rows && k_ * n_ * bytes > machine_.dot_panel_bytes;
       s.pack_a = c_.CanReadA(0) && !dot.a.along_k && k_ * m_ * bytes > machine_.dot_panel_bytes;
@@ -95,7 +99,7 @@ class Chooser {
         c_.roles.dots, [&](const DotRoles& each) { return c_.roles.Count(each.k).is_constant(); });
     // Blocks of about equal depth. The runtime does the same for a run-time k.
     if (fixed) depth = k_ / std::ceil(k_ / depth);
-    s.depth = RoundUp(depth, depth > kStreamedLines ? 64 : 16);
+    s.depth = RoundUp(depth, depth > kStreamedLines ? 64 : kStreamedLines);
     const double panels = std::round(block_bytes / bytes / s.depth / s.columns);
     s.width = static_cast<int>(std::clamp<double>(panels, 1, kWidestBlock / s.columns)) * s.columns;
   }
@@ -113,8 +117,7 @@ class Chooser {
   // own last results.
   static double StepCycles(double rows, double vectors) {
     if (vectors == 0) return 0;
-    return std::max({rows * vectors, 1.1 * (rows + vectors), kMultiplyLatency / kOpCycles}) *
-               kOpCycles +
+    return std::max({rows * vectors * kOpCycles, (rows + vectors) * kLoadCycles, kMultiplyLatency}) +
            kStepCycles;
   }
 
@@ -132,10 +135,10 @@ class Chooser {
       cycles = tiles * std::ceil(n_ / s.columns) *
                (vectors * step + blocks * s.rows * s.columns * kFoldCost * kOpCycles);
     } else {
-      const double vectors = std::ceil(n_ / c_.lanes), full = 1.0 * s.columns / c_.lanes;
+      const double vectors = std::ceil(n_ / c_.vector_columns), full = 1.0 * s.columns / c_.vector_columns;
       const double step = std::floor(vectors / full) * StepCycles(s.rows, full) +
                           StepCycles(s.rows, std::fmod(vectors, full));
-      cycles = tiles * (steps * step + blocks * 2 * s.rows * vectors);
+      cycles = tiles * (steps * step + blocks * (1 + s.fold) * s.rows * vectors);
       if (s.pack_a || !c_.CanReadA(i)) {
         const bool along_k = !dot.a.along_lines || c_.multiplies[i].group > 1;
         cycles += m_ * k * std::ceil(n_ / s.width) * PackCycles(dot.a, along_k);
@@ -144,7 +147,7 @@ class Chooser {
     // Nothing hides the time that packing waits for memory, and a large block goes out to it again.
     const double bytes = n_ * k * ByteSize(c_.multiplies[i].b);
     if (s.pack_b || !c_.CanReadB(i)) {
-      cycles += n_ * k * PackCycles(dot.b, c_.dot_form) + MemoryCycles(bytes);
+      cycles += n_ * k * (s.fold > 1 ? kGatherCycles / 2 : PackCycles(dot.b, c_.dot_form)) + MemoryCycles(bytes);
     }
     if (s.fused && c_.reduces) cycles += std::floor(m_ / kChunkRows) * MemoryCycles(bytes) / 4;
     return cycles;
@@ -167,7 +170,8 @@ class Chooser {
   }
 
   double Cycles(const ContractionSchedule& s) const {
-    double cycles = Transposes() ? m_ * n_ * kTransposeCycles / c_.lanes : 0;
+    double cycles = m_ * n_ * (Transposes() ? kTransposeCycles : kCopyCycles) / c_.lanes;
+    cycles = c_.IsDirect(s) ? 0 : cycles + MemoryCycles(batch_ * m_ * n_ * sizeof(float)) / batch_ / 2;
     for (int i = 0; i < std::ssize(c_.roles.dots); ++i) cycles += DotCycles(s, i);
     cycles *= batch_;
     if (!s.fused) return cycles + 2 * MemoryCycles(batch_ * m_ * n_ * sizeof(float));
@@ -179,7 +183,7 @@ class Chooser {
   const MachineModel& machine_;
   absl::Span<const int64_t> symbols_;
   const Contraction c_;
-  const bool swap_;
+  const ContractionSchedule form_;
   const double batch_, m_, n_;
   double k_ = 1;  // The longest.
 };
@@ -191,9 +195,10 @@ std::vector<ContractionSchedule> RankContractions(const MachineModel& machine, c
                                                   absl::Span<const int64_t> symbols,
                                                   bool alternatives) {
   std::multimap<double, ContractionSchedule> scored;
-  for (bool dot_form : {false, true}) {
+  for (ContractionSchedule form : {ContractionSchedule{}, {.dot_form = true}, {.fold = 2}, {.fold = 4}}) {
     for (bool swap : {false, true}) {
-      Chooser(machine, kernel, section, symbols, swap, dot_form).List(scored);
+      form.swap = swap;
+      Chooser(machine, kernel, section, symbols, form).List(scored);
     }
   }
   std::vector<ContractionSchedule> ranked;

@@ -56,14 +56,21 @@ class OperandPiece {
   Expr Line() const { return Roles{&section}.Position(lines); }
   Expr Step() const { return Roles{&section}.Position(k); }
 
+  // A last axis, of no role, that counts through each group.
+  Expr AddMembers() {
+    section.extents.emplace_back(group_);
+    return section.axis(section.parallel++);
+  }
+
   // The operand in this type. Of a group it is the given member, or zero beyond the end of k.
-  int32_t Copy(int32_t value, DType dtype, int member = 0) {
+  int32_t Copy(int32_t value, DType dtype, const Expr& member = 0) {
     std::vector<Expr> positions = positions_;
     const Expr count = roles_.Count(old_k_), at = Step() * group_ + member;
     Expr inner = 1;
     for (auto axis = old_k_.rbegin(); axis != old_k_.rend() && group_ > 1; ++axis) {
       const Expr extent = Max(roles_.section->extents[*axis], 1);
-      positions[*axis] = *axis == old_k_[0] ? FloorDiv(at, inner) : Mod(FloorDiv(at, inner), extent);
+      positions[*axis] =
+          *axis == old_k_[0] ? FloorDiv(at, inner) : Mod(FloorDiv(at, inner), extent);
       inner = inner * extent;
     }
     SectionRewriter rewriter(*roles_.section, section, std::move(positions));
@@ -80,8 +87,8 @@ class OperandPiece {
 
   // Merges what the epilogue, or the other operand, had to keep apart.
   void MergeAxesOfRoles() {
-    const std::vector<int> numbers =
-        MergeAxes(section, [&](int axis) { return axis != lines[0] && axis != k[0]; });
+    const std::vector<int> numbers = MergeAxes(
+        section, [&](int axis) { return axis != lines[0] && axis != k[0] && axis <= k.back(); });
     for (Axes* role : {&batch, &lines, &k}) {
       for (int& axis : *role) axis = numbers[axis];
       role->erase(std::unique(role->begin(), role->end()), role->end());
@@ -109,39 +116,43 @@ int32_t PackGroup(OperandPiece& piece, int32_t value, const Multiply& multiply) 
   for (int member = 0; member < multiply.group; ++member) {
     int32_t x = piece.Copy(value, multiply.b, member);
     if (IsFloat(multiply.b)) {
-      x = b.Add({.kind = Instr::Kind::kOp, .dtype = DType::kI16, .op = Op::kBitcast, .operands = {x}});
+      x = b.Add(
+          {.kind = Instr::Kind::kOp, .dtype = DType::kI16, .op = Op::kBitcast, .operands = {x}});
     }
     x = apply(Op::kShl, apply(Op::kAnd, b.Cast(x, DType::kI32), (1 << bits) - 1), member * bits);
     word = member == 0 ? x : b.Apply(Op::kOr, {word, x});
   }
-  return multiply.biased ? apply(Op::kXor, word, 0x80808080) : word;
+  return word;
 }
 
 class Decomposer {
  public:
-  Decomposer(const Target& target, const Kernel& kernel, int section, const ContractionSchedule& s,
-             Decomposition& out)
-      : kernel_(kernel),
+  Decomposer(const MachineModel& machine, const Kernel& kernel, int section,
+             const ContractionSchedule& s, Decomposition& out)
+      : machine_(machine),
+        kernel_(kernel),
         section_(kernel.sections[section]),
         number_(section),
         s_(s),
-        c_(target, kernel, section_, s.swap, s.dot_form),
+        c_(machine.target, kernel, section_, s),
         roles_(c_.roles),
         m_(roles_.Count(roles_.m)),
         n_(roles_.Count(roles_.n)),
-        chunk_(RoundUp(kChunkRows, s.rows)),
+        chunk_(
+            RoundUp(s.dot_form && !(s.fused && c_.reduces) ? kDotChunkRows : kChunkRows, s.rows)),
         whole_rows_(s.fused && c_.reduces),
         out_(out) {
     // A pitch of an odd number of cache lines spreads a column over all sets of the cache.
     const auto pitch = [](const Expr& count) {
       return count.max() <= kMostLanes ? count : RoundUp(count, 32) + 16;
     };
-    const Expr padded = RoundUp(n_, s.dot_form ? s.columns : c_.lanes);
+    const Expr padded = RoundUp(n_, s.dot_form ? s.columns : c_.vector_columns);
     const Expr columns = s.fused && !whole_rows_ ? Min(padded, s.width) : padded;
     const Expr rows = s.fused ? Min(m_, TaskRows()) : m_;
     sums_m_ = s.dot_form ? 1 : pitch(columns);
     sums_n_ = s.dot_form ? pitch(rows) : 1;
     sums_size_ = s.dot_form ? columns * sums_n_ : rows * sums_m_;
+    if (c_.IsDirect(s)) std::tie(sums_m_, sums_size_) = std::pair(roles_.output->line, 0);
   }
 
   void Run() {
@@ -158,20 +169,31 @@ class Decomposer {
     t.chunk = chunk_;
     t.task_rows = TaskRows();
     t.whole_rows = whole_rows_;
+    t.kept_bytes = whole_rows_ ? kMostKeptBytes : 2 * machine_.packed_block_bytes;
     t.sum_type = static_cast<uint8_t>(c_.multiplies[0].sum);
     t.sums_m = Add(sums_m_);
     t.sums_n = Add(sums_n_);
     t.sums_size = Add(sums_size_);
     for (int i = 0; i < std::ssize(roles_.dots); ++i) t.dots.push_back(DescribeDot(i, t));
-    t.epilogue = AddEpilogue();
+    if (!c_.IsDirect(s_)) {
+      t.epilogue = AddEpilogue();
+      return;
+    }
+    t.output = Describe(section_.stores[0].buffer, *roles_.output);
+    out_.parts[number_] = {Normalize({kernel_.symbols, {}, {}, {Section()}})};
   }
 
  private:
-  int TaskRows() const { return whole_rows_ ? chunk_ : kChunksInTask * chunk_; }
+  // The sums of so many rows are held between the blocks of k.
+  int TaskRows() const {
+    return whole_rows_ ? chunk_
+                       : (c_.IsDirect(s_) || !s_.fused ? 1024 : 1) * kChunksInTask * chunk_;
+  }
 
   Expr Parts() const {
     if (!s_.split) return 1;
-    const Expr tiles = roles_.Count(roles_.batch) * CeilDiv(m_, chunk_) * CeilDiv(n_, s_.columns);
+    const Expr tiles =
+        roles_.Count(roles_.batch) * CeilDiv(m_, kChunkRows) * CeilDiv(n_, s_.columns);
     const Expr deepest = FloorDiv(roles_.Count(roles_.dots[0].k), kPartDepth);
     return Max(Min(deepest, CeilDiv(kSplitTiles, Max(tiles, 1))), 1);
   }
@@ -217,16 +239,20 @@ class Decomposer {
     return out_.parts.size() - 1;
   }
 
-  std::unique_ptr<table::OperandT> DescribeSource(const Operand& operand) {
+  std::unique_ptr<table::OperandT> Describe(int buffer, const Strides& strides) {
     auto out = std::make_unique<table::OperandT>();
-    if (!operand.strides) return out;
-    const int bytes = ByteSize(operand.load->dtype);
-    out->buffer = operand.load->ref;
-    out->offset = Add(operand.strides->offset * bytes);
-    out->source_line = Add(operand.strides->line * bytes);
-    out->source_step = Add(operand.strides->step * bytes);
-    for (const Expr& stride : operand.strides->batch) out->source_batch.push_back(Add(stride * bytes));
+    const int bytes = ByteSize(kernel_.buffers[buffer].dtype);
+    out->buffer = buffer;
+    out->offset = Add(strides.offset * bytes);
+    out->source_line = Add(strides.line * bytes);
+    out->source_step = Add(strides.step * bytes);
+    for (const Expr& stride : strides.batch) out->source_batch.push_back(Add(stride * bytes));
     return out;
+  }
+
+  std::unique_ptr<table::OperandT> DescribeSource(const Operand& operand) {
+    return operand.strides ? Describe(operand.load->ref, *operand.strides)
+                           : std::make_unique<table::OperandT>();
   }
 
   int LinePitch(DType dtype) const {
@@ -239,16 +265,18 @@ class Decomposer {
     const DotRoles& dot = roles_.dots[i];
     const Multiply& multiply = c_.multiplies[i];
     const bool across = dot.a.along_lines && multiply.group == 1;
-    const int strip = RoundUp(across ? chunk_ / 2 : std::max(kStripElements / s_.depth, 1), s_.rows);
+    const int strip =
+        RoundUp(across ? chunk_ / 2 : std::max(kStripElements / s_.depth, 1), s_.rows);
     const int line = across ? 1 : LinePitch(multiply.a), step = across ? strip : 1;
     OperandPiece piece(roles_, roles_.m, dot.k);
     const int32_t value = piece.Copy(dot.a.value, multiply.a);
-    const size_t part = AddPacking(piece, kPackedA, value, piece.Line() * line + piece.Step() * step,
-                                   across ? c_.lanes : kMostLanes);
+    const size_t part =
+        AddPacking(piece, kPackedA, value, piece.Line() * line + piece.Step() * step,
+                   across ? c_.lanes : kMostLanes);
     out.a->pack = AddPiece(part, {piece.batch, piece.lines, {}, piece.k}, {strip, 1, s_.depth});
     out.a->line = line * ByteSize(multiply.a);
     out.a->step = step * ByteSize(multiply.a) * multiply.group;
-    out.strip = strip;
+    out.strip = out.rows_ahead = strip;
   }
 
   // The dot form widens integers in registers.
@@ -262,17 +290,27 @@ class Decomposer {
     const Multiply& multiply = c_.multiplies[i];
     const int group = s_.dot_form ? 1 : multiply.group;
     OperandPiece piece(roles_, roles_.n, dot.k, group);
-    const int32_t value = group > 1 ? PackGroup(piece, dot.b.value, multiply)
-                                    : piece.Copy(dot.b.value, PackedTypeOfB(i));
+    // A group whose members are neighbours already is moved as it is.
+    const bool moves = group > 1 && (dot.b.along_k || multiply.fold > 1);
+    const Expr member = moves ? piece.AddMembers() : 0;
+    int32_t value = group > 1 && !moves ? PackGroup(piece, dot.b.value, multiply)
+                                        : piece.Copy(dot.b.value, PackedTypeOfB(i), member);
+    if (SectionBuilder b(piece.section); multiply.biased) {
+      const DType bits = b.TypeOf(value);
+      value = b.Apply(Op::kXor, {value, b.Constant(Literal::FromInt(bits, 0x80808080))});
+    }
     const DType dtype = piece.section.body[value].dtype;
-    const int line = s_.dot_form ? LinePitch(dtype) : 1, step = s_.dot_form ? 1 : s_.columns;
-    const size_t part = AddPacking(piece, kPackedB, value, piece.Line() * line + piece.Step() * step,
-                                   s_.dot_form ? kMostLanes : c_.lanes);
+    const int line = s_.dot_form ? LinePitch(dtype) : moves ? group : 1;
+    const int step = s_.dot_form ? 1 : s_.columns * line;
+    const size_t part =
+        AddPacking(piece, kPackedB, value, piece.Line() * line + piece.Step() * step + member,
+                   s_.dot_form ? kMostLanes : c_.lanes);
     // Either way, the tile reads a few long runs.
     const Tile tile = s_.dot_form     ? Tile{1, s_.columns, s_.depth}
-                      : dot.b.along_k ? Tile{1, c_.lanes, static_cast<int>(2 * kLongRun)}
+                      : dot.b.along_k ? Tile{1, c_.lanes, kTransposedDepth}
                                       : Tile{1, s_.columns, kPackedLines};
     out.b->pack = AddPiece(part, {piece.batch, {}, piece.lines, piece.k}, tile, group);
+    if (!s_.dot_form && !dot.b.along_k) out.packed_lines = kPackedLines * group;
     out.b->line = line * ByteSize(dtype);
     out.b->step = step * ByteSize(dtype) * (multiply.group / group);
   }
@@ -319,21 +357,22 @@ class Decomposer {
     const auto bytes = [](const Expr& stride, DType dtype) {
       return AsConstant(stride * ByteSize(dtype));
     };
+    const bool ragged = n_.divisor() % c_.vector_columns != 0;
     Microkernel kernel{
         .multiply = multiply,
-        .lanes = c_.lanes,
+        .lanes = c_.vector_columns,
         .columns = s_.columns,
         .heights = TileSizes(s_.rows, m_),
-        .widths = TileSizes(s_.columns / c_.lanes,
-                            reads_b ? FloorDiv(n_, c_.lanes) : CeilDiv(n_, c_.lanes)),
-        .masked = reads_b && n_.divisor() % c_.lanes != 0,
+        .widths = TileSizes(s_.columns / c_.vector_columns, CeilDiv(n_, c_.vector_columns)),
+        .ragged_b = ragged && reads_b,
+        .ragged_sums = ragged && c_.IsDirect(s_),
         .a_line = reads_a ? bytes(dot.a.strides->line, multiply.a) : out.a->line,
         .a_step = reads_a ? bytes(dot.a.strides->step * multiply.group, multiply.a) : out.a->step,
         .b_step = reads_b ? bytes(dot.b.strides->step, multiply.b) : out.b->step};
     if (dot.a.strides && dot.a.strides->step == 1) {
       kernel.ahead_bytes = ByteSize(dot.a.load->dtype) * multiply.group;
     }
-    if (reads_b && s_.depth <= kStreamedLines) kernel.b_ahead = 2 * s_.columns * ByteSize(multiply.b);
+    kernel.ahead_across = dot.a.strides && dot.a.along_lines && kernel.ahead_bytes == 0;
     std::vector<Microkernel>& all = out_.microkernels;
     const auto number = std::ranges::find(all, kernel) - all.begin();
     if (number == std::ssize(all)) all.push_back(std::move(kernel));
@@ -346,14 +385,18 @@ class Decomposer {
     out->k = Add(roles_.Count(dot.k));
     out->group = c_.multiplies[i].group;
     out->strip = s_.dot_form ? RoundUp(kDotStripRows, s_.rows) : chunk_;
+    out->rows_ahead =
+        dot.a.along_lines ? 2 * kCacheLineBytes / ByteSize(dot.a.load->dtype) : s_.rows;
     out->a = DescribeSource(dot.a);
     out->b = DescribeSource(dot.b);
     if (!s_.dot_form && (s_.pack_a || !c_.CanReadA(i))) PackA(i, *out);
     // Siblings that pack one operand in one way have one piece, and so one copy.
     for (int j = 0; j < i && out->b->pack < 0; ++j) {
       const DotRoles& other = roles_.dots[j];
-      if (other.b.value == dot.b.value && other.k == dot.k && c_.multiplies[j] == c_.multiplies[i]) {
+      if (other.b.value == dot.b.value && other.k == dot.k &&
+          c_.multiplies[j] == c_.multiplies[i]) {
         *out->b = *t.dots[j]->b;
+        out->packed_lines = t.dots[j]->packed_lines;
       }
     }
     if (out->b->pack < 0 && (s_.pack_b || !c_.CanReadB(i))) PackB(i, *out);
@@ -393,6 +436,7 @@ class Decomposer {
                     {chunk_, across ? 2 * c_.lanes : s_.width});
   }
 
+  const MachineModel& machine_;
   const Kernel& kernel_;
   const Section& section_;
   const int number_;
@@ -408,7 +452,7 @@ class Decomposer {
 
 }  // namespace
 
-Decomposition Decompose(const Target& target, const Kernel& kernel,
+Decomposition Decompose(const MachineModel& machine, const Kernel& kernel,
                         absl::Span<const ContractionSchedule> schedules) {
   Decomposition out;
   out.parts.resize(kernel.sections.size());
@@ -416,7 +460,7 @@ Decomposition Decompose(const Target& target, const Kernel& kernel,
   for (int i = 0; i < std::ssize(kernel.sections); ++i) {
     const Section& section = kernel.sections[i];
     if (HasDot(section)) {
-      Decomposer(target, kernel, i, *next++, out).Run();
+      Decomposer(machine, kernel, i, *next++, out).Run();
     } else {
       out.parts[i] = {
           Normalize({kernel.symbols, kernel.buffers, kernel.scalars, {section}, kernel.numerics})};

@@ -22,13 +22,14 @@ namespace crossfuse::cpu {
 // A function of the outer form: see runtime/task.h.
 struct Microkernel {
   Multiply multiply;
-  int lanes = 0, columns = 0;  // Of a register, and of a panel.
+  int lanes = 0, columns = 0;        // The columns of a register, and of a panel.
   std::vector<int> heights, widths;  // Of its register tiles, in rows and in vectors; descending.
-  bool masked = false;               // Nothing may be read beyond b's last column.
+  bool ragged_b = false, ragged_sums = false;  // Their lines are not padded to whole vectors.
   // In bytes, where they are the same in every launch.
   std::optional<int64_t> a_line, a_step, b_step;
-  int ahead_bytes = 0;  // What a step takes of each line of a that is prefetched, or 0.
-  int b_ahead = 0;      // How many bytes ahead b is prefetched, or 0.
+  // a's source is prefetched along k, where a step takes so many bytes, or else along m.
+  int ahead_bytes = 0;
+  bool ahead_across = false;
 
   friend bool operator==(const Microkernel&, const Microkernel&) = default;
 };
@@ -48,7 +49,7 @@ struct Decomposition {
 };
 
 // There is a legal schedule for each section with dots.
-Decomposition Decompose(const Target& target, const Kernel& kernel,
+Decomposition Decompose(const MachineModel& machine, const Kernel& kernel,
                         absl::Span<const ContractionSchedule> schedules);
 
 std::string MicrokernelName(int number);

@@ -8,8 +8,8 @@
 
 namespace crossfuse::cpu {
 
-// Each lane of an accumulator takes the products of `group` neighbours along k, which together are
-// as wide as the lane.
+// One step takes the products of `group` neighbours along k. They are as wide as one lane of an
+// accumulator, or as `fold` lanes, which are added up at the end.
 struct Multiply {
   enum class Kind : uint8_t {
     kPlain,      // An FMA, or a multiplication and an addition.
@@ -24,6 +24,7 @@ struct Multiply {
   // Both operands are signed, so b is packed with 128 added, and 128 times the sum of a is taken
   // off again.
   bool biased = false;
+  int fold = 1;
 
   friend bool operator==(const Multiply&, const Multiply&) = default;
 };

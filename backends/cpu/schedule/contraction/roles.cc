@@ -106,7 +106,8 @@ absl::Status CheckIsProduct(const Section& section) {
   }
   return plain ? absl::OkStatus()
                : absl::UnimplementedError(
-                     "it has no schedule for local axes but those of plain matrix products of one type");
+                     "it has no schedule for local axes but those of plain matrix products of one "
+                     "type");
 }
 
 Roles AssignRoles(const Section& section, bool swap) {
@@ -132,6 +133,14 @@ Roles AssignRoles(const Section& section, bool swap) {
   for (DotRoles& dot : roles.dots) {
     Describe(roles, dependence, roles.m, dot.k, dot.a);
     Describe(roles, dependence, roles.n, dot.k, dot.b);
+  }
+  if (section.stages.size() == 1 && section.stores.size() == 1) {
+    const Store& store = section.stores[0];
+    if (section.body[store.value].kind == Instr::Kind::kResult && store.guard.empty() &&
+        store.mode == Store::Mode::kAssign && store.scope == Store::Scope::kElement) {
+      roles.output = FindStrides(roles, store.index, roles.m, roles.n);
+    }
+    if (roles.output && roles.output->step != 1) roles.output.reset();
   }
   return roles;
 }

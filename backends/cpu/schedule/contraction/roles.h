@@ -24,8 +24,8 @@ struct Strides {
 
 struct Operand {
   int32_t value = 0;
-  int work = 0;                // The instructions that compute an element, beside its loads.
-  const Instr* load = nullptr;  // The one that varies along the most axes, if there is any.
+  int work = 0;                    // The instructions that compute an element, beside its loads.
+  const Instr* load = nullptr;     // The one that varies along the most axes, if there is any.
   std::optional<Strides> strides;  // Of that load.
   bool is_load = false;            // The operand is just that load, with strides and no guard.
   bool along_k = false, along_lines = false;  // The load is contiguous that way.
@@ -41,6 +41,8 @@ struct Roles {
   const Section* section = nullptr;
   Axes batch, m, n;
   std::vector<DotRoles> dots;
+  // Where the section only stores one dot, contiguously along n: the lines are m's, and steps n's.
+  std::optional<Strides> output;
 
   Expr Count(const Axes& axes) const;
   // The row-major number of the present position.

@@ -9,13 +9,16 @@
 namespace crossfuse::cpu {
 
 Contraction::Contraction(const Target& target, const Kernel& kernel, const Section& section,
-                         bool swap, bool dot_form)
-    : roles(AssignRoles(section, swap)), dot_form(dot_form) {
+                         const ContractionSchedule& form)
+    : roles(AssignRoles(section, form.swap)), dot_form(form.dot_form) {
   bool reads_results = false;
   for (const DotRoles& dot : roles.dots) {
     multiplies.push_back(ChooseMultiply(target, section.body[dot.a.value].dtype,
                                         section.body[dot.b.value].dtype, dot_form));
     lanes = 4 * target.width() / ByteSize(multiplies.back().sum);
+    multiplies.back().group *= form.fold;
+    multiplies.back().fold = form.fold;
+    vector_columns = lanes / form.fold;
     for (int32_t id : Slice(section, {dot.a.value, dot.b.value})) {
       const Instr& instr = section.body[id];
       reads_results |=
@@ -46,9 +49,17 @@ bool Contraction::CanReadB(int dot) const {
          multiplies[dot].group == 1;
 }
 
+bool Contraction::CanFold() const {
+  return !dot_form && vector_columns >= 2 &&
+         std::ranges::all_of(multiplies, [](const Multiply& multiply) {
+           return multiply.kind == Multiply::Kind::kPlain;
+         });
+}
+
 bool Contraction::IsLegal(const ContractionSchedule& s) const {
-  return s.depth > 0 && s.depth % 16 == 0 && s.width > 0 && s.width % s.columns == 0 &&
-         (dot_form ? s.columns <= 16 : s.columns % lanes == 0) && (!s.fused || can_fuse) &&
+  return (s.fold == 1 || CanFold()) && s.depth > 0 && s.depth % 4 == 0 && s.width > 0 &&
+         s.width % s.columns == 0 &&
+         (dot_form ? s.columns <= 16 : s.columns % vector_columns == 0) && (!s.fused || can_fuse) &&
          !(s.fused && s.split);
 }
 

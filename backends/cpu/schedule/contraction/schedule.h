@@ -19,6 +19,9 @@ struct ContractionSchedule {
   bool swap = false;  // As in AssignRoles.
   // The tile of sums that is held in registers.
   int rows = 1, columns = 1;
+  // Each column takes so many lanes, for as many neighbours along k. Few columns then fill several
+  // vectors, so that one broadcast of a serves several multiplications.
+  int fold = 1;
   // The most of k, and of n, in a block of b. Such a block stays in the cache while a goes by.
   int depth = 0, width = 0;
   // The operand is copied although it could be read where it lies.
@@ -33,7 +36,8 @@ struct ContractionSchedule {
     visit("swap", &swap);
     visit("rows", &rows, {.min = 1, .max = 16});
     visit("columns", &columns, {.min = 1, .max = 128});
-    visit("depth", &depth, {.min = 16, .max = 1 << 14});
+    visit("fold", &fold, PowersOfTwo(1, 4));
+    visit("depth", &depth, {.min = 4, .max = 1 << 14});
     visit("width", &width, {.min = 1, .max = 1 << 14});
     visit("pack_a", &pack_a);
     visit("pack_b", &pack_b);
@@ -43,20 +47,24 @@ struct ContractionSchedule {
   friend bool operator==(const ContractionSchedule&, const ContractionSchedule&) = default;
 };
 
-// What a schedule implies for a section, for both the chooser's estimates and the code.
+// What a schedule implies for a section, for both the chooser's estimates and the code. It depends
+// only on `dot_form`, `swap` and `fold`.
 struct Contraction {
-  Contraction(const Target& target, const Kernel& kernel, const Section& section, bool swap,
-              bool dot_form);
+  Contraction(const Target& target, const Kernel& kernel, const Section& section, const ContractionSchedule& form);
 
   // Whether the microkernel can read the operand where it lies.
   bool CanReadA(int dot) const;
   bool CanReadB(int dot) const;
+  // Whether it writes the sums to the output, so that nothing is left for an epilogue.
+  bool IsDirect(const ContractionSchedule& s) const { return s.fused && !dot_form && roles.output; }
+  bool CanFold() const;
   bool IsLegal(const ContractionSchedule& schedule) const;
 
   Roles roles;
   bool dot_form;
   std::vector<Multiply> multiplies;  // One for each dot.
-  int lanes = 0;                     // Of a register of sums.
+  int lanes = 0;  // Of a register of sums.
+  int vector_columns = 0;  // The columns in one, in the outer form.
   bool reduces = false;              // The section has other stages, or stores for rows or columns.
   bool can_fuse = false;
 };

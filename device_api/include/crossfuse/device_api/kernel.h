@@ -14,8 +14,8 @@
 //   v5 = div v3, v4
 //   store b1[i0*512 + i1] = v5
 //
-// From version 2 a section may also have local axes, which only the stages and stores that name them
-// run over. A linear layer is:
+// From version 2 a section may also have local axes, which only the stages and stores that name
+// them run over. A linear layer is:
 //
 //   parallel i0 < s0, parallel i1 < 3072, local i2 < 768
 //   v0 = load b0[i0*768 + i2]

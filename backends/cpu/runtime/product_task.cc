@@ -1,0 +1,211 @@
+//   for each block of n, each dot, and each block of k:
+//     pack the block of b into panels, one for each register tile's columns
+//     for each chunk of rows:
+//       for each strip of the chunk: pack it; for each panel: sums += strip x panel
+//       after the last block of the last dot: run the epilogue on the chunk
+//
+// The block of b stays in the second-level cache while a goes by. An operand that the microkernel
+// can read where it lies is not packed. Each thread packs for itself, which costs less than reading
+// what another core has just written.
+#include "runtime/product_task.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace crossfuse::cpu {
+namespace {
+
+class ProductTask {
+ public:
+  ProductTask(Run& run, const SizedProduct& sized, const ProductTile& tile, bool has_b,
+              int64_t number, Task& task)
+      : run_(run),
+        t_(*run.code.table.contractions[tile.contraction]),
+        s_(sized),
+        dots_(run.At<SizedDot>(sized.dots_at), t_.dots.size()),
+        tile_(tile),
+        has_b_(has_b),
+        number_(number),
+        task_(task),
+        temporaries_(kFirstSums + dots_.size()) {}
+
+  // With no columns or no terms, each loop still runs once, for the sake of the epilogue.
+  void Multiply() {
+    const Range m = tile_.m, n = tile_.n;
+    const bool fused = t_.epilogue >= 0;
+    const int last = static_cast<int>(dots_.size()) - 1;
+    // With one block, each chunk's sums can replace those of the chunk before.
+    const bool reuses = fused && last == 0 && dots_[0].k <= dots_[0].block && n.size() <= t_.width;
+    PlaceSums(m.begin);
+    for (int64_t column = n.begin; column == n.begin || column < n.end; column += t_.width) {
+      const Range columns = {column, std::min(column + t_.width, n.end)};
+      for (int i = 0; i <= last; ++i) {
+        const SizedDot& d = dots_[i];
+        const int64_t first = std::min(tile_.part * d.part, d.k), end = std::min(first + d.part, d.k);
+        for (int64_t from = first; from == first || from < end; from += d.block) {
+          const Range k = {from, std::min(from + d.block, end)};
+          Block block = FindB(i, columns, k, (from - first) / d.block);
+          block.accumulate = from > first;
+          for (int64_t row = m.begin; row < m.end; row += t_.chunk) {
+            const Range chunk = {row, std::min(row + t_.chunk, m.end)};
+            if (reuses) PlaceSums(row);
+            if (columns.size() > 0) MultiplyChunk(i, block, chunk, columns, k);
+            if (fused && columns.end == n.end && i == last && k.end == end) {
+              Call(t_.epilogue, chunk, n, {});
+            }
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  void Call(int piece, Range m, Range n, Range k) {
+    RunPiece(run_, *run_.code.table.pieces[piece], run_.At<SizedPiece>(s_.pieces_at)[piece],
+             {Range{tile_.batch, tile_.batch + 1}, m, n, k}, temporaries_.data(), task_, t_.section,
+             number_);
+  }
+
+  // An element of the operand's main load, or of the output, in this task's matrix.
+  char* Locate(const table::OperandT& operand, const Source& source, int64_t line, int64_t k) const {
+    const xf_pointer buffer = run_.args.buffers[operand.buffer];
+    int64_t offset = buffer.offset + source.offset + line * source.line + k * source.step;
+    for (int64_t i = std::ssize(t_.batch) - 1, rest = tile_.batch; rest > 0; --i) {
+      const int64_t extent = run_.At(s_.batch_at)[i];
+      offset += rest % extent * run_.At(source.batch_at)[i];
+      rest /= extent;
+    }
+    return static_cast<char*>(buffer.base) + offset;
+  }
+
+  void PlaceSums(int64_t first_row) {
+    for (size_t i = 0; i < dots_.size(); ++i) {
+      xf_pointer& sums = temporaries_[kFirstSums + i];
+      if (t_.output) {
+        sums = {Locate(*t_.output, s_.output, 0, 0), 0};
+      } else if (t_.epilogue >= 0) {
+        sums = {task_.scratch + dots_[i].sums_at,
+                -(first_row * s_.sums_m + tile_.n.begin * s_.sums_n) * s_.sum_bytes};
+      } else {
+        sums = {task_.workspace + dots_[i].sums_at,
+                (tile_.part * s_.batch + tile_.batch) * s_.sums_size * s_.sum_bytes};
+      }
+    }
+  }
+
+  char* Sums(int i, int64_t row, int64_t column) const {
+    const xf_pointer sums = temporaries_[kFirstSums + i];
+    return static_cast<char*>(sums.base) +
+           (sums.offset + (row * s_.sums_m + column * s_.sums_n) * s_.sum_bytes);
+  }
+
+  void PackB(int i, char* panels, Range n, Range k) {
+    const table::DotT& dot = *t_.dots[i];
+    const int64_t panel_bytes = dots_[i].panel_bytes;
+    // Whatever lay beyond the last column could be slow to multiply.
+    if (n.size() % t_.columns != 0) {
+      std::memset(panels + n.size() / t_.columns * panel_bytes, 0, panel_bytes);
+    }
+    const int64_t lines = dot.packed_lines > 0 ? dot.packed_lines : k.size();
+    for (int64_t from = k.begin; from < k.end; from += lines) {
+      char* panel = panels;
+      for (int64_t column = n.begin; column < n.end; column += t_.columns, panel += panel_bytes) {
+        temporaries_[kPackedB] = {panel, -column * dot.b->line - k.begin / dot.group * dot.b->step};
+        Call(dot.b->pack, {}, {column, std::min(column + t_.columns, n.end)},
+             {from, std::min(from + lines, k.end)});
+      }
+    }
+  }
+
+  Block FindB(int i, Range n, Range k, int64_t number) {
+    const table::DotT& dot = *t_.dots[i];
+    const SizedDot& d = dots_[i];
+    Block block{.columns = n.size(),
+                .steps = (k.size() + dot.group - 1) / dot.group,
+                .b_step = dot.b->step,
+                .b_panel = d.panel_bytes,
+                .sums_line = s_.sums_m * s_.sum_bytes};
+    if (dot.b->pack < 0) {
+      block.b = Locate(*dot.b, d.b, n.begin, k.begin);
+      block.b_step = d.b.step;
+      block.b_panel = t_.columns * d.b.line;
+      return block;
+    }
+    const int64_t panel = s_.keeps_b ? number * s_.panels + (n.begin - tile_.n.begin) / t_.columns : 0;
+    char* const panels = task_.scratch + d.b_at + panel * d.panel_bytes;
+    if (d.packs_b && !has_b_) PackB(i, panels, n, k);
+    block.b = panels;
+    return block;
+  }
+
+  void MultiplyChunk(int i, const Block& block, Range m, Range n, Range k) {
+    const table::DotT& dot = *t_.dots[i];
+    if (dot.piece >= 0 && !block.accumulate) {
+      for (int64_t column = 0; column < n.size() || column % t_.columns != 0; ++column) {
+        std::memset(Sums(i, m.begin, n.begin + column), 0, m.size() * s_.sum_bytes);
+      }
+    }
+    const int64_t strip = dot.piece >= 0 && n.size() <= t_.columns ? t_.chunk : dot.strip;
+    for (int64_t row = m.begin; row < m.end; row += strip) {
+      const Range rows = {row, std::min(row + strip, m.end)};
+      dot.piece >= 0 ? DotForm(i, block, rows, n, k) : OuterForm(i, block, rows, n, k);
+    }
+  }
+
+  void DotForm(int i, const Block& block, Range m, Range n, Range k) {
+    const table::DotT& dot = *t_.dots[i];
+    const xf_pointer sums = temporaries_[kFirstSums + i];
+    for (int64_t panel = 0; panel * t_.columns < n.size(); ++panel) {
+      temporaries_[kPackedB] = {const_cast<char*>(block.b),
+                                panel * block.b_panel - k.begin / dot.group * dot.b->step};
+      temporaries_[kFirstSums + i].offset =
+          sums.offset + (n.begin + panel * t_.columns) * s_.sums_n * s_.sum_bytes;
+      Call(dot.piece, m, {}, k);
+    }
+    temporaries_[kFirstSums + i] = sums;
+  }
+
+  void OuterForm(int i, Block block, Range m, Range n, Range k) {
+    const table::DotT& dot = *t_.dots[i];
+    const SizedDot& d = dots_[i];
+    const bool packs = dot.a->pack >= 0;
+    char* const strip = task_.scratch + s_.a_at;
+    if (packs) {
+      if (k.size() % dot.group != 0) std::memset(strip, 0, m.size() * dot.a->line);
+      temporaries_[kPackedA] = {strip, -m.begin * dot.a->line - k.begin / dot.group * dot.a->step};
+      Call(dot.a->pack, m, {}, k);
+    }
+    block.a = packs ? strip : Locate(*dot.a, d.a, m.begin, k.begin);
+    block.a_line = packs ? dot.a->line : d.a.line;
+    block.a_step = packs ? dot.a->step : d.a.step * dot.group;
+    if (dot.a->buffer >= 0) {
+      block.ahead = Locate(*dot.a, d.a, m.begin + dot.rows_ahead, k.begin);
+      block.ahead_line = d.a.line;
+      block.ahead_step = d.a.step * dot.group;
+    }
+    block.rows = m.size();
+    block.sums = Sums(i, m.begin, n.begin);
+    run_.code.microkernels[tile_.contraction][i](&block);
+  }
+
+  Run& run_;
+  const table::ContractionT& t_;
+  const SizedProduct& s_;
+  const absl::Span<const SizedDot> dots_;
+  const ProductTile& tile_;
+  const bool has_b_;  // It is still packed from the task before.
+  const int64_t number_;
+  Task& task_;
+  absl::InlinedVector<xf_pointer, 16> temporaries_;
+};
+
+}  // namespace
+
+void RunProductTask(Run& run, const SizedProduct& sized, const ProductTile& tile,
+                    const ProductTile& last, int64_t number, Task& task) {
+  const bool has_b = sized.keeps_b && last.contraction == tile.contraction &&
+                     last.batch == tile.batch && last.part == tile.part && last.n.begin == tile.n.begin;
+  ProductTask(run, sized, tile, has_b, number, task).Multiply();
+}
+
+}  // namespace crossfuse::cpu
