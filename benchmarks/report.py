@@ -57,6 +57,11 @@ def subset(suite, training):
     return {label: row for label, row in rows if label.split()[0].endswith("_train") == training}
 
 
+def kernels(rows):
+    """The figures of a GPU's kernels alone, where they were measured."""
+    return {label: row["kernels"] for label, row in rows.items() if "kernels" in row}
+
+
 def speedups(rows, over):
     return [row["speedup"][over] for row in rows.values()]
 
@@ -71,6 +76,7 @@ def pages():
     )
     environment.filters |= {
         "subset": subset,
+        "kernels": kernels,
         "speedups": speedups,
         "geomean": statistics.geometric_mean,
         "fixed": lambda x, digits=2: f"{x:.{digits}f}",
