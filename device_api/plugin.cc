@@ -240,7 +240,7 @@ const void* Extension(const char* text, uint32_t version) {
   if (version != 1) return nullptr;
   if (name == XF_EXTENSION_STREAMS) return &kStreams;
   if (name == XF_EXTENSION_TUNING) return &kTuning;
-  if (name == XF_EXTENSION_LIBRARY) return &kLibrary;
+  if (name == XF_EXTENSION_LIBRARY && the_plugin->has_library()) return &kLibrary;
   if (name == XF_EXTENSION_CHECKS) return &kChecks;
   return nullptr;
 }

@@ -82,6 +82,7 @@ class CpuPlugin final : public plugin::Plugin {
   explicit CpuPlugin(const xf_host& host) : host_(host) {}
 
   const char* name() const override { return "cpu"; }
+  bool has_library() const override { return false; }
   uint32_t kernel_version() const override { return 2; }
   absl::StatusOr<int> DeviceCount() override { return 1; }
   absl::StatusOr<std::string> Fingerprint() override { return CompilerVersion(); }

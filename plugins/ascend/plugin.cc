@@ -104,6 +104,7 @@ class AscendPlugin final : public plugin::Plugin {
   explicit AscendPlugin(const xf_host&) {}
 
   const char* name() const override { return "ascend"; }
+  bool has_library() const override { return false; }
   absl::StatusOr<int> DeviceCount() override { return CountDevices(); }
   absl::StatusOr<std::unique_ptr<plugin::Device>> Open(int index) override {
     return OpenDevice(index);

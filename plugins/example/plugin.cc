@@ -78,6 +78,7 @@ class Plugin final : public xf::plugin::Plugin {
   explicit Plugin(const xf_host&) {}
 
   const char* name() const override { return "example"; }
+  bool has_library() const override { return false; }
 
   // Open your driver here, and not before. An error means no devices, and is shown as the reason.
   absl::StatusOr<int> DeviceCount() override { return 1; }

@@ -34,6 +34,7 @@ class LevelZeroPlugin final : public simt::Plugin<Target> {
   explicit LevelZeroPlugin(const xf_host&) {}
 
   const char* name() const override { return "level_zero"; }
+  bool has_library() const override { return false; }
 
   absl::StatusOr<int> DeviceCount() override {
     XF_ASSIGN_OR_RETURN(const Driver* driver, Driver::Get());

@@ -100,6 +100,25 @@ TEST(PostponeCalls, MovesAPureCallPastThePeak) {
                           "return t1 t3"));
 }
 
+TEST(PostponeCalls, MovesAProductButNotPastAnUpdateOfItsOperand) {
+  const auto steps = [](absl::string_view update) {
+    return Steps(absl::StrCat("x = input f32[8, 32]\nweights = contract(x, x, f32, [[0], [0]])\n",
+                              update, R"(
+        wide = result(call("wide", []), 0, f32[2000])
+        output weights, result(call("narrow", [wide]), 0, f32[8]))"),
+                 {.device = {.kernel_version = 2}}, "postpone_calls");
+  };
+  EXPECT_THAT(steps(""), ElementsAre("call wide -> t2", "call narrow t2 -> t3", "allocate t1",
+                                     "launch dot reads t0 writes t1", "return t1 t3"));
+  const auto updating = steps("update x = exp(x)");
+  const auto place = [&](absl::string_view text) {
+    return std::ranges::find_if(updating,
+                                [&](const auto& s) { return absl::StrContains(s, text); });
+  };
+  EXPECT_NE(place("writes t0"), updating.end());
+  EXPECT_LT(place("launch dot"), place("writes t0"));
+}
+
 TEST(PostponeCalls, MovesNoOtherCall) {
   const auto dumps = Dumps(Backward(""));
   EXPECT_EQ(dumps.at("postpone_calls"), dumps.at("build_plan"));

@@ -31,6 +31,10 @@ class DeviceTest : public testing::Test {
   Script& script = StagedDevice::script;
 };
 
+TEST(Products, AreNotPlannedForALibraryThatThePluginLacks) {
+  EXPECT_FALSE(FindDevice("cpu").value()->capabilities().library_matmul);
+}
+
 TEST(Products, AreGeneratedUpToTheRowsThatThePluginNames) {
   using enum DType;
   const StagedDevice device({.answers = {{"contraction_rows:bf16", "16"},

@@ -44,9 +44,9 @@ absl::StatusOr<PlanDraft> BuildPlan(const Graph& graph, const Signature& signatu
                                     const std::vector<Group>& groups,
                                     const std::vector<Batch>& batches, const Numerics& numerics);
 
-// Moves a pure call later if its result would lie unused at the peak of memory. The gradient of a
-// language model's last weights is such a result: it is large, and comes while every activation is
-// still alive.
+// Moves a pure call or a product later if its result would lie unused at the peak of memory. The
+// gradient of a language model's last weights is such a result: it is large, and comes while every
+// activation is still alive.
 //
 //   call mm t0 t1 -> t2   (large)        launch ... reads t3   (t3's last use)
 //   launch ... reads t3             =>   call mm t0 t1 -> t2

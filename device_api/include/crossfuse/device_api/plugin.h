@@ -90,6 +90,9 @@ class Plugin {
   // The newest version of the kernel format whose every stage and op this plugin handles. It does
   // not follow the SDK's, since rebuilding a plugin teaches its scheduler nothing.
   virtual uint32_t kernel_version() const { return 1; }
+  // Whether its devices may answer LoadMatmul. False saves the host from planning for a library
+  // that then refuses.
+  virtual bool has_library() const { return true; }
   // An error means no devices, and is shown as the reason.
   virtual absl::StatusOr<int> DeviceCount() = 0;
   virtual absl::StatusOr<std::unique_ptr<Device>> Open(int index) = 0;
