@@ -152,9 +152,15 @@ def _tracing(mode: Any) -> Iterator[None]:
     from torch._dispatch.python import enable_python_dispatcher
     from torch.utils._python_dispatch import _disable_current_modes
 
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
-        with mode, enable_python_dispatcher(), torch.no_grad():
-            yield
+    with (
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableAutocast(),
+        mode,
+        enable_python_dispatcher(),
+        torch.no_grad(),
+    ):
+        yield
 
 
 def tracing_like(fake: torch.Tensor) -> Any:

@@ -42,7 +42,7 @@ class Operand(NamedTuple):
 
 @dataclass(frozen=True)
 class Body:
-    """The graph takes the inputs and then the sums, adds to the sums, and returns the results."""
+    """The graph takes the inputs, and returns the results and then one chunk's part of each sum."""
 
     graph: Graph
     # These are nodes of the outer graph. An input of None is the mask of the region's window.
@@ -92,11 +92,6 @@ class _Extraction:
         for sink in self._sinks:
             if sink not in terms:
                 self._copy(sink)
-        for total, term in terms.items():
-            accumulator = self._argument(f"sum_of_{total.name}")
-            op = aten.addmm.default if len(term) == 2 else aten.add.Tensor
-            added = self._call(total, op, accumulator, *term)
-            self._call(total, aten.copy_.default, accumulator, added)
         members = {*self._copies, *terms}
         results = [
             node
@@ -104,7 +99,7 @@ class _Extraction:
             if node in self._after and node not in self._dims
             if node in wanted or any(x not in members and x not in self._dims for x in node.users)
         ]
-        self._graph.output([self._copies[node] for node in results])
+        self._graph.output([*(self._copies[node] for node in results), *terms.values()])
         return Body(self._graph, list(self._inputs), results, list(terms), members)
 
     def _argument(self, name: str) -> Node:
@@ -275,8 +270,8 @@ class _Extraction:
         large = {self._copies[node] for node in self._dims.keys() & self._copies.keys()}
         return pick(x)
 
-    def _term(self, node: Node) -> tuple[Node, ...] | None:
-        """One chunk's part of a sink that adds up the rows, or the two factors of that part."""
+    def _term(self, node: Node) -> Node | None:
+        """One chunk's part of a sink that adds up the rows."""
 
         def widened(x: Node) -> Node:
             if sum_type(node) == traced(node).dtype:
@@ -289,7 +284,8 @@ class _Extraction:
                 return None
             left = self._copy(a) if sides[0] else self._input(a, Role.ROWS, -2)
             right = self._copy(b) if sides[1] else self._input(b, Role.ROWS, -1)
-            return self._call(node, aten.t.default, widened(left)), widened(right)
+            left = self._call(node, aten.t.default, widened(left))
+            return self._call(node, aten.mm.default, left, widened(right))
         if node.target not in _SUMS or traced(x := node.args[0]).dtype != traced(node).dtype:
             return None
         reduced, dim = _reduced_dims(node), self._dims[x]
@@ -297,7 +293,7 @@ class _Extraction:
             return None
         self._require_all_rows(x)
         dims = [0, 1] if dim in reduced else [0]
-        return (self._call(node, aten.sum.dim_IntList, widened(self._copy(x)), dims, True),)
+        return self._call(node, aten.sum.dim_IntList, widened(self._copy(x)), dims, True)
 
 
 def _reduced_dims(node: Node) -> set[int]:

@@ -51,13 +51,8 @@ def _chunk(logits: Node, dim: int, options: Options) -> set[Node]:
     for body, _ in loops:
         rule.require_small([(traced(x), sum_type(x)) for x in body.sums])
     splices = [Splice(region, body, early) for body, early in loops]
-
-    def make_loop(body: Body) -> Loop:
-        operands, types = [x for _, x in body.inputs], [*map(sum_type, body.sums)]
-        return Loop(body.graph, operands, types, rule.chunk_length, options)
-
-    for splice in splices:
-        splice.apply(make_loop)
+    for splice, (body, _) in zip(splices, loops, strict=True):
+        splice.apply(Loop(body, rule.chunk_length, rule.rows_vary, options))
     replaced = set(region.class_dims).union(*(body.members for body, _ in loops))
     gone = set()
     for node in sorted(replaced, reverse=True):

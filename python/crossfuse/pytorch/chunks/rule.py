@@ -18,10 +18,12 @@ class Limits(NamedTuple):
 
 
 # A processor's chunk should stay in its caches. A GPU's does not, and saves only memory.
-LIMITS = {"cpu": Limits(32 << 20, 104, 16 << 20), "cuda": Limits(1 << 30, 8192, 512 << 20)}
+LIMITS = {"cpu": Limits(32 << 20, 104, 22 << 20), "cuda": Limits(1 << 30, 8192, 512 << 20)}
 # Symbolic rows may grow, and a loop takes any number, so they count as at least this many.
 _ASSUMED_ROWS = 2048
 _HUGE_BYTES = 1 << 30
+# A chunk may also be this share of the rows, up to the number from which products gain no more.
+_LEAST_CHUNKS, _AMPLE_ROWS = 5, 512
 
 
 class Rule:
@@ -36,7 +38,8 @@ class Rule:
             raise Unchunkable("there is no rule for their size or their device")
         self._limits = LIMITS[logits.device.type]
         self._row_bytes = self._classes * max(logits.element_size(), 4)
-        may_grow = self._on_cpu and not all(isinstance(size, int) for size in shape)
+        self.rows_vary = not all(isinstance(size, int) for size in shape)
+        may_grow = self._on_cpu and self.rows_vary
         self._expected_rows = max(self._rows, _ASSUMED_ROWS) if may_grow else self._rows
         self._require_large()
 
@@ -64,7 +67,16 @@ class Rule:
         if not self._on_cpu or (is_quick and self._rows * self._row_bytes < _HUGE_BYTES):
             raise Unchunkable("the backward would take too long to compute them again")
 
-    def chunk_length(self, rows: int) -> int:
-        """It shares the rows out about evenly."""
-        longest = max(self._limits.rows, self._limits.chunk_bytes // self._row_bytes)
-        return math.ceil(rows / math.ceil(rows / longest))
+    @property
+    def chunk_length(self) -> int:
+        """Longer chunks make for faster products. It shares out the traced rows about evenly."""
+        limits, rows = self._limits, max(self._rows, 2 * self._limits.rows)
+        share = min(rows // _LEAST_CHUNKS, _AMPLE_ROWS)
+        longest = max(limits.rows, limits.chunk_bytes // self._row_bytes, share)
+        if self.rows_vary:
+            return _round_up(longest)
+        return _round_up(rows / math.ceil(rows / longest))
+
+
+def _round_up(rows: float) -> int:
+    return math.ceil(rows / 8) * 8

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch.fx import Node
@@ -21,12 +20,11 @@ from crossfuse.pytorch.chunks.shapes import (
     count,
     shape_argument,
     shape_of,
-    size_argument,
 )
 from crossfuse.pytorch.graphs import add_call, ancestors, traced
 from crossfuse.pytorch.operators import is_collective, is_draw
 from crossfuse.pytorch.tensors import is_dense
-from crossfuse.pytorch.torch_internals import formula, is_in_backward
+from crossfuse.pytorch.torch_internals import is_in_backward
 
 aten = torch.ops.aten
 
@@ -42,9 +40,6 @@ class Splice:
         if not all(is_dense(x, range(x.dim())) for x in map(traced, self._outputs)):
             raise Unchunkable("a tensor that is made of them is not contiguous")
         self._shapes = {x: shape_argument(graph, shape_of(x)) for x in self._outputs}
-        self._sum_shapes = [
-            [size_argument(graph, formula(size)) for size in _matrix_shape(x)] for x in body.sums
-        ]
         for node in self._stragglers():
             if is_draw(node) or is_collective(node.target) or node.is_impure():
                 raise Unchunkable(f"{node.target} would have to run earlier")
@@ -66,17 +61,17 @@ class Splice:
         while (added := added.next) is not node:
             internals.set_side(added, backward=is_in_backward(node))
 
-    def apply(self, make_loop: Callable[[Body], Loop]) -> None:
+    def apply(self, loop: Loop) -> None:
         graph, body, items = self._graph, self._body, []
         for node in self._stragglers():
             self._place.prepend(node)
         with self._before(self._place):
             copies = earlies.copy_ahead(self._early, graph) if self._early else {}
             inputs = [self._input(copies.get(x, x), operand) for x, operand in body.inputs]
-            loop = graph.call_function(make_loop(body), (inputs, self._sum_shapes))
-            loop.meta["val"] = [*map(self._traced_matrix, self._outputs)]
-            for i, meta in enumerate(traced(loop)):
-                items.append(graph.call_function(operator.getitem, (loop, i)))
+            call = graph.call_function(loop, tuple(inputs))
+            call.meta["val"] = [*map(self._traced_matrix, self._outputs)]
+            for i, meta in enumerate(traced(call)):
+                items.append(graph.call_function(operator.getitem, (call, i)))
                 items[-1].meta["val"] = meta
         for old, item in zip(self._outputs, items, strict=True):
             with self._before(old):
@@ -100,7 +95,8 @@ class Splice:
         meta, logits = traced(node), self._region.products[0]
         with internals.tracing_like(meta):
             if node in self._body.sums:
-                return meta.new_empty(_matrix_shape(node), dtype=sum_type(node))
+                shape = meta.shape[-2:] if node.target in PLAIN_PRODUCTS else (1, meta.numel())
+                return meta.new_empty(shape, dtype=sum_type(node))
             rows = traced(logits).select(self._region.class_dims[logits], 0).numel()
             if node.target not in PLAIN_PRODUCTS:
                 return meta.new_empty(rows, 1)
@@ -125,8 +121,3 @@ class Splice:
         if is_column and window and window.rows == count(shape_of(old)):
             matrix = window.cut(matrix)
         return add_call(graph, aten.view.default, matrix, shape)
-
-
-def _matrix_shape(total: Node) -> Any:
-    meta = traced(total)
-    return meta.shape[-2:] if total.target in PLAIN_PRODUCTS else (1, meta.numel())
