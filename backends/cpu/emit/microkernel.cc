@@ -176,18 +176,12 @@ class MicrokernelEmitter {
 
   // While these rows are multiplied, later ones are on their way from memory. Along k, a few steps
   // take only part of a cache line, so the rows take turns.
-  void PrefetchSource(Value* ahead, Value* line, Value* step, Value* k, int steps, int height) {
-    if (kernel_.ahead_across) {
-      Value* address = Move(ahead, k, step);
-      for (int i = 0; i < steps; ++i, address = ir_.CreatePtrAdd(address, step))
-        ir_.Prefetch(address, 2);
-    } else if (kernel_.ahead_bytes > 0) {
-      const int turns = std::clamp(kCacheLineBytes / steps / kernel_.ahead_bytes, 1, 4);
-      const int rows = (height + turns - 1) / turns;
-      Value* turn = ir_.CreateURem(ir_.CreateUDiv(k, ir_.getInt64(steps)), ir_.getInt64(turns));
-      Value* address = Move(Move(ahead, k, ir_.getInt64(kernel_.ahead_bytes)), turn, line);
-      for (int i = 0; i < rows; ++i) ir_.Prefetch(Move(address, int64_t{i} * turns, line), 2);
-    }
+  void PrefetchSource(Value* ahead, Value* line, Value* k, int height) {
+    const int turns = std::clamp(kCacheLineBytes / kUnrolledSteps / kernel_.ahead_bytes, 1, 4);
+    Value* turn =
+        ir_.CreateURem(ir_.CreateUDiv(k, ir_.getInt64(kUnrolledSteps)), ir_.getInt64(turns));
+    Value* address = Move(Move(ahead, k, ir_.getInt64(kernel_.ahead_bytes)), turn, line);
+    for (int i = 0; i < height; i += turns) ir_.Prefetch(Move(address, i, line), 2);
   }
 
   // The sums over the block of these rows of a, times the vectors of each step.
@@ -210,10 +204,9 @@ class MicrokernelEmitter {
     Value* rest = ir_.getInt64(0);
     if (height == kernel_.heights[0]) {
       Value* line = Number(offsetof(Block, ahead_line));
-      Value* stride = Number(offsetof(Block, ahead_step));
       Value* ahead = Move(Pointer(offsetof(Block, ahead)), row, line);
       rest = Cover(rest, steps, kUnrolledSteps, [&](Value* k) {
-        PrefetchSource(ahead, line, stride, k, kUnrolledSteps, height);
+        if (kernel_.ahead_bytes > 0) PrefetchSource(ahead, line, k, height);
         for (int i = 0; i < kUnrolledSteps; ++i) step(ir_.CreateAdd(k, ir_.getInt64(i)));
       });
     }

@@ -181,7 +181,6 @@ class ProductTask {
     if (dot.a->buffer >= 0) {
       block.ahead = Locate(*dot.a, d.a, m.begin + dot.rows_ahead, k.begin);
       block.ahead_line = d.a.line;
-      block.ahead_step = d.a.step * dot.group;
     }
     block.rows = m.size();
     block.sums = Sums(i, m.begin, n.begin);

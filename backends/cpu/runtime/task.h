@@ -38,7 +38,7 @@ struct Block {
   const char* ahead = nullptr;  // Rows that are prefetched, and never read.
   int64_t rows = 0, columns = 0, steps = 0;
   int64_t a_line = 0, a_step = 0, b_step = 0, b_panel = 0, sums_line = 0;
-  int64_t ahead_line = 0, ahead_step = 0;
+  int64_t ahead_line = 0;
   int64_t accumulate = 0;  // Add to what the sums hold.
 };
 using MicrokernelFunction = void (*)(const Block*);

@@ -96,8 +96,11 @@ inline constexpr int kMostKeptBytes = 4 << 20;  // Of b, by a thread whose tasks
 inline constexpr int kUnrolledSteps = 4;
 inline constexpr int kRowsWithoutMatrixUnit = 4;  // Beyond so many, AMX is the faster.
 inline constexpr int kLongestDot = 4096;  // Lanes share its terms, so each adds only some hundred.
-// So many lines that run along n are packed together, or are read together where they lie.
-inline constexpr int kPackedLines = 16, kStreamedLines = 8, kStreamedLineBytes = 16 << 10;
+inline constexpr int kPackedLines = 16;  // So many lines that run along n are packed together.
+// A large b whose lines run along n is streamed past few rows, and for fewer it is not even packed.
+inline constexpr int kMostStreamingRows = 256, kMostRowsInPlace = 64;
+inline constexpr int kFewestStreams = 8, kMostStreams = 32;  // What a hardware prefetcher follows.
+inline constexpr int kAliasingBytes = 1024;
 // A product with few tiles and so many multiplications is split into parts of at least this depth.
 inline constexpr int64_t kSplitProducts = 1 << 19, kPartDepth = 1024;
 

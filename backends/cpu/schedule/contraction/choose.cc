@@ -37,7 +37,7 @@ class Chooser {
       s.dot_form = c_.dot_form;
       s.swap = form_.swap;
       s.fold = form_.fold;
-      s.rows = static_cast<int>(std::min<double>(s.rows, m_));
+      if (m_ <= 4 * s.rows) s.rows = static_cast<int>(std::ceil(m_ / std::ceil(m_ / s.rows)));
       ChooseBlocks(s);
       // Where k is much the longest, parts also spare the threads from packing the same b.
       const double tiles = batch_ * std::ceil(m_ / 4 / s.rows) * std::ceil(n_ / s.columns);
@@ -76,32 +76,50 @@ class Chooser {
     return {{.rows = std::min(machine_.accumulators / columns, kDotRows), .columns = columns}};
   }
 
+  // Whether the operand is too large for the cache, and each step along k is another run of it.
+  bool LiesAcross(const Operand& operand, double lines) const {
+    return operand.along_lines && !operand.along_k &&
+           lines * k_ * ByteSize(operand.load->dtype) > machine_.packed_block_bytes;
+  }
+
+  bool StreamsB() const { return form_.fold == 1 && !c_.dot_form && LiesAcross(c_.roles.dots[0].b, n_) && m_ <= kMostStreamingRows; }
+
   void ChooseBlocks(ContractionSchedule& s) const {
     const DotRoles& dot = c_.roles.dots[0];
-    const int bytes = ByteSize(c_.multiplies[0].b);
+    const int bytes = ByteSize(c_.multiplies[0].b), group = c_.multiplies[0].group;
     double depth = 0, block_bytes = static_cast<double>(machine_.packed_block_bytes);
     if (c_.dot_form) {
-      depth = std::min<double>(std::bit_floor<uint64_t>(machine_.dot_panel_bytes / bytes / s.columns),
-                               kLongestDot);
-    } else if (s.fold == 1 && !dot.b.along_k && m_ <= s.rows && k_ * n_ * bytes > block_bytes) {
-      // Memory bounds it, so a few lines of b are read at a time, each in one long run.
-      depth = kStreamedLines * c_.multiplies[0].group;
-      block_bytes = depth * kStreamedLineBytes;
+      depth = std::min<double>(std::bit_floor<uint64_t>(machine_.dot_panel_bytes / bytes / s.columns), kLongestDot);
+    } else if (StreamsB()) {
+      // Memory bounds it, so a few lines of b are read at a time, each in one long run. More rows
+      // need more lines, so that their sums are not loaded and stored too often.
+      s.pack_b = c_.CanReadB(0) && m_ > kMostRowsInPlace;
+      const double lines = std::clamp<double>(std::bit_ceil(static_cast<uint64_t>(m_)), kFewestStreams, kMostStreams);
+      depth = group * (m_ > kMostRowsInPlace ? 4 * lines : lines);
+      block_bytes /= 2;
     } else {
-      // A narrow block can be deeper, which makes for longer runs through a.
-      depth = std::min<double>(block_bytes / bytes / RoundUp(std::min<double>(n_, kNarrowBlock), s.columns),
- kDeepestBlock * c_.multiplies[0].group);
-      // The vectors of b come from the first-level cache only if b is packed, or small.
-      s.pack_b = c_.CanReadB(0) && m_ > s.rows && k_ * n_ * bytes > machine_.dot_panel_bytes;
-      s.pack_a = c_.CanReadA(0) && !dot.a.along_k && k_ * m_ * bytes > machine_.dot_panel_bytes;
+      // A narrow block can be deeper, which makes for longer runs through a. If those runs go the
+      // other way, a wide block has a packed less often.
+      const double width = std::min<double>(n_, kNarrowBlock) * (LiesAcross(dot.a, m_) ? 3 : 1);
+      depth = std::min<double>(block_bytes / bytes / RoundUp(width, s.columns), kDeepestBlock * group);
+      s.pack_a = c_.CanReadA(0) && (LiesAcross(dot.a, m_) || (!dot.a.along_k && Aliases(dot.a, m_)));
+      s.pack_b = c_.CanReadB(0) && m_ > s.rows && k_ * n_ * bytes > machine_.dot_panel_bytes &&
+                 (m_ > kNarrowBlock || k_ * n_ * bytes > block_bytes || Aliases(dot.b, n_));
     }
     const bool fixed = std::ranges::all_of(
         c_.roles.dots, [&](const DotRoles& each) { return c_.roles.Count(each.k).is_constant(); });
     // Blocks of about equal depth. The runtime does the same for a run-time k.
     if (fixed) depth = k_ / std::ceil(k_ / depth);
-    s.depth = RoundUp(depth, depth > kStreamedLines ? 64 : kStreamedLines);
+    s.depth = RoundUp(depth, depth > kMostStreams ? 64 : kFewestStreams);
     const double panels = std::round(block_bytes / bytes / s.depth / s.columns);
     s.width = static_cast<int>(std::clamp<double>(panels, 1, kWidestBlock / s.columns)) * s.columns;
+  }
+
+  // Whether the steps of an operand that is read in place would crowd into a few sets of the cache.
+  bool Aliases(const Operand& operand, double lines) const {
+    const int bytes = ByteSize(operand.load->dtype);
+    return lines * k_ * bytes > machine_.dot_panel_bytes &&
+           operand.strides->step.divisor() * bytes % kAliasingBytes == 0;
   }
 
   // For each element, where the copy is contiguous along k or else along the lines.
@@ -139,6 +157,10 @@ class Chooser {
       const double step = std::floor(vectors / full) * StepCycles(s.rows, full) +
                           StepCycles(s.rows, std::fmod(vectors, full));
       cycles = tiles * (steps * step + blocks * (1 + s.fold) * s.rows * vectors);
+      if (LiesAcross(dot.a, m_)) {
+        // It is read in short runs, and nothing hides the wait for them.
+        cycles += (1 + s.fold) * std::ceil(n_ / s.width) * MemoryCycles(m_ * k * ByteSize(dot.a.load->dtype));
+      }
       if (s.pack_a || !c_.CanReadA(i)) {
         const bool along_k = !dot.a.along_lines || c_.multiplies[i].group > 1;
         cycles += m_ * k * std::ceil(n_ / s.width) * PackCycles(dot.a, along_k);

@@ -266,7 +266,7 @@ class Decomposer {
     const Multiply& multiply = c_.multiplies[i];
     const bool across = dot.a.along_lines && multiply.group == 1;
     const int strip =
-        RoundUp(across ? chunk_ / 2 : std::max(kStripElements / s_.depth, 1), s_.rows);
+        RoundUp(dot.a.along_lines ? chunk_ : std::max(kStripElements / s_.depth, 1), s_.rows);
     const int line = across ? 1 : LinePitch(multiply.a), step = across ? strip : 1;
     OperandPiece piece(roles_, roles_.m, dot.k);
     const int32_t value = piece.Copy(dot.a.value, multiply.a);
@@ -372,7 +372,6 @@ class Decomposer {
     if (dot.a.strides && dot.a.strides->step == 1) {
       kernel.ahead_bytes = ByteSize(dot.a.load->dtype) * multiply.group;
     }
-    kernel.ahead_across = dot.a.strides && dot.a.along_lines && kernel.ahead_bytes == 0;
     std::vector<Microkernel>& all = out_.microkernels;
     const auto number = std::ranges::find(all, kernel) - all.begin();
     if (number == std::ssize(all)) all.push_back(std::move(kernel));
@@ -385,8 +384,7 @@ class Decomposer {
     out->k = Add(roles_.Count(dot.k));
     out->group = c_.multiplies[i].group;
     out->strip = s_.dot_form ? RoundUp(kDotStripRows, s_.rows) : chunk_;
-    out->rows_ahead =
-        dot.a.along_lines ? 2 * kCacheLineBytes / ByteSize(dot.a.load->dtype) : s_.rows;
+    out->rows_ahead = s_.rows;
     out->a = DescribeSource(dot.a);
     out->b = DescribeSource(dot.b);
     if (!s_.dot_form && (s_.pack_a || !c_.CanReadA(i))) PackA(i, *out);

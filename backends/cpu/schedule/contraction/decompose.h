@@ -27,9 +27,8 @@ struct Microkernel {
   bool ragged_b = false, ragged_sums = false;  // Their lines are not padded to whole vectors.
   // In bytes, where they are the same in every launch.
   std::optional<int64_t> a_line, a_step, b_step;
-  // a's source is prefetched along k, where a step takes so many bytes, or else along m.
+  // If not 0, a's source is prefetched, and a step takes so many bytes of each of its rows.
   int ahead_bytes = 0;
-  bool ahead_across = false;
 
   friend bool operator==(const Microkernel&, const Microkernel&) = default;
 };
