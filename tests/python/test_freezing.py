@@ -326,3 +326,10 @@ def test_it_is_off_by_default(kept):
     module.w.data.mul_(2)
     torch.testing.assert_close(run(x), module(x))
     assert not kept
+
+
+def test_recorded_graphs_read_each_instances_values(kept):
+    modules, x = [Layer(gated, w=parameter(16)) for _ in range(2)], torch.randn(16)
+    for module in modules * 4:
+        torch.testing.assert_close(freeze(module, cuda_graphs=True)(x).clone(), module(x))
+    assert len(kept) == 2
