@@ -49,7 +49,7 @@ def _chunk(logits: Node, dim: int, options: Options) -> set[Node]:
     region = regions.find(logits, dim)
     loops = _plan(region, rule)
     for body, _ in loops:
-        rule.require_small([(traced(x), sum_type(x)) for x in body.sums])
+        rule.require_small([(traced(x), sum_type(x)) for x in body.sums], repeats=len(loops) > 1)
     splices = [Splice(region, body, early) for body, early in loops]
     for splice, (body, _) in zip(splices, loops, strict=True):
         splice.apply(Loop(body, rule.chunk_length, rule.rows_vary, options))

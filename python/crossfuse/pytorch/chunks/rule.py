@@ -48,12 +48,15 @@ class Rule:
         if rows * self._row_bytes < limits.least_bytes or rows < 2 * limits.rows:
             raise Unchunkable("they are small")
 
-    def require_small(self, sums: list[tuple[torch.Tensor, torch.dtype]]) -> None:
-        """The gradients that a loop adds up, each with the type that it is added in."""
+    def require_small(self, sums: list[tuple[torch.Tensor, torch.dtype]], repeats: bool) -> None:
+        """The gradients that a loop adds up, each with the type that it is added in.
+
+        To compute the logits twice takes time, so it must save more memory.
+        """
         for total, dtype in sums:
             logits_bytes = self._expected_rows * self._classes * total.element_size()
-            if (hint(total.numel()) or 0) * dtype.itemsize > logits_bytes:
-                raise Unchunkable("the weight's gradient is larger than they are")
+            if (hint(total.numel()) or 0) * dtype.itemsize * (1 + repeats) > logits_bytes:
+                raise Unchunkable("they are small beside the weight's gradient")
 
     def require_repeatable(self, products: list[torch.Tensor]) -> None:
         """That the backward may compute these again, which adds a third to the arithmetic.

@@ -1,7 +1,7 @@
 """Compiling a body so that it holds one chunk of logits, and no copy of a weight's gradient.
 
-A body with gradients runs as three graphs: the logits, the work on each row, and the products of
-the result. That result is then written over the logits, and is computed once for all its products.
+A body runs as up to three graphs: the logits, the work on each row, and the products of the logits'
+gradient. That gradient is then written over the logits, and is computed once for all its products.
 """
 
 from __future__ import annotations
@@ -31,8 +31,7 @@ def compile_body(module: GraphModule, options: Options) -> BoxedFunction:
     nodes = [x for x in module.graph.nodes if x.op == "call_function"]
     every = [x for x in nodes if x.target in _PRODUCTS]
     later = descendants(user for x in every for user in x.users)
-    if not (gradients := [x for x in every if x in later]):
-        return compile_aten(module, options).function
+    gradients = [x for x in every if x in later]
 
     stage_of = dict.fromkeys(module.graph.nodes, -1) | dict.fromkeys(nodes, _ROWS)
     first = set(every) - later
@@ -45,10 +44,10 @@ def compile_body(module: GraphModule, options: Options) -> BoxedFunction:
         # A cast to a narrower type belongs with the rows, as it makes their result smaller.
         if node.target in _PREPARATIONS and node.users and not _narrows(node):
             stage_of[node] = max(stage_of[node], min(stage_of[user] for user in node.users))
-    stage_of[module.graph.output_node()] = _LIBRARY if in_place else _GRADIENTS
+    stage_of[module.graph.output_node()] = max(stage_of.values())
 
     parts = subgraphs.cut(module, stage_of)
-    functions = []
+    functions: list[BoxedFunction] = []
     for stage, part in enumerate(parts):
         donated = [i for i, x in enumerate(part.inputs) if x in logits and x in part.dropped]
         if stage == _LIBRARY:

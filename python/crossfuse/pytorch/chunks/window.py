@@ -7,6 +7,7 @@ and cut on its way out.
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import sympy
 import torch
@@ -16,6 +17,7 @@ from crossfuse.pytorch.chunks.shapes import Unchunkable, count, shape_of, size_a
 from crossfuse.pytorch.graphs import add_call
 
 aten = torch.ops.aten
+_DEFAULT_PLACE: list[Any] = [0, None, None, 1]  # A slice's dim, start, end and step.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,9 +32,9 @@ class Window:
     sizes: list[int | Node] = dataclasses.field(compare=False)  # The four, as the ops' arguments.
 
     @staticmethod
-    def of(whole: Node, part: Node, class_dim: int, place: tuple[int, ...]) -> Window:
+    def of(whole: Node, part: Node, class_dim: int, place: tuple[Any, ...]) -> Window:
         """`place` has the further arguments of the slice."""
-        dim, start, _, step = (*place, *(0, None, None, 1)[len(place) :])
+        dim, start, _, step = list(place) + _DEFAULT_PLACE[len(place) :]
         shape, dim = shape_of(whole), dim % len(shape_of(whole))
         if dim == class_dim or step != 1 or not isinstance(start := start or 0, int) or start < 0:
             raise Unchunkable("a slice of them is no run of rows from a fixed start")
