@@ -133,11 +133,13 @@ CONSTANT = torch.randn(16)
 def test_what_is_kept(name, kept):
     make, expected = CASES[name]
     module, x = make(), torch.randn(5, 16)
-    want, run = compiled(module)(x), freeze(module)
+    # A generated product's order of addition depends on what is fused into it.
+    want, run = compiled(module, products="library")(x), freeze(module, products="library")
     for _ in range(3):
         torch.testing.assert_close(run(x), want, rtol=0, atol=0)
     torch.testing.assert_close(want, module(x), rtol=1e-4, atol=1e-3)
-    assert [*map(forms, kept)] == ([sorted(expected, key=str)] if expected else [])
+    torch.testing.assert_close(freeze(module)(x), want, rtol=1e-4, atol=1e-3)
+    assert [*map(forms, kept)] == ([sorted(expected, key=str)] * 2 if expected else [])
 
 
 def test_a_warm_call_does_not_do_the_work_again():
