@@ -2,10 +2,12 @@
 
 #include <gmock/gmock.h>
 
+#include <fstream>
 #include <random>
 
 #include "absl/strings/str_cat.h"
 #include "crossfuse/device_api/analysis.h"
+#include "crossfuse/internal/section_builder.h"
 
 namespace crossfuse {
 namespace {
@@ -66,6 +68,60 @@ TEST(Kernel, VerifierNamesTheFault) {
   kernel = Centre();
   kernel.buffers[1].access = Access::kRead;
   EXPECT_THAT(Complaint(kernel), HasSubstr("no writable buffer 1"));
+}
+
+// Causal attention: parallel q, inner j, local d and e.
+Kernel Attention() {
+  const Expr length = Expr::Symbol(0, 1);
+  Section section{.extents = {length, length, 64, 32}, .parallel = 1, .local = 2};
+  const Expr q = section.axis(0), j = section.axis(1), d = section.axis(2), e = section.axis(3);
+  SectionBuilder b(section);
+  const int32_t query = b.Load(0, DType::kBF16, q * 64 + d),
+                key = b.Load(1, DType::kBF16, j * 64 + d);
+  const int32_t score = b.Dot(query, key, d.axes()), value = b.Load(2, DType::kBF16, j * 32 + e);
+  section.stages.push_back(
+      {Stage::Kind::kSoftmaxDot, Combiner::kSum, {score, value}, j.axes(), {q - j}});
+  section.stores.push_back({.scope = Store::Scope::kAxes,
+                            .buffer = 3,
+                            .index = q * 32 + e,
+                            .value = b.Result(1, 0),
+                            .axes = (q + e).axes()});
+  section.stores.push_back({Store::Scope::kRow, 4, q, b.Result(1, 1)});
+  const Buffer read{DType::kBF16}, written{DType::kF32, Access::kWrite};
+  return {
+      .symbols = {length}, .buffers = {read, read, read, written, written}, .sections = {section}};
+}
+
+TEST(Kernel, VersionTwoKeepsItsBytes) {
+  std::ifstream file(FROZEN_KERNELS "/v2/attention.kernel", std::ios::binary);
+  const std::string frozen(std::istreambuf_iterator<char>(file), {});
+  EXPECT_EQ(Serialize(Attention()), frozen);
+  const absl::StatusOr<Kernel> read = Deserialize(frozen);
+  ASSERT_TRUE(read.ok()) << read.status();
+  EXPECT_EQ(RequiredVersion(*read), 2);
+  EXPECT_EQ(ToString(*read), ToString(Attention()));
+  for (const char* line : {"inner i1 < s0, local i2 < 64", "stage 0: dot of v0, v1 over i2",
+                           "softmax_dot of v2, v3 over i1 if ", "store for each i0 i3 b3["}) {
+    EXPECT_THAT(ToString(*read), HasSubstr(line));
+  }
+}
+
+TEST(Kernel, VerifierKeepsLocalAxesWithinTheirStages) {
+  const auto complaint = [](absl::FunctionRef<void(Section&)> change) {
+    Kernel kernel = Attention();
+    change(kernel.sections[0]);
+    return Complaint(kernel);
+  };
+  EXPECT_THAT(complaint([](Section& s) { s.stages[0].axes = 1; }),
+              HasSubstr("only inner and local"));
+  EXPECT_THAT(complaint([](Section& s) { s.stages[0].axes = 0; }), HasSubstr("outside its scope"));
+  EXPECT_THAT(complaint([](Section& s) { s.stores[0].axes = 1; }), HasSubstr("outside its scope"));
+  EXPECT_THAT(complaint([](Section& s) { s.stores[0].axes = 16; }), HasSubstr("does not have"));
+  EXPECT_THAT(complaint([](Section& s) { s.local = 4; }), HasSubstr("4 local axes of 4"));
+  EXPECT_THAT(complaint([](Section& s) { s.stages[1].kind = Stage::Kind::kDot; }),
+              HasSubstr("does not take f32 and bf16"));
+  EXPECT_THAT(complaint([](Section& s) { s.stages.push_back({.operands = {4}}); }),
+              HasSubstr("its stage is no dot"));
 }
 
 TEST(Kernel, NeedsTheLowestVersionThatHasAllOfIt) {

@@ -131,7 +131,10 @@ class DotRowsEmitter {
     });
   }
 
+  // Where a cache line takes only a few instructions, the processor runs far enough ahead by
+  // itself.
   void PrefetchNextRow(const Point& row) {
+    if (work_.size() == 1 && section_.stages.size() <= 2) return;
     const Point next = row.At(row_axis_, ir_.CreateAdd(row.position(row_axis_), ir_.getInt64(1)));
     for (int32_t id : work_) {
       const Instr& load = section_.body[id];

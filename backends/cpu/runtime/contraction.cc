@@ -121,7 +121,8 @@ class Preparer {
         d.b_at = kept[j].b_at;
         d.packs_b = false;
       }
-      if (d.packs_b) d.b_at = Reserve(end, CeilDiv(std::min(d.part, d.k), d.block) * s.panels * d.panel_bytes);
+      const int64_t blocks = CeilDiv(std::clamp<int64_t>(d.k, 1, d.part), d.block);
+      if (d.packs_b) d.b_at = Reserve(end, blocks * s.panels * d.panel_bytes);
       largest = std::max(largest, std::min<int64_t>(s.panels, t.width / t.columns) * d.panel_bytes);
       dots[i].b_at = scratch;
     }
@@ -190,7 +191,8 @@ void RunTasks(Run& run, int64_t tasks, int64_t threads, TaskBody body) {
   auto work = [&](int64_t own) {
     Task task;
     ProductTile last;
-    for (int64_t i = 0; i < threads && run.Start(task); ++i) {
+    if (!run.Start(task)) return;
+    for (int64_t i = 0; i < threads; ++i) {
       const int64_t share = (own + i) % threads, start = tasks * share / threads;
       const int64_t end = tasks * (share + 1) / threads;
       for (int64_t first = 0; (first = start + shares[share].taken.fetch_add(bite)) < end;) {
@@ -198,7 +200,8 @@ void RunTasks(Run& run, int64_t tasks, int64_t threads, TaskBody body) {
       }
     }
   };
-  if (threads <= 1) return work(0);
+  if (threads == 0) return;
+  if (threads == 1) return work(0);
   run.host.parallel_for(
       threads, [](int64_t own, int64_t, void* context) { (*static_cast<decltype(work)*>(context))(own); },
       &work);

@@ -84,7 +84,7 @@ inline constexpr double kOpCycles = 0.5, kLoadCycles = 1, kMultiplyLatency = 4, 
 inline constexpr double kCopyCycles = 2, kTransposeCycles = 9, kGatherCycles = 1.5;
 inline constexpr double kCyclesPerByte = 0.1;   // From the last-level cache.
 inline constexpr double kDotFormPenalty = 1.15;  // For its longer way through memory.
-inline constexpr int kMostTileRows = 8, kDotRows = 4;  // Each row is a stream through the cache.
+inline constexpr int kMostTileRows = 8;  // Each row is a stream through the cache.
 // The epilogue takes a chunk of rows at once. Its size is a multiple of the usual tiles and vectors.
 inline constexpr int kChunkRows = 96, kDotChunkRows = 480, kChunksInTask = 10;
 inline constexpr int kStripElements = 4096, kDotStripRows = 12;  // Of a, between calls.
@@ -95,11 +95,11 @@ inline constexpr int kWidestBlock = 4096;
 inline constexpr int kMostKeptBytes = 4 << 20;  // Of b, by a thread whose tasks are whole rows.
 inline constexpr int kUnrolledSteps = 4;
 inline constexpr int kRowsWithoutMatrixUnit = 4;  // Beyond so many, AMX is the faster.
-inline constexpr int kLongestDot = 4096;  // Lanes share its terms, so each adds only some hundred.
+inline constexpr int kLongestDot = 8192;  // Lanes share its terms, so each adds only some hundred.
 inline constexpr int kPackedLines = 16;  // So many lines that run along n are packed together.
 // A large b whose lines run along n is streamed past few rows, and for fewer it is not even packed.
 inline constexpr int kMostStreamingRows = 256, kMostRowsInPlace = 64;
-inline constexpr int kFewestStreams = 8, kMostStreams = 32;  // What a hardware prefetcher follows.
+inline constexpr int kFewestStreams = 16, kMostStreams = 32;  // What a hardware prefetcher follows.
 inline constexpr int kAliasingBytes = 1024;
 // A product with few tiles and so many multiplications is split into parts of at least this depth.
 inline constexpr int64_t kSplitProducts = 1 << 19, kPartDepth = 1024;

@@ -2,12 +2,11 @@
 #include <gtest/gtest.h>
 
 #include <cstring>
-#include <set>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "backends/cpu/buffers.h"
-#include "backends/cpu/harness.h"
+#include "backends/cpu/check.h"
 
 namespace crossfuse::cpu_test {
 namespace {
@@ -19,38 +18,6 @@ using Extents = std::vector<int64_t>;
 constexpr DType kF32 = DType::kF32;
 constexpr DType kBF16 = DType::kBF16;
 constexpr Stage::Kind kRow = Stage::Kind::kRow;
-
-// Runs each variant against an inaccessible page at either end of its buffers.
-void CheckVariants(const Builder& b, const std::vector<std::string>& variants, double tolerance,
-                   const std::string& target = "") {
-  const std::vector<std::vector<double>> want =
-      Expected(b.kernel, b.symbols, MakeBuffers(b.kernel, b.symbols, true));
-  for (const std::string& variant : variants) {
-    SCOPED_TRACE(variant + "\n" + ToString(b.kernel) + testing::PrintToString(b.symbols));
-    const absl::StatusOr<Runner> runner = Runner::Create(b.kernel, b.symbols, target, variant);
-    ASSERT_TRUE(runner.ok()) << runner.status();
-    for (bool guard_end : {true, false}) {
-      const std::vector<Memory> buffers = MakeBuffers(b.kernel, b.symbols, guard_end);
-      ASSERT_EQ(runner->Run(buffers), absl::OkStatus());
-      for (size_t i = 0; i < buffers.size(); ++i) {
-        const int64_t at = FirstDifference(buffers[i], want[i], tolerance);
-        ASSERT_EQ(at, -1) << "buffer " << i << " has " << buffers[i].Get(at) << ", not "
-                          << want[i][at];
-      }
-    }
-  }
-}
-
-// Checks every candidate for autotuning. The first is select's, and must match the pattern.
-void Check(const Builder& b, const std::string& pattern = "", double tolerance = 0,
-           const std::string& target = "") {
-  std::vector<std::string> variants = Candidates(b.kernel, b.symbols, target).value();
-  EXPECT_EQ(variants.at(0), Select(b.kernel, b.symbols, target).value());
-  if (!pattern.empty()) EXPECT_THAT(variants[0], ContainsRegex(pattern));
-  EXPECT_EQ(std::set(variants.begin(), variants.end()).size(), variants.size());
-  std::ranges::reverse(variants);  // So that Runner::parallel_calls tells of the first.
-  CheckVariants(b, variants, tolerance, target);
-}
 
 // With these, a section of a megabyte streams.
 std::string SmallCaches() { return TestTarget() + ":32K,1024K,2048K"; }

@@ -73,7 +73,9 @@ class Chooser {
   std::vector<ContractionSchedule> DotTiles() const {
     const int most = machine_.accumulators / 3;
     const int columns = static_cast<int>(std::ceil(n_ / std::ceil(n_ / most)));
-    return {{.rows = std::min(machine_.accumulators / columns, kDotRows), .columns = columns}};
+    // Each row has its own copy of the code that computes a, and a register for the result.
+    const int rows = std::min(machine_.accumulators / columns, machine_.accumulators / (c_.roles.dots[0].a.work > 2 ? 6 : 3));
+    return {{.rows = rows, .columns = columns}};
   }
 
   // Whether the operand is too large for the cache, and each step along k is another run of it.

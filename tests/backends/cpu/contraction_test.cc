@@ -1,0 +1,225 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <cstring>
+
+#include "absl/strings/match.h"
+#include "backends/cpu/buffers.h"
+#include "backends/cpu/check.h"
+#include "crossfuse/internal/grid.h"
+
+namespace crossfuse::cpu_test {
+namespace {
+
+using ::testing::ContainsRegex;
+using ::testing::HasSubstr;
+using enum DType;
+
+// The axes of a product's section.
+constexpr int kBatch = 0, kM = 1, kN = 2, kK = 3;
+
+struct Form {
+  DType a = kF32, b = kF32;
+  bool a_across = false, b_across = false;  // Then k is not the operand's contiguous axis.
+  bool symbolic = false;
+  bool bias = false;
+};
+
+Builder Grid(const std::vector<int64_t>& extents, int parallel, bool symbolic = false) {
+  Builder k(extents, parallel, symbolic);
+  k.section().local = 1;
+  return k;
+}
+
+int32_t Dot(Builder& k, const Form& form = {}) {
+  const auto load = [&](DType dtype, int lines, bool across) {
+    return k.Load(dtype, across ? k.Dense({kBatch, kK, lines}) : k.Dense({kBatch, lines, kK}));
+  };
+  const int32_t a = load(form.a, kM, form.a_across), b = load(form.b, kN, form.b_across);
+  return k.builder().Dot(a, b, AxisBit(kK));
+}
+
+Builder Product(const std::vector<int64_t>& extents, const Form& form = {}) {
+  Builder k = Grid(extents, 3, form.symbolic);
+  int32_t y = Dot(k, form);
+  if (form.bias) y = k.Apply(Op::kAdd, {y, k.Load(k.builder().TypeOf(y), k.axis(kN))});
+  k.Write(y, k.Dense({kBatch, kM, kN}));
+  return k;
+}
+
+// With caches this small, a few thousand elements already take several blocks.
+std::string Tiny(const std::string& target = TestTarget()) { return target + ":2K,64K,256K"; }
+
+void CheckBest(const Builder& k, const std::string& pattern, const std::string& target = Tiny()) {
+  const std::string variant = Select(k.kernel, k.symbols, target).value();
+  EXPECT_THAT(variant, ContainsRegex(pattern));
+  CheckVariants(k, {variant}, 0, target);
+}
+
+TEST(ContractionTest, EveryCandidateIsRightAtRaggedSizes) {
+  Check(Product({2, 13, 101, 203}), "^product", 0, Tiny());
+  Check(Product({1, 103, 21, 70}, {.a_across = true, .symbolic = true, .bias = true}), "^product",
+        0, Tiny());
+  Check(Product({1, 3, 75, 131}, {.b_across = true, .bias = true}), "^product", 0, Tiny());
+}
+
+TEST(ContractionTest, TheMethodFollowsTheRows) {
+  const auto variant = [](int64_t rows, bool across = false) {
+    const Builder k = Product({1, rows, 3072, 768}, {.b_across = across, .bias = true});
+    return Select(k.kernel, {}, "x86_64:znver4:+avx512f,+avx512bw,+avx512dq,+avx512vl").value();
+  };
+  EXPECT_THAT(variant(1), HasSubstr("product dots swap"));
+  EXPECT_THAT(variant(16), ContainsRegex("^product swap .* fold=4"));
+  EXPECT_THAT(variant(256), ContainsRegex("^product swap rows=6 columns=64 depth"));
+  EXPECT_THAT(variant(8192), ContainsRegex("^product rows=6 columns=64 depth"));
+  EXPECT_THAT(variant(4, /*across=*/true), ContainsRegex("^product rows=4 columns=64 depth=16 "));
+}
+
+TEST(ContractionTest, EveryPairOfTypesOnEveryInstructionSet) {
+  std::vector<std::string> targets = {TestTarget()};
+  if (absl::StartsWith(TestTarget(), "x86_64")) targets.emplace_back("x86_64:x86-64:");
+  if (absl::StrContains(TestTarget(), "+avx2"))
+    targets.emplace_back("x86_64:znver3:+avx2,+f16c,+fma");
+  const std::pair<DType, DType> pairs[] = {{kF16, kF16}, {kBF16, kBF16}, {kF64, kF64}, {kI8, kI8},
+                                           {kU8, kI8},   {kI8, kU8},     {kU8, kU8}};
+  for (const std::string& target : targets) {
+    for (int turn = 0; const auto& [a, b] : pairs) {
+      const bool across = turn++ % 2 == 0;
+      CheckBest(Product({1, 35, 37, 67}, {a, b, across, across}), "^product", Tiny(target));
+      CheckBest(Product({1, 1, 11, 267}, {a, b}), "^product dots", Tiny(target));
+    }
+  }
+}
+
+TEST(ContractionTest, PairsOfBf16AndQuadsOfBytesUseTheirInstructions) {
+  if (!absl::StartsWith(TestTarget(), "x86_64")) GTEST_SKIP();
+  const std::string target =
+      "x86_64:znver4:+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512bf16,+avx512vnni";
+  for (const auto& [dtype, name] :
+       {std::pair{kBF16, "dpbf16ps.512"}, std::pair{kI8, "vpdpbusd.512"}}) {
+    const Builder k = Product({1, 64, 64, 64}, {dtype, dtype});
+    EXPECT_THAT(Source(k.kernel, Select(k.kernel, {}, target).value(), target).value(),
+                HasSubstr(name));
+  }
+}
+
+TEST(ContractionTest, AnySizeMayBeZero) {
+  Builder k = Grid({2, 9, 20, 30}, 2, /*symbolic=*/true);
+  const int32_t y = k.Apply(Op::kAdd, {Dot(k), k.Constant(kF32, 1)});
+  k.Write(y, k.Dense({kBatch, kM, kN}));
+  k.Write(k.Reduce(Stage::Kind::kRow, Combiner::kSum, {y}), k.Dense({kBatch, kM}),
+          Store::Scope::kRow);
+  const std::vector<std::string> variants = Candidates(k.kernel, k.symbols).value();
+  for (int64_t& size : k.symbols) {
+    const int64_t before = std::exchange(size, 0);
+    CheckVariants(k, {variants.begin(), variants.begin() + 3}, 0);
+    size = before;
+  }
+}
+
+TEST(ContractionTest, RowsAreReducedOnTheTileAndColumnsAfterwards) {
+  for (bool columns : {false, true}) {
+    Builder k = Grid({1, 900, 70, 9}, 2);
+    const int32_t y = Dot(k);
+    if (columns) {
+      k.Write(k.Reduce(Stage::Kind::kColumn, Combiner::kSum, {y}), k.axis(kN),
+              Store::Scope::kColumn);
+    } else {
+      const int32_t least =
+          k.Reduce(Stage::Kind::kRow, Combiner::kArgMin, {y, k.builder().Index(k.axis(kN))});
+      k.Write(k.Second(least), k.axis(kM), Store::Scope::kRow);
+    }
+    CheckBest(k, columns ? "width=[0-9]+;" : "fused");
+  }
+}
+
+TEST(ContractionTest, SiblingsShareAnOperandAndRolesSpanSeveralAxes) {
+  for (int64_t tokens : {1, 7}) {
+    // Batch and token, head and channel, and then two summed axes that do not merge.
+    Builder k({3, tokens, 5, 22, 3, 26}, 4);
+    k.section().local = 2;
+    const int32_t x = k.Load(kF32, k.Dense({4, 0, 1, 5}));
+    const auto linear = [&] {
+      const int32_t weight = k.Cast(k.Load(kI8, k.Dense({2, 3, 4, 5})), kF32);
+      return k.builder().Dot(x, weight, k.section().local_axes());
+    };
+    const int32_t gate = linear(), up = linear();
+    k.Write(k.Apply(Op::kSub, {gate, up}), k.Dense({0, 2, 1, 3}));
+    Check(k, "fused", 0, Tiny());
+  }
+}
+
+TEST(ContractionTest, ABadIndexInAnOperandIsReported) {
+  for (int64_t limit : {5, 3}) {
+    Builder k = Grid({1, 20, 30, 40}, 3);
+    const int32_t a = k.Load(kF32, k.Indirect(k.axis(kM), limit) * 40 + k.axis(kK));
+    k.Write(k.builder().Dot(a, k.Load(kF32, k.Dense({kN, kK})), AxisBit(kK)), k.Dense({kM, kN}));
+    const std::vector<std::string> variants = Candidates(k.kernel, {}).value();
+    for (const std::string& variant : variants) {
+      const absl::Status status =
+          Runner::Create(k.kernel, {}, "", variant)->Run(MakeBuffers(k.kernel, {}, true));
+      EXPECT_EQ(absl::IsOutOfRange(status), limit == 3) << variant;
+    }
+  }
+}
+
+TEST(ContractionTest, TheNumberOfThreadsChangesNoBit) {
+  const std::pair<std::vector<int64_t>, const char*> cases[] = {
+      {{1, 301, 203, 500}, "fused"}, {{1, 2, 1500, 900}, "dots"}, {{1, 12, 20, 9000}, "split"}};
+  for (const auto& [extents, pattern] : cases) {
+    const Builder k = Product(extents, {.bias = true});
+    EXPECT_THAT(Select(k.kernel, {}, Tiny()).value(), HasSubstr(pattern));
+    const Runner runner = Runner::Create(k.kernel, {}, Tiny()).value();
+    std::vector<Memory> buffers = MakeBuffers(k.kernel, {}, true);
+    for (Memory& memory : buffers) {
+      for (int64_t i = 0; i < memory.size(); ++i) memory.Set(i, std::sin(static_cast<double>(i)));
+    }
+    const Memory& y = buffers.back();
+    std::vector<float> first;
+    for (int threads : {1, 2, 7, 64}) {
+      ASSERT_EQ(runner.Run(buffers, threads), absl::OkStatus());
+      EXPECT_EQ(Runner::parallel_calls() > 0, threads > 1);
+      if (first.empty()) first.assign(y.data<float>(), y.data<float>() + y.size());
+      EXPECT_TRUE(std::ranges::equal(first, absl::MakeSpan(y.data<float>(), y.size()))) << threads;
+      std::fill_n(y.data<float>(), y.size(), NAN);
+    }
+  }
+  CheckBest(Product({1, 12, 20, 2300}, {.bias = true}), "split");
+}
+
+TEST(ContractionTest, KeysAreChecked) {
+  const Builder k = Product({1, 40, 40, 40});
+  const std::string key = Select(k.kernel, {}).value(), pieces = key.substr(key.find(';'));
+  for (const char* bad :
+       {"product rows=4 columns=7 depth=64 width=7 fused", "product columns=16 width=16 fused",
+        "product dots fold=2 depth=64 width=1",
+        "product columns=16 depth=64 width=16 fused split"}) {
+    EXPECT_THAT(Source(k.kernel, bad + pieces).status().message(), HasSubstr("is not a variant"));
+  }
+}
+
+// The format has attention, which the interpreter runs and this plugin leaves to others.
+TEST(ContractionTest, AttentionIsInterpretedButUnsupported) {
+  Builder k = Grid({3, 3, 2}, 1);
+  const Expr q = k.axis(0), j = k.axis(1), e = k.axis(2);
+  const int32_t score = k.Load(kF32, k.Dense({0, 1})), value = k.Load(kF32, k.Dense({1, 2}));
+  k.section().stages.push_back(
+      {Stage::Kind::kSoftmaxDot, Combiner::kSum, {score, value}, j.axes(), {q - j}});
+  k.Write(k.builder().Result(0, 0), k.Dense({0, 2}), Store::Scope::kAxes).axes = (q + e).axes();
+  const std::vector<std::vector<double>> all =
+      Expected(k.kernel, {}, MakeBuffers(k.kernel, {}, true));
+  for (int at = 0; at < 6; ++at) {
+    double sum = 0, total = 0;
+    for (int key = 0; key <= at / 2; ++key) {
+      const double weight = std::exp(all[0][at / 2 * 3 + key]);
+      sum += weight * all[1][key * 2 + at % 2];
+      total += weight;
+    }
+    EXPECT_NEAR(all[2][at], sum / total, 1e-5);
+  }
+  EXPECT_TRUE(absl::IsUnimplemented(Select(k.kernel, {}).status()));
+}
+
+}  // namespace
+}  // namespace crossfuse::cpu_test
