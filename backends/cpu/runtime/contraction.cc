@@ -1,6 +1,6 @@
-// A task is a tile of m by n in one matrix of the batch, and one part of k. The blocks and the parts
-// of k follow from the sizes alone, and they fix the order of each sum. So m and n are cut to suit
-// the threads of each launch, and no result depends on that.
+// A task is a tile of m by n in one matrix of the batch, and one part of k. The blocks and the
+// parts of k follow from the sizes alone, and they fix the order of each sum. So m and n are cut to
+// suit the threads of each launch, and no result depends on that.
 #include "runtime/contraction.h"
 
 #include <algorithm>
@@ -27,7 +27,8 @@ Range Nth(int64_t number, int64_t size, int64_t end) {
 
 class Preparer {
  public:
-  Preparer(const LaunchTable& table, absl::Span<const int64_t> symbols, std::vector<int64_t>& record)
+  Preparer(const LaunchTable& table, absl::Span<const int64_t> symbols,
+           std::vector<int64_t>& record)
       : table_(table), symbols_(symbols), record_(record) {}
 
   PreparedContractions Run() {
@@ -65,9 +66,13 @@ class Preparer {
   }
 
   SizedDot Size(const table::ContractionT& t, const table::DotT& dot, int64_t parts) {
-    SizedDot d{.k = Value(dot.k), .packs_b = dot.b->pack >= 0, .a = Size(dot.a.get()), .b = Size(dot.b.get())};
+    SizedDot d{.k = Value(dot.k),
+               .packs_b = dot.b->pack >= 0,
+               .a = Size(dot.a.get()),
+               .b = Size(dot.b.get())};
     d.part = RoundUp(CeilDiv(std::max<int64_t>(d.k, 1), parts), kDepthUnit);
-    d.block = std::min<int64_t>(RoundUp(CeilDiv(d.part, CeilDiv(d.part, t.depth)), kDepthUnit), t.depth);
+    d.block =
+        std::min<int64_t>(RoundUp(CeilDiv(d.part, CeilDiv(d.part, t.depth)), kDepthUnit), t.depth);
     const int64_t steps = CeilDiv(std::min(d.block, d.k), dot.group);
     d.panel_bytes = RoundUp(std::max<int64_t>(t.columns * dot.b->line, steps * dot.b->step), 64);
     return d;
@@ -77,7 +82,8 @@ class Preparer {
     SizedProduct s{.batch = 1,
                    .m = Value(t.m),
                    .n = Value(t.n),
-                   .parts = static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(Value(t.parts), 1))),
+                   .parts = static_cast<int64_t>(
+                       std::bit_floor<uint64_t>(std::max<int64_t>(Value(t.parts), 1))),
                    .sums_m = Value(t.sums_m),
                    .sums_n = Value(t.sums_n),
                    .sums_size = Value(t.sums_size),
@@ -94,7 +100,8 @@ class Preparer {
     std::vector<int64_t>& temporaries = out_.temporaries.emplace_back(kFirstSums);
     for (size_t i = 0; i < dots.size(); ++i) {
       const table::DotT& dot = *t.dots[i];
-      a_bytes = std::max<int64_t>({a_bytes, dot.strip * dot.a->line, dots[i].block / dot.group * dot.a->step});
+      a_bytes = std::max<int64_t>(
+          {a_bytes, dot.strip * dot.a->line, dots[i].block / dot.group * dot.a->step});
       const int64_t bytes = s.sums_size * s.sum_bytes;
       dots[i].sums_at = t.epilogue >= 0 ? Reserve(scratch, bytes)
                                         : Reserve(out_.workspace_bytes, s.parts * s.batch * bytes);
@@ -143,11 +150,13 @@ struct Cut {
   int64_t rows = 1, columns = 1, m_tasks = 0, n_tasks = 0, tasks = 0;
 };
 
-Cut MakeCut(const table::ContractionT& t, const SizedProduct& s, int64_t m_pieces, int64_t n_pieces) {
+Cut MakeCut(const table::ContractionT& t, const SizedProduct& s, int64_t m_pieces,
+            int64_t n_pieces) {
   // Rows of whole cache lines, where a task has enough of them to round.
   const int64_t wide = std::lcm<int64_t>(t.rows, 16);
   Cut cut{CeilDiv(s.m, m_pieces), RoundUp(std::max<int64_t>(CeilDiv(s.n, n_pieces), 1), t.columns)};
-  cut.rows = std::min<int64_t>(RoundUp(cut.rows, cut.rows >= 16 * wide ? wide : t.rows), t.task_rows);
+  cut.rows =
+      std::min<int64_t>(RoundUp(cut.rows, cut.rows >= 16 * wide ? wide : t.rows), t.task_rows);
   cut.m_tasks = CeilDiv(s.m, cut.rows);
   cut.n_tasks = t.whole_rows ? 1 : CeilDiv(s.n, cut.columns);
   cut.tasks = s.batch * s.parts * cut.m_tasks * cut.n_tasks;
@@ -156,18 +165,23 @@ Cut MakeCut(const table::ContractionT& t, const SizedProduct& s, int64_t m_piece
 
 // The cut that ends first. Each cut of m packs b once more, and each cut of n reads a once more.
 Cut CutTiles(const table::ContractionT& t, const SizedProduct& s, int64_t threads) {
-  const int64_t least_m = CeilDiv(s.m, t.task_rows), least_n = t.whole_rows ? 1 : CeilDiv(s.n, t.width);
+  const int64_t least_m = CeilDiv(s.m, t.task_rows),
+                least_n = t.whole_rows ? 1 : CeilDiv(s.n, t.width);
   if (least_m * least_n * s.batch == 0) return {};
   Cut best = MakeCut(t, s, least_m, least_n);
   if (threads == 1 || best.tasks >= 4 * kTasksPerThread * threads) return best;
   const auto time = [&](const Cut& cut) {
-    const double columns = static_cast<double>(std::min(cut.columns, s.n)), rows = static_cast<double>(cut.rows);
-    return CeilDiv(cut.tasks, threads) * (rows * columns + kPackingCost * columns + kReadingCost * rows);
+    const double columns = static_cast<double>(std::min(cut.columns, s.n)),
+                 rows = static_cast<double>(cut.rows);
+    return CeilDiv(cut.tasks, threads) *
+           (rows * columns + kPackingCost * columns + kReadingCost * rows);
   };
-  const int64_t most_n = t.whole_rows ? 1 : std::min(least_n + 2 * threads, CeilDiv(s.n, t.columns));
+  const int64_t most_n =
+      t.whole_rows ? 1 : std::min(least_n + 2 * threads, CeilDiv(s.n, t.columns));
   for (int64_t n_pieces = least_n; n_pieces <= most_n; ++n_pieces) {
     const int64_t lines = s.batch * s.parts * n_pieces, rounds = CeilDiv(lines * least_m, threads);
-    for (int64_t tasks : {rounds * threads, (rounds + 1) * threads, 2 * rounds * threads, 4 * rounds * threads}) {
+    for (int64_t tasks :
+         {rounds * threads, (rounds + 1) * threads, 2 * rounds * threads, 4 * rounds * threads}) {
       const Cut cut = MakeCut(t, s, tasks / lines, n_pieces);
       if (time(cut) < time(best)) best = cut;
     }
@@ -177,8 +191,8 @@ Cut CutTiles(const table::ContractionT& t, const SizedProduct& s, int64_t thread
   return s.keeps_b && finer > 1 ? MakeCut(t, s, best.m_tasks * finer, best.n_tasks) : best;
 }
 
-// Each thread starts on a share of its own, where neighbouring tasks have the same b, and then helps
-// with the others'. `body` takes a task's number, and the thread's own Task and last tile.
+// Each thread starts on a share of its own, where neighbouring tasks have the same b, and then
+// helps with the others'. `body` takes a task's number, and the thread's own Task and last tile.
 using TaskBody = absl::FunctionRef<void(int64_t, Task&, ProductTile&)>;
 
 void RunTasks(Run& run, int64_t tasks, int64_t threads, TaskBody body) {
@@ -187,7 +201,8 @@ void RunTasks(Run& run, int64_t tasks, int64_t threads, TaskBody body) {
   };
   threads = std::min(threads, tasks);
   absl::FixedArray<Share, 8> shares(threads);
-  const int64_t bite = std::max<int64_t>(tasks / (4 * kTasksPerThread * std::max<int64_t>(threads, 1)), 1);
+  const int64_t bite =
+      std::max<int64_t>(tasks / (4 * kTasksPerThread * std::max<int64_t>(threads, 1)), 1);
   auto work = [&](int64_t own) {
     Task task;
     ProductTile last;
@@ -196,14 +211,16 @@ void RunTasks(Run& run, int64_t tasks, int64_t threads, TaskBody body) {
       const int64_t share = (own + i) % threads, start = tasks * share / threads;
       const int64_t end = tasks * (share + 1) / threads;
       for (int64_t first = 0; (first = start + shares[share].taken.fetch_add(bite)) < end;) {
-        for (int64_t number = first; number < std::min(first + bite, end); ++number) body(number, task, last);
+        for (int64_t number = first; number < std::min(first + bite, end); ++number)
+          body(number, task, last);
       }
     }
   };
   if (threads == 0) return;
   if (threads == 1) return work(0);
   run.host.parallel_for(
-      threads, [](int64_t own, int64_t, void* context) { (*static_cast<decltype(work)*>(context))(own); },
+      threads,
+      [](int64_t own, int64_t, void* context) { (*static_cast<decltype(work)*>(context))(own); },
       &work);
 }
 
@@ -253,7 +270,8 @@ void RunContractions(Run& run, int64_t place) {
     const Cut& cut = cuts[i];
     const SizedProduct& s = all[i];
     const int64_t line = number / cut.m_tasks, matrix = line / cut.n_tasks;
-    const ProductTile tile{i, matrix % s.batch, matrix / s.batch, Nth(number % cut.m_tasks, cut.rows, s.m),
+    const ProductTile tile{i, matrix % s.batch, matrix / s.batch,
+                           Nth(number % cut.m_tasks, cut.rows, s.m),
                            Nth(line % cut.n_tasks, cut.columns, s.n)};
     RunProductTask(run, s, tile, std::exchange(last, tile), number, task);
   });

@@ -137,8 +137,7 @@ class CpuExecutable final : public plugin::Executable {
 
   absl::StatusOr<plugin::Prepared> Prepare(absl::Span<const int64_t> symbols) const override {
     std::vector<int64_t> record(symbols.begin(), symbols.end());
-    const PreparedContractions products =
-        PrepareContractions(table_, symbols, record);
+    const PreparedContractions products = PrepareContractions(table_, symbols, record);
     plugin::Prepared prepared{.workspace_size = products.workspace_bytes};
     Footer footer{products.scratch_bytes, products.place};
     std::vector<std::vector<Job>> jobs;

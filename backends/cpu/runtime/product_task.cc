@@ -41,7 +41,8 @@ class ProductTask {
       const Range columns = {column, std::min(column + t_.width, n.end)};
       for (int i = 0; i <= last; ++i) {
         const SizedDot& d = dots_[i];
-        const int64_t first = std::min(tile_.part * d.part, d.k), end = std::min(first + d.part, d.k);
+        const int64_t first = std::min(tile_.part * d.part, d.k),
+                      end = std::min(first + d.part, d.k);
         for (int64_t from = first; from == first || from < end; from += d.block) {
           const Range k = {from, std::min(from + d.block, end)};
           Block block = FindB(i, columns, k, (from - first) / d.block);
@@ -67,7 +68,8 @@ class ProductTask {
   }
 
   // An element of the operand's main load, or of the output, in this task's matrix.
-  char* Locate(const table::OperandT& operand, const Source& source, int64_t line, int64_t k) const {
+  char* Locate(const table::OperandT& operand, const Source& source, int64_t line,
+               int64_t k) const {
     const xf_pointer buffer = run_.args.buffers[operand.buffer];
     int64_t offset = buffer.offset + source.offset + line * source.line + k * source.step;
     for (int64_t i = std::ssize(t_.batch) - 1, rest = tile_.batch; rest > 0; --i) {
@@ -131,7 +133,8 @@ class ProductTask {
       block.b_panel = t_.columns * d.b.line;
       return block;
     }
-    const int64_t panel = s_.keeps_b ? number * s_.panels + (n.begin - tile_.n.begin) / t_.columns : 0;
+    const int64_t panel =
+        s_.keeps_b ? number * s_.panels + (n.begin - tile_.n.begin) / t_.columns : 0;
     char* const panels = task_.scratch + d.b_at + panel * d.panel_bytes;
     if (d.packs_b && !has_b_) PackB(i, panels, n, k);
     block.b = panels;
@@ -203,7 +206,8 @@ class ProductTask {
 void RunProductTask(Run& run, const SizedProduct& sized, const ProductTile& tile,
                     const ProductTile& last, int64_t number, Task& task) {
   const bool has_b = sized.keeps_b && last.contraction == tile.contraction &&
-                     last.batch == tile.batch && last.part == tile.part && last.n.begin == tile.n.begin;
+                     last.batch == tile.batch && last.part == tile.part &&
+                     last.n.begin == tile.n.begin;
   ProductTask(run, sized, tile, has_b, number, task).Multiply();
 }
 

@@ -82,10 +82,11 @@ inline constexpr int64_t kBlockTerms = 64;
 // Products. Costs are in cycles, for one vector where they concern elements.
 inline constexpr double kOpCycles = 0.5, kLoadCycles = 1, kMultiplyLatency = 4, kStepCycles = 0.25;
 inline constexpr double kCopyCycles = 2, kTransposeCycles = 9, kGatherCycles = 1.5;
-inline constexpr double kCyclesPerByte = 0.1;   // From the last-level cache.
+inline constexpr double kCyclesPerByte = 0.1;    // From the last-level cache.
 inline constexpr double kDotFormPenalty = 1.15;  // For its longer way through memory.
-inline constexpr int kMostTileRows = 8;  // Each row is a stream through the cache.
-// The epilogue takes a chunk of rows at once. Its size is a multiple of the usual tiles and vectors.
+inline constexpr int kMostTileRows = 8;          // Each row is a stream through the cache.
+// The epilogue takes a chunk of rows at once. Its size is a multiple of the usual tiles and
+// vectors.
 inline constexpr int kChunkRows = 96, kDotChunkRows = 480, kChunksInTask = 10;
 inline constexpr int kStripElements = 4096, kDotStripRows = 12;  // Of a, between calls.
 // A block of b is as deep as it can be at the narrow width, up to so many steps.
@@ -96,7 +97,7 @@ inline constexpr int kMostKeptBytes = 4 << 20;  // Of b, by a thread whose tasks
 inline constexpr int kUnrolledSteps = 4;
 inline constexpr int kRowsWithoutMatrixUnit = 4;  // Beyond so many, AMX is the faster.
 inline constexpr int kLongestDot = 8192;  // Lanes share its terms, so each adds only some hundred.
-inline constexpr int kPackedLines = 16;  // So many lines that run along n are packed together.
+inline constexpr int kPackedLines = 16;   // So many lines that run along n are packed together.
 // A large b whose lines run along n is streamed past few rows, and for fewer it is not even packed.
 inline constexpr int kMostStreamingRows = 256, kMostRowsInPlace = 64;
 inline constexpr int kFewestStreams = 16, kMostStreams = 32;  // What a hardware prefetcher follows.

@@ -41,7 +41,8 @@ class Chooser {
       ChooseBlocks(s);
       // Where k is much the longest, parts also spare the threads from packing the same b.
       const double tiles = batch_ * std::ceil(m_ / 4 / s.rows) * std::ceil(n_ / s.columns);
-      const bool few = tiles < kFewTasks || (batch_ < kFewTasks && k_ >= kFewTasks * std::max(m_, n_));
+      const bool few =
+          tiles < kFewTasks || (batch_ < kFewTasks && k_ >= kFewTasks * std::max(m_, n_));
       s.split = few && k_ >= 2 * kPartDepth && m_ * n_ * k_ >= kSplitProducts;
       s.fused = c_.can_fuse && !s.split;
       scored.emplace(Cycles(s), s);
@@ -63,7 +64,9 @@ class Chooser {
     std::vector<ContractionSchedule> tiles;
     for (int vectors = 4; vectors >= 1; --vectors) {
       const int rows = std::min(machine_.accumulators / vectors, kMostTileRows);
-      if (rows >= 4 && (vectors == 1 || (vectors - 1) * c_.vector_columns < n_)) {
+      const int registers = (rows + 1) * vectors + 1 + c_.multiplies[0].temporaries;
+      if (rows >= 4 && registers <= machine_.target.registers() &&
+          (vectors == 1 || (vectors - 1) * c_.vector_columns < n_)) {
         tiles.push_back({.rows = rows, .columns = vectors * c_.vector_columns});
       }
     }
@@ -74,7 +77,8 @@ class Chooser {
     const int most = machine_.accumulators / 3;
     const int columns = static_cast<int>(std::ceil(n_ / std::ceil(n_ / most)));
     // Each row has its own copy of the code that computes a, and a register for the result.
-    const int rows = std::min(machine_.accumulators / columns, machine_.accumulators / (c_.roles.dots[0].a.work > 2 ? 6 : 3));
+    const int rows = std::min(machine_.accumulators / columns,
+                              machine_.accumulators / (c_.roles.dots[0].a.work > 2 ? 6 : 3));
     return {{.rows = rows, .columns = columns}};
   }
 
@@ -84,27 +88,34 @@ class Chooser {
            lines * k_ * ByteSize(operand.load->dtype) > machine_.packed_block_bytes;
   }
 
-  bool StreamsB() const { return form_.fold == 1 && !c_.dot_form && LiesAcross(c_.roles.dots[0].b, n_) && m_ <= kMostStreamingRows; }
+  bool StreamsB() const {
+    return form_.fold == 1 && !c_.dot_form && LiesAcross(c_.roles.dots[0].b, n_) &&
+           m_ <= kMostStreamingRows;
+  }
 
   void ChooseBlocks(ContractionSchedule& s) const {
     const DotRoles& dot = c_.roles.dots[0];
     const int bytes = ByteSize(c_.multiplies[0].b), group = c_.multiplies[0].group;
     double depth = 0, block_bytes = static_cast<double>(machine_.packed_block_bytes);
     if (c_.dot_form) {
-      depth = std::min<double>(std::bit_floor<uint64_t>(machine_.dot_panel_bytes / bytes / s.columns), kLongestDot);
+      depth = std::min<double>(
+          std::bit_floor<uint64_t>(machine_.dot_panel_bytes / bytes / s.columns), kLongestDot);
     } else if (StreamsB()) {
       // Memory bounds it, so a few lines of b are read at a time, each in one long run. More rows
       // need more lines, so that their sums are not loaded and stored too often.
       s.pack_b = c_.CanReadB(0) && m_ > kMostRowsInPlace;
-      const double lines = std::clamp<double>(std::bit_ceil(static_cast<uint64_t>(m_)), kFewestStreams, kMostStreams);
+      const double lines = std::clamp<double>(std::bit_ceil(static_cast<uint64_t>(m_)),
+                                              kFewestStreams, kMostStreams);
       depth = group * (m_ > kMostRowsInPlace ? 4 * lines : lines);
       block_bytes /= 2;
     } else {
       // A narrow block can be deeper, which makes for longer runs through a. If those runs go the
       // other way, a wide block has a packed less often.
       const double width = std::min<double>(n_, kNarrowBlock) * (LiesAcross(dot.a, m_) ? 3 : 1);
-      depth = std::min<double>(block_bytes / bytes / RoundUp(width, s.columns), kDeepestBlock * group);
-      s.pack_a = c_.CanReadA(0) && (LiesAcross(dot.a, m_) || (!dot.a.along_k && Aliases(dot.a, m_)));
+      depth =
+          std::min<double>(block_bytes / bytes / RoundUp(width, s.columns), kDeepestBlock * group);
+      s.pack_a =
+          c_.CanReadA(0) && (LiesAcross(dot.a, m_) || (!dot.a.along_k && Aliases(dot.a, m_)));
       s.pack_b = c_.CanReadB(0) && m_ > s.rows && k_ * n_ * bytes > machine_.dot_panel_bytes &&
                  (m_ > kNarrowBlock || k_ * n_ * bytes > block_bytes || Aliases(dot.b, n_));
     }
@@ -137,7 +148,8 @@ class Chooser {
   // own last results.
   static double StepCycles(double rows, double vectors) {
     if (vectors == 0) return 0;
-    return std::max({rows * vectors * kOpCycles, (rows + vectors) * kLoadCycles, kMultiplyLatency}) +
+    return std::max(
+               {rows * vectors * kOpCycles, (rows + vectors) * kLoadCycles, kMultiplyLatency}) +
            kStepCycles;
   }
 
@@ -155,13 +167,15 @@ class Chooser {
       cycles = tiles * std::ceil(n_ / s.columns) *
                (vectors * step + blocks * s.rows * s.columns * kFoldCost * kOpCycles);
     } else {
-      const double vectors = std::ceil(n_ / c_.vector_columns), full = 1.0 * s.columns / c_.vector_columns;
+      const double vectors = std::ceil(n_ / c_.vector_columns),
+                   full = 1.0 * s.columns / c_.vector_columns;
       const double step = std::floor(vectors / full) * StepCycles(s.rows, full) +
                           StepCycles(s.rows, std::fmod(vectors, full));
       cycles = tiles * (steps * step + blocks * (1 + s.fold) * s.rows * vectors);
       if (LiesAcross(dot.a, m_)) {
         // It is read in short runs, and nothing hides the wait for them.
-        cycles += (1 + s.fold) * std::ceil(n_ / s.width) * MemoryCycles(m_ * k * ByteSize(dot.a.load->dtype));
+        cycles += (1 + s.fold) * std::ceil(n_ / s.width) *
+                  MemoryCycles(m_ * k * ByteSize(dot.a.load->dtype));
       }
       if (s.pack_a || !c_.CanReadA(i)) {
         const bool along_k = !dot.a.along_lines || c_.multiplies[i].group > 1;
@@ -170,32 +184,43 @@ class Chooser {
     }
     // Nothing hides the time that packing waits for memory, and a large block goes out to it again.
     const double bytes = n_ * k * ByteSize(c_.multiplies[i].b);
-    if (s.pack_b || !c_.CanReadB(i)) {
-      cycles += n_ * k * (s.fold > 1 ? kGatherCycles / 2 : PackCycles(dot.b, c_.dot_form)) + MemoryCycles(bytes);
+    const double packing =
+        n_ * k * (s.fold > 1 ? kGatherCycles / 2 : PackCycles(dot.b, c_.dot_form)) +
+        MemoryCycles(bytes);
+    if (s.pack_b || !c_.CanReadB(i)) cycles += packing;
+    // Each chunk of whole rows goes through all of b.
+    if (s.fused && c_.reduces) {
+      cycles += std::floor(m_ / kChunkRows) *
+                (bytes > kMostKeptBytes ? packing : MemoryCycles(bytes) / 4);
     }
-    if (s.fused && c_.reduces) cycles += std::floor(m_ / kChunkRows) * MemoryCycles(bytes) / 4;
     return cycles;
   }
 
   double MemoryCycles(double bytes) const {
-    const double level = bytes <= machine_.resident_bytes ? 0 : bytes <= machine_.stream_bytes ? 1 : 3;
+    const double level = bytes <= machine_.resident_bytes ? 0
+                         : bytes <= machine_.stream_bytes ? 1
+                                                          : 3;
     return level * bytes * kCyclesPerByte;
   }
 
-  // Whether the sums lie the other way round than what is stored, or than the rows.
-  bool Transposes() const {
+  // For one vector. The sums may lie the other way round than what is stored, or than the rows.
+  double EpilogueCycles() const {
     const Section& section = *c_.roles.section;
-    const Axes& across = c_.dot_form ? c_.roles.n : c_.roles.m;
-    if (c_.roles.m.empty() || c_.roles.n.empty()) return false;
-    return std::ranges::any_of(section.stores, [&](const Store& store) {
-      return store.scope == Store::Scope::kElement &&
-             StrideOf(store.index, across.back()) == Expr(1);
+    if (c_.roles.m.empty() || c_.roles.n.empty()) return kCopyCycles;
+    const int across = (c_.dot_form ? c_.roles.n : c_.roles.m).back();
+    const bool transposes = std::ranges::any_of(section.stores, [&](const Store& store) {
+      return store.scope == Store::Scope::kElement && StrideOf(store.index, across) == Expr(1);
     });
+    // Rows that are too long to be transposed are gathered, in each of their sweeps.
+    const bool gathers =
+        c_.reduces && Evaluate(section.columns(), symbols_) > machine_.longest_packed_row;
+    return !transposes ? kCopyCycles : gathers ? 2 * kGatherCycles * c_.lanes : kTransposeCycles;
   }
 
   double Cycles(const ContractionSchedule& s) const {
-    double cycles = m_ * n_ * (Transposes() ? kTransposeCycles : kCopyCycles) / c_.lanes;
-    cycles = c_.IsDirect(s) ? 0 : cycles + MemoryCycles(batch_ * m_ * n_ * sizeof(float)) / batch_ / 2;
+    double cycles = m_ * n_ * EpilogueCycles() / c_.lanes;
+    cycles =
+        c_.IsDirect(s) ? 0 : cycles + MemoryCycles(batch_ * m_ * n_ * sizeof(float)) / batch_ / 2;
     for (int i = 0; i < std::ssize(c_.roles.dots); ++i) cycles += DotCycles(s, i);
     cycles *= batch_;
     if (!s.fused) return cycles + 2 * MemoryCycles(batch_ * m_ * n_ * sizeof(float));
@@ -219,7 +244,8 @@ std::vector<ContractionSchedule> RankContractions(const MachineModel& machine, c
                                                   absl::Span<const int64_t> symbols,
                                                   bool alternatives) {
   std::multimap<double, ContractionSchedule> scored;
-  for (ContractionSchedule form : {ContractionSchedule{}, {.dot_form = true}, {.fold = 2}, {.fold = 4}}) {
+  for (ContractionSchedule form :
+       {ContractionSchedule{}, {.dot_form = true}, {.fold = 2}, {.fold = 4}}) {
     for (bool swap : {false, true}) {
       form.swap = swap;
       Chooser(machine, kernel, section, symbols, form).List(scored);

@@ -19,10 +19,14 @@ std::optional<int64_t> AsConstant(const Expr& e) {
   return e.is_constant() ? std::optional(e.constant()) : std::nullopt;
 }
 
-// The sizes of tiles that cover any count: the full one, and then that of the rest if it is known.
-std::vector<int> TileSizes(int full, const Expr& count) {
-  if (!count.is_constant()) return full == 1 ? std::vector{1} : std::vector{full, 1};
+// The sizes of tiles that cover any count: the full one, and then those that the rest can have. If
+// it can have any, tiles of up to `most_rest` cover it.
+std::vector<int> TileSizes(int full, const Expr& count, int most_rest) {
   std::vector<int> sizes;
+  if (!count.is_constant()) {
+    for (int size = full; size > 0; size = std::min(size - 1, most_rest)) sizes.push_back(size);
+    return sizes;
+  }
   if (count.constant() >= full) sizes.push_back(full);
   if (count.constant() % full != 0) sizes.push_back(static_cast<int>(count.constant() % full));
   return sizes;
@@ -362,8 +366,9 @@ class Decomposer {
         .multiply = multiply,
         .lanes = c_.vector_columns,
         .columns = s_.columns,
-        .heights = TileSizes(s_.rows, m_),
-        .widths = TileSizes(s_.columns / c_.vector_columns, CeilDiv(n_, c_.vector_columns)),
+        .heights = TileSizes(s_.rows, m_, 1),
+        .widths =
+            TileSizes(s_.columns / c_.vector_columns, CeilDiv(n_, c_.vector_columns), s_.columns),
         .ragged_b = ragged && reads_b,
         .ragged_sums = ragged && c_.IsDirect(s_),
         .a_line = reads_a ? bytes(dot.a.strides->line, multiply.a) : out.a->line,

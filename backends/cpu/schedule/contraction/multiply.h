@@ -25,6 +25,7 @@ struct Multiply {
   // off again.
   bool biased = false;
   int fold = 1;
+  int temporaries = 0;  // Registers for a product that is added by another instruction.
 
   friend bool operator==(const Multiply&, const Multiply&) = default;
 };

@@ -50,7 +50,8 @@ struct ContractionSchedule {
 // What a schedule implies for a section, for both the chooser's estimates and the code. It depends
 // only on `dot_form`, `swap` and `fold`.
 struct Contraction {
-  Contraction(const Target& target, const Kernel& kernel, const Section& section, const ContractionSchedule& form);
+  Contraction(const Target& target, const Kernel& kernel, const Section& section,
+              const ContractionSchedule& form);
 
   // Whether the microkernel can read the operand where it lies.
   bool CanReadA(int dot) const;
@@ -63,8 +64,8 @@ struct Contraction {
   Roles roles;
   bool dot_form;
   std::vector<Multiply> multiplies;  // One for each dot.
-  int lanes = 0;  // Of a register of sums.
-  int vector_columns = 0;  // The columns in one, in the outer form.
+  int lanes = 0;                     // Of a register of sums.
+  int vector_columns = 0;            // The columns in one, in the outer form.
   bool reduces = false;              // The section has other stages, or stores for rows or columns.
   bool can_fuse = false;
 };
