@@ -162,7 +162,7 @@ class Evaluator {
   }
 
   // Runs the node on one part of the bounds of its first `count` operands.
-  absl::StatusOr<Tensor> Apply(const Node& node, Tensor Bounds::*part, size_t count) const {
+  absl::StatusOr<Tensor> Apply(const Node& node, Tensor Bounds::* part, size_t count) const {
     std::vector<Tensor> operands;
     for (const Value x : node.operands) {
       operands.push_back(operands.size() < count ? of(x).*part : of(x).value);

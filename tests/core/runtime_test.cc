@@ -99,13 +99,9 @@ TEST(Plan, VerifierNamesTheFault) {
               HasSubstr("memory twice"));
   EXPECT_THAT(complaint([](Plan& p) { p.steps.push_back(step::Call{0}); }),
               HasSubstr("there is no call 0"));
-  EXPECT_THAT(complaint([](Plan& p) {
-                p.launches[0].buffers = {0, 7};
-              }),
+  EXPECT_THAT(complaint([](Plan& p) { p.launches[0].buffers = {0, 7}; }),
               HasSubstr("there is no slot 7"));
-  EXPECT_THAT(complaint([](Plan& p) {
-                p.launches[0].buffers = {1, 0};
-              }),
+  EXPECT_THAT(complaint([](Plan& p) { p.launches[0].buffers = {1, 0}; }),
               HasSubstr("not an updated input"));
   EXPECT_THAT(complaint([](Plan& p) { p.slots[1].layout.dtype = DType::kI8; }),
               HasSubstr("t1 is not f32"));

@@ -125,7 +125,8 @@ class Chooser {
     if (fixed) depth = k_ / std::ceil(k_ / depth);
     s.depth = RoundUp(depth, depth > kMostStreams ? 64 : kFewestStreams);
     const double panels = std::round(block_bytes / bytes / s.depth / s.columns);
-    s.width = static_cast<int>(std::clamp<double>(panels, 1, kWidestBlock / s.columns)) * s.columns;
+    s.width =
+        static_cast<int>(std::clamp<double>(panels, 1, 1.0 * kWidestBlock / s.columns)) * s.columns;
   }
 
   // Whether the steps of an operand that is read in place would crowd into a few sets of the cache.
@@ -226,7 +227,7 @@ class Chooser {
     if (!s.fused) return cycles + 2 * MemoryCycles(batch_ * m_ * n_ * sizeof(float));
     // Whole rows may be too few for the threads.
     const double tasks = c_.reduces ? batch_ * std::ceil(m_ / s.rows) : kSplitTiles;
-    return cycles < kThreadedWork / c_.lanes ? cycles : cycles * std::max(kSplitTiles / tasks, 1.0);
+    return cycles * c_.lanes < kThreadedWork ? cycles : cycles * std::max(kSplitTiles / tasks, 1.0);
   }
 
   const MachineModel& machine_;
