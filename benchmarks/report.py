@@ -27,6 +27,7 @@ SUITES = {
     "varied": "benchmarks/bench.py benchmarks/varied.py",
     "dynamic": "benchmarks/bench.py --dynamic --rounds 21",
     "models": "benchmarks/bench.py benchmarks/models.py --cold --rounds 21",
+    "products": "benchmarks/products.py",
     "memory": "benchmarks/memory.py",
 }
 
