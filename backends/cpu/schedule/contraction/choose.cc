@@ -173,14 +173,15 @@ class Chooser {
       const double step = std::floor(vectors / full) * StepCycles(s.rows, full) +
                           StepCycles(s.rows, std::fmod(vectors, full));
       cycles = tiles * (steps * step + blocks * (1 + s.fold) * s.rows * vectors);
-      if (LiesAcross(dot.a, m_)) {
-        // It is read in short runs, and nothing hides the wait for them.
-        cycles += (1 + s.fold) * std::ceil(n_ / s.width) *
-                  MemoryCycles(m_ * k * ByteSize(dot.a.load->dtype));
-      }
       if (s.pack_a || !c_.CanReadA(i)) {
+        // Part of its wait for memory is hidden only if it runs along k. Otherwise its runs are
+        // short.
+        const double bytes = dot.a.load ? m_ * k * ByteSize(dot.a.load->dtype) : 0;
+        const double waits =
+            !LiesAcross(dot.a, m_) ? 0.5 : s.fold + (bytes > machine_.stream_bytes);
         const bool along_k = !dot.a.along_lines || c_.multiplies[i].group > 1;
-        cycles += m_ * k * std::ceil(n_ / s.width) * PackCycles(dot.a, along_k);
+        cycles += std::ceil(n_ / s.width) *
+                  (m_ * k * PackCycles(dot.a, along_k) + waits * MemoryCycles(bytes));
       }
     }
     // Nothing hides the time that packing waits for memory, and a large block goes out to it again.
@@ -188,7 +189,7 @@ class Chooser {
     const double packing =
         n_ * k * (s.fold > 1 ? kGatherCycles / 2 : PackCycles(dot.b, c_.dot_form)) +
         MemoryCycles(bytes);
-    if (s.pack_b || !c_.CanReadB(i)) cycles += packing;
+    cycles += s.pack_b || !c_.CanReadB(i) ? packing : MemoryCycles(bytes) / 2;
     // Each chunk of whole rows goes through all of b.
     if (s.fused && c_.reduces) {
       cycles += std::floor(m_ / kChunkRows) *
@@ -219,9 +220,10 @@ class Chooser {
   }
 
   double Cycles(const ContractionSchedule& s) const {
-    double cycles = m_ * n_ * EpilogueCycles() / c_.lanes;
-    cycles =
-        c_.IsDirect(s) ? 0 : cycles + MemoryCycles(batch_ * m_ * n_ * sizeof(float)) / batch_ / 2;
+    // A transposed tile is also written in shorter runs.
+    const double epilogue = EpilogueCycles(), waits = epilogue > kCopyCycles ? 1.5 : 0.5;
+    const double memory = MemoryCycles(batch_ * m_ * n_ * sizeof(float)) / batch_;
+    double cycles = c_.IsDirect(s) ? 0 : m_ * n_ * epilogue / c_.lanes + waits * memory;
     for (int i = 0; i < std::ssize(c_.roles.dots); ++i) cycles += DotCycles(s, i);
     cycles *= batch_;
     if (!s.fused) return cycles + 2 * MemoryCycles(batch_ * m_ * n_ * sizeof(float));
