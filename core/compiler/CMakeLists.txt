@@ -15,6 +15,7 @@ crossfuse_core_part(compiler
     lower/lower.cc
     lower/value_range.cc
     passes/assign_memory.cc
+    passes/expand_softmax.cc
     passes/lower_contractions.cc
     passes/one_hot_sums.cc
     passes/simplify.cc

@@ -1,4 +1,4 @@
-// The checks of a contraction, and the rule for its result's shape.
+// The checks of contractions, and the rules for their results' shapes.
 #include <algorithm>
 #include <numeric>
 #include <utility>
@@ -90,6 +90,46 @@ Value Graph::AddContraction(absl::string_view op, Value a, Value b, ContractDims
                  .shape = std::move(shape),
                  .operands = {a, b},
                  .contraction = std::move(dims)});
+}
+
+SoftmaxResults Graph::SoftmaxContract(Value scores, Value values, int batch,
+                                      std::optional<Expr> diagonal) {
+  if (Check("softmax_contract", {scores, values}) && rank(values) - 2 != batch) {
+    Fail("softmax_contract",
+         StrCat("the values need ", batch, " batch dims and two more, but are ", Describe(values)));
+  }
+  const std::vector<Expr> sizes = diagonal ? std::vector{*diagonal} : std::vector<Expr>();
+  return {AddSoftmaxResult(scores, values, sizes, 0), AddSoftmaxResult(scores, values, sizes, 1)};
+}
+
+Value Graph::AddSoftmaxResult(Value scores, Value values, std::vector<Expr> diagonal, int result) {
+  constexpr absl::string_view kOp = "softmax_contract";
+  if (!Check(kOp, {scores, values}) || !CheckSizes(kOp, diagonal)) return {};
+  if (result < 0 || result > 1 || diagonal.size() > 1) return Fail(kOp, "it has no such form");
+  if (!IsFloat(dtype(values)) || dtype(scores) != ComputeType(dtype(values))) {
+    return Fail(kOp,
+                StrCat("it takes f32 scores with f16, bf16 or f32 values, or both in f64, not ",
+                       Describe(scores), " and ", Describe(values)));
+  }
+  const int batch = rank(values) - 2;
+  const std::string problem = StrCat(Describe(scores), " cannot weigh ", Describe(values));
+  if (batch < 0 || rank(scores) <= batch) return Fail(kOp, problem);
+  if (!diagonal.empty() && rank(scores) == batch + 1) {
+    return Fail(kOp,
+                StrCat("a diagonal needs a dim of queries, which ", Describe(scores), " lacks"));
+  }
+  Shape sizes = shape(scores);
+  for (int d = 0; d < batch; ++d) NeedEqual(kOp, sizes[d], node(values).shape[d], problem);
+  NeedEqual(kOp, sizes.back(), node(values).shape[batch], problem);
+  sizes.push_back(node(values).shape.back());
+  if (!CheckShape(kOp, sizes)) return {};
+  sizes.erase(sizes.end() - 2, sizes.end() - (result == 0 ? 1 : 0));
+  return Append({.kind = NodeKind::kSoftmaxContract,
+                 .dtype = dtype(scores),
+                 .shape = std::move(sizes),
+                 .operands = {scores, values},
+                 .sizes = std::move(diagonal),
+                 .ref = result});
 }
 
 }  // namespace crossfuse

@@ -11,6 +11,7 @@ bool ReadsAll(const Graph& graph, const Node& node, size_t position) {
   switch (node.kind) {
     case NodeKind::kSlice: return node.shape == operand.shape;
     case NodeKind::kGather: return position > 0;
+    case NodeKind::kSoftmaxContract: return false;  // A kernel may skip masked terms.
     case NodeKind::kPad:
       for (int d = 0; d < operand.rank(); ++d) {
         const Expr &low = node.sizes[d], high = node.shape[d] - operand.shape[d] - low;

@@ -39,9 +39,11 @@ Combiner CombinerOf(Reduction reduction) { return Describe(reduction).second; }
 
 absl::string_view Name(NodeKind kind) {
   constexpr absl::string_view kNames[] = {
-      "input",  "scalar",  "constant",    "size",      "iota",  "pointwise", "reduce",
-      "scan",   "reshape", "permute",     "broadcast", "slice", "pad",       "cat",
-      "gather", "scatter", "materialize", "alias",     "call",  "result",    "contract"};
+      "input",     "scalar",          "constant", "size",    "iota",
+      "pointwise", "reduce",          "scan",     "reshape", "permute",
+      "broadcast", "slice",           "pad",      "cat",     "gather",
+      "scatter",   "materialize",     "alias",    "call",    "result",
+      "contract",  "softmax_contract"};
   return kNames[static_cast<int>(kind)];
 }
 

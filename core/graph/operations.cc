@@ -321,6 +321,8 @@ Value Graph::Add(const Node& n) {
     case NodeKind::kReduce: return Reduce(n.reduction, operand(0), n.dims);
     case NodeKind::kScan: return Scan(n.reduction, operand(0), dim);
     case NodeKind::kContract: return Contract(operand(0), operand(1), n.contraction, n.dtype);
+    case NodeKind::kSoftmaxContract:
+      return AddSoftmaxResult(operand(0), operand(1), n.sizes, n.ref);
     case NodeKind::kReshape: return Reshape(operand(0), n.shape);
     case NodeKind::kPermute: return Permute(operand(0), n.dims);
     case NodeKind::kBroadcast: return Broadcast(operand(0), n.shape, n.dims);

@@ -63,6 +63,10 @@ absl::Status Fill(const Node& node, absl::Span<const Tensor> operands,
     case NodeKind::kReduce: return Reduce(node.reduction, operands[0], node.dims, out);
     case NodeKind::kScan: return Scan(node.reduction, operands[0], node.dims[0], out);
     case NodeKind::kContract: return Contract(operands[0], operands[1], node.contraction, out);
+    case NodeKind::kSoftmaxContract:
+      return SoftmaxContract(operands[0], operands[1],
+                             sizes.empty() ? std::nullopt : std::optional(sizes[0]), node.ref == 1,
+                             out);
     case NodeKind::kReshape:
       Copy(operands[0], View(out, operands[0].sizes, RowMajorStrides(operands[0].sizes)));
       break;

@@ -30,6 +30,8 @@ absl::Status Reduce(Reduction reduction, const Tensor& x, const Dims& dims, cons
 absl::Status Scan(Reduction reduction, const Tensor& x, int dim, const Tensor& out);
 absl::Status Contract(const Tensor& a, const Tensor& b, const ContractDims& dims,
                       const Tensor& out);
+absl::Status SoftmaxContract(const Tensor& scores, const Tensor& values,
+                             std::optional<int64_t> diagonal, bool log_sum_exp, const Tensor& out);
 
 // A running sum, prod, min or max, kept wider than its type.
 class Accumulator {

@@ -87,6 +87,12 @@ Value Contract(Graph& g, Value a, Value b, DType dtype, DimPairs summed, DimPair
                     dtype);
 }
 
+std::pair<Value, Value> SoftmaxContract(Graph& g, Value scores, Value values, int batch,
+                                        std::optional<Expr> diagonal) {
+  const auto [output, log_sum_exp] = g.SoftmaxContract(scores, values, batch, diagonal);
+  return {output, log_sum_exp};
+}
+
 void BindExpr(nb::module_& m) {
   using E = const Expr&;
   nb::class_<Expr>(m, "Expr")
@@ -149,6 +155,8 @@ void BindPrimitives(nb::class_<Graph>& graph) {
       .def("scan", Raising(&Graph::Scan))
       .def("contract", Raising(&Contract), "a"_a, "b"_a, "dtype"_a, "summed"_a,
            "batch"_a = DimPairs())
+      .def("softmax_contract", Raising(&SoftmaxContract), "scores"_a, "values"_a, "batch"_a,
+           "diagonal"_a = nb::none())
       .def("reshape", Raising(&Graph::Reshape))
       .def("permute", Raising(&Graph::Permute))
       .def("broadcast", Raising(&Graph::Broadcast))

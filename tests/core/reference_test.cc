@@ -49,6 +49,24 @@ TEST(ReferenceTest, ContractionsPairTheDimsThatTheyName) {
   EXPECT_EQ(ValueOf("contract(bf16(255), bf16(255), f32, summed=[[], []])"), "65025");
 }
 
+TEST(ReferenceTest, SoftmaxContractionsWeighTheirTerms) {
+  // Both results for scores of the shape [3, 2], with x as the values.
+  const auto weigh = [](const std::string& scores, const std::string& diagonal = "") {
+    const std::string operands = "(s, cast(x, f32)" + diagonal + ")";
+    return Interpret(absl::StrCat("j = cast(iota([3, 2], 1), f32)\ns = ", scores,
+                                  "\noutput softmax_contract", operands, ", softmax_log_sum_exp",
+                                  operands));
+  };
+  EXPECT_EQ(weigh("log(add(mul(j, 2), 1))"),
+            "2.25 3.25 4.25 2.25 3.25 4.25 2.25 3.25 4.25 | 1.38629 1.38629 1.38629");
+  EXPECT_EQ(weigh("mul(j, 0)", ", -1"), "0 0 0 0 1 2 1.5 2.5 3.5 | -inf 0 0.693147");
+  EXPECT_EQ(weigh("add(j, -inf)"), "0 0 0 0 0 0 0 0 0 | -inf -inf -inf");
+  EXPECT_THAT(weigh("select(eq(j, 1), inf, j)", ", 0"),
+              testing::MatchesRegex("0 1 2( -?nan){6} \\| 0( -?nan){2}"));
+  EXPECT_THAT(weigh("cast(j, f16)"), HasSubstr("it takes f32 scores"));
+  EXPECT_THAT(weigh("permute(j, [1, 0])"), HasSubstr("f32[2, 3] cannot weigh f32[2, 3]"));
+}
+
 TEST(ReferenceTest, MovesElements) {
   EXPECT_EQ(ValueOf("reshape(permute(x, [1, 0]), [6])"), "0 3 1 4 2 5");
   EXPECT_EQ(ValueOf("slice(x, [1, 2], [-1, -2], [2, 2])"), "5 3 2 0");

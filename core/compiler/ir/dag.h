@@ -28,6 +28,9 @@ struct Scan { Reduction reduction; int dim; };
 // `summed` such dims, and keep their own types. It is [batch..., m..., n...], in their
 // AccumulatorType.
 struct Contract { int batch; int summed; };
+// One result of Graph::SoftmaxContract. Its operands are the scores, [batch..., m..., j], and the
+// values, [batch..., j, e].
+struct SoftmaxContract { int batch; std::optional<Expr> diagonal; bool log_sum_exp; };
 struct Reshape {};
 struct Permute { Dims dims; };
 struct Broadcast { Dims dims; };
@@ -56,9 +59,9 @@ struct Snapshot {};
 // clang-format on
 
 using Operation =
-    std::variant<Input, Scalar, Constant, Size, Iota, Pointwise, Reduce, Scan, Contract, Reshape,
-                 Permute, Broadcast, Slice, Pad, Cat, Gather, Scatter, Materialize, Alias, Call,
-                 Result, LibraryMatmul, Allocation, StoreInto, Snapshot>;
+    std::variant<Input, Scalar, Constant, Size, Iota, Pointwise, Reduce, Scan, Contract,
+                 SoftmaxContract, Reshape, Permute, Broadcast, Slice, Pad, Cat, Gather, Scatter,
+                 Materialize, Alias, Call, Result, LibraryMatmul, Allocation, StoreInto, Snapshot>;
 
 }  // namespace ir
 

@@ -29,6 +29,10 @@ std::string Describe(const ir::Operation& operation, const std::string& of) {
       [&](const ir::Contract& op) {
         return StrCat("contract", of, " batch ", op.batch, " summed ", op.summed);
       },
+      [&](const ir::SoftmaxContract& op) {
+        return StrCat(op.log_sum_exp ? "softmax_log_sum_exp" : "softmax_contract", of, " batch ",
+                      op.batch, op.diagonal ? " diagonal " + ToString(*op.diagonal) : "");
+      },
       [&](const ir::Reshape&) { return "reshape" + of; },
       [&](const ir::Permute& op) { return StrCat("permute", of, " dims ", List(op.dims)); },
       [&](const ir::Broadcast& op) { return StrCat("broadcast", of, " dims ", List(op.dims)); },

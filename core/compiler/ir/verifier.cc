@@ -35,6 +35,18 @@ bool IsContraction(const DagNode& node, const ir::Contract& op, const DagNode& a
          MayEqual(paired(a.shape), paired(b.shape)) && MayEqual(result, node.shape);
 }
 
+bool IsSoftmaxContraction(const DagNode& node, const ir::SoftmaxContract& op, const DagNode& scores,
+                          const DagNode& values) {
+  if (op.batch < 0 || values.rank() != op.batch + 2) return false;
+  if (scores.rank() < op.batch + (op.diagonal ? 2 : 1)) return false;
+  Shape paired = scores.shape, result(scores.shape.begin(), scores.shape.end() - 1);
+  paired.erase(paired.begin() + op.batch, paired.end() - 1);
+  paired.push_back(values.shape.back());
+  if (!op.log_sum_exp) result.push_back(values.shape.back());
+  return node.dtype == scores.dtype && node.dtype == ComputeType(values.dtype) &&
+         MayEqual(paired, values.shape) && MayEqual(result, node.shape);
+}
+
 // Whether the node's attributes, type and shape suit its operands.
 bool IsWellFormed(const Dag& dag, const DagNode& node) {
   const size_t count = node.operands.size(), rank = node.rank();
@@ -80,6 +92,9 @@ bool IsWellFormed(const Dag& dag, const DagNode& node) {
       },
       [&](const ir::Contract& op) {
         return count == 2 && IsContraction(node, op, x, dag[node.operands[1]]);
+      },
+      [&](const ir::SoftmaxContract& op) {
+        return count == 2 && IsSoftmaxContraction(node, op, x, dag[node.operands[1]]);
       },
       [&](const ir::Materialize&) { return unary && like; },
       [&](const ir::Snapshot&) { return unary && like; },

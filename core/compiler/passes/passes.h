@@ -14,6 +14,12 @@ namespace crossfuse {
 //   matmul(a, b)   in bf16             =>   cast (contract %a (permute %b)) to bf16
 Dag Specialize(const Graph& graph, const Specialization& specialization);
 
+// Writes each SoftmaxContract out in ops that every device can do.
+//
+//   softmax_contract %s %v   =>   %p = exp (sub %s (reduce max %s))
+//                                 div (contract (cast %p) (permute %v)) (reduce sum %p)
+Dag ExpandSoftmax(const Dag& dag);
+
 // Decides who computes each Contract. A large one goes to the device's library, which reads its
 // operands where they lie if their strides allow. One that the device's kernels can do is left as
 // it is. Any other is expanded to a sum of products, which every device can do:

@@ -23,6 +23,8 @@ auto Attributes(const Operation& op) {
   } else if constexpr (std::is_same_v<Operation, ir::Call> ||
                        std::is_same_v<Operation, ir::StoreInto>) {
     return std::tuple(&op);  // Never equal to another.
+  } else if constexpr (std::is_same_v<Operation, ir::SoftmaxContract>) {
+    return std::tuple(op.batch, op.diagonal.has_value(), op.diagonal.value_or(0), op.log_sum_exp);
   } else if constexpr (requires { Operation{{}, {}}; }) {
     const auto& [first, second] = op;
     return std::tie(first, second);

@@ -8,7 +8,8 @@ namespace crossfuse {
 namespace {
 
 // `sizes` and `offset` are the node's, in the plan's symbols.
-ir::Operation OperationOf(const Node& node, const std::vector<Expr>& sizes, const Expr& offset) {
+ir::Operation OperationOf(const Graph& graph, const Node& node, const std::vector<Expr>& sizes,
+                          const Expr& offset) {
   switch (node.kind) {
     case NodeKind::kInput: return ir::Input{node.ref};
     case NodeKind::kScalar: return ir::Scalar{node.ref};
@@ -21,6 +22,10 @@ ir::Operation OperationOf(const Node& node, const std::vector<Expr>& sizes, cons
     case NodeKind::kContract:
       return ir::Contract{static_cast<int>(node.contraction.a_batch.size()),
                           static_cast<int>(node.contraction.a_summed.size())};
+    case NodeKind::kSoftmaxContract:
+      return ir::SoftmaxContract{graph.rank(node.operands[1]) - 2,
+                                 sizes.empty() ? std::nullopt : std::optional(sizes[0]),
+                                 node.ref == 1};
     case NodeKind::kReshape: return ir::Reshape{};
     case NodeKind::kPermute: return ir::Permute{node.dims};
     case NodeKind::kBroadcast: return ir::Broadcast{node.dims};
@@ -80,7 +85,7 @@ Dag Specialize(const Graph& graph, const Specialization& specialization) {
       offset = offset + dag[operands[0]].offset();
       operands[0].id = dag.Source(operands[0].id);
     }
-    DagNode made = {OperationOf(node, sizes, offset),
+    DagNode made = {OperationOf(graph, node, sizes, offset),
                     node.dtype,
                     translate(node.shape),
                     std::move(operands),

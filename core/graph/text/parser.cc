@@ -221,15 +221,26 @@ class Parser : text::Reader {
     }
     if (const std::optional<Op> op = ParseOp(name)) return Pointwise(function, *op);
     static const auto& rules = *new absl::flat_hash_map<absl::string_view, Value (Parser::*)()>{
-        {"size", &Parser::SizeValue},  {"iota", &Parser::Iota},
-        {"reduce", &Parser::Reduce},   {"scan", &Parser::Scan},
-        {"matmul", &Parser::Matmul},   {"reshape", &Parser::Reshape},
-        {"permute", &Parser::Permute}, {"broadcast", &Parser::Broadcast},
-        {"slice", &Parser::Slice},     {"pad", &Parser::Pad},
-        {"cat", &Parser::Cat},         {"gather", &Parser::Gather},
-        {"scatter", &Parser::Scatter}, {"materialize", &Parser::Materialize},
-        {"alias", &Parser::Alias},     {"call", &Parser::Call},
-        {"result", &Parser::Result},   {"contract", &Parser::Contract}};
+        {"size", &Parser::SizeValue},
+        {"iota", &Parser::Iota},
+        {"reduce", &Parser::Reduce},
+        {"scan", &Parser::Scan},
+        {"matmul", &Parser::Matmul},
+        {"reshape", &Parser::Reshape},
+        {"permute", &Parser::Permute},
+        {"broadcast", &Parser::Broadcast},
+        {"slice", &Parser::Slice},
+        {"pad", &Parser::Pad},
+        {"cat", &Parser::Cat},
+        {"gather", &Parser::Gather},
+        {"scatter", &Parser::Scatter},
+        {"materialize", &Parser::Materialize},
+        {"alias", &Parser::Alias},
+        {"call", &Parser::Call},
+        {"result", &Parser::Result},
+        {"contract", &Parser::Contract},
+        {"softmax_contract", &Parser::SoftmaxResult<0>},
+        {"softmax_log_sum_exp", &Parser::SoftmaxResult<1>}};
     if (const auto rule = rules.find(name); rule != rules.end()) return (this->*rule->second)();
     Fail(function, StrCat("there is no operation called '", name, "'"));
     return {};
@@ -308,6 +319,14 @@ class Parser : text::Reader {
     Next("summed").PairedDims(dims.a_summed, dims.b_summed);
     if (More()) Next("batch").PairedDims(dims.a_batch, dims.b_batch);
     return graph_.Contract(a, b, std::move(dims), dtype);
+  }
+
+  template <int kResult>
+  Value SoftmaxResult() {
+    Node node = {.kind = NodeKind::kSoftmaxContract, .operands = {Expression()}, .ref = kResult};
+    node.operands.push_back(Next("values").Expression());
+    if (More()) node.sizes = {Next("diagonal").Size()};
+    return graph_.Add(node);
   }
 
   Value Reshape() {

@@ -132,6 +132,10 @@ class Printer {
       case NodeKind::kScan:
         return StrCat("scan(", Name(node.reduction), ", ", x, ", dim=", node.dims[0], ")");
       case NodeKind::kContract: return Contraction(node);
+      case NodeKind::kSoftmaxContract:
+        return StrCat(node.ref == 0 ? "softmax_contract(" : "softmax_log_sum_exp(", Names(operands),
+                      node.sizes.empty() ? "" : ", diagonal=" + graph_.Describe(node.sizes[0]),
+                      ")");
       case NodeKind::kReshape: return StrCat("reshape(", x, ", ", Exprs(node.shape), ")");
       case NodeKind::kPermute: return StrCat("permute(", x, ", ", dims, ")");
       case NodeKind::kBroadcast:

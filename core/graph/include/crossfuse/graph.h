@@ -79,6 +79,11 @@ struct ContractDims {
 // The type in which a contraction sums the products of such operands: f32, f64, i32 or i64.
 DType AccumulatorType(DType operand);
 
+// The two results of Graph::SoftmaxContract, each a node of its own, so that either may go unused.
+struct SoftmaxResults {
+  Value output, log_sum_exp;
+};
+
 // Each kind is made by the Graph method of its name, and holds that method's arguments.
 enum class NodeKind {
   kInput,        // ref: position among the inputs
@@ -102,6 +107,9 @@ enum class NodeKind {
   kCall,         // name; traits; ref: position among the calls. Has no value itself.
   kResult,       // operands: {call}; ref: which result; sizes: strides
   kContract,     // contraction
+  // operands: {scores, values}; sizes: {diagonal}, if any; ref: 0 for the output, and 1 for the
+  // log-sum-exp. All but two of the values' dims are batch dims.
+  kSoftmaxContract,
 };
 
 absl::string_view Name(NodeKind kind);
@@ -195,6 +203,15 @@ class Graph {
   Value Contract(Value a, Value b, ContractDims dims, DType result);
   // The contraction of [..., m, k] with [..., k, n], with one type and the same leading dims.
   Value Matmul(Value a, Value b);
+  // softmax(scores) times values, and the scores' log-sum-exp, both along j and in the scores'
+  // type. The scores are [batch..., m..., j] and the values [batch..., j, e], with `batch` such
+  // dims, and the scores have the values' ComputeType. A weight may be rounded to the values' type
+  // before it is normalized. A row with no score above -inf gives 0 and -inf, and one with NaN or
+  // +inf gives NaN. With a diagonal, position q of the last m dim has terms only for j <= q +
+  // diagonal. Other scores are ignored, and a value that is not finite may or may not reach rows
+  // without its term.
+  SoftmaxResults SoftmaxContract(Value scores, Value values, int batch,
+                                 std::optional<Expr> diagonal = std::nullopt);
 
   Value Reshape(Value x, Shape shape);  // In row-major order.
   Value Permute(Value x, Dims dims);    // Dim i of the result is dims[i] of x.
@@ -272,6 +289,7 @@ class Graph {
   Value Append(Node node);
   Value Apply(Op op, std::vector<Value> operands, DType target);
   Value AddContraction(absl::string_view op, Value a, Value b, ContractDims dims, DType result);
+  Value AddSoftmaxResult(Value scores, Value values, std::vector<Expr> diagonal, int result);
   bool Check(absl::string_view op, absl::Span<const Value> operands);
   bool CheckSizes(absl::string_view op, absl::Span<const Expr> sizes);
   bool CheckShape(absl::string_view op, const Shape& shape);

@@ -33,6 +33,8 @@ void Copy(const Tensor& from, const Tensor& to);
 absl::StatusOr<Tensor> RowMajor(const Tensor& x);
 // An operand of a contraction as a row-major [batches, rows, terms of each sum].
 absl::StatusOr<Tensor> ContractedRows(const Tensor& x, const Dims& batch, const Dims& summed);
+// How many of the first scores of this row, counted in row-major order, a softmax contraction uses.
+int64_t SoftmaxTerms(const Sizes& scores, std::optional<int64_t> diagonal, int64_t row);
 
 // Whether an alias lies within the buffer that began its chain.
 absl::Status CheckAlias(const Graph& graph, Value alias, absl::Span<const Tensor> inputs,
