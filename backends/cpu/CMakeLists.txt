@@ -31,6 +31,7 @@ crossfuse_library(crossfuse_cpu_schedule
   SOURCES schedule/choose.cc schedule/loop_nest.cc schedule/normalize.cc schedule/schedule.cc
           schedule/target.cc schedule/tiling.cc schedule/variant.cc
           schedule/contraction/choose.cc schedule/contraction/decompose.cc
+          schedule/contraction/dots.cc
           schedule/contraction/multiply.cc schedule/contraction/roles.cc
           schedule/contraction/schedule.cc
   PUBLIC crossfuse_cpu_runtime crossfuse_section)

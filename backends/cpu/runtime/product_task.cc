@@ -18,7 +18,7 @@ namespace {
 class ProductTask {
  public:
   ProductTask(Run& run, const SizedProduct& sized, const ProductTile& tile, bool has_b,
-              int64_t number, Task& task)
+              int64_t number, Task& task, const Link* link = nullptr)
       : run_(run),
         t_(*run.code.table.contractions[tile.contraction]),
         s_(sized),
@@ -27,7 +27,10 @@ class ProductTask {
         has_b_(has_b),
         number_(number),
         task_(task),
-        temporaries_(kFirstSums + dots_.size()) {}
+        link_(link),
+        temporaries_(kFirstSums + dots_.size()) {
+    if (link) temporaries_.assign(link->temporaries.begin(), link->temporaries.end());
+  }
 
   // With no columns or no terms, each loop still runs once, for the sake of the epilogue.
   void Multiply() {
@@ -41,12 +44,12 @@ class ProductTask {
       const Range columns = {column, std::min(column + t_.width, n.end)};
       for (int i = 0; i <= last; ++i) {
         const SizedDot& d = dots_[i];
-        const int64_t first = std::min(tile_.part * d.part, d.k),
-                      end = std::min(first + d.part, d.k);
+        const int64_t start = std::min(tile_.part * d.part, d.k);
+        const auto [first, end] = link_ ? link_->k : Range{start, std::min(start + d.part, d.k)};
         for (int64_t from = first; from == first || from < end; from += d.block) {
           const Range k = {from, std::min(from + d.block, end)};
           Block block = FindB(i, columns, k, (from - first) / d.block);
-          block.accumulate = from > first;
+          block.accumulate = from > first || (link_ && link_->accumulate);
           for (int64_t row = m.begin; row < m.end; row += t_.chunk) {
             const Range chunk = {row, std::min(row + t_.chunk, m.end)};
             if (reuses) PlaceSums(row);
@@ -70,7 +73,7 @@ class ProductTask {
   // An element of the operand's main load, or of the output, in this task's matrix.
   char* Locate(const table::OperandT& operand, const Source& source, int64_t line,
                int64_t k) const {
-    const xf_pointer buffer = run_.args.buffers[operand.buffer];
+    const xf_pointer buffer = run_.Buffer(operand.buffer, temporaries_.data());
     int64_t offset = buffer.offset + source.offset + line * source.line + k * source.step;
     for (int64_t i = std::ssize(t_.batch) - 1, rest = tile_.batch; rest > 0; --i) {
       const int64_t extent = run_.At(s_.batch_at)[i];
@@ -83,7 +86,9 @@ class ProductTask {
   void PlaceSums(int64_t first_row) {
     for (size_t i = 0; i < dots_.size(); ++i) {
       xf_pointer& sums = temporaries_[kFirstSums + i];
-      if (t_.output) {
+      if (link_) {
+        sums = temporaries_[link_->sums];
+      } else if (t_.output) {
         sums = {Locate(*t_.output, s_.output, 0, 0), 0};
       } else if (t_.epilogue >= 0) {
         sums = {task_.scratch + dots_[i].sums_at,
@@ -198,6 +203,7 @@ class ProductTask {
   const bool has_b_;  // It is still packed from the task before.
   const int64_t number_;
   Task& task_;
+  const Link* link_;
   absl::InlinedVector<xf_pointer, 16> temporaries_;
 };
 
@@ -209,6 +215,11 @@ void RunProductTask(Run& run, const SizedProduct& sized, const ProductTile& tile
                      last.batch == tile.batch && last.part == tile.part &&
                      last.n.begin == tile.n.begin;
   ProductTask(run, sized, tile, has_b, number, task).Multiply();
+}
+
+void RunLink(Run& run, const SizedProduct& sized, const ProductTile& tile, const Link& link,
+             int64_t number, Task& task) {
+  ProductTask(run, sized, tile, link.has_b && sized.keeps_b, number, task, &link).Multiply();
 }
 
 }  // namespace crossfuse::cpu

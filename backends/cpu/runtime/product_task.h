@@ -42,4 +42,16 @@ struct ProductTile {
 void RunProductTask(Run& run, const SizedProduct& sized, const ProductTile& tile,
                     const ProductTile& last, int64_t number, Task& task);
 
+// What a product of one dot needs where it is a link of a chain.
+struct Link {
+  Range k;
+  absl::Span<const xf_pointer> temporaries;
+  size_t sums;              // Which of those.
+  bool accumulate = false;  // Add to what the sums hold.
+  bool has_b = false;       // The last tile had the same b.
+};
+
+void RunLink(Run& run, const SizedProduct& sized, const ProductTile& tile, const Link& link,
+             int64_t number, Task& task);
+
 }  // namespace crossfuse::cpu

@@ -32,10 +32,7 @@ bool Run::Start(Task& task) {
 
 Run::Pointers Run::Buffers(const table::CallT& call, const xf_pointer* temporaries) const {
   Pointers pointers;
-  for (uint32_t buffer : call.buffers) {
-    pointers.push_back(buffer < code.buffers ? args.buffers[buffer]
-                                             : temporaries[buffer - code.buffers]);
-  }
+  for (uint32_t buffer : call.buffers) pointers.push_back(Buffer(buffer, temporaries));
   return pointers;
 }
 

@@ -53,7 +53,10 @@ class Run {
 
   // Fills in what is the same for all of this thread's tiles. False if there is no memory.
   bool Start(Task& task);
-  // The buffers of a routine. Those that are not the kernel's are the temporaries.
+  // Buffers that are not the kernel's are the temporaries.
+  xf_pointer Buffer(size_t number, const xf_pointer* temporaries) const {
+    return number < code.buffers ? args.buffers[number] : temporaries[number - code.buffers];
+  }
   Pointers Buffers(const table::CallT& call, const xf_pointer* temporaries) const;
   // Runs one tile of a section, whose number decides between several failures of one check.
   void Call(PhaseFunction function, Task& task, int64_t section, int64_t tile);

@@ -10,6 +10,7 @@
 // that the tile's first position falls on its start.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <vector>
 
@@ -40,7 +41,16 @@ struct Part {
   std::optional<Schedule> schedule;  // The dot form leaves no choice.
 };
 
+// The most positions in one call of a piece.
+struct PieceTile {
+  int m = 1, n = 1, k = 1;
+};
+
 struct Decomposition {
+  // These give the number of an expression, and of a piece, in the table.
+  uint32_t Add(const Expr& e);
+  int AddPiece(size_t part, const std::array<Axes, kRoles>& axes, PieceTile tile, int k_unit = 1);
+
   // One for each section, which is the epilogue where it had dots, and then the other pieces.
   std::vector<Part> parts;
   std::vector<Microkernel> microkernels;

@@ -110,6 +110,14 @@ absl::Status CheckIsProduct(const Section& section) {
                      "type");
 }
 
+void DescribeOperands(Roles& roles) {
+  const std::vector<Dependence> dependence = AnalyzeDependence(*roles.section);
+  for (DotRoles& dot : roles.dots) {
+    Describe(roles, dependence, roles.m, dot.k, dot.a);
+    Describe(roles, dependence, roles.n, dot.k, dot.b);
+  }
+}
+
 Roles AssignRoles(const Section& section, bool swap) {
   const std::vector<Dependence> dependence = AnalyzeDependence(section);
   Roles roles{&section};
@@ -130,10 +138,7 @@ Roles AssignRoles(const Section& section, bool swap) {
   roles.m = ListAxes(section.grid_axes() & of_a & ~of_b);
   roles.n = ListAxes(section.grid_axes() & of_b & ~of_a);
   roles.batch = ListAxes(section.grid_axes() & ~(of_a ^ of_b));
-  for (DotRoles& dot : roles.dots) {
-    Describe(roles, dependence, roles.m, dot.k, dot.a);
-    Describe(roles, dependence, roles.n, dot.k, dot.b);
-  }
+  DescribeOperands(roles);
   if (section.stages.size() == 1 && section.stores.size() == 1) {
     const Store& store = section.stores[0];
     if (section.body[store.value].kind == Instr::Kind::kResult && store.guard.empty() &&

@@ -29,6 +29,7 @@ struct Operand {
   std::optional<Strides> strides;  // Of that load.
   bool is_load = false;            // The operand is just that load, with strides and no guard.
   bool along_k = false, along_lines = false;  // The load is contiguous that way.
+  bool padded = false;                        // Its lines may be read up to a whole vector.
 };
 
 struct DotRoles {
@@ -54,5 +55,8 @@ absl::Status CheckIsProduct(const Section& section);
 
 // With `swap`, a is the second operand of the first dot.
 Roles AssignRoles(const Section& section, bool swap);
+
+// Fills in what is known of each dot's operands, once the axes have their roles.
+void DescribeOperands(Roles& roles);
 
 }  // namespace crossfuse::cpu

@@ -8,10 +8,9 @@
 
 namespace crossfuse::cpu {
 
-Contraction::Contraction(const Target& target, const Kernel& kernel, const Section& section,
-                         const ContractionSchedule& form)
-    : roles(AssignRoles(section, form.swap)), dot_form(form.dot_form) {
-  bool reads_results = false;
+Contraction::Contraction(const Target& target, Roles assigned, const ContractionSchedule& form)
+    : roles(std::move(assigned)), dot_form(form.dot_form) {
+  const Section& section = *roles.section;
   for (const DotRoles& dot : roles.dots) {
     multiplies.push_back(ChooseMultiply(target, section.body[dot.a.value].dtype,
                                         section.body[dot.b.value].dtype, dot_form));
@@ -19,6 +18,14 @@ Contraction::Contraction(const Target& target, const Kernel& kernel, const Secti
     multiplies.back().group *= form.fold;
     multiplies.back().fold = form.fold;
     vector_columns = lanes / form.fold;
+  }
+}
+
+Contraction::Contraction(const Target& target, const Kernel& kernel, const Section& section,
+                         const ContractionSchedule& form)
+    : Contraction(target, AssignRoles(section, form.swap), form) {
+  bool reads_results = false;
+  for (const DotRoles& dot : roles.dots) {
     for (int32_t id : Slice(section, {dot.a.value, dot.b.value})) {
       const Instr& instr = section.body[id];
       reads_results |=

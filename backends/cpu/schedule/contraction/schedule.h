@@ -52,6 +52,8 @@ struct ContractionSchedule {
 struct Contraction {
   Contraction(const Target& target, const Kernel& kernel, const Section& section,
               const ContractionSchedule& form);
+  // With roles that are already assigned, and no epilogue.
+  Contraction(const Target& target, Roles assigned, const ContractionSchedule& form);
 
   // Whether the microkernel can read the operand where it lies.
   bool CanReadA(int dot) const;

@@ -1,0 +1,349 @@
+#include "schedule/contraction/dots.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "crossfuse/device_api/analysis.h"
+#include "crossfuse/internal/section_rewriter.h"
+#include "schedule/normalize.h"
+
+namespace crossfuse::cpu {
+
+// A section over the batch, some lines and k, to which an operand can be copied.
+class OperandPiece {
+ public:
+  // With `group` above 1, k is one axis that counts groups of so many.
+  OperandPiece(const Roles& roles, const Axes& lines, const Axes& k, int group = 1)
+      : roles_(roles), old_k_(k), group_(group), positions_(roles.section->rank(), 0) {
+    const auto add = [&](Axes& role, const Expr& extent) {
+      role.push_back(section.rank());
+      section.extents.push_back(extent);
+      return section.axis(role.back());
+    };
+    const auto add_all = [&](Axes& role, const Axes& old) {
+      for (int axis : old) positions_[axis] = add(role, roles.section->extents[axis]);
+      if (old.empty()) add(role, 1);
+    };
+    add_all(batch, roles.batch);
+    add_all(this->lines, lines);
+    if (group == 1) {
+      add_all(this->k, k);
+    } else {
+      add(this->k, CeilDiv(roles.Count(k), group));
+    }
+    section.parallel = section.rank();
+  }
+
+  Expr Line() const { return Roles{&section}.Position(lines); }
+  Expr Step() const { return Roles{&section}.Position(k); }
+
+  // A last axis, of no role, that counts through each group.
+  Expr AddMembers() {
+    section.extents.emplace_back(group_);
+    return section.axis(section.parallel++);
+  }
+
+  // The operand in this type. Of a group it is the given member, or zero beyond the end of k.
+  int32_t Copy(int32_t value, DType dtype, const Expr& member = 0) {
+    std::vector<Expr> positions = positions_;
+    const Expr count = roles_.Count(old_k_), at = Step() * group_ + member;
+    Expr inner = 1;
+    for (auto axis = old_k_.rbegin(); axis != old_k_.rend() && group_ > 1; ++axis) {
+      const Expr extent = Max(roles_.section->extents[*axis], 1);
+      positions[*axis] =
+          *axis == old_k_[0] ? FloorDiv(at, inner) : Mod(FloorDiv(at, inner), extent);
+      inner = inner * extent;
+    }
+    SectionRewriter rewriter(*roles_.section, section, std::move(positions));
+    const size_t start = section.body.size();
+    const int32_t x = rewriter.Cast(rewriter.Copy(value), dtype);
+    if (member == 0 || count.divisor() % group_ == 0) return x;
+    const Expr inside = count - 1 - at;
+    for (size_t i = start; i < section.body.size(); ++i) {
+      Instr& instr = section.body[i];
+      if (instr.kind == Instr::Kind::kLoad || IsCheck(instr)) instr.guard.push_back(inside);
+    }
+    return rewriter.Apply(Op::kSelect, {rewriter.Test({inside}), x, rewriter.Constant({dtype, 0})});
+  }
+
+  // Merges what the epilogue, or the other operand, had to keep apart.
+  void MergeAxesOfRoles() {
+    const std::vector<int> numbers = MergeAxes(
+        section, [&](int axis) { return axis != lines[0] && axis != k[0] && axis <= k.back(); });
+    for (Axes* role : {&batch, &lines, &k}) {
+      for (int& axis : *role) axis = numbers[axis];
+      role->erase(std::unique(role->begin(), role->end()), role->end());
+    }
+  }
+
+  Section section;
+  Axes batch, lines, k;
+
+ private:
+  const Roles& roles_;
+  const Axes& old_k_;
+  const int group_;
+  std::vector<Expr> positions_;
+};
+
+namespace {
+
+std::optional<int64_t> AsConstant(const Expr& e) {
+  return e.is_constant() ? std::optional(e.constant()) : std::nullopt;
+}
+
+// The sizes of tiles that cover any count: the full one, and then those that the rest can have. If
+// it can have any, tiles of up to `most_rest` cover it.
+std::vector<int> TileSizes(int full, const Expr& count, int most_rest) {
+  std::vector<int> sizes;
+  if (!count.is_constant()) {
+    for (int size = full; size > 0; size = std::min(size - 1, most_rest)) sizes.push_back(size);
+    return sizes;
+  }
+  if (count.constant() >= full) sizes.push_back(full);
+  if (count.constant() % full != 0) sizes.push_back(static_cast<int>(count.constant() % full));
+  return sizes;
+}
+
+// The members of a group as one i32, with the first in its low bits.
+int32_t PackGroup(OperandPiece& piece, int32_t value, const Multiply& multiply) {
+  SectionBuilder b(piece.section);
+  const auto apply = [&](Op op, int32_t x, int64_t constant) {
+    return b.Apply(op, {x, b.Constant(Literal::FromInt(DType::kI32, constant))});
+  };
+  const int bits = BitWidth(multiply.b);
+  int32_t word = -1;
+  for (int member = 0; member < multiply.group; ++member) {
+    int32_t x = piece.Copy(value, multiply.b, member);
+    if (IsFloat(multiply.b)) {
+      x = b.Add(
+          {.kind = Instr::Kind::kOp, .dtype = DType::kI16, .op = Op::kBitcast, .operands = {x}});
+    }
+    x = apply(Op::kShl, apply(Op::kAnd, b.Cast(x, DType::kI32), (1 << bits) - 1), member * bits);
+    word = member == 0 ? x : b.Apply(Op::kOr, {word, x});
+  }
+  return word;
+}
+
+}  // namespace
+
+DotDecomposer::DotDecomposer(const MachineModel& machine, const Kernel& kernel, Contraction c,
+                             const ContractionSchedule& s, int chunk, Decomposition& out)
+    : machine_(machine),
+      kernel_(kernel),
+      s_(s),
+      c_(std::move(c)),
+      roles_(c_.roles),
+      section_(*roles_.section),
+      m_(roles_.Count(roles_.m)),
+      n_(roles_.Count(roles_.n)),
+      chunk_(chunk),
+      out_(out) {}
+
+table::ContractionT& DotDecomposer::DescribeProduct(int section) {
+  auto& t = *out_.table.contractions.emplace_back(std::make_unique<table::ContractionT>());
+  t.section = section;
+  for (int axis : roles_.batch) t.batch.push_back(out_.Add(section_.extents[axis]));
+  t.m = out_.Add(m_);
+  t.n = out_.Add(n_);
+  t.rows = s_.rows;
+  t.columns = s_.columns;
+  t.depth = s_.depth;
+  t.width = s_.width;
+  t.chunk = chunk_;
+  t.sum_type = static_cast<uint8_t>(c_.multiplies[0].sum);
+  t.sums_m = out_.Add(sums_m_);
+  t.sums_n = out_.Add(sums_n_);
+  t.sums_size = out_.Add(sums_size_);
+  for (int i = 0; i < std::ssize(roles_.dots); ++i) t.dots.push_back(DescribeDot(i, t));
+  return t;
+}
+
+Kernel DotDecomposer::Wrap(Section section, DType a, DType b, Access packed) const {
+  Kernel kernel{kernel_.symbols, kernel_.buffers, kernel_.scalars, {}, kernel_.numerics};
+  kernel.buffers.insert(kernel.buffers.end(), {{a, packed}, {b, packed}});
+  for (const Multiply& multiply : c_.multiplies) kernel.buffers.push_back({multiply.sum});
+  kernel.buffers.insert(kernel.buffers.end(), tiles_.begin(), tiles_.end());
+  kernel.sections.push_back(std::move(section));
+  return kernel;
+}
+
+// Ends a piece with its store to a temporary.
+size_t DotDecomposer::AddPacking(OperandPiece& piece, int slot, int32_t value, const Expr& index,
+                                 int lanes) {
+  piece.section.stores.push_back({.buffer = Temporary(slot), .index = index, .value = value});
+  piece.MergeAxesOfRoles();
+  const DType dtype = piece.section.body[value].dtype;
+  out_.parts.push_back(
+      {Normalize(Wrap(piece.section, dtype, dtype, Access::kWrite), /*keep_axes=*/true), lanes});
+  return out_.parts.size() - 1;
+}
+
+std::unique_ptr<table::OperandT> DotDecomposer::Describe(int buffer, DType dtype,
+                                                         const Strides& strides) {
+  auto out = std::make_unique<table::OperandT>();
+  const int bytes = ByteSize(dtype);
+  out->buffer = buffer;
+  out->offset = out_.Add(strides.offset * bytes);
+  out->source_line = out_.Add(strides.line * bytes);
+  out->source_step = out_.Add(strides.step * bytes);
+  for (const Expr& stride : strides.batch) out->source_batch.push_back(out_.Add(stride * bytes));
+  return out;
+}
+
+std::unique_ptr<table::OperandT> DotDecomposer::DescribeSource(const Operand& operand) {
+  return operand.strides ? Describe(operand.load->ref, operand.load->dtype, *operand.strides)
+                         : std::make_unique<table::OperandT>();
+}
+
+int DotDecomposer::LinePitch(DType dtype) const {
+  const int line = kCacheLineBytes / ByteSize(dtype);
+  return RoundUp(s_.depth, 2 * line) + line;
+}
+
+// A strip of a keeps the orientation that it has in memory, since it is only ever broadcast.
+void DotDecomposer::PackA(int i, table::DotT& out) {
+  const DotRoles& dot = roles_.dots[i];
+  const Multiply& multiply = c_.multiplies[i];
+  const bool across = dot.a.along_lines && multiply.group == 1;
+  const int strip =
+      RoundUp(dot.a.along_lines ? chunk_ : std::max(kStripElements / s_.depth, 1), s_.rows);
+  const int line = across ? 1 : LinePitch(multiply.a), step = across ? strip : 1;
+  OperandPiece piece(roles_, roles_.m, dot.k);
+  const int32_t value = piece.Copy(dot.a.value, multiply.a);
+  const size_t part = AddPacking(piece, kPackedA, value, piece.Line() * line + piece.Step() * step,
+                                 across ? c_.lanes : kMostLanes);
+  out.a->pack = out_.AddPiece(part, {piece.batch, piece.lines, {}, piece.k}, {strip, 1, s_.depth});
+  out.a->line = line * ByteSize(multiply.a);
+  out.a->step = step * ByteSize(multiply.a) * multiply.group;
+  out.strip = out.rows_ahead = strip;
+}
+
+// The dot form widens integers in registers.
+DType DotDecomposer::PackedTypeOfB(int i) const {
+  const DType own = section_.body[roles_.dots[i].b.value].dtype;
+  return s_.dot_form && IsInteger(own) ? own : c_.multiplies[i].b;
+}
+
+void DotDecomposer::PackB(int i, table::DotT& out) {
+  const DotRoles& dot = roles_.dots[i];
+  const Multiply& multiply = c_.multiplies[i];
+  const int group = s_.dot_form ? 1 : multiply.group;
+  OperandPiece piece(roles_, roles_.n, dot.k, group);
+  // A group whose members are neighbours already is moved as it is.
+  const bool moves = group > 1 && (dot.b.along_k || multiply.fold > 1);
+  const Expr member = moves ? piece.AddMembers() : 0;
+  int32_t value = group > 1 && !moves ? PackGroup(piece, dot.b.value, multiply)
+                                      : piece.Copy(dot.b.value, PackedTypeOfB(i), member);
+  if (SectionBuilder b(piece.section); multiply.biased) {
+    const DType bits = b.TypeOf(value);
+    value = b.Apply(Op::kXor, {value, b.Constant(Literal::FromInt(bits, 0x80808080))});
+  }
+  const DType dtype = piece.section.body[value].dtype;
+  const int line = s_.dot_form ? LinePitch(dtype) : moves ? group : 1;
+  const int step = s_.dot_form ? 1 : s_.columns * line;
+  const size_t part =
+      AddPacking(piece, kPackedB, value, piece.Line() * line + piece.Step() * step + member,
+                 s_.dot_form ? kMostLanes : c_.lanes);
+  // Either way, the tile reads a few long runs.
+  const PieceTile tile = s_.dot_form     ? PieceTile{1, s_.columns, s_.depth}
+                         : dot.b.along_k ? PieceTile{1, c_.lanes, kTransposedDepth}
+                                         : PieceTile{1, s_.columns, kPackedLines};
+  out.b->pack = out_.AddPiece(part, {piece.batch, {}, piece.lines, piece.k}, tile, group);
+  if (!s_.dot_form && !dot.b.along_k) out.packed_lines = kPackedLines * group;
+  out.b->line = line * ByteSize(dtype);
+  out.b->step = step * ByteSize(dtype) * (multiply.group / group);
+}
+
+// Rows of a, each against the lines of one panel of b.
+int DotDecomposer::AddDotRows(int i) {
+  const DotRoles& dot = roles_.dots[i];
+  const DType dtype = PackedTypeOfB(i), sum = c_.multiplies[i].sum;
+  OperandPiece piece(roles_, roles_.m, dot.k);
+  Section& section = piece.section;
+  section.parallel = piece.k[0];
+  const DType own = section_.body[dot.a.value].dtype;
+  const int32_t a = piece.Copy(dot.a.value, IsInteger(own) ? own : dtype);
+  SectionBuilder builder(section);
+  for (int64_t column = 0; column < s_.columns; ++column) {
+    const int32_t b =
+        builder.Load(Temporary(kPackedB), dtype, column * LinePitch(dtype) + piece.Step());
+    section.stores.push_back({.scope = Store::Scope::kRow,
+                              .buffer = Temporary(kFirstSums + i),
+                              .index = column * sums_n_ + piece.Line(),
+                              .value = builder.Dot(a, b, section.inner_axes()),
+                              .mode = Store::Mode::kCombine});
+  }
+  piece.MergeAxesOfRoles();
+  // A step takes a cache line of each row.
+  const int register_lanes = c_.lanes * c_.multiplies[i].group;
+  const int line = kCacheLineBytes / ByteSize(dot.a.load ? dot.a.load->dtype : sum);
+  Schedule schedule{.kind = Schedule::Kind::kDots,
+                    .order = std::vector<int>(section.rank()),
+                    .lanes = std::max(line, register_lanes),
+                    .tail_lanes = register_lanes,
+                    .piece = true,
+                    .rows = s_.rows};
+  std::iota(schedule.order.begin(), schedule.order.end(), 0);
+  out_.parts.push_back({Wrap(section, dtype, dtype, Access::kRead), 0, schedule});
+  return out_.AddPiece(out_.parts.size() - 1, {piece.batch, piece.lines, {}, piece.k},
+                       {chunk_, 1, s_.depth});
+}
+
+std::string DotDecomposer::AddMicrokernel(int i, const table::DotT& out) {
+  const DotRoles& dot = roles_.dots[i];
+  const Multiply& multiply = c_.multiplies[i];
+  const bool reads_a = out.a->pack < 0, reads_b = out.b->pack < 0;
+  const auto bytes = [](const Expr& stride, DType dtype) {
+    return AsConstant(stride * ByteSize(dtype));
+  };
+  const bool ragged = n_.divisor() % c_.vector_columns != 0;
+  Microkernel kernel{
+      .multiply = multiply,
+      .lanes = c_.vector_columns,
+      .columns = s_.columns,
+      .heights = TileSizes(s_.rows, m_, 1),
+      .widths =
+          TileSizes(s_.columns / c_.vector_columns, CeilDiv(n_, c_.vector_columns), s_.columns),
+      .ragged_b = ragged && reads_b && !dot.b.padded,
+      .ragged_sums = ragged && c_.IsDirect(s_),
+      .a_line = reads_a ? bytes(dot.a.strides->line, multiply.a) : out.a->line,
+      .a_step = reads_a ? bytes(dot.a.strides->step * multiply.group, multiply.a) : out.a->step,
+      .b_step = reads_b ? bytes(dot.b.strides->step, multiply.b) : out.b->step};
+  if (dot.a.strides && dot.a.strides->step == 1) {
+    kernel.ahead_bytes = ByteSize(dot.a.load->dtype) * multiply.group;
+  }
+  std::vector<Microkernel>& all = out_.microkernels;
+  const auto number = std::ranges::find(all, kernel) - all.begin();
+  if (number == std::ssize(all)) all.push_back(std::move(kernel));
+  return MicrokernelName(static_cast<int>(number));
+}
+
+std::unique_ptr<table::DotT> DotDecomposer::DescribeDot(int i, const table::ContractionT& t) {
+  const DotRoles& dot = roles_.dots[i];
+  auto out = std::make_unique<table::DotT>();
+  out->k = out_.Add(roles_.Count(dot.k));
+  out->group = c_.multiplies[i].group;
+  out->strip = s_.dot_form ? RoundUp(kDotStripRows, s_.rows) : chunk_;
+  out->rows_ahead = s_.rows;
+  out->a = DescribeSource(dot.a);
+  out->b = DescribeSource(dot.b);
+  if (!s_.dot_form && (s_.pack_a || !c_.CanReadA(i))) PackA(i, *out);
+  // Siblings that pack one operand in one way have one piece, and so one copy.
+  for (int j = 0; j < i && out->b->pack < 0; ++j) {
+    const DotRoles& other = roles_.dots[j];
+    if (other.b.value == dot.b.value && other.k == dot.k && c_.multiplies[j] == c_.multiplies[i]) {
+      *out->b = *t.dots[j]->b;
+      out->packed_lines = t.dots[j]->packed_lines;
+    }
+  }
+  if (out->b->pack < 0 && (s_.pack_b || !c_.CanReadB(i))) PackB(i, *out);
+  if (s_.dot_form) {
+    out->piece = AddDotRows(i);
+  } else {
+    out->microkernel = AddMicrokernel(i, *out);
+  }
+  return out;
+}
+
+}  // namespace crossfuse::cpu
