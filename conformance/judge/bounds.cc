@@ -9,6 +9,7 @@
 #include "crossfuse/internal/reference_parts.h"
 #include "judge/range.h"
 #include "judge/range_contract.h"
+#include "judge/range_softmax.h"
 
 namespace crossfuse::conformance {
 namespace {
@@ -44,6 +45,11 @@ class Elements {
   uint64_t value(int64_t i) const { return LoadBits(bounds_.value.data(), bytes_, i); }
   Range operator[](int64_t i) const {
     return {LoadBits(bounds_.low.data(), bytes_, i), LoadBits(bounds_.high.data(), bytes_, i)};
+  }
+  std::vector<Range> Slice(int64_t first, int64_t count) const {
+    std::vector<Range> ranges;
+    for (int64_t i = first; i < first + count; ++i) ranges.push_back((*this)[i]);
+    return ranges;
   }
   void Set(int64_t i, Range range) {
     StoreBits(bounds_.low.data(), bytes_, i, range.low);
@@ -150,7 +156,8 @@ class Evaluator {
 
   bool HasKnownNans(const Node& node) const {
     if (node.kind == NodeKind::kReduce || node.kind == NodeKind::kScan ||
-        node.kind == NodeKind::kContract || node.combines) {
+        node.kind == NodeKind::kContract || node.kind == NodeKind::kSoftmaxContract ||
+        node.combines) {
       return !IsFloat(node.dtype);
     }
     if (node.kind == NodeKind::kCall) return AllKnownNans(node);
@@ -191,6 +198,7 @@ class Evaluator {
       case NodeKind::kReduce:
       case NodeKind::kScan: return Reduce(node);
       case NodeKind::kContract: return Contract(node);
+      case NodeKind::kSoftmaxContract: return SoftmaxContract(node);
       case NodeKind::kGather: return Gather(node);
       case NodeKind::kScatter: return Scatter(node);
       default: return Move(node, node.operands.size());
@@ -285,6 +293,36 @@ class Evaluator {
     XF_ASSIGN_OR_RETURN(Elements out, Elements::For(value));
     const ContractionRule rule(factors[0], factors[1], node.dtype);
     for (int64_t i = 0, count = out.size(); i < count; ++i) out.Set(i, rule(i, out.value(i)));
+    return out.Finish();
+  }
+
+  absl::StatusOr<Bounds> SoftmaxContract(const Node& node) const {
+    XF_ASSIGN_OR_RETURN(const Tensor value, Apply(node, &Bounds::value, 0));
+    if (value.numel() == 0) return Exact(value);
+    XF_ASSIGN_OR_RETURN(const Elements scores, Elements::Of(of(node.operands[0])));
+    XF_ASSIGN_OR_RETURN(const Elements values, Elements::Of(of(node.operands[1])));
+    XF_ASSIGN_OR_RETURN(Elements out, Elements::For(value));
+    const Sizes &sizes = of(node.operands[0]).value.sizes,
+                &matrices = of(node.operands[1]).value.sizes;
+    const bool is_output = node.ref == 0;
+    const int64_t keys = sizes.back(), width = is_output ? matrices.back() : 1;
+    int64_t rows_in_batch = 1;
+    for (size_t d = matrices.size() - 2; d + 1 < sizes.size(); ++d) rows_in_batch *= sizes[d];
+    std::optional<int64_t> diagonal;
+    if (!node.sizes.empty()) diagonal = Evaluate(node.sizes[0], arguments_.symbols);
+
+    std::optional<WeighedValues> batch;
+    for (int64_t row = 0; row < out.size() / width; ++row) {
+      const SoftmaxRule rule(
+          scores.Slice(row * keys, reference::SoftmaxTerms(sizes, diagonal, row)), node.dtype);
+      if (is_output && row % rows_in_batch == 0) {
+        batch.emplace(values.Slice(row / rows_in_batch * keys * width, keys * width), width,
+                      values.dtype());
+      }
+      for (int64_t e = 0; e < width; ++e) {
+        out.Set(row * width + e, is_output ? rule.Output(*batch, e) : rule.LogSumExp());
+      }
+    }
     return out.Finish();
   }
 

@@ -4,6 +4,7 @@ crossfuse_core_part(graph
     coverage.cc
     graph.cc
     operations.cc
+    ops/attention.cc
     ops/elementwise.cc
     ops/movement.cc
     ops/random.cc

@@ -143,6 +143,27 @@ class Graph:
     def normalize(
         self, x: Value, dims: _Dims, weight: Value | None, bias: Value | None, epsilon: _Operand
     ) -> Normalized: ...
+    def attention(
+        self,
+        query: Value,
+        key: Value,
+        value: Value,
+        mask: Value | None,
+        diagonal: _Size | None,
+        scale: float | None,
+    ) -> tuple[Value, Value]: ...
+    def attention_backward(
+        self,
+        gradient: Value,
+        query: Value,
+        key: Value,
+        value: Value,
+        output: Value,
+        log_sum_exp: Value,
+        mask: Value | None,
+        diagonal: _Size | None,
+        scale: float | None,
+    ) -> list[Value]: ...
     def flip(self, x: Value, dims: _Dims, /) -> Value: ...
     def narrow(self, x: Value, dim: int, start: _Size, length: _Size, step: int, /) -> Value: ...
     def replace_slice(

@@ -93,6 +93,21 @@ std::pair<Value, Value> SoftmaxContract(Graph& g, Value scores, Value values, in
   return {output, log_sum_exp};
 }
 
+std::pair<Value, Value> Attention(Graph& g, Value query, Value key, Value value,
+                                  std::optional<Value> mask, std::optional<Expr> diagonal,
+                                  std::optional<double> scale) {
+  const auto [output, log_sum_exp] = ops::Attention(g, query, key, value, {mask, diagonal, scale});
+  return {output, log_sum_exp};
+}
+
+std::vector<Value> AttentionBackward(Graph& g, Value gradient, Value query, Value key, Value value,
+                                     Value output, Value log_sum_exp, std::optional<Value> mask,
+                                     std::optional<Expr> diagonal, std::optional<double> scale) {
+  const ops::AttentionGradients found = ops::AttentionBackward(
+      g, gradient, query, key, value, {output, log_sum_exp}, {mask, diagonal, scale});
+  return {found.query, found.key, found.value};
+}
+
 void BindExpr(nb::module_& m) {
   using E = const Expr&;
   nb::class_<Expr>(m, "Expr")
@@ -216,6 +231,11 @@ void BindComposites(nb::module_& m, nb::class_<Graph>& graph) {
       .def("log_softmax", Raising(&ops::LogSoftmax))
       .def("normalize", Raising(&ops::Normalize), "x"_a, "dims"_a, "weight"_a.none(),
            "bias"_a.none(), "epsilon"_a)
+      .def("attention", Raising(&Attention), "query"_a, "key"_a, "value"_a, "mask"_a.none(),
+           "diagonal"_a.none(), "scale"_a.none())
+      .def("attention_backward", Raising(&AttentionBackward), "gradient"_a, "query"_a, "key"_a,
+           "value"_a, "output"_a, "log_sum_exp"_a, "mask"_a.none(), "diagonal"_a.none(),
+           "scale"_a.none())
       .def("flip", Raising(&ops::Flip))
       .def("narrow", Raising(&ops::Narrow))
       .def("replace_slice", Raising(&ops::ReplaceSlice))

@@ -52,6 +52,10 @@ _ATTENTION = packets(
         fused_attention_overrideable""".split()
     )
 )
+CPU_ATTENTION = packets(
+    """_scaled_dot_product_flash_attention_for_cpu
+    _scaled_dot_product_flash_attention_for_cpu_backward"""
+)
 LIBRARY = PRODUCTS | _ATTENTION
 # Past their first, these ops' results are the library's own business, and need not look as traced.
 PRIVATE_RESULTS = _ATTENTION | packets(

@@ -116,6 +116,30 @@ Normalized RmsNorm(Graph& g, Value x, const Dims& dims, std::optional<Value> wei
 // [..., m, k] times [..., k, n], as a reduction. The leading dims broadcast.
 Value Matmul(Graph& g, Value a, Value b);
 
+// Attention: softmax(scale * query key^T + mask) value. The query is [..., heads, q, d], the key
+// [..., shared heads, j, d] and the value [..., shared heads, j, e]. Each shared head serves as
+// many consecutive heads of the query. The scores have ComputeType, and are not rounded.
+
+struct AttentionOptions {
+  // It broadcasts to [..., heads, q, j]. A float is added, and a bool says which scores to keep.
+  std::optional<Value> mask;
+  // Query q sees only the keys j <= q + diagonal. Causal attention has 0, or the cache's length.
+  std::optional<Expr> diagonal;
+  std::optional<double> scale;  // By default 1 / sqrt(d).
+};
+// The output has the operands' type. See Graph::SoftmaxContract for masked rows and roundings.
+SoftmaxResults Attention(Graph& g, Value query, Value key, Value value,
+                         const AttentionOptions& options = {});
+
+struct AttentionGradients {
+  Value query, key, value;
+};
+// `gradient` is that of the output. The weights and the scores' gradients are rounded to the
+// operands' type before they are multiplied.
+AttentionGradients AttentionBackward(Graph& g, Value gradient, Value query, Value key, Value value,
+                                     const SoftmaxResults& forward,
+                                     const AttentionOptions& options = {});
+
 // Movement.
 
 Value Flip(Graph& g, Value x, const Dims& dims);

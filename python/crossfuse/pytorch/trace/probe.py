@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from crossfuse.pytorch.operators import PACKED_PRODUCTS, named_arguments, packet_of
+from crossfuse.pytorch.operators import CPU_ATTENTION, PACKED_PRODUCTS, named_arguments, packet_of
 from crossfuse.pytorch.tensors import hint, is_strided
 from crossfuse.pytorch.torch_internals import (
     disable_current_modes,
@@ -84,7 +84,7 @@ def _describe(
     op: Any, args: Any, kwargs: dict[str, Any], longest: int, clamp: Callable[[str], float]
 ) -> _Call | None:
     """`clamp` gives the largest number that an argument of that name may hold."""
-    if packet_of(op) in PACKED_PRODUCTS:
+    if packet_of(op) in PACKED_PRODUCTS | CPU_ATTENTION:  # They would read outside the stand-ins.
         return None
 
     def stand_in(name: str, x: Any) -> Any:

@@ -12,9 +12,16 @@ from crossfuse._native import DType
 from crossfuse._products import Chooser
 from crossfuse._profile import Product
 from crossfuse.pytorch.graphs import traced
-from crossfuse.pytorch.operators import PACKED_PRODUCTS, name_of, overloads, packet_of
+from crossfuse.pytorch.operators import (
+    CPU_ATTENTION,
+    PACKED_PRODUCTS,
+    name_of,
+    overloads,
+    packet_of,
+)
 from crossfuse.pytorch.tensors import DTYPES, HIGHEST, NARROW_FLOATS, hint, obstacle
 from crossfuse.pytorch.torch_internals import out_dtype
+from crossfuse.pytorch.translate.ops import attention
 
 aten = torch.ops.aten
 _INT4 = overloads("_weight_int4pack_mm_for_cpu")
@@ -50,6 +57,8 @@ def _objection(node: Node, left: torch.Tensor) -> str | None:
 
 def choose(node: Node, chooser: Chooser) -> Product | None:
     """None if the node is no matrix product."""
+    if packet_of(node.target) in CPU_ATTENTION:
+        return attention.choose(node, chooser)
     left, result = _left_operand(node), traced(node)
     if not isinstance(left, torch.Tensor) or not isinstance(result, torch.Tensor):
         return None

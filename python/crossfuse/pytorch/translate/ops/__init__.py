@@ -2,6 +2,7 @@
 
 from crossfuse.pytorch.translate.context import TRANSLATIONS
 from crossfuse.pytorch.translate.ops import (  # noqa: F401
+    attention,
     creation,
     indexing,
     pointwise,
