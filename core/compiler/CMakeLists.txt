@@ -21,6 +21,7 @@ crossfuse_core_part(compiler
     passes/simplify.cc
     passes/specialize.cc
     passes/split_reductions.cc
+    passes/update_in_place.cc
     schedule/build_plan.cc
     schedule/insert_frees.cc
     schedule/make_launch.cc

@@ -112,12 +112,16 @@ class Fuser {
           }
         }
       }
-      if (dag_[id].is<ir::Scatter>()) Order(dag_[id].operands[0].id, id);
+      if (dag_[id].is<ir::Scatter>()) {
+        const int old = dag_.Source(dag_[id].operands[0].id);
+        Order(old, id);
+        if (dag_[id].target().valid()) overwriter_[old] = id;
+      }
       // Fusion keeps even pure calls in order, so that it moves no work far from its place.
       if (IsExternal(id) && last_external >= 0) Order(last_external, id);
       if (IsExternal(id)) last_external = id;
     }
-    for (const auto& [input, store] : dag_.updates) overwriter_[input.id] = store.id;
+    for (const auto& [input, store] : dag_.updates) overwriter_.try_emplace(input.id, store.id);
     for (int id = 0; id < dag_.size(); ++id) {
       if (const auto it = overwriter_.find(dag_.Source(id)); it != overwriter_.end()) {
         for (int reader : readers_[id]) Order(reader, it->second);
@@ -347,7 +351,7 @@ class Fuser {
   std::vector<bool> is_root_;
   // For each node: what it loads and who loads it, and the steps that come before and after it.
   std::vector<Ids> loads_, readers_, before_, after_;
-  absl::flat_hash_map<int, int> overwriter_;  // From an updated input to its store.
+  absl::flat_hash_map<int, int> overwriter_;  // From an input's contents to its next write.
   std::vector<int> group_of_;
   // For each group. `order_` is topological, and `version_` grows whenever the group changes.
   std::vector<Group> groups_;

@@ -14,10 +14,6 @@ constexpr double kCheapWork = 6;
 // Views cost nothing to run, but lowering walks back through all of them, for every user.
 constexpr int kCheapDepth = 64;
 
-bool IsForced(const Dag& dag, const DagNode& node) {
-  return node.must_be_stored() || node.is<ir::Snapshot, ir::Contract>() || dag.IsStage(node);
-}
-
 bool IsLeaf(const DagNode& node) {
   return node.only_in_memory() || node.is<ir::Call>() || node.operands.empty();
 }
@@ -62,7 +58,8 @@ std::vector<bool> FindSharedNodes(const Dag& dag) {
     const DagNode& node = dag[id];
     if (IsLeaf(node)) continue;
     Path path = paths[id];
-    if (IsForced(dag, node) || shared[id] || path.root < 0 || path.reshapes > kMaxInlinedReshapes ||
+    if (IsAlwaysRoot(dag, node) || shared[id] || path.root < 0 ||
+        path.reshapes > kMaxInlinedReshapes ||
         (inlined[path.root] += path.copies) > kMaxInlinedNodes) {
       shared[id] = true;
       path = {id, next_path++};
@@ -94,6 +91,10 @@ struct Expansion {
 
 }  // namespace
 
+bool IsAlwaysRoot(const Dag& dag, const DagNode& node) {
+  return node.must_be_stored() || node.is<ir::Snapshot, ir::Contract>() || dag.IsStage(node);
+}
+
 std::vector<bool> ChooseRoots(const Dag& dag, const PlanOptions& options) {
   const std::vector<bool> shared = FindSharedNodes(dag), operands = FindOperandsOfProducts(dag);
   std::vector<bool> roots(dag.size());
@@ -122,7 +123,7 @@ std::vector<bool> ChooseRoots(const Dag& dag, const PlanOptions& options) {
     for (int load : own.loads) bytes += dag.Bytes(load);
     const bool cheap = own.reshapes <= kMaxInlinedReshapes && own.depth <= kCheapDepth &&
                        (own.work == 0 || (own.work <= kCheapWork && bytes <= dag.Bytes(id) * 1.1));
-    roots[id] = IsForced(dag, node) || operands[id] || (shared[id] && !cheap) ||
+    roots[id] = IsAlwaysRoot(dag, node) || operands[id] || (shared[id] && !cheap) ||
                 (options.refusals.unfused.contains(node.origin) && !node.is_view()) ||
                 std::ssize(own.loads) > std::max(options.device.max_arguments / 4, 2);
     if (roots[id]) own = {.loads = {id}};

@@ -17,6 +17,9 @@
 
 namespace crossfuse {
 
+// Whether it is a root whatever its users are. None of them then loads what it is computed from.
+bool IsAlwaysRoot(const Dag& dag, const DagNode& node);
+
 std::vector<bool> ChooseRoots(const Dag& dag, const PlanOptions& options);
 
 }  // namespace crossfuse

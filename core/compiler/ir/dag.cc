@@ -11,6 +11,7 @@ Value DagNode::target() const {
 
 Expr DagNode::offset() const {
   if (const auto* store = as<ir::StoreInto>()) return store->offset;
+  if (const auto* scatter = as<ir::Scatter>()) return scatter->offset;
   return is<ir::Alias>() ? as<ir::Alias>()->offset : 0;
 }
 

@@ -38,8 +38,9 @@ struct Slice { std::vector<Expr> starts; std::vector<int64_t> steps; };
 struct Pad { std::vector<Expr> low; };
 struct Cat { int dim; };
 struct Gather { Dims dims; };
-// AssignMemory may give it an `input` to write to in place.
-struct Scatter { Dims dims; std::optional<Reduction> combine; Value input; };
+// UpdateInPlace may give it an `input` to write to, from `offset` on. Its first operand is then an
+// alias of that input or of the scatter before it, and only aliases read it.
+struct Scatter { Dims dims; std::optional<Reduction> combine; Value input; Expr offset; };
 struct Materialize {};
 struct Alias { Expr offset; };
 struct Call { int position; std::string name; CallTraits traits; };
@@ -49,7 +50,7 @@ struct Result { int position; };
 // and [batch, k, n], into row-major memory.
 struct LibraryMatmul {};
 
-// The rest are made by AssignMemory.
+// The rest are made by AssignMemory and UpdateInPlace.
 // Memory that its operands fill, each a StoreInto of it.
 struct Allocation {};
 // Writes its operand to the memory of `target`, which may be a later node.

@@ -44,7 +44,7 @@ std::string Describe(const ir::Operation& operation, const std::string& of) {
       [&](const ir::Gather& op) { return StrCat("gather", of, " dims ", List(op.dims)); },
       [&](const ir::Scatter& op) {
         return StrCat("scatter", op.combine ? StrCat(" ", Name(*op.combine)) : "", of, " dims ",
-                      List(op.dims), Into(op.input));
+                      List(op.dims), Into(op.input), Offset(op.offset));
       },
       [&](const ir::Materialize&) { return "materialize" + of; },
       [&](const ir::Alias& op) { return "alias" + of + Offset(op.offset); },

@@ -303,7 +303,7 @@ class Lowerer {
     for (int d : op.dims) strides[d] = strides[d] == 0 ? 1 : strides[d];
     out_.section.stores.push_back(
         {.buffer = BufferOf(id, Access::kWrite),
-         .index = Dot(target.element.index, strides),
+         .index = node.offset() + Dot(target.element.index, strides),
          .value = Emit(node.operands[1], index, {}),
          .guard = target.element.guard,
          .mode = op.combine ? Store::Mode::kCombine : Store::Mode::kAssign,
@@ -497,7 +497,7 @@ absl::Status CheckInPlace(const Dag& dag, const Lowered& lowered) {
     auto reads_it = [&](int32_t id) {
       return section.body[id].kind == Kind::kLoad && section.body[id].ref == store.buffer;
     };
-    bool safe = true;
+    bool safe = store.guard.empty();  // Otherwise it is a scatter, whose positions may repeat.
     for (int32_t id = 0; id < std::ssize(section.body); ++id) {
       safe &= !reads_it(id) || section.body[id].index == store.index;
     }

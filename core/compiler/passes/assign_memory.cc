@@ -35,15 +35,12 @@ class MemoryAssigner {
         dag_{.hints = old.hints},
         uses_(old.size()),
         read_(old.size()),
-        returned_(old.size()),
-        in_input_(old.size()),
         home_(old.size()),
         renamed_(old.size()) {}
 
   Dag Run() {
     CountUses();
     FindFreeValues();
-    FindScattersIntoInputs();
     for (int id = 0; id < old_.size(); ++id) {
       if (uses_[id] > 0 && !renamed_[id].valid()) Emit(id);
     }
@@ -52,7 +49,7 @@ class MemoryAssigner {
     for (const auto& [input, value] : old_.updates) {
       Value& source =
           dag_.updates.emplace_back(InputUpdate{renamed_[input.id], renamed_[value.id]}).value;
-      if (in_input_[value.id] == input) continue;
+      if (old_[value].target() == input) continue;
       source = Append(Derived(ir::Snapshot{}, source));
     }
     for (auto& [input, value] : dag_.updates) {
@@ -63,10 +60,7 @@ class MemoryAssigner {
 
  private:
   void CountUses() {
-    for (Value output : old_.outputs) {
-      ++uses_[output.id];
-      returned_[old_.Source(output.id)] = true;
-    }
+    for (Value output : old_.outputs) ++uses_[output.id];
     for (const InputUpdate& update : old_.updates) ++uses_[update.value.id];
     for (int id = old_.size() - 1; id >= 0; --id) {
       const DagNode& node = old_[id];
@@ -83,22 +77,6 @@ class MemoryAssigner {
     }
   }
 
-  // A chain of scatters from an input to its update, such as a write to a cache, touches only the
-  // elements that change, provided that nothing else reads the contents that it replaces.
-  void FindScattersIntoInputs() {
-    for (const auto& [input, value] : old_.updates) {
-      std::vector<Value> chain;
-      Value link = value;
-      while (old_[link].is<ir::Scatter>() && (link == value || uses_[link.id] == 1)) {
-        chain.push_back(link);
-        link = old_[link].operands[0];
-      }
-      // Beside the chain, the input is used by the host, and perhaps as an output.
-      if (link != input || uses_[input.id] != 2 + std::ranges::count(old_.outputs, input)) continue;
-      for (Value scatter : chain) in_input_[scatter.id] = input;
-    }
-  }
-
   void FindFreeValues() {
     for (const DagNode& node : old_.nodes) {
       free_.push_back(node.is_view()
@@ -111,13 +89,9 @@ class MemoryAssigner {
     DagNode node = old_[id];
     for (Value& operand : node.operands) operand = renamed_[operand.id];
     const Value home = home_[id];
-    if (const Value input = in_input_[id]; input.valid()) {
-      node.strides = old_[input].strides;
+    if (const Value input = node.target(); input.valid()) {
       std::get<ir::Scatter>(node.op).input = renamed_[input.id];
-      renamed_[id] = Append(node);
-      // A call can be shown the input itself. The caller was promised fresh memory.
-      if (home.valid() && !returned_[home.id] && SameStrides(old_[home], node))
-        renamed_[home.id] = renamed_[id];
+      renamed_[id] = Append(std::move(node));
       return;
     }
     const bool assemble =
@@ -222,11 +196,11 @@ class MemoryAssigner {
 
   const Dag& old_;
   Dag dag_;
-  // For each old node: its uses, whether a kernel reads it, whether the caller gets its memory, the
-  // input that it is computed in, its first Materialize, and its new name.
+  // For each old node: its uses, whether a kernel reads it, its first Materialize, and its
+  // new name.
   std::vector<int> uses_;
-  std::vector<bool> read_, returned_;
-  std::vector<Value> in_input_, home_, renamed_;
+  std::vector<bool> read_;
+  std::vector<Value> home_, renamed_;
   std::vector<bool> free_;  // Whether it costs less to compute than to load from a copy.
   std::vector<std::vector<Expr>> models_;  // For each new node.
 };

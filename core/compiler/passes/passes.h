@@ -52,6 +52,16 @@ Dag FoldOneHotSums(const Dag& dag);
 //   %t = reduce sum %y dims [0, 1]   =>   %t = reduce sum (reduce sum %y dims [1]) dims [0]
 Dag SplitReductions(const Dag& dag);
 
+// Makes the scatters that lead from an input to its update write to that input, so that a cache
+// gets its new rows and is never copied. They may work on strided views, and a scatter that only
+// puts such a view back is dropped. Later readers load from the input, and calls are shown it. What
+// is computed from old contents and needed after the next write is stored before that write.
+//
+//   %1 = slice %0 starts [1, 0]                  %1 = alias %0 offset 64
+//   %2 = scatter %1 %rows %at dims [1]      =>   %2 = scatter %1 %rows %at into %0 offset 64
+//   update %0 = scatter %0 %2 [1] dims [0]       update %0 = %2
+Dag UpdateInPlace(const Dag& dag);
+
 // Drops dead nodes and decides where values would live, so that nothing is stored twice. Users of
 // a materialized value read that memory, a long concatenation and a scatter are built in place, and
 // updates become stores into their inputs. Every other value gets the layout of its main operand.

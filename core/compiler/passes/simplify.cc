@@ -18,8 +18,8 @@ auto Attributes(const Operation& op) {
   } else if constexpr (std::is_same_v<Operation, ir::Constant>) {
     return std::tuple(op.value.bits);
   } else if constexpr (std::is_same_v<Operation, ir::Scatter>) {
-    const auto& [dims, combine, input] = op;
-    return std::tie(dims, combine, input.id);
+    const auto& [dims, combine, input, offset] = op;
+    return std::tie(dims, combine, input.id, offset);
   } else if constexpr (std::is_same_v<Operation, ir::Call> ||
                        std::is_same_v<Operation, ir::StoreInto>) {
     return std::tuple(&op);  // Never equal to another.

@@ -75,14 +75,6 @@ class Context:
         """Of the first result."""
         return self.builder.sizes.many(self.results[0].shape)
 
-    def is_written_back(self) -> bool:
-        """Whether the result replaces the elements of the input that is the first argument."""
-        target = self.node.args[0]
-        return any(
-            user.target is torch.ops.aten.copy_.default and user.args[0] is target
-            for user in self.node.users
-        )
-
     def size(self, size: Size) -> Expr:
         if not isinstance(size, Number):
             return self.builder.sizes.one(size)

@@ -22,7 +22,7 @@ from crossfuse.pytorch.graphs import Subprogram, Untranslatable, arguments_of, t
 from crossfuse.pytorch.operators import CHECK, KEEP, overloads, packet_of
 from crossfuse.pytorch.tensors import DTYPES, is_expanded, obstacle, storage_of
 from crossfuse.pytorch.torch_internals import OpOverload, formula, schema_of
-from crossfuse.pytorch.translate import labels, products
+from crossfuse.pytorch.translate import labels, products, updates
 from crossfuse.pytorch.translate.context import TRANSLATIONS, Context, shares_memory
 from crossfuse.pytorch.translate.graph_builder import GraphBuilder
 from crossfuse.pytorch.translate.ops import float8, numbers
@@ -63,6 +63,7 @@ def translate(
     arguments = arguments_of(module.graph)
     builder = GraphBuilder(arguments, device, rounding)
     builder.python.mutated = _mutated_storages(module)
+    builder.python.written_back = updates.written_back(module.graph)
     freed = {x for i, x in enumerate(arguments) if i in donated}
     try:
         return _Walk(module, builder, freed, chooser or Chooser(preference="library")).run()

@@ -45,6 +45,8 @@ class WiringBuilder:
         self.values: dict[Node, Any] = {}  # What each node has become.
         self.inputs: dict[Tensor, Node] = {}  # The graph's.
         self.mutated: set[int | None] = set()  # The storages of the arguments that are updated.
+        self.written_back: set[Node] = set()  # The scatters that make those updates.
+        self._viewed: list[Value] = []  # Buffers that may live on in an object of PyTorch's.
         self.slots = {node: SlotRef(slot) for slot, node in enumerate(arguments)}
         self.calls: list[Call] = []  # The graph's, and then those that follow it.
         self._call_of: dict[Node, Call] = {}
@@ -56,6 +58,11 @@ class WiringBuilder:
                 if isinstance(held, Tensor) and held.root in self.inputs:
                     raise Untranslatable(f"{node.target} views an input that is mutated")
         self._call_of[node] = self.call(node.target, node.args, node.kwargs, reason, pure)
+        if self.written_back:
+            results = set(map(storage_of, traced_tensors(node)))
+            for held in map(self.values.__getitem__, node.all_input_nodes):
+                if isinstance(held, Tensor) and held.buffer and storage_of(held.meta) in results:
+                    self._viewed.append(held.buffer)
         return self._call_of[node]
 
     def call(
@@ -117,6 +124,9 @@ class WiringBuilder:
         return map_aggregate(nodes, replace)
 
     def finish(self, updated: set[Tensor]) -> None:
+        # As outputs they have memory of their own, which no later write to an input changes.
+        for buffer in self._viewed:
+            self._buffers.graph.output(buffer)
         for x, node in self.inputs.items():
             strides = self._buffers.sizes.many(x.meta.stride()) if x.is_aliased else None
             self.wiring.add_input(self.slots[node].index, strides, x in updated, is_tangent(node))

@@ -262,7 +262,7 @@ def as_strided_scatter(
 
 def _replace(cx: Context, x: Tensor, part: Value, dim: int, start: Expr, step: int) -> Value:
     g = cx.g
-    if not cx.is_written_back() or g.shape(part) == g.shape(x.value):
+    if cx.node not in cx.builder.python.written_back or g.shape(part) == g.shape(x.value):
         return g.replace_slice(x.value, part, dim, start, step)
     # As a scatter, the update of an input touches only the elements that change.
     positions = _positions(cx, [g.shape(part)[dim]], [Expr(step)], start)
