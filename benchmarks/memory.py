@@ -20,10 +20,13 @@ from pathlib import Path
 import torch
 from bench import Step, find_workloads, make_step
 
+from crossfuse import _native
+
 
 def peak_bytes(step: Step) -> int:
     step()
     gc.collect()
+    _native.release_spare_arenas()  # So that the step is charged for them.
     with torch.profiler.profile(profile_memory=True) as profile:
         step()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]

@@ -17,6 +17,7 @@ nanobind_add_module(crossfuse_python NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   native/module.cc
   native/recipe.cc
   native/runner.cc
+  native/spare_arenas.cc
   native/torch_host.cc
   native/torch_tensors.cc)
 target_link_libraries(crossfuse_python PRIVATE crossfuse_judge crossfuse_core ${CMAKE_DL_LIBS})

@@ -142,10 +142,9 @@ class StoredChoice {
 // The candidates for one launch, until a run lends the memory to time them on.
 class Tuner : public DeferredChoice {
  public:
-  Tuner(StoredChoice choice, std::vector<PreparedLaunch> candidates, int64_t workspace_size)
+  Tuner(StoredChoice choice, std::vector<PreparedLaunch> candidates)
       : choice_(std::move(choice)),
         default_(candidates.front()),
-        workspace_size_(workspace_size),
         candidates_(std::move(candidates)) {}
 
   // Times the candidates on this run's own memory, but for copies of what they would update twice.
@@ -156,14 +155,11 @@ class Tuner : public DeferredChoice {
     if (const PreparedLaunch* winner = winner_.load(std::memory_order_acquire)) return winner;
     XF_ASSIGN_OR_RETURN(const bool capturing, stream.device().IsCapturing(given.stream));
     if (capturing) return &default_;
-    const absl::StatusOr<xf_pointer> workspace = memory.Workspace(workspace_size_);
-    if (!workspace.ok()) return &default_;
     LaunchOperands operands = given;
-    operands.workspace = *workspace;
     std::vector<Tensor> copies;
     const std::vector<bool> updated = UpdatedBuffers(launch.launch->kernel()->description);
     for (size_t i = 0; i < updated.size(); ++i) {
-      const int64_t bytes = memory[launch.launch->buffers[i]].span_bytes();
+      const int64_t bytes = memory.layout(launch.launch->buffers[i]).span_bytes();
       if (!updated[i] || bytes == 0) continue;
       const xf_pointer original = operands.buffers[i];
       const int64_t skew = (reinterpret_cast<uintptr_t>(original.base) + original.offset) % 64;
@@ -188,7 +184,6 @@ class Tuner : public DeferredChoice {
 
   const StoredChoice choice_;
   const PreparedLaunch default_;
-  const int64_t workspace_size_;            // The most that any candidate needs.
   std::vector<PreparedLaunch> candidates_;  // Only the winner is left after tuning.
   std::atomic<const PreparedLaunch*> winner_ = nullptr;
 };
@@ -303,8 +298,7 @@ absl::StatusOr<PreparedLaunch> Defer(const Contest& contest,
                        "\" variant=\"", *contest.entrants[i].variant, "\""));
     }
   }
-  deferred.choice =
-      std::make_shared<Tuner>(*contest.choice, std::move(candidates), deferred.workspace_size);
+  deferred.choice = std::make_shared<Tuner>(*contest.choice, std::move(candidates));
   return deferred;
 }
 

@@ -116,6 +116,7 @@ struct Plan {
   // The visible slots are in host memory, which the device's kernels cannot reach.
   bool offloaded = false;
   std::vector<bool> updated;       // For each input, whether the run may write to it.
+  std::vector<int> donated;        // The inputs whose memory is expected back when they are freed.
   std::vector<Expr> call_symbols;  // What calls are told that the graph's symbols are.
   std::vector<Slot> slots;
   std::vector<Region> regions;

@@ -18,6 +18,7 @@ class PlanVerifier {
       return Invalid("plan: it lacks entries for its ", plan_.inputs, " inputs");
     }
     std::fill_n(states_.begin(), plan_.inputs, State::kLive);
+    for (int input : plan_.donated) Has(plan_.updated, input, "input");
     CheckExprs(plan_.call_symbols, plan_.symbols);
     for (const Slot& slot : plan_.slots) CheckLayouts({slot.layout});
     for (const Region& region : plan_.regions) CheckLayouts({region.elements, region.buffer});

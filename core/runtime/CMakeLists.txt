@@ -1,5 +1,6 @@
 crossfuse_core_part(runtime
   SOURCES
+    arena.cc
     bound_plan.cc
     device.cc
     disk_cache.cc
@@ -9,6 +10,7 @@ crossfuse_core_part(runtime
     fork_guard.cc
     host.cc
     log.cc
+    memory_plan.cc
     memory_pool.cc
     overlap.cc
     plugin.cc

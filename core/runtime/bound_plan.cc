@@ -11,9 +11,6 @@
 namespace crossfuse {
 namespace {
 
-// Temporaries past this are not allocated early, since they could have taken turns in one place.
-constexpr int64_t kMaxReservedBytes = 256 << 20;
-
 template <typename List>
 List EvaluateAll(absl::Span<const Expr> exprs, absl::Span<const int64_t> symbols) {
   List values;
@@ -163,31 +160,8 @@ absl::Status BoundPlan::Load(Device& device, Preparer prepare, std::vector<int>*
     for (const Check& check : launch.checks) messages.push_back(check.message);
     XF_ASSIGN_OR_RETURN(launch.fatal_records, device.faults().FatalRecords(messages));
   }
-  AllocateBeforeUpdating();
+  if (refusal.ok()) memory_ = PlanMemory(*plan_, steps_, layouts_, launches_);
   return refusal;
-}
-
-// Before an input is first overwritten, a run takes the memory that the steps up to the next call
-// will need, so that running out of it leaves the inputs as they were.
-void BoundPlan::AllocateBeforeUpdating() {
-  const auto launch_of = [&](const Step& step) {
-    const auto* launch = std::get_if<step::Launch>(&step);
-    return launch ? &launches_[launch->index] : nullptr;
-  };
-  auto update = std::ranges::find_if(
-      steps_, [&](const Step& step) { return launch_of(step) && launch_of(step)->updates; });
-  int64_t temporary_bytes = 0;
-  for (auto step = update; step != steps_.end() && !std::holds_alternative<step::Call>(*step);
-       ++step) {
-    if (const BoundLaunch* launch = launch_of(*step)) {
-      int64_t& reserved = launch_of(*update)->reserved_workspace;
-      reserved = std::max(reserved, launch->usual.workspace_size);
-    } else if (const auto* allocate = std::get_if<step::Allocate>(&*step)) {
-      const bool visible = plan_->slots[allocate->slot].visible;
-      if (!visible) temporary_bytes += layouts_[allocate->slot].span_bytes();
-      if (visible || temporary_bytes <= kMaxReservedBytes) std::rotate(update++, step, step + 1);
-    }
-  }
 }
 
 absl::StatusOr<std::shared_ptr<const PreparedLaunch>> BoundPlan::Realign(

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "plan/plan.h"
+#include "runtime/memory_plan.h"
 #include "runtime/prepared_launch.h"
 
 namespace crossfuse {
@@ -24,8 +25,8 @@ class BoundPlan {
 
   const Plan& plan() const { return *plan_; }
   Device& device() const { return *device_; }
-  // The plan's steps, but for the launches that are empty, and with some allocations made early.
-  const std::vector<Step>& steps() const { return steps_; }
+  // Once it is loaded: the steps to run, which leave out empty launches, and where temporaries lie.
+  const MemoryPlan& memory() const { return memory_; }
   const std::vector<int64_t>& call_symbols() const { return call_symbols_; }
   // A slot's type, sizes and strides. Its offset is a view's, in elements.
   const Tensor& layout(int slot) const { return layouts_[slot]; }
@@ -39,12 +40,11 @@ class BoundPlan {
                                                                 const Alignments& alignments) const;
 
  private:
-  void AllocateBeforeUpdating();
-
   std::shared_ptr<const Plan> plan_;
   Device* device_ = nullptr;
   Preparer prepare_ = nullptr;
   std::vector<Step> steps_;
+  MemoryPlan memory_;
   std::vector<int64_t> call_symbols_;
   std::vector<Tensor> layouts_;
   std::vector<BoundLaunch> launches_;

@@ -52,9 +52,12 @@ class Run {
   absl::StatusOr<std::vector<Tensor>> All() {
     absl::Status status = stream_.Begin();
     if (status.ok()) status = memory_.Begin();
-    for (auto step = bound_.steps().begin(); status.ok() && step != bound_.steps().end(); ++step) {
+    const std::vector<Step>& steps = bound_.memory().steps;
+    for (auto step = steps.begin(); status.ok() && step != steps.end(); ++step) {
+      if (!std::holds_alternative<step::Launch>(*step)) ReturnToHost();
       status = std::visit([this](auto own) { return Do(own); }, *step);
     }
+    ReturnToHost();
     // Even after a failure, so that nothing is in flight and no fault is left for the next run.
     status.Update(stream_.Wait());
     status.Update(memory_.End());
@@ -84,9 +87,12 @@ class Run {
     operands.stream = stream_.handle();
     Alignments alignments;
     for (int slot : launch.launch->buffers) {
-      XF_ASSIGN_OR_RETURN(const Tensor* tensor, memory_.ForKernel(slot));
-      operands.buffers.push_back({tensor->base, tensor->offset});
-      alignments.push_back(AlignmentOf(*tensor));
+      xf_pointer& address = operands.buffers.emplace_back(memory_.Address(slot));
+      if (!memory_.HasElements(slot)) {
+        ReturnToHost();
+        XF_ASSIGN_OR_RETURN(address, memory_.StandInFor(slot));
+      }
+      alignments.push_back(AlignmentOf(address, bound_.layout(slot).dtype));
     }
     for (size_t i = 0; i < launch.matrices.size(); ++i) {
       operands.buffers[i].offset += launch.matrices[i].offset * ByteSize(launch.matrices[i].dtype);
@@ -98,11 +104,13 @@ class Run {
     const PreparedLaunch* prepared = &launch.usual;
     std::shared_ptr<const PreparedLaunch> realigned;
     if (alignments != prepared->alignments) {
+      ReturnToHost();
       const Blocking blocking(host_);
       const ForkGuard guard;
       XF_ASSIGN_OR_RETURN(realigned, bound_.Realign(step.index, alignments));
       prepared = realigned.get();
     }
+    operands.workspace = memory_.Workspace(step.index);
     const absl::Status status = Launch(launch, prepared, operands);
     // A failed check has a better name than its kernel's.
     return status.ok() || absl::IsOutOfRange(status) ? status : InKernel(status, launch.info.name);
@@ -110,28 +118,37 @@ class Run {
 
   absl::Status Launch(const BoundLaunch& launch, const PreparedLaunch* prepared,
                       LaunchOperands& operands) {
-    if (launch.updates) {
-      const int64_t bytes = std::max(launch.reserved_workspace, prepared->workspace_size);
-      XF_RETURN_IF_ERROR(memory_.Workspace(bytes).status());
-      updating_ = true;
+    if (prepared->workspace_size > launch.usual.workspace_size) {
+      XF_ASSIGN_OR_RETURN(operands.workspace, memory_.LargerWorkspace(prepared->workspace_size));
     }
+    updating_ |= launch.updates;
     if (prepared->choice) {
+      ReturnToHost();
       XF_ASSIGN_OR_RETURN(prepared, prepared->choice->Choose(launch, operands, memory_, stream_));
     }
-    XF_ASSIGN_OR_RETURN(operands.workspace, memory_.Workspace(prepared->workspace_size));
-    host_.OnLaunch(prepared->info);
-    std::optional<Blocking> blocking;
-    if (stream_.device().host_memory() &&
-        launch.info.bytes_read + launch.info.bytes_written > kLongLaunchBytes) {
-      blocking.emplace(host_);
+    if (blocking_) {
+      unreported_.push_back(&prepared->info);
+    } else {
+      host_.OnLaunch(prepared->info);
+      if (stream_.device().host_memory() &&
+          launch.info.bytes_read + launch.info.bytes_written > kLongLaunchBytes) {
+        blocking_.emplace(host_);
+      }
     }
     return stream_.Launch(launch, *prepared, operands);
+  }
+
+  // Taking a host's lock back between two launches could mean waiting for its other threads.
+  void ReturnToHost() {
+    if (!blocking_) return;
+    blocking_.reset();
+    for (const LaunchInfo* launch : unreported_) host_.OnLaunch(*launch);
+    unreported_.clear();
   }
 
   absl::Status Do(step::Call step) {
     const Call& call = bound_.plan().calls[step.index];
     XF_RETURN_IF_ERROR(stream_.Wait());
-    memory_.ReleaseWorkspace();
     absl::InlinedVector<Tensor, 4> operands, results(call.results.size());
     for (int slot : call.operands) operands.push_back(memory_[slot]);
     for (size_t i = 0; i < results.size(); ++i) {
@@ -156,6 +173,9 @@ class Run {
   Host& host_;
   RunStream stream_;
   RunMemory memory_;
+  // Set from a long launch to the end of those that follow it, of which the host has yet to hear.
+  std::optional<Blocking> blocking_;
+  std::vector<const LaunchInfo*> unreported_;
   bool updating_ = false;  // A step that writes to the caller's inputs has begun.
 };
 

@@ -12,6 +12,10 @@ absl::StatusOr<Tensor> Host::Allocate(DType dtype, const Sizes& sizes, const Siz
   return device->pool().Empty(dtype, sizes, strides, Stream().value_or(nullptr));
 }
 
+absl::StatusOr<Tensor> Host::AllocateArena(int64_t bytes, Device* device) {
+  return Allocate(DType::kU8, {bytes}, {1}, device);
+}
+
 absl::StatusOr<Tensor> Host::View(const Tensor& base, const Sizes& sizes, const Sizes& strides,
                                   int64_t offset) {
   return Tensor{

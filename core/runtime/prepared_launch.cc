@@ -83,11 +83,15 @@ absl::StatusOr<PreparedLaunch> Prepare(Device& device, const LaunchRequest& requ
 
 }  // namespace
 
-int32_t AlignmentOf(const Tensor& tensor) {
+int32_t AlignmentOf(xf_pointer address, DType dtype) {
   const uintptr_t bits =
-      (reinterpret_cast<uintptr_t>(tensor.base) + tensor.offset) | kFullAlignment;
+      (reinterpret_cast<uintptr_t>(address.base) + address.offset) | kFullAlignment;
   const int32_t alignment = static_cast<int32_t>(bits & -bits);
-  return alignment >= 16 ? alignment : std::min(alignment, ByteSize(tensor.dtype));
+  return alignment >= 16 ? alignment : std::min(alignment, ByteSize(dtype));
+}
+
+int32_t AlignmentOf(const Tensor& tensor) {
+  return AlignmentOf({tensor.base, tensor.offset}, tensor.dtype);
 }
 
 absl::Status InKernel(const absl::Status& status, absl::string_view name) {

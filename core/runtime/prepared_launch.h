@@ -22,6 +22,7 @@ using Alignments = absl::InlinedVector<int32_t, 16>;
 
 // What a plugin is told of a tensor's address. Few classes keep the variants few.
 inline constexpr int32_t kFullAlignment = 64;
+int32_t AlignmentOf(xf_pointer address, DType dtype);
 int32_t AlignmentOf(const Tensor& tensor);
 
 // The same error, naming the kernel that it came from.
@@ -40,7 +41,7 @@ struct LaunchOperands {
 class DeferredChoice {
  public:
   virtual ~DeferredChoice() = default;
-  // The variant to launch now. Several runs may ask at once.
+  // The variant to launch now. Several runs may ask at once. The workspace suits every answer.
   virtual absl::StatusOr<const PreparedLaunch*> Choose(const BoundLaunch& launch,
                                                        const LaunchOperands& operands,
                                                        RunMemory& memory, RunStream& stream) = 0;
@@ -73,8 +74,6 @@ struct BoundLaunch {
   LaunchInfo info;
   bool empty = false;    // It has no element to store, so it is left out.
   bool updates = false;  // It writes to an input.
-  // What it and the launches after it need, if that must be at hand before it runs.
-  int64_t reserved_workspace = 0;
   absl::Span<const Check> checks;
   int first_check = 0;            // Where its records begin among those of a run.
   xf_pointer fatal_records = {};  // See FaultMonitor. Null if the device has none.

@@ -27,7 +27,7 @@ RunMemory::RunMemory(const BoundPlan& bound, absl::Span<const Tensor> inputs, Ru
       stream_(stream),
       device_(stream.device()),
       host_(stream.host()),
-      owned_(bound.plan().slots.size() - inputs.size()),
+      owned_(bound.memory().owner_count),
       lease_(device_.pool(), stream.handle()) {}
 
 absl::Status RunMemory::Begin() {
@@ -44,6 +44,10 @@ absl::Status RunMemory::End() {
 }
 
 absl::Status RunMemory::Do(step::Allocate step) {
+  if (const int64_t arena = step.slot - std::ssize(bound_.plan().slots); arena >= 0) {
+    XF_ASSIGN_OR_RETURN(Owned(step.slot), Arena(bound_.memory().arena_bytes[arena]));
+    return absl::OkStatus();
+  }
   const Tensor& layout = bound_.layout(step.slot);
   XF_ASSIGN_OR_RETURN(Owned(step.slot),
                       bound_.plan().slots[step.slot].visible ? FromHost(layout) : Scratch(layout));
@@ -80,7 +84,9 @@ absl::Status RunMemory::Do(step::Upload step) {
 }
 
 absl::Status RunMemory::Do(step::Download step) {
-  const Tensor &target = (*this)[step.slot], &source = (*this)[step.source];
+  const Tensor& target = (*this)[step.slot];
+  const auto [base, offset] = Address(step.source);
+  const Tensor source{target.dtype, target.sizes, target.strides, base, offset, &device_};
   if (target.span_bytes() == target.numel() * ByteSize(target.dtype)) {
     XF_RETURN_IF_ERROR(device_.Copy(XF_COPY_TO_HOST, {target.base, target.offset},
                                     {source.base, source.offset}, target.span_bytes()));
@@ -113,13 +119,32 @@ absl::Status RunMemory::Adopt(int slot, Tensor result) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<const Tensor*> RunMemory::ForKernel(int slot) {
-  if (const Tensor& tensor = (*this)[slot]; tensor.numel() > 0) return &tensor;
+xf_pointer RunMemory::Address(const Placement& place) const {
+  if (place.arena < 0) return {};
+  const Tensor& arena = (*this)[place.arena];
+  return {arena.base, arena.offset + place.offset};
+}
+
+xf_pointer RunMemory::Address(int slot) const {
+  if (const Placement& place = bound_.memory().slots[slot]; place.arena >= 0) return Address(place);
+  const Tensor& tensor = (*this)[slot];
+  return {tensor.base, tensor.offset};
+}
+
+absl::StatusOr<xf_pointer> RunMemory::StandInFor(int slot) {
   // A load that does not vary along an empty axis may be hoisted out of it, so it needs memory.
   Tensor layout = bound_.layout(slot);
   for (int64_t& size : layout.sizes) size = std::max<int64_t>(size, 1);
   XF_ASSIGN_OR_RETURN(stand_ins_.emplace_back(), Scratch(layout));
-  return &stand_ins_.back();
+  return xf_pointer{stand_ins_.back().base, stand_ins_.back().offset};
+}
+
+absl::StatusOr<Tensor> RunMemory::Arena(int64_t bytes) {
+  if (bound_.plan().offloaded) return Scratch({DType::kU8, {bytes}, {1}});
+  Device* const device = stream_.caller_device();
+  absl::StatusOr<Tensor> arena = host_.AllocateArena(bytes, device);
+  if (device && arena.ok()) XF_RETURN_IF_ERROR(lease_.Use(*arena, /*made_by_run=*/true));
+  return arena;
 }
 
 absl::StatusOr<Tensor> RunMemory::Scratch(const Tensor& layout) {
@@ -127,18 +152,12 @@ absl::StatusOr<Tensor> RunMemory::Scratch(const Tensor& layout) {
   return device_.pool().Empty(layout.dtype, layout.sizes, layout.strides, kDefaultStream);
 }
 
-absl::StatusOr<xf_pointer> RunMemory::Workspace(int64_t bytes) {
-  if (bytes <= workspace_bytes_) return workspace_;
-  ReleaseWorkspace();
-  XF_ASSIGN_OR_RETURN(Tensor memory, Scratch({DType::kU8, {bytes}, {1}}));
-  workspace_owner_ = std::move(memory.owner);
-  workspace_bytes_ = bytes;
-  return workspace_ = {memory.base, memory.offset};
-}
-
-void RunMemory::ReleaseWorkspace() {
-  workspace_owner_.reset();
-  workspace_bytes_ = 0;
+absl::StatusOr<xf_pointer> RunMemory::LargerWorkspace(int64_t bytes) {
+  if (workspaces_.empty() || workspaces_.back().sizes[0] < bytes) {
+    XF_ASSIGN_OR_RETURN(Tensor larger, Scratch({DType::kU8, {bytes}, {1}}));
+    workspaces_.push_back(std::move(larger));
+  }
+  return xf_pointer{workspaces_.back().base, workspaces_.back().offset};
 }
 
 absl::StatusOr<Tensor> RunMemory::FromHost(const Tensor& layout) {

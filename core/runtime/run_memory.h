@@ -1,4 +1,4 @@
-// One run's memory: the tensors in its slots, and its workspace.
+// One run's memory: the tensors in its slots, and its arenas.
 #pragma once
 
 #include <vector>
@@ -16,8 +16,10 @@ class RunMemory {
   // After the run's last launch and wait.
   absl::Status End();
 
+  const Tensor& layout(int slot) const { return bound_.layout(slot); }
+  // Of a slot that is not in an arena.
   const Tensor& operator[](int slot) const {
-    return slot < std::ssize(inputs_) ? inputs_[slot] : owned_[slot - inputs_.size()];
+    return slot < std::ssize(inputs_) ? inputs_[slot] : owned_[bound_.memory().owners[slot]];
   }
 
   absl::Status Do(step::Allocate step);
@@ -29,17 +31,24 @@ class RunMemory {
   // Puts what a call returned in its slot.
   absl::Status Adopt(int slot, Tensor result);
 
-  // What a kernel is given for the slot, until the next call of this.
-  absl::StatusOr<const Tensor*> ForKernel(int slot);
+  // Whether a kernel can be given the slot, or else needs memory from StandInFor.
+  bool HasElements(int slot) const {
+    return bound_.memory().slots[slot].arena >= 0 || (*this)[slot].numel() > 0;
+  }
+  xf_pointer Address(int slot) const;
+  absl::StatusOr<xf_pointer> StandInFor(int slot);
   // Memory that only kernels touch.
   absl::StatusOr<Tensor> Scratch(const Tensor& layout);
 
-  // Launches run one after another, so they share one workspace, which grows as they ask.
-  absl::StatusOr<xf_pointer> Workspace(int64_t bytes);
-  void ReleaseWorkspace();
+  // The workspace that was planned for a launch's usual variant.
+  xf_pointer Workspace(int launch) const { return Address(bound_.memory().workspaces[launch]); }
+  // One for a variant that needs more. It lasts until the run ends.
+  absl::StatusOr<xf_pointer> LargerWorkspace(int64_t bytes);
 
  private:
-  Tensor& Owned(int slot) { return owned_[slot - inputs_.size()]; }
+  Tensor& Owned(int slot) { return owned_[bound_.memory().owners[slot]]; }
+  xf_pointer Address(const Placement& place) const;
+  absl::StatusOr<Tensor> Arena(int64_t bytes);
   absl::StatusOr<Tensor> FromHost(const Tensor& layout);
   absl::Status CopySpan(const Tensor& to, const Tensor& from);
 
@@ -48,12 +57,10 @@ class RunMemory {
   RunStream& stream_;
   Device& device_;
   Host& host_;
-  absl::InlinedVector<Tensor, 8> owned_;  // The slots that follow the inputs.
+  absl::InlinedVector<Tensor, 8> owned_;  // The slots that are neither inputs nor in an arena.
   MemoryPool::Lease lease_;
   std::vector<Tensor> stand_ins_;  // For empty tensors.
-  xf_pointer workspace_ = {};
-  std::shared_ptr<void> workspace_owner_;
-  int64_t workspace_bytes_ = 0;
+  std::vector<Tensor> workspaces_;
 };
 
 }  // namespace crossfuse

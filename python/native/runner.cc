@@ -11,6 +11,7 @@
 #include "crossfuse/internal/overlap.h"
 #include "crossfuse/program.h"
 #include "crossfuse/reference.h"
+#include "spare_arenas.h"
 #include "torch_host.h"
 
 namespace crossfuse::python {
@@ -90,11 +91,12 @@ class Runner {
   // run is compared with the reference, and a difference goes to it as a message and a case's text.
   // `donated` holds positions among the arguments. A call that the graph cannot serve is an
   // UnsupportedError, unless `decline(reason, arguments)` is there to answer it.
-  // `products` is handed to the profiles that record a run.
+  // `products` is handed to the profiles that record a run. One that `keeps_arenas` must be for
+  // host memory, and any other releases the spare ones, so that they add nothing to its peak.
   Runner(const Graph& graph, Wiring wiring, nb::handle outputs, const TorchTensors& torch,
          nb::object stream, Device* device, bool offload, bool fast, bool deterministic,
          bool autotune, nb::object on_mismatch, const std::vector<int>& donated, nb::object decline,
-         nb::object products)
+         nb::object products, bool keeps_arenas)
       : wiring_(std::move(wiring)),
         outputs_(outputs),
         readers_(wiring_.CountReaders(outputs_)),
@@ -102,7 +104,8 @@ class Runner {
         stream_(std::move(stream)),
         on_mismatch_(std::move(on_mismatch)),
         decline_(std::move(decline)),
-        products_(std::move(products)) {
+        products_(std::move(products)),
+        keeps_arenas_(keeps_arenas) {
     if (wiring_.inputs.size() != graph.inputs().size() ||
         wiring_.scalars.size() != graph.scalars().size() ||
         wiring_.symbols.size() != graph.symbols().size()) {
@@ -179,7 +182,8 @@ class Runner {
     }
 
     TorchHost host(torch_, wiring_.calls, stream_, slots, readers_, absl::MakeSpan(inputs),
-                   recorder != nullptr);
+                   recorder != nullptr, keeps_arenas_);
+    if (!keeps_arenas_) ReleaseSpareArenas();
     absl::StatusOr<std::vector<Tensor>> outputs = Run({inputs, scalars, known}, host);
     if (outputs.ok()) host.Finish(graph_.calls().size(), *outputs, symbols);
     if (recorder) nb::borrow(recorder)(host.launches(), host.fallbacks(), products_);
@@ -266,6 +270,7 @@ class Runner {
   std::vector<int> readers_;
   TorchTensors torch_;
   nb::object stream_, on_mismatch_, decline_, products_;
+  bool keeps_arenas_;
   // The plugin's last refusal, so that it is not asked again for each call.
   struct Refusal {
     Symbols symbols;
@@ -334,13 +339,13 @@ void BindRunner(nb::module_& m) {
       .def(nb::init<nb::object, TorchTensors, std::vector<int>, std::vector<int>>())
       .def("__call__", &OverlapGuard::Call);
   nb::class_<Runner>(m, "Runner", nb::dynamic_attr(), nb::is_weak_referenceable())
-      .def(
-          nb::init<const Graph&, Wiring, nb::handle, const TorchTensors&, nb::object, Device*, bool,
-                   bool, bool, bool, nb::object, const std::vector<int>&, nb::object, nb::object>(),
-          "graph"_a, "wiring"_a, "outputs"_a.none(), "tensors"_a, "stream"_a.none(),
-          "device"_a.none(), "offload"_a = false, "fast"_a = false, "deterministic"_a = false,
-          "autotune"_a = false, "on_mismatch"_a = nb::none(), "donated"_a = std::vector<int>(),
-          "decline"_a = nb::none(), "products"_a = nb::tuple())
+      .def(nb::init<const Graph&, Wiring, nb::handle, const TorchTensors&, nb::object, Device*,
+                    bool, bool, bool, bool, nb::object, const std::vector<int>&, nb::object,
+                    nb::object, bool>(),
+           "graph"_a, "wiring"_a, "outputs"_a.none(), "tensors"_a, "stream"_a.none(),
+           "device"_a.none(), "offload"_a = false, "fast"_a = false, "deterministic"_a = false,
+           "autotune"_a = false, "on_mismatch"_a = nb::none(), "donated"_a = std::vector<int>(),
+           "decline"_a = nb::none(), "products"_a = nb::tuple(), "keeps_arenas"_a = false)
       .def_prop_ro("graph", &Runner::graph)
       .def("__call__", &Runner::CallBoxed)
       .def_prop_ro("call", [](nb::pointer_and_handle<Runner> self) {
@@ -359,6 +364,7 @@ void BindRunner(nb::module_& m) {
         return absl::StrCat("<Launch ", l.name, " on ", l.device ? l.device->id() : "", ">");
       });
 
+  m.def("release_spare_arenas", &ReleaseSpareArenas);
   m.def("share_torch_threads", &ShareTorchThreads);
   m.def(
       "set_recorder",

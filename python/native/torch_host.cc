@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "crossfuse/device_api/status.h"
+#include "spare_arenas.h"
 
 namespace crossfuse::python {
 
@@ -27,6 +28,11 @@ absl::StatusOr<Tensor> TorchHost::Allocate(DType dtype, const Sizes& sizes, cons
     if (strides.size() == sizes.size()) return Hold(torch_.Allocate(dtype, sizes, strides));
     return Hold(torch_.Allocate(dtype, sizes, RowMajorStrides(sizes)));
   });
+}
+
+absl::StatusOr<Tensor> TorchHost::AllocateArena(int64_t bytes, Device* device) {
+  if (!keeps_arenas_) return Host::AllocateArena(bytes, device);
+  return Guarded([&]() -> absl::StatusOr<Tensor> { return TakeSpareArena(torch_, bytes); });
 }
 
 absl::StatusOr<Tensor> TorchHost::View(const Tensor& base, const Sizes& sizes, const Sizes& strides,

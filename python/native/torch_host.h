@@ -33,13 +33,15 @@ class TorchHost final : public Host {
   // PyTorch's ops, since some ports queue those on a thread of their own until the stream is asked
   // for. `readers` counts the references to each slot, which is emptied after the last.
   TorchHost(const TorchTensors& torch, absl::Span<const ExternalCall> calls, nb::handle stream,
-            Slots& slots, absl::Span<const int> readers, absl::Span<Tensor> inputs, bool recording)
+            Slots& slots, absl::Span<const int> readers, absl::Span<Tensor> inputs, bool recording,
+            bool keeps_arenas)
       : torch_(torch),
         calls_(calls),
         slots_(slots),
         readers_(readers.begin(), readers.end()),
         inputs_(inputs),
         recording_(recording),
+        keeps_arenas_(keeps_arenas),
         current_stream_(stream) {
     if (stream.is_none()) return;
     if (const nb::object handle = stream(); handle.is_none()) {
@@ -51,6 +53,7 @@ class TorchHost final : public Host {
 
   absl::StatusOr<Tensor> Allocate(DType dtype, const Sizes& sizes, const Sizes& strides,
                                   Device* device) override;
+  absl::StatusOr<Tensor> AllocateArena(int64_t bytes, Device* device) override;
   absl::StatusOr<Tensor> View(const Tensor& base, const Sizes& sizes, const Sizes& strides,
                               int64_t offset) override;
   absl::Status Call(int index, absl::string_view name, absl::Span<const Tensor> operands,
@@ -86,7 +89,7 @@ class TorchHost final : public Host {
   Slots& slots_;
   absl::InlinedVector<int, 16> readers_;  // Those still to come.
   absl::Span<Tensor> inputs_;
-  bool recording_;
+  bool recording_, keeps_arenas_;
   bool started_ = false;
   nb::handle current_stream_;
   std::optional<xf_stream> stream_;

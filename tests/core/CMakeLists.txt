@@ -10,7 +10,7 @@ set_tests_properties(layers_refuse_a_wrong_link PROPERTIES
 
 if(TARGET crossfuse_cpu)
   # It links neither the graph nor the compiler, and cannot include their headers.
-  crossfuse_test(runtime_test SOURCES runtime_test.cc PRIVATE crossfuse_runtime SEES core)
+  crossfuse_test(runtime_test SOURCES arena_test.cc runtime_test.cc PRIVATE crossfuse_runtime SEES core)
   add_dependencies(runtime_test crossfuse_cpu)
   crossfuse_test(core_test
     SOURCES checks_test.cc device_test.cc disk_cache_test.cc fusion_test.cc graph_test.cc

@@ -254,6 +254,29 @@ int64_t ResidentKiB() {
   return resident * getpagesize() / 1024;
 }
 
+TEST(Memory, ARunOfManyKernelsAllocatesOnceBesidesItsOutputs) {
+  struct Counting : Host {
+    absl::StatusOr<Tensor> Allocate(DType dtype, const Sizes& sizes, const Sizes& strides,
+                                    Device* device) override {
+      ++allocations;
+      return Host::Allocate(dtype, sizes, strides, device);
+    }
+    void OnLaunch(const LaunchInfo&) override { ++launches; }
+    int allocations = 0, launches = 0;
+  } host;
+  std::string text = "x0 = input f32[64, 64]\n";
+  for (int i = 0; i < 200; ++i) {
+    absl::StrAppend(&text, "x", i + 1, " = matmul(x", i, ", x", i, ")\n");
+  }
+  const auto program = OnCpu(Parse(text + "output x200"));
+  const Tensor x = Tensor::Empty(DType::kF32, {64, 64}).value();
+  std::fill_n(static_cast<float*>(x.data()), x.numel(), 1.0f / 64);
+  const Tensor result = program->Run({{x}}, &host).value()[0];
+  EXPECT_EQ(static_cast<float*>(result.data())[77], 1.0f / 64);
+  EXPECT_EQ(host.launches, 200);
+  EXPECT_EQ(host.allocations, 2);
+}
+
 // The sanitizers hold freed memory back, and find leaks in their own way.
 #if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer)
 constexpr int64_t kAllowedGrowthKiB = INT64_MAX;

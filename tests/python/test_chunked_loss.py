@@ -279,6 +279,7 @@ def test_a_backward_that_kernels_cannot_run(shortcuts, loops):
 
 
 def peak_bytes(step):
+    crossfuse._native.release_spare_arenas()
     with torch.profiler.profile(profile_memory=True) as profile:
         step()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]

@@ -78,6 +78,7 @@ int Overwrite(const PlanDraft& draft, Launch& launch, int input) {
 
 void ReuseDonated(PlanDraft& draft, absl::Span<const int> donated) {
   Plan& plan = draft.plan;
+  plan.donated.assign(donated.begin(), donated.end());
   std::vector<int> last = LastUses(plan), allocated_at(last.size());
   for (int i = 0; i < std::ssize(plan.steps); ++i) {
     if (const auto* view = std::get_if<step::View>(&plan.steps[i]))

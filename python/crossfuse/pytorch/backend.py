@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from crossfuse import _native
 from crossfuse.pytorch import torch_internals as internals
 from crossfuse.pytorch.chunks.rewrite import chunk_losses
 from crossfuse.pytorch.compiler import compile_aten
@@ -51,7 +52,12 @@ def crossfuse(
     return entry.call
 
 
-vars(crossfuse)["reset"] = internals.reset_cuda_graphs  # torch.compiler.reset() calls it.
+def _reset() -> None:
+    internals.reset_cuda_graphs()
+    _native.release_spare_arenas()
+
+
+vars(crossfuse)["reset"] = _reset  # torch.compiler.reset() calls it.
 
 
 class _Compilation:
@@ -137,7 +143,7 @@ class _Compilation:
         """`kept` has the positions of the arguments that freezing has added."""
         # A recording keeps its inputs.
         donated = self._donated if role == "backward" and not self._recorder else ()
-        compiled = compile_aten(module, self._options, donated)
+        compiled = compile_aten(module, self._options, donated, inference=role == "inference")
         if self._recorder:
             function = self._recorder.wrap(compiled, role, [*self._metadata.static_inputs, *kept])
             compiled = dataclasses.replace(compiled, function=function)

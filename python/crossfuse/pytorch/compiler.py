@@ -23,23 +23,28 @@ from crossfuse.pytorch.translate.walk import translate
 log = logging.getLogger("crossfuse")
 
 
-def compile_aten(module: GraphModule, options: Options, donated: Sequence[int] = ()) -> Compiled:
+def compile_aten(
+    module: GraphModule, options: Options, donated: Sequence[int] = (), *, inference: bool = False
+) -> Compiled:
     """The module's nodes must carry their traced values.
 
     Results may be written over the arguments at the places `donated`, if nothing else holds them.
+    For `inference` on the CPU, the memory of temporaries is kept from one run to the next.
     """
     if parts := subgraphs.split(module):
-        each = [_compile_whole(part.module, options, ()) for part in parts]
+        each = [_compile_whole(part.module, options, (), inference) for part in parts]
         function = subgraphs.chain(module, parts, [x.function for x in each])
         compiled = Compiled(module, function, [fallback for x in each for fallback in x.fallbacks])
     else:
-        compiled = _compile_whole(module, options, donated)
+        compiled = _compile_whole(module, options, donated, inference)
     if options.strict and compiled.fallbacks:
         raise refusal(compiled.fallbacks)
     return compiled
 
 
-def _compile_whole(module: GraphModule, options: Options, donated: Sequence[int]) -> Compiled:
+def _compile_whole(
+    module: GraphModule, options: Options, donated: Sequence[int], inference: bool
+) -> Compiled:
     whole = WholeGraph(module, options.strict)
     try:
         target = find_target(module, options.device)
@@ -61,6 +66,7 @@ def _compile_whole(module: GraphModule, options: Options, donated: Sequence[int]
         donated=donated,
         decline=whole.run,
         products=translated.products,
+        keeps_arenas=inference and target.uses_heap,
     )
     return Compiled(module, runner, translated.fallbacks)
 

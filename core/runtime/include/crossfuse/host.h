@@ -30,6 +30,9 @@ class Host {
   // null. It must be aligned to 64 bytes.
   virtual absl::StatusOr<Tensor> Allocate(DType dtype, const Sizes& sizes, const Sizes& strides,
                                           Device* device);
+  // The same, for bytes that only this run's kernels touch. They hold all of its temporaries, so a
+  // run usually asks once.
+  virtual absl::StatusOr<Tensor> AllocateArena(int64_t bytes, Device* device);
   // A view of base's memory that starts `offset` elements after base's first.
   virtual absl::StatusOr<Tensor> View(const Tensor& base, const Sizes& sizes, const Sizes& strides,
                                       int64_t offset);
@@ -49,6 +52,7 @@ class Host {
   // Whether nothing but this run can still see the memory of this donated input. If not, it is
   // copied before it is written over.
   virtual bool IsUnshared(int /*input*/) { return false; }
+  // Called for each launch in order, though perhaps only when several have run.
   virtual void OnLaunch(const LaunchInfo&) {}
   // Brackets work that touches nothing of the host's and may take long: compiling, and large
   // launches on a device that runs them at once. A Python host releases the interpreter's lock.

@@ -56,6 +56,7 @@ class Target:
     stream: Callable[[], int | None] | None
     device: _native.Device | None  # None for the reference interpreter.
     offload: bool
+    uses_heap: bool  # Its tensors come from the CPU's default allocator.
 
     def products(self, preference: Preference = "auto") -> Chooser:
         lowered = self.torch_device.type == "cpu" and internals.lowers_float32_products()
@@ -159,4 +160,5 @@ def target_of(home: torch.device, requested: str | None) -> Target:
         stream=functools.partial(stream, home.index or 0) if stream else None,
         device=device,
         offload=on_host and device is not None and not device._host_memory,
+        uses_heap=on_host and not registered.allocate and not registered.current_stream,
     )
