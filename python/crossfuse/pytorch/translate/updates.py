@@ -20,11 +20,11 @@ def written_back(graph: Graph) -> set[Node]:
     """The scatters that start from an input's elements, and whose results end up in that input."""
     origins: dict[Node, Node] = {}
     for node in graph.nodes:
+        derives = packet_of(node.target) in _SCATTERS or shares_memory(node.target)
         if node.op == "placeholder":
             origins[node] = node
-        elif packet_of(node.target) in _SCATTERS or shares_memory(node.target):
-            if origin := origins.get(node.args[0]):
-                origins[node] = origin
+        elif derives and node.args[0] in origins:
+            origins[node] = origins[node.args[0]]
     updates = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
     pending = [x.args[1] for x in updates if origins.get(x.args[1]) is x.args[0]]
     reached = set()
