@@ -65,6 +65,9 @@ absl::StatusOr<bool> Fuzz(const FuzzOptions& options) {
   if (options.graphs.contractions != defaults.contractions) {
     absl::StrAppend(&rerun, " --contractions ", options.graphs.contractions);
   }
+  if (options.graphs.attention != defaults.attention) {
+    absl::StrAppend(&rerun, " --attention ", options.graphs.attention);
+  }
 
   std::vector<CaseResult> results;
   std::vector<std::pair<int64_t, Verdict>> failures;

@@ -29,6 +29,7 @@ crossfuse_library(crossfuse_judge
 crossfuse_library(crossfuse_conformance
   SOURCES
     fuzz/generator.cc
+    fuzz/generator_attention.cc
     fuzz/generator_contractions.cc
     fuzz/generator_steps.cc
     fuzz/shrink.cc

@@ -26,7 +26,9 @@ Generator::Generator(uint64_t seed, const FuzzOptions& options) : random_(seed) 
   special_ = random_.Percent(15);
   favourites_ = {random_.Percent(40) ? DType::kF32 : random_.Pick(kAllDTypes)};
   favourites_.insert(favourites_.end(), {favourites_[0], random_.Pick(kAllDTypes)});
-  contracts_ = Random(~seed).Percent(options.contractions);
+  Random kind(~seed);
+  contracts_ = kind.Percent(options.contractions);
+  attends_ = contracts_ && kind.Percent(options.attention);
   if (contracts_) {
     max_elements_ = std::min<int64_t>(options.max_elements, scale < 75 ? 20000 : 100000);
     favourites_[0] = favourites_[1] = ContractedType();
@@ -221,6 +223,11 @@ void Generator::Finish() {
 Case Generator::Generate() && {
   const Shape shape = contracts_ ? MatrixShape() : NewShape();
   pool_.push_back(NewInput(favourites_[0], shape, SomeFill(favourites_[0])));
+  if (attends_) {
+    Attention();
+    steps_ /= 3;
+    contracts_ = false;
+  }
   // Early, since other steps tend to leave less to multiply.
   const int first_product = contracts_ ? std::min(steps_ - 1, random_.Pick({0, 0, 0, 1, 1, 2})) : 0;
   for (int done = 0; done < steps_ && graph_.status().ok();) {

@@ -1,5 +1,5 @@
 // Grows a random case. generator.cc has its sizes, inputs and outputs, generator_steps.cc the
-// ops, and generator_contractions.cc the products.
+// ops, generator_contractions.cc the products, and generator_attention.cc chains of those.
 //
 // The symbols' values for every round are drawn first, so each step can see the least and the most
 // that a size will be, and keep the graph valid by construction.
@@ -64,6 +64,10 @@ class Generator {
   Value Dequantized(DType dtype, const Shape& shape);
   Value Shared(DType dtype, const Shape& shape);
 
+  void Attention();
+  Value ModifiedScores(Value x);
+  Value Mask(const Shape& scores);
+
   Random random_;
   Case case_;
   Graph& graph_ = case_.graph;
@@ -74,6 +78,7 @@ class Generator {
   int64_t max_elements_;
   int symbol_chance_;
   bool contracts_;   // It starts from matrices, and multiplies them.
+  bool attends_;     // It starts with attention.
   bool degenerate_;  // Sizes 0 and 1 are common.
   bool whole_;       // Floats start as small integers, so that even their sums are exact.
   bool special_;     // Infinities, NaNs and the ends of ranges appear.

@@ -223,6 +223,32 @@ TEST(BoundsTest, AContractionIsExactIfEveryOrderIs) {
   }
 }
 
+TEST(BoundsTest, ASoftmaxContractionAllowsRoundedWeightsAndLittleElse) {
+  using Pair = std::pair<double, double>;
+  const auto allowed = [](const std::string& scores, const std::string& values,
+                          const char* result = "softmax_contract(s, v)") {
+    return Allowed(absl::StrCat("j = cast(iota([1, 4], 1), f32)\nw = reshape(j, [4, 1])\ns = ",
+                                scores, "\nv = ", values, "\noutput ", result));
+  };
+  const auto radius = [](Pair range, double center) {
+    EXPECT_TRUE(range.first < center && center < range.second) << center;
+    return (range.second - range.first) / 2;
+  };
+  EXPECT_LT(radius(allowed("mul(j, 0)", "w"), 1.5), 4e-6);
+  EXPECT_NEAR(radius(allowed("mul(j, 0)", "cast(w, bf16)"), 1.5), 1.5 * 0x1p-7, 1e-5);
+  EXPECT_LT(radius(allowed("mul(j, 0)", "cast(w, bf16)", "softmax_log_sum_exp(s, v)"), std::log(4)),
+            4e-6);
+  EXPECT_EQ(allowed("add(j, -inf)", "div(w, 0)"), Pair(0, 0));
+  EXPECT_EQ(allowed("add(j, -inf)", "w", "softmax_log_sum_exp(s, v)"), Pair(-INFINITY, -INFINITY));
+  EXPECT_TRUE(std::isnan(allowed("div(1, j)", "w").first));
+
+  // The last value is infinite. It has a weight, a weight of zero, or no term.
+  const std::string values = "div(1, sub(3, w))";
+  EXPECT_EQ(allowed("j", values), Pair(INFINITY, INFINITY));
+  EXPECT_TRUE(std::isnan(allowed("select(eq(j, 3), -inf, j)", values).first));
+  EXPECT_EQ(allowed("j", values, "softmax_contract(s, v, diagonal=2)"), Pair(-INFINITY, INFINITY));
+}
+
 bool HasContraction(const Case& c) {
   for (int id = 0; id < c.graph.size(); ++id) {
     if (c.graph.node(id).kind == NodeKind::kContract) return true;
@@ -284,7 +310,7 @@ TEST(FuzzTest, CasesAreValidAndMostlyPinnedDown) {
       }
     }
   }
-  EXPECT_EQ(kinds, (2U << static_cast<int>(NodeKind::kContract)) - 1);
+  EXPECT_EQ(kinds, (2U << static_cast<int>(NodeKind::kSoftmaxContract)) - 1);
   EXPECT_LT(unconstrained, elements / 20);
 }
 

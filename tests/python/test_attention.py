@@ -5,11 +5,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import TENSORS, check, check_each, compiled, expressions, leaf
+from harness import check, check_each, compiled, expressions, leaf
 
 import crossfuse
 
-pytestmark = pytest.mark.skipif(TENSORS != "cpu", reason="a GPU's attention stays with PyTorch")
+pytestmark = pytest.mark.cpu
 GENERATED = {"products": "generated"}
 # Two correct kernels differ by the roundings of their weights.
 TOLERANCES = {

@@ -20,8 +20,8 @@ from crossfuse.pytorch.graphs import BoxedFunction, Compiled, Untranslatable, ar
 from crossfuse.pytorch.options import Options
 from crossfuse.pytorch.run import backward, cuda_graphs, direct, overlap
 from crossfuse.pytorch.run.entry import Entry, WholeGraph
-from crossfuse.pytorch.run.target import runs_on_cpu
-from crossfuse.pytorch.trace import anchor, dynamo_splits, mutations
+from crossfuse.pytorch.run.target import products_of, runs_on_cpu
+from crossfuse.pytorch.trace import anchor, dynamo_splits, flex_attention, mutations
 from crossfuse.pytorch.trace.decompositions.composites import overriding_composites
 from crossfuse.pytorch.trace.decompositions.table import decompositions
 from crossfuse.pytorch.trace.partition import partition
@@ -41,6 +41,7 @@ def crossfuse(
     """Compiles a graph of Dynamo's. `name` labels it for PyTorch's own tools."""
     settings = Options.parse(options, mode)
     dynamo_splits.rejoin(module.graph)
+    flex_attention.inline(module)
     anchored = anchor.add(module.graph, example_inputs)
     module.recompile()
     whole = WholeGraph(module, settings.strict)
@@ -128,8 +129,10 @@ class _Compilation:
         self, joint: GraphModule, *args: Any, **settings: Any
     ) -> tuple[GraphModule, GraphModule]:
         self._end_tracing()
+        flex_attention.expand_scatters(joint.graph)
         chunk_losses(joint, self._options)
-        modules = partition(joint, *args, anchor=self._entry.anchor, **settings)
+        chooser = products_of(joint, self._options)
+        modules = partition(joint, *args, anchor=self._entry.anchor, chooser=chooser, **settings)
         tangents = internals.tangents(*(module.graph for module in modules))
         self._tangents = {result: traced(node) for result, node in tangents.items()}
         # Without some results' gradients, an input's would have to be zeros or None, as in eager.

@@ -17,7 +17,7 @@ from crossfuse._torch_devices import REGISTERED, Rounding, TorchDevice
 from crossfuse.errors import Error, InvalidArgumentError
 from crossfuse.pytorch import torch_internals as internals
 from crossfuse.pytorch.graphs import Untranslatable, traced_tensors
-from crossfuse.pytorch.options import REFERENCE
+from crossfuse.pytorch.options import REFERENCE, Options
 from crossfuse.pytorch.tensors import TORCH_DTYPES
 
 _share_threads = functools.cache(_native.share_torch_threads)
@@ -124,6 +124,14 @@ def is_offloaded(module: torch.fx.GraphModule, requested: str | None) -> bool:
         return requested is not None and find_target(module, requested).offload
     except Untranslatable:
         return False
+
+
+def products_of(module: torch.fx.GraphModule, options: Options) -> Chooser:
+    """Who will compute the graph's products."""
+    try:
+        return find_target(module, options.device).products(options.products)
+    except Untranslatable:
+        return Chooser(preference="library")
 
 
 def runs_on_cpu(module: torch.fx.GraphModule, requested: str | None) -> bool:

@@ -13,10 +13,12 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from crossfuse._products import Chooser
 from crossfuse.pytorch import graphs
 from crossfuse.pytorch import torch_internals as internals
 from crossfuse.pytorch.operators import CHECK, KEEP, SEED_DRAW
 from crossfuse.pytorch.trace.saved import Saved
+from crossfuse.pytorch.trace.scores import recompute_scores
 from crossfuse.pytorch.translate.ops.random import REDRAW, UNDRAWN
 
 aten = torch.ops.aten
@@ -29,11 +31,13 @@ def partition(
     *,
     num_fwd_outputs: int,
     anchor: int | None,
+    chooser: Chooser,
     static_lifetime_input_indices: Sequence[int] | None = None,
     **settings: Any,
 ) -> tuple[GraphModule, GraphModule]:
     """`anchor` is the position, among Dynamo's results, of one that the backward must be given."""
     _place_checks(joint.graph, num_fwd_outputs)
+    recompute_scores(joint.graph, num_fwd_outputs, chooser)
     _key_repeated_draws(joint.graph)
     _shield_outputs(joint.graph, num_fwd_outputs)
     # To save a buffer that the forward updates is to copy it, so it is not free as others are.

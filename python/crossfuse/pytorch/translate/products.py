@@ -13,7 +13,6 @@ from crossfuse._products import Chooser
 from crossfuse._profile import Product
 from crossfuse.pytorch.graphs import traced
 from crossfuse.pytorch.operators import (
-    CPU_ATTENTION,
     PACKED_PRODUCTS,
     name_of,
     overloads,
@@ -57,8 +56,8 @@ def _objection(node: Node, left: torch.Tensor) -> str | None:
 
 def choose(node: Node, chooser: Chooser) -> Product | None:
     """None if the node is no matrix product."""
-    if packet_of(node.target) in CPU_ATTENTION:
-        return attention.choose(node, chooser)
+    if product := attention.choose(node, chooser):
+        return product
     left, result = _left_operand(node), traced(node)
     if not isinstance(left, torch.Tensor) or not isinstance(result, torch.Tensor):
         return None

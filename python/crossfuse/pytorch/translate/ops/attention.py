@@ -17,9 +17,10 @@ from crossfuse._native import Value
 from crossfuse._products import Chooser
 from crossfuse._profile import Product
 from crossfuse.pytorch.graphs import traced
-from crossfuse.pytorch.operators import name_of, named_arguments
+from crossfuse.pytorch.operators import CPU_ATTENTION, name_of, named_arguments, packet_of
+from crossfuse.pytorch.softmax_contract import SOFTMAX_CONTRACT
 from crossfuse.pytorch.tensors import DTYPES, HIGHEST, hint, obstacle, widened
-from crossfuse.pytorch.translate.context import Context, translates
+from crossfuse.pytorch.translate.context import TRANSLATIONS, Context, Translation, translates
 from crossfuse.pytorch.translate.values import Tensor
 
 aten = torch.ops.aten
@@ -70,18 +71,23 @@ def _objection(given: dict[str, Any]) -> str | None:
     return None
 
 
-def choose(node: Node, chooser: Chooser) -> Product:
-    """Its sizes are those of one head's scores."""
-    given = named_arguments(node.target, node.args, node.kwargs)
-    query, key = traced(given["query"]), traced(given["key"])
-    sizes = hint(query.shape[-2]), hint(key.shape[-2]), hint(query.shape[-1])
-    if reason := _objection(given):
-        generated = False
+def choose(node: Node, chooser: Chooser) -> Product | None:
+    """None if the node is no attention. The sizes are those of one head's product."""
+    if node.target is SOFTMAX_CONTRACT:
+        scores, left = map(traced, node.args)
+        shape, reason = (scores.shape[-2], left.shape[-1], left.shape[-2]), obstacle(left)
+    elif packet_of(node.target) in CPU_ATTENTION:
+        given = named_arguments(node.target, node.args, node.kwargs)
+        left, key = traced(given["query"]), traced(given["key"])
+        shape, reason = (left.shape[-2], key.shape[-2], left.shape[-1]), _objection(given)
     else:
-        rows, columns = (HIGHEST if size is None else size for size in sizes[:2])
-        generated, reason = chooser.choose(DTYPES[query.dtype], rows, columns)
-    type_name = str(query.dtype).removeprefix("torch.")
-    return Product(name_of(node.target), type_name, *sizes, generated, reason)
+        return None
+    (m, n, k), generated = map(hint, shape), False
+    if reason is None:
+        rows, columns = (HIGHEST if size is None else size for size in (m, n))
+        generated, reason = chooser.choose(DTYPES[left.dtype], rows, columns)
+    type_name = str(left.dtype).removeprefix("torch.")
+    return Product(name_of(node.target), type_name, m, n, k, generated, reason)
 
 
 @translates("_scaled_dot_product_flash_attention_for_cpu")
@@ -98,3 +104,10 @@ def attention_backward(cx: Context, *args: Any, **kwargs: Any) -> list[Value]:
     given = named_arguments(cx.node.target, args, kwargs)
     names = "grad_out", "query", "key", "value", "out", "logsumexp"
     return cx.g.attention_backward(*(given[name].value for name in names), **_options(cx, given))
+
+
+def _softmax_contract(cx: Context, scores: Tensor, values: Tensor) -> tuple[Value, Value]:
+    return cx.g.softmax_contract(scores.value, values.value, values.rank - 2)
+
+
+TRANSLATIONS[SOFTMAX_CONTRACT] = Translation(_softmax_contract, view=False)

@@ -16,8 +16,8 @@ from crossfuse.pytorch.translate.values import Opaque, Tensor
 _CASTS = frozenset(overloads("_to_copy prims.convert_element_type"))
 
 
-def _has_float8(node: torch.fx.Node) -> bool:
-    return getattr(node.meta.get("val"), "dtype", None) in FLOAT8
+def _has_float8(x: object) -> bool:
+    return isinstance(x, torch.fx.Node) and getattr(x.meta.get("val"), "dtype", None) in FLOAT8
 
 
 def is_cast(node: torch.fx.Node) -> bool:

@@ -313,10 +313,11 @@ def lerp(cx: Context, start: Tensor, end: Tensor, weight: Operand) -> Value:
 
 
 @translates("_to_copy prims.convert_element_type clone lift_fresh_copy")
-def convert(cx: Context, x: Tensor, *_: Any, **placement: Any) -> Value:
+def convert(cx: Context, x: Operand, *_: Any, **placement: Any) -> Value:
+    """Under `vmap`, PyTorch converts a Python number in this way too."""
     if placement.get("pin_memory"):
         raise Untranslatable("the result is pinned")
-    return x.value
+    return cx.cast(x, cx.dtype)
 
 
 @translates("copy")
