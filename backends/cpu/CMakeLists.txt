@@ -22,7 +22,8 @@ add_custom_command(
 
 # These two do not see LLVM's headers, and the runtime does not link the scheduler.
 crossfuse_library(crossfuse_cpu_runtime
-  SOURCES runtime/contraction.cc runtime/executable.cc runtime/launch_table.cc runtime/pieces.cc
+  SOURCES runtime/attention.cc runtime/attention_task.cc runtime/shares.cc
+          runtime/contraction.cc runtime/executable.cc runtime/launch_table.cc runtime/pieces.cc
           runtime/product_task.cc runtime/run.cc
           "${CMAKE_CURRENT_BINARY_DIR}/launch_table_generated.h"
   PUBLIC crossfuse_device_api flatbuffers::flatbuffers)
@@ -31,6 +32,9 @@ crossfuse_library(crossfuse_cpu_schedule
   SOURCES schedule/choose.cc schedule/loop_nest.cc schedule/normalize.cc schedule/schedule.cc
           schedule/target.cc schedule/tiling.cc schedule/variant.cc
           schedule/contraction/choose.cc schedule/contraction/decompose.cc
+          schedule/attention/chain.cc schedule/attention/decompose.cc
+          schedule/attention/key_range.cc schedule/attention/links.cc
+          schedule/attention/schedule.cc schedule/attention/sweeps.cc schedule/attention/tiles.cc
           schedule/contraction/dots.cc
           schedule/contraction/multiply.cc schedule/contraction/roles.cc
           schedule/contraction/schedule.cc

@@ -1,6 +1,7 @@
 crossfuse_core_part(compiler
   SOURCES
     compiler.cc
+    fusion/chains.cc
     fusion/cost.cc
     fusion/fuse.cc
     fusion/roots.cc
@@ -9,9 +10,11 @@ crossfuse_core_part(compiler
     ir/printer.cc
     ir/verifier.cc
     ir/views.cc
+    lower/anchor.cc
     lower/arrange_axes.cc
     lower/body_builder.cc
     lower/domain.cc
+    lower/legality.cc
     lower/lower.cc
     lower/value_range.cc
     passes/assign_memory.cc

@@ -51,7 +51,7 @@ void Keep(Forms& f, T& form, absl::StatusOr<T> made) {
 
 constexpr Pass kPasses[] = {
     {"specialize", kDag, [](Forms& f) { f.dag = Specialize(f.graph, f.call); }},
-    {"expand_softmax", kDag, [](Forms& f) { f.dag = ExpandSoftmax(f.dag); }},
+    {"expand_softmax", kDag, [](Forms& f) { f.dag = ExpandSoftmax(f.dag, f.options); }},
     {"lower_contractions", kDag, [](Forms& f) { f.dag = LowerContractions(f.dag, f.options); }},
     {"simplify", kDag, [](Forms& f) { f.dag = Simplify(f.dag); }},
     {"fold_one_hot_sums", kDag, [](Forms& f) { f.dag = FoldOneHotSums(f.dag); }},

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "crossfuse/section/softmax.h"
+#include "schedule/schedule.h"
 
 namespace crossfuse::cpu {
 namespace {
@@ -58,8 +59,8 @@ std::vector<Facts> FindFacts(const Section& section, const Target& target) {
   std::vector<Facts> facts;
   for (const Instr& instr : section.body) {
     facts.push_back({HasShortNans(section, target, instr, facts),
-                     SubtractedMaximum(section, instr).has_value(), FitsBf16(instr, facts),
-                     FitsI32(instr)});
+                     instr.tag == kNotPositive || SubtractedMaximum(section, instr),
+                     FitsBf16(instr, facts), FitsI32(instr)});
   }
   return facts;
 }

@@ -7,13 +7,12 @@
 #include <bit>
 #include <numeric>
 
-#include "absl/container/fixed_array.h"
 #include "runtime/product_task.h"
+#include "runtime/shares.h"
 
 namespace crossfuse::cpu {
 namespace {
 
-constexpr int64_t kTasksPerThread = 8;
 constexpr int64_t kDepthUnit = 64;  // Blocks and parts of k start at whole cache lines.
 // For an element of b and of a, in multiplications.
 constexpr double kPackingCost = 40, kReadingCost = 10;
@@ -36,12 +35,13 @@ class Preparer {
     for (const auto& piece : table_.pieces) {
       pieces.push_back(PreparePiece(table_, *piece, symbols_, record_, array_bytes_));
     }
-    const int64_t pieces_at = Append(record_, pieces);
+    out_.pieces_at = Append(record_, pieces);
     std::vector<SizedProduct> all;
     for (const auto& contraction : table_.contractions) {
       all.push_back(Size(*contraction));
-      all.back().pieces_at = pieces_at;
+      all.back().pieces_at = out_.pieces_at;
     }
+    out_.scratch_bytes = std::max(out_.scratch_bytes, array_bytes_);
     out_.place = Append(record_, all);
     return std::move(out_);
   }
@@ -94,7 +94,8 @@ class Preparer {
     s.panels = CeilDiv(t.whole_rows ? s.n : std::min<int64_t>(s.n, t.width), t.columns);
     std::vector<SizedDot> dots;
     for (const auto& dot : t.dots) dots.push_back(Size(t, *dot, s.parts));
-    int64_t scratch = array_bytes_, a_bytes = 0;
+    // The links of a chain take turns, and each keeps its packed b.
+    int64_t scratch = std::max(array_bytes_, t.link ? out_.scratch_bytes : 0), a_bytes = 0;
     PlaceB(t, s, dots, scratch);
     double work = 0;
     std::vector<int64_t>& temporaries = out_.temporaries.emplace_back(kFirstSums);
@@ -167,7 +168,7 @@ Cut MakeCut(const table::ContractionT& t, const SizedProduct& s, int64_t m_piece
 Cut CutTiles(const table::ContractionT& t, const SizedProduct& s, int64_t threads) {
   const int64_t least_m = CeilDiv(s.m, t.task_rows),
                 least_n = t.whole_rows ? 1 : CeilDiv(s.n, t.width);
-  if (least_m * least_n * s.batch == 0) return {};
+  if (t.link || least_m * least_n * s.batch == 0) return {};
   Cut best = MakeCut(t, s, least_m, least_n);
   if (threads == 1 || best.tasks >= 4 * kTasksPerThread * threads) return best;
   const auto time = [&](const Cut& cut) {
@@ -191,39 +192,6 @@ Cut CutTiles(const table::ContractionT& t, const SizedProduct& s, int64_t thread
   return s.keeps_b && finer > 1 ? MakeCut(t, s, best.m_tasks * finer, best.n_tasks) : best;
 }
 
-// Each thread starts on a share of its own, where neighbouring tasks have the same b, and then
-// helps with the others'. `body` takes a task's number, and the thread's own Task and last tile.
-using TaskBody = absl::FunctionRef<void(int64_t, Task&, ProductTile&)>;
-
-void RunTasks(Run& run, int64_t tasks, int64_t threads, TaskBody body) {
-  struct alignas(64) Share {
-    std::atomic<int64_t> taken = 0;
-  };
-  threads = std::min(threads, tasks);
-  absl::FixedArray<Share, 8> shares(threads);
-  const int64_t bite =
-      std::max<int64_t>(tasks / (4 * kTasksPerThread * std::max<int64_t>(threads, 1)), 1);
-  auto work = [&](int64_t own) {
-    Task task;
-    ProductTile last;
-    if (!run.Start(task)) return;
-    for (int64_t i = 0; i < threads; ++i) {
-      const int64_t share = (own + i) % threads, start = tasks * share / threads;
-      const int64_t end = tasks * (share + 1) / threads;
-      for (int64_t first = 0; (first = start + shares[share].taken.fetch_add(bite)) < end;) {
-        for (int64_t number = first; number < std::min(first + bite, end); ++number)
-          body(number, task, last);
-      }
-    }
-  };
-  if (threads == 0) return;
-  if (threads == 1) return work(0);
-  run.host.parallel_for(
-      threads,
-      [](int64_t own, int64_t, void* context) { (*static_cast<decltype(work)*>(context))(own); },
-      &work);
-}
-
 template <typename T>
 void AddParts(char* sums, int64_t parts, int64_t part_size, Range range) {
   T* const total = reinterpret_cast<T*>(sums);
@@ -239,9 +207,11 @@ void AddParts(Run& run, const table::ContractionT& t, const SizedProduct& s, int
   const auto add = type == DType::kF32   ? AddParts<float>
                    : type == DType::kF64 ? AddParts<double>
                                          : AddParts<uint32_t>;
-  RunTasks(run, CeilDiv(size, kSumsInTask), threads, [&](int64_t number, Task&, ProductTile&) {
-    for (const SizedDot& d : absl::MakeSpan(run.At<SizedDot>(s.dots_at), t.dots.size())) {
-      add(run.workspace() + d.sums_at, s.parts, size, Nth(number, kSumsInTask, size));
+  ShareTasks(run, CeilDiv(size, kSumsInTask), threads, [&](Task&, TaskSource next) {
+    while (const std::optional<int64_t> number = next()) {
+      for (const SizedDot& d : absl::MakeSpan(run.At<SizedDot>(s.dots_at), t.dots.size())) {
+        add(run.workspace() + d.sums_at, s.parts, size, Nth(*number, kSumsInTask, size));
+      }
     }
   });
 }
@@ -264,7 +234,7 @@ void RunContractions(Run& run, int64_t place) {
   for (size_t i = 0; i < all.size(); ++i) {
     tasks += cuts.emplace_back(CutTiles(*contractions[i], all[i], threads)).tasks;
   }
-  RunTasks(run, tasks, threads, [&](int64_t number, Task& task, ProductTile& last) {
+  const auto run_task = [&](int64_t number, Task& task, ProductTile& last) {
     int i = 0;
     while (number >= cuts[i].tasks) number -= cuts[i++].tasks;
     const Cut& cut = cuts[i];
@@ -274,6 +244,10 @@ void RunContractions(Run& run, int64_t place) {
                            Nth(number % cut.m_tasks, cut.rows, s.m),
                            Nth(line % cut.n_tasks, cut.columns, s.n)};
     RunProductTask(run, s, tile, std::exchange(last, tile), number, task);
+  };
+  ShareTasks(run, tasks, threads, [&](Task& task, TaskSource next) {
+    ProductTile last;
+    while (const std::optional<int64_t> number = next()) run_task(*number, task, last);
   });
   for (size_t i = 0; i < all.size(); ++i) {
     if (all[i].parts > 1) AddParts(run, *contractions[i], all[i], threads);

@@ -8,7 +8,7 @@
 namespace crossfuse::cpu {
 
 struct PreparedContractions {
-  int64_t place = 0;  // In the record.
+  int64_t place = 0, pieces_at = 0;  // In the record.
   int64_t scratch_bytes = 0, workspace_bytes = 0;
   // For each contraction, where each of its temporaries lies in the workspace. An epilogue that is
   // not fused finds the sums there.

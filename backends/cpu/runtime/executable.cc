@@ -6,6 +6,7 @@
 
 #include "crossfuse/device_api/analysis.h"
 #include "crossfuse/device_api/status.h"
+#include "runtime/attention.h"
 #include "runtime/contraction.h"
 #include "runtime/run.h"
 
@@ -14,7 +15,7 @@ namespace {
 
 // The end of a launch record.
 struct Footer {
-  int64_t scratch_bytes, contractions_at, jobs_at, jobs;
+  int64_t scratch_bytes, contractions_at, attention_at, jobs_at, jobs;
 };
 
 // One phase of one section. The jobs of a phase run together, as one range of tasks.
@@ -137,12 +138,14 @@ class CpuExecutable final : public plugin::Executable {
 
   absl::StatusOr<plugin::Prepared> Prepare(absl::Span<const int64_t> symbols) const override {
     std::vector<int64_t> record(symbols.begin(), symbols.end());
-    const PreparedContractions products = PrepareContractions(table_, symbols, record);
+    PreparedContractions products = PrepareContractions(table_, symbols, record);
+    const int64_t attention_at = PrepareAttention(table_, symbols, record, products);
     plugin::Prepared prepared{.workspace_size = products.workspace_bytes};
-    Footer footer{products.scratch_bytes, products.place};
+    Footer footer{products.scratch_bytes, products.place, attention_at};
     std::vector<std::vector<Job>> jobs;
     std::vector<double> work;
     for (int section = 0; section < code_.first_checks.size(); ++section) {
+      if (std::ranges::count(table_.attentions, section, &table::AttentionT::section) > 0) continue;
       Job job{section};
       const auto& all = table_.contractions;
       if (const auto own = std::ranges::find(all, section, &table::ContractionT::section);
@@ -192,6 +195,7 @@ class CpuExecutable final : public plugin::Executable {
         static_cast<const char*>(args.record.data) + args.record.size - sizeof(Footer));
     Run run(host_, code_, args, footer.scratch_bytes);
     if (!table_.contractions.empty()) RunContractions(run, footer.contractions_at);
+    RunAttention(run, footer.attention_at, footer.contractions_at);
     absl::Span<const Job> jobs(run.At<Job>(footer.jobs_at), footer.jobs);
     for (PhaseRun phase{run}; !jobs.empty(); jobs.remove_prefix(phase.jobs.size())) {
       phase.jobs = jobs.first(std::ranges::count(jobs, jobs[0].phase, &Job::phase));

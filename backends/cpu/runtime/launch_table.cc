@@ -25,8 +25,12 @@ class Checker {
     for (const auto& routine : table_.routines) Check(*routine);
     for (const auto& call : table_.calls) valid_ &= call->routine < table_.routines.size();
     std::vector<size_t> temporaries(table_.calls.size());
-    for (const auto& contraction : table_.contractions) {
-      if (valid_) Check(*contraction, temporaries);
+    tiles_.resize(table_.contractions.size());
+    for (const auto& attention : table_.attentions) {
+      if (valid_) Check(*attention, temporaries);
+    }
+    for (size_t i = 0; i < tiles_.size() && valid_; ++i) {
+      Check(*table_.contractions[i], tiles_[i], temporaries);
     }
     for (size_t i = 0; i < table_.calls.size(); ++i) {
       for (uint32_t buffer : table_.calls[i]->buffers) {
@@ -72,20 +76,48 @@ class Checker {
     const table::RoutineT& routine = *table_.routines[table_.calls[piece.call]->routine];
     valid_ &= routine.phases.size() == 1;
     for (const auto& role : piece.roles) {
-      valid_ &= role->tile > 0;
+      valid_ &= role->tile != kWholeRange || role->axes.size() <= 1;
       for (uint32_t axis : role->axes) valid_ &= axis < routine.axes.size();
     }
   }
 
-  // Notes how many temporaries each of its calls has.
-  void Check(const table::ContractionT& t, std::vector<size_t>& temporaries) {
-    const auto uses = [&](int piece) {
-      if (piece < 0) return;
-      valid_ &= piece < table_.pieces.size() && table_.pieces[piece]->call < temporaries.size();
-      if (valid_) temporaries[table_.pieces[piece]->call] = kFirstSums + t.dots.size();
+  // Notes how many temporaries the piece's call has.
+  void CheckUse(int64_t piece, size_t count, std::vector<size_t>& temporaries) {
+    if (piece < 0) return;
+    valid_ &= piece < table_.pieces.size() && table_.pieces[piece]->call < temporaries.size();
+    if (valid_) temporaries[table_.pieces[piece]->call] = count;
+  }
+
+  void Check(const table::AttentionT& t, std::vector<size_t>& temporaries) {
+    const auto uses = [&](int64_t piece) {
+      CheckUse(piece, kFirstTile + t.tiles.size(), temporaries);
     };
+    valid_ &= t.section < kernel_.sections.size() && t.block > 0 &&
+              ((t.bounds < 0 && t.scan < 0) || (t.begins >= 0 && t.begins + 1 < t.tiles.size()));
+    for (uint32_t expr : {t.batch, t.queries, t.keys, t.segment, t.parts, t.sharing})
+      CheckExpr(expr);
+    for (const table::Tile& tile : t.tiles) {
+      valid_ &= tile.home() <= table::Home_MAX;
+      for (uint32_t expr : {tile.bytes(), tile.query_stride(), tile.key_stride()}) CheckExpr(expr);
+    }
+    for (const auto* pieces : {&t.sweeps, &t.merge, &t.epilogue, &t.checks}) {
+      std::ranges::for_each(*pieces, uses);
+    }
+    for (int piece : {t.bounds, t.scan}) uses(piece);
+    for (const auto* links : {&t.scores, &t.sums}) {
+      for (const table::Link& link : *links) {
+        valid_ &= link.tile() < t.tiles.size() && link.contraction() < tiles_.size() &&
+                  table_.contractions[link.contraction()]->dots.size() == 1;
+        if (valid_) tiles_[link.contraction()] = t.tiles.size();
+      }
+    }
+  }
+
+  void Check(const table::ContractionT& t, size_t tiles, std::vector<size_t>& temporaries) {
+    const size_t count = kFirstSums + t.dots.size() + tiles;
+    const auto uses = [&](int piece) { CheckUse(piece, count, temporaries); };
     const DType sum{t.sum_type};
-    valid_ &= t.section < kernel_.sections.size() && !t.dots.empty() &&
+    valid_ &= t.section < kernel_.sections.size() && !t.dots.empty() && t.link == (tiles > 0) &&
               std::min({t.rows, t.columns, t.depth, t.chunk, t.task_rows}) > 0 &&
               t.width >= t.columns &&
               (sum == DType::kF32 || sum == DType::kF64 || sum == DType::kI32);
@@ -102,7 +134,8 @@ class Checker {
         uses(x->pack);
         valid_ &= x->pack >= 0 || x->buffer >= 0 || (x == dot->a.get() && dot->piece >= 0);
         if (x->buffer < 0) continue;
-        valid_ &= x->buffer < kernel_.buffers.size() && x->source_batch.size() == t.batch.size();
+        valid_ &= x->buffer < kernel_.buffers.size() + (tiles > 0 ? count : 0) &&
+                  x->source_batch.size() == t.batch.size();
         for (uint32_t expr : {x->offset, x->source_line, x->source_step}) CheckExpr(expr);
         for (uint32_t expr : x->source_batch) CheckExpr(expr);
       }
@@ -111,6 +144,7 @@ class Checker {
 
   const LaunchTable& table_;
   const Kernel& kernel_;
+  std::vector<size_t> tiles_;  // For each contraction, those of its chain.
   bool valid_ = true;
 };
 

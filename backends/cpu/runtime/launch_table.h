@@ -17,8 +17,12 @@ inline constexpr char kLaunchTableSymbol[] = "crossfuse_launch_table";
 enum TileVariable { kParts, kBlocks, kFirstTileSize };
 
 // A contraction's roles and temporaries, in the order of a table's lists. Each dot has sums.
+// A link of a chain has one dot, and the chain's tiles follow.
 enum Role { kRoleBatch, kRoleM, kRoleN, kRoleK, kRoles };
-enum Temporary { kPackedA, kPackedB, kFirstSums };
+enum Temporary { kPackedA, kPackedB, kFirstSums, kFirstTile };
+
+inline constexpr int kWholeRange = 0;  // As a role's tile: one call takes any range, even none.
+inline constexpr int kKeyUnit = 16;    // A chain cuts its keys at multiples of this.
 
 struct LaunchTable : table::LaunchTableT {
   std::vector<Expr> expr_list;

@@ -33,9 +33,10 @@ void ForEachTile(const table::PieceT& piece, const int64_t* extents, const Range
   while (role < kRoles && piece.roles[role]->axes.empty()) ++role;
   if (role == kRoles) return body();
   const table::RoleT& own = *piece.roles[role];
+  const auto rest = [&] { ForEachTile(piece, extents, ranges, role + 1, task, body); };
+  if (own.tile == kWholeRange) return ForEachBox(own.axes, extents, ranges[role], task, rest);
   for (int64_t at = ranges[role].begin; at < ranges[role].end; at += own.tile) {
-    ForEachBox(own.axes, extents, {at, std::min(at + own.tile, ranges[role].end)}, task,
-               [&] { ForEachTile(piece, extents, ranges, role + 1, task, body); });
+    ForEachBox(own.axes, extents, {at, std::min(at + own.tile, ranges[role].end)}, task, rest);
   }
 }
 
@@ -51,6 +52,7 @@ SizedPiece PreparePiece(const LaunchTable& table, const table::PieceT& piece,
   }
   std::vector<int64_t> tile = extents;
   for (const auto& role : piece.roles) {
+    if (role->tile == kWholeRange) continue;
     int64_t most = role->tile;
     for (auto axis = role->axes.rbegin(); axis != role->axes.rend(); ++axis) {
       tile[*axis] = std::min(extents[*axis], most);

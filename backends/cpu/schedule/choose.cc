@@ -84,6 +84,7 @@ class Chooser {
         piece_lanes_(part.piece_lanes) {
     const Section& section = section_;
     for (const Expr& extent : section.extents) extents_.push_back(Evaluate(extent, symbols));
+    for (int axis : part.single) extents_[axis] = 1;
     for (const MemoryAccess& access : ListAccesses(section, AnalyzeDependence(section))) {
       SizedAccess& sized = accesses_.emplace_back(SizedAccess{access, Count(access.axes)});
       for (int axis = 0; axis < section.rank(); ++axis)

@@ -178,7 +178,7 @@ void AddPhases(LoopNest& nest) {
     if (!nest.row_stores.empty()) add(Phase::Kind::kRows, sweeps, sweeps, rows);
   } else {
     add(Phase::Kind::kRows, 0, sweeps, rows | columns);
-    nest.phases.back().whole |= columns;
+    if (!nest.schedule.ranged) nest.phases.back().whole |= columns;
   }
   if (!nest.column_stores.empty()) add(Phase::Kind::kColumns, sweeps, sweeps, columns);
 }

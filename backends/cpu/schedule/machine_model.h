@@ -33,6 +33,9 @@ struct MachineModel {
   int64_t packed_block_bytes = target.l2_bytes * 2 / 5;
   int64_t dot_panel_bytes = target.l1_bytes * 2 / 3;
   int accumulators = target.registers() * 3 / 4;
+
+  // Attention. The scores of a task stay in the second-level cache while keys and values go by.
+  int64_t score_bytes = target.l2_bytes / 8;
 };
 
 // Memory.
@@ -104,6 +107,14 @@ inline constexpr int kFewestStreams = 16, kMostStreams = 32;  // What a hardware
 inline constexpr int kAliasingBytes = 1024;
 // A product with few tiles and so many multiplications is split into parts of at least this depth.
 inline constexpr int64_t kSplitProducts = 1 << 19, kPartDepth = 1024;
+
+// Attention.
+inline constexpr int kQueriesInTask = 64, kKeysOfFewQueries = 512;
+inline constexpr int kDeepestScore = 512;
+// So many keys are summed in registers. Their weights and values stay in the first-level cache.
+inline constexpr int kSummedKeys = 64, kSummedKeysOfFewQueries = 32;
+inline constexpr int kLeastSkippedKeys =
+    64;  // With fewer, a look at the mask is not worth its time.
 
 // Autotuning times the schedules whose estimates are within this factor of the best.
 inline constexpr int kWorthTiming = 8, kMostCandidates = 8;

@@ -11,6 +11,8 @@
 namespace crossfuse::cpu {
 
 inline constexpr int kMostLanes = 64;  // A step's mask fits in an i64.
+// The tag of a value that the whole section showed never to be above zero, for its pieces to know.
+inline constexpr int32_t kNotPositive = -2;
 
 struct Schedule {
   enum class Kind : uint8_t {
@@ -42,9 +44,9 @@ struct Schedule {
   // Positions that differ along these axes never collide in a scatter, so threads may share them.
   std::vector<int> disjoint;
 
-  // These two are not in the key. A piece of a contraction is called on tiles that start anywhere,
-  // and the dot form takes so many rows together.
-  bool piece = false;
+  // These are not in the key. A piece of a contraction is called on tiles that start anywhere,
+  // a ranged one even along its inner axes, and the dot form takes so many rows together.
+  bool piece = false, ranged = false;
   int rows = 1;
 
   void VisitFields(FieldVisitor visit) {

@@ -106,7 +106,10 @@ ScheduledKernel ShareRoutines(Decomposition whole, absl::Span<const Schedule> sc
 }
 
 absl::Status CheckSupported(const Kernel& kernel) {
-  for (const Section& section : kernel.sections) XF_RETURN_IF_ERROR(CheckIsProduct(section));
+  for (const Section& section : kernel.sections) {
+    XF_RETURN_IF_ERROR(IsChain(section) ? ReadChain(kernel, section).status()
+                                        : CheckIsProduct(section));
+  }
   return absl::OkStatus();
 }
 
@@ -128,11 +131,18 @@ absl::StatusOr<std::vector<std::string>> RankVariants(const MachineModel& machin
     };
     KeyWriter writer;
     if (!fixed.symbols.empty()) writer.Write(fixed);
-    std::vector<ContractionSchedule> products;
+    std::vector<DotSchedule> products;
+    const auto add = [&](auto schedule) {
+      writer.Write(schedule);
+      products.push_back(schedule);
+    };
     for (const Section& section : special.sections) {
-      if (!HasDot(section)) continue;
-      products.push_back(pick(RankContractions(machine, special, section, symbols, alternatives)));
-      writer.Write(products.back());
+      if (IsChain(section)) {
+        XF_ASSIGN_OR_RETURN(const Chain chain, ReadChain(special, section));
+        add(pick(RankAttention(machine, section, chain, symbols, alternatives)));
+      } else if (HasDot(section)) {
+        add(pick(RankContractions(machine, special, section, symbols, alternatives)));
+      }
     }
     for (const Part& part : Decompose(machine, special, products).parts) {
       if (part.schedule) continue;
@@ -158,12 +168,18 @@ absl::StatusOr<ScheduledKernel> ApplyVariant(const Target& target, const Kernel&
     return reader.Finish(false);
   }
   const Kernel special = Specialize(kernel, fixed);
-  std::vector<ContractionSchedule> products;
+  std::vector<DotSchedule> products;
   for (const Section& section : special.sections) {
-    if (!HasDot(section)) continue;
-    ContractionSchedule& s = products.emplace_back();
-    if (!reader.Read(s) || !Contraction(target, special, section, s).IsLegal(s)) {
-      return reader.Finish(false);
+    if (IsChain(section)) {
+      AttentionSchedule s;
+      if (!reader.Read(s) || !IsLegal(target, s)) return reader.Finish(false);
+      products.emplace_back(s);
+    } else if (HasDot(section)) {
+      ContractionSchedule s;
+      if (!reader.Read(s) || !Contraction(target, special, section, s).IsLegal(s)) {
+        return reader.Finish(false);
+      }
+      products.emplace_back(s);
     }
   }
   Decomposition whole = Decompose({target}, special, products);
@@ -175,6 +191,7 @@ absl::StatusOr<ScheduledKernel> ApplyVariant(const Target& target, const Kernel&
     while (kind < std::size(kKindNames) && !reader.Read(schedule, kKindNames[kind])) ++kind;
     schedule.kind = static_cast<Schedule::Kind>(kind);
     schedule.piece = part.piece_lanes > 0;
+    schedule.ranged = part.ranged;
     if (!IsLegal(part.kernel, part.kernel.sections[0], schedule)) return reader.Finish(false);
   }
   XF_RETURN_IF_ERROR(reader.Finish(true));

@@ -21,7 +21,7 @@ constexpr double kHiddenWork = 48;
 // What a cluster of a GPU's multiprocessors, or a CPU core's share of the caches, holds of a row.
 constexpr double kLongestRowOnChip = 2 << 20;
 // The rows or columns of a product that share one computing of an element of the other operand.
-constexpr double kBlockOfProduct = 256;
+constexpr double kBlockOfProduct = 256, kBlockOfQueries = 64;
 
 int IndexWork(const Expr& index) {
   int work = 0;
@@ -53,8 +53,8 @@ std::pair<Number, Number> Traffic(const Dag& dag, const Lowered& lowered,
         read + Min(loaded[buffer], DistinctElements<Number>(owner, size)) * ByteSize(owner.dtype);
   }
   for (const Store& store : section.stores) {
-    written = written + count(ScopeAxes(section, store.scope)) *
-                            ByteSize(lowered.buffers[store.buffer].dtype);
+    written =
+        written + count(ScopeAxes(section, store)) * ByteSize(lowered.buffers[store.buffer].dtype);
   }
   return {read, written};
 }
@@ -79,11 +79,22 @@ Cost EstimateCost(const Dag& dag, const Lowered& lowered) {
   const std::vector<Dependence> dependence = AnalyzeDependence(section);
 
   Cost cost{.work = 2 * all * static_cast<double>(section.stages.size())};
+  bool chain = false;
+  for (const Stage& stage : section.stages) {
+    if (!stage.is_dot()) continue;
+    chain |= (stage.axes & section.inner_axes()) != 0;
+    cost.work += count(section.grid_axes() | dependence[stage.operands[0]].axes |
+                       dependence[stage.operands[1]].axes);
+  }
   double work_per_line = 0;
   for (size_t id = 0; id < section.body.size(); ++id) {
     const Instr& instr = section.body[id];
     const uint64_t axes = dependence[id].axes;
-    if (axes & section.local_axes()) {
+    if (chain && (axes & section.local_axes())) {
+      // Keys and values are computed for each block of queries.
+      const double queries = rows / std::max(count(axes & section.parallel_axes()), 1.0);
+      cost.work += Work(instr) * count(axes) * std::ceil(queries / kBlockOfQueries);
+    } else if (axes & section.local_axes()) {
       // The smaller operand is packed once, and the larger for each block of the other.
       const double own = count(axes & section.grid_axes()), other = all / std::max(own, 1.0);
       cost.work +=
@@ -113,7 +124,7 @@ Cost EstimateCost(const Dag& dag, const Lowered& lowered) {
     }
   }
   for (const Store& store : section.stores) {
-    cost.work += IndexWork(store.index) * count(ScopeAxes(section, store.scope));
+    cost.work += IndexWork(store.index) * count(ScopeAxes(section, store));
   }
   return cost;
 }

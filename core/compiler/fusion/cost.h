@@ -9,8 +9,7 @@ struct Cost {
   double bytes_read = 0;        // Each element counts once.
   double bytes_read_again = 0;  // By later sweeps over rows too long to stay on chip.
   double bytes_written = 0;
-  // In the units of OpInfo::cost. It leaves out a dot's products, which fusion never changes.
-  double work = 0;
+  double work = 0;  // In the units of OpInfo::cost.
 
   double bytes() const { return bytes_read + bytes_written; }
   // With the launch itself, as the bytes that could be moved in the same time.

@@ -42,11 +42,11 @@ int Complexity(const Section& section) {
 // A group is named by one of its members, and is empty once it has been merged into another.
 class Fuser {
  public:
-  Fuser(const Dag& dag, const PlanOptions& options)
+  Fuser(const Dag& dag, const PlanOptions& options, const std::set<int>& stored_scores)
       : dag_(dag),
         max_arguments_(options.device.max_arguments),
         unfused_(options.refusals.unfused),
-        is_root_(ChooseRoots(dag, options)),
+        is_root_(ChooseRoots(dag, options, FindChains(dag, stored_scores))),
         loads_(dag.size()),
         readers_(dag.size()),
         before_(dag.size()),
@@ -56,12 +56,28 @@ class Fuser {
         order_(dag.size()),
         version_(dag.size()) {}
 
-  absl::StatusOr<std::vector<Group>> Run() {
+  // Gives each root a group. Only one that computes scores can fail, and their products' origins
+  // are then added to `stored_scores`.
+  absl::Status Start(std::set<int>& stored_scores) {
     Connect();
+    std::vector<bool> failed(dag_.size());
+    absl::Status status;
     for (int id = 0; id < dag_.size(); ++id) {
       if (!is_root_[id]) continue;
-      XF_ASSIGN_OR_RETURN(groups_[id], Build({id}));
+      absl::StatusOr<Group> group = Build({id});
+      failed[id] = !group.ok();
+      status.Update(group.status());
+      if (group.ok()) groups_[id] = *std::move(group);
     }
+    for (int id = 0; id < dag_.size(); ++id) {
+      if (IsScores(id) && std::ranges::any_of(readers_[id], [&](int r) { return failed[r]; })) {
+        stored_scores.insert(dag_[id].origin);
+      }
+    }
+    return status;
+  }
+
+  std::vector<Group> Run() {
     MergeAll(/*may_add_sweeps=*/false);
     MergeAll(/*may_add_sweeps=*/true);
     bool dropped = false;
@@ -72,6 +88,7 @@ class Fuser {
 
  private:
   bool IsExternal(int id) const { return dag_[id].is_external(); }
+  bool IsScores(int id) const { return dag_[id].is<ir::Contract>() && !is_root_[id]; }
   bool IsUnfused(int id) const { return unfused_.contains(dag_[id].origin); }
 
   // The roots and external nodes that fill the memory from which this node is loaded.
@@ -109,6 +126,8 @@ class Fuser {
             AddLoad(id, operand.id);
           } else if (seen.insert(operand.id).second) {
             pending.push_back(operand.id);
+            // Roots that compute the same scores are siblings, as if they loaded them.
+            if (IsScores(operand.id)) Insert(readers_[operand.id], id);
           }
         }
       }
@@ -273,8 +292,8 @@ class Fuser {
   // Makes the root an ordinary node, which each of its readers computes, if that is cheaper.
   bool TryRecomputing(int id) {
     const DagNode& node = dag_[id];
-    if (!is_root_[id] || node.must_be_stored() || node.is<ir::Snapshot, ir::Contract>() ||
-        dag_.IsStage(node))
+    if (!is_root_[id] || node.must_be_stored() ||
+        node.is<ir::Snapshot, ir::Contract, ir::SoftmaxContract>() || dag_.IsStage(node))
       return false;
     const Ids loads = loads_[id], readers = readers_[id];
     if (IsUnfused(id) || std::ranges::any_of(readers, [&](int r) { return IsUnfused(r); }))
@@ -363,7 +382,13 @@ class Fuser {
 }  // namespace
 
 absl::StatusOr<std::vector<Group>> Fuse(const Dag& dag, const PlanOptions& options) {
-  return Fuser(dag, options).Run();
+  for (std::set<int> stored_scores = options.refusals.unfused;;) {
+    const size_t before = stored_scores.size();
+    Fuser fuser(dag, options, stored_scores);
+    const absl::Status status = fuser.Start(stored_scores);
+    if (status.ok()) return fuser.Run();
+    if (stored_scores.size() == before) return status;
+  }
 }
 
 absl::Status Verify(const Dag& dag, const std::vector<Group>& groups) {

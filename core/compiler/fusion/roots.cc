@@ -13,6 +13,13 @@ constexpr int kMaxInlinedReshapes = 3;
 constexpr double kCheapWork = 6;
 // Views cost nothing to run, but lowering walks back through all of them, for every user.
 constexpr int kCheapDepth = 64;
+// Each head computes a mask again, unless it is costly and takes little memory.
+constexpr double kCheapMaskWork = 24, kLargestStoredMask = 1 << 22;
+
+// A product is one too, unless it gives the scores of a chain.
+bool IsForced(const Dag& dag, const DagNode& node) {
+  return IsAlwaysRoot(dag, node) || node.is<ir::Contract>();
+}
 
 bool IsLeaf(const DagNode& node) {
   return node.only_in_memory() || node.is<ir::Call>() || node.operands.empty();
@@ -31,8 +38,8 @@ int Copies(const Dag& dag, const DagNode& node) {
 std::vector<bool> FindOperandsOfProducts(const Dag& dag) {
   std::vector<bool> found(dag.size());
   for (const DagNode& node : dag.nodes) {
-    if (!node.is<ir::Contract>()) continue;
-    for (Value operand : node.operands) {
+    if (!node.is<ir::Contract, ir::SoftmaxContract>()) continue;
+    for (Value operand : absl::MakeConstSpan(node.operands).subspan(!node.is<ir::Contract>())) {
       while (dag[operand].is_view()) operand = dag[operand].operands[0];
       found[operand.id] = true;
     }
@@ -58,7 +65,7 @@ std::vector<bool> FindSharedNodes(const Dag& dag) {
     const DagNode& node = dag[id];
     if (IsLeaf(node)) continue;
     Path path = paths[id];
-    if (IsAlwaysRoot(dag, node) || shared[id] || path.root < 0 ||
+    if (IsForced(dag, node) || shared[id] || path.root < 0 ||
         path.reshapes > kMaxInlinedReshapes ||
         (inlined[path.root] += path.copies) > kMaxInlinedNodes) {
       shared[id] = true;
@@ -92,10 +99,11 @@ struct Expansion {
 }  // namespace
 
 bool IsAlwaysRoot(const Dag& dag, const DagNode& node) {
-  return node.must_be_stored() || node.is<ir::Snapshot, ir::Contract>() || dag.IsStage(node);
+  return node.must_be_stored() || node.is<ir::Snapshot, ir::SoftmaxContract>() || dag.IsStage(node);
 }
 
-std::vector<bool> ChooseRoots(const Dag& dag, const PlanOptions& options) {
+std::vector<bool> ChooseRoots(const Dag& dag, const PlanOptions& options,
+                              const std::vector<ChainPart>& chains) {
   const std::vector<bool> shared = FindSharedNodes(dag), operands = FindOperandsOfProducts(dag);
   std::vector<bool> roots(dag.size());
   std::vector<Expansion> expansions(dag.size());
@@ -121,11 +129,15 @@ std::vector<bool> ChooseRoots(const Dag& dag, const PlanOptions& options) {
     }
     double bytes = 0;
     for (int load : own.loads) bytes += dag.Bytes(load);
-    const bool cheap = own.reshapes <= kMaxInlinedReshapes && own.depth <= kCheapDepth &&
-                       (own.work == 0 || (own.work <= kCheapWork && bytes <= dag.Bytes(id) * 1.1));
-    roots[id] = IsAlwaysRoot(dag, node) || operands[id] || (shared[id] && !cheap) ||
+    const bool cheap_mask = chains[id] == ChainPart::kMask &&
+                            (own.work <= kCheapMaskWork || dag.Elements(id) > kLargestStoredMask);
+    const bool cheap =
+        own.reshapes <= kMaxInlinedReshapes && own.depth <= kCheapDepth &&
+        (own.work == 0 || cheap_mask || (own.work <= kCheapWork && bytes <= dag.Bytes(id) * 1.1));
+    roots[id] = IsForced(dag, node) || operands[id] || (shared[id] && !cheap) ||
                 (options.refusals.unfused.contains(node.origin) && !node.is_view()) ||
                 std::ssize(own.loads) > std::max(options.device.max_arguments / 4, 2);
+    if (chains[id] == ChainPart::kScores) roots[id] = false;
     if (roots[id]) own = {.loads = {id}};
   }
   return roots;

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "compiler/compiler.h"
+#include "compiler/fusion/chains.h"
 #include "compiler/ir/dag.h"
 
 namespace crossfuse {
@@ -20,6 +21,7 @@ namespace crossfuse {
 // Whether it is a root whatever its users are. None of them then loads what it is computed from.
 bool IsAlwaysRoot(const Dag& dag, const DagNode& node);
 
-std::vector<bool> ChooseRoots(const Dag& dag, const PlanOptions& options);
+std::vector<bool> ChooseRoots(const Dag& dag, const PlanOptions& options,
+                              const std::vector<ChainPart>& chains);
 
 }  // namespace crossfuse

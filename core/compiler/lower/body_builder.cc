@@ -223,7 +223,8 @@ int32_t BodyBuilder::Result(const Stage& stage, int32_t result) {
       std::ranges::find_if(stages,
                            [&](const Stage& other) {
                              return other.kind == stage.kind && other.combiner == stage.combiner &&
-                                    other.operands == stage.operands && other.axes == stage.axes;
+                                    other.operands == stage.operands && other.axes == stage.axes &&
+                                    other.guard == stage.guard;
                            }) -
       stages.begin();
   if (number == std::ssize(stages)) stages.push_back(stage);

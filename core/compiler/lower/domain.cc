@@ -17,11 +17,15 @@ Dims RepeatedDims(const Dag& dag, const DagNode& broadcast) {
   return repeated;
 }
 
+int SummedDims(const DagNode& product) {
+  return product.is<ir::Contract>() ? product.as<ir::Contract>()->summed : 1;
+}
+
 }  // namespace
 
 Domain::Domain(const Dag& dag, absl::Span<const int> computed, absl::Span<const int> stored,
-               int anchor)
-    : dag_(dag) {
+               int anchor, Weights weights)
+    : dag_(dag), weights_(std::move(weights)) {
   for (int user : computed) {
     for (Value operand : ComputedFrom(dag[user])) {
       edges_[user].push_back({user, operand.id, false});
@@ -29,27 +33,40 @@ Domain::Domain(const Dag& dag, absl::Span<const int> computed, absl::Span<const 
     }
   }
   const DagNode& node = dag[anchor];
-  const bool stage = dag.IsStage(node);
-  const int covered = stage || node.is<ir::Scatter>() ? ComputedFrom(node)[0].id : anchor;
+  const bool stage = dag.IsStage(node), sums = weights_.contains(anchor);
+  int covered = stage || node.is<ir::Scatter>() ? ComputedFrom(node)[0].id : anchor;
+  Dims inner = stage ? node.stage_dims() : Dims();
+  const auto add = [&](AxisOrder& order, const Expr& extent, Role role) {
+    if (extent == 1) return;
+    order.push_back(std::ssize(axes_));
+    axes_.push_back({extent, role});
+  };
+  if (sums) {
+    const int side = weights_.at(anchor);
+    covered = node.operands[side].id;
+    const int kept = dag[covered].rank() - SummedDims(node);
+    for (int d = kept; d < dag[covered].rank(); ++d) inner.push_back(d);
+    const int first = side == 0 ? kept : node.as<ir::Contract>()->batch;
+    for (int d = 0; d < node.rank() - kept; ++d) add(features_, node.shape[first + d], kLocal);
+  }
   for (int d = 0; d < dag[covered].rank(); ++d) {
-    if (dag[covered].shape[d] == 1) continue;
-    whole_.push_back(std::ssize(axes_));
-    axes_.push_back({dag[covered].shape[d], stage && Contains(node.stage_dims(), d)});
+    add(whole_, dag[covered].shape[d], Contains(inner, d) ? kInner : kParallel);
   }
   Assign(covered, whole_);
   // Before anything else can suggest another order for it.
-  if (stage) Assign(anchor, node.is<ir::Scan>() ? whole_ : Select(whole_, false));
+  if (stage) Assign(anchor, node.is<ir::Scan>() ? whole_ : Select(whole_, kParallel));
   Spread();
   for (int id : stored) {
     if (!orders_.contains(id) && !dag[id].is<ir::Scatter>()) Guess(id);
   }
-  for (bool inner : {false, true}) {
-    for (int axis : Select(whole_, inner)) {
+  for (Role role : {kParallel, kInner, kLocal}) {
+    for (int axis : Select(role == kLocal ? features_ : whole_, role)) {
       axes_[axis].number = grid_.rank();
       grid_.extents.push_back(axes_[axis].extent);
     }
-    if (!inner) grid_.parallel = grid_.rank();
+    if (role == kParallel) grid_.parallel = grid_.rank();
   }
+  grid_.local = std::ssize(Leaves(features_));
 }
 
 Domain::AxisOrder Domain::Leaves(const AxisOrder& order) const {
@@ -66,9 +83,9 @@ Domain::AxisOrder Domain::Leaves(const AxisOrder& order) const {
   return leaves;
 }
 
-Domain::AxisOrder Domain::Select(const AxisOrder& order, bool inner) const {
+Domain::AxisOrder Domain::Select(const AxisOrder& order, Role role) const {
   AxisOrder leaves = Leaves(order);
-  std::erase_if(leaves, [&](int axis) { return axes_[axis].inner != inner; });
+  std::erase_if(leaves, [&](int axis) { return axes_[axis].role != role; });
   return leaves;
 }
 
@@ -79,9 +96,13 @@ Expr Domain::Count(const AxisOrder& order) const {
 }
 
 std::optional<Store::Scope> Domain::ScopeOf(const AxisOrder& order) const {
-  const size_t parallel = Select(order, false).size(), inner = Select(order, true).size();
-  const bool all_parallel = parallel == Select(whole_, false).size();
-  const bool all_inner = inner == Select(whole_, true).size();
+  const size_t parallel = Select(order, kParallel).size(), inner = Select(order, kInner).size();
+  const bool all_parallel = parallel == Select(whole_, kParallel).size();
+  const bool all_inner = inner == Select(whole_, kInner).size();
+  if (const size_t local = Select(order, kLocal).size(); local > 0) {
+    const bool fits = all_parallel && inner == 0 && local == Leaves(features_).size();
+    return fits ? std::optional(Store::Scope::kAxes) : std::nullopt;
+  }
   if (all_parallel && all_inner) return Store::Scope::kElement;
   if (all_parallel && inner == 0) return Store::Scope::kRow;
   if (all_inner && inner > 0 && parallel == 0) return Store::Scope::kColumn;
@@ -111,7 +132,7 @@ std::optional<std::vector<Domain::AxisOrder>> Domain::Align(const AxisOrder& ord
       }
       axes_[axis].high = std::ssize(axes_);
       axes_[axis].low = axes_[axis].high + 1;
-      axes_.insert(axes_.end(), {{left, whole.inner}, {*low, whole.inner}});
+      axes_.insert(axes_.end(), {{left, whole.role}, {*low, whole.role}});
       pending.insert(pending.end(), {axes_[axis].low, axes_[axis].high});
     }
   }
@@ -133,8 +154,8 @@ std::optional<Domain::AxisOrder> Domain::Drop(const AxisOrder& order, const Shap
 std::optional<Domain::AxisOrder> Domain::Insert(const AxisOrder& order, const Shape& shape,
                                                 const Dims& dims) {
   const std::optional<Store::Scope> scope = ScopeOf(order);
-  if (scope == Store::Scope::kElement) return std::nullopt;
-  const AxisOrder others = Select(whole_, scope == Store::Scope::kRow);
+  if (scope == Store::Scope::kElement || scope == Store::Scope::kAxes) return std::nullopt;
+  const AxisOrder others = Select(whole_, scope == Store::Scope::kRow ? kInner : kParallel);
   Shape kept_sizes, new_sizes;
   for (int d = 0; d < std::ssize(shape); ++d) {
     (Contains(dims, d) ? new_sizes : kept_sizes).push_back(shape[d]);
@@ -148,6 +169,23 @@ std::optional<Domain::AxisOrder> Domain::Insert(const AxisOrder& order, const Sh
     all.insert(all.end(), part.begin(), part.end());
   }
   return all;
+}
+
+// The order of a product whose weights have this one.
+std::optional<Domain::AxisOrder> Domain::SumOver(const AxisOrder& order, int product) {
+  const DagNode& node = dag_[product];
+  const int side = weights_.at(product);
+  const auto dims = Align(order, dag_[node.operands[side]].shape);
+  if (!dims) return std::nullopt;
+  const int kept = static_cast<int>(dims->size()) - SummedDims(node);
+  AxisOrder result;
+  for (int d = 0; d <= kept; ++d) {
+    if (d == (side == 0 ? kept : node.as<ir::Contract>()->batch) && node.rank() > kept) {
+      result.insert(result.end(), features_.begin(), features_.end());
+    }
+    if (d < kept) result.insert(result.end(), (*dims)[d].begin(), (*dims)[d].end());
+  }
+  return result;
 }
 
 // The order that one end of an edge suggests for the other.
@@ -172,6 +210,9 @@ std::optional<Domain::AxisOrder> Domain::Propagate(int user, int operand, bool f
   if (const auto* reduce = node.as<ir::Reduce>(); reduce && dag_.ReducedCount(node) != 1) {
     return forward ? Drop(from, source.shape, reduce->dims)
                    : Insert(from, source.shape, reduce->dims);
+  }
+  if (const auto it = weights_.find(user); it != weights_.end()) {
+    return forward && node.operands[it->second].id == operand ? SumOver(from, user) : std::nullopt;
   }
   // Assign refuses it where the numbers of elements differ.
   return node.is<ir::Scatter, ir::Contract>() ? std::nullopt : std::optional(from);
@@ -207,7 +248,7 @@ void Domain::Guess(int id) {
   const auto twin =
       std::ranges::find(assigned_, dag_[id].shape, [&](int other) { return dag_[other].shape; });
   const AxisOrder choices[] = {twin == assigned_.end() ? whole_ : orders_.at(*twin),
-                               Select(whole_, false), Select(whole_, true)};
+                               Select(whole_, kParallel), Select(whole_, kInner)};
   for (const AxisOrder& choice : choices) {
     if (!orders_.contains(id)) Assign(id, choice);
   }
@@ -227,13 +268,15 @@ Index Domain::IndexOf(const AxisOrder& order, const Shape& shape) const {
 std::optional<Domain::Position> Domain::PositionOf(int id) const {
   const auto it = orders_.find(id);
   if (it == orders_.end()) return std::nullopt;
-  return Position{*ScopeOf(it->second), IndexOf(it->second, dag_[id].shape)};
+  const Store::Scope scope = *ScopeOf(it->second);
+  return Position{scope, IndexOf(it->second, dag_[id].shape),
+                  scope == Store::Scope::kAxes ? grid_.parallel_axes() | grid_.local_axes() : 0};
 }
 
 Index Domain::IndexAlong(bool inner, int id, const Shape& sizes) const {
   const auto it = orders_.find(id);
   const bool usable = it != orders_.end() && ScopeOf(it->second) == Store::Scope::kElement;
-  return IndexOf(Select(usable ? it->second : whole_, inner), sizes);
+  return IndexOf(Select(usable ? it->second : whole_, inner ? kInner : kParallel), sizes);
 }
 
 }  // namespace crossfuse

@@ -29,14 +29,22 @@ class Domain {
   struct Position {
     Store::Scope scope;
     Index index;
+    uint64_t axes = 0;  // As in Store.
   };
+  // For each product that sums over the inner axes, which of its operands holds the weights.
+  using Weights = absl::flat_hash_map<int, int>;
 
   // `computed` lists the nodes that the section computes, and `stored` those to find a place for.
-  // The anchor is a stage or a scatter, whose operand the grid covers, or else a stored node.
-  Domain(const Dag& dag, absl::Span<const int> computed, absl::Span<const int> stored, int anchor);
+  // The anchor is a stage or a scatter, whose operand the grid covers, or else a stored node. If
+  // it is in `weights`, the grid covers that operand, and local axes run along the other's own
+  // dims.
+  Domain(const Dag& dag, absl::Span<const int> computed, absl::Span<const int> stored, int anchor,
+         Weights weights);
 
   // Without a body.
   const Section& grid() const { return grid_; }
+
+  const Weights& weights() const { return weights_; }
 
   // Nothing if the node's elements do not match the grid, its rows or its columns.
   std::optional<Position> PositionOf(int id) const;
@@ -45,22 +53,27 @@ class Domain {
   // them.
   Index IndexAlong(bool inner, int id, const Shape& sizes) const;
 
+  // The same with the local axes.
+  Index IndexOfFeatures(const Shape& sizes) const { return IndexOf(features_, sizes); }
+
  private:
+  enum Role : uint8_t { kParallel, kInner, kLocal };
   using AxisOrder = std::vector<int>;
   struct Axis {
     Expr extent;
-    bool inner = false;
+    Role role = kParallel;
     int high = -1, low = -1;  // Its halves, once it is split.
     int number = -1;          // In the grid.
   };
 
   AxisOrder Leaves(const AxisOrder& order) const;
-  AxisOrder Select(const AxisOrder& order, bool inner) const;
+  AxisOrder Select(const AxisOrder& order, Role role) const;
   Expr Count(const AxisOrder& order) const;
   std::optional<Store::Scope> ScopeOf(const AxisOrder& order) const;
   std::optional<std::vector<AxisOrder>> Align(const AxisOrder& order, const Shape& shape);
   std::optional<AxisOrder> Drop(const AxisOrder& order, const Shape& shape, const Dims& dims);
   std::optional<AxisOrder> Insert(const AxisOrder& order, const Shape& shape, const Dims& dims);
+  std::optional<AxisOrder> SumOver(const AxisOrder& order, int product);
   std::optional<AxisOrder> Propagate(int user, int operand, bool forward);
   void Assign(int id, const std::optional<AxisOrder>& order);
   void Spread();
@@ -74,7 +87,8 @@ class Domain {
 
   const Dag& dag_;
   std::vector<Axis> axes_;
-  AxisOrder whole_;  // The anchor's.
+  const Weights weights_;
+  AxisOrder whole_, features_;  // The anchor's.
   absl::flat_hash_map<int, std::vector<Edge>> edges_;
   absl::flat_hash_map<int, AxisOrder> orders_;
   std::vector<int> assigned_;

@@ -4,10 +4,11 @@
 #include <deque>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/container/flat_hash_set.h"
+#include "compiler/lower/anchor.h"
 #include "compiler/lower/arrange_axes.h"
 #include "compiler/lower/body_builder.h"
 #include "compiler/lower/domain.h"
+#include "compiler/lower/legality.h"
 #include "crossfuse/device_api/analysis.h"
 #include "crossfuse/device_api/match.h"
 #include "crossfuse/device_api/status.h"
@@ -48,8 +49,11 @@ class Lowerer {
         if (refusal_.empty()) StoreScattered(id);
       } else if (const std::optional<Domain::Position> at = domain_.PositionOf(id)) {
         const int32_t value = Emit(id, Intern(at->index, {}));
-        out_.section.stores.push_back(
-            {at->scope, BufferOf(id, Access::kWrite), Address(id, at->index), value});
+        out_.section.stores.push_back({.scope = at->scope,
+                                       .buffer = BufferOf(id, Access::kWrite),
+                                       .index = Address(id, at->index),
+                                       .value = value,
+                                       .axes = at->axes});
       } else {
         Refuse("their results do not fit one grid of rows and columns");
       }
@@ -182,6 +186,7 @@ class Lowerer {
         [&](const ir::Gather&) { return Gather(node, index, guard); },
         [&](const ir::Scan&) { return Scan(node, index, guard); },
         [&](const ir::Contract&) { return Contract(node, index, guard); },
+        [&](const ir::SoftmaxContract&) { return SoftmaxContract(node, index, guard); },
         [&](const ir::Reduce&) {
           return dag_.IsUnrolled(node) ? Unroll(node, index, guard) : Reduce(node, index, guard);
         },
@@ -390,33 +395,88 @@ class Lowerer {
     return it->second;
   }
 
-  // Each element is computed once, at a position of the grid of its own.
-  int32_t Contract(const DagNode& node, const Index& index, const Guard& guard) {
-    const Section& grid = out_.section;
+  // Each element is computed once, at a position of the grid of its own. A product that ends a
+  // chain sums over the inner axes, and has its elements along the parallel and the local ones.
+  bool IsWantedOnce(const DagNode& node, const Index& index, const Guard& guard) {
+    const Section& grid = domain_.grid();
+    const bool sums = domain_.weights().contains(IdOf(node));
+    const uint64_t features = IsLogSumExp(node) ? 0 : grid.local_axes();
+    const uint64_t axes = sums ? grid.parallel_axes() | features : grid.grid_axes();
     const auto indirect = [](const Expr& e) { return e.Contains(VarKind::kValue); };
-    if (!guard.empty() || std::ranges::any_of(index, indirect) ||
+    if (!guard.empty() || std::ranges::any_of(index, indirect) || (AxesOf(index, {}) & ~axes) ||
         std::ranges::count(products_, &node) > 0 ||
-        Product(node.shape) != CountPositions(grid, grid.grid_axes())) {
-      return Refuse("only part of a product is needed, or some of it twice", node.dtype);
+        Product(node.shape) != CountPositions(grid, axes)) {
+      Refuse("only part of a product is needed, or some of it twice");
     }
     products_.push_back(&node);
-    if (products_[0]->dtype != node.dtype) {
-      return Refuse("the products have different types", node.dtype);
+    if (products_[0]->dtype != node.dtype) Refuse("the products have different types");
+    return refusal_.empty();
+  }
+
+  int IdOf(const DagNode& node) const { return static_cast<int>(&node - dag_.nodes.data()); }
+
+  // The summed dims of a product that ends a chain.
+  std::pair<Index, uint64_t> Keys(Value weights, const Shape& sizes) {
+    if (Product(sizes) != domain_.grid().columns()) {
+      Refuse("a product does not run along the rows");
+      return {Index(sizes.size()), 0};
     }
-    const auto [k, axes] = LocalAxes(dag_.ReducedSizes(node));
+    return {domain_.IndexAlong(/*inner=*/true, weights.id, sizes), domain_.grid().inner_axes()};
+  }
+
+  // Only the weights of a chain's last product may wait for other stages.
+  int32_t Factor(const DagNode& product, int side, Index element) {
+    const auto it = domain_.weights().find(IdOf(product));
+    const bool weights = it != domain_.weights().end() && it->second == side;
+    if (weights && (AxesOf(element, {}) & domain_.grid().local_axes())) {
+      return Refuse("a product does not run along the rows");
+    }
+    const int32_t value = Emit(product.operands[side], std::move(element), {});
+    for (int32_t id : weights ? std::vector<int32_t>() : Slice(out_.section, {value})) {
+      if (out_.section.body[id].kind == Kind::kResult) {
+        Refuse("a product needs all of its operand first");
+      }
+    }
+    return value;
+  }
+
+  int32_t Contract(const DagNode& node, const Index& index, const Guard& guard) {
+    if (!IsWantedOnce(node, index, guard)) return Refuse(refusal_, node.dtype);
+    const auto weights = domain_.weights().find(IdOf(node));
+    const auto [k, axes] = weights == domain_.weights().end()
+                               ? LocalAxes(dag_.ReducedSizes(node))
+                               : Keys(node.operands[weights->second], dag_.ReducedSizes(node));
     const auto [batch, summed] = *node.as<ir::Contract>();
     Stage stage{.kind = Stage::Kind::kDot, .axes = axes};
     auto own = index.begin() + batch;
-    for (Value operand : node.operands) {
+    for (int side : {0, 1}) {
       Index element(index.begin(), index.begin() + batch);
-      while (std::ssize(element) < dag_[operand].rank() - summed) element.push_back(*own++);
+      while (std::ssize(element) < dag_[node.operands[side]].rank() - summed)
+        element.push_back(*own++);
       element.insert(element.end(), k.begin(), k.end());
-      stage.operands.push_back(Emit(operand, std::move(element), {}));
-    }
-    for (int32_t id : Slice(grid, stage.operands)) {
-      if (grid.body[id].kind == Kind::kResult) Refuse("a product needs all of its operand first");
+      stage.operands.push_back(Factor(node, side, std::move(element)));
     }
     return refusal_.empty() ? body_.Result(stage, 0) : Refuse(refusal_, node.dtype);
+  }
+
+  // The log-sum-exp shares the stage of the weighted sum, if that is wanted too.
+  int32_t SoftmaxContract(const DagNode& node, const Index& index, const Guard& guard) {
+    if (!IsWantedOnce(node, index, guard)) return Refuse(refusal_, node.dtype);
+    const ir::SoftmaxContract& op = *node.as<ir::SoftmaxContract>();
+    const Shape& values = dag_[node.operands[1]].shape;
+    const auto [key, axes] = Keys(node.operands[0], {values[op.batch]});
+    Index score = index, value(index.begin(), index.begin() + op.batch);
+    const bool shares =
+        CountPositions(domain_.grid(), domain_.grid().local_axes()) == values.back();
+    value.insert(value.end(), {key[0], !op.log_sum_exp ? index.back()
+                                       : shares        ? domain_.IndexOfFeatures({values.back()})[0]
+                                                       : 0});
+    if (!op.log_sum_exp) score.pop_back();
+    Stage stage{.kind = Stage::Kind::kSoftmaxDot, .axes = axes};
+    if (op.diagonal) stage.guard = With({}, {score.back() + *op.diagonal - key[0]});
+    score.push_back(key[0]);
+    stage.operands = {Factor(node, 0, std::move(score)), Factor(node, 1, std::move(value))};
+    return refusal_.empty() ? body_.Result(stage, op.log_sum_exp) : Refuse(refusal_, node.dtype);
   }
 
   int32_t Scan(const DagNode& node, const Index& index, const Guard& guard) {
@@ -448,87 +508,20 @@ class Lowerer {
   std::string refusal_;
 };
 
-std::vector<int> FindComputed(const Dag& dag, const std::vector<bool>& is_root,
-                              absl::Span<const int> members) {
-  std::vector<int> computed(members.begin(), members.end());
-  absl::flat_hash_set<int> seen;
-  for (size_t next = 0; next < computed.size(); ++next) {
-    for (Value operand : ComputedFrom(dag[computed[next]])) {
-      if (!is_root[operand.id] && !dag[operand].only_in_memory() &&
-          seen.insert(operand.id).second) {
-        computed.push_back(operand.id);
-      }
-    }
-  }
-  std::ranges::sort(computed);
-  return computed;
-}
-
-// A scan fixes the order of the columns. Otherwise the largest reduction does, and of two that
-// cross, the one along contiguous memory gets the rows. Failing those, a product does, since its
-// rows and columns must stay on axes of their own.
-int ChooseAnchor(const Dag& dag, absl::Span<const int> members, absl::Span<const int> stored) {
-  auto rank = [&](int id) {
-    const DagNode& node = dag[id];
-    if (!dag.IsStage(node)) {
-      const int need = node.is<ir::Scatter>()    ? 5
-                       : node.is<ir::Contract>() ? 2
-                                                 : std::ranges::binary_search(stored, id);
-      return std::tuple(need, dag.Elements(id), 0.0);
-    }
-    const DagNode& operand = dag[node.operands[0]];
-    double stride = kMaxElements;
-    for (int d : node.stage_dims()) {
-      if (operand.shape[d] != 1) stride = std::min(stride, dag.Hint(operand.strides[d]));
-    }
-    return std::tuple(node.is<ir::Scan>() ? 4 : 3, dag.Elements(node.operands[0].id), -stride);
-  };
-  return *std::ranges::max_element(members, {}, rank);
-}
-
-// Holds an update in place to the rule of kernel.h.
-absl::Status CheckInPlace(const Dag& dag, const Lowered& lowered) {
-  const Section& section = lowered.section;
-  for (const Store& store : section.stores) {
-    if (lowered.buffers[store.buffer].access != Access::kReadWrite) continue;
-    if (!dag[lowered.owners[store.buffer]].is<ir::Input>()) {
-      return absl::FailedPreconditionError("one reads the memory that the other writes");
-    }
-    auto reads_it = [&](int32_t id) {
-      return section.body[id].kind == Kind::kLoad && section.body[id].ref == store.buffer;
-    };
-    bool safe = store.guard.empty();  // Otherwise it is a scatter, whose positions may repeat.
-    for (int32_t id = 0; id < std::ssize(section.body); ++id) {
-      safe &= !reads_it(id) || section.body[id].index == store.index;
-    }
-    if (store.scope != Store::Scope::kElement) {
-      std::vector<int32_t> others;
-      for (const Stage& stage : section.stages) {
-        others.insert(others.end(), stage.operands.begin(), stage.operands.end());
-      }
-      for (const Store& other : section.stores) {
-        if (other.scope != store.scope) others.push_back(other.value);
-      }
-      safe &= std::ranges::none_of(Slice(section, others), reads_it);
-    }
-    if (!safe)
-      return absl::FailedPreconditionError("an input would be overwritten before it is read");
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 absl::StatusOr<Lowered> Lower(const Dag& dag, const std::vector<bool>& is_root,
                               absl::Span<const int> members, absl::Span<const int> stored) {
   std::vector<int> computed = FindComputed(dag, is_root, members);
-  const Domain domain(dag, computed, stored, ChooseAnchor(dag, members, stored));
+  const Domain::Weights weights = FindWeights(dag, is_root, computed);
+  const Domain domain(dag, computed, stored, ChooseAnchor(dag, members, stored, weights), weights);
   XF_ASSIGN_OR_RETURN(Lowered lowered,
                       Lowerer(dag, domain, std::move(computed), members.size() > 1).Run(stored));
   RemoveDeadCode(lowered.section);
   if (!CheckScopes(lowered.section, AnalyzeDependence(lowered.section)).ok()) {
     return absl::FailedPreconditionError("a value is needed before its stage has ended");
   }
+  if (!weights.empty()) XF_RETURN_IF_ERROR(CheckChain(lowered));
   ArrangeAxes(lowered.section, dag.hints);
   XF_RETURN_IF_ERROR(CheckInPlace(dag, lowered));
   return lowered;

@@ -165,7 +165,7 @@ class MemoryAssigner {
   std::vector<Expr> Model(const DagNode& node) const {
     std::vector<Expr> model(node.rank(), 0);
     if (node.operands.empty() || node.is<ir::Call>()) return model;
-    if (node.is<ir::Gather, ir::Contract>() || Regroups(dag_, node))
+    if (node.is<ir::Gather, ir::Contract, ir::SoftmaxContract>() || Regroups(dag_, node))
       return RowMajorStrides(node.shape);
     const std::vector<Expr>& from = models_[node.operands[0].id];
     if (node.is_view()) {

@@ -53,6 +53,14 @@ Value Peak(DagBuilder& b, Value scores) {
   return b.Apply(Op::kSelect, {is_masked, FullLike(b, peak, 0), peak});
 }
 
+// Its keys and its features each need an axis.
+bool IsLeftToKernel(const Dag& dag, const DagNode& node, const PlanOptions& options) {
+  const Shape& values = dag[node.operands[1]].shape;
+  return options.device.kernel_version >= 2 && !options.refusals.unfused.contains(node.origin) &&
+         !IsEmpty(dag[node.operands[0]].shape) && values.end()[-2].max() > 1 &&
+         values.back().max() > 1;
+}
+
 Value Expand(DagBuilder& b, const DagNode& node, const ir::SoftmaxContract& op) {
   Value scores = node.operands[0];
   const Value values = node.operands[1];
@@ -78,10 +86,11 @@ Value Expand(DagBuilder& b, const DagNode& node, const ir::SoftmaxContract& op) 
 
 }  // namespace
 
-Dag ExpandSoftmax(const Dag& dag) {
-  return Rewrite(dag, [](DagBuilder& b, const DagNode& node, int) -> std::optional<Value> {
+Dag ExpandSoftmax(const Dag& dag, const PlanOptions& options) {
+  return Rewrite(dag, [&](DagBuilder& b, const DagNode& node, int) -> std::optional<Value> {
     const auto* op = node.as<ir::SoftmaxContract>();
-    return op ? std::optional(Expand(b, node, *op)) : std::nullopt;
+    if (!op || IsLeftToKernel(b.dag(), node, options)) return std::nullopt;
+    return Expand(b, node, *op);
   });
 }
 

@@ -14,11 +14,11 @@ namespace crossfuse {
 //   matmul(a, b)   in bf16             =>   cast (contract %a (permute %b)) to bf16
 Dag Specialize(const Graph& graph, const Specialization& specialization);
 
-// Writes each SoftmaxContract out in ops that every device can do.
+// Writes out each SoftmaxContract that the device's kernels cannot do as a stage.
 //
 //   softmax_contract %s %v   =>   %p = exp (sub %s (reduce max %s))
 //                                 div (contract (cast %p) (permute %v)) (reduce sum %p)
-Dag ExpandSoftmax(const Dag& dag);
+Dag ExpandSoftmax(const Dag& dag, const PlanOptions& options);
 
 // Decides who computes each Contract. A large one goes to the device's library, which reads its
 // operands where they lie if their strides allow. One that the device's kernels can do is left as

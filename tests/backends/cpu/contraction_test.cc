@@ -169,8 +169,11 @@ TEST(ContractionTest, TheNumberOfThreadsChangesNoBit) {
       {{1, 301, 203, 500}, "fused"}, {{1, 2, 1500, 900}, "dots"}, {{1, 12, 20, 9000}, "split"}};
   for (const auto& [extents, pattern] : cases) {
     const Builder k = Product(extents, {.bias = true});
-    EXPECT_THAT(Select(k.kernel, {}, Tiny()).value(), HasSubstr(pattern));
-    const Runner runner = Runner::Create(k.kernel, {}, Tiny()).value();
+    const std::vector<std::string> variants = Candidates(k.kernel, {}, Tiny()).value();
+    const auto variant = std::ranges::find_if(
+        variants, [&](const std::string& key) { return key.find(pattern) != std::string::npos; });
+    ASSERT_NE(variant, variants.end()) << pattern;
+    const Runner runner = Runner::Create(k.kernel, {}, Tiny(), *variant).value();
     std::vector<Memory> buffers = MakeBuffers(k.kernel, {}, true);
     for (Memory& memory : buffers) {
       for (int64_t i = 0; i < memory.size(); ++i) memory.Set(i, std::sin(static_cast<double>(i)));
@@ -197,28 +200,6 @@ TEST(ContractionTest, KeysAreChecked) {
         "product columns=16 depth=64 width=16 fused split"}) {
     EXPECT_THAT(Source(k.kernel, bad + pieces).status().message(), HasSubstr("is not a variant"));
   }
-}
-
-// The format has attention, which the interpreter runs and this plugin leaves to others.
-TEST(ContractionTest, AttentionIsInterpretedButUnsupported) {
-  Builder k = Grid({3, 3, 2}, 1);
-  const Expr q = k.axis(0), j = k.axis(1), e = k.axis(2);
-  const int32_t score = k.Load(kF32, k.Dense({0, 1})), value = k.Load(kF32, k.Dense({1, 2}));
-  k.section().stages.push_back(
-      {Stage::Kind::kSoftmaxDot, Combiner::kSum, {score, value}, j.axes(), {q - j}});
-  k.Write(k.builder().Result(0, 0), k.Dense({0, 2}), Store::Scope::kAxes).axes = (q + e).axes();
-  const std::vector<std::vector<double>> all =
-      Expected(k.kernel, {}, MakeBuffers(k.kernel, {}, true));
-  for (int at = 0; at < 6; ++at) {
-    double sum = 0, total = 0;
-    for (int key = 0; key <= at / 2; ++key) {
-      const double weight = std::exp(all[0][at / 2 * 3 + key]);
-      sum += weight * all[1][key * 2 + at % 2];
-      total += weight;
-    }
-    EXPECT_NEAR(all[2][at], sum / total, 1e-5);
-  }
-  EXPECT_TRUE(absl::IsUnimplemented(Select(k.kernel, {}).status()));
 }
 
 }  // namespace

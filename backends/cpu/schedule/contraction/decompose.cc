@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "crossfuse/device_api/analysis.h"
 #include "crossfuse/internal/section_rewriter.h"
+#include "schedule/attention/decompose.h"
 #include "schedule/contraction/dots.h"
 #include "schedule/normalize.h"
 
@@ -117,14 +118,16 @@ int Decomposition::AddPiece(size_t part, const std::array<Axes, kRoles>& axes, P
 }
 
 Decomposition Decompose(const MachineModel& machine, const Kernel& kernel,
-                        absl::Span<const ContractionSchedule> schedules) {
+                        absl::Span<const DotSchedule> schedules) {
   Decomposition out;
   out.parts.resize(kernel.sections.size());
-  const ContractionSchedule* next = schedules.begin();
+  const DotSchedule* next = schedules.begin();
   for (int i = 0; i < std::ssize(kernel.sections); ++i) {
     const Section& section = kernel.sections[i];
-    if (HasDot(section)) {
-      const ContractionSchedule& s = *next++;
+    if (IsChain(section)) {
+      DecomposeChain(machine, kernel, i, std::get<AttentionSchedule>(*next++), out);
+    } else if (HasDot(section)) {
+      const auto& s = std::get<ContractionSchedule>(*next++);
       Decomposer(machine, kernel, i, Contraction(machine.target, kernel, section, s), s, out).Run();
     } else {
       out.parts[i] = {

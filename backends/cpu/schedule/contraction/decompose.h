@@ -12,9 +12,11 @@
 
 #include <array>
 #include <optional>
+#include <variant>
 #include <vector>
 
 #include "runtime/launch_table.h"
+#include "schedule/attention/schedule.h"
 #include "schedule/contraction/schedule.h"
 #include "schedule/schedule.h"
 
@@ -39,6 +41,8 @@ struct Part {
   Kernel kernel;  // That one section, normalized. Temporaries follow the whole kernel's buffers.
   int piece_lanes = 0;  // For a piece, the most lanes that its tiles can be expected to fill.
   std::optional<Schedule> schedule;  // The dot form leaves no choice.
+  Axes single;                       // A piece has one position at a time along these.
+  bool ranged = false;               // As in Schedule.
 };
 
 // The most positions in one call of a piece.
@@ -57,9 +61,11 @@ struct Decomposition {
   LaunchTable table;  // Only its contractions, its pieces and their expressions.
 };
 
-// There is a legal schedule for each section with dots.
+using DotSchedule = std::variant<ContractionSchedule, AttentionSchedule>;
+
+// There is a legal schedule of the right kind for each section with dots.
 Decomposition Decompose(const MachineModel& machine, const Kernel& kernel,
-                        absl::Span<const ContractionSchedule> schedules);
+                        absl::Span<const DotSchedule> schedules);
 
 std::string MicrokernelName(int number);
 

@@ -302,7 +302,7 @@ std::string DotDecomposer::AddMicrokernel(int i, const table::DotT& out) {
       .multiply = multiply,
       .lanes = c_.vector_columns,
       .columns = s_.columns,
-      .heights = TileSizes(s_.rows, m_, 1),
+      .heights = ranged_rows_ ? TileSizes(s_.rows, Expr::Symbol(0), 2) : TileSizes(s_.rows, m_, 1),
       .widths =
           TileSizes(s_.columns / c_.vector_columns, CeilDiv(n_, c_.vector_columns), s_.columns),
       .ragged_b = ragged && reads_b && !dot.b.padded,

@@ -39,6 +39,7 @@ class DotDecomposer {
   Expr sums_m_, sums_n_, sums_size_;  // In elements. The size is that of one matrix, or of a tile.
   Decomposition& out_;
   std::vector<Buffer> tiles_;  // The temporaries that follow the sums.
+  bool ranged_rows_ = false;   // A task may have any number of rows.
 
  private:
   std::unique_ptr<table::DotT> DescribeDot(int i, const table::ContractionT& t);

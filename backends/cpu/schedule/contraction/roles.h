@@ -50,7 +50,7 @@ struct Roles {
   Expr Position(const Axes& axes) const;
 };
 
-// Unimplemented for the dots that attention needs: those over inner axes, or that feed another.
+// Unimplemented unless its dots remove only local axes, and none feeds another.
 absl::Status CheckIsProduct(const Section& section);
 
 // With `swap`, a is the second operand of the first dot.
