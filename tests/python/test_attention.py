@@ -139,3 +139,16 @@ def test_what_eager_refuses_is_refused(fn):
         fn(x)
     with pytest.raises(RuntimeError):
         compiled(fn, strict=False, **GENERATED)(x)
+
+
+@torch.no_grad()
+def test_an_encoder_layer_in_evaluation_is_no_fallback():
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 24, activation="gelu", batch_first=True).eval()
+
+    def fn(x, padding):
+        causal = torch.ones(20, 20, dtype=torch.bool).triu(1)
+        return layer(x, src_key_padding_mask=padding), layer(x, causal, is_causal=True)
+
+    x = torch.randn(20, 3, 16).transpose(0, 1)
+    padding = torch.arange(20) >= torch.tensor([[20], [7], [0]])
+    assert all_generated(check(fn, (x, padding), **FLOAT32))

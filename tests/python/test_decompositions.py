@@ -99,6 +99,24 @@ MOVEMENT = """
     torch.eye(3, dtype=x.dtype); torch.eye(2, 0); torch.hann_window(5, dtype=x.dtype)
     torch.hann_window(1); torch.hann_window(6, False)
 """
+# A layer of width 6 with two heads. Z is x[0], and each W is a square weight with its bias.
+ENCODER_LAYERS = "\n".join(
+    f"aten._transformer_encoder_layer_fwd(Z, 6, 2, Y[0, :3].flatten(0, 1), Y[1, 0, :3].flatten(), "
+    f"W, {gelu}, {first}, 1e-3, *Y[1, 1, :4], W, W, {mask})"
+    for gelu, first in [(True, False), (False, True)]
+    for mask in [
+        "None, None",
+        "Z[..., 0] > 0.5, 1",
+        "Z[0].relu(), 0",
+        "i.expand(4, 2, 6, 6) > 0, 2",
+    ]
+)
+for name, text in {
+    "W": "Y[0, 3], Y[1, 2, 0]",
+    "Y": "(y.detach() / 2)",
+    "Z": "x.detach()[0]",
+}.items():
+    ENCODER_LAYERS = ENCODER_LAYERS.replace(name, text)
 # Only a GPU has kernels for these.
 ON_CUDA = (
     "cudnn_batch_norm cudnn_batch_norm_backward _fused_rms_norm _fused_rms_norm_backward".split()
@@ -206,7 +224,9 @@ RANGES = "\n".join(
 
 
 def test_every_decomposition_is_held_to_eager():
-    everything = "\n".join([ELEMENTWISE, REDUCTIONS, NORMS, MOVEMENT, RESAMPLING, RANGES])
+    everything = "\n".join(
+        [ELEMENTWISE, REDUCTIONS, NORMS, MOVEMENT, RESAMPLING, RANGES, ENCODER_LAYERS]
+    )
     seen = compare_all(everything, operands(torch.float32))
     names = {str(op) for op in decompositions(training=True).keys() - seen}
     assert {x for x in names if "_foreach_" not in x and x.split(".")[1] not in ON_CUDA} == set()
@@ -219,7 +239,9 @@ def test_elementwise_ops_at_thresholds_and_infinities(dtype):
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 def test_the_rest_in_each_type(dtype):
-    compare_all("\n".join([REDUCTIONS, NORMS, MOVEMENT, RESAMPLING]), operands(dtype))
+    compare_all(
+        "\n".join([REDUCTIONS, NORMS, MOVEMENT, RESAMPLING, ENCODER_LAYERS]), operands(dtype)
+    )
 
 
 def test_reductions_and_movement_with_infinities():

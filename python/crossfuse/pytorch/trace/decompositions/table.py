@@ -24,6 +24,7 @@ from crossfuse.pytorch.trace.decompositions import (
     pooling,
     ranges,
     resampling,
+    transformer,
 )
 from crossfuse.pytorch.trace.decompositions.batch_norm import with_cpu_statistics
 
@@ -87,6 +88,7 @@ _OURS: dict[str, Callable[..., Any]] = {
     "smooth_l1_loss_backward": losses.smooth_l1_loss_backward,
     "soft_margin_loss": losses.soft_margin_loss,
     "soft_margin_loss_backward": losses.soft_margin_loss_backward,
+    "_transformer_encoder_layer_fwd": transformer.encoder_layer,
     "hann_window hann_window.periodic": ranges.hann_window,
     _RANGE.format("linspace"): ranges.linspace,
     _RANGE.format("logspace"): ranges.logspace,
