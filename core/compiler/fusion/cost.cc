@@ -22,6 +22,7 @@ constexpr double kHiddenWork = 48;
 constexpr double kLongestRowOnChip = 2 << 20;
 // The rows or columns of a product that share one computing of an element of the other operand.
 constexpr double kBlockOfProduct = 256, kBlockOfQueries = 64;
+constexpr double kPackings = 2;  // The fewest, on a device that has several threads.
 
 int IndexWork(const Expr& index) {
   int work = 0;
@@ -95,10 +96,10 @@ Cost EstimateCost(const Dag& dag, const Lowered& lowered) {
       const double queries = rows / std::max(count(axes & section.parallel_axes()), 1.0);
       cost.work += Work(instr) * count(axes) * std::ceil(queries / kBlockOfQueries);
     } else if (axes & section.local_axes()) {
-      // The smaller operand is packed once, and the larger for each block of the other.
+      // The smaller operand is packed by each thread, and the larger for each block of the other.
       const double own = count(axes & section.grid_axes()), other = all / std::max(own, 1.0);
-      cost.work +=
-          Work(instr) * count(axes) * (own < other ? 1 : std::ceil(other / kBlockOfProduct));
+      cost.work += Work(instr) * count(axes) *
+                   (own < other ? kPackings : std::ceil(other / kBlockOfProduct));
     } else if (dependence[id].after_column_stage) {
       cost.work += Work(instr) * count(axes);
     } else if (axes & (section.inner_axes() | last_axis)) {

@@ -210,13 +210,16 @@ class Fuser {
   };
 
   // A merge that makes a long row be read again saves little, and would stand in the way of one
-  // that shares a sweep. So those wait.
+  // that shares a sweep. So those wait. So does a product's operand, which is computed only once if
+  // it can join the work before it.
   void MergeAll(bool may_add_sweeps) {
     for (int round = 0, merged = 1; merged > 0 && round < kMaxRounds; ++round) {
       merged = 0;
       for (const Candidate& candidate : FindCandidates()) {
         const int a = group_of_[candidate.first], b = group_of_[candidate.second];
         if (a == b || IsUnfused(a) || IsUnfused(b)) continue;
+        const bool is_operand = candidate.feeds && dag_[candidate.second].is<ir::Contract>();
+        if (is_operand && !may_add_sweeps) continue;
         const auto [it, fresh] =
             deferred_.try_emplace({std::min(a, b), std::max(a, b), version_[a] + version_[b]});
         if (!fresh && !(it->second && may_add_sweeps)) continue;
