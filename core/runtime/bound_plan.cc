@@ -1,6 +1,7 @@
 #include "runtime/bound_plan.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "absl/strings/str_join.h"
 #include "crossfuse/device_api/status.h"
@@ -79,6 +80,19 @@ BoundLaunch BindLaunch(const Plan& plan, const Launch& launch, absl::Span<const 
   return bound;
 }
 
+// A launch may read only a few rows of an input, as of a table, and several may read the same one.
+int64_t CountInputBytes(absl::Span<const BoundLaunch> launches, absl::Span<const Tensor> inputs) {
+  std::vector<int64_t> read(inputs.size());
+  for (const BoundLaunch& launch : launches) {
+    for (int slot : launch.launch->buffers) {
+      if (slot >= std::ssize(inputs) || launch.empty) continue;
+      read[slot] =
+          std::max(read[slot], std::min(launch.info.bytes_read, inputs[slot].span_bytes()));
+    }
+  }
+  return static_cast<int64_t>(std::min(std::accumulate(read.begin(), read.end(), 0.0), 0x1p62));
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<BoundPlan>> BoundPlan::Bind(std::shared_ptr<const Plan> plan,
@@ -115,6 +129,7 @@ absl::StatusOr<std::unique_ptr<BoundPlan>> BoundPlan::Bind(std::shared_ptr<const
     }
     bound->steps_.push_back(step);
   }
+  bound->input_bytes_ = CountInputBytes(bound->launches_, inputs);
   bound->call_symbols_ = EvaluateAll<std::vector<int64_t>>(plan->call_symbols, symbols);
   bound->realigned_.resize(plan->launches.size());
   bound->plan_ = std::move(plan);

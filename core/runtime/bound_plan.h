@@ -33,7 +33,8 @@ class BoundPlan {
   // Whether the tensor has that type and those sizes, and the strides that matter.
   bool Fits(int slot, const Tensor& tensor) const;
   const BoundLaunch& launch(int index) const { return launches_[index]; }
-  int check_count() const { return check_count_; }  // Of all launches.
+  int64_t input_bytes() const { return input_bytes_; }  // About how many a run reads.
+  int check_count() const { return check_count_; }      // Of all launches.
 
   // The same launch, for alignments other than its usual ones. It may have to compile.
   absl::StatusOr<std::shared_ptr<const PreparedLaunch>> Realign(int index,
@@ -49,6 +50,7 @@ class BoundPlan {
   std::vector<Tensor> layouts_;
   std::vector<BoundLaunch> launches_;
   int check_count_ = 0;
+  int64_t input_bytes_ = 0;
   mutable std::mutex mutex_;
   mutable std::vector<std::vector<std::shared_ptr<const PreparedLaunch>>> realigned_;
 };

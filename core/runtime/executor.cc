@@ -8,12 +8,22 @@
 #include "runtime/fork_guard.h"
 #include "runtime/run_memory.h"
 #include "runtime/run_stream.h"
+#include "runtime/thread_pool.h"
 
 namespace crossfuse {
 namespace {
 
 // Below this, letting other threads in would cost more than the launch.
 constexpr int64_t kLongLaunchBytes = 1 << 18;
+
+bool IsLong(const BoundLaunch& launch) {
+  return launch.info.bytes_read + launch.info.bytes_written > kLongLaunchBytes;
+}
+
+// A failed check has a better name than its kernel's.
+absl::Status Named(const BoundLaunch& launch, const absl::Status& status) {
+  return status.ok() || absl::IsOutOfRange(status) ? status : InKernel(status, launch.info.name);
+}
 
 // What binding cannot check, since addresses change from call to call.
 absl::Status CheckAddresses(const BoundPlan& bound, absl::Span<const Tensor> inputs) {
@@ -52,12 +62,9 @@ class Run {
   absl::StatusOr<std::vector<Tensor>> All() {
     absl::Status status = stream_.Begin();
     if (status.ok()) status = memory_.Begin();
-    const std::vector<Step>& steps = bound_.memory().steps;
-    for (auto step = steps.begin(); status.ok() && step != steps.end(); ++step) {
-      if (!std::holds_alternative<step::Launch>(*step)) ReturnToHost();
-      status = std::visit([this](auto own) { return Do(own); }, *step);
+    while (status.ok() && next_ != end_) {
+      status = std::visit([this](auto own) { return Do(own); }, *next_++);
     }
-    ReturnToHost();
     // Even after a failure, so that nothing is in flight and no fault is left for the next run.
     status.Update(stream_.Wait());
     status.Update(memory_.End());
@@ -81,69 +88,98 @@ class Run {
     return memory_.Do(step);
   }
 
-  absl::Status Do(step::Launch step) {
-    const BoundLaunch& launch = bound_.launch(step.index);
-    LaunchOperands operands;
+  // Fills in all that needs no help from the host. False if the launch needs more.
+  bool FindOperands(int index, LaunchOperands& operands, Alignments& alignments) const {
+    const BoundLaunch& launch = bound_.launch(index);
+    operands.workspace = memory_.Workspace(index);
     operands.stream = stream_.handle();
-    Alignments alignments;
+    operands.run_input_bytes = bound_.input_bytes();
+    bool complete = true;
     for (int slot : launch.launch->buffers) {
-      xf_pointer& address = operands.buffers.emplace_back(memory_.Address(slot));
-      if (!memory_.HasElements(slot)) {
-        ReturnToHost();
-        XF_ASSIGN_OR_RETURN(address, memory_.StandInFor(slot));
-      }
+      complete &= memory_.HasElements(slot);
+      const xf_pointer address = operands.buffers.emplace_back(memory_.Address(slot));
       alignments.push_back(AlignmentOf(address, bound_.layout(slot).dtype));
-    }
-    for (size_t i = 0; i < launch.matrices.size(); ++i) {
-      operands.buffers[i].offset += launch.matrices[i].offset * ByteSize(launch.matrices[i].dtype);
     }
     if (const GeneratedKernel* kernel = launch.launch->kernel()) {
       for (int scalar : kernel->scalars) operands.scalars.push_back(scalars_[scalar].bits);
     }
-
-    const PreparedLaunch* prepared = &launch.usual;
-    std::shared_ptr<const PreparedLaunch> realigned;
-    if (alignments != prepared->alignments) {
-      ReturnToHost();
-      const Blocking blocking(host_);
-      const ForkGuard guard;
-      XF_ASSIGN_OR_RETURN(realigned, bound_.Realign(step.index, alignments));
-      prepared = realigned.get();
-    }
-    operands.workspace = memory_.Workspace(step.index);
-    const absl::Status status = Launch(launch, prepared, operands);
-    // A failed check has a better name than its kernel's.
-    return status.ok() || absl::IsOutOfRange(status) ? status : InKernel(status, launch.info.name);
+    return complete && alignments == launch.usual.alignments && !launch.usual.choice;
   }
 
-  absl::Status Launch(const BoundLaunch& launch, const PreparedLaunch* prepared,
+  absl::Status Do(step::Launch step) {
+    const BoundLaunch& launch = bound_.launch(step.index);
+    const PreparedLaunch* prepared = &launch.usual;
+    std::shared_ptr<const PreparedLaunch> realigned;
+    LaunchOperands operands;
+    if (Alignments alignments; !FindOperands(step.index, operands, alignments)) {
+      for (size_t i = 0; i < alignments.size(); ++i) {
+        const int slot = launch.launch->buffers[i];
+        if (memory_.HasElements(slot)) continue;
+        XF_ASSIGN_OR_RETURN(operands.buffers[i], memory_.StandInFor(slot));
+        alignments[i] = AlignmentOf(operands.buffers[i], bound_.layout(slot).dtype);
+      }
+      if (alignments != prepared->alignments) {
+        const Blocking blocking(host_);
+        const ForkGuard guard;
+        XF_ASSIGN_OR_RETURN(realigned, bound_.Realign(step.index, alignments));
+        prepared = realigned.get();
+      }
+      XF_RETURN_IF_ERROR(Named(launch, Choose(launch, prepared, operands)));
+    }
+    host_.OnLaunch(prepared->info);
+    if (!stream_.device().host_memory() || !IsLong(launch))
+      return Launch(launch, *prepared, operands);
+    return LaunchWithThoseAfter(launch, *prepared, operands);
+  }
+
+  absl::Status Choose(const BoundLaunch& launch, const PreparedLaunch*& prepared,
                       LaunchOperands& operands) {
     if (prepared->workspace_size > launch.usual.workspace_size) {
       XF_ASSIGN_OR_RETURN(operands.workspace, memory_.LargerWorkspace(prepared->workspace_size));
     }
-    updating_ |= launch.updates;
-    if (prepared->choice) {
-      ReturnToHost();
-      XF_ASSIGN_OR_RETURN(prepared, prepared->choice->Choose(launch, operands, memory_, stream_));
-    }
-    if (blocking_) {
-      unreported_.push_back(&prepared->info);
-    } else {
-      host_.OnLaunch(prepared->info);
-      if (stream_.device().host_memory() &&
-          launch.info.bytes_read + launch.info.bytes_written > kLongLaunchBytes) {
-        blocking_.emplace(host_);
-      }
-    }
-    return stream_.Launch(launch, *prepared, operands);
+    if (!prepared->choice) return absl::OkStatus();
+    XF_ASSIGN_OR_RETURN(prepared, prepared->choice->Choose(launch, operands, memory_, stream_));
+    return absl::OkStatus();
   }
 
-  // Taking a host's lock back between two launches could mean waiting for its other threads.
-  void ReturnToHost() {
-    if (!blocking_) return;
-    blocking_.reset();
-    for (const LaunchInfo* launch : unreported_) host_.OnLaunch(*launch);
-    unreported_.clear();
+  absl::Status Launch(const BoundLaunch& launch, const PreparedLaunch& prepared,
+                      LaunchOperands& operands) {
+    for (size_t i = 0; i < launch.matrices.size(); ++i) {
+      operands.buffers[i].offset += launch.matrices[i].offset * ByteSize(launch.matrices[i].dtype);
+    }
+    updating_ |= launch.updates;
+    return Named(launch, stream_.Launch(launch, prepared, operands));
+  }
+
+  // Between launches on the host's processor, taking its lock back could mean waiting for its other
+  // threads, and letting its team of threads go would cost two barriers.
+  absl::Status LaunchWithThoseAfter(const BoundLaunch& first, const PreparedLaunch& prepared,
+                                    LaunchOperands& given) {
+    absl::Status status;
+    const auto all = [&] {
+      status = Launch(first, prepared, given);
+      for (; status.ok() && LaunchAt(next_); ++next_) {
+        LaunchOperands operands;
+        Alignments alignments;
+        if (!FindOperands(std::get<step::Launch>(*next_).index, operands, alignments)) return;
+        status = Launch(*LaunchAt(next_), LaunchAt(next_)->usual, operands);
+      }
+    };
+    const Step* const second = next_;
+    const Step* other_long = second;
+    while (LaunchAt(other_long) && !IsLong(*LaunchAt(other_long))) ++other_long;
+    {
+      const Blocking blocking(host_);
+      LaunchAt(other_long) ? WithTeam(all) : all();
+    }
+    for (const Step* step = second; step != next_; ++step)
+      host_.OnLaunch(LaunchAt(step)->usual.info);
+    return status;
+  }
+
+  const BoundLaunch* LaunchAt(const Step* step) const {
+    const auto* launch = step == end_ ? nullptr : std::get_if<step::Launch>(step);
+    return launch ? &bound_.launch(launch->index) : nullptr;
   }
 
   absl::Status Do(step::Call step) {
@@ -173,9 +209,8 @@ class Run {
   Host& host_;
   RunStream stream_;
   RunMemory memory_;
-  // Set from a long launch to the end of those that follow it, of which the host has yet to hear.
-  std::optional<Blocking> blocking_;
-  std::vector<const LaunchInfo*> unreported_;
+  const Step* next_ = bound_.memory().steps.data();
+  const Step* const end_ = next_ + bound_.memory().steps.size();
   bool updating_ = false;  // A step that writes to the caller's inputs has begun.
 };
 

@@ -17,7 +17,8 @@ absl::Status CallPlugin(const PreparedLaunch& launch, const LaunchOperands& oper
                             operands.scalars.data(),
                             operands.workspace,
                             operands.stream,
-                            operands.checks};
+                            operands.checks,
+                            operands.run_input_bytes};
   const Device& device = *launch.info.device;
   return CallAbi(device.id(), device.plugin().table().launch, device.handle(),
                  launch.executable.get(), &args);

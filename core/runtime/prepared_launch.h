@@ -35,6 +35,7 @@ struct LaunchOperands {
   xf_pointer workspace = {};
   xf_stream stream = nullptr;
   xf_pointer checks = {};
+  int64_t run_input_bytes = 0;
 };
 
 // A choice among variants that needs a run's own memory and stream, as autotuning does.

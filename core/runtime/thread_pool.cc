@@ -17,11 +17,22 @@ namespace {
 
 using Body = void (*)(int64_t, int64_t, void*);
 
-// Kernels come in bursts, so a waiter spins for a moment before it sleeps.
-void WaitWhileEqual(const std::atomic<uint32_t>& word, uint32_t value) {
-  const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(50);
+using Clock = std::chrono::steady_clock;
+
+// Kernels come in bursts, so a waiter spins before it sleeps. After a moment it also yields, in
+// case what it waits for needs its core.
+constexpr std::chrono::microseconds kMoment(50), kTeamSpin(2000);
+
+void WaitWhileEqual(const std::atomic<uint32_t>& word, uint32_t value, Clock::duration spin) {
+  if (word.load(std::memory_order_acquire) != value) return;
+  const auto start = Clock::now();
   while (word.load(std::memory_order_acquire) == value) {
-    if (std::chrono::steady_clock::now() > until) word.wait(value, std::memory_order_acquire);
+    const Clock::duration waited = Clock::now() - start;
+    if (waited > spin) {
+      word.wait(value, std::memory_order_acquire);
+    } else if (waited > kMoment) {
+      std::this_thread::yield();
+    }
   }
 }
 
@@ -32,12 +43,35 @@ void WaitWhileEqual(const std::atomic<uint32_t>& word, uint32_t value) {
 // thread that is slow, or asleep, therefore holds up no more than the piece that it has begun.
 class Pool {
  public:
-  explicit Pool(int threads) : shares_(threads) {
+  Pool(int threads, Clock::duration spin) : shares_(threads), spin_(spin) {}
+
+  int size() const { return static_cast<int>(shares_.size()); }
+
+  void StartThreads() {
     try {
-      for (int own = 1; own < threads; ++own) std::thread(&Pool::Serve, this, own).detach();
+      for (int own = 1; own < size(); ++own) std::thread(&Pool::Serve, this, own).detach();
     } catch (const std::system_error&) {
       // There may be no memory for another stack. The threads that did start share the work.
     }
+  }
+
+  // A helper announces itself before it looks at the loop, and Run closes the loop before it counts
+  // them. So none reads a loop that has ended.
+  void Serve(size_t own) {
+    for (uint32_t seen = 0; !dismissed_;) {
+      WaitWhileEqual(round_, seen, spin_);
+      seen = round_;
+      ++helpers_;
+      if (open_) Work(own);
+      if (--helpers_ == 0) helpers_.notify_one();
+    }
+  }
+
+  // Makes each Serve return.
+  void Dismiss() {
+    dismissed_ = true;
+    ++round_;
+    round_.notify_all();
   }
 
   void Run(int64_t count, Body body, void* context) {
@@ -56,7 +90,7 @@ class Pool {
     round_.notify_all();
     Work(0);
     open_ = false;
-    while (const uint32_t left = helpers_) WaitWhileEqual(helpers_, left);
+    while (const uint32_t left = helpers_) WaitWhileEqual(helpers_, left, spin_);
     busy_.clear(std::memory_order_release);
   }
 
@@ -67,18 +101,6 @@ class Pool {
     std::atomic<int64_t> next;
     int64_t end = 0;
   };
-
-  // A helper announces itself before it looks at the loop, and Run closes the loop before it counts
-  // them. So none reads a loop that has ended.
-  void Serve(size_t own) {
-    for (uint32_t seen = 0;;) {
-      WaitWhileEqual(round_, seen);
-      seen = round_;
-      ++helpers_;
-      if (open_) Work(own);
-      if (--helpers_ == 0) helpers_.notify_one();
-    }
-  }
 
   void Work(size_t own) {
     for (size_t i = 0; i < shares_.size(); ++i) {
@@ -91,8 +113,9 @@ class Pool {
   }
 
   std::vector<Share> shares_;
+  const Clock::duration spin_;
   std::atomic_flag busy_;
-  std::atomic<bool> open_ = false;
+  std::atomic<bool> open_ = false, dismissed_ = false;
   std::atomic<uint32_t> round_ = 0, helpers_ = 0;
   int64_t piece_ = 1;
   Body body_ = nullptr;
@@ -112,12 +135,51 @@ Pool* OwnPool() {
       own_pool = nullptr;
       pool_claimed.clear();
     });
-    own_pool = new Pool(AvailableCores());
+    auto* const pool = new Pool(AvailableCores(), kMoment);
+    pool->StartThreads();
+    own_pool = pool;
   }
   return own_pool;
 }
 
+thread_local Pool* team = nullptr;  // Of the thread that leads it.
+
+// One loop of the lent threads, in which the caller's does the work and the others serve it.
+struct Gathering {
+  static void Attend(int64_t own, int64_t /*end*/, void* context) {
+    Gathering& self = *static_cast<Gathering*>(context);
+    if (std::this_thread::get_id() == self.leader) {
+      if (self.begun.exchange(true)) return;
+      team = &self.pool;
+      self.work();
+      team = nullptr;
+      return self.pool.Dismiss();
+    }
+    // A framework's loop need not give its caller a part.
+    const auto until = Clock::now() + kTeamSpin;
+    while (!self.begun) {
+      if (Clock::now() > until) return;
+      std::this_thread::yield();
+    }
+    self.pool.Serve(own);
+  }
+
+  Pool pool;
+  absl::FunctionRef<void()> work;
+  std::thread::id leader = std::this_thread::get_id();
+  std::atomic<bool> begun = false;
+};
+
 }  // namespace
+
+void WithTeam(absl::FunctionRef<void()> work) {
+  const auto lent = lent_parallel_for.load();
+  const int threads = ThreadCount();
+  if (!lent || threads < 2 || team) return work();
+  Gathering gathering{{threads, kTeamSpin}, work};
+  lent(threads, Gathering::Attend, &gathering);
+  if (!gathering.begun) work();
+}
 
 int32_t AvailableCores() {
   static const int32_t kCores = [] {
@@ -129,12 +191,14 @@ int32_t AvailableCores() {
 }
 
 int32_t ThreadCount() {
+  if (team) return team->size();
   const auto lent = lent_thread_count.load();
   return lent ? lent() : AvailableCores();
 }
 
 void ParallelFor(int64_t count, Body body, void* context) {
   if (count <= 0) return;
+  if (team) return count > 1 ? team->Run(count, body, context) : body(0, count, context);
   if (const auto lent = lent_parallel_for.load()) return lent(count, body, context);
   Pool* pool = count > 1 && AvailableCores() > 1 ? OwnPool() : nullptr;
   return pool ? pool->Run(count, body, context) : body(0, count, context);

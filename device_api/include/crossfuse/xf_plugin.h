@@ -153,6 +153,9 @@ typedef struct xf_launch_args {
   /* Null, or an xf_check for each of the kernel's. On a device with host memory they are there, and
    * filling them is optional. Other devices get them only through the checks extension. */
   xf_pointer checks;
+  /* A hint, or 0: how many bytes of its inputs the whole run reads. If caches hold fewer, a weight
+   * will be gone from them by the next run, and need not displace other data now. */
+  int64_t run_input_bytes;
 } xf_launch_args;
 
 typedef struct xf_plugin {
