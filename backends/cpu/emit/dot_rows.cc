@@ -14,7 +14,8 @@ namespace {
 class DotRowsEmitter {
  public:
   explicit DotRowsEmitter(Frame& frame)
-      : ir_(frame.ir()),
+      : frame_(frame),
+        ir_(frame.ir()),
         section_(frame.section()),
         schedule_(frame.nest().schedule),
         a_(section_.stages[0].operands[0]),
@@ -117,7 +118,7 @@ class DotRowsEmitter {
     Value* rest = ir_.CreateSub(
         end, ir_.CreateURem(ir_.CreateSub(end, begin), ir_.getInt64(schedule_.lanes)));
     ir_.For(begin, rest, schedule_.lanes, [&](Value* position) {
-      for (const Point& row : At(rows, whole, position)) PrefetchNextRow(row);
+      Prefetch(At(rows, whole, position));
       for (int lane = 0; lane < schedule_.lanes; lane += whole.count) {
         Step(At(rows, whole, ir_.CreateAdd(position, ir_.getInt64(lane))));
       }
@@ -131,21 +132,44 @@ class DotRowsEmitter {
     });
   }
 
-  // Where a cache line takes only a few instructions, the processor runs far enough ahead by
-  // itself.
-  void PrefetchNextRow(const Point& row) {
-    if (work_.size() == 1 && section_.stages.size() <= 2) return;
-    const Point next = row.At(row_axis_, ir_.CreateAdd(row.position(row_axis_), ir_.getInt64(1)));
+  // Weights that the last-level cache cannot hold until the next run stream past it, and so leave
+  // the program's other data there. Otherwise the next row is fetched, unless a cache line takes so
+  // few instructions that the processor runs far enough ahead by itself.
+  void Prefetch(const Rows& rows) {
+    const auto fetch_next_rows = [&] {
+      if (work_.size() == 1 && section_.stages.size() <= 2) return;
+      for (const Point& row : rows) {
+        Value* next = ir_.CreateAdd(row.position(row_axis_), ir_.getInt64(1));
+        for (Value* address : Streams(row.At(row_axis_, next))) ir_.Prefetch(address, 1);
+      }
+    };
+    if (!ir_.target().has_streaming_prefetch()) return fetch_next_rows();
+    Value* streams = ir_.CreateICmpSGT(frame_.Field(offsetof(Task, run_input_bytes)),
+                                       ir_.getInt64(ir_.target().last_level_bytes * 3 / 2));
+    ir_.If(streams, [&] {
+      for (const Point& row : rows) {
+        for (Value* address : Streams(row)) {
+          ir_.Prefetch(ir_.CreateConstGEP1_64(ir_.getInt8Ty(), address, kStreamingPrefetchBytes),
+                       Ir::kNonTemporal);
+        }
+      }
+    });
+    ir_.If(ir_.CreateNot(streams), fetch_next_rows);
+  }
+
+  // The addresses of the row's loads that run along k.
+  std::vector<Value*> Streams(const Point& row) {
+    std::vector<Value*> addresses;
     for (int32_t id : work_) {
       const Instr& load = section_.body[id];
       if (load.kind != Instr::Kind::kLoad || load.index.Contains(VarKind::kValue) ||
           !(load.index.axes() >> row_axis_ & 1) || row.Stride(load.index) != Expr(1)) {
         continue;
       }
-      ir_.Prefetch(ir_.CreateGEP(ir_.MemoryType(load.dtype), row.frame().Buffer(load.ref),
-                                 next.EvaluateFirst(load.index)),
-                   1);
+      addresses.push_back(ir_.CreateGEP(ir_.MemoryType(load.dtype), frame_.Buffer(load.ref),
+                                        row.EvaluateFirst(load.index)));
     }
+    return addresses;
   }
 
   Value* Operand(Point& point, int32_t id) {
@@ -170,6 +194,7 @@ class DotRowsEmitter {
     }
   }
 
+  Frame& frame_;
   Ir& ir_;
   const Section& section_;
   const Schedule& schedule_;

@@ -62,6 +62,7 @@ class Ir : public llvm::IRBuilder<> {
 
   // Asks for a line in the cache of this level, 1 or 2. The address need not be valid.
   void Prefetch(Value* address, int level);
+  static constexpr int kNonTemporal = 4;  // A level at which no cache keeps the line.
 
   // A local variable of the current function.
   llvm::AllocaInst* Variable(Type* type);

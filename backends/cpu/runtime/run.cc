@@ -23,6 +23,7 @@ char* Scratch(int64_t bytes) {
 bool Run::Start(Task& task) {
   task.scalars = args.scalars;
   task.symbols = At(0);
+  task.run_input_bytes = args.run_input_bytes;
   task.workspace = workspace();
   task.scratch = scratch_bytes_ > 0 ? Scratch(scratch_bytes_) : nullptr;
   if (scratch_bytes_ == 0 || task.scratch) return true;

@@ -19,8 +19,9 @@ struct Task {
   const int64_t* array_offsets;  // In bytes, from `workspace` or `scratch`.
   char* workspace;
   char* scratch;
-  int64_t part, parts;    // This tile's number among those along the inner axes.
-  int64_t block, blocks;  // The same along the parallel axes.
+  int64_t run_input_bytes;  // See xf_launch_args.
+  int64_t part, parts;      // This tile's number among those along the inner axes.
+  int64_t block, blocks;    // The same along the parallel axes.
   int64_t begin[kMostAxes];
   int64_t end[kMostAxes];
   // Out: the lowest of the section's checks that has failed, with its first bad value and its size.

@@ -40,7 +40,8 @@ struct MachineModel {
 
 // Memory.
 inline constexpr int kCacheLineBytes = 64;
-inline constexpr int64_t kPrefetchElements = 512;  // How far ahead prefetches aim.
+inline constexpr int64_t kPrefetchElements = 512;    // How far ahead prefetches aim.
+inline constexpr int kStreamingPrefetchBytes = 384;  // The same, for those that bypass the caches.
 // The processor's own prefetcher needs runs of about this many elements.
 inline constexpr int64_t kLongRun = 128;
 // Non-temporal stores are very slow where they fill only part of a cache line, or share one with an

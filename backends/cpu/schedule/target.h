@@ -27,6 +27,9 @@ struct Target {
   int registers() const { return isa == Isa::kAvx512 || isa == Isa::kNeon ? 32 : 16; }
   bool has_fma() const { return isa != Isa::kSse; }
   bool has_streaming_stores() const { return isa != Isa::kNeon; }
+  // Whether a non-temporal prefetch keeps a line out of the last-level cache at no cost in speed.
+  // On other processors it also stops the prefetchers of the second level.
+  bool has_streaming_prefetch() const { return cpu.starts_with("znver"); }
   // Whether one instruction loads or stores some lanes of a vector of such elements.
   bool has_masked_access(int element_bytes) const {
     return isa == Isa::kAvx512 || (isa == Isa::kAvx2 && element_bytes >= 4);
