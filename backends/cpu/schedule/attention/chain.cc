@@ -88,6 +88,9 @@ absl::StatusOr<Chain> ReadChain(const Kernel& kernel, const Section& section) {
   }
   chain.batch = ListAxes(batch);
   chain.queries = ListAxes(section.parallel_axes() & ~batch);
+  // Lanes run along the last, which had better not be the few heads of a group.
+  std::ranges::sort(chain.queries, {},
+                    [&](int axis) { return std::pair(section.extents[axis].max(), axis); });
   chain.keys = ListAxes(inner);
   chain.features = ListAxes(features);
   // A range of several axes is several boxes, and a row stage cannot carry on from one to the next.
