@@ -1,6 +1,7 @@
 #include "emit/ir.h"
 
 #include "llvm/Analysis/VectorUtils.h"
+#include "llvm/IR/InlineAsm.h"
 
 namespace crossfuse::cpu {
 
@@ -107,6 +108,11 @@ Value* Ir::Read(Type* type, Value* address) {
 
 llvm::StoreInst* Ir::Write(Value* value, Value* address) {
   return CreateAlignedStore(value, address, llvm::Align(1));
+}
+
+void Ir::KeepLoadsBelow() {
+  CreateCall(llvm::InlineAsm::get(llvm::FunctionType::get(getVoidTy(), false), "", "~{memory}",
+                                  /*hasSideEffects=*/true));
 }
 
 void Ir::Prefetch(Value* address, int level) {

@@ -191,6 +191,7 @@ class MicrokernelEmitter {
     for (llvm::AllocaInst*& sum : sums) sum = ir_.Variable(llvm::Constant::getNullValue(vector_));
     Value* a = Move(Pointer(offsetof(Block, a)), row, a_line_);
     const auto step = [&](Value* k) {
+      ir_.KeepLoadsBelow();
       const Tile vectors = vectors_at(k);
       for (int i = 0; i < height; ++i) {
         Value* x = Broadcast(Move(Move(a, i, a_line_), k, a_step_));
