@@ -60,10 +60,10 @@ class Ir : public llvm::IRBuilder<> {
   Value* Read(Type* type, Value* address);
   llvm::StoreInst* Write(Value* value, Value* address);
 
-  // Asks for a line in the cache of this level, 1 or 2. The address need not be valid.
   // Emits no instruction. LLVM would gather the neighbouring loads of an unrolled loop at its top,
   // and then spill an accumulator to make room for them.
   void KeepLoadsBelow();
+  // Asks for a line in the cache of this level, 1 or 2. The address need not be valid.
   void Prefetch(Value* address, int level);
   static constexpr int kNonTemporal = 4;  // A level at which no cache keeps the line.
 
