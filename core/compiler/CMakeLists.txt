@@ -21,6 +21,7 @@ crossfuse_core_part(compiler
     passes/expand_softmax.cc
     passes/lower_contractions.cc
     passes/one_hot_sums.cc
+    passes/push_slices.cc
     passes/simplify.cc
     passes/specialize.cc
     passes/split_reductions.cc

@@ -51,6 +51,7 @@ void Keep(Forms& f, T& form, absl::StatusOr<T> made) {
 
 constexpr Pass kPasses[] = {
     {"specialize", kDag, [](Forms& f) { f.dag = Specialize(f.graph, f.call); }},
+    {"push_slices", kDag, [](Forms& f) { f.dag = PushSlices(f.dag); }},
     {"expand_softmax", kDag, [](Forms& f) { f.dag = ExpandSoftmax(f.dag, f.options); }},
     {"lower_contractions", kDag, [](Forms& f) { f.dag = LowerContractions(f.dag, f.options); }},
     {"simplify", kDag, [](Forms& f) { f.dag = Simplify(f.dag); }},

@@ -14,6 +14,14 @@ namespace crossfuse {
 //   matmul(a, b)   in bf16             =>   cast (contract %a (permute %b)) to bf16
 Dag Specialize(const Graph& graph, const Specialization& specialization);
 
+// Cuts a product down to the one slice of it that is used, and so too the products that feed it. A
+// language model that wants only its last position's logits then runs its last layer on that row.
+//
+//   %2: f32[256, 64] = contract %x %w          %2: f32[1, 64] = slice %x starts [255, 0]
+//   %3 = exp %2                           =>   %3: f32[1, 64] = contract %2 %w
+//   %4 = slice %3 starts [255, 0]              %4 = exp %3
+Dag PushSlices(const Dag& dag);
+
 // Writes out each SoftmaxContract that the device's kernels cannot do as a stage.
 //
 //   softmax_contract %s %v   =>   %p = exp (sub %s (reduce max %s))

@@ -34,7 +34,7 @@ bool SameAddresses(const Shape& shape, const Strided& a, const Strided& b) {
 std::optional<Expr> Formula(const Dag& dag, Value x, const Index& index, int depth = 8) {
   const DagNode& node = dag[x];
   if (depth == 0 || node.dtype != DType::kI64) return std::nullopt;
-  if (node.is_view())
+  if (node.is<ir::Reshape, ir::Permute, ir::Broadcast, ir::Slice>())
     return Formula(dag, node.operands[0], OperandIndex(dag, node, index), depth - 1);
   if (const auto* iota = node.as<ir::Iota>()) return index[iota->dim];
   if (const auto* size = node.as<ir::Size>()) return size->value;
