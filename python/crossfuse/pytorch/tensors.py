@@ -102,6 +102,12 @@ def overlaps_itself(meta: torch.Tensor) -> bool:
 def is_dense(meta: torch.Tensor, order: Sequence[int]) -> bool:
     """Whether its elements fill their memory, with the dims in this order from the outermost."""
 
+    shape, strides = meta.shape, meta.stride()
+    if all(type(n) is int for n in (*shape, *strides)):  # SymPy takes fifty times as long.
+        walked = [dim for dim in order if shape[dim] != 1]
+        steps = [shape[dim] * strides[dim] for dim in walked[1:]]
+        return not walked or [strides[dim] for dim in walked] == [*steps, 1]
+
     def unless_empty(expr: sympy.Expr) -> sympy.Expr:
         """PyTorch's strides have Max(1, size), which is the size if there are any elements."""
         return expr.replace(
@@ -111,7 +117,7 @@ def is_dense(meta: torch.Tensor, order: Sequence[int]) -> bool:
 
     expected = sympy.Integer(1)
     for dim in reversed(order):
-        size, stride = formula(meta.shape[dim]), formula(meta.stride(dim))
+        size, stride = formula(shape[dim]), formula(strides[dim])
         if size != 1 and unless_empty(stride - expected).expand() != 0:
             return False
         expected *= size

@@ -8,13 +8,14 @@ expression that is right only for some views.
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Hashable, Iterable
+from typing import Any, cast
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from crossfuse.pytorch.operators import KEEP, UNCHECKED, named_arguments, packet_of
-from crossfuse.pytorch.tensors import hint, is_expanded, is_row_major
+from crossfuse.pytorch.tensors import hint, is_expanded, is_row_major, is_strided
 from crossfuse.pytorch.torch_internals import (
     FunctionalTensor,
     OpOverload,
@@ -34,8 +35,21 @@ from crossfuse.pytorch.translate.ops import TRANSLATIONS
 
 aten = torch.ops.aten
 _DIVISIONS = frozenset("div floor_divide remainder fmod".split())
+_PLAIN = int | float | str | None | torch.dtype | torch.device | torch.layout | torch.memory_format
 
 
+def _tensors(values: Iterable[Any]) -> list[torch.Tensor]:
+    """Among an op's arguments or results. It is much quicker than walking them as a pytree."""
+    found = []
+    for x in values:
+        if isinstance(x, list | tuple):
+            found += _tensors(x)
+        elif isinstance(x, torch.Tensor):
+            found.append(x)
+    return found
+
+
+@functools.cache
 def _family(op: Any) -> str:
     """One name for all of an op's overloads, in place or not."""
     return str(op.overloadpacket.__name__.removesuffix("_")) if op.namespace == "aten" else ""
@@ -50,6 +64,19 @@ def _translated_families() -> frozenset[str]:
 def _compiled_families() -> frozenset[str]:
     """The others run eager's kernels, which raise their own errors."""
     return _translated_families() | frozenset(map(_family, decompositions(training=True)))
+
+
+def _signature(x: Any) -> Hashable:
+    """Equal for values that differ only in tensors' elements. None if a number is symbolic."""
+    if isinstance(x, torch.Tensor):
+        sizes = (*x.shape, *x.stride()) if is_strided(x) else (None,)
+        return (x.dtype, x.device, sizes) if all(type(n) is int for n in sizes) else None
+    if isinstance(x, list | tuple):
+        parts = tuple(map(_signature, x))
+        return None if None in parts else parts
+    if isinstance(x, OpOverload):
+        return cast(Hashable, x)
+    return repr(x) if isinstance(x, _PLAIN) else None  # As keys, 1, 1.0 and True are equal.
 
 
 def _dense_span(x: torch.Tensor) -> tuple[int, int] | None:
@@ -95,6 +122,7 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         # and as_strided may address more than those.
         self._written = WeakIdKeyDictionary()
         self._overreached = WeakIdKeyDictionary()
+        self._layouts: dict[Hashable, dict[int, list[int]]] = {}  # By the signature of a call.
         self.has_zero_gradient = False  # Tracing loses it, and whose gradient it was.
 
     @classmethod
@@ -105,7 +133,7 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if not isinstance(op, OpOverload):
             return op(*args, **kwargs)
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        tensors = _tensors((*args, *kwargs.values()))
         if any(map(is_traceable_wrapper_subclass, tensors)):
             return NotImplemented  # Its own ops on its parts come back here.
         writes = schema_of(op).is_mutable
@@ -117,7 +145,7 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
             torch.autograd.graph.increment_version(args[0])
         if op is aten._efficientzerotensor.default:
             self.has_zero_gradient = True
-        made = [x for x in tree_leaves(result) if isinstance(x, FunctionalTensor)]
+        made = [x for x in _tensors([result]) if isinstance(x, FunctionalTensor)]
         if not made:  # AOTAutograd's own work, and none of the user's.
             return result
         if op.is_view:
@@ -130,13 +158,24 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
             if _checks_data(op, args, made[0]):
                 KEEP(made[0])
             if _family(op) in _compiled_families() and not self.objection:
-                self.objection = probe.refusal(op, args, kwargs, made)
-                if not writes and not all(map(is_row_major, tensors)):
-                    return _laid_out(result, made, probe.other_layouts(op, args, kwargs, made))
+                return _laid_out(result, made, self._probe(op, args, kwargs, made))
         elif op is aten.sub.Tensor and any(x.dtype == torch.bool for x in tensors):
             # Some derivatives subtract their op's operands, which the op itself had promoted.
             self.objection = self.objection or probe.refusal(op, args, kwargs, made)
         return result
+
+    def _probe(self, op: Any, args: Any, kwargs: Any, made: list[Any]) -> dict[int, list[int]]:
+        """Notes eager's error, and returns its layouts. Each layer of a model asks the same."""
+        key = _signature((op, args, tuple(kwargs.items()), made))
+        if key in self._layouts:
+            return self._layouts[key]
+        self.objection = probe.refusal(op, args, kwargs, made)
+        tensors, layouts = _tensors((*args, *kwargs.values())), {}
+        if not schema_of(op).is_mutable and not all(map(is_row_major, tensors)):
+            layouts = probe.other_layouts(op, args, kwargs, made)
+        if key is not None:
+            self._layouts[key] = layouts
+        return layouts
 
     def _lost_memory(self, x: torch.Tensor) -> str | None:
         if _root(x) in self._written and _root(x) in self._overreached:
