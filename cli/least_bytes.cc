@@ -170,6 +170,9 @@ class Demand {
         }
         return;
       }
+      case NodeKind::kWindow:  // An element is in no more windows than a window has elements.
+        if (count == Elements(value) && Covers(node)) return NeedAll(x);
+        return NeedSome(x, count / std::max<int64_t>(Size(value, node.rank() - 1), 1));
       case NodeKind::kReshape:
         NeedSome(x, count);
         for (const Box& box : region.boxes) NeedReshaped(value, box, x);
@@ -181,6 +184,14 @@ class Demand {
       default:
         for (const Value operand : node.operands) NeedAll(operand);
     }
+  }
+
+  // Whether the windows leave out no element of their operand.
+  bool Covers(const Node& window) const {
+    const int dim = window.dims[0];
+    const int64_t size = Number(window.shape.back()), step = window.steps[0];
+    return window.steps[1] == 1 && size >= step &&
+           (Number(window.shape[dim]) - 1) * step + size == Size(window.operands[0], dim);
   }
 
   // The elements of the operand that a box of the result comes from.

@@ -37,7 +37,7 @@ crossfuse_library(crossfuse_cpu_schedule
           schedule/attention/schedule.cc schedule/attention/sweeps.cc schedule/attention/tiles.cc
           schedule/contraction/dots.cc
           schedule/contraction/multiply.cc schedule/contraction/roles.cc
-          schedule/contraction/schedule.cc
+          schedule/contraction/schedule.cc schedule/contraction/stencil.cc
   PUBLIC crossfuse_cpu_runtime crossfuse_section)
 
 llvm_map_components_to_libnames(llvm_libraries

@@ -19,12 +19,14 @@ crossfuse_core_part(compiler
     lower/value_range.cc
     passes/assign_memory.cc
     passes/expand_softmax.cc
+    passes/layouts.cc
     passes/lower_contractions.cc
     passes/one_hot_sums.cc
     passes/push_slices.cc
     passes/simplify.cc
     passes/specialize.cc
     passes/split_reductions.cc
+    passes/stage_windows.cc
     passes/update_in_place.cc
     schedule/build_plan.cc
     schedule/insert_frees.cc

@@ -57,6 +57,7 @@ constexpr Pass kPasses[] = {
     {"simplify", kDag, [](Forms& f) { f.dag = Simplify(f.dag); }},
     {"fold_one_hot_sums", kDag, [](Forms& f) { f.dag = FoldOneHotSums(f.dag); }},
     {"split_reductions", kDag, [](Forms& f) { f.dag = SplitReductions(f.dag); }},
+    {"stage_windows", kDag, [](Forms& f) { f.dag = StageWindows(f.dag); }},
     {"update_in_place", kDag, [](Forms& f) { f.dag = UpdateInPlace(f.dag); }},
     {"assign_memory", kDag, [](Forms& f) { f.dag = AssignMemory(f.dag); }},
     {"fuse", kGroups, [](Forms& f) { Keep(f, f.groups, Fuse(f.dag, f.options)); }},

@@ -5,10 +5,13 @@ crossfuse_core_part(graph
     graph.cc
     operations.cc
     ops/attention.cc
+    ops/convolution.cc
     ops/elementwise.cc
     ops/movement.cc
+    ops/pooling.cc
     ops/random.cc
     ops/reductions.cc
+    ops/sliding.cc
     text/lexer.cc
     text/literal.cc
     text/parser.cc

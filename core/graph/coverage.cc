@@ -10,6 +10,12 @@ bool ReadsAll(const Graph& graph, const Node& node, size_t position) {
   const Node& operand = graph.node(node.operands[position]);
   switch (node.kind) {
     case NodeKind::kSlice: return node.shape == operand.shape;
+    case NodeKind::kWindow: {
+      const Expr &count = node.shape[node.dims[0]], &size = node.shape.back();
+      const int64_t step = node.steps[0];
+      return node.steps[1] == 1 && size.min() >= step && count.min() >= 1 &&
+             (count - 1) * step + size == operand.shape[node.dims[0]];
+    }
     case NodeKind::kGather: return position > 0;
     case NodeKind::kSoftmaxContract: return false;  // A kernel may skip masked terms.
     case NodeKind::kPad:

@@ -38,12 +38,18 @@ absl::string_view Name(Reduction reduction) { return Describe(reduction).first; 
 Combiner CombinerOf(Reduction reduction) { return Describe(reduction).second; }
 
 absl::string_view Name(NodeKind kind) {
-  constexpr absl::string_view kNames[] = {
-      "input",     "scalar",          "constant", "size",    "iota",
-      "pointwise", "reduce",          "scan",     "reshape", "permute",
-      "broadcast", "slice",           "pad",      "cat",     "gather",
-      "scatter",   "materialize",     "alias",    "call",    "result",
-      "contract",  "softmax_contract"};
+  constexpr absl::string_view kNames[] = {"input",       "scalar",
+                                          "constant",    "size",
+                                          "iota",        "pointwise",
+                                          "reduce",      "scan",
+                                          "reshape",     "permute",
+                                          "broadcast",   "slice",
+                                          "pad",         "cat",
+                                          "gather",      "scatter",
+                                          "materialize", "alias",
+                                          "call",        "result",
+                                          "contract",    "softmax_contract",
+                                          "window"};
   return kNames[static_cast<int>(kind)];
 }
 

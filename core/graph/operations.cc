@@ -190,6 +190,32 @@ Value Graph::Slice(Value x, std::vector<Expr> starts, std::vector<int64_t> steps
                  .steps = std::move(steps)});
 }
 
+Value Graph::Window(Value x, int dim, const Expr& count, const Expr& size, int64_t step,
+                    int64_t dilation) {
+  constexpr absl::string_view kOp = "window";
+  if (!Check(kOp, {x}) || !CheckDims(kOp, {dim}, rank(x))) return {};
+  if (step < 1 || dilation < 1) return Fail(kOp, "the step and the dilation must be positive");
+  Shape windows = shape(x);
+  const Expr length = std::exchange(windows[dim], count);
+  windows.push_back(size);
+  if (!CheckShape(kOp, windows)) return {};
+  if (count.max() <= 1) step = 1;
+  if (size.max() <= 1) dilation = 1;
+  const auto reach = [](int64_t stride, const Expr& steps) {
+    return static_cast<double>(stride) * std::max(static_cast<double>(steps.min()), 1.0);
+  };
+  const std::string problem = StrCat("they do not fit along dim ", dim, " of ", Describe(x));
+  if (reach(step, count) + reach(dilation, size) > 4 * kMaxElements) return Fail(kOp, problem);
+  const Expr margin = length - 1 - (count - 1) * step - (size - 1) * dilation;
+  if (!IsNonNegative(margin) && !Need(kOp, Max(-Min(count, size), margin), problem)) return {};
+  return Append({.kind = NodeKind::kWindow,
+                 .dtype = dtype(x),
+                 .shape = std::move(windows),
+                 .operands = {x},
+                 .dims = {dim},
+                 .steps = {step, dilation}});
+}
+
 Value Graph::Pad(Value x, Value fill, std::vector<Expr> low, std::vector<Expr> high) {
   if (!Check("pad", {x, fill}) || !CheckSizes("pad", low) || !CheckSizes("pad", high)) return {};
   if (std::ssize(low) != rank(x) || std::ssize(high) != rank(x)) {
@@ -327,6 +353,10 @@ Value Graph::Add(const Node& n) {
     case NodeKind::kPermute: return Permute(operand(0), n.dims);
     case NodeKind::kBroadcast: return Broadcast(operand(0), n.shape, n.dims);
     case NodeKind::kSlice: return Slice(operand(0), n.sizes, n.steps, n.shape);
+    case NodeKind::kWindow:
+      if (dim < 0 || dim >= n.rank() || n.steps.size() != 2)
+        return Fail("window", "it is malformed");
+      return Window(operand(0), dim, n.shape[dim], n.shape.back(), n.steps[0], n.steps[1]);
     case NodeKind::kPad: {
       const Shape inner = shape(operand(0));
       std::vector<Expr> high;

@@ -16,6 +16,9 @@ ProductChoice ChooseProduct(const Capabilities& device, const ProductRequest& pr
     return {false, absl::StrCat("no kernel is tuned for products of ", type)};
   }
   if (!product.tuned_library) return {true, "the library has no tuned kernel for it"};
+  if (product.convolution_gradient && product.operands == DType::kF32) {
+    return {false, "the library's gradients of a convolution are faster in f32"};
+  }
   const auto limit =
       device.contraction_rows.find(IsFloat(product.operands) ? product.operands : DType::kI8);
   if (limit == device.contraction_rows.end()) {

@@ -73,6 +73,9 @@ absl::Status Fill(const Node& node, absl::Span<const Tensor> operands,
     case NodeKind::kPermute: Copy(Permuted(operands[0], node.dims), out); break;
     case NodeKind::kBroadcast: Broadcast(operands[0], node.dims, out); break;
     case NodeKind::kSlice: Slice(operands[0], sizes, node.steps, out); break;
+    case NodeKind::kWindow:
+      Window(operands[0], node.dims[0], node.steps[0], node.steps[1], out);
+      break;
     case NodeKind::kPad: Pad(operands[0], operands[1], sizes, out); break;
     case NodeKind::kCat: Cat(operands, node.dims[0], out); break;
     case NodeKind::kGather: return Gather(operands[0], operands.subspan(1), node.dims, out);

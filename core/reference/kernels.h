@@ -17,6 +17,7 @@ Dims OtherDims(int rank, const Dims& dims);
 void Broadcast(const Tensor& x, const Dims& dims, const Tensor& out);
 void Slice(const Tensor& x, const Sizes& starts, absl::Span<const int64_t> steps,
            const Tensor& out);
+void Window(const Tensor& x, int dim, int64_t step, int64_t dilation, const Tensor& out);
 void Pad(const Tensor& x, const Tensor& fill, const Sizes& low, const Tensor& out);
 void Cat(absl::Span<const Tensor> parts, int dim, const Tensor& out);
 void Iota(int dim, const Tensor& out);

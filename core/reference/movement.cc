@@ -122,6 +122,14 @@ void Slice(const Tensor& x, const Sizes& starts, absl::Span<const int64_t> steps
   Copy(View(x, out.sizes, strides, offset), out);
 }
 
+void Window(const Tensor& x, int dim, int64_t step, int64_t dilation, const Tensor& out) {
+  if (out.numel() == 0) return;
+  Sizes strides = x.strides;
+  strides.push_back(out.sizes.back() == 1 ? 0 : x.strides[dim] * dilation);
+  strides[dim] = out.sizes[dim] == 1 ? 0 : x.strides[dim] * step;
+  Copy(View(x, out.sizes, strides), out);
+}
+
 void Pad(const Tensor& x, const Tensor& fill, const Sizes& low, const Tensor& out) {
   Broadcast(fill, {}, out);
   Sizes kept;

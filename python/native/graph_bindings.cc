@@ -201,6 +201,14 @@ void BindComposites(nb::module_& m, nb::class_<Graph>& graph) {
       .def_ro("mean", &ops::Normalized::mean)
       .def_ro("inverse_deviation", &ops::Normalized::inverse_deviation);
 
+  nb::class_<ops::Maxima>(m, "Maxima")
+      .def_ro("values", &ops::Maxima::values)
+      .def_ro("positions", &ops::Maxima::positions);
+  using Integers = std::vector<int64_t>;
+  nb::class_<ops::Sliding>(m, "Sliding").def(nb::init<Integers, Integers, Integers, Shape>());
+  nb::class_<ops::Divisor>(m, "Divisor")
+      .def(nb::init<bool, std::optional<int64_t>>(), "counts_padding"_a, "fixed"_a.none());
+
   graph.def("apply", Raising(&Apply))
       .def("cast", Raising(&ops::Convert))
       .def("widen", Raising(&ops::Widen))
@@ -240,6 +248,14 @@ void BindComposites(nb::module_& m, nb::class_<Graph>& graph) {
       .def("narrow", Raising(&ops::Narrow))
       .def("replace_slice", Raising(&ops::ReplaceSlice))
       .def("windows", Raising(&ops::Windows))
+      .def("convolution", Raising(&ops::Convolution), "x"_a, "weight"_a, "bias"_a.none(),
+           "sliding"_a, "groups"_a)
+      .def("transposed_convolution", Raising(&ops::TransposedConvolution), "x"_a, "weight"_a,
+           "bias"_a.none(), "sliding"_a, "groups"_a)
+      .def("convolution_weight_gradient", Raising(&ops::ConvolutionWeightGradient))
+      .def("max_pool", Raising(&ops::MaxPool))
+      .def("average_pool", Raising(&ops::AveragePool))
+      .def("average_pool_gradient", Raising(&ops::AveragePoolGradient))
       .def("uniform", Raising(&ops::Uniform))
       .def("normal", Raising(&ops::Normal));
 }

@@ -62,8 +62,9 @@ void BindDevices(nb::module_& m) {
       "find_device", [](const std::string& id) { return ValueOrRaise(FindDevice(id)); },
       nb::rv_policy::reference);
   m.def("add_plugin_directory", &AddPluginDirectory);
-  m.def("choose_product", [](const Device& device, DType dtype, int64_t m, int64_t n, bool tuned) {
-    ProductChoice choice = ChooseProduct(device.capabilities(), {dtype, m, n, tuned});
+  m.def("choose_product", [](const Device& device, DType dtype, int64_t m, int64_t n, bool tuned,
+                             bool gradient) {
+    ProductChoice choice = ChooseProduct(device.capabilities(), {dtype, m, n, tuned, gradient});
     return std::pair(choice.generate, std::move(choice.reason));
   });
   m.def("kernels_compiled", [] { return GetKernelCacheStats().compiled; });

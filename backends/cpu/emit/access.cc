@@ -39,6 +39,11 @@ class AccessEmitter {
       return ir_.FromMemory(ir_.Read(element_, address), dtype_);
     }
     pattern_ = point_.Pattern(index_);
+    // A window has many such loads. With a branch for each, LLVM would do them all first.
+    if (guard_ && LaneCount(guard_) == 1 && !lanes_.mask && IsDense() && Lowest() == 0) {
+      first_ = ir_.CreateSelect(guard_, First(), point_.frame().Zeros());
+      return LoadAll();
+    }
     Value* zero = llvm::Constant::getNullValue(Ir::Vector(ir_.RegisterType(dtype_), lanes_.count));
     return Dispatch([&] { return LoadAll(); }, [&](Value* mask) { return LoadSome(mask); }, zero);
   }
@@ -108,7 +113,9 @@ class AccessEmitter {
   Value* Offset(Value* address, int64_t elements) {
     return ir_.CreateGEP(element_, address, ir_.getInt64(elements));
   }
-  Value* First() { return ir_.CreateGEP(element_, buffer_, point_.EvaluateFirst(index_)); }
+  Value* First() {
+    return first_ ? first_ : ir_.CreateGEP(element_, buffer_, point_.EvaluateFirst(index_));
+  }
   int64_t Lowest() const { return *std::min_element(pattern_->begin(), pattern_->end()); }
 
   // Whether the lanes are consecutive elements, in any order.
@@ -350,6 +357,7 @@ class AccessEmitter {
   Type* element_;
   Value* buffer_;
   Value* guard_;
+  Value* first_ = nullptr;  // If set, it stands for the first lane's address.
   std::optional<std::vector<int64_t>> pattern_;
 };
 

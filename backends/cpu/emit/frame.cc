@@ -55,9 +55,13 @@ Value* Frame::ArrayBase(int index) {
 }
 
 Value* Frame::Zeros() {
-  return ir_.module().getOrInsertGlobal("zeros", ir_.getInt64Ty(), [&] {
-    return new llvm::GlobalVariable(ir_.module(), ir_.getInt64Ty(), /*isConstant=*/true,
-                                    llvm::GlobalValue::PrivateLinkage, ir_.getInt64(0), "zeros");
+  Type* type = llvm::ArrayType::get(ir_.getInt64Ty(), kMostLanes);
+  return ir_.module().getOrInsertGlobal("zeros", type, [&] {
+    auto* zeros = new llvm::GlobalVariable(ir_.module(), type, /*isConstant=*/true,
+                                           llvm::GlobalValue::PrivateLinkage,
+                                           llvm::Constant::getNullValue(type), "zeros");
+    zeros->setAlignment(llvm::Align(64));
+    return zeros;
   });
 }
 

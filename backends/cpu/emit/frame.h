@@ -31,7 +31,7 @@ class Frame {
   Value* ArrayBase(int index);
   bool Spans(int axis) const { return (phase_.whole >> axis & 1) != 0; }
 
-  // Eight bytes that inactive lanes read, and eight that they write.
+  // A whole step of zeros that inactive lanes read, and eight bytes that they write.
   Value* Zeros();
   Value* Sink();
 

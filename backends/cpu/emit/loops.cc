@@ -124,6 +124,49 @@ void PaddedLoop(const Point& outer, int axis, Body body) {
         body);
 }
 
+Value* HoldsSquares(const Point& outer) {
+  Ir& ir = outer.ir();
+  const Schedule& schedule = outer.frame().nest().schedule;
+  const auto is_long = [&](int axis) {
+    return ir.CreateICmpSGE(ir.CreateSub(outer.End(axis), outer.Begin(axis)),
+                            ir.getInt64(schedule.tail_lanes));
+  };
+  return ir.CreateAnd(is_long(schedule.axis()), is_long(schedule.pack_order.back()));
+}
+
+void SquareLoops(const Point& outer, int32_t packed, absl::Span<const int32_t> hoisted, Body body) {
+  Ir& ir = outer.ir();
+  const Schedule& schedule = outer.frame().nest().schedule;
+  const int size = schedule.tail_lanes;
+  const Lanes read{schedule.pack_order.back(), size}, write{schedule.axis(), size};
+  std::vector<int> others = schedule.order;
+  std::erase_if(others, [&](int axis) { return axis == read.axis || axis == write.axis; });
+  const auto cover = [&](int axis, absl::FunctionRef<void(Value*)> step) {
+    Value* last = ir.CreateSub(outer.End(axis), ir.getInt64(size));
+    ir.For(outer.Begin(axis), outer.End(axis), size, [&](Value* position) {
+      step(ir.CreateBinaryIntrinsic(llvm::Intrinsic::smin, position, last));
+    });
+  };
+  ScalarLoops(outer, others, hoisted, [&](Point& plane) {
+    cover(write.axis, [&](Value* column) {
+      cover(read.axis, [&](Value* row) {
+        std::vector<Value*> lines(size);
+        for (int i = 0; i < size; ++i) {
+          Point point = plane.At(write.axis, ir.CreateAdd(column, ir.getInt64(i))).At(read, row);
+          point.Compute({packed});
+          lines[i] = ir.Splat(point.Get(packed), size);
+        }
+        TransposeSquare(ir, lines);
+        for (int i = 0; i < size; ++i) {
+          Point point = plane.At(read.axis, ir.CreateAdd(row, ir.getInt64(i))).At(write, column);
+          point.Set(packed, lines[i]);
+          body(point);
+        }
+      });
+    });
+  });
+}
+
 void Transpose(const Point& outer, int from, int to) {
   Ir& ir = outer.ir();
   const LoopNest& nest = outer.frame().nest();

@@ -27,4 +27,10 @@ void PaddedLoop(const Point& outer, int axis, Body body);
 // Copies between two packed arrays whose last axes differ.
 void Transpose(const Point& outer, int from, int to);
 
+// Covers the tile with squares, as wide as a register, that are transposed in registers. `packed`
+// is computed along the pack order's last axis, and `body` sees it along the vector axis. The last
+// square along an axis may overlap the one before, so the tile must hold a whole one.
+Value* HoldsSquares(const Point& outer);
+void SquareLoops(const Point& outer, int32_t packed, absl::Span<const int32_t> hoisted, Body body);
+
 }  // namespace crossfuse::cpu

@@ -61,7 +61,7 @@ class MicrokernelEmitter {
   void Rows(Value* row, int height) {
     Tile bias;
     if (kernel_.multiply.biased) {
-      bias = Multiply(row, height, 1,
+      bias = Multiply(row, nullptr, height, 1,
                       [&](Value*) { return Tile{llvm::ConstantInt::get(vector_, 0x80808080)}; });
     }
     Value* end = ir_.RoundUp(Number(offsetof(Block, columns)), kernel_.lanes);
@@ -145,7 +145,7 @@ class MicrokernelEmitter {
       if (StartsLine(i % width)) ir_.Prefetch(address, 1);
     });
     Value* b_mask = mask_if(kernel_.ragged_b);
-    Tile tile = Multiply(row, height, width, [&](Value* step) {
+    Tile tile = Multiply(row, column, height, width, [&](Value* step) {
       Tile vectors;
       for (int j = 0; j < width; ++j) {
         Value* address = VectorAt(Move(b, step, b_step_), j * fold_);
@@ -184,17 +184,38 @@ class MicrokernelEmitter {
     for (int i = 0; i < height; i += turns) ir_.Prefetch(Move(address, i, line), 2);
   }
 
+  // Once every column has had its turn, the tiles ask for the last one again.
+  Value* NextColumn(Value* row, Value* column, int height) {
+    Value* tile = ir_.CreateAdd(ir_.CreateUDiv(row, ir_.getInt64(height)),
+                                Number(offsetof(Block, first_tile)));
+    tile =
+        ir_.CreateBinaryIntrinsic(llvm::Intrinsic::umin, tile, ir_.getInt64(kernel_.columns - 1));
+    return Move(Pointer(offsetof(Block, next_b)), ir_.CreateAdd(column, tile),
+                Number(offsetof(Block, next_b_line)));
+  }
+
   // The sums over the block of these rows of a, times the vectors of each step.
-  Tile Multiply(Value* row, int height, int width,
+  Tile Multiply(Value* row, Value* column, int height, int width,
                 absl::FunctionRef<Tile(Value* step)> vectors_at) {
     std::vector<llvm::AllocaInst*> sums(size_t{1} * height * width);
     for (llvm::AllocaInst*& sum : sums) sum = ir_.Variable(llvm::Constant::getNullValue(vector_));
+    const auto listed = [&](Value* list, Value* number) {
+      return ir_.CreateLoad(ir_.getInt64Ty(), ir_.CreateGEP(ir_.getInt64Ty(), list, number));
+    };
     Value* a = Move(Pointer(offsetof(Block, a)), row, a_line_);
+    Value* offsets = kernel_.listed_a ? Pointer(offsetof(Block, a_steps)) : nullptr;
+    Tile lines;
+    for (int i = 0; i < height && offsets; ++i) {
+      Value* number = ir_.CreateAdd(row, ir_.getInt64(i));
+      lines.push_back(ir_.CreatePtrAdd(a, listed(Pointer(offsetof(Block, a_lines)), number)));
+    }
     const auto step = [&](Value* k) {
       ir_.KeepLoadsBelow();
       const Tile vectors = vectors_at(k);
+      Value* offset = offsets ? listed(offsets, k) : nullptr;
       for (int i = 0; i < height; ++i) {
-        Value* x = Broadcast(Move(Move(a, i, a_line_), k, a_step_));
+        Value* x = Broadcast(offset ? ir_.CreatePtrAdd(lines[i], offset)
+                                    : Move(Move(a, i, a_line_), k, a_step_));
         for (int j = 0; j < width; ++j) {
           llvm::AllocaInst* sum = sums[i * width + j];
           ir_.CreateStore(EmitMultiply(ir_, kernel_.multiply, ir_.Get(sum), x, vectors[j]), sum);
@@ -206,7 +227,9 @@ class MicrokernelEmitter {
     if (height == kernel_.heights[0]) {
       Value* line = Number(offsetof(Block, ahead_line));
       Value* ahead = Move(Pointer(offsetof(Block, ahead)), row, line);
+      Value* next = column && kernel_.next_b_bytes > 0 ? NextColumn(row, column, height) : nullptr;
       rest = Cover(rest, steps, kUnrolledSteps, [&](Value* k) {
+        if (next) ir_.Prefetch(Move(next, k, ir_.getInt64(kernel_.next_b_bytes)), 2);
         if (kernel_.ahead_bytes > 0) PrefetchSource(ahead, line, k, height);
         for (int i = 0; i < kUnrolledSteps; ++i) step(ir_.CreateAdd(k, ir_.getInt64(i)));
       });

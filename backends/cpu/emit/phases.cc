@@ -67,6 +67,30 @@ class PhaseEmitter {
   void Emit() {
     const Point start(frame_);
     if (phase_.kind == Phase::Kind::kColumns) return FinishColumns(start);
+    if (!TransposesInRegisters()) return Tile(start);
+    const auto squares = [&]() -> Value* {
+      const ScheduledSweep& sweep = nest_.sweeps[0];
+      SquareLoops(start, nest_.packed[0], nest_.Work(sweep),
+                  [&](Point& point) { Stores(point, sweep.stores); });
+      return nullptr;
+    };
+    ir_.IfElse(HoldsSquares(start), squares, [&]() -> Value* { return Tile(start), nullptr; });
+  }
+
+ private:
+  // A piece's tile is in the cache, so its time goes to the copies through the arrays. A square has
+  // the body once for each line, and may run it twice for an element.
+  bool TransposesInRegisters() const {
+    const auto is_updated = [](const Buffer& buffer) {
+      return buffer.access == Access::kReadWrite;
+    };
+    return schedule_.piece && schedule_.kind == Schedule::Kind::kMap && nest_.packed.size() == 1 &&
+           schedule_.pack_order.back() != schedule_.axis() && nest_.sweeps.size() == 1 &&
+           nest_.sweeps[0].cost <= kShortBody / 2 &&
+           llvm::none_of(nest_.kernel->buffers, is_updated);
+  }
+
+  void Tile(const Point& start) {
     if (!nest_.packed.empty()) Pack(start);
     switch (schedule_.kind) {
       case Schedule::Kind::kMap:
@@ -81,7 +105,6 @@ class PhaseEmitter {
     }
   }
 
- private:
   // The row stages, or the column stages, of the sweeps [first, end).
   std::vector<int> StagesOf(int first, int end, std::vector<int> Sweep::* kind) const {
     std::vector<int> stages;

@@ -241,8 +241,9 @@ Value* Point::EmitExpr(const Expr& e, bool all_lanes) const {
       if (e.var().kind == VarKind::kSymbol) return frame_->Symbol(e.var().index);
       return (e.var().kind == VarKind::kAxis ? positions_ : values_)[e.var().index];
     case Expr::Kind::kSum: {
-      // What is the same in all lanes is added up as a scalar.
-      Value* uniform = ir.getInt64(e.constant());
+      // What is the same in all lanes is added up as a scalar. The constant comes last, so that
+      // neighbouring accesses share the rest.
+      Value* uniform = ir.getInt64(0);
       Value* varying = ir.Splat(ir.getInt64(0), lanes);
       for (const Term& term : e.terms()) {
         Value* product = ir.getInt64(term.coefficient);
@@ -253,6 +254,7 @@ Value* Point::EmitExpr(const Expr& e, bool all_lanes) const {
         Value*& sum = LaneCount(product) == 1 ? uniform : varying;
         sum = ir.CreateAdd(sum, product);
       }
+      uniform = ir.CreateAdd(uniform, ir.getInt64(e.constant()));
       return all_lanes ? ir.CreateAdd(varying, ir.Splat(uniform, lanes)) : uniform;
     }
     case Expr::Kind::kMin:

@@ -55,10 +55,18 @@ class Preparer {
     return at;
   }
 
+  int64_t List(const std::vector<table::Stride>& axes) {
+    const int64_t at = std::ssize(record_);
+    for (const table::Stride& axis : axes) {
+      record_.insert(record_.end(), {Value(axis.extent()), Value(axis.bytes())});
+    }
+    return at;
+  }
+
   Source Size(const table::OperandT* operand) {
     if (!operand || operand->buffer < 0) return {};
-    return {Value(operand->offset), Value(operand->source_line), Value(operand->source_step),
-            List(operand->source_batch)};
+    return {Value(operand->offset),      Value(operand->source_line), Value(operand->source_step),
+            List(operand->source_batch), List(operand->lines),        List(operand->steps)};
   }
 
   static int64_t Reserve(int64_t& end, int64_t bytes) {
@@ -103,6 +111,7 @@ class Preparer {
       const table::DotT& dot = *t.dots[i];
       a_bytes = std::max<int64_t>(
           {a_bytes, dot.strip * dot.a->line, dots[i].block / dot.group * dot.a->step});
+      if (!dot.a->lines.empty()) a_bytes = std::max(a_bytes, 8 * (dots[i].block + dot.strip));
       const int64_t bytes = s.sums_size * s.sum_bytes;
       dots[i].sums_at = t.epilogue >= 0 ? Reserve(scratch, bytes)
                                         : Reserve(out_.workspace_bytes, s.parts * s.batch * bytes);

@@ -138,6 +138,13 @@ class Checker {
                   x->source_batch.size() == t.batch.size();
         for (uint32_t expr : {x->offset, x->source_line, x->source_step}) CheckExpr(expr);
         for (uint32_t expr : x->source_batch) CheckExpr(expr);
+        valid_ &= x->lines.empty() == x->steps.empty();
+        for (const auto* list : {&x->lines, &x->steps}) {
+          valid_ &= list->size() <= kMostAxes;
+          for (const table::Stride& axis : *list) {
+            for (uint32_t expr : {axis.extent(), axis.bytes()}) CheckExpr(expr);
+          }
+        }
       }
     }
   }

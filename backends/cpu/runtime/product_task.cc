@@ -15,6 +15,26 @@
 namespace crossfuse::cpu {
 namespace {
 
+// The offsets of a range of positions along some axes, each of which is an extent and a stride.
+void ListOffsets(const int64_t* axes, size_t count, Range range, int64_t* offsets) {
+  if (range.size() <= 0) return;
+  std::array<int64_t, kMostAxes> at;
+  int64_t offset = 0;
+  for (int64_t i = static_cast<int64_t>(count) - 1, rest = range.begin; i >= 0; --i) {
+    at[i] = rest % axes[2 * i];
+    rest /= axes[2 * i];
+    offset += at[i] * axes[2 * i + 1];
+  }
+  for (int64_t number = 0; number < range.size(); ++number) {
+    offsets[number] = offset;
+    for (size_t i = count; i-- > 0; at[i] = 0) {
+      offset += axes[2 * i + 1];
+      if (++at[i] < axes[2 * i]) break;
+      offset -= axes[2 * i] * axes[2 * i + 1];
+    }
+  }
+}
+
 class ProductTask {
  public:
   ProductTask(Run& run, const SizedProduct& sized, const ProductTile& tile, bool has_b,
@@ -49,10 +69,13 @@ class ProductTask {
         for (int64_t from = first; from == first || from < end; from += d.block) {
           const Range k = {from, std::min(from + d.block, end)};
           Block block = FindB(i, columns, k, (from - first) / d.block);
+          if (!t_.dots[i]->a->steps.empty()) block.a_steps = ListSteps(i, k);
           block.accumulate = from > first || (link_ && link_->accumulate);
           for (int64_t row = m.begin; row < m.end; row += t_.chunk) {
             const Range chunk = {row, std::min(row + t_.chunk, m.end)};
             if (reuses) PlaceSums(row);
+            PointToNextB(i, block, m.end - row, k.end < end ? column : columns.end,
+                         k.end < end ? k.end : first);
             if (columns.size() > 0) MultiplyChunk(i, block, chunk, columns, k);
             if (fused && columns.end == n.end && i == last && k.end == end) {
               Call(t_.epilogue, chunk, n, {});
@@ -146,7 +169,30 @@ class ProductTask {
     return block;
   }
 
-  void MultiplyChunk(int i, const Block& block, Range m, Range n, Range k) {
+  // The last rows prefetch the block of b that starts at this column and step, which is most likely
+  // the next that this thread packs. Earlier rows ask for what is in the cache already.
+  void PointToNextB(int i, Block& block, int64_t rows_left, int64_t column, int64_t k) const {
+    const table::OperandT& b = *t_.dots[i]->b;
+    const bool due = b.buffer >= 0 && !has_b_ && column < s_.n && rows_left < 2 * t_.chunk &&
+                     (rows_left >= t_.chunk || rows_left == tile_.m.size());
+    block.next_b = due ? Locate(b, dots_[i].b, column, k) : block.b;
+    block.next_b_line = due ? dots_[i].b.line : 0;
+  }
+
+  // The lists of a's offsets take the place of its packed strip.
+  const int64_t* ListSteps(int i, Range k) const {
+    auto* const steps = reinterpret_cast<int64_t*>(task_.scratch + s_.a_at);
+    ListOffsets(run_.At(dots_[i].a.steps_at), t_.dots[i]->a->steps.size(), k, steps);
+    return steps;
+  }
+
+  const int64_t* ListLines(int i, Range m) const {
+    auto* const lines = reinterpret_cast<int64_t*>(task_.scratch + s_.a_at) + dots_[i].block;
+    ListOffsets(run_.At(dots_[i].a.lines_at), t_.dots[i]->a->lines.size(), m, lines);
+    return lines;
+  }
+
+  void MultiplyChunk(int i, Block block, Range m, Range n, Range k) {
     const table::DotT& dot = *t_.dots[i];
     if (dot.piece >= 0 && !block.accumulate) {
       for (int64_t column = 0; column < n.size() || column % t_.columns != 0; ++column) {
@@ -156,6 +202,7 @@ class ProductTask {
     const int64_t strip = dot.piece >= 0 && n.size() <= t_.columns ? t_.chunk : dot.strip;
     for (int64_t row = m.begin; row < m.end; row += strip) {
       const Range rows = {row, std::min(row + strip, m.end)};
+      block.first_tile = (row - m.begin) / t_.rows;
       dot.piece >= 0 ? DotForm(i, block, rows, n, k) : OuterForm(i, block, rows, n, k);
     }
   }
@@ -190,6 +237,7 @@ class ProductTask {
       block.ahead = Locate(*dot.a, d.a, m.begin + dot.rows_ahead, k.begin);
       block.ahead_line = d.a.line;
     }
+    if (block.a_steps) block.a_lines = ListLines(i, m);
     block.rows = m.size();
     block.sums = Sums(i, m.begin, n.begin);
     run_.code.microkernels[tile_.contraction][i](&block);

@@ -9,6 +9,7 @@ namespace crossfuse::cpu {
 // A table::Operand's source, in bytes.
 struct Source {
   int64_t offset, line, step, batch_at;
+  int64_t lines_at, steps_at;  // Lists of extents and strides, in turns.
 };
 
 struct SizedDot {

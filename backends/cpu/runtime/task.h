@@ -40,7 +40,13 @@ struct Block {
   int64_t rows = 0, columns = 0, steps = 0;
   int64_t a_line = 0, a_step = 0, b_step = 0, b_panel = 0, sums_line = 0;
   int64_t ahead_line = 0;
+  // Each register tile prefetches one column of this source: its own first one, plus the number of
+  // its row of tiles, counted from `first_tile`.
+  const char* next_b = nullptr;
+  int64_t next_b_line = 0, first_tile = 0;
   int64_t accumulate = 0;  // Add to what the sums hold.
+  // In place of a_line and a_step: the offset of each row of a, and of each step.
+  const int64_t *a_lines = nullptr, *a_steps = nullptr;
 };
 using MicrokernelFunction = void (*)(const Block*);
 

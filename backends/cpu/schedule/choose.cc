@@ -81,7 +81,8 @@ class Chooser {
         kernel_(part.kernel),
         section_(kernel_.sections[0]),
         symbols_(symbols),
-        piece_lanes_(part.piece_lanes) {
+        piece_lanes_(part.piece_lanes),
+        unrolled_(part.unrolled) {
     const Section& section = section_;
     for (const Expr& extent : section.extents) extents_.push_back(Evaluate(extent, symbols));
     for (int axis : part.single) extents_[axis] = 1;
@@ -149,7 +150,7 @@ class Chooser {
       s.lanes = registers * s.tail_lanes;
       s.paired = false;
       if (registers > 1 && s.lanes > std::min<int64_t>(most, kMostLanes)) continue;
-      if (registers > 1 && s.piece && s.lanes > piece_lanes_) continue;
+      if (registers > 1 && (unrolled_ || (s.piece && s.lanes > piece_lanes_))) continue;
       if (!IsLegal(kernel_, section_, s)) continue;
       Try(s, &Schedule::paired, IsMostlyBf16(s.axis()));
       scored.emplace(StepCost(nest, registers), s);
@@ -157,7 +158,9 @@ class Chooser {
     return Ranked(scored);
   }
 
-  bool Streams() const { return piece_lanes_ == 0 && bytes_ >= machine_.stream_bytes; }
+  bool Streams() const {
+    return piece_lanes_ == 0 && !unrolled_ && bytes_ >= machine_.stream_bytes;
+  }
   // Whether a machine that is a little different, or busy, would want the opposite.
   bool IsNearStreaming() const { return bytes_ * kWorthTiming >= machine_.stream_bytes; }
 
@@ -265,7 +268,7 @@ class Chooser {
         (section_.parallel < section_.rank() && std::ranges::none_of(accesses_, runs_along))) {
       return s;
     }
-    double most = bytes_ / 16;
+    double most = unrolled_ ? 0 : bytes_ / 16;
     for (const SizedAccess& access : accesses_) {
       Schedule packed = s;
       packed.pack_order = OrderFor(access);
@@ -273,8 +276,8 @@ class Chooser {
       const bool helps = axis == s.axis()
                              ? extents_[axis] * ByteSize(access.dtype) <= kCacheLineBytes
                              : extents_[axis] >= width_;
-      if (helps && access.bytes() > most && StrideOf(access.index, axis) == Expr(1) &&
-          IsPacked(packed, access)) {
+      if (helps && access.bytes() > most && (!unrolled_ || axis != s.axis()) &&
+          StrideOf(access.index, axis) == Expr(1) && IsPacked(packed, access)) {
         s = packed;
         most = access.bytes();
       }
@@ -347,6 +350,7 @@ class Chooser {
   const Section& section_;
   absl::Span<const int64_t> symbols_;
   const int piece_lanes_;
+  const bool unrolled_;
   std::vector<int64_t> extents_;
   std::vector<SizedAccess> accesses_;
   double bytes_ = 0;

@@ -33,6 +33,8 @@ struct MachineModel {
   int64_t packed_block_bytes = target.l2_bytes * 2 / 5;
   int64_t dot_panel_bytes = target.l1_bytes * 2 / 3;
   int accumulators = target.registers() * 3 / 4;
+  // For each vector of b in a step. A larger tile has the time to wait for it.
+  double panel_cycles = target.registers() <= 16 ? 0.1 : 0;
 
   // Attention. The scores of a task stay in the second-level cache while keys and values go by.
   int64_t score_bytes = target.l2_bytes / 8;
@@ -74,6 +76,7 @@ inline constexpr int64_t kLargeSectionElements = 256 << 10;
 // Tiles. They hold enough elements that starting one costs nothing, and few enough to share the
 // work evenly.
 inline constexpr int64_t kTileElements = 8 << 10;
+inline constexpr int64_t kTileWork = 32 * kTileElements;  // A costlier map has smaller tiles.
 // A vector axis up to this long is never divided, so that its loop has constant bounds.
 inline constexpr int64_t kLongestWholeAxis = 256;
 // Where rows give fewer tasks than kFewTasks, they are split into about kSplitTiles parts in all,
@@ -85,7 +88,8 @@ inline constexpr int64_t kBlockTerms = 64;
 
 // Products. Costs are in cycles, for one vector where they concern elements.
 inline constexpr double kOpCycles = 0.5, kLoadCycles = 1, kMultiplyLatency = 4, kStepCycles = 0.25;
-inline constexpr double kCopyCycles = 2, kTransposeCycles = 9, kGatherCycles = 1.5;
+inline constexpr double kCopyCycles = 2, kTransposeCycles = 4, kGatherCycles = 1.5;
+inline constexpr double kRunCycles = 16;         // To start a short run of a copy.
 inline constexpr double kCyclesPerByte = 0.1;    // From the last-level cache.
 inline constexpr double kDotFormPenalty = 1.15;  // For its longer way through memory.
 inline constexpr int kMostTileRows = 8;          // Each row is a stream through the cache.
@@ -95,7 +99,7 @@ inline constexpr int kChunkRows = 96, kDotChunkRows = 480, kChunksInTask = 10;
 inline constexpr int kStripElements = 4096, kDotStripRows = 12;  // Of a, between calls.
 // A block of b is as deep as it can be at the narrow width, up to so many steps.
 inline constexpr int kNarrowBlock = 128, kDeepestBlock = 1024;
-inline constexpr int kTransposedDepth = 64;
+inline constexpr int kTransposedDepth = 256;
 inline constexpr int kWidestBlock = 4096;
 inline constexpr int kMostKeptBytes = 4 << 20;  // Of b, by a thread whose tasks are whole rows.
 inline constexpr int kUnrolledSteps = 4;
@@ -116,6 +120,10 @@ inline constexpr int kDeepestScore = 512;
 inline constexpr int kSummedKeys = 64, kSummedKeysOfFewQueries = 32;
 inline constexpr int kLeastSkippedKeys =
     64;  // With fewer, a look at the mask is not worth its time.
+
+// Stencils. The products of one step are all written out, so their number bounds the code's size.
+inline constexpr int64_t kMostStencilTaps = 128, kMostStencilOutputs = 3;
+inline constexpr int kMostNeighbours = 8, kMostStencilProducts = 400;
 
 // Autotuning times the schedules whose estimates are within this factor of the best.
 inline constexpr int kWorthTiming = 8, kMostCandidates = 8;

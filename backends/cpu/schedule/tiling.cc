@@ -89,7 +89,9 @@ class Tiler {
     }
     const Expr length = Max(section_.columns(), 1);
     Expr budget = FloorDiv(kTileElements, length);
-    if (schedule_.kind == Schedule::Kind::kAcross) {
+    if (schedule_.kind == Schedule::Kind::kMap) {
+      budget = Min(budget, Max(FloorDiv(kTileWork, CostOf(phase)), 4 * kLongRun));
+    } else if (schedule_.kind == Schedule::Kind::kAcross) {
       Widen({schedule_.axis()}, machine_.tile_rows);
       // A tile that has only a piece of the vector axis grows along no other.
       budget = budget * Min(FloorDiv(machine_.tile_rows, section_.extents[schedule_.axis()]), 1);

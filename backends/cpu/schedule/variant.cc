@@ -140,7 +140,7 @@ absl::StatusOr<std::vector<std::string>> RankVariants(const MachineModel& machin
       if (IsChain(section)) {
         XF_ASSIGN_OR_RETURN(const Chain chain, ReadChain(special, section));
         add(pick(RankAttention(machine, section, chain, symbols, alternatives)));
-      } else if (HasDot(section)) {
+      } else if (IsProduct(section)) {
         add(pick(RankContractions(machine, special, section, symbols, alternatives)));
       }
     }
@@ -174,7 +174,7 @@ absl::StatusOr<ScheduledKernel> ApplyVariant(const Target& target, const Kernel&
       AttentionSchedule s;
       if (!reader.Read(s) || !IsLegal(target, s)) return reader.Finish(false);
       products.emplace_back(s);
-    } else if (HasDot(section)) {
+    } else if (IsProduct(section)) {
       ContractionSchedule s;
       if (!reader.Read(s) || !Contraction(target, special, section, s).IsLegal(s)) {
         return reader.Finish(false);

@@ -87,6 +87,16 @@ Cost EstimateCost(const Dag& dag, const Lowered& lowered) {
     cost.work += count(section.grid_axes() | dependence[stage.operands[0]].axes |
                        dependence[stage.operands[1]].axes);
   }
+  // What computes a product's operand runs for each of its elements, which are then stored.
+  std::vector<uint64_t> operand_axes(section.body.size());
+  for (const Stage& stage : section.stages) {
+    if (stage.kind != Stage::Kind::kDot || chain) continue;
+    for (int32_t operand : stage.operands) {
+      for (int32_t id : Slice(section, {operand})) operand_axes[id] = dependence[operand].axes;
+      if (section.body[operand].kind != Instr::Kind::kLoad)
+        cost.work += count(operand_axes[operand]);
+    }
+  }
   double work_per_line = 0;
   for (size_t id = 0; id < section.body.size(); ++id) {
     const Instr& instr = section.body[id];
@@ -98,7 +108,7 @@ Cost EstimateCost(const Dag& dag, const Lowered& lowered) {
     } else if (axes & section.local_axes()) {
       // The smaller operand is packed by each thread, and the larger for each block of the other.
       const double own = count(axes & section.grid_axes()), other = all / std::max(own, 1.0);
-      cost.work += Work(instr) * count(axes) *
+      cost.work += Work(instr) * count(axes | operand_axes[id]) *
                    (own < other ? kPackings : std::ceil(other / kBlockOfProduct));
     } else if (dependence[id].after_column_stage) {
       cost.work += Work(instr) * count(axes);

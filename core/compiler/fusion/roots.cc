@@ -40,7 +40,10 @@ std::vector<bool> FindOperandsOfProducts(const Dag& dag) {
   for (const DagNode& node : dag.nodes) {
     if (!node.is<ir::Contract, ir::SoftmaxContract>()) continue;
     for (Value operand : absl::MakeConstSpan(node.operands).subspan(!node.is<ir::Contract>())) {
-      while (dag[operand].is_view()) operand = dag[operand].operands[0];
+      // A stencil pads as it loads.
+      while (dag[operand].is_view() || (dag[operand].is<ir::Pad>() && IsStencil(dag, node))) {
+        operand = dag[operand].operands[0];
+      }
       found[operand.id] = true;
     }
   }
@@ -56,6 +59,7 @@ std::vector<bool> FindSharedNodes(const Dag& dag) {
     int id = -1;
     int reshapes = 0;
     int copies = 1;
+    bool overlaps = false;  // Windows overlap, and only views and pads have come since.
   };
   std::vector<Path> paths(dag.size());
   std::vector<int> inlined(dag.size());
@@ -65,18 +69,20 @@ std::vector<bool> FindSharedNodes(const Dag& dag) {
     const DagNode& node = dag[id];
     if (IsLeaf(node)) continue;
     Path path = paths[id];
-    if (IsForced(dag, node) || shared[id] || path.root < 0 ||
-        path.reshapes > kMaxInlinedReshapes ||
+    if (IsForced(dag, node) || shared[id] || path.root < 0 || path.reshapes > kMaxInlinedReshapes ||
         (inlined[path.root] += path.copies) > kMaxInlinedNodes) {
       shared[id] = true;
       path = {id, next_path++};
     }
     path.reshapes += Regroups(dag, node);
     path.copies *= Copies(dag, node);
+    path.overlaps = (path.overlaps && (node.is_view() || node.is<ir::Pad>())) || Overlaps(node);
     for (Value operand : ComputedFrom(node)) {
       if (!node.is<ir::Pointwise>()) path.id = next_path++;
-      const bool repeated = node.is<ir::Broadcast>() ||
-                            (node.is<ir::Gather>() && dag.Elements(operand.id) < dag.Elements(id));
+      const bool repeated =
+          node.is<ir::Broadcast>() ||
+          (path.overlaps && !dag[operand].is_view() && !dag[operand].is<ir::Pad>()) ||
+          (node.is<ir::Gather>() && dag.Elements(operand.id) < dag.Elements(id));
       Path& theirs = paths[operand.id];
       // What is stored for a widened value's users had better be the narrow one.
       if (repeated || (shared[id] && Widens(dag, node)) ||

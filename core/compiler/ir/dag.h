@@ -35,6 +35,7 @@ struct Reshape {};
 struct Permute { Dims dims; };
 struct Broadcast { Dims dims; };
 struct Slice { std::vector<Expr> starts; std::vector<int64_t> steps; };
+struct Window { int dim; int64_t step; int64_t dilation; };
 struct Pad { std::vector<Expr> low; };
 struct Cat { int dim; };
 struct Gather { Dims dims; };
@@ -59,10 +60,10 @@ struct StoreInto { Value target; Expr offset; };
 struct Snapshot {};
 // clang-format on
 
-using Operation =
-    std::variant<Input, Scalar, Constant, Size, Iota, Pointwise, Reduce, Scan, Contract,
-                 SoftmaxContract, Reshape, Permute, Broadcast, Slice, Pad, Cat, Gather, Scatter,
-                 Materialize, Alias, Call, Result, LibraryMatmul, Allocation, StoreInto, Snapshot>;
+using Operation = std::variant<Input, Scalar, Constant, Size, Iota, Pointwise, Reduce, Scan,
+                               Contract, SoftmaxContract, Reshape, Permute, Broadcast, Slice,
+                               Window, Pad, Cat, Gather, Scatter, Materialize, Alias, Call, Result,
+                               LibraryMatmul, Allocation, StoreInto, Snapshot>;
 
 }  // namespace ir
 
@@ -90,7 +91,9 @@ struct DagNode {
   }
 
   // It only renames the elements of its operand: see views.h.
-  bool is_view() const { return is<ir::Reshape, ir::Permute, ir::Broadcast, ir::Slice>(); }
+  bool is_view() const {
+    return is<ir::Reshape, ir::Permute, ir::Broadcast, ir::Slice, ir::Window>();
+  }
   // A buffer of the user's graph: memory that the caller or a call can be given as it is.
   bool is_buffer() const { return is<ir::Input, ir::Materialize, ir::Alias, ir::Result>(); }
   // A step of its own, which no generated kernel does.

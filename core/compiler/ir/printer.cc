@@ -39,6 +39,9 @@ std::string Describe(const ir::Operation& operation, const std::string& of) {
       [&](const ir::Slice& op) {
         return StrCat("slice", of, " starts ", ToString(op.starts), " steps ", List(op.steps));
       },
+      [&](const ir::Window& op) {
+        return StrCat("window", of, " dim ", op.dim, " step ", op.step, " dilation ", op.dilation);
+      },
       [&](const ir::Pad& op) { return StrCat("pad", of, " low ", ToString(op.low)); },
       [&](const ir::Cat& op) { return StrCat("cat", of, " dim ", op.dim); },
       [&](const ir::Gather& op) { return StrCat("gather", of, " dims ", List(op.dims)); },

@@ -82,6 +82,9 @@ bool IsWellFormed(const Dag& dag, const DagNode& node) {
       [&](const ir::Slice& op) {
         return unary && x.rank() == rank && op.starts.size() == rank && op.steps.size() == rank;
       },
+      [&](const ir::Window& op) {
+        return unary && x.rank() + 1 == rank && AreDims({op.dim}, x.rank());
+      },
       [&](const ir::Pad& op) { return count == 2 && x.rank() == rank && op.low.size() == rank; },
       [&](const ir::Cat& op) { return count > 0 && AreDims({op.dim}, node.rank()); },
       [&](const ir::Gather& op) {

@@ -5,7 +5,7 @@
 namespace crossfuse {
 
 std::optional<std::vector<DimMap>> MapDims(const Dag& dag, const DagNode& view) {
-  if (Regroups(dag, view)) return std::nullopt;
+  if (Regroups(dag, view) || view.is<ir::Window>()) return std::nullopt;
   const Shape& from = dag[view.operands[0]].shape;
   std::vector<DimMap> map(from.size());
   for (int d = 0, next = 0; d < std::ssize(from); ++d) {
@@ -30,7 +30,41 @@ bool Regroups(const Dag& dag, const DagNode& node) {
          WithoutOnes(node.shape) != WithoutOnes(dag[node.operands[0]].shape);
 }
 
+bool Overlaps(const DagNode& node) {
+  const auto* window = node.as<ir::Window>();
+  return window && node.shape[window->dim] != 1 && node.shape.back() != 1 &&
+         !IsNonNegative(window->step - 1 - (node.shape.back() - 1) * window->dilation);
+}
+
+Windows FindWindows(const Dag& dag, Value x) {
+  Windows found;
+  for (; dag[x].is_view(); x = dag[x].operands[0]) {
+    if (!dag[x].is<ir::Window>()) continue;
+    found.any = true;
+    found.taps = found.taps * dag[x].shape.back();
+    found.overlap |= Overlaps(dag[x]);
+  }
+  found.source = x;
+  return found;
+}
+
+bool IsStencil(const Dag& dag, const DagNode& node) {
+  constexpr int64_t kMostTaps = 128, kMostOutputs = 3;
+  const auto* contract = node.as<ir::Contract>();
+  if (!contract || !IsFloat(node.dtype)) return false;
+  const Windows windows = FindWindows(dag, node.operands[0]);
+  const auto outputs =
+      absl::MakeConstSpan(node.shape).subspan(dag[node.operands[0]].rank() - contract->summed);
+  return windows.overlap && windows.taps == dag.ReducedCount(node) && windows.taps.is_constant() &&
+         windows.taps.constant() <= kMostTaps && Product(outputs).max() <= kMostOutputs;
+}
+
 Index OperandIndex(const Dag& dag, const DagNode& view, const Index& index) {
+  if (const auto* window = view.as<ir::Window>()) {
+    Index from(index.begin(), index.end() - 1);
+    from[window->dim] = index[window->dim] * window->step + index.back() * window->dilation;
+    return from;
+  }
   const auto map = MapDims(dag, view);
   if (!map) return Reindex(index, view.shape, dag[view.operands[0]].shape);
   Index from;
@@ -40,6 +74,7 @@ Index OperandIndex(const Dag& dag, const DagNode& view, const Index& index) {
 }
 
 std::optional<Strided> ResultStrides(const Dag& dag, const DagNode& view, const Strided& operand) {
+  if (view.is<ir::Window>()) return std::nullopt;
   const auto map = MapDims(dag, view);
   if (!map) {
     if (MergedStride(dag[view.operands[0]].shape, operand.strides) != Expr(1)) return std::nullopt;

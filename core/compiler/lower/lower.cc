@@ -440,8 +440,24 @@ class Lowerer {
     return value;
   }
 
+  // Convolutions of one image may have equally many results, and yet other pixels and channels.
+  bool SuitsConvolutions() {
+    for (const DagNode* product : products_) {
+      if (!FindWindows(dag_, product->operands[0]).any) continue;
+      const auto differs = [&](const DagNode* other) { return other->shape != product->shape; };
+      if (!domain_.weights().empty() || std::ranges::any_of(products_, differs)) {
+        Refuse("a convolution shares its kernel only with products of its shape");
+      }
+      if (IsStencil(dag_, *product) && (domain_.grid().inner_axes() || products_.size() > 1)) {
+        Refuse("a stencil shares its kernel with no other sum");
+      }
+    }
+    return refusal_.empty();
+  }
+
   int32_t Contract(const DagNode& node, const Index& index, const Guard& guard) {
-    if (!IsWantedOnce(node, index, guard)) return Refuse(refusal_, node.dtype);
+    if (!IsWantedOnce(node, index, guard) || !SuitsConvolutions())
+      return Refuse(refusal_, node.dtype);
     const auto weights = domain_.weights().find(IdOf(node));
     const auto [k, axes] = weights == domain_.weights().end()
                                ? LocalAxes(dag_.ReducedSizes(node))

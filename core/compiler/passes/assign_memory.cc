@@ -1,7 +1,6 @@
 #include <algorithm>
-#include <numeric>
 
-#include "compiler/ir/views.h"
+#include "compiler/passes/layouts.h"
 #include "compiler/passes/passes.h"
 
 namespace crossfuse {
@@ -9,24 +8,6 @@ namespace {
 
 // A fused concatenation tests every part for every element, so long ones are built in memory.
 constexpr size_t kMaxFusedParts = 6;
-
-// Dense strides that order the dims as `model` does, or row-major ones if it gives no full order.
-std::vector<Expr> DenseLike(const Dag& dag, const Shape& shape, const std::vector<Expr>& model) {
-  Dims order;
-  for (int d = std::ssize(shape) - 1; d >= 0; --d) {
-    if (shape[d] == 1) continue;
-    if (model.size() != shape.size() || model[d] == 0) return RowMajorStrides(shape);
-    order.push_back(d);
-  }
-  std::ranges::stable_sort(order, {}, [&](int d) { return dag.Hint(model[d]); });
-  std::vector<Expr> strides(shape.size(), 1);
-  Expr next = 1;
-  for (int d : order) {
-    strides[d] = next;
-    next = next * shape[d];
-  }
-  return strides;
-}
 
 class MemoryAssigner {
  public:
@@ -98,7 +79,7 @@ class MemoryAssigner {
         node.is<ir::Cat>() && (node.operands.size() > kMaxFusedParts ||
                                (home.valid() && uses_[id] == 1 && !read_[home.id]));
     if (assemble || node.is<ir::Scatter>()) {
-      node.strides = home.valid() ? old_[home].strides : DenseLike(dag_, node.shape, Model(node));
+      node.strides = home.valid() ? old_[home].strides : layouts_.Choose(node);
       renamed_[id] = assemble ? Assemble(std::move(node)) : Scatter(std::move(node));
       if (home.valid()) renamed_[home.id] = renamed_[id];
       return;
@@ -155,43 +136,8 @@ class MemoryAssigner {
   }
 
   Value Append(DagNode node) {
-    models_.push_back(node.has_memory() ? node.strides : Model(node));
-    if (!node.has_memory()) node.strides = DenseLike(dag_, node.shape, models_.back());
+    if (!node.has_memory()) node.strides = layouts_.Choose(node);
     return dag_.Append(std::move(node));
-  }
-
-  // The strides at which the node's elements lie in the memory that it mostly comes from. Only
-  // their order matters, and which are 0.
-  std::vector<Expr> Model(const DagNode& node) const {
-    std::vector<Expr> model(node.rank(), 0);
-    if (node.operands.empty() || node.is<ir::Call>()) return model;
-    if (node.is<ir::Gather, ir::Contract, ir::SoftmaxContract>() || Regroups(dag_, node))
-      return RowMajorStrides(node.shape);
-    const std::vector<Expr>& from = models_[node.operands[0].id];
-    if (node.is_view()) {
-      const std::vector<DimMap> map = *MapDims(dag_, node);
-      for (size_t d = 0; d < map.size(); ++d) {
-        if (map[d].dim >= 0) model[map[d].dim] = from[d];
-      }
-    } else if (const auto* reduce = node.as<ir::Reduce>()) {
-      for (int d = 0, kept = 0; d < std::ssize(from); ++d) {
-        if (!Contains(reduce->dims, d)) model[kept++] = from[d];
-      }
-    } else if (node.is<ir::Pointwise>()) {
-      for (Value operand : node.operands) {
-        const std::vector<Expr>& other = models_[operand.id];
-        if (Repeats(node.shape, other) < Repeats(node.shape, model)) model = other;
-      }
-    } else {
-      return from;
-    }
-    return model;
-  }
-
-  static int Repeats(const Shape& shape, const std::vector<Expr>& model) {
-    int count = 0;
-    for (size_t d = 0; d < shape.size(); ++d) count += shape[d] != 1 && model[d] == 0;
-    return count;
   }
 
   const Dag& old_;
@@ -202,7 +148,7 @@ class MemoryAssigner {
   std::vector<bool> read_;
   std::vector<Value> home_, renamed_;
   std::vector<bool> free_;  // Whether it costs less to compute than to load from a copy.
-  std::vector<std::vector<Expr>> models_;  // For each new node.
+  Layouts layouts_{dag_};
 };
 
 }  // namespace

@@ -40,7 +40,14 @@ Dims Range(size_t first, size_t count) {
 // the sum or each matrix is tiny, a sum of products is as fast and fuses with more.
 bool IsLeftToKernel(const Dag& dag, const DagNode& node, const PlanOptions& options) {
   const auto [batch, m, n, k] = RolesOf(dag, node);
-  const int64_t least = Product(batch) == 1 ? kLeastDotProducts : kLeastBatchedDotProducts;
+  const bool left = FindWindows(dag, node.operands[0]).any;
+  const bool right = FindWindows(dag, node.operands[1]).any;
+  // Each channel has a filter of its own, so there is no matrix to multiply by.
+  const bool depthwise =
+      Product(batch) != 1 && ((left && Product(n) == 1) || (right && Product(m) == 1));
+  if (depthwise && !IsStencil(dag, node)) return false;
+  const int64_t least =
+      Product(batch) == 1 || left || right ? kLeastDotProducts : kLeastBatchedDotProducts;
   return options.device.kernel_version >= 2 &&
          DotType(dag[node.operands[0]].dtype, dag[node.operands[1]].dtype) &&
          Product(Join({m, n})) != 1 && Product(k).max() >= kShortestDot &&

@@ -60,6 +60,13 @@ Dag FoldOneHotSums(const Dag& dag);
 //   %t = reduce sum %y dims [0, 1]   =>   %t = reduce sum (reduce sum %y dims [1]) dims [0]
 Dag SplitReductions(const Dag& dag);
 
+// A convolution reads each element once for each tap of its window. So its input is padded, widened
+// and computed beforehand, into a copy that the kernel then reads without guards. A stencil does
+// too little with an element to pay for that. Its small weight is copied instead, channels last.
+//
+//   contract (window (pad %x)) %w   =>   contract (window (materialize (cast (pad %x)))) (cast %w)
+Dag StageWindows(const Dag& dag);
+
 // Makes the scatters that lead from an input to its update write to that input, so that a cache
 // gets its new rows and is never copied. They may work on strided views, and a scatter that only
 // puts such a view back is dropped. Later readers load from the input, and calls are shown it. What
@@ -72,7 +79,7 @@ Dag UpdateInPlace(const Dag& dag);
 
 // Drops dead nodes and decides where values would live, so that nothing is stored twice. Users of
 // a materialized value read that memory, a long concatenation and a scatter are built in place, and
-// updates become stores into their inputs. Every other value gets the layout of its main operand.
+// updates become stores into their inputs. Layouts gives every other value its strides.
 //
 //   %2 = cat %0 %1 dim 0            %2 = store %0 into %4
 //   output materialize %2      =>   %3 = store %1 into %4 offset 64

@@ -30,6 +30,7 @@ ir::Operation OperationOf(const Graph& graph, const Node& node, const std::vecto
     case NodeKind::kPermute: return ir::Permute{node.dims};
     case NodeKind::kBroadcast: return ir::Broadcast{node.dims};
     case NodeKind::kSlice: return ir::Slice{sizes, node.steps};
+    case NodeKind::kWindow: return ir::Window{node.dims[0], node.steps[0], node.steps[1]};
     case NodeKind::kPad: return ir::Pad{sizes};
     case NodeKind::kCat: return ir::Cat{node.dims[0]};
     case NodeKind::kGather: return ir::Gather{node.dims};

@@ -1,6 +1,4 @@
 // The composites that rearrange elements.
-#include <numeric>
-
 #include "absl/strings/str_cat.h"
 #include "crossfuse/ops.h"
 
@@ -79,27 +77,7 @@ Value Windows(Graph& g, Value x, int dim, const Expr& count, int64_t size, int64
   if (size < 1 || step < 1 || dilation < 1) {
     return g.Fail("windows", "the size, step and dilation must be positive");
   }
-  const int rank = g.rank(x);
-  Shape shape = g.shape(x);
-  const Expr length = shape[dim];
-  g.Require(length - ((count - 1) * step + (size - 1) * dilation + 1), "windows: they do not fit");
-
-  // Lay copies of the dim end to end and cut them into rows that are `dilation` longer. Row j then
-  // starts at element j * dilation, so it holds element j of every window.
-  Shape copies = shape;
-  copies.insert(copies.begin() + dim, size + 1);
-  Value flat = Unreduce(g, x, copies, {dim});
-  shape[dim] = length * (size + 1);
-  flat = g.Reshape(flat, shape);
-  flat = PadDim(g, flat, dim, 0, size * dilation - length);
-  copies[dim] = size;
-  copies[dim + 1] = length + dilation;
-  Value windows = Narrow(g, g.Reshape(flat, copies), dim + 1, 0, count, step);
-
-  Dims order(rank + 1, dim);
-  std::iota(order.begin(), order.begin() + dim, 0);
-  std::iota(order.begin() + dim, order.end() - 1, dim + 1);
-  return g.Permute(windows, order);
+  return g.Window(x, dim, count, size, step, dilation);
 }
 
 }  // namespace crossfuse::ops

@@ -239,6 +239,7 @@ class Parser : text::Reader {
         {"call", &Parser::Call},
         {"result", &Parser::Result},
         {"contract", &Parser::Contract},
+        {"window", &Parser::Window},
         {"softmax_contract", &Parser::SoftmaxResult<0>},
         {"softmax_log_sum_exp", &Parser::SoftmaxResult<1>}};
     if (const auto rule = rules.find(name); rule != rules.end()) return (this->*rule->second)();
@@ -353,6 +354,15 @@ class Parser : text::Reader {
     const std::vector<Expr> starts = Next("starts").Sizes();
     const std::vector<int64_t> steps = Next("steps").List([&] { return Integer(); });
     return graph_.Slice(x, starts, steps, Next("shape").Sizes());
+  }
+
+  Value Window() {
+    const Value x = Expression();
+    const int dim = Next("dim").SmallInteger();
+    const Expr count = Next("count").Size();
+    const Expr size = Next("size").Size();
+    const int64_t step = More() ? Next("step").Integer() : 1;
+    return graph_.Window(x, dim, count, size, step, More() ? Next("dilation").Integer() : 1);
   }
 
   Value Pad() {

@@ -144,6 +144,11 @@ class Printer {
       case NodeKind::kSlice:
         return StrCat("slice(", x, ", starts=", Exprs(node.sizes), ", steps=", Integers(node.steps),
                       ", shape=", Exprs(node.shape), ")");
+      case NodeKind::kWindow:
+        return StrCat("window(", x, ", dim=", node.dims[0],
+                      ", count=", graph_.Describe(node.shape[node.dims[0]]),
+                      ", size=", graph_.Describe(node.shape.back()), ", step=", node.steps[0],
+                      ", dilation=", node.steps[1], ")");
       case NodeKind::kPad: {
         std::vector<Expr> high = graph_.shape(operands[0]);
         for (int d = 0; d < node.rank(); ++d) high[d] = node.shape[d] - high[d] - node.sizes[d];

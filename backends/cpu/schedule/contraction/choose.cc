@@ -114,8 +114,8 @@ class Chooser {
       const double width = std::min<double>(n_, kNarrowBlock) * (LiesAcross(dot.a, m_) ? 3 : 1);
       depth =
           std::min<double>(block_bytes / bytes / RoundUp(width, s.columns), kDeepestBlock * group);
-      s.pack_a =
-          c_.CanReadA(0) && (LiesAcross(dot.a, m_) || (!dot.a.along_k && Aliases(dot.a, m_)));
+      s.pack_a = c_.CanReadA(0) && dot.a.strides &&
+                 (LiesAcross(dot.a, m_) || (!dot.a.along_k && Aliases(dot.a, m_)));
       s.pack_b = c_.CanReadB(0) && m_ > s.rows && k_ * n_ * bytes > machine_.dot_panel_bytes &&
                  (m_ > kNarrowBlock || k_ * n_ * bytes > block_bytes || Aliases(dot.b, n_));
     }
@@ -137,18 +137,29 @@ class Chooser {
   }
 
   // For each element, where the copy is contiguous along k or else along the lines.
-  double PackCycles(const Operand& operand, bool along_k) const {
+  double PackCycles(const Operand& operand, const Axes& lines, const Axes& k, bool along_k) const {
     const bool straight = !operand.load || (along_k ? operand.along_k : operand.along_lines);
     const double move = straight                                 ? kCopyCycles
                         : operand.along_k || operand.along_lines ? kTransposeCycles
                                                                  : kGatherCycles * c_.lanes;
-    return (move + kOpCycles * operand.work) / c_.lanes;
+    const double cycles = (move + kOpCycles * operand.work) / c_.lanes;
+    if (!operand.load || operand.strides) return cycles;
+    // Where the axes of a role do not merge, the copy goes in boxes as small as the last of them.
+    const auto runs = [&](const Axes& axes) {
+      return axes.size() > 1 ? kRunCycles / Size({axes.back()}) : 0;
+    };
+    return cycles + (operand.along_k ? runs(k) : runs(lines)) +
+           (straight ? 0 : runs(lines) + runs(k));
   }
 
   // One step along k of a register tile, which waits for its multiplications, its loads or its
   // own last results.
-  static double StepCycles(double rows, double vectors) {
+  double StepCycles(double rows, double vectors) const {
     if (vectors == 0) return 0;
+    // A full tile of the outer form hides its loads, but for the way of b from the second level.
+    if (!c_.dot_form && form_.fold == 1 && rows * vectors >= machine_.accumulators) {
+      return rows * vectors * kOpCycles + kStepCycles + vectors * machine_.panel_cycles;
+    }
     return std::max(
                {rows * vectors * kOpCycles, (rows + vectors) * kLoadCycles, kMultiplyLatency}) +
            kStepCycles;
@@ -180,15 +191,17 @@ class Chooser {
         const double waits =
             !LiesAcross(dot.a, m_) ? 0.5 : s.fold + (bytes > machine_.stream_bytes);
         const bool along_k = !dot.a.along_lines || c_.multiplies[i].group > 1;
-        cycles += std::ceil(n_ / s.width) *
-                  (m_ * k * PackCycles(dot.a, along_k) + waits * MemoryCycles(bytes));
+        cycles +=
+            std::ceil(n_ / s.width) *
+            (m_ * k * PackCycles(dot.a, c_.roles.m, dot.k, along_k) + waits * MemoryCycles(bytes));
       }
     }
-    // Nothing hides the time that packing waits for memory, and a large block goes out to it again.
+    // Packing waits for memory, unless a chunk of rows was there to prefetch the block.
     const double bytes = n_ * k * ByteSize(c_.multiplies[i].b);
     const double packing =
-        n_ * k * (s.fold > 1 ? kGatherCycles / 2 : PackCycles(dot.b, c_.dot_form)) +
-        MemoryCycles(bytes);
+        n_ * k *
+            (s.fold > 1 ? kGatherCycles / 2 : PackCycles(dot.b, c_.roles.n, dot.k, c_.dot_form)) +
+        MemoryCycles(bytes) * (!c_.dot_form && dot.b.IsPrefetched() && m_ >= kChunkRows ? 0.25 : 1);
     cycles += s.pack_b || !c_.CanReadB(i) ? packing : MemoryCycles(bytes) / 2;
     // Each chunk of whole rows goes through all of b.
     if (s.fused && c_.reduces) {

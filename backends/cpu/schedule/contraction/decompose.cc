@@ -7,6 +7,7 @@
 #include "crossfuse/internal/section_rewriter.h"
 #include "schedule/attention/decompose.h"
 #include "schedule/contraction/dots.h"
+#include "schedule/contraction/stencil.h"
 #include "schedule/normalize.h"
 
 namespace crossfuse::cpu {
@@ -82,6 +83,18 @@ class Decomposer : DotDecomposer {
       return rewriter.Load(Temporary(kFirstSums + number), instr.dtype, index);
     };
     for (const Store& store : section_.stores) rewriter.Copy(store);
+    // What only the operands had to keep apart, such as an image's rows, is one axis here.
+    std::array<Axes, kRoles> roles = {roles_.batch, roles_.m, roles_.n, {}};
+    const std::vector<int> numbers = MergeAxes(section, [&](int axis) {
+      return std::ranges::any_of(roles, [&](const Axes& role) {
+        return std::ranges::count(role, axis) + std::ranges::count(role, axis - 1) == 2;
+      });
+    });
+    for (Axes& role : roles) {
+      for (int& axis : role) axis = numbers[axis];
+      role.erase(std::unique(role.begin(), role.end()), role.end());
+    }
+    if (whole_rows_) roles[kRoleN].clear();
     Kernel kernel = Wrap(std::move(section), DType::kF32, DType::kF32, Access::kRead);
     out_.parts[number_] = {Normalize(std::move(kernel), s_.fused), s_.fused ? 2 * c_.lanes : 0};
     if (!s_.fused) return -1;
@@ -89,8 +102,7 @@ class Decomposer : DotDecomposer {
     const bool across = !roles_.m.empty() && std::ranges::any_of(section_.stores, [&](auto& store) {
       return StrideOf(store.index, roles_.m.back()) == Expr(1);
     });
-    return out_.AddPiece(number_, {roles_.batch, roles_.m, whole_rows_ ? Axes() : roles_.n, {}},
-                         {chunk_, across ? 2 * c_.lanes : s_.width});
+    return out_.AddPiece(number_, roles, {chunk_, across ? 2 * c_.lanes : s_.width});
   }
 
   const int number_;
@@ -117,6 +129,8 @@ int Decomposition::AddPiece(size_t part, const std::array<Axes, kRoles>& axes, P
   return static_cast<int>(table.pieces.size()) - 1;
 }
 
+bool IsProduct(const Section& section) { return HasDot(section) && !IsStencil(section); }
+
 Decomposition Decompose(const MachineModel& machine, const Kernel& kernel,
                         absl::Span<const DotSchedule> schedules) {
   Decomposition out;
@@ -124,7 +138,13 @@ Decomposition Decompose(const MachineModel& machine, const Kernel& kernel,
   const DotSchedule* next = schedules.begin();
   for (int i = 0; i < std::ssize(kernel.sections); ++i) {
     const Section& section = kernel.sections[i];
-    if (IsChain(section)) {
+    if (IsStencil(section)) {
+      const Section map = UnrollStencil(machine.target, section);
+      out.parts[i] = {.kernel = Normalize(
+                          {kernel.symbols, kernel.buffers, kernel.scalars, {map}, kernel.numerics},
+                          /*keep_axes=*/true),
+                      .unrolled = true};
+    } else if (IsChain(section)) {
       DecomposeChain(machine, kernel, i, std::get<AttentionSchedule>(*next++), out);
     } else if (HasDot(section)) {
       const auto& s = std::get<ContractionSchedule>(*next++);

@@ -32,6 +32,8 @@ struct Microkernel {
   std::optional<int64_t> a_line, a_step, b_step;
   // If not 0, a's source is prefetched, and a step takes so many bytes of each of its rows.
   int ahead_bytes = 0;
+  int next_b_bytes = 0;   // The same for the source of b's next block, and each of its columns.
+  bool listed_a = false;  // Its rows and steps are at the offsets that the Block lists.
 
   friend bool operator==(const Microkernel&, const Microkernel&) = default;
 };
@@ -43,6 +45,7 @@ struct Part {
   std::optional<Schedule> schedule;  // The dot form leaves no choice.
   Axes single;                       // A piece has one position at a time along these.
   bool ranged = false;               // As in Schedule.
+  bool unrolled = false;  // Its body fills the registers already, and reads its data many times.
 };
 
 // The most positions in one call of a piece.
@@ -61,9 +64,12 @@ struct Decomposition {
   LaunchTable table;  // Only its contractions, its pieces and their expressions.
 };
 
+// Whether the section has dots, and is no stencil.
+bool IsProduct(const Section& section);
+
 using DotSchedule = std::variant<ContractionSchedule, AttentionSchedule>;
 
-// There is a legal schedule of the right kind for each section with dots.
+// There is a legal schedule of the right kind for each section with dots that is no stencil.
 Decomposition Decompose(const MachineModel& machine, const Kernel& kernel,
                         absl::Span<const DotSchedule> schedules);
 

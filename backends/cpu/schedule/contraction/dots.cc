@@ -196,6 +196,23 @@ std::unique_ptr<table::OperandT> DotDecomposer::DescribeSource(const Operand& op
                          : std::make_unique<table::OperandT>();
 }
 
+std::unique_ptr<table::OperandT> DotDecomposer::DescribeNested(const DotRoles& dot) {
+  const NestedStrides& nested = *dot.a.nested;
+  const DType dtype = dot.a.load->dtype;
+  std::unique_ptr<table::OperandT> out = Describe(dot.a.load->ref, dtype, nested.base);
+  const auto list = [&](const Axes& axes, const std::vector<Expr>& strides) {
+    std::vector<table::Stride> listed = {{out_.Add(1), out_.Add(0)}};
+    for (size_t i = 0; i < axes.size(); ++i) {
+      listed.emplace_back(out_.Add(section_.extents[axes[i]]),
+                          out_.Add(strides[i] * ByteSize(dtype)));
+    }
+    return listed;
+  };
+  out->lines = list(roles_.m, nested.lines);
+  out->steps = list(dot.k, nested.steps);
+  return out;
+}
+
 int DotDecomposer::LinePitch(DType dtype) const {
   const int line = kCacheLineBytes / ByteSize(dtype);
   return RoundUp(s_.depth, 2 * line) + line;
@@ -247,7 +264,7 @@ void DotDecomposer::PackB(int i, table::DotT& out) {
                  s_.dot_form ? kMostLanes : c_.lanes);
   // Either way, the tile reads a few long runs.
   const PieceTile tile = s_.dot_form     ? PieceTile{1, s_.columns, s_.depth}
-                         : dot.b.along_k ? PieceTile{1, c_.lanes, kTransposedDepth}
+                         : dot.b.along_k ? PieceTile{1, s_.columns, kTransposedDepth}
                                          : PieceTile{1, s_.columns, kPackedLines};
   out.b->pack = out_.AddPiece(part, {piece.batch, {}, piece.lines, piece.k}, tile, group);
   if (!s_.dot_form && !dot.b.along_k) out.packed_lines = kPackedLines * group;
@@ -293,7 +310,7 @@ int DotDecomposer::AddDotRows(int i) {
 std::string DotDecomposer::AddMicrokernel(int i, const table::DotT& out) {
   const DotRoles& dot = roles_.dots[i];
   const Multiply& multiply = c_.multiplies[i];
-  const bool reads_a = out.a->pack < 0, reads_b = out.b->pack < 0;
+  const bool reads_a = out.a->pack < 0 && dot.a.strides, reads_b = out.b->pack < 0;
   const auto bytes = [](const Expr& stride, DType dtype) {
     return AsConstant(stride * ByteSize(dtype));
   };
@@ -309,9 +326,13 @@ std::string DotDecomposer::AddMicrokernel(int i, const table::DotT& out) {
       .ragged_sums = ragged && c_.IsDirect(s_),
       .a_line = reads_a ? bytes(dot.a.strides->line, multiply.a) : out.a->line,
       .a_step = reads_a ? bytes(dot.a.strides->step * multiply.group, multiply.a) : out.a->step,
-      .b_step = reads_b ? bytes(dot.b.strides->step, multiply.b) : out.b->step};
+      .b_step = reads_b ? bytes(dot.b.strides->step, multiply.b) : out.b->step,
+      .listed_a = !out.a->lines.empty()};
   if (dot.a.strides && dot.a.strides->step == 1) {
     kernel.ahead_bytes = ByteSize(dot.a.load->dtype) * multiply.group;
+  }
+  if (!reads_b && dot.b.IsPrefetched()) {
+    kernel.next_b_bytes = ByteSize(dot.b.load->dtype) * multiply.group;
   }
   std::vector<Microkernel>& all = out_.microkernels;
   const auto number = std::ranges::find(all, kernel) - all.begin();
@@ -329,6 +350,7 @@ std::unique_ptr<table::DotT> DotDecomposer::DescribeDot(int i, const table::Cont
   out->a = DescribeSource(dot.a);
   out->b = DescribeSource(dot.b);
   if (!s_.dot_form && (s_.pack_a || !c_.CanReadA(i))) PackA(i, *out);
+  if (!s_.dot_form && out->a->pack < 0 && dot.a.nested) out->a = DescribeNested(dot);
   // Siblings that pack one operand in one way have one piece, and so one copy.
   for (int j = 0; j < i && out->b->pack < 0; ++j) {
     const DotRoles& other = roles_.dots[j];

@@ -36,6 +36,21 @@ std::optional<Strides> FindStrides(const Roles& roles, const Expr& index, const 
   return strides.offset.axes() == 0 ? std::optional(strides) : std::nullopt;
 }
 
+std::optional<NestedStrides> FindNestedStrides(const Roles& roles, Expr index, const Axes& lines,
+                                               const Axes& k) {
+  NestedStrides nested;
+  for (const auto& [axes, strides] : {std::pair(&lines, &nested.lines), {&k, &nested.steps}}) {
+    for (int axis : *axes) {
+      strides->push_back(StrideOf(index, axis).value_or(0));
+      index = index - strides->back() * roles.section->axis(axis);
+    }
+  }
+  const std::optional<Strides> base = FindStrides(roles, index, {}, {});
+  if (!base) return std::nullopt;
+  nested.base = *base;
+  return nested;
+}
+
 void Describe(const Roles& roles, absl::Span<const Dependence> dependence, const Axes& lines,
               const Axes& k, Operand& operand) {
   const Section& section = *roles.section;
@@ -54,14 +69,45 @@ void Describe(const Roles& roles, absl::Span<const Dependence> dependence, const
   operand.strides = FindStrides(roles, index, lines, k);
   operand.is_load = operand.load == &section.body[operand.value] && operand.strides &&
                     operand.load->guard.empty();
+  if (!operand.strides && operand.load == &section.body[operand.value] &&
+      operand.load->guard.empty()) {
+    operand.nested = FindNestedStrides(roles, index, lines, k);
+  }
   operand.along_k = !k.empty() && StrideOf(index, k.back()) == Expr(1);
   operand.along_lines = !lines.empty() && StrideOf(index, lines.back()) == Expr(1);
 }
 
+// The order in which the summed axes are one run of an operand, if that is a load or a cast of one.
+std::optional<Axes> OrderOfRun(const Section& section, int32_t value, Axes k) {
+  const Instr* load = &section.body[value];
+  if (load->kind == Instr::Kind::kOp && load->op == Op::kCast)
+    load = &section.body[load->operands[0]];
+  if (load->kind != Instr::Kind::kLoad) return std::nullopt;
+  Expr run = 1;
+  for (auto end = k.end(); end != k.begin(); --end) {
+    const auto next =
+        std::find_if(k.begin(), end, [&](int axis) { return StrideOf(load->index, axis) == run; });
+    if (next == end) return std::nullopt;
+    run = run * section.extents[*next];
+    std::iter_swap(next, end - 1);
+  }
+  return k;
+}
+
 // A sum may take its axes in any order, so the last is one along which vectors can be loaded. For
-// two weights in a byte, (group, byte, nibble) becomes (group, nibble, byte).
+// two weights in a byte, (group, byte, nibble) becomes (group, nibble, byte). But windows that are
+// read in place can be walked in any order, and so take that of the other operand.
 Axes OrderSummedAxes(const Section& section, const Stage& stage) {
   Axes k = ListAxes(stage.axes);
+  for (int side : {0, 1}) {
+    const Instr& other = section.body[stage.operands[1 - side]];
+    const std::optional<Axes> run = OrderOfRun(section, stage.operands[side], k);
+    if (run && other.kind == Instr::Kind::kLoad && other.guard.empty() &&
+        !OrderOfRun(section, stage.operands[1 - side], k) &&
+        Classify(other.index, {}) == AccessClass::kStrided) {
+      return *run;
+    }
+  }
   const std::vector<int32_t> slice = Slice(section, stage.operands);
   const auto best = std::ranges::find_if(k.rbegin(), k.rend(), [&](int axis) {
     return section.extents[axis].max() >= kShortestVectorAxis &&

@@ -22,14 +22,26 @@ struct Strides {
   std::vector<Expr> batch;
 };
 
+// The same for a load that has a stride for each axis, as windows of an image do, although those of
+// a role do not merge into one. `base` has no line and no step.
+struct NestedStrides {
+  Strides base;
+  std::vector<Expr> lines, steps;
+};
+
 struct Operand {
   int32_t value = 0;
   int work = 0;                    // The instructions that compute an element, beside its loads.
   const Instr* load = nullptr;     // The one that varies along the most axes, if there is any.
   std::optional<Strides> strides;  // Of that load.
   bool is_load = false;            // The operand is just that load, with strides and no guard.
+  // In place of `strides`, if the operand is just that load, with no guard.
+  std::optional<NestedStrides> nested;
   bool along_k = false, along_lines = false;  // The load is contiguous that way.
-  bool padded = false;                        // Its lines may be read up to a whole vector.
+
+  // As b, whether its next block is prefetched while this one is multiplied.
+  bool IsPrefetched() const { return strides && strides->step == 1; }
+  bool padded = false;  // Its lines may be read up to a whole vector.
 };
 
 struct DotRoles {

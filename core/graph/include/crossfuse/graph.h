@@ -110,6 +110,7 @@ enum class NodeKind {
   // operands: {scores, values}; sizes: {diagonal}, if any; ref: 0 for the output, and 1 for the
   // log-sum-exp. All but two of the values' dims are batch dims.
   kSoftmaxContract,
+  kWindow,  // dims: {dim}; steps: {step, dilation}
 };
 
 absl::string_view Name(NodeKind kind);
@@ -219,6 +220,11 @@ class Graph {
   Value Broadcast(Value x, Shape shape, Dims dims);
   // Element j along dim d is x's starts[d] + j * steps[d], which must exist. Steps may be negative.
   Value Slice(Value x, std::vector<Expr> starts, std::vector<int64_t> steps, Shape shape);
+  // `count` windows of `size` elements along `dim`. That dim then counts the windows, and a new
+  // last dim their elements. Element j of window i is x's i * step + j * dilation, which must
+  // exist.
+  Value Window(Value x, int dim, const Expr& count, const Expr& size, int64_t step = 1,
+               int64_t dilation = 1);
   // Adds low[d] and high[d] elements of `fill`, which has rank 0. Negative amounts remove elements.
   Value Pad(Value x, Value fill, std::vector<Expr> low, std::vector<Expr> high);
   Value Cat(std::vector<Value> parts, int dim);

@@ -152,6 +152,48 @@ Value ReplaceSlice(Graph& g, Value x, Value part, int dim, const Expr& start, in
 Value Windows(Graph& g, Value x, int dim, const Expr& count, int64_t size, int64_t step,
               int64_t dilation = 1);
 
+// Convolution and pooling, over a tensor's last dims, which are its image.
+
+// How a window moves. Each list has an entry for each dim of the image, or else is empty.
+struct Sliding {
+  std::vector<int64_t> strides;    // By default 1.
+  std::vector<int64_t> paddings;   // On both sides. By default 0.
+  std::vector<int64_t> dilations;  // By default 1.
+  // The sizes of the result's image. By default, as many windows as fit. The last may overhang the
+  // padding by less than a stride.
+  Shape result;
+};
+
+// x is [batch, channels, image...], the weight [outputs, channels / groups, window...], and the
+// bias [outputs]. The padding is zeros, which are multiplied like any other element.
+Value Convolution(Graph& g, Value x, Value weight, std::optional<Value> bias,
+                  const Sliding& sliding = {}, int64_t groups = 1);
+// Its transpose, which is also its gradient by x. The weight is [channels, outputs / groups,
+// window...]. By default, the result's image is the smallest from which a convolution gives x's.
+Value TransposedConvolution(Graph& g, Value x, Value weight, std::optional<Value> bias,
+                            const Sliding& sliding = {}, int64_t groups = 1);
+// A convolution's gradient by a weight whose last dims are `window`.
+Value ConvolutionWeightGradient(Graph& g, Value x, Value gradient, const Shape& window,
+                                const Sliding& sliding = {}, int64_t groups = 1);
+
+struct Maxima {
+  Value values;
+  Value positions;  // Row-major within x's image, as i64. Of equal elements, the first.
+};
+Maxima MaxPool(Graph& g, Value x, const Shape& window, const Sliding& sliding = {});
+
+// What a window's sum is divided by.
+struct Divisor {
+  bool counts_padding = true;
+  std::optional<int64_t> fixed;
+};
+// The windows of these two have no dilation.
+Value AveragePool(Graph& g, Value x, const Shape& window, const Sliding& sliding = {},
+                  const Divisor& divisor = {});
+// Its gradient by x, whose image is sliding.result.
+Value AveragePoolGradient(Graph& g, Value gradient, const Shape& window, const Sliding& sliding,
+                          const Divisor& divisor = {});
+
 // Random numbers. An element depends only on the i64 seed, of rank 0, and on its row-major
 // position, so all devices agree.
 

@@ -1,4 +1,4 @@
-"""Deciding, for each matrix product of a graph, whether it is translated or left to PyTorch."""
+"""Deciding, for each product and convolution, whether it is translated or left to PyTorch."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from crossfuse.pytorch.graphs import traced
 from crossfuse.pytorch.operators import (
     PACKED_PRODUCTS,
     name_of,
+    named_arguments,
     overloads,
     packet_of,
 )
@@ -26,6 +27,7 @@ aten = torch.ops.aten
 _INT4 = overloads("_weight_int4pack_mm_for_cpu")
 _PLAIN = overloads("mm mm.dtype bmm bmm.dtype mv dot vdot _int_mm _weight_int8pack_mm") + _INT4
 _ADDING = overloads("addmm addmm.dtype baddbmm baddbmm.dtype addbmm addmv")
+_CONVOLUTIONS = overloads("convolution _convolution convolution_backward")
 # In 16 bits these round along the way, and where they do depends on the library's path.
 _ROUND_EARLY = overloads("addbmm addmv")
 
@@ -54,8 +56,37 @@ def _objection(node: Node, left: torch.Tensor) -> str | None:
     return None
 
 
+def _convolution(node: Node, chooser: Chooser) -> Product:
+    """Its sizes are those of one group's product, with the pixels as rows."""
+    named = named_arguments(node.target, node.args, node.kwargs)
+    x, weight = traced(named["input"]), traced(named["weight"])
+    narrow = x if named["transposed"] else traced(named.get("grad_output", node))
+    groups = named["groups"]
+    sizes = (
+        hint(narrow.shape[0] * math.prod(narrow.shape[2:])),
+        hint(weight.shape[0] // groups) if isinstance(groups, int) else None,
+        hint(math.prod(weight.shape[1:])),
+    )
+    if reason := obstacle(x):
+        generated = False
+    elif not x.is_floating_point() or weight.dtype != x.dtype or weight.dim() != x.dim():
+        generated, reason = False, "its operands are not floats of one type and rank"
+    elif any(hint(size) == 0 for size in (*x.shape[1:], *weight.shape)):
+        generated, reason = False, "it has no channels or no pixels"
+    else:
+        rows, columns = (HIGHEST if size is None else size for size in sizes[:2])
+        gradient = "grad_output" in named
+        generated, reason = chooser.choose(
+            DTYPES[x.dtype], rows, columns, convolution_gradient=gradient
+        )
+    type_name = str(x.dtype).removeprefix("torch.")
+    return Product(name_of(node.target), type_name, *sizes, generated, reason)
+
+
 def choose(node: Node, chooser: Chooser) -> Product | None:
-    """None if the node is no matrix product."""
+    """None if the node is no matrix product and no convolution."""
+    if node.target in _CONVOLUTIONS:
+        return _convolution(node, chooser)
     if product := attention.choose(node, chooser):
         return product
     left, result = _left_operand(node), traced(node)

@@ -219,15 +219,18 @@ class _Walk:
             node.target, "tags", ()
         )
         for meta in context.results:
-            if reason := self._builder.obstacle(meta, by_value=repeatable):
+            if meta is not None and (reason := self._builder.obstacle(meta, by_value=repeatable)):
                 raise Untranslatable(reason)
 
         args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
         values = translation.function(context, *args, **kwargs)
         if isinstance(values, Tensor):
             return values
-        results = []
+        results: list[Any] = []
         for value, meta in zip(values if several else [values], context.results, strict=True):
+            if meta is None:  # A gradient that was not asked for.
+                results.append(None)
+                continue
             result = Tensor(self._fit(value, meta), meta, by_value=meta.device != device)
             if translation.view and not result.by_value:
                 result.base, result.awaits_update = args[0].root, args[0].awaits_update

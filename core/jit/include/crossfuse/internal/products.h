@@ -14,6 +14,7 @@ struct ProductRequest {
   DType operands = DType::kF32;
   int64_t m = 1, n = 1;
   bool tuned_library = true;  // The alternative is a vendor's kernel, and not a plain loop.
+  bool convolution_gradient = false;
 };
 
 struct ProductChoice {

@@ -3,6 +3,7 @@
 from crossfuse.pytorch.translate.context import TRANSLATIONS
 from crossfuse.pytorch.translate.ops import (  # noqa: F401
     attention,
+    convolution,
     creation,
     indexing,
     pointwise,
