@@ -41,9 +41,11 @@ class Prover {
     return std::ranges::all_of(section_.stages, [&](const Stage& stage) {
       const int32_t first = stage.operands[0], last = stage.operands.back();
       if (stage.kind == Stage::Kind::kRow) {
-        return stage.combiner == Combiner::kMax
-                   ? TermOf(first) == Term::kMinusInfinity
-                   : stage.combiner == Combiner::kSum && TermOf(first) == Term::kZero;
+        const Term term = TermOf(first);
+        if (stage.combiner == Combiner::kMin) return term == Term::kTrue;
+        if (stage.combiner == Combiner::kSum) return term == Term::kZero;
+        return stage.combiner == Combiner::kMax &&
+               (term == Term::kMinusInfinity || term == Term::kFalse);
       }
       if (!(stage.axes & section_.inner_axes())) return true;
       const bool softmax = stage.kind == Stage::Kind::kSoftmaxDot;
@@ -56,7 +58,7 @@ class Prover {
   std::set<int32_t> operands, moderate, divisors;  // The first are the dots', and are moderate too.
 
  private:
-  enum class Term : uint8_t { kUnknown, kMinusInfinity, kZero };
+  enum class Term : uint8_t { kUnknown, kMinusInfinity, kZero, kFalse, kTrue };
 
   Term TermOf(int32_t id) {
     if (!terms_[id]) terms_[id] = Derive(id);
@@ -66,6 +68,7 @@ class Prover {
   Term Derive(int32_t id) {
     using enum Term;
     const Instr& instr = section_.body[id];
+    if (instr.dtype == DType::kBool) return DeriveTruth(instr);
     if (!IsFloat(instr.dtype)) return kUnknown;
     if (id == masked_.value || ConstantOf(id) == -kInfinity) return kMinusInfinity;
     if (ConstantOf(id) == 0) return kZero;
@@ -80,7 +83,7 @@ class Prover {
       return TermOf(a) == kMinusInfinity && ConstantOf(b) > 0 && ConstantOf(b) < kInfinity;
     };
     switch (instr.op) {
-      case Op::kCast: return TermOf(x);
+      case Op::kCast: return when(IsFloat(section_.body[x].dtype), TermOf(x));
       case Op::kSelect:
         if (x == masked_.value) return TermOf(masked_.truth ? instr.operands[1] : y);
         return when(TermOf(instr.operands[1]) == TermOf(y), TermOf(y));
@@ -108,6 +111,19 @@ class Prover {
         return when(TermOf(x) == kZero && IsDivisor(y), kZero);
       default: return kUnknown;
     }
+  }
+
+  // A softmax may ask whether all of its row is masked.
+  Term DeriveTruth(const Instr& instr) {
+    using enum Term;
+    if (IsOp(instr, Op::kNot)) {
+      const Term x = TermOf(instr.operands[0]);
+      return x == kTrue ? kFalse : x == kFalse ? kTrue : kUnknown;
+    }
+    const auto is_infinite = [&](int32_t x) { return TermOf(x) == kMinusInfinity; };
+    const bool compares = IsOp(instr, Op::kEq) || IsOp(instr, Op::kNe);
+    if (!compares || !std::ranges::all_of(instr.operands, is_infinite)) return kUnknown;
+    return instr.op == Op::kEq ? kTrue : kFalse;
   }
 
   // NaN if it is no constant.

@@ -1,10 +1,13 @@
 // The middle end that all schedulers share.
+#include <cmath>
+
 #include "absl/strings/str_join.h"
 #include "codegen/test_section.h"
 #include "crossfuse/internal/accesses.h"
 #include "crossfuse/internal/grid.h"
 #include "crossfuse/internal/section_rewriter.h"
 #include "crossfuse/internal/sweeps.h"
+#include "crossfuse/section/masks.h"
 #include "crossfuse/section/moments.h"
 #include "crossfuse/section/softmax.h"
 #include "crossfuse/section/variant_key.h"
@@ -211,6 +214,50 @@ TEST(VariantKeys, ThatAreMalformedAreRefused) {
     KeyReader reader(key);
     Rows rows;
     EXPECT_THAT(reader.Finish(reader.Read(rows)).ToString(), HasSubstr("not a variant")) << key;
+  }
+}
+
+// The operands that must be moderate before keys are skipped, or -1 if none may be. `mask` takes
+// the scores and a condition.
+int CountModerate(absl::FunctionRef<int32_t(TestSection&, int32_t, int32_t)> mask) {
+  Kernel kernel;
+  TestSection s(kernel, {4}, {8, 3, 5});
+  s.section().local = 2;
+  const int32_t q = s.Input(kF32, s.Dense({0, 2})), k = s.Input(kF32, s.Dense({1, 2}));
+  const int32_t scores = s.Dot(q, k, AxisBit(2));
+  const int32_t masked = mask(s, scores, s.Input(kBool, s.Dense({0, 1})));
+  const int32_t power =
+      s.Apply(Op::kExp, {s.Apply(Op::kSub, masked, s.Reduce(Combiner::kMax, {masked}))});
+  const int32_t weights = s.Apply(Op::kDiv, power, s.Reduce(Combiner::kSum, {power}));
+  s.Dot(weights, s.Input(kF32, s.Dense({1, 3})), AxisBit(1));
+  const std::optional<Mask> found = FindMask(s.section());
+  return found ? static_cast<int>(found->moderate.size()) : -1;
+}
+
+TEST(Masks, AKeyIsSkippedOnlyIfNoStageGainsFromIt) {
+  const auto select = [](TestSection& s, int32_t x, int32_t keep, double otherwise = -INFINITY) {
+    return s.Apply(Op::kSelect, {keep, x, s.ConstantLike(x, otherwise)});
+  };
+  const auto add = [&](TestSection& s, int32_t x, int32_t keep) {
+    return s.Apply(Op::kAdd, x, select(s, s.ConstantLike(x, 0), keep));
+  };
+  EXPECT_EQ(CountModerate([&](auto& s, int x, int keep) { return select(s, x, keep); }), 1);
+  EXPECT_EQ(CountModerate(add), 3);
+  EXPECT_EQ(CountModerate([&](auto& s, int x, int keep) { return select(s, x, keep, -1e30); }), -1);
+  // The score could overflow, and its sum with the mask would be a NaN.
+  EXPECT_EQ(
+      CountModerate([&](auto& s, int x, int keep) { return add(s, s.Apply(Op::kExp, {x}), keep); }),
+      -1);
+  EXPECT_EQ(CountModerate(
+                [&](auto& s, int x, int keep) { return s.Apply(Op::kTanh, {select(s, x, keep)}); }),
+            -1);
+  for (const auto& [combiner, count] : {std::pair{Combiner::kMin, 1}, {Combiner::kMax, -1}}) {
+    EXPECT_EQ(CountModerate([&](auto& s, int x, int keep) {
+                const int32_t masked = select(s, x, keep);
+                s.Reduce(combiner, {s.Apply(Op::kEq, masked, s.ConstantLike(x, -INFINITY))});
+                return masked;
+              }),
+              count);
   }
 }
 
