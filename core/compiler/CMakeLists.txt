@@ -26,6 +26,7 @@ crossfuse_core_part(compiler
     passes/simplify.cc
     passes/specialize.cc
     passes/split_reductions.cc
+    passes/split_scatters.cc
     passes/stage_windows.cc
     passes/update_in_place.cc
     schedule/build_plan.cc

@@ -55,6 +55,7 @@ constexpr Pass kPasses[] = {
     {"expand_softmax", kDag, [](Forms& f) { f.dag = ExpandSoftmax(f.dag, f.options); }},
     {"lower_contractions", kDag, [](Forms& f) { f.dag = LowerContractions(f.dag, f.options); }},
     {"simplify", kDag, [](Forms& f) { f.dag = Simplify(f.dag); }},
+    {"split_scatters", kDag, [](Forms& f) { f.dag = SplitScatters(f.dag); }},
     {"fold_one_hot_sums", kDag, [](Forms& f) { f.dag = FoldOneHotSums(f.dag); }},
     {"split_reductions", kDag, [](Forms& f) { f.dag = SplitReductions(f.dag); }},
     {"stage_windows", kDag, [](Forms& f) { f.dag = StageWindows(f.dag); }},

@@ -1,5 +1,6 @@
 """Attention in any form keeps nothing of the scores' size for its backward."""
 
+import itertools
 import math
 
 import pytest
@@ -78,7 +79,9 @@ def largest_saved(fn, *args):
     return max(sizes)
 
 
-@pytest.mark.parametrize("fn", FORMS)
+@pytest.mark.parametrize(
+    "fn", [*FORMS[:3], *(pytest.param(x, marks=pytest.mark.full) for x in FORMS[3:])]
+)
 def test_gradients_are_eagers_and_no_scores_are_saved(fn):
     check(fn, operands(), rtol=1e-6, atol=1e-5, **OPTIONS)
     assert largest_saved(compiled(fn, **OPTIONS), *operands()) < LENGTH**2
@@ -105,3 +108,49 @@ def test_the_backward_drops_what_the_forward_dropped():
 
     assert not torch.allclose(seeded(q, k, v), subject(q, k, v, table))
     assert torch.autograd.gradcheck(seeded, (q, k, v), fast_mode=True, check_undefined_grad=False)
+
+
+def two_layers_with_one_bias(q, k, v, table):
+    bias = table[gaps(q).clamp(-4, 4)].permute(2, 0, 1)
+    return F.scaled_dot_product_attention(((q @ k.mT + bias).softmax(-1) @ v), k, v, bias[None])
+
+
+def bias_of_each_query(q, k, v, table):
+    at = gaps(q).clamp(-4, 4).expand(2, 2, -1, -1) + 4
+    return (q @ k.mT + (q @ k[:, :, :9].mT).gather(-1, at)).softmax(-1) @ v
+
+
+def bias_of_each_distance(q, k, v, table):
+    biases = torch.cat([k[0, 0, :, 0], v[1, 1, :, 0]])
+    return (q @ k.mT + biases[gaps(q)]).softmax(-1) @ v
+
+
+def step(fn, args):
+    """The gradients, and the most memory that they took."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        gradients = torch.autograd.grad(fn(*args).square().sum(), args, allow_unused=True)
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return gradients, max(itertools.accumulate(event.nbytes() for event in events))
+
+
+LONG_FORMS = capped_window, alibi, relative_bias, without_softmax, boolean_mask, narrow_values
+LONG_FORMS += bias_of_each_query, bias_of_each_distance
+
+
+@pytest.mark.parametrize(
+    "fn", [two_layers_with_one_bias, *(pytest.param(x, marks=pytest.mark.full) for x in LONG_FORMS)]
+)
+def test_a_long_step_holds_no_scores(fn):
+    args, subject = operands(1460), compiled(fn, device="cpu:0")
+    want, _ = step(fn, args)
+    got, peak = step(subject, args)
+    torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-4)
+    # The scores are four matrices, and a mask of this size may still be stored.
+    assert peak < 2 * 1460**2 * 8
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(threads + 1)
+        torch.testing.assert_close(step(subject, args)[0], got, rtol=0, atol=0)
+    finally:
+        torch.set_num_threads(threads)

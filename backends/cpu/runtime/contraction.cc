@@ -158,6 +158,9 @@ class Preparer {
 // How m and n are shared out.
 struct Cut {
   int64_t rows = 1, columns = 1, m_tasks = 0, n_tasks = 0, tasks = 0;
+  int64_t together = 1;  // So many neighbouring tasks go to one thread.
+
+  int64_t turns() const { return tasks / together; }
 };
 
 Cut MakeCut(const table::ContractionT& t, const SizedProduct& s, int64_t m_pieces,
@@ -179,6 +182,10 @@ Cut CutTiles(const table::ContractionT& t, const SizedProduct& s, int64_t thread
                 least_n = t.whole_rows ? 1 : CeilDiv(s.n, t.width);
   if (t.link || least_m * least_n * s.batch == 0) return {};
   Cut best = MakeCut(t, s, least_m, least_n);
+  if (t.turns != table::Turns_None) {
+    best.together = t.turns == table::Turns_All ? best.tasks : best.tasks / s.batch;
+    return best;
+  }
   if (threads == 1 || best.tasks >= 4 * kTasksPerThread * threads) return best;
   const auto time = [&](const Cut& cut) {
     const double columns = static_cast<double>(std::min(cut.columns, s.n)),
@@ -241,11 +248,9 @@ void RunContractions(Run& run, int64_t place) {
   const int64_t threads = work < run.code.table.threaded_work ? 1 : run.host.thread_count();
   absl::InlinedVector<Cut, 4> cuts;
   for (size_t i = 0; i < all.size(); ++i) {
-    tasks += cuts.emplace_back(CutTiles(*contractions[i], all[i], threads)).tasks;
+    tasks += cuts.emplace_back(CutTiles(*contractions[i], all[i], threads)).turns();
   }
-  const auto run_task = [&](int64_t number, Task& task, ProductTile& last) {
-    int i = 0;
-    while (number >= cuts[i].tasks) number -= cuts[i++].tasks;
+  const auto run_task = [&](int i, int64_t number, Task& task, ProductTile& last) {
     const Cut& cut = cuts[i];
     const SizedProduct& s = all[i];
     const int64_t line = number / cut.m_tasks, matrix = line / cut.n_tasks;
@@ -256,7 +261,14 @@ void RunContractions(Run& run, int64_t place) {
   };
   ShareTasks(run, tasks, threads, [&](Task& task, TaskSource next) {
     ProductTile last;
-    while (const std::optional<int64_t> number = next()) run_task(*number, task, last);
+    while (const std::optional<int64_t> taken = next()) {
+      int i = 0;
+      int64_t turn = *taken;
+      while (turn >= cuts[i].turns()) turn -= cuts[i++].turns();
+      for (int64_t j = 0; j < cuts[i].together; ++j) {
+        run_task(i, turn * cuts[i].together + j, task, last);
+      }
+    }
   });
   for (size_t i = 0; i < all.size(); ++i) {
     if (all[i].parts > 1) AddParts(run, *contractions[i], all[i], threads);

@@ -35,45 +35,6 @@ std::vector<Schedule> Ranked(const std::multimap<double, Schedule>& scored) {
   return ranked;
 }
 
-// The axes along which two positions of a scatter always write different elements. Those are the
-// ones that can be read back from an address, like the digits of a mixed-radix number: i1 in
-// `v0*64 + i1` if i1 < 64, but not the i0 that v0 was loaded with.
-uint64_t CollisionFreeAxes(const Store& store, absl::Span<const int64_t> symbols) {
-  struct Digit {
-    Var var;
-    int64_t stride, limit;
-  };
-  std::vector<Digit> digits;
-  Expr rest = store.index;
-  Walk(store.index, [&](const Expr& e) {
-    if (e.kind() != Expr::Kind::kVar || e.var().kind == VarKind::kSymbol) return;
-    const auto only = [&](int64_t value) {
-      return Substitute(store.index, [&](const Expr& variable) -> Expr {
-        if (variable.var().kind == VarKind::kSymbol) return variable;
-        return variable == e ? value : 0;
-      });
-    };
-    const Expr stride = only(1) - only(0);
-    rest = rest - stride * e;
-    digits.push_back({e.var(), std::abs(Evaluate(stride, symbols)), Evaluate(e.limit(), symbols)});
-  });
-  if (rest.axes() != 0 || rest.Contains(VarKind::kValue)) return 0;
-  std::sort(digits.begin(), digits.end(),
-            [](const Digit& a, const Digit& b) { return a.stride < b.stride; });
-  uint64_t axes = 0;
-  int64_t span = 0;
-  for (const Digit& digit : digits) {
-    if (digit.limit <= 1) continue;
-    if (digit.stride <= span) {
-      axes = 0;
-    } else if (digit.var.kind == VarKind::kAxis) {
-      axes |= uint64_t{1} << digit.var.index;
-    }
-    span += digit.stride * (digit.limit - 1);
-  }
-  return axes;
-}
-
 class Chooser {
  public:
   Chooser(const MachineModel& machine, const Part& part, absl::Span<const int64_t> symbols)

@@ -81,6 +81,11 @@ bool IsLegal(const Kernel& kernel, const Section& section, const Schedule& sched
 // Whether two of the store's positions could write one element.
 bool IsScatter(const Store& store);
 
+// The axes along which two positions of a scatter always write different elements. Those are the
+// ones that can be read back from an address, like the digits of a mixed-radix number: i1 in
+// `v0*64 + i1` if i1 < 64, but not the i0 that v0 was loaded with.
+uint64_t CollisionFreeAxes(const Store& store, absl::Span<const int64_t> symbols);
+
 // Whether a store could go around the cache with lanes along this axis, and the first that could.
 bool CanStream(const Kernel& kernel, const Store& store, int axis);
 const Store* LeadingStore(const Kernel& kernel, const Section& section, int axis);

@@ -38,10 +38,14 @@ class ChainFinder {
         if (!MarkWeights(node)) kinds_[id] = KindOf(node);
       } else if (node.is<ir::Pointwise, ir::Reshape, ir::Permute>()) {
         for (Value x : node.operands) kinds_[id] = std::max(kinds_[id], kinds_[x.id]);
+      } else if (node.is<ir::Scatter>() && node.as<ir::Scatter>()->combine) {
+        MarkScattered(node);
       }
     }
     return std::move(parts_);
   }
+
+  bool IsScores(int id) const { return kinds_[id] >= Kind::kBatched; }
 
  private:
   // What a value has its elements from.
@@ -72,6 +76,12 @@ class ChainFinder {
       }
     }
     return false;
+  }
+
+  void MarkScattered(const DagNode& scatter) {
+    const Value updates = scatter.operands[1];
+    if (!IsScores(updates.id) || dag_.Elements(updates.id) < kFewestScatteredScores) return;
+    for (Value x : ComputedFrom(scatter)) Mark(x, Kind::kBatched);
   }
 
   bool Mark(Value weights, Kind least) {
@@ -108,6 +118,15 @@ class ChainFinder {
 };
 
 }  // namespace
+
+std::vector<bool> FindScores(const Dag& dag) {
+  const std::set<int> stored;
+  ChainFinder finder(dag, stored);
+  finder.Run();
+  std::vector<bool> scores(dag.size());
+  for (int id = 0; id < dag.size(); ++id) scores[id] = finder.IsScores(id);
+  return scores;
+}
 
 std::vector<ChainPart> FindChains(const Dag& dag, const std::set<int>& stored) {
   return ChainFinder(dag, stored).Run();

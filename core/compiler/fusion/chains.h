@@ -27,6 +27,12 @@ enum class ChainPart : uint8_t {
   kMask,    // Anything else that is as large as one matrix of scores, and goes into them.
 };
 
+// A scatter that adds up this many scores ends a chain too. Fewer are quicker to store.
+inline constexpr double kFewestScatteredScores = 1 << 23;
+
+// For each node, whether its elements come from those of a product that could start a chain.
+std::vector<bool> FindScores(const Dag& dag);
+
 // One entry for each node. No scores are made of a node whose origin is in `stored`.
 std::vector<ChainPart> FindChains(const Dag& dag, const std::set<int>& stored);
 

@@ -47,6 +47,14 @@ Dag LowerContractions(const Dag& dag, const PlanOptions& options);
 //   output add (exp %2) (exp %0)           output materialize %2
 Dag Simplify(const Dag& dag);
 
+// The gradient of a table of biases sums the gradients of attention's scores over the batch and the
+// layers, and scatters that. Where the scores are large, each layer's are scattered as they are
+// computed instead, into several copies of the table, so that no sum of their size is stored.
+//
+//   scatter sum %t (reduce sum %scores dims [0]) %at
+//     =>   add %t (reduce sum (scatter sum 0 %scores (iota dim 0) (broadcast %at)) dims [0])
+Dag SplitScatters(const Dag& dag);
+
 // A sum over a row that is zero but for one position is that one term, so it needs no sweep of the
 // row. The gradient of every loss that picks a class has such a sum.
 //

@@ -10,7 +10,9 @@
 #include <map>
 
 #include "crossfuse/device_api/analysis.h"
+#include "crossfuse/internal/grid.h"
 #include "schedule/contraction/schedule.h"
+#include "schedule/schedule.h"
 
 namespace crossfuse::cpu {
 namespace {
@@ -44,7 +46,8 @@ class Chooser {
       const bool few =
           tiles < kFewTasks || (batch_ < kFewTasks && k_ >= kFewTasks * std::max(m_, n_));
       s.split = few && k_ >= 2 * kPartDepth && m_ * n_ * k_ >= kSplitProducts;
-      s.fused = c_.can_fuse && !s.split;
+      s.fused = c_.can_fuse && !s.split && (!c_.scatters || HasLargeSums());
+      s.disjoint = s.fused && c_.scatters && AreMatricesDisjoint();
       scored.emplace(Cycles(s), s);
       if (!s.fused || !c_.reduces) continue;
       s.fused = false;
@@ -58,6 +61,17 @@ class Chooser {
     const Expr count = c_.roles.Count(axes);
     const uint64_t size = std::max<int64_t>(Evaluate(count, symbols_), 1);
     return static_cast<double>(count.is_constant() ? size : std::bit_ceil(size));
+  }
+
+  // Whether they dwarf the operands, so that not storing them is worth the loss of threads.
+  bool HasLargeSums() const {
+    constexpr double kMostStoredSums = 1 << 22, kLongerThanDeep = 4;
+    return batch_ * m_ * n_ > kMostStoredSums && std::min(m_, n_) >= kLongerThanDeep * k_;
+  }
+
+  bool AreMatricesDisjoint() const {
+    const uint64_t free = CollisionFreeAxes(c_.roles.section->stores[0], symbols_);
+    return std::ranges::all_of(c_.roles.batch, [&](int axis) { return free & AxisBit(axis); });
   }
 
   std::vector<ContractionSchedule> OuterTiles() const {

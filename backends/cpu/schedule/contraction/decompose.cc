@@ -42,6 +42,7 @@ class Decomposer : DotDecomposer {
     t.parts = out_.Add(Parts());
     t.task_rows = TaskRows();
     t.whole_rows = whole_rows_;
+    if (s_.fused && c_.scatters) t.turns = s_.disjoint ? table::Turns_InMatrix : table::Turns_All;
     t.kept_bytes = whole_rows_ ? kMostKeptBytes : 2 * machine_.packed_block_bytes;
     if (!c_.IsDirect(s_)) {
       t.epilogue = AddEpilogue();

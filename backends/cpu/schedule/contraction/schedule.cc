@@ -37,8 +37,9 @@ Contraction::Contraction(const Target& target, const Kernel& kernel, const Secti
   };
   const bool columns = has_scope(Store::Scope::kColumn);
   reduces = section.stages.size() > roles.dots.size() || columns || has_scope(Store::Scope::kRow);
-  // A tile can hold whole rows, but nothing that other tiles also write or still read.
-  can_fuse = !reads_results && !columns && std::ranges::none_of(section.stores, IsScatter) &&
+  scatters = std::ranges::any_of(section.stores, IsScatter);
+  // A tile can hold whole rows, but nothing that other tiles still read.
+  can_fuse = !reads_results && !columns && (!scatters || section.stores.size() == 1) &&
              (!reduces || roles.n == ListAxes(section.inner_axes()));
 }
 

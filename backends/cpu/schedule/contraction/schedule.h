@@ -30,6 +30,8 @@ struct ContractionSchedule {
   bool fused = false;
   // Tiles are too few to share out, so k is cut into parts whose sums are added afterwards.
   bool split = false;
+  // A fused scatter cannot collide between two matrices of the batch, so threads may share those.
+  bool disjoint = false;
 
   void VisitFields(FieldVisitor visit) {
     visit("dots", &dot_form);
@@ -43,6 +45,7 @@ struct ContractionSchedule {
     visit("pack_b", &pack_b);
     visit("fused", &fused);
     visit("split", &split);
+    visit("disjoint", &disjoint);
   }
   friend bool operator==(const ContractionSchedule&, const ContractionSchedule&) = default;
 };
@@ -69,6 +72,7 @@ struct Contraction {
   int lanes = 0;                     // Of a register of sums.
   int vector_columns = 0;            // The columns in one, in the outer form.
   bool reduces = false;              // The section has other stages, or stores for rows or columns.
+  bool scatters = false;             // If that is fused, tiles that may collide take turns.
   bool can_fuse = false;
 };
 
