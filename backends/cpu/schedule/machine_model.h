@@ -10,6 +10,8 @@
 
 namespace crossfuse::cpu {
 
+inline constexpr int kPageBytes = 4096;
+
 // What follows from the target's caches. Lengths count f32 elements.
 struct MachineModel {
   Target target;
@@ -32,7 +34,11 @@ struct MachineModel {
   // the dot form's panel in the first. The registers that hold no sums are the operands'.
   int64_t packed_block_bytes = target.l2_bytes * 2 / 5;
   int64_t dot_panel_bytes = target.l1_bytes * 2 / 3;
+  // Lines that are a page apart share a set of the first-level cache, which has a way for each
+  // page. With b streaming through, eight ways hold only four such lines of a.
+  int crowded_rows = target.l1_bytes / kPageBytes > 8 ? 8 : 4;
   int accumulators = target.registers() * 3 / 4;
+  int full_tile = target.registers() <= 16 ? 8 : accumulators;  // So many sums hide their loads.
   // For each vector of b in a step. A larger tile has the time to wait for it.
   double panel_cycles = target.registers() <= 16 ? 0.1 : 0;
 
@@ -92,6 +98,7 @@ inline constexpr double kCopyCycles = 2, kTransposeCycles = 4, kGatherCycles = 1
 inline constexpr double kRunCycles = 16;         // To start a short run of a copy.
 inline constexpr double kCyclesPerByte = 0.1;    // From the last-level cache.
 inline constexpr double kDotFormPenalty = 1.15;  // For its longer way through memory.
+inline constexpr double kCrowdingPenalty = 1.1;  // For a tile whose rows just fit their set.
 inline constexpr int kMostTileRows = 8;          // Each row is a stream through the cache.
 // The epilogue takes a chunk of rows at once. Its size is a multiple of the usual tiles and
 // vectors.

@@ -61,6 +61,7 @@ void AddScoreLink(ChainBuilder& c, const Chain::Dot& dot, int scores) {
       RoundUp(static_cast<int>(std::clamp<int64_t>(c.Count(depth).max(), 1, kDeepestScore)), 64);
   s.width = RoundUp(queries, s.columns);
   s.pack_b = true;
+  s.pack_a = roles.dots[0].a.IsPagesApart() && s.rows > c.machine.crowded_rows;
   c.table.scores.push_back(
       LinkDecomposer(c, Contraction(c.machine.target, std::move(roles), s), s).Run(scores, false));
 }
@@ -83,6 +84,9 @@ void AddSumLink(ChainBuilder& c, const Chain::Dot& dot, int weights, int sums) {
   const int64_t columns =
       few ? RoundUp(c.Count(c.chain.features), c.lanes).max() : c.schedule.queries;
   ContractionSchedule s = OuterTile(c, few ? c.schedule.queries : kMostTileRows, columns);
+  const Operand& a = roles.dots[0].a;
+  s.pack_a = !few && a.strides && IsWholePages(a.strides->step, c.chain.dtype) &&
+             s.rows > c.machine.crowded_rows;
   s.depth = few ? kSummedKeysOfFewQueries : kSummedKeys;
   s.width = RoundUp(static_cast<int>(std::clamp<int64_t>(columns, 1, kDeepestScore)), s.columns);
   c.table.sums.push_back(

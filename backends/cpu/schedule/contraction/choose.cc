@@ -130,6 +130,10 @@ class Chooser {
           std::min<double>(block_bytes / bytes / RoundUp(width, s.columns), kDeepestBlock * group);
       s.pack_a = c_.CanReadA(0) && dot.a.strides &&
                  (LiesAcross(dot.a, m_) || (!dot.a.along_k && Aliases(dot.a, m_)));
+      if (c_.CanReadA(0) && dot.a.IsPagesApart() && s.rows > machine_.crowded_rows) {
+        s.pack_a = n_ > s.columns;
+        if (!s.pack_a) s.rows = machine_.crowded_rows;
+      }
       s.pack_b = c_.CanReadB(0) && m_ > s.rows && k_ * n_ * bytes > machine_.dot_panel_bytes &&
                  (m_ > kNarrowBlock || k_ * n_ * bytes > block_bytes || Aliases(dot.b, n_));
     }
@@ -171,7 +175,7 @@ class Chooser {
   double StepCycles(double rows, double vectors) const {
     if (vectors == 0) return 0;
     // A full tile of the outer form hides its loads, but for the way of b from the second level.
-    if (!c_.dot_form && form_.fold == 1 && rows * vectors >= machine_.accumulators) {
+    if (!c_.dot_form && form_.fold == 1 && rows * vectors >= machine_.full_tile) {
       return rows * vectors * kOpCycles + kStepCycles + vectors * machine_.panel_cycles;
     }
     return std::max(
@@ -198,6 +202,9 @@ class Chooser {
       const double step = std::floor(vectors / full) * StepCycles(s.rows, full) +
                           StepCycles(s.rows, std::fmod(vectors, full));
       cycles = tiles * (steps * step + blocks * (1 + s.fold) * s.rows * vectors);
+      if (!s.pack_a && c_.CanReadA(i) && dot.a.IsPagesApart() && s.rows >= machine_.crowded_rows) {
+        cycles *= kCrowdingPenalty;
+      }
       if (s.pack_a || !c_.CanReadA(i)) {
         // Part of its wait for memory is hidden only if it runs along k. Otherwise its runs are
         // short.

@@ -11,6 +11,7 @@
 
 #include "absl/status/status.h"
 #include "crossfuse/device_api/kernel.h"
+#include "schedule/machine_model.h"
 
 namespace crossfuse::cpu {
 
@@ -29,6 +30,10 @@ struct NestedStrides {
   std::vector<Expr> lines, steps;
 };
 
+inline bool IsWholePages(const Expr& stride, DType dtype) {
+  return stride != 0 && stride.divisor() % (kPageBytes / ByteSize(dtype)) == 0;
+}
+
 struct Operand {
   int32_t value = 0;
   int work = 0;                    // The instructions that compute an element, beside its loads.
@@ -41,6 +46,10 @@ struct Operand {
 
   // As b, whether its next block is prefetched while this one is multiplied.
   bool IsPrefetched() const { return strides && strides->step == 1; }
+  // Whether its lines are whole pages apart, and each is contiguous.
+  bool IsPagesApart() const {
+    return along_k && strides && IsWholePages(strides->line, load->dtype);
+  }
   bool padded = false;  // Its lines may be read up to a whole vector.
 };
 
