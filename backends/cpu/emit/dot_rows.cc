@@ -132,29 +132,24 @@ class DotRowsEmitter {
     });
   }
 
-  // Weights that the last-level cache cannot hold until the next run stream past it, and so leave
-  // the program's other data there. Otherwise the next row is fetched, unless a cache line takes so
-  // few instructions that the processor runs far enough ahead by itself.
+  // Unless the weights stream, the next row is fetched. Where a cache line takes only a few
+  // instructions, the processor runs far enough ahead by itself.
   void Prefetch(const Rows& rows) {
-    const auto fetch_next_rows = [&] {
-      if (work_.size() == 1 && section_.stages.size() <= 2) return;
-      for (const Point& row : rows) {
-        Value* next = ir_.CreateAdd(row.position(row_axis_), ir_.getInt64(1));
-        for (Value* address : Streams(row.At(row_axis_, next))) ir_.Prefetch(address, 1);
-      }
-    };
-    if (!ir_.target().has_streaming_prefetch()) return fetch_next_rows();
-    Value* streams = ir_.CreateICmpSGT(frame_.Field(offsetof(Task, run_input_bytes)),
-                                       ir_.getInt64(ir_.target().last_level_bytes * 3 / 2));
-    ir_.If(streams, [&] {
+    const auto stream = [&] {
       for (const Point& row : rows) {
         for (Value* address : Streams(row)) {
           ir_.Prefetch(ir_.CreateConstGEP1_64(ir_.getInt8Ty(), address, kStreamingPrefetchBytes),
                        Ir::kNonTemporal);
         }
       }
+    };
+    ir_.IfStreaming(frame_.Field(offsetof(Task, run_input_bytes)), stream, [&] {
+      if (work_.size() == 1 && section_.stages.size() <= 2) return;
+      for (const Point& row : rows) {
+        Value* next = ir_.CreateAdd(row.position(row_axis_), ir_.getInt64(1));
+        for (Value* address : Streams(row.At(row_axis_, next))) ir_.Prefetch(address, 1);
+      }
     });
-    ir_.If(ir_.CreateNot(streams), fetch_next_rows);
   }
 
   // The addresses of the row's loads that run along k.

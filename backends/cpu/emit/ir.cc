@@ -151,6 +151,19 @@ void Ir::If(Value* condition, absl::FunctionRef<void()> then) {
       []() -> Value* { return nullptr; });
 }
 
+void Ir::IfStreaming(Value* run_input_bytes, absl::FunctionRef<void()> streaming,
+                     absl::FunctionRef<void()> otherwise) {
+  if (!target().has_streaming_prefetch()) return otherwise();
+  const auto arm = [](absl::FunctionRef<void()> body) {
+    return [body]() -> Value* {
+      body();
+      return nullptr;
+    };
+  };
+  IfElse(CreateICmpSGT(run_input_bytes, getInt64(target().last_level_bytes * 3 / 2)),
+         arm(streaming), arm(otherwise));
+}
+
 Value* Ir::IfElse(Value* condition, absl::FunctionRef<Value*()> then,
                   absl::FunctionRef<Value*()> otherwise) {
   if (const auto* known = llvm::dyn_cast<llvm::ConstantInt>(condition)) {

@@ -66,6 +66,10 @@ class Ir : public llvm::IRBuilder<> {
   // Asks for a line in the cache of this level, 1 or 2. The address need not be valid.
   void Prefetch(Value* address, int level);
   static constexpr int kNonTemporal = 4;  // A level at which no cache keeps the line.
+  // Weights that the last-level cache cannot hold until the next run should stream past it, and so
+  // leave the program's other data there. The first branch is for that case.
+  void IfStreaming(Value* run_input_bytes, absl::FunctionRef<void()> streaming,
+                   absl::FunctionRef<void()> otherwise);
 
   // A local variable of the current function.
   llvm::AllocaInst* Variable(Type* type);

@@ -181,7 +181,13 @@ class MicrokernelEmitter {
     Value* turn =
         ir_.CreateURem(ir_.CreateUDiv(k, ir_.getInt64(kUnrolledSteps)), ir_.getInt64(turns));
     Value* address = Move(Move(ahead, k, ir_.getInt64(kernel_.ahead_bytes)), turn, line);
-    for (int i = 0; i < height; i += turns) ir_.Prefetch(Move(address, i, line), 2);
+    const auto prefetch = [&](int level) {
+      for (int i = 0; i < height; i += turns) ir_.Prefetch(Move(address, i, line), level);
+    };
+    if (!kernel_.streams) return prefetch(2);
+    ir_.IfStreaming(
+        Number(offsetof(Block, run_input_bytes)), [&] { prefetch(Ir::kNonTemporal); },
+        [&] { prefetch(1); });
   }
 
   // Once every column has had its turn, the tiles ask for the last one again.

@@ -240,7 +240,32 @@ class ProductTask {
     if (block.a_steps) block.a_lines = ListLines(i, m);
     block.rows = m.size();
     block.sums = Sums(i, m.begin, n.begin);
-    run_.code.microkernels[tile_.contraction][i](&block);
+    const MicrokernelFunction microkernel = run_.code.microkernels[tile_.contraction][i];
+    dot.spread > 0 ? Spread(microkernel, block, dot.spread) : microkernel(&block);
+  }
+
+  // Tile number t takes row t of each share. The rows that are left over come last.
+  void Spread(MicrokernelFunction microkernel, const Block& whole, int64_t most_steps) const {
+    const int64_t share = whole.rows / t_.rows;
+    const auto multiply = [&](int64_t first, int64_t rows, int64_t step) {
+      Block tile = whole;
+      tile.a += first * whole.a_line;
+      tile.sums += first * whole.sums_line;
+      tile.rows = rows;
+      tile.ahead_line = tile.a_line *= step;
+      tile.sums_line *= step;
+      tile.run_input_bytes = task_.run_input_bytes;
+      for (int64_t left = whole.steps;; tile.accumulate = 1) {
+        tile.steps = std::min(left, most_steps);
+        tile.ahead = tile.a + kStreamingPrefetchBytes;
+        microkernel(&tile);
+        if ((left -= tile.steps) == 0) return;
+        tile.a += tile.steps * tile.a_step;
+        tile.b += tile.steps * tile.b_step;
+      }
+    };
+    for (int64_t t = 0; t < share; ++t) multiply(t, t_.rows, share);
+    if (const int64_t rest = whole.rows % t_.rows) multiply(whole.rows - rest, rest, 1);
   }
 
   Run& run_;

@@ -11,6 +11,9 @@ inline constexpr int64_t kNoCheck = INT64_MAX;
 // The scheduler may give a section an axis for each role that it lacks.
 inline constexpr int kMostAxes = kMaxAxes + 3;
 
+// How far ahead a long stream through a weight is prefetched.
+inline constexpr int kStreamingPrefetchBytes = 384;
+
 // One tile of one phase. The emitter relies on every field having 8 bytes.
 struct Task {
   const void* buffers;  // xf_pointer entries.
@@ -40,6 +43,7 @@ struct Block {
   int64_t rows = 0, columns = 0, steps = 0;
   int64_t a_line = 0, a_step = 0, b_step = 0, b_panel = 0, sums_line = 0;
   int64_t ahead_line = 0;
+  int64_t run_input_bytes = 0;  // As in Task.
   // Each register tile prefetches one column of this source: its own first one, plus the number of
   // its row of tiles, counted from `first_tile`.
   const char* next_b = nullptr;

@@ -48,8 +48,7 @@ struct MachineModel {
 
 // Memory.
 inline constexpr int kCacheLineBytes = 64;
-inline constexpr int64_t kPrefetchElements = 512;    // How far ahead prefetches aim.
-inline constexpr int kStreamingPrefetchBytes = 384;  // The same, for those that bypass the caches.
+inline constexpr int64_t kPrefetchElements = 512;  // How far ahead prefetches aim.
 // The processor's own prefetcher needs runs of about this many elements.
 inline constexpr int64_t kLongRun = 128;
 // Non-temporal stores are very slow where they fill only part of a cache line, or share one with an
@@ -116,6 +115,8 @@ inline constexpr int kPackedLines = 16;   // So many lines that run along n are 
 // A large b whose lines run along n is streamed past few rows, and for fewer it is not even packed.
 inline constexpr int kMostStreamingRows = 256, kMostRowsInPlace = 64;
 inline constexpr int kFewestStreams = 16, kMostStreams = 32;  // What a hardware prefetcher follows.
+inline constexpr int kMostSpreadColumns =
+    32;  // With more, there is time to fetch a whole tile ahead.
 inline constexpr int kAliasingBytes = 1024;
 // A product with few tiles and so many multiplications is split into parts of at least this depth.
 inline constexpr int64_t kSplitProducts = 1 << 19, kPartDepth = 1024;

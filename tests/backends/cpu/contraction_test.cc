@@ -191,6 +191,11 @@ TEST(ContractionTest, TheNumberOfThreadsChangesNoBit) {
   CheckBest(Product({1, 12, 20, 2300}, {.bias = true}), "split");
 }
 
+TEST(ContractionTest, FewColumnsSpreadATilesRowsAndCutLongSums) {
+  CheckBest(Product({1, 12, 203, 2500}, {.bias = true}), "^product swap .* spread", TestTarget());
+  CheckBest(Product({2, 24, 77, 1100}, {.symbolic = true}), "^product swap .* spread",
+            TestTarget() + ":32K,1024K,1024K");
+}
 TEST(ContractionTest, KeysAreChecked) {
   const Builder k = Product({1, 40, 40, 40});
   const std::string key = Select(k.kernel, {}).value(), pieces = key.substr(key.find(';'));

@@ -136,6 +136,11 @@ class Chooser {
       }
       s.pack_b = c_.CanReadB(0) && m_ > s.rows && k_ * n_ * bytes > machine_.dot_panel_bytes &&
                  (m_ > kNarrowBlock || k_ * n_ * bytes > block_bytes || Aliases(dot.b, n_));
+      s.spread = c_.CanReadA(0) && dot.a.strides && dot.a.along_k && n_ <= kMostSpreadColumns &&
+                 m_ * k_ * bytes > static_cast<double>(machine_.resident_bytes);
+      // Its streams should not break off, and the runtime keeps its sums short.
+      if (s.spread)
+        depth = std::min<double>(block_bytes / bytes / RoundUp(n_, s.columns), kLongestDot);
     }
     const bool fixed = std::ranges::all_of(
         c_.roles.dots, [&](const DotRoles& each) { return c_.roles.Count(each.k).is_constant(); });

@@ -32,6 +32,7 @@ struct Microkernel {
   std::optional<int64_t> a_line, a_step, b_step;
   // If not 0, a's source is prefetched, and a step takes so many bytes of each of its rows.
   int ahead_bytes = 0;
+  bool streams = false;   // That source is the rows themselves, a little further on.
   int next_b_bytes = 0;   // The same for the source of b's next block, and each of its columns.
   bool listed_a = false;  // Its rows and steps are at the offsets that the Block lists.
 

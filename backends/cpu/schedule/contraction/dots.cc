@@ -331,6 +331,8 @@ std::string DotDecomposer::AddMicrokernel(int i, const table::DotT& out) {
   if (dot.a.strides && dot.a.strides->step == 1) {
     kernel.ahead_bytes = ByteSize(dot.a.load->dtype) * multiply.group;
   }
+  if (out.spread) kernel.a_line.reset();
+  kernel.streams = out.spread > 0;
   if (!reads_b && dot.b.IsPrefetched()) {
     kernel.next_b_bytes = ByteSize(dot.b.load->dtype) * multiply.group;
   }
@@ -351,6 +353,9 @@ std::unique_ptr<table::DotT> DotDecomposer::DescribeDot(int i, const table::Cont
   out->b = DescribeSource(dot.b);
   if (!s_.dot_form && (s_.pack_a || !c_.CanReadA(i))) PackA(i, *out);
   if (!s_.dot_form && out->a->pack < 0 && dot.a.nested) out->a = DescribeNested(dot);
+  if (s_.spread && !s_.dot_form && out->a->pack < 0 && dot.a.strides && dot.a.along_k) {
+    out->spread = kDeepestBlock;
+  }
   // Siblings that pack one operand in one way have one piece, and so one copy.
   for (int j = 0; j < i && out->b->pack < 0; ++j) {
     const DotRoles& other = roles_.dots[j];

@@ -26,6 +26,9 @@ struct ContractionSchedule {
   int depth = 0, width = 0;
   // The operand is copied although it could be read where it lies.
   bool pack_a = false, pack_b = false;
+  // Memory bounds the outer form, so each row of a tile works through a share of the rows of a, as
+  // in the dot form. That makes a few long streams.
+  bool spread = false;
   // The rest of the section runs on each finished tile. Otherwise all sums go to the workspace.
   bool fused = false;
   // Tiles are too few to share out, so k is cut into parts whose sums are added afterwards.
@@ -43,6 +46,7 @@ struct ContractionSchedule {
     visit("width", &width, {.min = 1, .max = 1 << 14});
     visit("pack_a", &pack_a);
     visit("pack_b", &pack_b);
+    visit("spread", &spread);
     visit("fused", &fused);
     visit("split", &split);
     visit("disjoint", &disjoint);
