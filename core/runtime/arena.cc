@@ -9,7 +9,6 @@ namespace crossfuse {
 namespace {
 
 constexpr int64_t kAlignment = 256;
-constexpr int64_t kSlackBytes = 512 << 10, kSlackShare = 64;
 // An allocator may lack one large block where it has several smaller ones.
 constexpr int64_t kLargestSharedArena = int64_t{1} << 30;
 
@@ -74,7 +73,7 @@ class Placer {
     for (size_t i = 0; i < steps.size(); ++i) peak = std::max(peak, held_[i] + steps[i].bytes);
     for (size_t i = 0; i < steps.size(); ++i) {
       const Bytes room = steps[i].unknown ? held_[i] : peak - steps[i].bytes;
-      room_.push_back(room + peak / kSlackShare + kSlackBytes);
+      room_.push_back(room + SlackAbove(peak));
     }
   }
 

@@ -35,8 +35,14 @@ struct StepMemory {
   bool unknown = false;  // The host may take any amount more, so the step counts as a peak.
 };
 
-// There is one arena, unless holding that throughout would raise the run's peak of memory by more
-// than a sixty-fourth and half a MiB. There are then several, each with a lifetime of its own.
+// How far a run's peak of memory may rise for the sake of fewer or earlier allocations.
+template <typename Bytes>
+Bytes SlackAbove(Bytes peak) {
+  return peak / 64 + (512 << 10);
+}
+
+// There is one arena, unless holding that throughout would raise the run's peak by more than the
+// slack. There are then several, each with a lifetime of its own.
 ArenaLayout PlaceInArenas(absl::Span<const Lifetime> temporaries,
                           absl::Span<const StepMemory> steps);
 

@@ -6,9 +6,6 @@
 namespace crossfuse {
 namespace {
 
-// Arenas past this are not allocated early, since they could have taken turns in one place.
-constexpr int64_t kMaxReservedBytes = 256 << 20;
-
 class MemoryPlanner {
  public:
   MemoryPlanner(const Plan& plan, absl::Span<const Step> steps, absl::Span<const Tensor> layouts,
@@ -23,12 +20,7 @@ class MemoryPlanner {
   MemoryPlan Run() {
     AllocateBeforeUpdating([&](int slot) { return plan_.slots[slot].visible; });
     Place();
-    int64_t reserved = 0;
-    AllocateBeforeUpdating([&](int slot) {
-      if (slot < std::ssize(layouts_)) return true;
-      const int64_t bytes = out_.arena_bytes[slot - layouts_.size()];
-      return bytes <= kMaxReservedBytes && (reserved += bytes) <= kMaxReservedBytes;
-    });
+    AllocateBeforeUpdating([](int) { return true; });
     FreeAfterLaunches();
     for (size_t slot = 0; slot < layouts_.size() + out_.arena_bytes.size(); ++slot) {
       const bool placed = slot < layouts_.size() && out_.slots[slot].arena >= 0;
@@ -39,26 +31,48 @@ class MemoryPlanner {
 
  private:
   // Before an input is first overwritten, a run takes the memory that the steps up to the next call
-  // will need, so that running out of it leaves the inputs as they were.
+  // will need, so that running out of it leaves the inputs as they were. That is not worth a higher
+  // peak, which could itself be why memory runs out.
   void AllocateBeforeUpdating(absl::FunctionRef<bool(int slot)> is_early) {
     std::vector<Step>& steps = out_.steps;
     auto update = std::ranges::find_if(steps, [&](const Step& step) {
       const auto* launch = std::get_if<step::Launch>(&step);
       return launch && launches_[launch->index].updates;
     });
+    if (update == steps.end()) return;
+    const std::vector<Step> lazy = steps;
+    const double peak = std::ranges::max(Profile(Lifetimes()));
     for (auto step = update; step != steps.end() && !std::holds_alternative<step::Call>(*step);
          ++step) {
       const auto* allocate = std::get_if<step::Allocate>(&*step);
       if (allocate && is_early(allocate->slot)) std::rotate(update++, step, step + 1);
     }
+    if (std::ranges::max(Profile(Lifetimes())) > peak + SlackAbove(peak)) steps = lazy;
+  }
+
+  // The bytes that are held during each step.
+  std::vector<double> Profile(absl::Span<const Lifetime> lives) const {
+    std::vector<double> held(out_.steps.size() + 1);
+    for (const Lifetime& life : lives) {
+      held[life.first] += static_cast<double>(life.bytes);
+      held[life.last + 1] -= static_cast<double>(life.bytes);
+    }
+    std::partial_sum(held.begin(), held.end(), held.begin());
+    return held;
+  }
+
+  // When offloading, only the device's memory counts.
+  int64_t Bytes(int slot) const {
+    if (slot >= std::ssize(layouts_)) return out_.arena_bytes[slot - layouts_.size()];
+    return plan_.offloaded && plan_.slots[slot].visible ? 0 : layouts_[slot].span_bytes();
   }
 
   // For each slot that has memory which the run takes or lets go of. A view keeps its base alive.
   std::vector<Lifetime> Lifetimes() const {
     const int end = std::ssize(out_.steps) - 1;
-    std::vector<Lifetime> lives(layouts_.size(), {.last = end});
+    std::vector<Lifetime> lives(layouts_.size() + out_.arena_bytes.size(), {.last = end});
     std::vector<std::pair<int, int>> views;
-    for (int input : plan_.donated) lives[input].bytes = layouts_[input].span_bytes();
+    for (int input : plan_.donated) lives[input].bytes = Bytes(input);
     for (int i = 0; i <= end; ++i) {
       const Step& step = out_.steps[i];
       if (const auto* free = std::get_if<step::Free>(&step)) {
@@ -69,9 +83,7 @@ class MemoryPlanner {
         views.emplace_back(reuse->slot, reuse->input);
       } else {
         ForEachSlot(plan_, step, [&](int slot, bool defines) {
-          // When offloading, only the device's memory counts.
-          if (!defines || (plan_.offloaded && plan_.slots[slot].visible)) return;
-          lives[slot] = {i, end, layouts_[slot].span_bytes()};
+          if (defines) lives[slot] = {i, end, Bytes(slot)};
         });
       }
     }
@@ -101,14 +113,9 @@ class MemoryPlanner {
       }
     }
     if (temporaries.empty()) return;
-    std::vector<double> change(held.size() + 1);
-    for (const Lifetime& life : lives) {
-      change[life.first] += static_cast<double>(life.bytes);
-      change[life.last + 1] -= static_cast<double>(life.bytes);
-    }
-    std::partial_sum(change.begin(), change.end(), change.begin());
+    const std::vector<double> others = Profile(lives);
     for (size_t i = 0; i < held.size(); ++i) {
-      held[i].bytes = static_cast<int64_t>(std::clamp(change[i], 0.0, 0x1p62));
+      held[i].bytes = static_cast<int64_t>(std::clamp(others[i], 0.0, 0x1p62));
     }
     const ArenaLayout layout = PlaceInArenas(temporaries, held);
     for (size_t i = 0; i < places.size(); ++i) {

@@ -32,7 +32,7 @@ class Packer {
   }
 
   // Sections share their launch's resources, which suits small and pointwise ones. A large one is
-  // not moved across a call, since its result would take up memory all the while.
+  // not moved across a call or a product, since its result would take up memory all the while.
   bool TryAdding(const Group& group, bool across_call) {
     if (!CanShare(first_) || !CanShare(group) || !MayJoinProduct(group) ||
         (across_call && !IsSmall(group)) || sections_ == kMaxSections ||
@@ -96,6 +96,7 @@ absl::StatusOr<std::vector<Batch>> OrderGroups(const Dag& dag, const std::vector
   const std::vector<int> deadlines = Deadlines(groups);
   auto position = [&](int group) { return deadlines[group]; };
   auto is_call = [&](int group) { return dag[groups[group].members[0]].is_external(); };
+  auto is_product = [&](int group) { return HasDot(groups[group].lowered.section); };
   auto runs_alone = [&](int group) {
     return is_call(group) || std::ranges::any_of(groups[group].members, [&](int id) {
              return options.refusals.unpacked.contains(dag[id].origin);
@@ -107,12 +108,13 @@ absl::StatusOr<std::vector<Batch>> OrderGroups(const Dag& dag, const std::vector
   std::vector<std::vector<int>> waiters(groups.size());
   std::vector<size_t> waiting_for(groups.size());
   std::set<std::pair<int, int>> ready;  // By position in the program.
-  std::multiset<int> pending_calls;
+  std::multiset<int> pending_calls, pending_products;
   for (int group = 0; group < std::ssize(groups); ++group) {
     for (int other : groups[group].after) waiters[other].push_back(group);
     waiting_for[group] = groups[group].after.size();
     if (waiting_for[group] == 0) ready.emplace(position(group), group);
     if (is_call(group)) pending_calls.insert(position(group));
+    if (is_product(group)) pending_products.insert(position(group));
   }
   std::vector<Batch> batches;
   while (!ready.empty()) {
@@ -123,7 +125,11 @@ absl::StatusOr<std::vector<Batch>> OrderGroups(const Dag& dag, const std::vector
       Packer packer(dag, groups[batch[0]], options.device.max_arguments);
       auto it = ready.begin();
       for (int looked = 0; it != ready.end() && looked < kPackingLookahead; ++looked) {
-        const bool across_call = !pending_calls.empty() && *pending_calls.begin() < it->first;
+        const auto passes = [&](const std::multiset<int>& pending) {
+          return !pending.empty() && *pending.begin() < it->first;
+        };
+        const bool across_call =
+            passes(pending_calls) || (!is_product(it->second) && passes(pending_products));
         const bool taken =
             !runs_alone(it->second) && packer.TryAdding(groups[it->second], across_call);
         if (taken) batch.push_back(it->second);
@@ -131,6 +137,7 @@ absl::StatusOr<std::vector<Batch>> OrderGroups(const Dag& dag, const std::vector
       }
     }
     for (int group : batch) {
+      if (is_product(group)) pending_products.erase(pending_products.find(position(group)));
       for (int waiter : waiters[group]) {
         if (--waiting_for[waiter] != 0) continue;
         // The only reader of a huge result goes next, so that several such are not alive at once.
