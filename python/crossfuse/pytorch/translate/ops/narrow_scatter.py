@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import math
 
+import torch
+
 from crossfuse._native import DType, Expr, Graph, Reduction, Value
 from crossfuse.pytorch.tensors import NARROW_FLOATS, hint
 from crossfuse.pytorch.translate.context import Context
@@ -44,7 +46,7 @@ def scatter(
     shape = [count, *g.shape(updates)[len(g.shape(positions[0])) :]]
     positions, updates = [g.reshape(x, [count]) for x in positions], g.reshape(updates, shape)
     owners = _owners(g, [g.shape(target)[dim] for dim in dims], positions)
-    if cx.is_written_back() and target_count >= _LARGE_TARGET:
+    if _is_written_back(cx.node) and target_count >= _LARGE_TARGET:
         # Reading the target would keep it from being updated in place.
         start = g.full(shape, -0.0 if combiner == Reduction.sum else 1.0, DType.f32)
         totals = g.scatter(start, g.widen(updates), [owners], [0], combiner)
@@ -52,6 +54,14 @@ def scatter(
     start = g.widen(g.gather(target, positions, dims))
     totals = g.scatter(start, g.widen(updates), [owners], [0], combiner)
     return g.scatter(target, g.cast(g.gather(totals, [owners], [0]), dtype), positions, dims, None)
+
+
+def _is_written_back(node: torch.fx.Node) -> bool:
+    """Whether the result replaces the elements of the input that is the first argument."""
+    return any(
+        user.target is torch.ops.aten.copy_.default and user.args[0] is node.args[0]
+        for user in node.users
+    )
 
 
 def _owners(g: Graph, sizes: list[Expr], positions: list[Value]) -> Value:
