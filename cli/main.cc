@@ -207,6 +207,8 @@ class CommandLine {
     Number<int64_t>("--max-elements", o.graphs.max_elements, 1, 1 << 28, "The largest tensor");
     Number("--contractions", o.graphs.contractions, 0, 100, "The percentage that have products");
     Number("--attention", o.graphs.attention, 0, 100, "The percentage of those with attention");
+    Number("--convolutions", o.graphs.convolutions, 0, 100,
+           "The percentage of the rest with convolutions");
     Number("--max-failures", o.max_failures, 1, 1000000, "Stop after this many");
     command_->add_flag("--no-reduce", o.no_reduce, "Leave failing graphs as they are");
     command_->add_flag("--print", o.print, "Print the graphs, and run nothing");

@@ -31,6 +31,7 @@ crossfuse_library(crossfuse_conformance
     fuzz/generator.cc
     fuzz/generator_attention.cc
     fuzz/generator_contractions.cc
+    fuzz/generator_convolutions.cc
     fuzz/generator_steps.cc
     fuzz/shrink.cc
     run/abi.cc

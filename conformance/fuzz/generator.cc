@@ -29,6 +29,7 @@ Generator::Generator(uint64_t seed, const FuzzOptions& options) : random_(seed) 
   Random kind(~seed);
   contracts_ = kind.Percent(options.contractions);
   attends_ = contracts_ && kind.Percent(options.attention);
+  convolves_ = contracts_ && !attends_ && kind.Percent(options.convolutions);
   if (contracts_) {
     max_elements_ = std::min<int64_t>(options.max_elements, scale < 75 ? 20000 : 100000);
     favourites_[0] = favourites_[1] = ContractedType();
@@ -221,10 +222,10 @@ void Generator::Finish() {
 }
 
 Case Generator::Generate() && {
-  const Shape shape = contracts_ ? MatrixShape() : NewShape();
+  const Shape shape = convolves_ ? ImageShape() : contracts_ ? MatrixShape() : NewShape();
   pool_.push_back(NewInput(favourites_[0], shape, SomeFill(favourites_[0])));
-  if (attends_) {
-    Attention();
+  if (attends_ || convolves_) {
+    attends_ ? Attention() : Convolutions();
     steps_ /= 3;
     contracts_ = false;
   }

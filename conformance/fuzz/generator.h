@@ -1,5 +1,6 @@
 // Grows a random case. generator.cc has its sizes, inputs and outputs, generator_steps.cc the
-// ops, generator_contractions.cc the products, and generator_attention.cc chains of those.
+// ops, generator_contractions.cc the products, generator_attention.cc chains of those, and
+// generator_convolutions.cc the windows.
 //
 // The symbols' values for every round are drawn first, so each step can see the least and the most
 // that a size will be, and keep the graph valid by construction.
@@ -65,6 +66,10 @@ class Generator {
   Value Shared(DType dtype, const Shape& shape);
 
   void Attention();
+
+  Shape ImageShape();
+  Value Slide(Value x);
+  void Convolutions();
   Value ModifiedScores(Value x);
   Value Mask(const Shape& scores);
 
@@ -78,6 +83,7 @@ class Generator {
   int64_t max_elements_;
   int symbol_chance_;
   bool contracts_;   // It starts from matrices, and multiplies them.
+  bool convolves_;   // It starts from an image, with convolutions and pooling.
   bool attends_;     // It starts with attention.
   bool degenerate_;  // Sizes 0 and 1 are common.
   bool whole_;       // Floats start as small integers, so that even their sums are exact.

@@ -26,13 +26,18 @@ absl::StatusOr<std::vector<Case>> BuiltInCases(Tier tier) {
   }
   for (int seed = 0; seed < random_cases / 5; ++seed) {
     const int64_t elements = seed < 4 ? 2000 : FuzzOptions().max_elements;  // Those are quick.
-    cases.push_back(
-        RandomCase(seed, {.max_elements = elements, .contractions = 100, .attention = 0}));
+    cases.push_back(RandomCase(
+        seed, {.max_elements = elements, .contractions = 100, .attention = 0, .convolutions = 0}));
     cases.back().name = absl::StrCat("fuzz/contract/", seed);
     cases.push_back(RandomCase(seed, {.max_elements = std::min<int64_t>(elements, 30000),
                                       .contractions = 100,
                                       .attention = 100}));
     cases.back().name = absl::StrCat("fuzz/attention/", seed);
+    cases.push_back(RandomCase(seed, {.max_elements = std::min<int64_t>(elements, 30000),
+                                      .contractions = 100,
+                                      .attention = 0,
+                                      .convolutions = 100}));
+    cases.back().name = absl::StrCat("fuzz/convolution/", seed);
   }
   return cases;
 }

@@ -14,7 +14,8 @@ struct FuzzOptions {
   // The percentage of graphs that are built around contractions. The others have none, and are the
   // same whatever this is.
   int contractions = 15;
-  int attention = 30;  // The percentage of those that start with attention or its gradients.
+  int attention = 30;     // The percentage of those that start with attention or its gradients.
+  int convolutions = 30;  // The percentage of the rest that start with convolutions and pooling.
 };
 
 // The same seed and options give the same case. It is valid, and meets no fault.
