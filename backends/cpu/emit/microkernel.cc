@@ -233,6 +233,13 @@ class MicrokernelEmitter {
     if (height == kernel_.heights[0]) {
       Value* line = Number(offsetof(Block, ahead_line));
       Value* ahead = Move(Pointer(offsetof(Block, ahead)), row, line);
+      if (column && kernel_.ahead_bytes > 0) {
+        // Later rows could push these out of the cache, so only a row's last tiles ask for them.
+        Value* left = ir_.CreateSub(Number(offsetof(Block, columns)), column);
+        Value* due = ir_.CreateICmpSLE(left, ir_.getInt64(kPrefetchingPanels * kernel_.columns));
+        ahead = ir_.CreateSelect(due, ahead, a);
+        line = ir_.CreateSelect(due, line, ir_.getInt64(0));
+      }
       Value* next = column && kernel_.next_b_bytes > 0 ? NextColumn(row, column, height) : nullptr;
       rest = Cover(rest, steps, kUnrolledSteps, [&](Value* k) {
         if (next) ir_.Prefetch(Move(next, k, ir_.getInt64(kernel_.next_b_bytes)), 2);

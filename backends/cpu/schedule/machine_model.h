@@ -109,6 +109,7 @@ inline constexpr int kTransposedDepth = 256;
 inline constexpr int kWidestBlock = 4096;
 inline constexpr int kMostKeptBytes = 4 << 20;  // Of b, by a thread whose tasks are whole rows.
 inline constexpr int kUnrolledSteps = 4;
+inline constexpr int64_t kPrefetchingPanels = 2;
 inline constexpr int kRowsWithoutMatrixUnit = 4;  // Beyond so many, AMX is the faster.
 inline constexpr int kLongestDot = 8192;  // Lanes share its terms, so each adds only some hundred.
 inline constexpr int kPackedLines = 16;   // So many lines that run along n are packed together.

@@ -51,19 +51,30 @@ std::optional<NestedStrides> FindNestedStrides(const Roles& roles, Expr index, c
   return nested;
 }
 
+// The load of an operand that varies along the most axes, if it has any.
+const Instr* MainLoad(const Section& section, absl::Span<const Dependence> dependence,
+                      int32_t value) {
+  const Instr* load = nullptr;
+  int most = -1;
+  for (int32_t id : Slice(section, {value})) {
+    const int count = std::popcount(dependence[id].axes);
+    if (section.body[id].kind != Instr::Kind::kLoad || count <= most) continue;
+    most = count;
+    load = &section.body[id];
+  }
+  return load;
+}
+
 void Describe(const Roles& roles, absl::Span<const Dependence> dependence, const Axes& lines,
               const Axes& k, Operand& operand) {
   const Section& section = *roles.section;
-  int most = -1;
   for (int32_t id : Slice(section, {operand.value})) {
     const Instr& instr = section.body[id];
-    if (instr.kind != Instr::Kind::kLoad) {
-      if (dependence[id].axes & section.local_axes()) operand.work += Cost(instr);
-    } else if (const int count = std::popcount(dependence[id].axes); count > most) {
-      most = count;
-      operand.load = &instr;
+    if (instr.kind != Instr::Kind::kLoad && (dependence[id].axes & section.local_axes())) {
+      operand.work += Cost(instr);
     }
   }
+  operand.load = MainLoad(section, dependence, operand.value);
   if (!operand.load) return;
   const Expr& index = operand.load->index;
   operand.strides = FindStrides(roles, index, lines, k);
@@ -77,12 +88,9 @@ void Describe(const Roles& roles, absl::Span<const Dependence> dependence, const
   operand.along_lines = !lines.empty() && StrideOf(index, lines.back()) == Expr(1);
 }
 
-// The order in which the summed axes are one run of an operand, if that is a load or a cast of one.
-std::optional<Axes> OrderOfRun(const Section& section, int32_t value, Axes k) {
-  const Instr* load = &section.body[value];
-  if (load->kind == Instr::Kind::kOp && load->op == Op::kCast)
-    load = &section.body[load->operands[0]];
-  if (load->kind != Instr::Kind::kLoad) return std::nullopt;
+// The order in which the summed axes are one run of a load, if there is one.
+std::optional<Axes> OrderOfRun(const Section& section, const Instr* load, Axes k) {
+  if (!load) return std::nullopt;
   Expr run = 1;
   for (auto end = k.end(); end != k.begin(); --end) {
     const auto next =
@@ -97,14 +105,15 @@ std::optional<Axes> OrderOfRun(const Section& section, int32_t value, Axes k) {
 // A sum may take its axes in any order, so the last is one along which vectors can be loaded. For
 // two weights in a byte, (group, byte, nibble) becomes (group, nibble, byte). But windows that are
 // read in place can be walked in any order, and so take that of the other operand.
-Axes OrderSummedAxes(const Section& section, const Stage& stage) {
+Axes OrderSummedAxes(const Section& section, absl::Span<const Dependence> dependence,
+                     const Stage& stage) {
   Axes k = ListAxes(stage.axes);
   for (int side : {0, 1}) {
     const Instr& other = section.body[stage.operands[1 - side]];
-    const std::optional<Axes> run = OrderOfRun(section, stage.operands[side], k);
+    const std::optional<Axes> run =
+        OrderOfRun(section, MainLoad(section, dependence, stage.operands[side]), k);
     if (run && other.kind == Instr::Kind::kLoad && other.guard.empty() &&
-        !OrderOfRun(section, stage.operands[1 - side], k) &&
-        Classify(other.index, {}) == AccessClass::kStrided) {
+        !OrderOfRun(section, &other, k) && Classify(other.index, {}) == AccessClass::kStrided) {
       return *run;
     }
   }
@@ -179,7 +188,7 @@ Roles AssignRoles(const Section& section, bool swap) {
     if (shared(b, a) < shared(a, b)) std::swap(a, b);
     of_a |= dependence[a].axes;
     of_b |= dependence[b].axes;
-    roles.dots.push_back({i, OrderSummedAxes(section, stage), {a}, {b}});
+    roles.dots.push_back({i, OrderSummedAxes(section, dependence, stage), {a}, {b}});
   }
   roles.m = ListAxes(section.grid_axes() & of_a & ~of_b);
   roles.n = ListAxes(section.grid_axes() & of_b & ~of_a);
