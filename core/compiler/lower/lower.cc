@@ -440,15 +440,16 @@ class Lowerer {
     return value;
   }
 
-  // Convolutions of one image may have equally many results, and yet other pixels and channels.
+  // Convolutions of one image may have equally many results, and yet other pixels and channels. A
+  // reduction over pixels would have to wait for all of them, and so gains nothing from sharing.
   bool SuitsConvolutions() {
     for (const DagNode* product : products_) {
       if (!FindWindows(dag_, product->operands[0]).any) continue;
       const auto differs = [&](const DagNode* other) { return other->shape != product->shape; };
-      if (!domain_.weights().empty() || std::ranges::any_of(products_, differs)) {
-        Refuse("a convolution shares its kernel only with products of its shape");
+      if (domain_.grid().inner_axes() || std::ranges::any_of(products_, differs)) {
+        Refuse("a convolution shares its kernel with no sum of another shape");
       }
-      if (IsStencil(dag_, *product) && (domain_.grid().inner_axes() || products_.size() > 1)) {
+      if (IsStencil(dag_, *product) && products_.size() > 1) {
         Refuse("a stencil shares its kernel with no other sum");
       }
     }

@@ -128,8 +128,9 @@ class Chooser {
       const double width = std::min<double>(n_, kNarrowBlock) * (LiesAcross(dot.a, m_) ? 3 : 1);
       depth =
           std::min<double>(block_bytes / bytes / RoundUp(width, s.columns), kDeepestBlock * group);
-      s.pack_a = c_.CanReadA(0) && dot.a.strides &&
-                 (LiesAcross(dot.a, m_) || (!dot.a.along_k && Aliases(dot.a, m_)));
+      // Windows use each cache line for several steps, and their copy would be far larger.
+      s.pack_a = c_.CanReadA(0) && (dot.a.strides || dot.k.size() == 1) &&
+                 (LiesAcross(dot.a, m_) || (dot.a.strides && !dot.a.along_k && Aliases(dot.a, m_)));
       if (c_.CanReadA(0) && dot.a.IsPagesApart() && s.rows > machine_.crowded_rows) {
         s.pack_a = n_ > s.columns;
         if (!s.pack_a) s.rows = machine_.crowded_rows;
