@@ -3,8 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import TENSORS, check, check_each, expressions
+from harness import TENSORS, check, check_each, compiled, expressions, leaf
 from torch import nn
+
+import crossfuse
 
 pytestmark = pytest.mark.skipif(TENSORS != "cpu", reason="the roundings are the CPU library's")
 GENERATED = {"products": "generated"}
@@ -115,3 +117,18 @@ def test_the_option_leaves_a_convolution_to_the_library():
     args = whole(2, 4, 6, 6), whole(8, 4, 3, 3)
     (product,) = check(F.conv2d, args, exact=True, products="library").products
     assert (product.m, product.n, product.k, product.generated) == (32, 8, 36, False)
+
+
+def test_the_library_keeps_what_it_rounds_early_or_computes_faster():
+    def fn(x, w):
+        return F.conv_transpose2d(F.conv2d(x, w), w)
+
+    args = whole(2, 4, 6, 6, dtype=torch.bfloat16), whole(8, 4, 3, 3, dtype=torch.bfloat16)
+    plain, transposed = check(fn, args, exact=True, products="auto").products
+    assert plain.generated
+    assert transposed.reason == "eager rounds its partial results"
+
+    result = compiled(F.conv2d, products="auto")(leaf(2, 4, 6, 6), leaf(8, 4, 3, 3))
+    with crossfuse.profile() as profile:
+        result.sum().backward()
+    assert [x.generated for x in profile.products] == [False]

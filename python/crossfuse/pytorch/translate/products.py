@@ -61,7 +61,7 @@ def _convolution(node: Node, chooser: Chooser) -> Product:
     named = named_arguments(node.target, node.args, node.kwargs)
     x, weight = traced(named["input"]), traced(named["weight"])
     narrow = x if named["transposed"] else traced(named.get("grad_output", node))
-    groups = named["groups"]
+    groups, gradient = named["groups"], "grad_output" in named
     sizes = (
         hint(narrow.shape[0] * math.prod(narrow.shape[2:])),
         hint(weight.shape[0] // groups) if isinstance(groups, int) else None,
@@ -73,9 +73,14 @@ def _convolution(node: Node, chooser: Chooser) -> Product:
         generated, reason = False, "its operands are not floats of one type and rank"
     elif any(hint(size) == 0 for size in (*x.shape[1:], *weight.shape)):
         generated, reason = False, "it has no channels or no pixels"
+    elif (
+        (gradient or named["transposed"])
+        and DTYPES[x.dtype] in NARROW_FLOATS
+        and chooser.preference == "auto"
+    ):
+        generated, reason = False, "eager rounds its partial results"
     else:
         rows, columns = (HIGHEST if size is None else size for size in sizes[:2])
-        gradient = "grad_output" in named
         generated, reason = chooser.choose(
             DTYPES[x.dtype], rows, columns, convolution_gradient=gradient
         )
