@@ -177,8 +177,11 @@ class Runner {
     absl::InlinedVector<Tensor, 8> inputs;
     inputs.reserve(wiring_.inputs.size());
     for (const InputSource& source : wiring_.inputs) {
-      inputs.push_back(ReadInput(source, slots[source.slot], source.slot < lent, symbols));
-      slots[source.slot].reset();  // So that a saved activation is freed after its last use.
+      // A weight cannot be freed early, so its slot may as well keep it, which is cheaper.
+      nb::object& object = slots[source.slot];
+      const bool stays = source.slot < lent || (keeps_arenas_ && Py_REFCNT(object.ptr()) > 1);
+      inputs.push_back(ReadInput(source, object, stays, symbols));
+      if (!stays) object.reset();  // So that a saved activation is freed after its last use.
     }
 
     TorchHost host(torch_, wiring_.calls, stream_, slots, readers_, absl::MakeSpan(inputs),

@@ -23,6 +23,26 @@ def test_as_strided_counts_from_the_storage_on_every_call():
     check(lambda x: x.as_strided((2, 3), (4, 1), 12) * 2, (base[5:30],), (base[9:34],), exact=True)
 
 
+@pytest.mark.cpu
+def test_warm_inference_allocates_only_its_result():
+    def fn(x):
+        for _ in range(6):
+            x = (x @ x).tanh()
+        return x
+
+    def allocations():
+        with torch.profiler.profile(profile_memory=True) as profile:
+            subject(x)
+        events = profile.profiler.kineto_results.events()
+        return sum(event.name() == "[memory]" and event.nbytes() > 0 for event in events)
+
+    subject, x = compiled(fn), torch.randn(64, 64)
+    subject(x)
+    assert allocations() == 1
+    crossfuse._native.release_spare_arenas()
+    assert allocations() == 2
+
+
 def test_outputs_share_memory_as_in_eager():
     def fn(x):
         y = x * 2
