@@ -181,7 +181,7 @@ class Chooser {
   double StepCycles(double rows, double vectors) const {
     if (vectors == 0) return 0;
     // A full tile of the outer form hides its loads, but for the way of b from the second level.
-    if (!c_.dot_form && form_.fold == 1 && rows * vectors >= machine_.full_tile) {
+    if (!c_.dot_form && form_.fold == 1 && vectors > 1 && rows * vectors >= machine_.full_tile) {
       return rows * vectors * kOpCycles + kStepCycles + vectors * machine_.panel_cycles;
     }
     return std::max(
