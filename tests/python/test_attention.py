@@ -58,7 +58,15 @@ def test_every_form():
     assert all_generated(check_each(table, args, **FLOAT32))
 
 
-@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        torch.float32,
+        torch.bfloat16,
+        *(pytest.param(x, marks=pytest.mark.full) for x in (torch.float64, torch.float16)),
+    ],
+    ids=str,
+)
 def test_gradients(dtype):
     def fn(q, k, v, keep):
         causal = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)

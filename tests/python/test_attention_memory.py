@@ -80,19 +80,21 @@ def largest_saved(fn, *args):
 
 
 @pytest.mark.parametrize(
-    "fn", [*FORMS[:3], *(pytest.param(x, marks=pytest.mark.full) for x in FORMS[3:])]
+    "fn", [FORMS[0], *(pytest.param(x, marks=pytest.mark.full) for x in FORMS[1:])]
 )
 def test_gradients_are_eagers_and_no_scores_are_saved(fn):
     check(fn, operands(), rtol=1e-6, atol=1e-5, **OPTIONS)
     assert largest_saved(compiled(fn, **OPTIONS), *operands()) < LENGTH**2
 
 
+@pytest.mark.full
 def test_a_first_call_that_is_short_does_not_decide_for_long_ones():
     subject = compiled(capped_window, dynamic=True, **OPTIONS)
     subject(*operands(5))
     assert largest_saved(subject, *operands()) < LENGTH**2
 
 
+@pytest.mark.full
 def test_a_library_keeps_its_scores():
     assert largest_saved(compiled(capped_window, products="library"), *operands()) >= LENGTH**2
 

@@ -31,6 +31,7 @@ def window(b, h, i, j):
     return (j < i - 2) & (i - j < 20)
 
 
+@pytest.mark.full
 def test_every_form():
     slopes, table, documents = torch.rand(4), torch.randn(200, 4), torch.arange(150) // 16
     lengths = torch.tensor([150, 7])
@@ -87,6 +88,7 @@ def test_a_block_mask_may_be_made_inside_and_change_its_size(products):
     check(fn, operands(), operands(140, 30), dynamic=None, strict=False, **options)
 
 
+@pytest.mark.full
 def test_a_captured_tensor_may_change():
     def scenario(wrap):
         args, offset = operands(), torch.tensor(0)
