@@ -37,6 +37,8 @@ struct MachineModel {
   // Lines that are a page apart share a set of the first-level cache, which has a way for each
   // page. With b streaming through, eight ways hold only four such lines of a.
   int crowded_rows = target.l1_bytes / kPageBytes > 8 ? 8 : 4;
+  // A streamed b is not even packed for so few rows. Its lines crowd the sets too.
+  int most_rows_in_place = crowded_rows < 8 ? 16 : 64;
   int accumulators = target.registers() * 3 / 4;
   int full_tile = target.registers() <= 16 ? 8 : accumulators;  // So many sums hide their loads.
   // For each vector of b in a step. A larger tile has the time to wait for it.
@@ -113,8 +115,8 @@ inline constexpr int64_t kPrefetchingPanels = 2;
 inline constexpr int kRowsWithoutMatrixUnit = 4;  // Beyond so many, AMX is the faster.
 inline constexpr int kLongestDot = 8192;  // Lanes share its terms, so each adds only some hundred.
 inline constexpr int kPackedLines = 16;   // So many lines that run along n are packed together.
-// A large b whose lines run along n is streamed past few rows, and for fewer it is not even packed.
-inline constexpr int kMostStreamingRows = 256, kMostRowsInPlace = 64;
+// A large b whose lines run along n is streamed past so few rows.
+inline constexpr int kMostStreamingRows = 256;
 inline constexpr int kFewestStreams = 16, kMostStreams = 32;  // What a hardware prefetcher follows.
 inline constexpr int kMostSpreadColumns =
     32;  // With more, there is time to fetch a whole tile ahead.

@@ -117,10 +117,10 @@ class Chooser {
     } else if (StreamsB()) {
       // Memory bounds it, so a few lines of b are read at a time, each in one long run. More rows
       // need more lines, so that their sums are not loaded and stored too often.
-      s.pack_b = c_.CanReadB(0) && m_ > kMostRowsInPlace;
+      s.pack_b = c_.CanReadB(0) && m_ > machine_.most_rows_in_place;
       const double lines = std::clamp<double>(std::bit_ceil(static_cast<uint64_t>(m_)),
                                               kFewestStreams, kMostStreams);
-      depth = group * (m_ > kMostRowsInPlace ? 4 * lines : lines);
+      depth = group * (m_ > machine_.most_rows_in_place ? 4 * lines : lines);
       block_bytes /= 2;
     } else {
       // A narrow block can be deeper, which makes for longer runs through a. If those runs go the
