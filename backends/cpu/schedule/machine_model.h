@@ -38,7 +38,7 @@ struct MachineModel {
   // page. With b streaming through, eight ways hold only four such lines of a.
   int crowded_rows = target.l1_bytes / kPageBytes > 8 ? 8 : 4;
   // A streamed b is not even packed for so few rows. Its lines crowd the sets too.
-  int most_rows_in_place = crowded_rows < 8 ? 16 : 64;
+  int most_rows_in_place = crowded_rows < 8 ? 24 : 64;
   int accumulators = target.registers() * 3 / 4;
   int full_tile = target.registers() <= 16 ? 8 : accumulators;  // So many sums hide their loads.
   // For each vector of b in a step. A larger tile has the time to wait for it.
