@@ -144,18 +144,19 @@ TEST(ThreadPool, RunsEachTaskOnceWhenLoopsComeFastAndFromTwoCallers) {
 }
 
 // Lends threads as frameworks do: with the caller among them, without it, or none at all.
-template <int kFirstOfCaller, int kEndOfCaller>
+template <int kFirstOfCaller, int kCountOfCaller>
 void LentLoop(int64_t count, void (*body)(int64_t, int64_t, void*), void* context) {
   std::vector<std::jthread> threads;
   for (int64_t i = 0; i < count; ++i) {
-    if (i < kFirstOfCaller || i >= kEndOfCaller) threads.emplace_back(body, i, i + 1, context);
+    const bool is_callers = i >= kFirstOfCaller && i - kFirstOfCaller < kCountOfCaller;
+    if (!is_callers) threads.emplace_back(body, i, i + 1, context);
   }
-  for (int64_t i = kFirstOfCaller; i < std::min<int64_t>(kEndOfCaller, count); ++i)
+  for (int64_t i = kFirstOfCaller; i < kFirstOfCaller + kCountOfCaller; ++i)
     body(i, i + 1, context);
 }
 
 TEST(ThreadPool, ATeamRunsEachTaskOnceHoweverItsThreadsAreLent) {
-  for (const auto loop : {LentLoop<0, 1>, LentLoop<2, 3>, LentLoop<0, 0>, LentLoop<0, 3>}) {
+  for (const auto loop : {LentLoop<0, 1>, LentLoop<2, 1>, LentLoop<0, 0>, LentLoop<0, 3>}) {
     SetThreadPool([] { return 3; }, loop);
     int works = 0;
     std::vector<int> hits(7);

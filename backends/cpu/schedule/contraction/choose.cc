@@ -202,6 +202,10 @@ class Chooser {
                           s.rows * (loads + kOpCycles * dot.a.work);
       cycles = tiles * std::ceil(n_ / s.columns) *
                (vectors * step + blocks * s.rows * s.columns * kFoldCost * kOpCycles);
+      // Memory is idle during the later panels, where the outer form would go on streaming a.
+      if (n_ > s.columns && dot.a.along_k && c_.CanReadA(i)) {
+        cycles += MemoryCycles(m_ * k * ByteSize(dot.a.load->dtype)) / 2;
+      }
     } else {
       const double vectors = std::ceil(n_ / c_.vector_columns),
                    full = 1.0 * s.columns / c_.vector_columns;
