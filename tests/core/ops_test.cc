@@ -58,6 +58,29 @@ TEST_F(OpsTest, OperandsBroadcastAndNumbersTakeTheirType) {
   EXPECT_THAT(Elements(Where(g, Less(g, 21, sum), 0, sum)), ElementsAre(11, 12, 13, 21, 0, 0));
 }
 
+TEST_F(OpsTest, ConvolutionsAndTheirGradients) {
+  const Value x = Counting({1, 1, 5}), weight = Counting({1, 1, 3});
+  const Sliding halving{.strides = {2}, .paddings = {1}};
+  const Value y = Convolution(g, x, weight, std::nullopt, halving);
+  EXPECT_THAT(Elements(y), ElementsAre(2, 8, 4));
+  EXPECT_THAT(Elements(TransposedConvolution(g, y, weight, std::nullopt, halving)),
+              ElementsAre(2, 4, 8, 16, 4));
+  EXPECT_THAT(Elements(ConvolutionWeightGradient(g, x, y, {3}, halving)), ElementsAre(20, 32, 26));
+}
+
+TEST_F(OpsTest, MistakesInConvolutionsAreNamed) {
+  Convolution(g, Counting({1, 2, 5}), Counting({4, 2}), std::nullopt);
+  EXPECT_THAT(Mistake(), HasSubstr("of one rank above 2"));
+  Convolution(g, Counting({1, 2, 5}), Counting({4, 2, 3}), std::nullopt, {.strides = {1, 1}});
+  EXPECT_THAT(Mistake(), HasSubstr("has 2 entries, not 1"));
+  Convolution(g, Counting({1, 4, 5}), Counting({3, 2, 3}), std::nullopt, {}, 2);
+  EXPECT_THAT(Mistake(), HasSubstr("does not divide into 2 groups"));
+  Convolution(g, Counting({1, 2, 5}), Counting({4, 3, 3}), std::nullopt);
+  EXPECT_THAT(Mistake(), HasSubstr("cannot be multiplied"));
+  MaxPool(g, Counting({4, 4}), {2, 2});
+  EXPECT_THAT(Mistake(), HasSubstr("only floats"));
+}
+
 TEST_F(OpsTest, MistakesAreNamed) {
   Add(g, Of({1, 2}), Of({1, 2, 3}));
   EXPECT_THAT(Mistake(), HasSubstr("f32[3]"));

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from crossfuse._native import Expr, Reduction, Sliding, Value
@@ -45,7 +45,7 @@ def convolution(
     convolve = g.transposed_convolution if transposed else g.convolution
     moves = sliding(cx, stride, padding, dilation, cx.shape[2:])
     if bias is None or cx.cpu_rounding:
-        return convolve(x.value, weight.value, bias and bias.value, moves, count)
+        return convolve(x.value, weight.value, bias.value if bias else None, moves, count)
     # On a GPU, eager adds the bias to the library's rounded result.
     result = convolve(x.value, weight.value, None, moves, count)
     return g.apply("add", result, g.broadcast(cx.cast(bias, cx.dtype), g.shape(result), [1]))
@@ -71,7 +71,7 @@ def convolution_backward(
     opposite = g.convolution if transposed else g.transposed_convolution
     wide, narrow = (grad, x) if transposed else (x, grad)
     window = g.shape(weight.value)[2:]
-    gradients = (
+    gradients: tuple[Callable[[], Value], ...] = (
         lambda: opposite(grad.value, weight.value, None, moves, count),
         lambda: g.convolution_weight_gradient(wide.value, narrow.value, window, moves, count),
         lambda: g.reduce(Reduction.sum, grad.value, [0, *range(2, grad.rank)]),
