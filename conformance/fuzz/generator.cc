@@ -224,8 +224,9 @@ void Generator::Finish() {
 Case Generator::Generate() && {
   const Shape shape = convolves_ ? ImageShape() : contracts_ ? MatrixShape() : NewShape();
   pool_.push_back(NewInput(favourites_[0], shape, SomeFill(favourites_[0])));
-  if (attends_ || convolves_) {
-    attends_ ? Attention() : Convolutions();
+  if (attends_) Attention();
+  // Where an image was only pooled, a plain product follows.
+  if (attends_ || (convolves_ && Convolutions())) {
     steps_ /= 3;
     contracts_ = false;
   }

@@ -69,7 +69,7 @@ class Generator {
 
   Shape ImageShape();
   Value Slide(Value x);
-  void Convolutions();
+  bool Convolutions();  // Whether any step was a contraction.
   Value ModifiedScores(Value x);
   Value Mask(const Shape& scores);
 

@@ -74,7 +74,7 @@ Value Generator::Slide(Value x) {
   return convolve(graph_, x, weight, bias, sliding, groups);
 }
 
-void Generator::Convolutions() {
+bool Generator::Convolutions() {
   constexpr int kMostTries = 20;
   for (int left = random_.Pick({1, 1, 2, 3}), tries = 0; left > 0 && tries < kMostTries; ++tries) {
     const Value x = Slide(pool_.back());
@@ -83,6 +83,10 @@ void Generator::Convolutions() {
     if (random_.Percent(60)) pool_.push_back(Pointwise(x));
     --left;
   }
+  for (int id = 0; id < graph_.size(); ++id) {
+    if (graph_.node(id).kind == NodeKind::kContract) return true;
+  }
+  return false;
 }
 
 }  // namespace crossfuse::conformance
