@@ -23,6 +23,10 @@ CHART = ROOT / "docs/reference/performance.svg"
 HEADLINE = re.compile(r"(?s)(?<=<!-- benchmarks/report.py writes this\. -->\n).*?(?=<!-- end -->)")
 
 SUITES = {
+    "whole_models": "benchmarks/peers.py --dtypes float32",
+    "bfloat16": "benchmarks/peers.py --dtypes bfloat16 --peers eager,inductor --rounds 3",
+    "layers": "benchmarks/peers.py benchmarks/layers.py --dtypes float32",
+    "generation": "benchmarks/generation.py",
     "workloads": "benchmarks/bench.py --cold",
     "varied": "benchmarks/bench.py benchmarks/varied.py",
     "dynamic": "benchmarks/bench.py --dynamic --rounds 21",
@@ -41,15 +45,8 @@ def measure(suites):
 
 
 def load(device):
-    """Each suite's results. Times from different machines are never shown as one machine's."""
-    suites = {x.stem: json.loads(x.read_text()) for x in sorted(RESULTS.glob(f"{device}/*.json"))}
-    machine = suites["workloads"]["machine"]
-    if others := [name for name, x in suites.items() if x.get("machine", machine) != machine]:
-        sys.exit(
-            f"in {RESULTS / device}, {', '.join(others)} ran on another machine than workloads; "
-            "measure them again, or delete their files"
-        )
-    return suites
+    """Each suite's results, which name the machine that they are from."""
+    return {x.stem: json.loads(x.read_text()) for x in sorted(RESULTS.glob(f"{device}/*.json"))}
 
 
 def subset(suite, training):
@@ -64,7 +61,21 @@ def kernels(rows):
 
 
 def speedups(rows, over):
-    return [row["speedup"][over] for row in rows.values()]
+    return [row["speedup"][over] for row in rows.values() if over in row["speedup"]]
+
+
+def against_peers(suite):
+    """Each workload's time, and its speedup over each peer that ran it and over the best one."""
+    rows = {}
+    for label, row in suite["workloads"].items():
+        peers = dict(row["seconds"])
+        ours = peers.pop("crossfuse")
+        speedup = {name: taken / ours for name, taken in peers.items()}
+        rows[label.split()[0]] = {
+            "ms": ours * 1e3,
+            "speedup": speedup | {"best": min(speedup.values())},
+        }
+    return rows
 
 
 def pages():
@@ -76,6 +87,7 @@ def pages():
         keep_trailing_newline=True,
     )
     environment.filters |= {
+        "against_peers": against_peers,
         "subset": subset,
         "kernels": kernels,
         "speedups": speedups,
