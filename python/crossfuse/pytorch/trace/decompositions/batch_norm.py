@@ -15,6 +15,10 @@ def with_cpu_statistics(decompose: Callable[..., Any]) -> Callable[..., Any]:
     """Eager keeps a batch's statistics in the type of the parameters, and normalizes by those."""
 
     def batch_norm(x: torch.Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
+        evaluates = len(rest) == 5 and not rest[2]  # Mean, variance, training, momentum, epsilon.
+        if x.is_cpu and evaluates and _is_dense(x):
+            _, *others = decompose(x, weight, bias, *rest)
+            return _scale_and_shift(x, weight, bias, rest[0], rest[1], rest[-1]), *others
         if not x.is_cpu or x.element_size() != 2:
             return decompose(x, weight, bias, *rest)
         wide = x.float()
@@ -33,6 +37,18 @@ def with_cpu_statistics(decompose: Callable[..., Any]) -> Callable[..., Any]:
         return y.to(x.dtype), mean, scale, *more
 
     return batch_norm
+
+
+def _scale_and_shift(
+    x: torch.Tensor, weight: Any, bias: Any, mean: torch.Tensor, var: torch.Tensor, epsilon: float
+) -> torch.Tensor:
+    """In evaluation, eager first folds each channel's four numbers into two."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    scale = 1 / (var.to(wide) + epsilon).sqrt()
+    scale = scale if weight is None else scale * weight.to(wide)
+    shift = -mean.to(wide) * scale if bias is None else bias.to(wide) - mean.to(wide) * scale
+    channels = -1, *[1] * (x.dim() - 2)
+    return (x.to(wide) * scale.view(channels) + shift.view(channels)).to(x.dtype)
 
 
 def _is_dense(x: torch.Tensor) -> bool:
