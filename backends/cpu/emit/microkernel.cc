@@ -156,8 +156,7 @@ class MicrokernelEmitter {
     for (int i = 0; i < height * width && !bias.empty(); ++i)
       tile[i] = ir_.CreateSub(tile[i], bias[i / width]);
 
-    Value* mask = mask_if(kernel_.ragged_sums);
-    const auto store = [&](bool accumulate) -> Value* {
+    const auto store = [&](bool accumulate, Value* mask) -> Value* {
       for_each_sum([&](int i, Value* address) {
         Value* own = i % width == width - 1 ? mask : nullptr;
         Value* sum = accumulate ? Add(Read(tile[i]->getType(), address, own), tile[i]) : tile[i];
@@ -169,9 +168,18 @@ class MicrokernelEmitter {
       });
       return nullptr;
     };
+    const auto finish = [&](bool masked) {
+      Value* mask = mask_if(masked);
+      return ir_.IfElse(
+          ir_.CreateIsNotNull(Number(offsetof(Block, accumulate))),
+          [&] { return store(true, mask); }, [&] { return store(false, mask); });
+    };
+    if (!kernel_.ragged_sums) return static_cast<void>(finish(false));
+    // On some processors a masked store is far slower, even with all its lanes set.
+    Value* end = ir_.CreateAdd(column, ir_.getInt64(int64_t{width} * kernel_.lanes));
     ir_.IfElse(
-        ir_.CreateIsNotNull(Number(offsetof(Block, accumulate))), [&] { return store(true); },
-        [&] { return store(false); });
+        ir_.CreateICmpSGT(end, Number(offsetof(Block, columns))), [&] { return finish(true); },
+        [&] { return finish(false); });
   }
 
   // While these rows are multiplied, later ones are on their way from memory. Along k, a few steps
