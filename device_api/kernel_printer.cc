@@ -81,7 +81,8 @@ std::string ToString(const Section& section) {
 
 std::string ToString(const Kernel& kernel) {
   std::string out = StrCat("kernel", kernel.numerics.fast ? " fast" : "",
-                           kernel.numerics.deterministic ? " deterministic" : "", "\n");
+                           kernel.numerics.deterministic ? " deterministic" : "",
+                           kernel.numerics.tf32 ? " tf32" : "", "\n");
   for (const Expr& symbol : kernel.symbols) {
     StrAppend(&out, "  symbol ", ToString(symbol));
     if (symbol.min() != kNoLowerBound) StrAppend(&out, " from ", symbol.min());

@@ -32,11 +32,11 @@ class Writer {
     const auto scalars = out_.CreateVector(types);
     const auto sections = Tables<wire::Section>(kernel.sections);
     const auto exprs = out_.CreateVector(exprs_);
-    return FinishBuffer(
-        out_,
-        wire::CreateKernel(out_, RequiredVersion(kernel), exprs, symbols, buffers, scalars,
-                           sections, kernel.numerics.fast, kernel.numerics.deterministic),
-        wire::KernelIdentifier());
+    return FinishBuffer(out_,
+                        wire::CreateKernel(out_, RequiredVersion(kernel), exprs, symbols, buffers,
+                                           scalars, sections, kernel.numerics.fast,
+                                           kernel.numerics.deterministic, kernel.numerics.tf32),
+                        wire::KernelIdentifier());
   }
 
   std::string Write(absl::Span<const Expr> list) {
@@ -124,7 +124,8 @@ class Reader {
  public:
   absl::StatusOr<Kernel> Read(const wire::Kernel& in) {
     Read(*in.exprs());
-    Kernel kernel{.symbols = Exprs(in.symbols()), .numerics = {in.fast(), in.deterministic()}};
+    Kernel kernel{.symbols = Exprs(in.symbols()),
+                  .numerics = {in.fast(), in.deterministic(), in.tf32()}};
     for (const wire::Buffer* buffer : *in.buffers()) {
       kernel.buffers.push_back({DType{buffer->dtype()}, Access{buffer->access()}});
     }

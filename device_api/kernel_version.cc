@@ -41,6 +41,7 @@ uint32_t Since(Enum value, Enum Format::* last) {
 uint32_t RequiredVersion(const Kernel& kernel) {
   uint32_t version = 1;
   auto use = [&](auto value, auto last) { version = std::max(version, Since(value, last)); };
+  if (kernel.numerics.tf32) use(Stage::Kind::kDot, &Format::stage);
   for (DType dtype : kernel.scalars) use(dtype, &Format::dtype);
   for (const Buffer& buffer : kernel.buffers) {
     use(buffer.dtype, &Format::dtype);

@@ -284,6 +284,7 @@ class Runner:
         offload: bool = False,
         fast: bool = False,
         deterministic: bool = False,
+        tf32: bool = False,
         autotune: bool = False,
         on_mismatch: Callable[[str, str], None] | None = None,
         donated: Sequence[int] = (),

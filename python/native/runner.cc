@@ -94,7 +94,7 @@ class Runner {
   // `products` is handed to the profiles that record a run. One that `keeps_arenas` must be for
   // host memory, and any other releases the spare ones, so that they add nothing to its peak.
   Runner(const Graph& graph, Wiring wiring, nb::handle outputs, const TorchTensors& torch,
-         nb::object stream, Device* device, bool offload, bool fast, bool deterministic,
+         nb::object stream, Device* device, bool offload, bool fast, bool deterministic, bool tf32,
          bool autotune, nb::object on_mismatch, const std::vector<int>& donated, nb::object decline,
          nb::object products, bool keeps_arenas)
       : wiring_(std::move(wiring)),
@@ -114,7 +114,7 @@ class Runner {
     graph_ = graph;
     if (device) {
       CompileOptions options{
-          .numerics = {fast, deterministic}, .offload = offload, .autotune = autotune};
+          .numerics = {fast, deterministic, tf32}, .offload = offload, .autotune = autotune};
       for (int i = 0; i < std::ssize(wiring_.inputs); ++i) {
         if (std::ranges::count(donated, wiring_.inputs[i].slot) > 0) options.donated.push_back(i);
       }
@@ -343,12 +343,13 @@ void BindRunner(nb::module_& m) {
       .def("__call__", &OverlapGuard::Call);
   nb::class_<Runner>(m, "Runner", nb::dynamic_attr(), nb::is_weak_referenceable())
       .def(nb::init<const Graph&, Wiring, nb::handle, const TorchTensors&, nb::object, Device*,
-                    bool, bool, bool, bool, nb::object, const std::vector<int>&, nb::object,
+                    bool, bool, bool, bool, bool, nb::object, const std::vector<int>&, nb::object,
                     nb::object, bool>(),
            "graph"_a, "wiring"_a, "outputs"_a.none(), "tensors"_a, "stream"_a.none(),
            "device"_a.none(), "offload"_a = false, "fast"_a = false, "deterministic"_a = false,
-           "autotune"_a = false, "on_mismatch"_a = nb::none(), "donated"_a = std::vector<int>(),
-           "decline"_a = nb::none(), "products"_a = nb::tuple(), "keeps_arenas"_a = false)
+           "tf32"_a = false, "autotune"_a = false, "on_mismatch"_a = nb::none(),
+           "donated"_a = std::vector<int>(), "decline"_a = nb::none(), "products"_a = nb::tuple(),
+           "keeps_arenas"_a = false)
       .def_prop_ro("graph", &Runner::graph)
       .def("__call__", &Runner::CallBoxed)
       .def_prop_ro("call", [](nb::pointer_and_handle<Runner> self) {

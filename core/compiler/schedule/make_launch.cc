@@ -5,6 +5,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_join.h"
 #include "compiler/schedule/schedule.h"
+#include "crossfuse/device_api/analysis.h"
 #include "crossfuse/internal/section_rewriter.h"
 
 namespace crossfuse {
@@ -162,6 +163,7 @@ Launch MakeLaunch(const Dag& dag, const std::vector<const Group*>& groups,
     for (Expr& extent : section.extents) extent = binder.Bind(extent);
     RewriteExprs(section, [&](const Expr& e) { return binder.Bind(e); });
   }
+  kernel.numerics.tf32 &= std::ranges::any_of(kernel.sections, HasDot);
   launch.name = NameOf(kernel);
   generated.bytes = Serialize(kernel);
   return launch;

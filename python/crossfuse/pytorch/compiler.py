@@ -61,6 +61,7 @@ def _compile_whole(
         translated.outputs,
         fast=options.numerics == "fast",
         deterministic=torch.are_deterministic_algorithms_enabled(),
+        tf32=target.allows_tf32() and not options.check,
         autotune=options.autotune,
         on_mismatch=functools.partial(_report, options, target) if options.check else None,
         donated=donated,

@@ -100,6 +100,12 @@ def lowers_float32_products() -> bool:
     return bool(precision == "bf16")
 
 
+def cuda_allows_tf32() -> bool:
+    """Whether PyTorch's flags allow TF32 in both matmul and convolution, which kernels mix."""
+    flags = ("cuda.matmul", "cudnn.conv")
+    return all(_optional(f"torch.backends.{flag}.fp32_precision") == "tf32" for flag in flags)
+
+
 def quick_allocator(device_type: str) -> tuple[Any, Any]:
     """Functions that allocate on the current device and that give its index. Either may be None."""
     allocate = _optional(f"torch._C._dynamo.guards._empty_strided_{device_type}")

@@ -182,6 +182,7 @@ struct Section {
 struct Numerics {
   bool fast = false;           // Contraction and approximations are allowed.
   bool deterministic = false;  // Scatters too must give the same result on every run.
+  bool tf32 = false;           // Version 2. A dot may round f32 operands to 11 significant bits.
   friend bool operator==(const Numerics&, const Numerics&) = default;
 };
 

@@ -62,6 +62,9 @@ class Target:
         lowered = self.torch_device.type == "cpu" and internals.lowers_float32_products()
         return Chooser(self.device, preference, lowered)
 
+    def allows_tf32(self) -> bool:
+        return self.torch_device.type == "cuda" and internals.cuda_allows_tf32()
+
     def runner(
         self, graph: _native.Graph, wiring: _native.Wiring, outputs: Any, **options: Any
     ) -> _native.Runner:
