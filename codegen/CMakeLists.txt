@@ -22,6 +22,9 @@ crossfuse_library(crossfuse_codegen
     simt/kinds/map.cc
     simt/kinds/registers.cc
     simt/kinds/transpose.cc
+    simt/matrix/block_product.cc
+    simt/matrix/distribution.cc
+    simt/matrix/shared_tile.cc
     simt/plugin.cc
     simt/program.cc
     simt/schedule/chooser.cc

@@ -67,6 +67,46 @@ simt::Dialect CudaDialect(int architecture) {
   since(70, {{{kAtomicSum, kF16},
               R"(asm volatile("red.add.noftz.f16 [%0], %1;" :: "l"(p), "h"(x) : "memory");)"}});
   since(80, {
+      {{kCopyAsync4}, R"(
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+      :: "r"((u32)__cvta_generic_to_shared(to)), "l"(__cvta_generic_to_global(from)),
+         "r"(wanted ? 4 : 0) : "memory");)"},
+      {{kCopyAsync8}, R"(
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;"
+      :: "r"((u32)__cvta_generic_to_shared(to)), "l"(__cvta_generic_to_global(from)),
+         "r"(wanted ? 8 : 0) : "memory");)"},
+      {{kCopyAsync16}, R"(
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+      :: "r"((u32)__cvta_generic_to_shared(to)), "l"(__cvta_generic_to_global(from)),
+         "r"(wanted ? 16 : 0) : "memory");)"},
+      {{kCommitCopies}, R"(asm volatile("cp.async.commit_group;" ::: "memory");)"},
+      {{kAwaitCopies}, R"(
+#define XF_AWAIT(n) if (pending == n) asm volatile("cp.async.wait_group " #n ";" ::: "memory");
+  XF_AWAIT(0) XF_AWAIT(1) XF_AWAIT(2) XF_AWAIT(3) XF_AWAIT(4) XF_AWAIT(5) XF_AWAIT(6))"},
+      {{kLoadTiles2}, R"(
+  u32x2 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+      : "=r"(v.x), "=r"(v.y) : "r"((u32)__cvta_generic_to_shared(row)) : "memory");
+  return v;)"},
+      {{kLoadTiles4}, R"(
+  u32x4 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+      : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+      : "r"((u32)__cvta_generic_to_shared(row)) : "memory");
+  return v;)"},
+      {{kLoadTransposed2}, R"(
+  u32x2 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+      : "=r"(v.x), "=r"(v.y) : "r"((u32)__cvta_generic_to_shared(row)) : "memory");
+  return v;)"},
+      {{kLoadTransposed4}, R"(
+  u32x4 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+      : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+      : "r"((u32)__cvta_generic_to_shared(row)) : "memory");
+  return v;)"},
+      {{kRoundTF32},
+       R"(u32 r; asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(r) : "f"(x)); return __uint_as_float(r);)"},
       {{kNarrowBF16}, R"(u16 r; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(r) : "f"(x)); return r;)"},
       {{kNarrowPair, kF16},
        R"(u32 r; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low)); return r;)"},
@@ -87,6 +127,13 @@ simt::Dialect CudaDialect(int architecture) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
   asm volatile("ld.shared::cluster.u32 %0, [%1];" : "=r"(x) : "r"(address) : "memory");
   return x;)"},
+      {{kClusterRead4}, R"(
+  u32 address = (u32)__cvta_generic_to_shared(p);
+  u32x4 v;
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+  asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"
+      : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address) : "memory");
+  return v;)"},
   });
   // clang-format on
   return dialect;

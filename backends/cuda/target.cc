@@ -3,6 +3,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
 #include "crossfuse/codegen/simt/plugin.h"
+#include "dialect.h"
 
 namespace crossfuse::cuda {
 namespace {
@@ -35,6 +36,8 @@ absl::StatusOr<Target> ParseTarget(absl::string_view text) {
   // Later architectures have clusters too, but on parts that may be too small to place eight
   // blocks that each fill a multiprocessor.
   if (target.architecture >= 90 && target.architecture < 110) properties.max_cluster = 8;
+  properties.matrix_units = MatrixUnits(target.architecture);
+  properties.async_copies = target.architecture >= 80;
   if (!ok || !simt::ReadTargetFields(text, properties)) {
     return Invalid("\"", text,
                    "\" is not a CUDA target, such as sm_90 or sm_90,units=132,shared=232448");

@@ -10,6 +10,7 @@
 #include "c/printer.h"
 #include "crossfuse/device_api/status.h"
 #include "simt/emit/section.h"
+#include "simt/matrix/block_product.h"
 
 namespace crossfuse::simt {
 namespace {
@@ -146,11 +147,13 @@ absl::StatusOr<Program> Generate(const Kernel& kernel, absl::string_view variant
   c::Library library(dialect.f32_suffix);
   XF_RETURN_IF_ERROR(CheckSyntax(dialect, device));
   XF_RETURN_IF_ERROR(library.DefineAll(dialect.definitions));
+  DefineUnits(device.matrix_units, library);
 
   // Parts share a device kernel if they have the same step and shape. One that keeps rows in
   // shared memory stays apart, or it would lower the others' occupancy.
-  Resources resources = {kernel, library, schedule.device};
+  Resources resources = {kernel, library, schedule.device, device.matrix_units};
   std::deque<Part> parts = EmitParts(schedule, resources);
+  XF_RETURN_IF_ERROR(resources.status);
   std::map<std::tuple<int, int, int, bool>, std::vector<Part*>> groups;
   for (Part& part : parts) {
     if (part.blocks == 0) continue;

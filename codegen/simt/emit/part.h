@@ -32,6 +32,8 @@ struct Resources {
   const Kernel& kernel;
   const c::Library& library;
   DeviceShape device;
+  absl::Span<const MatrixUnit> matrix_units;
+  absl::Status status;  // A part sets it if the device cannot follow the schedule.
   std::vector<plugin::Parameter> uniforms;
   Expr workspace_bytes;
 

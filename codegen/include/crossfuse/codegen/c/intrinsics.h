@@ -28,6 +28,27 @@ namespace crossfuse::c {
   X(kClusterBarrier, "cluster_barrier", kOptional, false, kNone, kVoid)                           \
   X(kClusterRead, "cluster_read", kOptional, false, kNone, kU32, {Shared(kU32), "p"},             \
     {kU32, "block"})                                                                              \
+  X(kClusterRead4, "cluster_read4", kOptional, false, kNone, kU32x4, {Shared(kU8), "p"},          \
+    {kU32, "block"})                                                                              \
+  /* Copies that go on in the background, and write zeros unless they are wanted. A thread   */   \
+  /* commits those that it has started as a group, and waits until `pending` groups, at most */   \
+  /* 6, are left. Other threads see the data after a barrier that follows the wait.          */   \
+  X(kCopyAsync4, "copy_async4", kOptional, false, kNone, kVoid, {Shared(kU8), "to"},              \
+    {ReadOnly(Global(kU8)), "from"}, {kBool, "wanted"})                                           \
+  X(kCopyAsync8, "copy_async8", kOptional, false, kNone, kVoid, {Shared(kU8), "to"},              \
+    {ReadOnly(Global(kU8)), "from"}, {kBool, "wanted"})                                           \
+  X(kCopyAsync16, "copy_async16", kOptional, false, kNone, kVoid, {Shared(kU8), "to"},            \
+    {ReadOnly(Global(kU8)), "from"}, {kBool, "wanted"})                                           \
+  X(kCommitCopies, "commit_copies", kOptional, false, kNone, kVoid)                               \
+  X(kAwaitCopies, "await_copies", kOptional, false, kNone, kVoid, {kI32, "pending"})              \
+  /* 32 lanes load two or four tiles of 8 x 8 u16s. Lane 8t + r gives row r of tile t, and */     \
+  /* lane 4r + w gets word w of row r of each tile, or of its transpose.                   */     \
+  X(kLoadTiles2, "load_tiles2", kOptional, false, kNone, kU32x2, {Shared(kU8), "row"})            \
+  X(kLoadTiles4, "load_tiles4", kOptional, false, kNone, kU32x4, {Shared(kU8), "row"})            \
+  X(kLoadTransposed2, "load_transposed2", kOptional, false, kNone, kU32x2, {Shared(kU8), "row"})  \
+  X(kLoadTransposed4, "load_transposed4", kOptional, false, kNone, kU32x4, {Shared(kU8), "row"})  \
+  /* For a device with an f32 matrix unit. It rounds to the nearest TF32. */                      \
+  X(kRoundTF32, "round_tf32", kOptional, true, kNone, kF32, {kF32, "x"})                          \
   X(kMulHigh32, "mulhi_u32", kRequired, true, kNone, kU32, {kU32, "a"}, {kU32, "b"})              \
   X(kMulHigh64, "mulhi_u64", kRequired, true, kNone, kU64, {kU64, "a"}, {kU64, "b"})              \
   X(kToBits, "bits", kRequired, true, kFloats, U, {T, "x"})                                       \

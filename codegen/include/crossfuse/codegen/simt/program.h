@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "crossfuse/codegen/simt/dialect.h"
+#include "crossfuse/codegen/simt/matrix_unit.h"
 #include "crossfuse/device_api/artifact.h"
 
 namespace crossfuse::simt {
@@ -18,6 +19,9 @@ struct DeviceProperties {
   int max_threads = 1024;            // In a block. At least kBlockThreads.
   int max_cluster = 1;               // The blocks that can read each other's shared memory.
   int64_t shared_bytes = 48 * 1024;  // The most that a block can have. Every kernel fits 16 KiB.
+  // The dialect's table, which must outlive this. With none, products use fused multiply-adds.
+  absl::Span<const MatrixUnit> matrix_units;
+  bool async_copies = false;  // Whether the dialect defines Intrinsic::kCommitCopies and its kin.
 };
 
 // A kernel that is given no xf_check records reports a fault by storing 1 to a word of its own, so
