@@ -25,32 +25,13 @@ struct Plan {
   Case c;
   CaseArguments arguments;
   std::vector<PlannedLaunch> launches;
+  std::optional<LaunchCompiler> compiler;
 };
 
 // It opens no device.
 absl::StatusOr<Plugin*> ChosenPlugin(const conformance::RunnerOptions& where) {
   if (!where.plugin.empty()) return LoadPlugin(where.plugin);
   return FindPlugin(where.device.empty() ? "cpu" : where.device.substr(0, where.device.find(':')));
-}
-
-// A build without the CPU plugin can still show what any plugin is able to run.
-absl::StatusOr<uint32_t> KernelVersion(const conformance::RunnerOptions& where) {
-  const absl::StatusOr<Plugin*> plugin = ChosenPlugin(where);
-  if (plugin.ok()) return (*plugin)->table().kernel_version;
-  if (where.plugin.empty() && where.device.empty()) return Capabilities().kernel_version;
-  return plugin.status();
-}
-
-// For the case's first round.
-absl::StatusOr<Plan> MakePlan(const CaseOptions& source, const TargetOptions& target) {
-  XF_ASSIGN_OR_RETURN(Case c, LoadCase(source, Purpose::kPlan));
-  const absl::StatusOr<CaseArguments> arguments = conformance::LayOutArguments(c, c.rounds[0]);
-  XF_RETURN_IF_ERROR(WithContext(arguments.status(), source.file));
-  XF_ASSIGN_OR_RETURN(const uint32_t version, KernelVersion(target.runner));
-  auto launches = PlanLaunches(c.graph, arguments->View(),
-                               {.numerics = {.deterministic = c.deterministic}}, version);
-  XF_RETURN_IF_ERROR(WithContext(launches.status(), source.file));
-  return Plan{std::move(c), *arguments, *std::move(launches)};
 }
 
 // Opens a device only if it has to ask one for its target.
@@ -64,19 +45,37 @@ absl::StatusOr<LaunchCompiler> FindCompiler(const TargetOptions& options) {
   return LaunchCompiler(*plugin, options.target);
 }
 
+// For the case's first round. Where it is to be compiled, the plan suits that compiler's target.
+absl::StatusOr<Plan> MakePlan(const CaseOptions& source, const TargetOptions& target,
+                              bool compiles) {
+  XF_ASSIGN_OR_RETURN(Case c, LoadCase(source, Purpose::kPlan));
+  const absl::StatusOr<CaseArguments> arguments = conformance::LayOutArguments(c, c.rounds[0]);
+  XF_RETURN_IF_ERROR(WithContext(arguments.status(), source.file));
+  // A build without the CPU plugin can still show what any plugin is able to run.
+  const absl::StatusOr<Plugin*> plugin = ChosenPlugin(target.runner);
+  if (!target.runner.plugin.empty() || !target.runner.device.empty())
+    XF_RETURN_IF_ERROR(plugin.status());
+  std::optional<LaunchCompiler> compiler;
+  if (compiles) {
+    XF_ASSIGN_OR_RETURN(compiler, FindCompiler(target));
+  }
+  auto launches =
+      PlanLaunches(c.graph, arguments->View(), {.numerics = {.deterministic = c.deterministic}},
+                   plugin.value_or(nullptr), compiler ? compiler->target() : target.target);
+  XF_RETURN_IF_ERROR(WithContext(launches.status(), source.file));
+  return Plan{std::move(c), *arguments, *std::move(launches), std::move(compiler)};
+}
+
 }  // namespace
 
 absl::StatusOr<bool> Explain(const ExplainOptions& options) {
   Outputs outputs({options.source.file, options.target.runner.plugin});
   XF_RETURN_IF_ERROR(outputs.Reserve(options.svg, FileKind::kOther));
   XF_RETURN_IF_ERROR(outputs.Reserve(options.json, FileKind::kJson));
-  XF_ASSIGN_OR_RETURN(const Plan plan, MakePlan(options.source, options.target));
+  XF_ASSIGN_OR_RETURN(Plan plan,
+                      MakePlan(options.source, options.target, options.target.show_source));
   Explanation report{.launches = plan.launches,
                      .least_bytes = LeastBytes(plan.c.graph, plan.arguments)};
-  std::optional<LaunchCompiler> compiler;
-  if (options.target.show_source) {
-    XF_ASSIGN_OR_RETURN(compiler, FindCompiler(options.target));
-  }
   absl::PrintF("%s", PrintGraph(plan.c.graph));
   for (int number = 0; const PlannedLaunch& launch : plan.launches) {
     report.bytes_moved += launch.info.bytes_read + launch.info.bytes_written;
@@ -86,8 +85,8 @@ absl::StatusOr<bool> Explain(const ExplainOptions& options) {
     absl::PrintF("computes %s\n", absl::StrJoin(launch.nodes, " ", append));
     if (!launch.boundary.empty()) absl::PrintF("is not fused further: %s\n", launch.boundary);
     absl::PrintF("%s", ToString(launch.kernel));
-    if (!compiler) continue;
-    XF_ASSIGN_OR_RETURN(const CompiledKernel kernel, compiler->Compile(launch));
+    if (!plan.compiler) continue;
+    XF_ASSIGN_OR_RETURN(const CompiledKernel kernel, plan.compiler->Compile(launch));
     absl::PrintF("\n%s\n", kernel.source);
   }
   absl::PrintF("\n%s, moving %s; the least possible is %s\n",
@@ -104,8 +103,8 @@ absl::StatusOr<bool> Compile(const CompileOptions& options) {
   Outputs outputs({options.source.file, options.target.runner.plugin});
   XF_RETURN_IF_ERROR(outputs.ReserveFolder(options.output));
   XF_RETURN_IF_ERROR(outputs.Reserve(options.json, FileKind::kJson));
-  XF_ASSIGN_OR_RETURN(const Plan plan, MakePlan(options.source, options.target));
-  XF_ASSIGN_OR_RETURN(LaunchCompiler compiler, FindCompiler(options.target));
+  XF_ASSIGN_OR_RETURN(Plan plan, MakePlan(options.source, options.target, /*compiles=*/true));
+  LaunchCompiler& compiler = *plan.compiler;
   std::vector<CompiledLaunch> results;
   Outputs::Files files;
   for (const PlannedLaunch& launch : plan.launches) {

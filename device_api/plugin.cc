@@ -73,12 +73,16 @@ xf_code DeviceOpen(int32_t index, xf_device** device, const xf_sink* error) {
 
 xf_code Query(xf_device* device, const char* key, const xf_sink* value, const xf_sink* error) {
   return Guarded(error, [&]() -> absl::Status {
-    const bool fingerprint = absl::string_view(key) == XF_QUERY_FINGERPRINT;
-    if (!fingerprint && !device) return absl::NotFoundError(key);
-    XF_ASSIGN_OR_RETURN(const std::string answer,
-                        fingerprint ? the_plugin->Fingerprint() : device->device->Query(key));
-    Write(value, answer);
-    return absl::OkStatus();
+    absl::StatusOr<std::string> answer = absl::NotFoundError(key);
+    if (absl::string_view(key) == XF_QUERY_FINGERPRINT) {
+      answer = the_plugin->Fingerprint();
+    } else {
+      if (device) answer = device->device->Query(key);
+      const absl::StatusOr<std::string> common = the_plugin->Query(key);
+      if (absl::IsNotFound(answer.status()) && common.ok()) answer = common;
+    }
+    if (answer.ok()) Write(value, *answer);
+    return answer.status();
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 
@@ -41,6 +42,14 @@ bool ReadTargetFields(absl::string_view target, DeviceProperties& properties,
     return read("units", &properties.compute_units) || read("shared", &properties.shared_bytes) ||
            std::ranges::any_of(more, [&](const auto& f) { return read(f.first, f.second); });
   });
+}
+
+absl::StatusOr<std::string> QueryContractions(absl::string_view key) {
+  // Many blocks share a product, and they cannot wait for one another.
+  if (key == XF_QUERY_CONTRACTION_STAGES) return "0";
+  if (key == XF_QUERY_CONTRACTION_PADS) return "1";
+  if (absl::StartsWith(key, XF_QUERY_CONTRACTION_ROWS)) return "0";
+  return absl::NotFoundError(key);
 }
 
 absl::Status TakeFault(uint32_t* words) {

@@ -140,6 +140,7 @@ absl::Status CheckLimits(const plugin::DeviceKernel& kernel, const DevicePropert
 absl::StatusOr<Program> Generate(const Kernel& kernel, absl::string_view variant,
                                  const DeviceProperties& device, const Dialect& dialect) {
   XF_ASSIGN_OR_RETURN(const Schedule schedule, ParseSchedule(variant, kernel));
+  XF_RETURN_IF_ERROR(CheckSupported(variant));
   if (schedule.device.subgroup_width != device.subgroup_width) {
     return Invalid("\"", variant, "\" is for another width of subgroup than ",
                    device.subgroup_width);

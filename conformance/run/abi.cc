@@ -164,8 +164,8 @@ absl::Status CheckAbi(absl::string_view name, const Graph& graph, const CaseArgu
       {"repeatable_compile", RepeatableCompile},
       {"damaged_kernel", DamagedKernel},
       {"concurrent_launches", ConcurrentLaunches}};
-  XF_ASSIGN_OR_RETURN(const auto launches, PlanLaunches(graph, arguments.View(), {},
-                                                        device.capabilities().kernel_version));
+  XF_ASSIGN_OR_RETURN(const auto launches,
+                      PlanLaunches(graph, arguments.View(), {}, &device.plugin(), device.target()));
   if (launches.empty()) return Invalid("an ABI check needs a graph that launches a kernel");
   for (const auto& [known, check] : kChecks) {
     if (known != name) continue;

@@ -89,7 +89,7 @@ absl::StatusOr<std::string> GeneratedCode(const Case& c, const Device& device) {
   XF_ASSIGN_OR_RETURN(
       const auto launches,
       PlanLaunches(c.graph, arguments.View(), {.numerics = {.deterministic = c.deterministic}},
-                   device.capabilities().kernel_version));
+                   &device.plugin(), device.target()));
   LaunchCompiler compiler(device.plugin(), device.target());
   std::string code;
   for (const PlannedLaunch& launch : launches) {

@@ -1,9 +1,12 @@
 // The list of passes.
 #include "compiler/compiler.h"
 
+#include <algorithm>
+
 #include "compiler/fusion/fuse.h"
 #include "compiler/passes/passes.h"
 #include "compiler/schedule/schedule.h"
+#include "crossfuse/device_api/analysis.h"
 #include "crossfuse/device_api/status.h"
 
 namespace crossfuse {
@@ -58,7 +61,7 @@ constexpr Pass kPasses[] = {
     {"split_scatters", kDag, [](Forms& f) { f.dag = SplitScatters(f.dag); }},
     {"fold_one_hot_sums", kDag, [](Forms& f) { f.dag = FoldOneHotSums(f.dag); }},
     {"split_reductions", kDag, [](Forms& f) { f.dag = SplitReductions(f.dag); }},
-    {"stage_windows", kDag, [](Forms& f) { f.dag = StageWindows(f.dag); }},
+    {"stage_windows", kDag, [](Forms& f) { f.dag = StageWindows(f.dag, f.options); }},
     {"update_in_place", kDag, [](Forms& f) { f.dag = UpdateInPlace(f.dag); }},
     {"assign_memory", kDag, [](Forms& f) { f.dag = AssignMemory(f.dag); }},
     {"fuse", kGroups, [](Forms& f) { Keep(f, f.groups, Fuse(f.dag, f.options)); }},
@@ -78,14 +81,29 @@ constexpr Pass kPasses[] = {
     {"reuse_donated", kPlan, [](Forms& f) { ReuseDonated(f.draft, f.options.donated); }},
 };
 
+// Whether a dot is part of attention, or needs the result of another stage.
+bool ChainsDots(const Section& section) {
+  const auto is_result = [&](int32_t id) { return section.body[id].kind == Instr::Kind::kResult; };
+  return std::ranges::any_of(section.stages, [&](const Stage& stage) {
+    return stage.is_dot() && ((stage.axes & section.inner_axes()) ||
+                              std::ranges::any_of(Slice(section, stage.operands), is_result));
+  });
+}
+
 }  // namespace
 
 void Refusals::Add(const Launch& launch, const LaunchNotes& notes) {
   const GeneratedKernel* kernel = launch.kernel();
-  for (Value node : notes.nodes) {
-    (kernel ? unpacked : no_library).insert(node.id);
-    if (kernel && kernel->description.sections.size() == 1) unfused.insert(node.id);
-  }
+  const auto add_to = [&](std::set<int>& nodes) {
+    const size_t before = nodes.size();
+    for (Value node : notes.nodes) nodes.insert(node.id);
+    return nodes.size() > before;
+  };
+  add_to(kernel ? unpacked : no_library);
+  if (!kernel || kernel->description.sections.size() != 1) return;
+  const Section& section = kernel->description.sections[0];
+  if (ChainsDots(section) && add_to(unchained)) return;
+  if (!HasDot(section) || !add_to(expanded)) add_to(unfused);
 }
 
 absl::StatusOr<CompiledPlan> Compile(const Graph& graph, const Specialization& specialization,

@@ -41,6 +41,8 @@ struct LaunchNotes {
 struct Refusals {
   std::set<int> no_library;  // Generate a kernel for it.
   std::set<int> unpacked;    // Give its section a launch of its own.
+  std::set<int> unchained;   // Let no dot feed another: store attention's scores, and a norm.
+  std::set<int> expanded;    // Write a product as a sum of products.
   std::set<int> unfused;     // Give it a launch of its own.
 
   // Takes the launch one step apart, and leaves the rest of the graph as it is.
@@ -49,7 +51,8 @@ struct Refusals {
   friend bool operator==(const Refusals&, const Refusals&) = default;
   template <typename H>
   friend H AbslHashValue(H state, const Refusals& r) {
-    return H::combine(std::move(state), r.no_library, r.unpacked, r.unfused);
+    return H::combine(std::move(state), r.no_library, r.unpacked, r.unchained, r.expanded,
+                      r.unfused);
   }
 };
 

@@ -15,7 +15,8 @@ ProductChoice ChooseProduct(const Capabilities& device, const ProductRequest& pr
   if (!IsFloat(product.operands) && BitWidth(product.operands) > 8) {
     return {false, absl::StrCat("no kernel is tuned for products of ", type)};
   }
-  if (!product.tuned_library) return {true, "the library has no tuned kernel for it"};
+  if (!product.tuned_library && device.host_memory)
+    return {true, "the library has no tuned kernel for it"};
   if (product.convolution_gradient && product.operands == DType::kF32) {
     return {false, "the library's gradients of a convolution are faster in f32"};
   }

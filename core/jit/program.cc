@@ -154,25 +154,36 @@ absl::StatusOr<std::vector<Tensor>> Program::Run(const Arguments& arguments, Hos
 absl::StatusOr<std::vector<PlannedLaunch>> PlanLaunches(const Graph& graph,
                                                         const Arguments& arguments,
                                                         const CompileOptions& options,
-                                                        uint32_t kernel_version) {
+                                                        const Plugin* plugin,
+                                                        const std::string& target) {
   XF_ASSIGN_OR_RETURN(const std::vector<int64_t> symbols, BindSymbols(graph, arguments));
   const Specialization call = SignatureClassifier(graph).Classify(symbols, arguments.inputs);
-  XF_ASSIGN_OR_RETURN(const auto made, MakePlan(graph, call, {.kernel_version = kernel_version},
-                                                {options.numerics}, {}));
-  XF_ASSIGN_OR_RETURN(const std::unique_ptr<BoundPlan> bound,
-                      BoundPlan::Bind({made, &made->plan}, call.values, arguments.inputs));
-  std::vector<PlannedLaunch> launches;
-  for (int index = 0; index < std::ssize(made->notes); ++index) {
-    const BoundLaunch& own = bound->launch(index);
-    if (own.empty) continue;
-    launches.push_back({own.info,
-                        own.launch->kernel()->description,
-                        own.symbols,
-                        {own.usual.alignments.begin(), own.usual.alignments.end()},
-                        made->notes[index].nodes,
-                        made->notes[index].boundary});
+  const Capabilities device = plugin ? plugin->capabilities() : Capabilities();
+  for (Refusals refusals;;) {
+    XF_ASSIGN_OR_RETURN(const auto made,
+                        MakePlan(graph, call, device, {options.numerics}, refusals));
+    XF_ASSIGN_OR_RETURN(const std::unique_ptr<BoundPlan> bound,
+                        BoundPlan::Bind({made, &made->plan}, call.values, arguments.inputs));
+    const Refusals before = refusals;
+    std::vector<PlannedLaunch> launches;
+    for (int index = 0; index < std::ssize(made->notes); ++index) {
+      const BoundLaunch& own = bound->launch(index);
+      if (own.empty) continue;
+      const GeneratedKernel& kernel = *own.launch->kernel();
+      launches.push_back({own.info,
+                          kernel.description,
+                          own.symbols,
+                          {own.usual.alignments.begin(), own.usual.alignments.end()},
+                          made->notes[index].nodes,
+                          made->notes[index].boundary});
+      if (plugin && !target.empty() &&
+          absl::IsUnimplemented(
+              plugin->Select(target, kernel.bytes, own.symbols, own.usual.alignments).status())) {
+        refusals.Add(*own.launch, made->notes[index]);
+      }
+    }
+    if (refusals == before) return launches;
   }
-  return launches;
 }
 
 }  // namespace crossfuse

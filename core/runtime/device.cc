@@ -32,7 +32,7 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Open(Plugin& plugin, int index) 
   XF_ASSIGN_OR_RETURN(device->name_, device->Query(XF_QUERY_NAME));
   XF_ASSIGN_OR_RETURN(device->target_, device->Query(XF_QUERY_TARGET));
   Capabilities& can = device->capabilities_;
-  can.kernel_version = plugin.table().kernel_version;
+  can = plugin.capabilities();
   can.library_matmul = FindExtension<xf_library_extension>(plugin.table(), XF_EXTENSION_LIBRARY);
   can.host_memory = device->Query(XF_QUERY_HOST_MEMORY).value_or("") == "1";
   if (int limit = 0; absl::SimpleAtoi(device->Query(XF_QUERY_MAX_ARGUMENTS).value_or(""), &limit)) {
@@ -43,6 +43,11 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Open(Plugin& plugin, int index) 
     if (int64_t rows = 0; absl::SimpleAtoi(device->Query(key.c_str()).value_or(""), &rows)) {
       can.contraction_rows[dtype] = rows;
     }
+  }
+  for (const auto& [name, field] :
+       {std::pair("dequantized", &can.dequantized_rows), {"scores", &can.scores_rows}}) {
+    const std::string key = absl::StrCat(XF_QUERY_CONTRACTION_ROWS, name);
+    if (!absl::SimpleAtoi(device->Query(key.c_str()).value_or(""), field)) *field = 0;
   }
   return device;
 }

@@ -2,6 +2,7 @@
 #include <cstdlib>
 #include <mutex>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "crossfuse/device.h"
 #include "crossfuse/device_api/status.h"
@@ -48,6 +49,22 @@ absl::StatusOr<std::vector<Device*>> Plugin::Devices() {
   std::vector<Device*> devices;
   for (const auto& device : state_->devices) devices.push_back(device.get());
   return devices;
+}
+
+Capabilities Plugin::capabilities() const {
+  Capabilities can{.kernel_version = table_.kernel_version};
+  if (can.kernel_version < 2) return can;
+  const auto ask = [&](const char* key, int64_t otherwise) {
+    std::string value;
+    const StringSink sink(value);
+    int64_t number = 0;
+    const bool known = CallAbi(name(), table_.query, nullptr, key, &sink).ok();
+    return known && absl::SimpleAtoi(value, &number) ? number : otherwise;
+  };
+  can.contraction_pads = ask(XF_QUERY_CONTRACTION_PADS, 0) != 0;
+  can.contraction_stages = ask(XF_QUERY_CONTRACTION_STAGES, 1) != 0;
+  can.contraction_norm_rows = ask(XF_QUERY_CONTRACTION_NORM_ROWS, 0);
+  return can;
 }
 
 absl::StatusOr<std::string> Plugin::Fingerprint() const {

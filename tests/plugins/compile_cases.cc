@@ -35,7 +35,7 @@ absl::StatusOr<Tally> CompileCases(const Plugin& plugin, const std::string& targ
       XF_ASSIGN_OR_RETURN(
           const std::vector<PlannedLaunch> launches,
           PlanLaunches(c.graph, arguments.View(), {.numerics = {.deterministic = c.deterministic}},
-                       plugin.table().kernel_version));
+                       &plugin, target));
       for (const PlannedLaunch& launch : launches) {
         const std::string kernel = Serialize(launch.kernel);
         XF_ASSIGN_OR_RETURN(const std::string variant,

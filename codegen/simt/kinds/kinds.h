@@ -189,7 +189,21 @@ struct Split : Rows {
   void Emit(SectionEmitter& out) const;
 };
 
-using SectionSchedule =
-    std::variant<NoColumns, Map, PeeledMap, Transpose, Columns, Registers, Streamed, Shared, Split>;
+// What the kinds for sections with dots derive from. No other kind takes such a section.
+struct Contraction : Layout {};
+
+// No kind suits the section, so the device refuses the kernel and the core takes it apart.
+struct Unsupported : Contraction {
+  static constexpr absl::string_view kName = "unsupported";
+  bool Fits(const SectionFacts&) const { return true; }
+  void Emit(SectionEmitter&) const {}
+};
+
+// clang-format off
+using SectionSchedule = std::variant<
+    NoColumns, Map, PeeledMap, Transpose, Columns, Registers, Streamed, Shared, Split,
+
+    Unsupported>;
+// clang-format on
 
 }  // namespace crossfuse::simt

@@ -27,7 +27,14 @@ Chooser::Chooser(const SectionFacts& facts, absl::Span<const int64_t> symbols,
              .widths = std::vector(facts.accesses().size(), 1)};
 }
 
+SectionSchedule Chooser::ChooseContraction() const {
+  // Each kind gives nothing for a section that is not of its form.
+
+  return Unsupported{};
+}
+
 SectionSchedule Chooser::Choose() const {
+  if (facts.Contracts()) return ChooseContraction();
   const int64_t rows = Count(section.parallel_axes()), columns = Count(section.inner_axes());
   const bool column_stages = facts.Has(Stage::Kind::kColumn);
   if (columns == 0) return NoColumns{scalar_};
@@ -138,7 +145,8 @@ std::vector<std::string> CandidateVariants(const Kernel& kernel, absl::Span<cons
   std::vector<std::string> keys;
   const auto add = [&](const Overrides& overrides) {
     std::string key = ChooseWith(kernel, symbols, alignments, device, overrides);
-    if (std::ranges::count(keys, key) == 0) keys.push_back(std::move(key));
+    const bool refused = !keys.empty() && !CheckSupported(key).ok();
+    if (!refused && std::ranges::count(keys, key) == 0) keys.push_back(std::move(key));
   };
   add({});
   for (int threads : {128, 256, 512}) {

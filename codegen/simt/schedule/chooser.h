@@ -85,6 +85,7 @@ class Chooser {
   Layout Peel(Layout layout) const;
 
  private:
+  SectionSchedule ChooseContraction() const;
   double Footprint(int access) const;
   // With the symbols' values put in, and `position` for `axis`.
   Expr Bind(const Expr& e, int axis = -1, const Expr& position = 0) const;

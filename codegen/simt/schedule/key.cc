@@ -1,5 +1,8 @@
 #include "simt/schedule/key.h"
 
+#include <concepts>
+
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "crossfuse/device_api/status.h"
 #include "simt/schedule/facts.h"
@@ -73,12 +76,21 @@ absl::StatusOr<Schedule> ParseSchedule(absl::string_view key, const Kernel& kern
   Schedule schedule;
   bool valid = reader.Read(schedule.device);
   for (const Section& section : kernel.sections) {
-    const auto fits = [&](const auto& kind) { return kind.Fits(SectionFacts(kernel, section)); };
+    const auto fits = [&](const auto& kind) {
+      const SectionFacts facts(kernel, section);
+      return std::derived_from<std::decay_t<decltype(kind)>, Contraction> == facts.Contracts() &&
+             kind.Fits(facts);
+    };
     valid = valid && reader.Read(schedule.sections.emplace_back()) &&
             std::visit(fits, schedule.sections.back());
   }
   XF_RETURN_IF_ERROR(reader.Finish(valid));
   return schedule;
+}
+
+absl::Status CheckSupported(absl::string_view variant) {
+  if (!absl::StrContains(variant, Unsupported::kName)) return absl::OkStatus();
+  return absl::UnimplementedError("it has no schedule for these dots");
 }
 
 }  // namespace crossfuse::simt

@@ -8,6 +8,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_join.h"
 #include "compiler/fusion/roots.h"
+#include "crossfuse/device_api/analysis.h"
 #include "crossfuse/device_api/status.h"
 
 namespace crossfuse {
@@ -39,12 +40,20 @@ int Complexity(const Section& section) {
   return most;
 }
 
+// Whether it has plain products, and rows or columns as well.
+bool ReducesProduct(const Section& section) {
+  const auto ends_chain = [&](const Stage& stage) { return stage.axes & section.inner_axes(); };
+  return HasDot(section) && std::ranges::none_of(section.stages, ends_chain) &&
+         (section.inner_axes() != 0 || !std::ranges::all_of(section.stages, &Stage::is_dot));
+}
+
 // A group is named by one of its members, and is empty once it has been merged into another.
 class Fuser {
  public:
   Fuser(const Dag& dag, const PlanOptions& options, const std::set<int>& stored_scores)
       : dag_(dag),
         max_arguments_(options.device.max_arguments),
+        contraction_stages_(options.device.contraction_stages),
         unfused_(options.refusals.unfused),
         is_root_(ChooseRoots(dag, options, FindChains(dag, stored_scores))),
         loads_(dag.size()),
@@ -170,6 +179,9 @@ class Fuser {
     const int share = dag_.hints.empty() ? max_arguments_ * 7 / 8 : max_arguments_ / 2;
     if (members.size() > 1 && std::ssize(lowered.buffers) > share) {
       return absl::FailedPreconditionError("the kernel would have too many arguments");
+    }
+    if (members.size() > 1 && !contraction_stages_ && ReducesProduct(lowered.section)) {
+      return absl::FailedPreconditionError("the device takes no reduction after a product");
     }
     const Cost cost = EstimateCost(dag_, lowered);
     return Group{std::move(members), std::move(lowered), cost};
@@ -369,6 +381,7 @@ class Fuser {
 
   const Dag& dag_;
   const int max_arguments_;
+  const bool contraction_stages_;
   const std::set<int>& unfused_;
   std::vector<bool> is_root_;
   // For each node: what it loads and who loads it, and the steps that come before and after it.
@@ -385,7 +398,9 @@ class Fuser {
 }  // namespace
 
 absl::StatusOr<std::vector<Group>> Fuse(const Dag& dag, const PlanOptions& options) {
-  for (std::set<int> stored_scores = options.refusals.unfused;;) {
+  std::set<int> stored_scores = options.refusals.unfused;
+  stored_scores.insert(options.refusals.unchained.begin(), options.refusals.unchained.end());
+  while (true) {
     const size_t before = stored_scores.size();
     Fuser fuser(dag, options, stored_scores);
     const absl::Status status = fuser.Start(stored_scores);

@@ -35,13 +35,15 @@ int Copies(const Dag& dag, const DagNode& node) {
 
 // What computes a product's operand could run after the work before it, or while the product packs
 // it, perhaps several times. As a root, it goes where fusion finds it cheapest.
-std::vector<bool> FindOperandsOfProducts(const Dag& dag) {
+std::vector<bool> FindOperandsOfProducts(const Dag& dag, const Capabilities& device) {
   std::vector<bool> found(dag.size());
   for (const DagNode& node : dag.nodes) {
     if (!node.is<ir::Contract, ir::SoftmaxContract>()) continue;
     for (Value operand : absl::MakeConstSpan(node.operands).subspan(!node.is<ir::Contract>())) {
       // A stencil pads as it loads.
-      while (dag[operand].is_view() || (dag[operand].is<ir::Pad>() && IsStencil(dag, node))) {
+      const bool pads =
+          IsStencil(dag, node) || (device.contraction_pads && FindWindows(dag, operand).any);
+      while (dag[operand].is_view() || (dag[operand].is<ir::Pad>() && pads)) {
         operand = dag[operand].operands[0];
       }
       found[operand.id] = true;
@@ -110,7 +112,8 @@ bool IsAlwaysRoot(const Dag& dag, const DagNode& node) {
 
 std::vector<bool> ChooseRoots(const Dag& dag, const PlanOptions& options,
                               const std::vector<ChainPart>& chains) {
-  const std::vector<bool> shared = FindSharedNodes(dag), operands = FindOperandsOfProducts(dag);
+  const std::vector<bool> shared = FindSharedNodes(dag),
+                          operands = FindOperandsOfProducts(dag, options.device);
   std::vector<bool> roots(dag.size());
   std::vector<Expansion> expansions(dag.size());
   for (int id = 0; id < dag.size(); ++id) {

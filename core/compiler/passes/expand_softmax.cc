@@ -56,9 +56,9 @@ Value Peak(DagBuilder& b, Value scores) {
 // Its keys and its features each need an axis.
 bool IsLeftToKernel(const Dag& dag, const DagNode& node, const PlanOptions& options) {
   const Shape& values = dag[node.operands[1]].shape;
-  return options.device.kernel_version >= 2 && !options.refusals.unfused.contains(node.origin) &&
-         !IsEmpty(dag[node.operands[0]].shape) && values.end()[-2].max() > 1 &&
-         values.back().max() > 1;
+  return options.device.kernel_version >= 2 && !options.refusals.unchained.contains(node.origin) &&
+         !options.refusals.unfused.contains(node.origin) && !IsEmpty(dag[node.operands[0]].shape) &&
+         values.end()[-2].max() > 1 && values.back().max() > 1;
 }
 
 Value Expand(DagBuilder& b, const DagNode& node, const ir::SoftmaxContract& op) {

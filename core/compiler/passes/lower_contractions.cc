@@ -48,7 +48,7 @@ bool IsLeftToKernel(const Dag& dag, const DagNode& node, const PlanOptions& opti
   if (depthwise && !IsStencil(dag, node)) return false;
   const int64_t least =
       Product(batch) == 1 || left || right ? kLeastDotProducts : kLeastBatchedDotProducts;
-  return options.device.kernel_version >= 2 &&
+  return options.device.kernel_version >= 2 && !options.refusals.expanded.contains(node.origin) &&
          DotType(dag[node.operands[0]].dtype, dag[node.operands[1]].dtype) &&
          Product(Join({m, n})) != 1 && Product(k).max() >= kShortestDot &&
          Product(Join({m, n, k})).max() >= least;

@@ -73,7 +73,7 @@ Dag SplitReductions(const Dag& dag);
 // too little with an element to pay for that. Its small weight is copied instead, channels last.
 //
 //   contract (window (pad %x)) %w   =>   contract (window (materialize (cast (pad %x)))) (cast %w)
-Dag StageWindows(const Dag& dag);
+Dag StageWindows(const Dag& dag, const PlanOptions& options);
 
 // Makes the scatters that lead from an input to its update write to that input, so that a cache
 // gets its new rows and is never copied. They may work on strided views, and a scatter that only

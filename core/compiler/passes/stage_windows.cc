@@ -56,7 +56,7 @@ Value WithChannelsLast(DagBuilder& b, Value weight, int channel_dims) {
 
 }  // namespace
 
-Dag StageWindows(const Dag& dag) {
+Dag StageWindows(const Dag& dag, const PlanOptions& options) {
   if (std::ranges::none_of(dag.nodes, [](const DagNode& node) { return node.is<ir::Window>(); })) {
     return dag;
   }
@@ -69,6 +69,7 @@ Dag StageWindows(const Dag& dag) {
       node.operands[1] = WithChannelsLast(b, node.operands[1], channel_dims);
       return b.Append(std::move(node));
     }
+    if (options.device.contraction_pads) return std::nullopt;
     for (int side : {0, 1}) {
       const Windows windows = FindWindows(dag, dag[id].operands[side]);
       const DagNode& source = dag[windows.source];

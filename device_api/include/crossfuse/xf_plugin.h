@@ -91,8 +91,16 @@ typedef struct xf_host {
 #define XF_QUERY_MAX_ARGUMENTS "max_arguments"
 /* Followed by a type: f16, bf16, f32, f64, or i8 for any 8-bit integers. Up to how many rows, which
  * are the smaller of m and n, the plugin's own contraction of that type should beat a framework's
- * tuned library. "0" means never, and no answer always. */
+ * tuned library. "0" means never, and no answer always. The answers for "dequantized" and "scores"
+ * in place of a type raise that number, where the library would need such a value to be stored. */
 #define XF_QUERY_CONTRACTION_ROWS "contraction_rows:"
+/* These three are asked with a null device, and only of a plugin that reads kernel version 2. */
+/* "1" if a convolution should pad its input as it loads, and not read a padded, widened copy. */
+#define XF_QUERY_CONTRACTION_PADS "contraction_pads"
+/* "0" if a plain product should share its section with no row stage, column stage or scan. */
+#define XF_QUERY_CONTRACTION_STAGES "contraction_stages"
+/* Up to how many rows a product should also compute the norm of its operand, in dots of its own. */
+#define XF_QUERY_CONTRACTION_NORM_ROWS "contraction_norm_rows"
 
 typedef int32_t xf_copy_kind;
 enum { XF_COPY_TO_DEVICE = 1, XF_COPY_TO_HOST = 2, XF_COPY_ON_DEVICE = 3 };

@@ -40,6 +40,7 @@ class Plugin {
   absl::StatusOr<std::vector<Device*>> Devices();
 
   // These need no device, only a target such as Device::target() gives.
+  Capabilities capabilities() const;  // Those that all of its devices have.
   absl::StatusOr<std::string> Fingerprint() const;
   absl::StatusOr<std::string> Select(const std::string& target, absl::string_view kernel,
                                      absl::Span<const int64_t> symbols,

@@ -20,6 +20,10 @@ struct Capabilities {
   bool library_matmul = false;  // It may accept a matmul for its vendor's library.
   // Its answers to XF_QUERY_CONTRACTION_ROWS, by the operands' type.
   std::map<DType, int64_t> contraction_rows;
+  int64_t dequantized_rows = 0, scores_rows = 0;
+  bool contraction_pads = false;      // XF_QUERY_CONTRACTION_PADS
+  bool contraction_stages = true;     // XF_QUERY_CONTRACTION_STAGES
+  int64_t contraction_norm_rows = 0;  // XF_QUERY_CONTRACTION_NORM_ROWS
 };
 
 }  // namespace crossfuse

@@ -110,6 +110,10 @@ class Plugin {
                                                               absl::Span<const int32_t>) {
     return absl::UnimplementedError("it has one variant for each kernel");
   }
+  // Optional: the keys that are asked with no device, and those that a device does not know.
+  virtual absl::StatusOr<std::string> Query(absl::string_view key) const {
+    return absl::NotFoundError(key);
+  }
 };
 
 // The bits that kernels set in a device's fault flag, and the error that stands for them.

@@ -50,15 +50,25 @@ class FaultWords {
   uint64_t address_ = 0;
 };
 
+// The scheduler's answers to the XF_QUERY_CONTRACTION keys.
+absl::StatusOr<std::string> QueryContractions(absl::string_view key);
+
 // `Target` has a member `properties`, the DeviceProperties.
 template <typename Target>
 class Plugin : public plugin::Plugin {
  public:
+  uint32_t kernel_version() const override { return 2; }
+  absl::StatusOr<std::string> Query(absl::string_view key) const override {
+    return QueryContractions(key);
+  }
+
   absl::StatusOr<std::string> Select(absl::string_view target, const Kernel& kernel,
                                      absl::Span<const int64_t> symbols,
                                      absl::Span<const int32_t> alignments) final {
     XF_ASSIGN_OR_RETURN(const Target parsed, Parse(target));
-    return ChooseVariant(kernel, symbols, alignments, parsed.properties);
+    std::string variant = ChooseVariant(kernel, symbols, alignments, parsed.properties);
+    XF_RETURN_IF_ERROR(CheckSupported(variant));
+    return variant;
   }
 
   absl::StatusOr<std::vector<std::string>> Candidates(absl::string_view target,

@@ -40,6 +40,8 @@ struct Program {
 // xf_select_args.
 std::string ChooseVariant(const Kernel& kernel, absl::Span<const int64_t> symbols,
                           absl::Span<const int32_t> alignments, const DeviceProperties& device);
+// "Unsupported" if the key says that a section has no schedule. Generate refuses such a key too.
+absl::Status CheckSupported(absl::string_view variant);
 // Those that are worth timing against each other. The first is ChooseVariant's.
 std::vector<std::string> CandidateVariants(const Kernel& kernel, absl::Span<const int64_t> symbols,
                                            absl::Span<const int32_t> alignments,

@@ -25,10 +25,12 @@ struct PlannedLaunch {
 };
 
 // The launches that a Program would make for these arguments. It needs no device, and never reads
-// the tensors' memory. It plans for a plugin of that kernel version which has no library.
+// the tensors' memory. It plans for a plugin that has no library, and without `plugin` for the
+// least that one can be. Given a `target`, it plans around the kernels that `select` refuses.
 absl::StatusOr<std::vector<PlannedLaunch>> PlanLaunches(const Graph& graph,
                                                         const Arguments& arguments,
                                                         const CompileOptions& options = {},
-                                                        uint32_t kernel_version = 1);
+                                                        const Plugin* plugin = nullptr,
+                                                        const std::string& target = "");
 
 }  // namespace crossfuse
