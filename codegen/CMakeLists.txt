@@ -21,11 +21,19 @@ crossfuse_library(crossfuse_codegen
     simt/kinds/looped_rows.cc
     simt/kinds/map.cc
     simt/kinds/registers.cc
+    simt/kinds/tiles.cc
     simt/kinds/transpose.cc
     simt/matrix/block_product.cc
     simt/matrix/distribution.cc
     simt/matrix/shared_tile.cc
     simt/plugin.cc
+    simt/product/choose.cc
+    simt/product/main_loop.cc
+    simt/product/operand.cc
+    simt/product/pairs.cc
+    simt/product/product.cc
+    simt/product/thin_dots.cc
+    simt/product/tiling.cc
     simt/program.cc
     simt/schedule/chooser.cc
     simt/schedule/facts.cc

@@ -105,6 +105,11 @@ simt::Dialect CudaDialect(int architecture) {
       : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
       : "r"((u32)__cvta_generic_to_shared(row)) : "memory");
   return v;)"},
+      {{kPermuteBytes}, "return __byte_perm(a, b, order);"},
+      {{kFmaPair, kF16},
+       R"(asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c;)"},
+      {{kFmaPair, kBF16},
+       R"(asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c;)"},
       {{kRoundTF32},
        R"(u32 r; asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(r) : "f"(x)); return __uint_as_float(r);)"},
       {{kNarrowBF16}, R"(u16 r; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(r) : "f"(x)); return r;)"},

@@ -74,6 +74,22 @@ struct MachineModel {
   // another computes. Where fewer than six fit, they need `max_team` threads to keep the unit busy.
   int64_t row_bytes = device.shared_bytes - kMaxScratchBytes;
   int64_t overlapped_row_bytes = row_bytes / 3, small_block_row_bytes = row_bytes / 6;
+
+  // For products. These follow from an A100's published rates, and have not been tuned on a GPU.
+  struct Products {
+    int max_tile = 256, max_split = 128;
+    int large_tile = 128 * 64;  // From so many sums, a block has eight warps and not four.
+    int max_direct_lines = 32;  // Of the other operand, for a weight to stay in registers.
+    // What a thread may have: registers for sums and for loads in flight, and the accesses and the
+    // multiplying instructions of one step. A step takes at most so many bytes of each line.
+    int max_sum_words = 128, max_fetched_words = 32, max_step_accesses = 16;
+    int max_step_multiplies = 1024, max_step_bytes = 2 * kLineBytes;
+
+    // What a compute unit does in a cycle. Matrix units do a product for each element's bytes.
+    double lanes_per_cycle = 64, unit_bytes_per_cycle = 2048, load_bytes_per_cycle = 32;
+    double access_cost = 4;  // In instructions, with its index.
+    double latency = 600, barrier_cycles = 60, launch_cycles = 4000;
+  } products;
 };
 
 }  // namespace crossfuse::simt

@@ -11,6 +11,7 @@
 #include "crossfuse/device_api/status.h"
 #include "simt/emit/section.h"
 #include "simt/matrix/block_product.h"
+#include "simt/product/thin_dots.h"
 
 namespace crossfuse::simt {
 namespace {
@@ -53,7 +54,8 @@ std::deque<Part> EmitParts(const Schedule& schedule, Resources& resources) {
     const auto emit = [&](const auto& kind) {
       bool online_softmax = false;
       if constexpr (requires { kind.online_softmax; }) online_softmax = kind.online_softmax;
-      const SectionFacts facts(resources.kernel, std::move(section), online_softmax);
+      const SectionFacts facts(resources.kernel, WithoutThinDots(std::move(section)),
+                               online_softmax);
       SectionEmitter(resources, facts, kind, parts).Emit(schedule.sections[i]);
     };
     std::visit(emit, schedule.sections[i]);

@@ -192,6 +192,37 @@ struct Split : Rows {
 // What the kinds for sections with dots derive from. No other kind takes such a section.
 struct Contraction : Layout {};
 
+struct Product;
+
+// Matrix products and convolutions. A block sums a tile of m x n, `depth` terms in each step, with
+// the device's matrix units or else with FMAs. The layout is that of the epilogue.
+//
+//   y = f(x w)   becomes   for k: x_tile = x[tile, k:k + depth];  w_tile = w[k:k + depth, tile]
+//                                 sums += x_tile w_tile
+//                          y[tile] = f(sums), in vectors
+struct Tiles : Contraction {
+  static constexpr absl::string_view kName = "tiles";
+  int m = 16, n = 8, depth = 16;
+  int stages = 2;                // The steps whose copies to shared memory are kept at once.
+  int warps_m = 1, warps_n = 1;  // Any other warps share out the terms of each step.
+  // So many blocks share a tile's terms. Their sums are added in a fixed order, by a second device
+  // kernel, or else within their `cluster`.
+  int split = 1;
+  bool cluster = false;
+  bool swap = false;    // As in Product::Read.
+  bool direct = false;  // The a operands are computed in the registers that multiply them.
+  // For each operand, whether its vectors go down its lines, and their lanes; and then the widths
+  // of all their accesses.
+  std::vector<int> operand_down, operand_lanes, operand_widths;
+  int unroll = 1;  // The vectors of the epilogue that a thread loads before it uses any.
+
+  Layout OperandLayout(const Product& product, int operand) const;
+  static std::optional<Tiles> Choose(const Chooser& chooser);
+  void VisitFields(FieldVisitor visit);
+  bool Fits(const SectionFacts& facts) const;
+  void Emit(SectionEmitter& out) const;
+};
+
 // No kind suits the section, so the device refuses the kernel and the core takes it apart.
 struct Unsupported : Contraction {
   static constexpr absl::string_view kName = "unsupported";
@@ -203,7 +234,7 @@ struct Unsupported : Contraction {
 using SectionSchedule = std::variant<
     NoColumns, Map, PeeledMap, Transpose, Columns, Registers, Streamed, Shared, Split,
 
-    Unsupported>;
+    Tiles, Unsupported>;
 // clang-format on
 
 }  // namespace crossfuse::simt

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "simt/product/thin_dots.h"
 #include "simt/schedule/key.h"
 
 namespace crossfuse::simt {
@@ -30,6 +31,7 @@ Chooser::Chooser(const SectionFacts& facts, absl::Span<const int64_t> symbols,
 SectionSchedule Chooser::ChooseContraction() const {
   // Each kind gives nothing for a section that is not of its form.
 
+  if (auto tiles = Tiles::Choose(*this)) return *tiles;
   return Unsupported{};
 }
 
@@ -128,7 +130,7 @@ static std::string ChooseWith(const Kernel& kernel, absl::Span<const int64_t> sy
   const MachineModel machine = {device};
   Schedule schedule = {{device.subgroup_width, device.compute_units}};
   for (const Section& section : kernel.sections) {
-    const SectionFacts facts(kernel, section);
+    const SectionFacts facts(kernel, WithoutThinDots(section));
     schedule.sections.push_back(Chooser(facts, symbols, alignments, machine, overrides).Choose());
   }
   return ToString(schedule);
@@ -158,6 +160,8 @@ std::vector<std::string> CandidateVariants(const Kernel& kernel, absl::Span<cons
   add({.windows = false});
   for (bool prefetch : {false, true}) add({.prefetch = prefetch});
   for (absl::string_view loop : {Shared::kName, Streamed::kName, Split::kName}) add({.loop = loop});
+  for (int tiling = 1; tiling < 6; ++tiling) add({.tiling = tiling});
+  for (int stages : {2, 3, 5}) add({.stages = stages});
   return keys;
 }
 

@@ -19,6 +19,8 @@ struct Overrides {
   bool windows = true;
   // The name of Shared, Streamed or Split, even if a row would fit in registers.
   absl::string_view loop;
+  int tiling = 0;  // The rank of a product's tiles, by their estimated time.
+  std::optional<int> stages;
 };
 
 inline int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -43,6 +45,8 @@ class Chooser {
   const Overrides& overrides;
   std::vector<int64_t> extents;
 
+  absl::Span<const int64_t> symbols() const { return symbols_; }
+  absl::Span<const int32_t> alignments() const { return alignments_; }
   int64_t Count(uint64_t axes) const { return Evaluate(facts.Count(axes), symbols_); }
   int64_t Vectors(const Layout& layout, uint64_t axes) const {
     return Count(axes) / (axes & AxisBit(layout.axis) ? layout.lanes : 1);

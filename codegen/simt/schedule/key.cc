@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "crossfuse/device_api/status.h"
+#include "simt/product/thin_dots.h"
 #include "simt/schedule/facts.h"
 
 namespace crossfuse::simt {
@@ -77,7 +78,7 @@ absl::StatusOr<Schedule> ParseSchedule(absl::string_view key, const Kernel& kern
   bool valid = reader.Read(schedule.device);
   for (const Section& section : kernel.sections) {
     const auto fits = [&](const auto& kind) {
-      const SectionFacts facts(kernel, section);
+      const SectionFacts facts(kernel, WithoutThinDots(section));
       return std::derived_from<std::decay_t<decltype(kind)>, Contraction> == facts.Contracts() &&
              kind.Fits(facts);
     };

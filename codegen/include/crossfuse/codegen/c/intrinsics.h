@@ -58,6 +58,11 @@ namespace crossfuse::c {
   X(kWidenBF16, "widen_bf16", kPortable, true, kNone, kF32, {kU16, "x"})                          \
   X(kNarrowBF16, "narrow_bf16", kPortable, true, kNone, kU16, {kF32, "x"})                        \
   X(kNarrowPair, "narrow_pair", kPortable, true, kHalves, kU32, {kF32, "low"}, {kF32, "high"})    \
+  /* On two 16-bit floats at once, each rounded once. A dialect that has it has the next too. */  \
+  X(kFmaPair, "fma_pair", kOptional, true, kHalves, kU32, {kU32, "a"}, {kU32, "b"}, {kU32, "c"})  \
+  /* Byte i is the one of a's four and then b's that hexadecimal digit i of `order` names. */     \
+  X(kPermuteBytes, "permute_bytes", kOptional, true, kNone, kU32, {kU32, "a"}, {kU32, "b"},       \
+    {kU32, "order"})                                                                              \
   /* These two round towards zero and saturate, and NaN gives 0. */                               \
   X(kToI32, "to_i32", kPortable, true, kFloats, kI32, {T, "x"})                                   \
   X(kToI64, "to_i64", kPortable, true, kFloats, kI64, {T, "x"})                                   \

@@ -1,0 +1,286 @@
+// Chooses a product's tiles: it lists the shapes that fit, and ranks them by an estimate of cycles.
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <utility>
+
+#include "simt/product/operand.h"
+#include "simt/product/tiling.h"
+#include "simt/schedule/chooser.h"
+
+namespace crossfuse::simt {
+namespace {
+
+using enum Direction;
+using Route = Tiling::Route;
+
+void LimitLanes(Layout& layout, int lanes) {
+  layout.lanes = std::min(layout.lanes, lanes);
+  for (int& width : layout.widths) width = std::min(width, layout.lanes);
+}
+
+class TileChooser {
+ public:
+  TileChooser(const Chooser& chooser, Product product, bool swap)
+      : chooser_(chooser),
+        machine_(chooser.machine),
+        model_(chooser.machine.products),
+        product_(std::move(product)),
+        batch_(Size(product_.Count(product_.batch))),
+        m_(Size(product_.Count(product_.m))),
+        n_(Size(product_.Count(product_.n))) {
+    base_.swap = swap;
+    const auto last = [](const Axes& axes) { return axes.empty() ? -1 : axes.back(); };
+    static_cast<Layout&>(base_) = Vectorize(product_.epilogue, last(product_.m), last(product_.n));
+    bool wide = base_.wide_indices;
+    for (const Operand& operand : product_.operands) {
+      const int down = operand.period() > 1 ? -1 : operand.VectorAxis(kDown);
+      Layout layout = Vectorize(operand.section, down, operand.VectorAxis(kAcross));
+      // A copy moves one access, so a narrower vector is better than one in several pieces.
+      if (operand.IsLoad() && layout.widths.back() * ByteSize(operand.dtype()) >= 4) {
+        LimitLanes(layout, layout.widths.back());
+      }
+      wide |= layout.wide_indices;
+      base_.operand_down.push_back(down >= 0 && layout.axis == down);
+      layouts_.push_back(std::move(layout));
+      longest_ = std::max(longest_, Size(operand.depth()));
+    }
+    base_.wide_indices = wide;
+    const SectionFacts epilogue(chooser.facts.kernel(), product_.epilogue);
+    // What is read for each element, such as a residual, should not wait for one load at a time.
+    if (std::ranges::any_of(epilogue.accesses(), [&](const MemoryAccess& access) {
+          return access.buffer >= 0 && !access.is_store() && access.axes == epilogue.all_axes();
+        })) {
+      base_.unroll = machine_.loop_unroll;
+    }
+  }
+
+  // From the fastest.
+  std::vector<Tiles> Rank() const {
+    std::multimap<double, Tiles> all;
+    const int most_m = PowerOfTwo(m_, 16, model_.max_tile),
+              most_n = PowerOfTwo(n_, 8, model_.max_tile);
+    for (int m = 16; m <= most_m; m *= 2) {
+      for (int n = 8; n <= std::min(most_n, m); n *= 2) {
+        for (const bool direct : {true, false}) {
+          if (direct && !SuitsDirect(n)) continue;
+          std::optional<std::pair<Tiles, Tiling>> shape = Shape(m, n, direct);
+          if (!shape) continue;
+          auto& [s, tiling] = *shape;
+          // Of the splits, only the best is worth timing.
+          std::optional<std::pair<double, Tiles>> best;
+          for (; s.split <= model_.max_split; s.split *= 2) {
+            if (s.split > 1 && longest_ < int64_t{s.split} * s.depth * kMinChunkSteps) break;
+            s.cluster = s.split > 1 && s.split <= machine_.max_cluster;
+            if (const double cycles = Cycles(s, tiling); !best || cycles < best->first)
+              best = {cycles, s};
+          }
+          if (best) all.insert(*std::move(best));
+          break;
+        }
+      }
+    }
+    std::vector<Tiles> ranked;
+    for (auto& [cycles, s] : all) ranked.push_back(std::move(s));
+    return ranked;
+  }
+
+ private:
+  // A symbolic size counts as the next power of two, which keeps the variants few.
+  int64_t Size(const Expr& count) const {
+    const int64_t size = std::max<int64_t>(Evaluate(count, chooser_.symbols()), 1);
+    return count.is_constant() ? size : static_cast<int64_t>(std::bit_ceil<uint64_t>(size));
+  }
+
+  // Along whichever of the two axes is dense. Either may be -1.
+  Layout Vectorize(const Section& section, int first, int second) const {
+    const SectionFacts facts(chooser_.facts.kernel(), section);
+    const Overrides plain = {.windows = false};
+    const Chooser own(facts, chooser_.symbols(), chooser_.alignments(), machine_, plain);
+    const int axis = own.BestAxis(AxisBit(first) | AxisBit(second));
+    if (axis >= 0 && own.Count(facts.all_axes()) > 0) return own.Vectorize(axis);
+    return {.wide_indices = MagnitudeBound(section, chooser_.symbols()) >= INT32_MAX,
+            .axis = axis >= 0 ? axis : section.rank() - 1,
+            .widths = std::vector(facts.accesses().size(), 1)};
+  }
+
+  // A weight that must be unpacked, and that few rows share, need not pass through shared memory.
+  bool SuitsDirect(int n) const {
+    for (int i = 0; i < layouts_.size(); ++i) {
+      const Operand& operand = product_.operands[i];
+      if (!operand.is_b && (operand.IsLoad() || layouts_[i].lanes == 1)) return false;
+    }
+    return n >= n_ && n <= model_.max_direct_lines;
+  }
+
+  // Halves the longer side of a warp's part for as long as it can. Other warps share the terms.
+  void PlaceWarps(Tiles& s) const {
+    const bool large = s.m * s.n >= model_.large_tile || (s.direct && s.m > 16);
+    const int warps = large ? 8 : 4;
+    s.threads = std::min(warps * WarpLanes(machine_.device.matrix_units), machine_.max_threads);
+    // Each warp that has a direct operand's lines to itself should reuse the other operand.
+    const int least_m = s.direct && product_.dots.size() == 1 ? 32 : 16;
+    for (int left = s.threads / WarpLanes(machine_.device.matrix_units); left > 1; left /= 2) {
+      const int m = s.m / s.warps_m, n = s.n / s.warps_n;
+      if (m > least_m && (m >= n || s.direct)) {
+        s.warps_m *= 2;
+      } else if (n > 16 && !s.direct) {
+        s.warps_n *= 2;
+      }
+    }
+  }
+
+  void SetLayouts(Tiles& s) const {
+    const bool down = !product_.m.empty() && s.axis == product_.m.back();
+    LimitLanes(s, down ? s.m : s.n);
+    for (int i = 0; i < layouts_.size(); ++i) {
+      const Operand& operand = product_.operands[i];
+      Layout layout = layouts_[i];
+      const int lines = operand.is_b ? s.n : s.m;
+      LimitLanes(layout, s.operand_down[i] != 0 ? lines : std::max(s.depth / operand.period(), 1));
+      s.operand_lanes.push_back(layout.lanes);
+      s.operand_widths.insert(s.operand_widths.end(), layout.widths.begin(), layout.widths.end());
+    }
+  }
+
+  // The deepest steps, and then the most stages, that leave room for two blocks on a unit. Failing
+  // that, the shallowest that fit at all.
+  std::optional<std::pair<Tiles, Tiling>> Shape(int m, int n, bool direct) const {
+    std::optional<std::pair<Tiles, Tiling>> fallback;
+    const DeviceProperties& device = machine_.device;
+    for (int depth = direct ? 1024 : 256; depth >= 4; depth /= 2) {
+      Tiles s = base_;
+      s.m = m, s.n = n, s.depth = depth, s.direct = direct;
+      PlaceWarps(s);
+      SetLayouts(s);
+      for (const int stages : {4, 3}) {
+        s.stages = device.async_copies ? chooser_.overrides.stages.value_or(stages) : 2;
+        std::optional<Tiling> tiling = Tiling::Make(s, product_, chooser_.facts.kernel().numerics,
+                                                    device.matrix_units, device.async_copies);
+        if (!tiling) return fallback;
+        if (tiling->shared_bytes > device.shared_bytes ||
+            SumWords(s, *tiling) > model_.max_sum_words)
+          continue;
+        fallback = {s, *std::move(tiling)};
+        if (IsComfortable(s, fallback->second)) return fallback;
+      }
+    }
+    return fallback;
+  }
+
+  // A thread's registers for sums. FMAs need as many again for their operands.
+  static int SumWords(const Tiles& s, const Tiling& tiling) {
+    int words = 0;
+    for (const BlockProduct& block : tiling.products) {
+      const int each = ByteSize(block.sum_type()) / 4 * (block.unit().instruction.empty() ? 2 : 1);
+      words += CountElements(block.sums()) * each;
+    }
+    return s.direct ? 2 * words : words;
+  }
+
+  bool IsComfortable(const Tiles& s, const Tiling& tiling) const {
+    int64_t loop_bytes = 0;
+    int words = 0, accesses = 0, multiplies = 0;
+    for (int i = 0; i < tiling.feeds.size(); ++i) {
+      const Tiling::Feed& feed = tiling.feeds[i];
+      const Operand& operand = product_.operands[i];
+      const int vectors = CountElements(feed.loads) / feed.layout.lanes / operand.period();
+      if (!s.direct && s.depth * ByteSize(feed.dtype) > model_.max_step_bytes) return false;
+      loop_bytes += int64_t{feed.slots} * feed.tile_bytes();
+      accesses += vectors;
+      if (feed.route == Route::kCopied) continue;
+      for (int32_t id : Slice(operand.section, operand.values)) {
+        const Instr& instr = operand.section.body[id];
+        if (instr.kind != Instr::Kind::kLoad || !(instr.index.axes() & AxisBit(feed.layout.axis)))
+          continue;
+        words += vectors * std::max(feed.layout.lanes * ByteSize(instr.dtype) / 4, 1);
+      }
+    }
+    for (const BlockProduct& block : tiling.products) {
+      const int each = CountElements(block.sums()) * (s.depth / tiling.warps_k);
+      multiplies += block.unit().instruction.empty() ? each : each / (4 * block.unit().k);
+    }
+    return s.depth < 2 * longest_ && 2 * loop_bytes <= machine_.device.shared_bytes &&
+           words <= model_.max_fetched_words && accesses <= model_.max_step_accesses &&
+           multiplies <= model_.max_step_multiplies;
+  }
+
+  // A step takes the longest of its arithmetic, its traffic and the latency that is left exposed.
+  double Cycles(const Tiles& s, const Tiling& tiling) const {
+    const int units = machine_.device.compute_units;
+    const double tiles = 1.0 * batch_ * DivideUp(m_, s.m) * DivideUp(n_, s.n);
+    const double waves = std::ceil(tiles * s.split / units);
+    const int most = std::min<int64_t>(machine_.device.shared_bytes / tiling.shared_bytes,
+                                       kUnitRegisters / s.threads / (SumWords(s, tiling) + 64));
+    const double resident = std::clamp<double>(most, 1, waves);
+
+    double cycles = 0;
+    for (const std::vector<int>& loop : product_.Loops()) {
+      double multiply = 0, issue = 0, shared = 0, loaded = 0, ahead = s.stages - 1;
+      for (int dot : loop) {
+        const BlockProduct& block = tiling.products[dot];
+        const int bytes = ByteSize(block.unit().a_type);
+        const double products = 1.0 * s.m * s.n * s.depth;
+        if (block.unit().instruction.empty()) {
+          issue += products * bytes / 4;
+        } else {
+          multiply += products * bytes / model_.unit_bytes_per_cycle;
+        }
+        shared += 1.0 * s.depth * bytes * ((s.direct ? 0 : s.m * s.warps_n) + s.n * s.warps_m);
+      }
+      for (int i : OperandsOf(product_, loop)) {
+        const Tiling::Feed& feed = tiling.feeds[i];
+        const Operand& operand = product_.operands[i];
+        const double elements = 1.0 * feed.size.row * s.depth;
+        loaded += elements * ByteSize(operand.dtype()) / (operand.IsLoad() ? 1 : 2);
+        issue += elements * model_.access_cost / (feed.layout.lanes * operand.period());
+        if (feed.route != Route::kDirect) shared += feed.tile_bytes();
+        if (feed.route == Route::kCopied) continue;
+        ahead = 1;
+        for (int32_t id : Slice(operand.section, {operand.values[0]})) {
+          issue += elements * BaseCost(operand.section.body[id]) / 2;
+        }
+      }
+      // FMAs issue their own loads of shared memory, which the broadcasts hide from the banks.
+      if (multiply == 0) issue += shared;
+      const double step =
+          std::max({multiply + issue / model_.lanes_per_cycle, shared / kLineBytes,
+                    loaded / model_.load_bytes_per_cycle, model_.latency / ahead / resident});
+      const int64_t depth = Size(product_.operands[product_.dots[loop[0]].a].depth());
+      cycles +=
+          (step + model_.barrier_cycles / resident) * DivideUp(depth, int64_t{s.depth} * s.split);
+    }
+    const double sum_bytes = 4.0 * s.m * s.n * product_.dots.size();
+    cycles = waves * (cycles + sum_bytes * tiling.warps_k / model_.load_bytes_per_cycle +
+                      2 * model_.latency / resident);
+    if (s.cluster) return cycles + model_.latency;
+    if (s.split == 1) return cycles;
+    return cycles + model_.launch_cycles + waves * sum_bytes / model_.load_bytes_per_cycle;
+  }
+
+  const Chooser& chooser_;
+  const MachineModel& machine_;
+  const MachineModel::Products& model_;
+  const Product product_;
+  const int64_t batch_, m_, n_;
+  int64_t longest_ = 1;  // Of the dots' depths.
+  Tiles base_;
+  std::vector<Layout> layouts_;  // By operand, with vectors as long as they can be.
+};
+
+}  // namespace
+
+// The side with more lines is a, since a matrix unit takes more of those.
+std::optional<Tiles> Tiles::Choose(const Chooser& chooser) {
+  std::optional<Product> product = Product::Read(chooser.section, /*swap=*/false);
+  if (!product) return std::nullopt;
+  const bool swap = Evaluate(product->Count(product->m), chooser.symbols()) <
+                    Evaluate(product->Count(product->n), chooser.symbols());
+  if (swap) product = Product::Read(chooser.section, swap);
+  if (!product) return std::nullopt;
+  const std::vector<Tiles> ranked = TileChooser(chooser, *std::move(product), swap).Rank();
+  if (ranked.empty()) return std::nullopt;
+  return ranked[chooser.overrides.tiling < ranked.size() ? chooser.overrides.tiling : 0];
+}
+
+}  // namespace crossfuse::simt
