@@ -84,10 +84,13 @@ struct MachineModel {
     // multiplying instructions of one step. A step takes at most so many bytes of each line.
     int max_sum_words = 128, max_fetched_words = 32, max_step_accesses = 16;
     int max_step_multiplies = 1024, max_step_bytes = 2 * kLineBytes;
+    int reserved_bytes = 1024;  // Of shared memory, which the system keeps for each block.
 
     // What a compute unit does in a cycle. Matrix units do a product for each element's bytes.
     double lanes_per_cycle = 64, unit_bytes_per_cycle = 2048, load_bytes_per_cycle = 32;
-    double access_cost = 4;  // In instructions, with its index.
+    double memory_bytes_per_cycle = 12;
+    double part_line_cost = 1.5;  // Of loads that take less than a cache line of each row.
+    double access_cost = 4;       // In instructions, with its index.
     double latency = 600, barrier_cycles = 60, launch_cycles = 4000;
   } products;
 };

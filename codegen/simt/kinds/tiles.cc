@@ -18,12 +18,6 @@ using enum Direction;
 // their operands in the cache.
 constexpr int kBandTiles = 8;
 
-int CountAccesses(const Operand& operand) {
-  return static_cast<int>(std::ranges::count_if(operand.section.body, [](const Instr& instr) {
-    return instr.kind == Instr::Kind::kLoad || instr.kind == Instr::Kind::kIndex;
-  }));
-}
-
 // Pairwise, and in one order.
 Lanes AddUp(Part& code, DType dtype, std::vector<Lanes> terms) {
   for (size_t half = terms.size() / 2; half > 0; half /= 2) {
@@ -225,10 +219,10 @@ class TileEmitter {
 Layout Tiles::OperandLayout(const Product& product, int number) const {
   const Operand& operand = product.operands[number];
   auto first = operand_widths.begin();
-  for (int i = 0; i < number; ++i) first += CountAccesses(product.operands[i]);
+  for (int i = 0; i < number; ++i) first += product.operands[i].CountAccesses();
   return {.axis = operand.VectorAxis(operand_down[number] != 0 ? kDown : kAcross),
           .lanes = operand_lanes[number],
-          .widths = {first, first + CountAccesses(operand)}};
+          .widths = {first, first + operand.CountAccesses()}};
 }
 
 void Tiles::VisitFields(FieldVisitor visit) {
@@ -254,7 +248,7 @@ bool Tiles::Fits(const SectionFacts& facts) const {
   if (!product) return false;
   const size_t count = product->operands.size();
   size_t accesses = 0;
-  for (const Operand& operand : product->operands) accesses += CountAccesses(operand);
+  for (const Operand& operand : product->operands) accesses += operand.CountAccesses();
   if (operand_down.size() != count || operand_lanes.size() != count ||
       operand_widths.size() != accesses) {
     return false;

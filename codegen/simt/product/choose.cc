@@ -19,6 +19,19 @@ void LimitLanes(Layout& layout, int lanes) {
   for (int& width : layout.widths) width = std::min(width, layout.lanes);
 }
 
+// What is loaded for each element, leaving out what many share, such as scales.
+double ElementBytes(const Operand& operand) {
+  const Section& section = operand.section;
+  const uint64_t last = AxisBit(operand.VectorAxis(kAcross)) | AxisBit(operand.VectorAxis(kDown));
+  double bytes = 0;
+  for (int32_t id : Slice(section, operand.values)) {
+    const Instr& instr = section.body[id];
+    if (instr.kind == Instr::Kind::kLoad && (instr.index.axes() & last) == last)
+      bytes += ByteSize(instr.dtype);
+  }
+  return bytes / operand.period();
+}
+
 class TileChooser {
  public:
   TileChooser(const Chooser& chooser, Product product, bool swap)
@@ -35,10 +48,15 @@ class TileChooser {
     bool wide = base_.wide_indices;
     for (const Operand& operand : product_.operands) {
       const int down = operand.period() > 1 ? -1 : operand.VectorAxis(kDown);
-      Layout layout = Vectorize(operand.section, down, operand.VectorAxis(kAcross));
+      int across = operand.VectorAxis(kAcross);
+      if (down >= 0 && across >= 0 && operand.section.extents[across].max() < kShortestVector &&
+          operand.section.extents[down].max() >= kShortestVector && operand.IsDenseAlong({down})) {
+        across = -1;
+      }
+      Layout layout = Vectorize(operand.section, down, across);
       // A copy moves one access, so a narrower vector is better than one in several pieces.
-      if (operand.IsLoad() && layout.widths.back() * ByteSize(operand.dtype()) >= 4) {
-        LimitLanes(layout, layout.widths.back());
+      if (operand.IsLoad() && operand.LoadWidth(layout) * ByteSize(operand.dtype()) >= 4) {
+        LimitLanes(layout, operand.LoadWidth(layout));
       }
       wide |= layout.wide_indices;
       base_.operand_down.push_back(down >= 0 && layout.axis == down);
@@ -55,30 +73,15 @@ class TileChooser {
     }
   }
 
-  // From the fastest.
+  // From the fastest. Where a weight can stay in registers, it does.
   std::vector<Tiles> Rank() const {
     std::multimap<double, Tiles> all;
-    const int most_m = PowerOfTwo(m_, 16, model_.max_tile),
-              most_n = PowerOfTwo(n_, 8, model_.max_tile);
-    for (int m = 16; m <= most_m; m *= 2) {
-      for (int n = 8; n <= std::min(most_n, m); n *= 2) {
-        for (const bool direct : {true, false}) {
-          if (direct && !SuitsDirect(n)) continue;
-          std::optional<std::pair<Tiles, Tiling>> shape = Shape(m, n, direct);
-          if (!shape) continue;
-          auto& [s, tiling] = *shape;
-          // Of the splits, only the best is worth timing.
-          std::optional<std::pair<double, Tiles>> best;
-          for (; s.split <= model_.max_split; s.split *= 2) {
-            if (s.split > 1 && longest_ < int64_t{s.split} * s.depth * kMinChunkSteps) break;
-            s.cluster = s.split > 1 && s.split <= machine_.max_cluster;
-            if (const double cycles = Cycles(s, tiling); !best || cycles < best->first)
-              best = {cycles, s};
-          }
-          if (best) all.insert(*std::move(best));
-          break;
-        }
-      }
+    const int most_m = PowerOfTwo(m_, 16, model_.max_tile);
+    const int most_n = PowerOfTwo(n_, 8, model_.max_tile);
+    for (int m = 16; m <= most_m && SuitsDirect(); m *= 2) Offer(m, most_n, /*direct=*/true, all);
+    const bool is_direct = !all.empty();
+    for (int m = 16; m <= most_m && !is_direct; m *= 2) {
+      for (int n = 8; n <= std::min(most_n, m); n *= 2) Offer(m, n, /*direct=*/false, all);
     }
     std::vector<Tiles> ranked;
     for (auto& [cycles, s] : all) ranked.push_back(std::move(s));
@@ -86,6 +89,20 @@ class TileChooser {
   }
 
  private:
+  // Adds a tile of that size, if one fits, with its best split.
+  void Offer(int m, int n, bool direct, std::multimap<double, Tiles>& all) const {
+    std::optional<std::pair<Tiles, Tiling>> shape = Shape(m, n, direct);
+    if (!shape) return;
+    auto& [s, tiling] = *shape;
+    std::pair<double, Tiles> best = {Cycles(s, tiling), s};
+    const int64_t most = std::min<int64_t>(model_.max_split, longest_ / s.depth / kMinChunkSteps);
+    for (s.split = 2; s.split <= most; s.split *= 2) {
+      s.cluster = s.split <= machine_.max_cluster;
+      if (const double cycles = Cycles(s, tiling); cycles < best.first) best = {cycles, s};
+    }
+    all.insert(std::move(best));
+  }
+
   // A symbolic size counts as the next power of two, which keeps the variants few.
   int64_t Size(const Expr& count) const {
     const int64_t size = std::max<int64_t>(Evaluate(count, chooser_.symbols()), 1);
@@ -105,12 +122,12 @@ class TileChooser {
   }
 
   // A weight that must be unpacked, and that few rows share, need not pass through shared memory.
-  bool SuitsDirect(int n) const {
+  bool SuitsDirect() const {
     for (int i = 0; i < layouts_.size(); ++i) {
       const Operand& operand = product_.operands[i];
       if (!operand.is_b && (operand.IsLoad() || layouts_[i].lanes == 1)) return false;
     }
-    return n >= n_ && n <= model_.max_direct_lines;
+    return n_ <= model_.max_direct_lines;
   }
 
   // Halves the longer side of a warp's part for as long as it can. Other warps share the terms.
@@ -178,6 +195,12 @@ class TileChooser {
     return s.direct ? 2 * words : words;
   }
 
+  static int BlocksByRegisters(const Tiles& s, const Tiling& tiling) {
+    constexpr int kOtherWords = 64;
+    const bool fma = tiling.products[0].unit().instruction.empty();
+    return kUnitRegisters / s.threads / (SumWords(s, tiling) + (fma ? 0 : kOtherWords));
+  }
+
   bool IsComfortable(const Tiles& s, const Tiling& tiling) const {
     int64_t loop_bytes = 0;
     int words = 0, accesses = 0, multiplies = 0;
@@ -200,9 +223,10 @@ class TileChooser {
       const int each = CountElements(block.sums()) * (s.depth / tiling.warps_k);
       multiplies += block.unit().instruction.empty() ? each : each / (4 * block.unit().k);
     }
-    return s.depth < 2 * longest_ && 2 * loop_bytes <= machine_.device.shared_bytes &&
-           words <= model_.max_fetched_words && accesses <= model_.max_step_accesses &&
-           multiplies <= model_.max_step_multiplies;
+    const bool alone = BlocksByRegisters(s, tiling) < 2;
+    const int64_t room = machine_.device.shared_bytes / (alone ? 1 : 2) - model_.reserved_bytes;
+    return s.depth < 2 * longest_ && loop_bytes <= room && words <= model_.max_fetched_words &&
+           accesses <= model_.max_step_accesses && multiplies <= model_.max_step_multiplies;
   }
 
   // A step takes the longest of its arithmetic, its traffic and the latency that is left exposed.
@@ -211,11 +235,12 @@ class TileChooser {
     const double tiles = 1.0 * batch_ * DivideUp(m_, s.m) * DivideUp(n_, s.n);
     const double waves = std::ceil(tiles * s.split / units);
     const int most = std::min<int64_t>(machine_.device.shared_bytes / tiling.shared_bytes,
-                                       kUnitRegisters / s.threads / (SumWords(s, tiling) + 64));
+                                       BlocksByRegisters(s, tiling));
     const double resident = std::clamp<double>(most, 1, waves);
 
-    double cycles = 0;
+    double cycles = 0, memory_bytes = 0;
     for (const std::vector<int>& loop : product_.Loops()) {
+      const int64_t depth = Size(product_.operands[product_.dots[loop[0]].a].depth());
       double multiply = 0, issue = 0, shared = 0, loaded = 0, ahead = s.stages - 1;
       for (int dot : loop) {
         const BlockProduct& block = tiling.products[dot];
@@ -232,7 +257,10 @@ class TileChooser {
         const Tiling::Feed& feed = tiling.feeds[i];
         const Operand& operand = product_.operands[i];
         const double elements = 1.0 * feed.size.row * s.depth;
-        loaded += elements * ByteSize(operand.dtype()) / (operand.IsLoad() ? 1 : 2);
+        const double bytes = ElementBytes(operand);
+        const bool whole_lines = Along(feed.dense, feed.size) * bytes >= kLineBytes;
+        loaded += elements * bytes * (whole_lines ? 1 : model_.part_line_cost);
+        memory_bytes += bytes * batch_ * (operand.is_b ? n_ : m_) * depth;
         issue += elements * model_.access_cost / (feed.layout.lanes * operand.period());
         if (feed.route != Route::kDirect) shared += feed.tile_bytes();
         if (feed.route == Route::kCopied) continue;
@@ -246,13 +274,15 @@ class TileChooser {
       const double step =
           std::max({multiply + issue / model_.lanes_per_cycle, shared / kLineBytes,
                     loaded / model_.load_bytes_per_cycle, model_.latency / ahead / resident});
-      const int64_t depth = Size(product_.operands[product_.dots[loop[0]].a].depth());
       cycles +=
           (step + model_.barrier_cycles / resident) * DivideUp(depth, int64_t{s.depth} * s.split);
     }
     const double sum_bytes = 4.0 * s.m * s.n * product_.dots.size();
-    cycles = waves * (cycles + sum_bytes * tiling.warps_k / model_.load_bytes_per_cycle +
-                      2 * model_.latency / resident);
+    // The memory is shared by all units. Of the tilings that it bounds, the lighter still wins.
+    const double bound = memory_bytes / model_.memory_bytes_per_cycle / units;
+    cycles = std::max(waves * cycles, (3 * bound + waves * cycles) / 4);
+    cycles += waves * (sum_bytes * tiling.warps_k / model_.load_bytes_per_cycle +
+                       2 * model_.latency / resident);
     if (s.cluster) return cycles + model_.latency;
     if (s.split == 1) return cycles;
     return cycles + model_.launch_cycles + waves * sum_bytes / model_.load_bytes_per_cycle;

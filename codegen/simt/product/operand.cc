@@ -9,10 +9,9 @@ namespace crossfuse::simt {
 
 using enum Direction;
 
-// Such a section's last access is the load itself.
 bool CanCopy(const Operand& operand, const Layout& layout) {
   return operand.IsLoad() && operand.dtype() != DType::kBool &&
-         (layout.lanes == 1 || layout.widths.back() == layout.lanes) &&
+         (layout.lanes == 1 || operand.LoadWidth(layout) == layout.lanes) &&
          layout.lanes * ByteSize(operand.dtype()) >= 4;
 }
 
@@ -79,7 +78,7 @@ std::vector<OperandEmitter::Vector> OperandEmitter::Locate(const Terms& terms) {
 }
 
 void OperandEmitter::Copy(const Terms& terms, const SharedTile& tile, const Value& base) {
-  const MemoryAccess& access = facts_.accesses().back();
+  const MemoryAccess& access = facts_.accesses()[facts_.AccessOf(operand_.values[0])];
   const Value copies = IsFirstHolder(code_, distribution_, code_.thread);
   for (const auto& [run, position] : Locate(terms)) {
     const Value wanted = position.valid() & body_.MayAccess(access, position);

@@ -42,8 +42,8 @@ void MergeWithinRoles(Section& section, std::initializer_list<Axes*> roles) {
   }
 }
 
-// Copies for one value of the axes that were made constants, and folds what then is one. It shares
-// what the copies for other values have in common.
+// A rewriter that folds what is constant at its positions, and shares equal instructions, also with
+// earlier rewriters to the same section.
 class Specializer : public SectionRewriter {
  public:
   using SectionRewriter::SectionRewriter;
@@ -67,6 +67,17 @@ class Specializer : public SectionRewriter {
     return instr.literal.AsInt();
   }
 
+  // A load already gives zeros where its guard fails, and on its own it can be a copy.
+  bool PadsWithZeros(const Instr& select) const {
+    const Instr &test = section_.body[select.operands[0]],
+                &load = section_.body[select.operands[1]],
+                &fill = section_.body[select.operands[2]];
+    return test.kind == Kind::kTest && load.kind == Kind::kLoad && fill.kind == Kind::kConstant &&
+           fill.literal.bits == 0 && std::ranges::all_of(test.guard, [&](const Expr& condition) {
+             return std::ranges::count(load.guard, condition) != 0;
+           });
+  }
+
   std::optional<int32_t> Fold(const Instr& instr) {
     const auto number = [&](uint64_t n) {
       return Constant(Literal::FromInt(instr.dtype, static_cast<int64_t>(n)));
@@ -80,6 +91,7 @@ class Specializer : public SectionRewriter {
     const std::optional<int64_t> a = Known(instr.operands.front()),
                                  b = Known(instr.operands.back());
     if (instr.op == Op::kSelect && a) return instr.operands[*a != 0 ? 1 : 2];
+    if (instr.op == Op::kSelect && PadsWithZeros(instr)) return instr.operands[1];
     if (instr.op == Op::kCast && a && IsInteger(instr.dtype)) return number(*a);
     if (instr.op == Op::kMul && a && b) return number(static_cast<uint64_t>(*a) * *b);
     return std::nullopt;
@@ -128,7 +140,7 @@ Operand MakeOperand(const Section& from, int32_t value, const Axes& batch, const
     }
   }
   section.parallel = static_cast<int32_t>(batch.size() + lines.size());
-  operand.values = {SectionRewriter(from, section, positions).Copy(value)};
+  operand.values = {Specializer(from, section, positions).Copy(value)};
   MergeWithinRoles(section, {&operand.batch, &operand.lines, &operand.terms});
   if (LastAxisSharesElements(operand)) UnrollLastAxis(operand);
   return operand;
@@ -137,7 +149,6 @@ Operand MakeOperand(const Section& from, int32_t value, const Axes& batch, const
 // A sum may take its axes in any order. The last should be one along which vectors can be loaded,
 // and for a convolution that is the channels, if the image has them last.
 Axes OrderTerms(const Section& section, const Stage& stage) {
-  constexpr int kShortestVector = 8;
   Axes terms = ListAxes(stage.axes);
   const std::vector<int32_t> slice = Slice(section, stage.operands);
   const auto dense_loads = [&](int axis) {
@@ -162,6 +173,21 @@ Axes OrderTerms(const Section& section, const Stage& stage) {
 }
 
 }  // namespace
+
+int Operand::CountAccesses(size_t end) const {
+  const auto instrs = absl::MakeConstSpan(section.body).subspan(0, end);
+  return static_cast<int>(std::ranges::count_if(instrs, [](const Instr& instr) {
+    return instr.kind == Kind::kLoad || instr.kind == Kind::kIndex;
+  }));
+}
+
+bool Operand::IsDenseAlong(const Axes& axes) const {
+  return std::ranges::any_of(section.body, [&](const Instr& instr) {
+    return instr.kind == Instr::Kind::kLoad && std::ranges::any_of(axes, [&](int axis) {
+             return StrideOf(instr.index, axis) == Expr(1);
+           });
+  });
+}
 
 int Operand::VectorAxis(Direction direction) const {
   const Axes& axes = direction == Direction::kDown ? lines : terms;

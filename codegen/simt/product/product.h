@@ -20,6 +20,9 @@ namespace crossfuse::simt {
 
 using Axes = std::vector<int>;
 
+// Vectors go along a shorter axis only for want of another.
+inline constexpr int kShortestVector = 8;
+
 // A section with no stores. Its tile has a row for each line, and a column for each term.
 struct Operand {
   Section section;
@@ -32,11 +35,15 @@ struct Operand {
   DType dtype() const { return section.body[values[0]].dtype; }
   int period() const { return static_cast<int>(values.size()); }
   Expr depth() const { return section.columns() * period(); }
+  // Those of SectionFacts, among the instructions before `end`.
+  int CountAccesses(size_t end = SIZE_MAX) const;
+  bool IsDenseAlong(const Axes& axes) const;  // Whether any load is, along one of them.
   // The axis along which neighbours in that direction lie, or -1.
   int VectorAxis(Direction direction) const;
   bool IsLoad() const {
     return period() == 1 && section.body[values[0]].kind == Instr::Kind::kLoad;
   }
+  int LoadWidth(const Layout& layout) const { return layout.widths[CountAccesses(values[0])]; }
 };
 
 struct Product {

@@ -12,14 +12,6 @@ namespace {
 // A side with so few lines is thin, and a sum with so few terms can be written out.
 constexpr int kMaxThinLines = 3, kMaxTaps = 128;
 
-bool IsDenseAlong(const Operand& operand, const Axes& axes) {
-  return std::ranges::any_of(operand.section.body, [&](const Instr& instr) {
-    return instr.kind == Instr::Kind::kLoad && std::ranges::any_of(axes, [&](int axis) {
-             return StrideOf(instr.index, axis) == Expr(1);
-           });
-  });
-}
-
 // Whether a step along some line goes a few steps along some term, so that the lines overlap.
 bool HasWindows(const Operand& operand) {
   for (const Instr& instr : operand.section.body) {
@@ -97,7 +89,7 @@ Section WithoutThinDots(Section section) {
   // A matrix times a few vectors is read once by other schedules, unless the batch is what is
   // dense.
   const bool suits_tiles = std::ranges::none_of(product->operands, [](const Operand& operand) {
-    return HasWindows(operand) || IsDenseAlong(operand, operand.batch);
+    return HasWindows(operand) || operand.IsDenseAlong(operand.batch);
   });
   if (suits_tiles && std::max(m, n) > kMaxThinLines) return section;
   const bool is_short = std::ranges::all_of(section.stages, [&](const Stage& stage) {

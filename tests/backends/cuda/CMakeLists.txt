@@ -14,6 +14,16 @@ if(TARGET crossfuse_cuda_simulator)
     CUDA_PLUGIN="$<TARGET_FILE:crossfuse_cuda>")
   add_dependencies(cuda_simulated_test crossfuse_cuda crossfuse_cuda_simulator)
 
+  crossfuse_test(cuda_tiles_test SIMULATE cuda SEES backends/cuda
+    SOURCES harness.cc tiles_test.cc "${PROJECT_SOURCE_DIR}/backends/cuda/matrix_units.cc"
+    PRIVATE crossfuse_conformance crossfuse_codegen example_machine ${CMAKE_DL_LIBS})
+  target_compile_definitions(cuda_tiles_test PRIVATE CUDA_PLUGIN="$<TARGET_FILE:crossfuse_cuda>")
+  add_dependencies(cuda_tiles_test crossfuse_cuda crossfuse_cuda_simulator)
+  add_test(NAME cuda_tiles_test_sm_75 COMMAND "${PROJECT_SOURCE_DIR}/scripts/simulate" cuda
+    $<TARGET_FILE:cuda_tiles_test> "--gtest_filter=Tiles.Take*:Counters.ShowNoBankConflicts")
+  set_tests_properties(cuda_tiles_test_sm_75 PROPERTIES
+    ENVIRONMENT "CROSSFUSE_SIMULATE_CUDA_ARCH=75;CROSSFUSE_BUILD_DIR=${PROJECT_BINARY_DIR}")
+
   crossfuse_test(cuda_program_test SIMULATE cuda
     SOURCES program_test.cc PRIVATE crossfuse_core crossfuse_cuda_simulator CudaHeaders::headers)
   set_property(TEST cuda_program_test APPEND PROPERTY ENVIRONMENT CROSSFUSE_SIMULATE_CUDA_DEVICES=2)

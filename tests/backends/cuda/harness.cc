@@ -53,35 +53,6 @@ absl::StatusOr<Session> Open() {
   return s;
 }
 
-// Sizes each buffer by the greatest index into it, so that the simulator sees any overrun.
-Arrays MakeInputs(const Case& c) {
-  Arrays arrays(c.kernel.buffers.size());
-  const auto reach = [&](int buffer, const Expr& index) {
-    bool empty = false;
-    const Expr bound = Substitute(index, [&](const Expr& variable) -> Expr {
-      if (variable.var().kind == VarKind::kSymbol) return c.symbols[variable.var().index];
-      const int64_t limit = Evaluate(variable.limit(), c.symbols);
-      empty |= limit == 0;
-      const int number = variable.var().index;
-      return variable.var().kind == VarKind::kAxis ? Expr::Axis(number, limit)
-                                                   : Expr::Value(number, limit);
-    });
-    if (!empty && std::ssize(arrays[buffer]) <= bound.max()) arrays[buffer].resize(bound.max() + 1);
-  };
-  for (const Section& section : c.kernel.sections) {
-    for (const Instr& instr : section.body) {
-      if (instr.kind == Instr::Kind::kLoad) reach(instr.ref, instr.index);
-    }
-    for (const Store& store : section.stores) reach(store.buffer, store.index);
-  }
-  std::minstd_rand random(1);
-  for (int i = 0; i < arrays.size(); ++i) {
-    const int range = c.kernel.buffers[i].dtype == DType::kBool ? 2 : 7;
-    for (double& x : arrays[i]) x = static_cast<double>(random() % range);
-  }
-  return arrays;
-}
-
 std::vector<std::string> Encode(const Kernel& kernel, const Arrays& arrays) {
   std::vector<std::string> bytes(arrays.size());
   for (int i = 0; i < bytes.size(); ++i) {
@@ -150,6 +121,35 @@ absl::StatusOr<xf_executable*> Build(Session& s, const Case& c, std::string& var
 }
 
 }  // namespace
+
+// Sizes each buffer by the greatest index into it, so that the simulator sees any overrun.
+Arrays MakeInputs(const Case& c) {
+  Arrays arrays(c.kernel.buffers.size());
+  const auto reach = [&](int buffer, const Expr& index) {
+    bool empty = false;
+    const Expr bound = Substitute(index, [&](const Expr& variable) -> Expr {
+      if (variable.var().kind == VarKind::kSymbol) return c.symbols[variable.var().index];
+      const int64_t limit = Evaluate(variable.limit(), c.symbols);
+      empty |= limit == 0;
+      const int number = variable.var().index;
+      return variable.var().kind == VarKind::kAxis ? Expr::Axis(number, limit)
+                                                   : Expr::Value(number, limit);
+    });
+    if (!empty && std::ssize(arrays[buffer]) <= bound.max()) arrays[buffer].resize(bound.max() + 1);
+  };
+  for (const Section& section : c.kernel.sections) {
+    for (const Instr& instr : section.body) {
+      if (instr.kind == Instr::Kind::kLoad) reach(instr.ref, instr.index);
+    }
+    for (const Store& store : section.stores) reach(store.buffer, store.index);
+  }
+  std::minstd_rand random(1);
+  for (int i = 0; i < arrays.size(); ++i) {
+    const int range = c.kernel.buffers[i].dtype == DType::kBool ? 2 : 7;
+    for (double& x : arrays[i]) x = static_cast<double>(random() % range);
+  }
+  return arrays;
+}
 
 absl::StatusOr<Outcome> Launch(const Case& c) {
   absl::StatusOr<Session>& session = SharedSession();

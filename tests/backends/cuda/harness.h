@@ -29,6 +29,9 @@ struct Outcome {
   Arrays before, after;
 };
 
+// What `inputs` is if it is empty.
+Arrays MakeInputs(const Case& c);
+
 absl::StatusOr<Outcome> Launch(const Case& c);
 
 // What the buffers hold after the example plugin's interpreter has run the kernel.

@@ -37,6 +37,12 @@ const char* const kSource = R"(
                  : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
   }
+  KERNEL copies(const int* in, int*, int pitch) {
+    __shared__ int4 tile[32 * 9];
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;\n\tcp.async.wait_all;"
+                 :: "r"((unsigned)__cvta_generic_to_shared(tile + threadIdx.x * pitch)),
+                    "l"(in + 4 * threadIdx.x) : "memory");
+  }
   KERNEL rolled(const int* in, int* out, int n) {
     int sum = 0;
     #pragma unroll 1
@@ -128,6 +134,14 @@ TEST_F(Profile, BankConflicts) {
   EXPECT_EQ(Count("bank_conflicts"), 0);
   Run("wide_banks", {1, 32}, 2);
   EXPECT_EQ(Count("bank_conflicts"), 4);
+}
+
+TEST_F(Profile, AsynchronousCopies) {
+  for (const auto [pitch, conflicts] : {std::pair(1, 0), {8, 4 * 7}, {9, 0}}) {
+    Run("copies", {1, 32}, pitch);
+    EXPECT_EQ(Count("read", "sectors"), 16);
+    EXPECT_EQ(Count("bank_conflicts"), conflicts) << pitch;
+  }
 }
 
 TEST_F(Profile, TensorCores) {
