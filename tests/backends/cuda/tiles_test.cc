@@ -14,6 +14,8 @@
 #include "absl/strings/substitute.h"
 #include "backends/cuda/harness.h"
 #include "crossfuse/conformance/arguments.h"
+#include "crossfuse/conformance/suite.h"
+#include "crossfuse/device_api/analysis.h"
 #include "crossfuse/internal/planning.h"
 #include "dialect.h"
 
@@ -331,6 +333,30 @@ TEST(Compiler, SpillsInNoProduct) {
       EXPECT_THAT(compiled->report, HasSubstr("spill_bytes=0\n")) << c.target << " " << key;
     }
   }
+}
+
+// A kernel that `select` refused would be expanded into sums of products, and still be right.
+TEST(Chooser, RefusesNoProductOfTheSuite) {
+  const std::vector<conformance::Case> cases = conformance::BuiltInCases(conformance::Tier::kFull).value();
+  int products = 0;
+  for (const conformance::Case& c : cases) {
+    const auto is_in = [&](const char* file) { return absl::StartsWith(c.name, file); };
+    if (!(is_in("ops/contract") || is_in("ops/matmul") || is_in("fusion/con"))) continue;
+    for (const conformance::Round& round : c.rounds) {
+      const auto arguments = conformance::LayOutArguments(c, round).value();
+      const auto launches = PlanLaunches(c.graph, arguments.View(), {}, &Cuda());
+      ASSERT_TRUE(launches.ok()) << c.name << ": " << launches.status();
+      for (const PlannedLaunch& launch : *launches) {
+        if (std::ranges::none_of(launch.kernel.sections, HasDot) || absl::StrContains(c.name, "attention")) continue;
+        ++products;
+        for (const char* target : {"sm_75", "sm_80", "sm_90"}) {
+          const auto key = Cuda().Select(target, Serialize(launch.kernel), launch.symbols, launch.alignments);
+          EXPECT_TRUE(key.ok()) << c.name << " on " << target << ": " << key.status();
+        }
+      }
+    }
+  }
+  EXPECT_GT(products, 800);
 }
 
 TEST(ThinDots, BecomeMapsOrRows) {
