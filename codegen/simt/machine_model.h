@@ -91,6 +91,7 @@ struct MachineModel {
     double memory_bytes_per_cycle = 12;
     double part_line_cost = 1.5;  // Of loads that take less than a cache line of each row.
     double access_cost = 4;       // In instructions, with its index.
+    double cluster_share = 0.9;   // Of the units, since clusters do not fill every group of them.
     double latency = 600, barrier_cycles = 60, launch_cycles = 4000;
   } products;
 };

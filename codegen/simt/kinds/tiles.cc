@@ -17,6 +17,8 @@ using enum Direction;
 // Blocks go down so many tiles before they go across, so that those which run together share both
 // their operands in the cache.
 constexpr int kBandTiles = 8;
+// The loads of partial sums that a thread has in flight.
+constexpr int kFinishAccesses = 16;
 
 // Pairwise, and in one order.
 Lanes AddUp(Part& code, DType dtype, std::vector<Lanes> terms) {
@@ -113,15 +115,17 @@ class TileEmitter {
     const Value own = code.Let(code.block % per_tile * code.threads + code.thread);
     const auto read = [&](int dot, const Value& vector) {
       const DType dtype = product_.SumType(product_.dots[dot]);
-      std::vector<Lanes> terms(s_.split);
-      for (int part = 0; part < s_.split; ++part) {
-        for (int lane = 0; lane < s_.lanes; lane += Width(dtype)) {
-          const Value packed = code.Let(Partial(dot, tile * s_.split + part, vector, lane));
-          for (int i = 0; i < Width(dtype); ++i)
-            terms[part].push_back(Unpack(dtype, Width(dtype), packed, i));
-        }
-      }
-      return AddUp(code, dtype, std::move(terms));
+      const int batch = std::min(s_.split, kFinishAccesses * Width(dtype) / s_.lanes);
+      Lanes sums(s_.lanes);
+      for (Value& sum : sums) sum = code.Variable(c::Constant(c::TypeOf(dtype), 0));
+      code.For(tile * s_.split, (tile + 1) * s_.split, batch, [&](const Value& first) {
+        std::vector<Lanes> terms;
+        for (int i = 0; i < batch; ++i) terms.push_back(LoadPartial(code, dot, first + i, vector));
+        const Lanes next = AddUp(code, dtype, {sums, AddUp(code, dtype, std::move(terms))});
+        for (int lane = 0; lane < s_.lanes; ++lane) code.Assign(sums[lane], next[lane]);
+      });
+      for (Value& sum : sums) sum = code.Let(sum);
+      return sums;
     };
     BodyEmitter body(code, facts_, s_, arrays);
     code.If(own < count_, [&] { EmitEpilogue(body, LocateTile(code, tile), {own}, read); });
@@ -137,6 +141,16 @@ class TileEmitter {
     const DType dtype = product_.SumType(product_.dots[dot]);
     const Value tile = partials_[dot] + c::Cast(c::kU64, block) * (s_.m * s_.n);
     return PackedAt(tile + (vector * Width(dtype) + lane * count_), dtype, Width(dtype));
+  }
+
+  Lanes LoadPartial(Part& code, int dot, const Value& block, const Value& vector) const {
+    const DType dtype = product_.SumType(product_.dots[dot]);
+    Lanes sums;
+    for (int lane = 0; lane < s_.lanes; lane += Width(dtype)) {
+      const Value packed = code.Let(Partial(dot, block, vector, lane));
+      for (int i = 0; i < Width(dtype); ++i) sums.push_back(Unpack(dtype, Width(dtype), packed, i));
+    }
+    return sums;
   }
 
   void SavePartials(Part& code, const Lanes& vectors, SumReader read) const {

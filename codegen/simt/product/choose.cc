@@ -32,6 +32,22 @@ double ElementBytes(const Operand& operand) {
   return bytes / operand.period();
 }
 
+// Products that share a launch share the device. Those that differ only in size then get the same
+// blocks, and so stay one device kernel.
+double ShareOfKernel(const Chooser& chooser) {
+  const auto work = [&](const Section& section) {
+    double products = 0;
+    for (const Stage& stage : section.stages) {
+      if (stage.is_dot())
+        products += CountPositions(section, section.grid_axes() | stage.axes, chooser.symbols());
+    }
+    return products;
+  };
+  double all = 0;
+  for (const Section& section : chooser.facts.kernel().sections) all += work(section);
+  return std::max(work(chooser.section), 1.0) / std::max(all, 1.0);
+}
+
 class TileChooser {
  public:
   TileChooser(const Chooser& chooser, Product product, bool swap)
@@ -41,7 +57,8 @@ class TileChooser {
         product_(std::move(product)),
         batch_(Size(product_.Count(product_.batch))),
         m_(Size(product_.Count(product_.m))),
-        n_(Size(product_.Count(product_.n))) {
+        n_(Size(product_.Count(product_.n))),
+        units_(machine_.device.compute_units * ShareOfKernel(chooser)) {
     base_.swap = swap;
     const auto last = [](const Axes& axes) { return axes.empty() ? -1 : axes.back(); };
     static_cast<Layout&>(base_) = Vectorize(product_.epilogue, last(product_.m), last(product_.n));
@@ -223,7 +240,8 @@ class TileChooser {
       const int each = CountElements(block.sums()) * (s.depth / tiling.warps_k);
       multiplies += block.unit().instruction.empty() ? each : each / (4 * block.unit().k);
     }
-    const bool alone = BlocksByRegisters(s, tiling) < 2;
+    const bool alone =
+        BlocksByRegisters(s, tiling) < 2 || 2 * tiling.sum_bytes > machine_.device.shared_bytes;
     const int64_t room = machine_.device.shared_bytes / (alone ? 1 : 2) - model_.reserved_bytes;
     return s.depth < 2 * longest_ && loop_bytes <= room && words <= model_.max_fetched_words &&
            accesses <= model_.max_step_accesses && multiplies <= model_.max_step_multiplies;
@@ -231,7 +249,7 @@ class TileChooser {
 
   // A step takes the longest of its arithmetic, its traffic and the latency that is left exposed.
   double Cycles(const Tiles& s, const Tiling& tiling) const {
-    const int units = machine_.device.compute_units;
+    const double units = units_ * (s.cluster && s.split > 2 ? model_.cluster_share : 1);
     const double tiles = 1.0 * batch_ * DivideUp(m_, s.m) * DivideUp(n_, s.n);
     const double waves = std::ceil(tiles * s.split / units);
     const int most = std::min<int64_t>(machine_.device.shared_bytes / tiling.shared_bytes,
@@ -258,8 +276,9 @@ class TileChooser {
         const Operand& operand = product_.operands[i];
         const double elements = 1.0 * feed.size.row * s.depth;
         const double bytes = ElementBytes(operand);
-        const bool whole_lines = Along(feed.dense, feed.size) * bytes >= kLineBytes;
-        loaded += elements * bytes * (whole_lines ? 1 : model_.part_line_cost);
+        const double run = Along(feed.dense, feed.size), run_bytes = run * bytes;
+        const double part_line = std::max<double>(run_bytes, kSectorBytes) * model_.part_line_cost;
+        loaded += elements / run * (run_bytes >= kLineBytes || bytes == 0 ? run_bytes : part_line);
         memory_bytes += bytes * batch_ * (operand.is_b ? n_ : m_) * depth;
         issue += elements * model_.access_cost / (feed.layout.lanes * operand.period());
         if (feed.route != Route::kDirect) shared += feed.tile_bytes();
@@ -277,15 +296,15 @@ class TileChooser {
       cycles +=
           (step + model_.barrier_cycles / resident) * DivideUp(depth, int64_t{s.depth} * s.split);
     }
-    const double sum_bytes = 4.0 * s.m * s.n * product_.dots.size();
+    const double sum_cycles = tiling.sum_bytes / model_.load_bytes_per_cycle;
     // The memory is shared by all units. Of the tilings that it bounds, the lighter still wins.
-    const double bound = memory_bytes / model_.memory_bytes_per_cycle / units;
+    const double bound = memory_bytes / model_.memory_bytes_per_cycle / units_;
     cycles = std::max(waves * cycles, (3 * bound + waves * cycles) / 4);
-    cycles += waves * (sum_bytes * tiling.warps_k / model_.load_bytes_per_cycle +
-                       2 * model_.latency / resident);
+    cycles += waves * (sum_cycles + 2 * model_.latency / resident);
     if (s.cluster) return cycles + model_.latency;
     if (s.split == 1) return cycles;
-    return cycles + model_.launch_cycles + waves * sum_bytes / model_.load_bytes_per_cycle;
+    const double partial_bytes = 2 * tiles * s.split * tiling.sum_bytes / tiling.warps_k;
+    return cycles + model_.launch_cycles + partial_bytes / model_.memory_bytes_per_cycle / units_;
   }
 
   const Chooser& chooser_;
@@ -293,6 +312,7 @@ class TileChooser {
   const MachineModel::Products& model_;
   const Product product_;
   const int64_t batch_, m_, n_;
+  const double units_;
   int64_t longest_ = 1;  // Of the dots' depths.
   Tiles base_;
   std::vector<Layout> layouts_;  // By operand, with vectors as long as they can be.

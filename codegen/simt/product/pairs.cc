@@ -6,6 +6,10 @@
 namespace crossfuse::simt {
 namespace {
 
+constexpr int kMaxWideOps = 3;
+
+bool IsArithmetic(Op op) { return op == Op::kAdd || op == Op::kSub || op == Op::kMul; }
+
 bool Holds(DType dtype, double x) { return Literal::FromDouble(dtype, x).AsDouble() == x; }
 
 Value Twice(int half) { return c::Constant(c::kU32, half * 0x10001ull); }
@@ -15,26 +19,50 @@ Value Twice(int half) { return c::Constant(c::kU32, half * 0x10001ull); }
 PairEmitter::PairEmitter(BodyEmitter& body, const Position& position, DType dtype, Finder find)
     : body_(body), position_(position), dtype_(dtype), find_(find) {}
 
+Lanes PairEmitter::Scalars(Element low, Element high) {
+  return {At(body_.Get(low.instr, position_), low.lane),
+          At(body_.Get(high.instr, position_), high.lane)};
+}
+
 Value PairEmitter::Pair(Element low, Element high) {
   Part& code = body_.code;
-  const auto both = [&](Element a, Element b) {
-    return Lanes{At(body_.Get(a.instr, position_), a.lane),
-                 At(body_.Get(b.instr, position_), b.lane)};
-  };
   if (!IsCastFrom(low, DType::kF32) || !IsCastFrom(high, DType::kF32)) {
-    return code.Let(Pack(dtype_, both(low, high), 0, 2));
+    return code.Let(Pack(dtype_, Scalars(low, high), 0, 2));
   }
-  if (code.resources.library.Has({Intrinsic::kFmaPair, dtype_})) {
-    if (const std::optional<Value> pair = Rounded(Input(low), Input(high))) return *pair;
+  const bool has_pairs = code.resources.library.Has({Intrinsic::kFmaPair, dtype_});
+  if (const auto pair = has_pairs ? Rounded(Input(low), Input(high)) : std::nullopt) return *pair;
+  const Lanes wide =
+      has_pairs ? Wide(Input(low), Input(high), kMaxWideOps) : Scalars(Input(low), Input(high));
+  return code.Let(c::Call({Intrinsic::kNarrowPair, dtype_}, wide));
+}
+
+// Two f32s. Where a scale has that type, the weight that it scales can still come as a pair.
+Lanes PairEmitter::Wide(Element low, Element high, int ops) {
+  Lanes result;
+  const Op op = Of(low).op;
+  if (const std::optional<Value> pair = Exact(low, high)) {
+    for (int half : {0, 1}) {
+      result.push_back(c::Apply(Op::kCast, dtype_, DType::kF32, {Unpack(dtype_, 2, *pair, half)}));
+    }
+  } else if (ops > 0 && Is(low, op) && Is(high, op) && (IsArithmetic(op) || op == Op::kFma)) {
+    Lanes operands[2];
+    for (int i = 0; i < Of(low).operands.size(); ++i) {
+      const Lanes both = Wide(Input(low, i), Input(high, i), ops - 1);
+      for (int half : {0, 1}) operands[half].push_back(both[half]);
+    }
+    for (const Lanes& own : operands) result.push_back(c::Apply(op, DType::kF32, DType::kF32, own));
+  } else {
+    return Scalars(low, high);
   }
-  return code.Let(c::Call({Intrinsic::kNarrowPair, dtype_}, both(Input(low), Input(high))));
+  for (Value& x : result) x = body_.code.Let(x);
+  return result;
 }
 
 // Two f32s, narrowed.
 std::optional<Value> PairEmitter::Rounded(Element low, Element high) {
   if (const std::optional<Value> pair = Exact(low, high)) return pair;
   const Op op = Of(low).op;
-  if (!Is(low, op) || !Is(high, op) || (op != Op::kAdd && op != Op::kSub && op != Op::kMul)) {
+  if (!Is(low, op) || !Is(high, op) || !IsArithmetic(op)) {
     return std::nullopt;
   }
   const std::optional<Value> a = Exact(Input(low), Input(high));

@@ -57,6 +57,8 @@ class PairEmitter {
   std::optional<Field> Shifted(Element e, int distance) const;
   Value Constants(double low, double high) const;
   Value Fma(const Value& a, const Value& b, const Value& c);
+  Lanes Scalars(Element low, Element high);
+  Lanes Wide(Element low, Element high, int ops);
   std::optional<Value> FromFields(const Field& low, const Field& high);
   std::optional<Value> Exact(Element low, Element high);
   std::optional<Value> Rounded(Element low, Element high);

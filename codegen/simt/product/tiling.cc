@@ -32,7 +32,6 @@ std::optional<Tiling> Tiling::Make(const Tiles& s, const Product& product, const
   }
 
   std::vector<bool> is_typed(tiling.feeds.size());
-  int64_t sum_bytes = 0;
   for (const Product::Dot& dot : product.dots) {
     Feed &a = tiling.feeds[dot.a], &b = tiling.feeds[dot.b];
     const MatrixUnit* found =
@@ -56,10 +55,10 @@ std::optional<Tiling> Tiling::Make(const Tiles& s, const Product& product, const
       a.loads = block.a();
       AppendBits(a.loads.elements, kAcross, block.depth(), s.depth);
     }
-    sum_bytes += int64_t{s.m} * s.n * tiling.warps_k * ByteSize(block.sum_type());
+    tiling.sum_bytes += int64_t{s.m} * s.n * tiling.warps_k * ByteSize(block.sum_type());
   }
 
-  tiling.shared_bytes = sum_bytes;
+  tiling.shared_bytes = tiling.sum_bytes;
   for (const std::vector<int>& loop : product.Loops()) {
     int64_t bytes = 0;
     for (int i : OperandsOf(product, loop)) {

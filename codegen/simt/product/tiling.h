@@ -36,6 +36,7 @@ struct Tiling {
   std::vector<Feed> feeds;             // For each operand.
   std::vector<BlockProduct> products;  // For each dot.
   int warps_k = 1;
+  int64_t sum_bytes = 0;
   int64_t shared_bytes = 0;  // The loops, and then the sums, take turns in them.
 };
 

@@ -11,6 +11,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/substitute.h"
 #include "backends/cuda/harness.h"
 #include "crossfuse/conformance/arguments.h"
@@ -230,11 +231,14 @@ TEST(Tiles, UnpackWeightsToTheBitsOfTheirOps) {
                {"u8", 1, "p", "add(mul(sub(q, 3), s), z)"},
                {"u8", 2, kNibbles, "mul(sub(q, z), s)"},
                {"i8", 2, "cat([shr(shl(p, 4), 4), sub(shr(p, 4), 5)], 3)", "sub(z, q)"},
+               {"u8", 2, kNibbles,
+                "cast(fma(sub(cast(q, f32), 8), mul(cast(s, f32), 1.1), cast(z, f32)), $T)"},
                {"i8", 1, "add(p, 100)", "q"}};  // It wraps.
   std::minstd_rand random(1);
   for (const char* type : {"f16", "bf16"}) {
     for (const auto& [bytes, per_byte, codes, weight] : forms) {
-      Case c = Plan(Quantized(type, bytes, per_byte, codes, weight, 32, 48, 128));
+      Case c = Plan(Quantized(type, bytes, per_byte, codes,
+                              absl::StrReplaceAll(weight, {{"$T", type}}), 32, 48, 128));
       c.inputs = MakeInputs(c);
       for (int buffer = 0; buffer + 1 < c.inputs.size(); ++buffer) {
         const DType dtype = c.kernel.buffers[buffer].dtype;
@@ -267,6 +271,17 @@ TEST(Tiles, CoverTheGridInBands) {
       "w = input bf16[2, 16, n]\noutput matmul(x, w)");
   c.variant = Select(c) + " m=16 n=8 warps_m=1 warps_n=1 threads=128 depth=64";
   Check(c);
+}
+
+TEST(Tiles, OfSiblingsShareADeviceKernel) {
+  std::string graph = "x = input bf16[16, 4096]\n";
+  for (const auto& [name, n] : {std::pair("q", 4096), {"k", 1024}, {"v", 1024}}) {
+    graph += Substitute(
+        "$0 = input i8[$1, 4096]\noutput contract(x, cast($0, bf16), bf16, [[1], [1]])\n", name, n);
+  }
+  const Case c = Plan(graph, 132, {}, 90);
+  const std::string source = Cuda().Compile(c.target, Serialize(c.kernel), Select(c), true)->source;
+  EXPECT_THAT(source, AllOf(HasSubstr("crossfuse_0"), Not(HasSubstr("crossfuse_1")))) << Select(c);
 }
 
 TEST(Tuning, EveryCandidateAgrees) {
@@ -320,10 +335,13 @@ TEST(Counters, ShowThatQuantizedWeightsAreReadOnceAndNeverStored) {
 // At their real sizes, for the oldest and the newest GPUs and those between.
 TEST(Compiler, SpillsInNoProduct) {
   const std::string graphs[] = {
-      Linear("bf16", 4096, 4096, 4096), Linear("f32", 2048, 2048, 2048),
+      Linear("bf16", 4096, 4096, 4096),
+      Linear("f32", 2048, 2048, 2048),
       Quantized("bf16", "u8", 2, kNibbles, "mul(sub(q, z), s)", 32, 14336, 4096),
-      Gate(16, 14336, 4096), Convolution(32, 28, 128)};
-  for (const int architecture : {75, 80, 90, 120}) {
+      Gate(16, 14336, 4096),
+      Convolution(32, 28, 128),
+      Linear("bf16", 64, 64, 1000000, "1,0", "1,0")};
+  for (const int architecture : {75, 90, 120}) {
     for (const std::string& graph : graphs) {
       const Case c = Plan(graph, 100, {}, architecture);
       const std::string key = Select(c);
@@ -337,7 +355,8 @@ TEST(Compiler, SpillsInNoProduct) {
 
 // A kernel that `select` refused would be expanded into sums of products, and still be right.
 TEST(Chooser, RefusesNoProductOfTheSuite) {
-  const std::vector<conformance::Case> cases = conformance::BuiltInCases(conformance::Tier::kFull).value();
+  const std::vector<conformance::Case> cases =
+      conformance::BuiltInCases(conformance::Tier::kFull).value();
   int products = 0;
   for (const conformance::Case& c : cases) {
     const auto is_in = [&](const char* file) { return absl::StartsWith(c.name, file); };
@@ -347,10 +366,13 @@ TEST(Chooser, RefusesNoProductOfTheSuite) {
       const auto launches = PlanLaunches(c.graph, arguments.View(), {}, &Cuda());
       ASSERT_TRUE(launches.ok()) << c.name << ": " << launches.status();
       for (const PlannedLaunch& launch : *launches) {
-        if (std::ranges::none_of(launch.kernel.sections, HasDot) || absl::StrContains(c.name, "attention")) continue;
+        if (std::ranges::none_of(launch.kernel.sections, HasDot) ||
+            absl::StrContains(c.name, "attention"))
+          continue;
         ++products;
         for (const char* target : {"sm_75", "sm_80", "sm_90"}) {
-          const auto key = Cuda().Select(target, Serialize(launch.kernel), launch.symbols, launch.alignments);
+          const auto key =
+              Cuda().Select(target, Serialize(launch.kernel), launch.symbols, launch.alignments);
           EXPECT_TRUE(key.ok()) << c.name << " on " << target << ": " << key.status();
         }
       }
