@@ -129,13 +129,14 @@ int64_t Compiler::MaxParameterBytes(int architecture) const {
 }
 
 absl::StatusOr<Cubin> Compiler::Compile(const std::string& source, int architecture,
-                                        const Numerics& numerics) const {
+                                        const Numerics& numerics, bool all_registers) const {
   architecture = NearestArchitecture(architecture).value_or(architecture);
   const std::string target = StrCat("--gpu-architecture=sm_", architecture);
   // With -lineinfo the cubin keeps its PTX, for profilers and simulators; the code is the same.
   std::vector<const char*> options = {
       target.c_str(),       "--std=c++17",        "-lineinfo",
       "--disable-warnings", "--ptxas-options=-v", numerics.fast ? "--fmad=true" : "--fmad=false"};
+  if (all_registers) options.push_back("--ptxas-options=--minnctapersm=1");
   // NVRTC's own cache would open the driver, and would hide the report of ptxas.
   if (release_ >= 1209) options.push_back("--no-cache");
 

@@ -33,8 +33,9 @@ class Compiler {
   // Tells builds of NVRTC apart.
   const std::string& version() const { return version_; }
   int64_t MaxParameterBytes(int architecture) const;
+  // With `all_registers`, ptxas never spills just to fit more blocks on a multiprocessor.
   absl::StatusOr<Cubin> Compile(const std::string& source, int architecture,
-                                const Numerics& numerics) const;
+                                const Numerics& numerics, bool all_registers = false) const;
 
  private:
   static absl::StatusOr<std::vector<Compiler>> Find();

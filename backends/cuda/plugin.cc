@@ -1,10 +1,12 @@
 // The CUDA plugin: the SIMT scheduler, NVRTC and the driver API.
 #include "crossfuse/codegen/simt/plugin.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_join.h"
 #include "compiler.h"
+#include "crossfuse/device_api/analysis.h"
 #include "device.h"
 #include "dialect.h"
 #include "driver.h"
@@ -54,6 +56,11 @@ class CudaPlugin final : public simt::Plugin<Target> {
         simt::CheckParameters(program, compiler->MaxParameterBytes(target.architecture)));
     XF_ASSIGN_OR_RETURN(Cubin cubin,
                         compiler->Compile(program.source, target.architecture, kernel.numerics));
+    // A product's loop loses more to a spill than it gains from another block.
+    if (cubin.spill_bytes > 0 && std::ranges::any_of(kernel.sections, HasDot)) {
+      XF_ASSIGN_OR_RETURN(cubin, compiler->Compile(program.source, target.architecture,
+                                                   kernel.numerics, /*all_registers=*/true));
+    }
     return plugin::Compiled{.artifact = std::move(cubin.bytes),
                             .report = {{"registers", cubin.registers},
                                        {"spill_bytes", cubin.spill_bytes},

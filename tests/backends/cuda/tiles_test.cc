@@ -298,7 +298,7 @@ TEST(Tuning, AKeyThatDoesNotFitIsRefused) {
   Case c = Plan(Linear("bf16", 64, 32, 64));
   const std::string key = Select(c);
   for (const char* change :
-       {" depth=8", " warps_m=16", " m=8", " operand_lanes=8", " operand_widths=8",
+       {" depth=2", " warps_m=16", " m=8 warps_m=2", " operand_lanes=8", " operand_widths=8",
         " operand_widths=16,8", " direct operand_down=1,1", " n=4", " stages=1"}) {
     c.variant = key + change;
     EXPECT_EQ(Launch(c).status().code(), absl::StatusCode::kInvalidArgument) << change;
@@ -320,6 +320,7 @@ TEST(Counters, ShowNoBankConflicts) {
 }
 
 TEST(Counters, ShowThatQuantizedWeightsAreReadOnceAndNeverStored) {
+  if (!HasUnits()) GTEST_SKIP() << "FMA tiles leave it to the cache to join their narrow loads";
   constexpr int64_t kN = 128, kK = 2048, kSector = 32;
   for (const auto& [rows, per_byte] : {std::pair(16, 1), {32, 2}}) {
     const Counters counters(Plan(Quantized("bf16", "u8", per_byte, per_byte == 1 ? "p" : kNibbles,
