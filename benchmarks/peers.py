@@ -59,15 +59,20 @@ def torch_step(name: str, load: Any, dtype: torch.dtype, args: argparse.Namespac
     if module.training and settings.get("freezing"):
         return None
     fn: Any = module
+    dynamic = args.dynamic and name != "static"
+    if dynamic:
+        for x in inputs:
+            for dim in range(1 if x.is_floating_point() else x.dim()):
+                torch._dynamo.maybe_mark_dynamic(x, dim)
     if name != "eager":
         if name in INDUCTOR:  # Its options also keep Dynamo from reusing another variant's code.
             modes = torch._inductor.list_mode_options(args.mode or "default")
             how = {"backend": "inductor", "options": {**modes, **settings}}
         elif args.options:
-            how = {"backend": name, "options": args.options}
+            how = {"backend": args.backend, "options": args.options}
         else:
-            how = {"backend": name, "mode": args.mode}
-        fn = torch.compile(module, fullgraph=True, dynamic=False, **how)
+            how = {"backend": args.backend, "mode": args.mode}
+        fn = torch.compile(module, fullgraph=True, dynamic=None if dynamic else False, **how)
     weights = [p for p in module.parameters() if p.requires_grad]
 
     def step() -> list[torch.Tensor]:
@@ -169,7 +174,12 @@ def main() -> None:
     parser.add_argument("--backend", default="crossfuse")
     parser.add_argument("--options", type=json.loads, help="the backend's options, as JSON")
     parser.add_argument("--mode", help="torch.compile's mode, for the backend and for Inductor")
-    parser.add_argument("--peers", default=PEERS, help=f"out of {PEERS},tuned")
+    parser.add_argument("--peers", default=PEERS, help=f"out of {PEERS},tuned,static")
+    parser.add_argument(
+        "--dynamic",
+        action="store_true",
+        help="compile for any batch and number of tokens; the peer `static` is the backend without",
+    )
     parser.add_argument("--tensors", default="cpu", choices=("cpu", "cuda"))
     parser.add_argument("--dtypes", default="float32,bfloat16")
     parser.add_argument("-k", default="", help="run the workloads whose name holds this text")

@@ -16,6 +16,9 @@ namespace {
 constexpr int64_t kDepthUnit = 64;  // Blocks and parts of k start at whole cache lines.
 // For an element of b and of a, in multiplications.
 constexpr double kPackingCost = 40, kReadingCost = 10;
+// For a line of the result that two threads share. Each one's prefetcher runs on into the other's
+// part, and takes cache lines that the other is about to write.
+constexpr double kSeamCost = 4000;
 constexpr int64_t kSumsInTask = 4096;
 
 int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -116,6 +119,7 @@ class Preparer {
       dots[i].sums_at = t.epilogue >= 0 ? Reserve(scratch, bytes)
                                         : Reserve(out_.workspace_bytes, s.parts * s.batch * bytes);
       temporaries.push_back(dots[i].sums_at);
+      s.terms += dots[i].k;
       // Reading an element of an operand is worth some multiplications.
       work += 1.0 * s.batch * (dots[i].k + 8) * (1.0 * s.m * s.n / 4 + 2.0 * (s.m + s.n));
     }
@@ -190,8 +194,11 @@ Cut CutTiles(const table::ContractionT& t, const SizedProduct& s, int64_t thread
   const auto time = [&](const Cut& cut) {
     const double columns = static_cast<double>(std::min(cut.columns, s.n)),
                  rows = static_cast<double>(cut.rows);
+    const double seams = t.transposed ? (cut.m_tasks > 1 && cut.n_tasks < threads) * columns
+                                      : (cut.n_tasks > 1) * rows;
     return CeilDiv(cut.tasks, threads) *
-           (rows * columns + kPackingCost * columns + kReadingCost * rows);
+           (rows * columns + kPackingCost * columns + kReadingCost * rows +
+            kSeamCost * seams / std::max<int64_t>(s.terms, 1));
   };
   const int64_t most_n =
       t.whole_rows ? 1 : std::min(least_n + 2 * threads, CeilDiv(s.n, t.columns));

@@ -24,7 +24,7 @@ struct SizedDot {
 struct SizedProduct {
   int64_t batch, m, n, parts;
   int64_t sums_m, sums_n, sums_size, sum_bytes;
-  int64_t work;
+  int64_t work, terms;  // The second counts those of one result, in all dots.
   // A thread has room for all the panels of a task, so they may serve its next task too.
   int64_t keeps_b, panels;
   int64_t a_at;  // In the scratch memory.

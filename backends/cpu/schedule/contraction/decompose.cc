@@ -17,6 +17,12 @@ int ChunkRows(const Contraction& c, const ContractionSchedule& s) {
   return RoundUp(s.dot_form && !(s.fused && c.reduces) ? kDotChunkRows : kChunkRows, s.rows);
 }
 
+bool IsTransposed(const Section& section, const Axes& m) {
+  return !m.empty() && std::ranges::any_of(section.stores, [&](const Store& store) {
+    return StrideOf(store.index, m.back()) == Expr(1);
+  });
+}
+
 class Decomposer : DotDecomposer {
  public:
   Decomposer(const MachineModel& machine, const Kernel& kernel, int section, const Contraction& c,
@@ -42,6 +48,7 @@ class Decomposer : DotDecomposer {
     t.parts = out_.Add(Parts());
     t.task_rows = TaskRows();
     t.whole_rows = whole_rows_;
+    t.transposed = s_.fused && IsTransposed(section_, roles_.m);
     if (s_.fused && c_.scatters) t.turns = s_.disjoint ? table::Turns_InMatrix : table::Turns_All;
     t.kept_bytes = whole_rows_ ? kMostKeptBytes : 2 * machine_.packed_block_bytes;
     if (!c_.IsDirect(s_)) {
@@ -100,9 +107,7 @@ class Decomposer : DotDecomposer {
     out_.parts[number_] = {Normalize(std::move(kernel), s_.fused), s_.fused ? 2 * c_.lanes : 0};
     if (!s_.fused) return -1;
     // If the tile is transposed, both of its copies stay in the first-level cache.
-    const bool across = !roles_.m.empty() && std::ranges::any_of(section_.stores, [&](auto& store) {
-      return StrideOf(store.index, roles_.m.back()) == Expr(1);
-    });
+    const bool across = IsTransposed(section_, roles_.m);
     return out_.AddPiece(number_, roles, {chunk_, across ? 2 * c_.lanes : s_.width});
   }
 
