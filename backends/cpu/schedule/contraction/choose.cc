@@ -56,11 +56,14 @@ class Chooser {
   }
 
  private:
-  // So that few variants serve all sizes, a run-time size counts as a power of two.
+  // So that few variants serve all sizes, a run-time size counts as a power of two. Three
+  // registers are a class too, since a last tile of one register would wait for its own results.
   double Size(const Axes& axes) const {
     const Expr count = c_.roles.Count(axes);
     const uint64_t size = std::max<int64_t>(Evaluate(count, symbols_), 1);
-    return static_cast<double>(count.is_constant() ? size : std::bit_ceil(size));
+    if (count.is_constant()) return static_cast<double>(size);
+    const uint64_t three = uint64_t{3} * c_.lanes;
+    return static_cast<double>(size <= three ? std::min(std::bit_ceil(size), three) : std::bit_ceil(size));
   }
 
   // Whether they dwarf the operands, so that not storing them is worth the loss of threads.
