@@ -160,7 +160,9 @@ class MicrokernelEmitter {
       for_each_sum([&](int i, Value* address) {
         Value* own = i % width == width - 1 ? mask : nullptr;
         Value* sum = accumulate ? Add(Read(tile[i]->getType(), address, own), tile[i]) : tile[i];
-        if (own) {
+        if (own && kernel_.last_lanes > 0) {
+          ir_.Write(ir_.Extract(sum, 0, kernel_.last_lanes), address);
+        } else if (own) {
           ir_.CreateMaskedStore(sum, address, llvm::Align(1), own);
         } else {
           ir_.Write(sum, address);

@@ -162,19 +162,21 @@ class Preparer {
 // How m and n are shared out.
 struct Cut {
   int64_t rows = 1, columns = 1, m_tasks = 0, n_tasks = 0, tasks = 0;
+  int64_t bands = 1;     // Of m. Each has neighbouring tasks, and all of n.
   int64_t together = 1;  // So many neighbouring tasks go to one thread.
 
   int64_t turns() const { return tasks / together; }
 };
 
 Cut MakeCut(const table::ContractionT& t, const SizedProduct& s, int64_t m_pieces,
-            int64_t n_pieces) {
+            int64_t n_pieces, int64_t bands = 1) {
   // Rows of whole cache lines, where a task has enough of them to round.
   const int64_t wide = std::lcm<int64_t>(t.rows, 16);
   Cut cut{CeilDiv(s.m, m_pieces), RoundUp(std::max<int64_t>(CeilDiv(s.n, n_pieces), 1), t.columns)};
   cut.rows =
       std::min<int64_t>(RoundUp(cut.rows, cut.rows >= 16 * wide ? wide : t.rows), t.task_rows);
   cut.m_tasks = CeilDiv(s.m, cut.rows);
+  cut.bands = std::gcd(bands, cut.m_tasks);
   cut.n_tasks = t.whole_rows ? 1 : CeilDiv(s.n, cut.columns);
   cut.tasks = s.batch * s.parts * cut.m_tasks * cut.n_tasks;
   return cut;
@@ -190,15 +192,21 @@ Cut CutTiles(const table::ContractionT& t, const SizedProduct& s, int64_t thread
     best.together = t.turns == table::Turns_All ? best.tasks : best.tasks / s.batch;
     return best;
   }
-  if (threads == 1 || best.tasks >= 4 * kTasksPerThread * threads) return best;
+  if (threads == 1) return best;
+  const int64_t sharing = CeilDiv(threads, s.batch * s.parts);  // The threads in one matrix.
+  const int64_t bands = t.transposed ? 1 : sharing;
+  if (best.tasks >= 4 * kTasksPerThread * threads) return best;
+  // Without an epilogue, each block of k writes the result.
+  const auto terms = static_cast<double>(
+      std::clamp<int64_t>(s.terms, 1, t.epilogue >= 0 ? INT64_MAX : int64_t{t.depth}));
   const auto time = [&](const Cut& cut) {
     const double columns = static_cast<double>(std::min(cut.columns, s.n)),
                  rows = static_cast<double>(cut.rows);
-    const double seams = t.transposed ? (cut.m_tasks > 1 && cut.n_tasks < threads) * columns
-                                      : (cut.n_tasks > 1) * rows;
+    const double seams = t.transposed ? (cut.n_tasks < sharing) * columns
+                                      : (cut.n_tasks > 1 && cut.bands < sharing) * rows;
     return CeilDiv(cut.tasks, threads) *
            (rows * columns + kPackingCost * columns + kReadingCost * rows +
-            kSeamCost * seams / std::max<int64_t>(s.terms, 1));
+            kSeamCost * seams / terms);
   };
   const int64_t most_n =
       t.whole_rows ? 1 : std::min(least_n + 2 * threads, CeilDiv(s.n, t.columns));
@@ -206,13 +214,13 @@ Cut CutTiles(const table::ContractionT& t, const SizedProduct& s, int64_t thread
     const int64_t lines = s.batch * s.parts * n_pieces, rounds = CeilDiv(lines * least_m, threads);
     for (int64_t tasks :
          {rounds * threads, (rounds + 1) * threads, 2 * rounds * threads, 4 * rounds * threads}) {
-      const Cut cut = MakeCut(t, s, tasks / lines, n_pieces);
+      const Cut cut = MakeCut(t, s, tasks / lines, n_pieces, bands);
       if (time(cut) < time(best)) best = cut;
     }
   }
   // Where b stays packed, smaller tasks cost nothing, and let a fast thread help a slow one.
   const int64_t finer = std::min(kTasksPerThread * threads / best.tasks, best.rows / t.chunk);
-  return s.keeps_b && finer > 1 ? MakeCut(t, s, best.m_tasks * finer, best.n_tasks) : best;
+  return s.keeps_b && finer > 1 ? MakeCut(t, s, best.m_tasks * finer, best.n_tasks, bands) : best;
 }
 
 template <typename T>
@@ -260,9 +268,14 @@ void RunContractions(Run& run, int64_t place) {
   const auto run_task = [&](int i, int64_t number, Task& task, ProductTile& last) {
     const Cut& cut = cuts[i];
     const SizedProduct& s = all[i];
-    const int64_t line = number / cut.m_tasks, matrix = line / cut.n_tasks;
+    if (cut.tasks == s.batch) {  // A small matrix takes little longer than the divisions below.
+      const ProductTile tile{i, number, 0, {0, s.m}, {0, s.n}};
+      return RunProductTask(run, s, tile, std::exchange(last, tile), number, task);
+    }
+    const int64_t in_band = cut.m_tasks / cut.bands, line = number / in_band;
+    const int64_t band = line / cut.n_tasks, matrix = band / cut.bands;
     const ProductTile tile{i, matrix % s.batch, matrix / s.batch,
-                           Nth(number % cut.m_tasks, cut.rows, s.m),
+                           Nth(band % cut.bands * in_band + number % in_band, cut.rows, s.m),
                            Nth(line % cut.n_tasks, cut.columns, s.n)};
     RunProductTask(run, s, tile, std::exchange(last, tile), number, task);
   };

@@ -30,7 +30,13 @@ void ForEachBox(absl::Span<const uint32_t> axes, const int64_t* extents, Range r
 
 void ForEachTile(const table::PieceT& piece, const int64_t* extents, const Ranges& ranges, int role,
                  Task& task, Body body) {
-  while (role < kRoles && piece.roles[role]->axes.empty()) ++role;
+  for (; role < kRoles; ++role) {  // Most roles need no loop.
+    const table::RoleT& own = *piece.roles[role];
+    if (own.axes.empty()) continue;
+    if (own.axes.size() > 1 || ranges[role].size() <= 0 || ranges[role].size() > own.tile) break;
+    task.begin[own.axes[0]] = ranges[role].begin;
+    task.end[own.axes[0]] = ranges[role].end;
+  }
   if (role == kRoles) return body();
   const table::RoleT& own = *piece.roles[role];
   const auto rest = [&] { ForEachTile(piece, extents, ranges, role + 1, task, body); };

@@ -98,11 +98,13 @@ class ProductTask {
                int64_t k) const {
     const xf_pointer buffer = run_.Buffer(operand.buffer, temporaries_.data());
     int64_t offset = buffer.offset + source.offset + line * source.line + k * source.step;
-    for (int64_t i = std::ssize(t_.batch) - 1, rest = tile_.batch; rest > 0; --i) {
+    int64_t rest = tile_.batch;
+    for (int64_t i = std::ssize(t_.batch) - 1; i > 0 && rest > 0; --i) {
       const int64_t extent = run_.At(s_.batch_at)[i];
       offset += rest % extent * run_.At(source.batch_at)[i];
       rest /= extent;
     }
+    if (rest > 0) offset += rest * run_.At(source.batch_at)[0];
     return static_cast<char*>(buffer.base) + offset;
   }
 
@@ -136,11 +138,12 @@ class ProductTask {
     if (n.size() % t_.columns != 0) {
       std::memset(panels + n.size() / t_.columns * panel_bytes, 0, panel_bytes);
     }
+    const int64_t before = k.begin / dot.group * dot.b->step;
     const int64_t lines = dot.packed_lines > 0 ? dot.packed_lines : k.size();
     for (int64_t from = k.begin; from < k.end; from += lines) {
       char* panel = panels;
       for (int64_t column = n.begin; column < n.end; column += t_.columns, panel += panel_bytes) {
-        temporaries_[kPackedB] = {panel, -column * dot.b->line - k.begin / dot.group * dot.b->step};
+        temporaries_[kPackedB] = {panel, -column * dot.b->line - before};
         Call(dot.b->pack, {}, {column, std::min(column + t_.columns, n.end)},
              {from, std::min(from + lines, k.end)});
       }

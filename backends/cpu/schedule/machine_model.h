@@ -97,6 +97,7 @@ inline constexpr int64_t kBlockTerms = 64;
 inline constexpr double kOpCycles = 0.5, kLoadCycles = 1, kMultiplyLatency = 4, kStepCycles = 0.25;
 inline constexpr double kCopyCycles = 2, kTransposeCycles = 4, kGatherCycles = 1.5;
 inline constexpr double kRunCycles = 16;         // To start a short run of a copy.
+inline constexpr double kPieceCycles = 400;      // To start a piece, and to end its masked tail.
 inline constexpr double kCyclesPerByte = 0.1;    // From the last-level cache.
 inline constexpr double kDotFormPenalty = 1.15;  // For its longer way through memory.
 inline constexpr double kCrowdingPenalty = 1.1;  // For a tile whose rows just fit their set.
@@ -122,7 +123,7 @@ inline constexpr int kMostSpreadColumns =
     32;  // With more, there is time to fetch a whole tile ahead.
 inline constexpr int kAliasingBytes = 1024;
 // A product with few tiles and so many multiplications is split into parts of at least this depth.
-inline constexpr int64_t kSplitProducts = 1 << 19, kPartDepth = 1024;
+inline constexpr int64_t kSplitProducts = 1 << 19, kPartDepth = 1024, kFewestParts = 4;
 
 // Attention.
 inline constexpr int kQueriesInTask = 64, kKeysOfFewQueries = 512;

@@ -11,6 +11,8 @@ namespace {
 // With fewer products than this, a launch of its own costs more than the library saves.
 constexpr double kLeastLibraryProducts = 1 << 15;
 constexpr int64_t kShortestDot = 5, kLeastDotProducts = 64, kLeastBatchedDotProducts = 1024;
+// With so many rows and columns, a tile of registers pays even for the shortest sum.
+constexpr int64_t kLongSide = 16;
 
 // A Contract's sizes, by the role of their dims.
 struct Roles {
@@ -46,11 +48,13 @@ bool IsLeftToKernel(const Dag& dag, const DagNode& node, const PlanOptions& opti
   const bool depthwise =
       Product(batch) != 1 && ((left && Product(n) == 1) || (right && Product(m) == 1));
   if (depthwise && !IsStencil(dag, node)) return false;
+  const bool wide =
+      Product(k).max() > 1 && std::min(Product(m).max(), Product(n).max()) >= kLongSide;
   const int64_t least =
       Product(batch) == 1 || left || right ? kLeastDotProducts : kLeastBatchedDotProducts;
   return options.device.kernel_version >= 2 && !options.refusals.expanded.contains(node.origin) &&
          DotType(dag[node.operands[0]].dtype, dag[node.operands[1]].dtype) &&
-         Product(Join({m, n})) != 1 && Product(k).max() >= kShortestDot &&
+         Product(Join({m, n})) != 1 && (wide || Product(k).max() >= kShortestDot) &&
          Product(Join({m, n, k})).max() >= least;
 }
 

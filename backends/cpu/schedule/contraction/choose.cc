@@ -43,8 +43,9 @@ class Chooser {
       ChooseBlocks(s);
       // Where k is much the longest, parts also spare the threads from packing the same b.
       const double tiles = batch_ * std::ceil(m_ / 4 / s.rows) * std::ceil(n_ / s.columns);
-      const bool few =
-          tiles < kFewTasks || (batch_ < kFewTasks && k_ >= kFewTasks * std::max(m_, n_));
+      // They also leave the lines of a streamed b whole.
+      const double longer = StreamsB() ? kFewTasks / 4 : kFewTasks;
+      const bool few = tiles < kFewTasks || (batch_ < kFewTasks && k_ >= longer * std::max(m_, n_));
       s.split = few && k_ >= 2 * kPartDepth && m_ * n_ * k_ >= kSplitProducts;
       s.fused = c_.can_fuse && !s.split && (!c_.scatters || HasLargeSums());
       s.disjoint = s.fused && c_.scatters && AreMatricesDisjoint();
@@ -121,6 +122,8 @@ class Chooser {
       // Memory bounds it, so a few lines of b are read at a time, each in one long run. More rows
       // need more lines, so that their sums are not loaded and stored too often.
       s.pack_b = c_.CanReadB(0) && m_ > machine_.most_rows_in_place;
+      s.pack_a = s.pack_b && c_.CanReadA(0) && dot.a.strides && !dot.a.along_k &&
+                 dot.a.strides->step.divisor() * bytes % (kAliasingBytes / 4) == 0;
       const double lines = std::clamp<double>(std::bit_ceil(static_cast<uint64_t>(m_)),
                                               kFewestStreams, kMostStreams);
       depth = group * (m_ > machine_.most_rows_in_place ? 4 * lines : lines);
@@ -205,6 +208,7 @@ class Chooser {
                           s.rows * (loads + kOpCycles * dot.a.work);
       cycles = tiles * std::ceil(n_ / s.columns) *
                (vectors * step + blocks * s.rows * s.columns * kFoldCost * kOpCycles);
+      if (n_ > s.columns) cycles += blocks * m_ / kDotStripRows * n_ / s.columns * kPieceCycles;
       // Memory is idle during the later panels, where the outer form would go on streaming a.
       if (n_ > s.columns && dot.a.along_k && c_.CanReadA(i)) {
         cycles += MemoryCycles(m_ * k * ByteSize(dot.a.load->dtype)) / 2;

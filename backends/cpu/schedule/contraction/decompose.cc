@@ -71,7 +71,7 @@ class Decomposer : DotDecomposer {
     const Expr tiles =
         roles_.Count(roles_.batch) * CeilDiv(m_, kChunkRows) * CeilDiv(n_, s_.columns);
     const Expr deepest = FloorDiv(roles_.Count(roles_.dots[0].k), kPartDepth);
-    return Max(Min(deepest, CeilDiv(kSplitTiles, Max(tiles, 1))), 1);
+    return Max(Min(deepest, Max(CeilDiv(kSplitTiles, Max(tiles, 1)), kFewestParts)), 1);
   }
 
   // The section, with loads of the sums in place of its dots. Gives its piece, or -1.

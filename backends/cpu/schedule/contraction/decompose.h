@@ -28,6 +28,7 @@ struct Microkernel {
   int lanes = 0, columns = 0;        // The columns of a register, and of a panel.
   std::vector<int> heights, widths;  // Of its register tiles, in rows and in vectors; descending.
   bool ragged_b = false, ragged_sums = false;  // Their lines are not padded to whole vectors.
+  int last_lanes = 0;  // The columns of such a line's last vector, if every launch has the same.
   // In bytes, where they are the same in every launch.
   std::optional<int64_t> a_line, a_step, b_step;
   // If not 0, a's source is prefetched, and a step takes so many bytes of each of its rows.

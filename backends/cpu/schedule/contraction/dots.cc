@@ -324,6 +324,7 @@ std::string DotDecomposer::AddMicrokernel(int i, const table::DotT& out) {
           TileSizes(s_.columns / c_.vector_columns, CeilDiv(n_, c_.vector_columns), s_.columns),
       .ragged_b = ragged && reads_b && !dot.b.padded,
       .ragged_sums = ragged && c_.IsDirect(s_),
+      .last_lanes = static_cast<int>(AsConstant(n_).value_or(0) % c_.vector_columns),
       .a_line = reads_a ? bytes(dot.a.strides->line, multiply.a) : out.a->line,
       .a_step = reads_a ? bytes(dot.a.strides->step * multiply.group, multiply.a) : out.a->step,
       .b_step = reads_b ? bytes(dot.b.strides->step, multiply.b) : out.b->step,
