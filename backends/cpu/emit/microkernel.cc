@@ -144,11 +144,13 @@ class MicrokernelEmitter {
     for_each_sum([&](int i, Value* address) {
       if (StartsLine(i % width)) ir_.Prefetch(address, 1);
     });
+    Value* ahead = kernel_.b_ahead ? ir_.CreateMul(Number(offsetof(Block, steps)), b_step_) : nullptr;
     Value* b_mask = mask_if(kernel_.ragged_b);
     Tile tile = Multiply(row, column, height, width, [&](Value* step) {
       Tile vectors;
       for (int j = 0; j < width; ++j) {
         Value* address = VectorAt(Move(b, step, b_step_), j * fold_);
+        if (ahead && StartsLine(j)) ir_.Prefetch(ir_.CreatePtrAdd(address, ahead), 2);
         vectors.push_back(Read(vector_, address, j == width - 1 ? b_mask : nullptr));
       }
       return vectors;

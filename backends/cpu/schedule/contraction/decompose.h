@@ -35,6 +35,7 @@ struct Microkernel {
   int ahead_bytes = 0;
   bool streams = false;   // That source is the rows themselves, a little further on.
   int next_b_bytes = 0;   // The same for the source of b's next block, and each of its columns.
+  bool b_ahead = false;   // b is read in place, and each step prefetches that of the next block.
   bool listed_a = false;  // Its rows and steps are at the offsets that the Block lists.
 
   friend bool operator==(const Microkernel&, const Microkernel&) = default;

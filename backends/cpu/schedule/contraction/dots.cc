@@ -307,6 +307,16 @@ int DotDecomposer::AddDotRows(int i) {
                        {chunk_, 1, s_.depth});
 }
 
+// Whether a b that is read in place comes from memory in lines that share pages. The processor's
+// own prefetcher follows only one run in each page.
+bool DotDecomposer::NeedsPrefetch(const DotRoles& dot) const {
+  const int bytes = ByteSize(dot.b.load->dtype);
+  const Expr elements = roles_.Count(roles_.batch) * roles_.Count(dot.k) * n_;
+  return dot.b.load->ref < std::ssize(kernel_.buffers) &&
+         dot.b.strides->step.max() < kPageBytes / bytes &&
+         elements.max() > machine_.stream_bytes / bytes;
+}
+
 std::string DotDecomposer::AddMicrokernel(int i, const table::DotT& out) {
   const DotRoles& dot = roles_.dots[i];
   const Multiply& multiply = c_.multiplies[i];
@@ -328,6 +338,7 @@ std::string DotDecomposer::AddMicrokernel(int i, const table::DotT& out) {
       .a_line = reads_a ? bytes(dot.a.strides->line, multiply.a) : out.a->line,
       .a_step = reads_a ? bytes(dot.a.strides->step * multiply.group, multiply.a) : out.a->step,
       .b_step = reads_b ? bytes(dot.b.strides->step, multiply.b) : out.b->step,
+      .b_ahead = reads_b && NeedsPrefetch(dot),
       .listed_a = !out.a->lines.empty()};
   if (dot.a.strides && dot.a.strides->step == 1) {
     kernel.ahead_bytes = ByteSize(dot.a.load->dtype) * multiply.group;

@@ -51,6 +51,7 @@ class DotDecomposer {
   void PackA(int i, table::DotT& out);
   void PackB(int i, table::DotT& out);
   int AddDotRows(int i);
+  bool NeedsPrefetch(const DotRoles& dot) const;
   std::string AddMicrokernel(int i, const table::DotT& out);
 };
 
