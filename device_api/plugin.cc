@@ -1,6 +1,7 @@
 // The C functions of the ABI's table, each forwarding to the plugin's classes.
 #include "crossfuse/device_api/plugin.h"
 
+#include <algorithm>
 #include <cstring>
 #include <exception>
 #include <new>
@@ -14,6 +15,10 @@ struct xf_device {
 struct xf_executable {
   std::unique_ptr<crossfuse::plugin::Executable> executable;
   size_t symbol_count;
+};
+
+struct xf_recording {
+  std::unique_ptr<crossfuse::plugin::Recording> recording;
 };
 
 namespace crossfuse::plugin {
@@ -50,7 +55,8 @@ xf_code Guarded(const xf_sink* error, Body body) {
   } catch (const std::exception& exception) {
     status = absl::InternalError(exception.what());
   }
-  if (!status.ok()) Write(error, status.message());
+  if (status.ok()) return XF_OK;
+  Write(error, status.message());
   return static_cast<xf_code>(status.code());
 }
 
@@ -149,13 +155,18 @@ xf_code Prepare(xf_device*, xf_executable* executable, xf_prepare_args* args,
   });
 }
 
+// An earlier host's has fewer fields.
+xf_launch_args Whole(const xf_launch_args* args) {
+  xf_launch_args whole = {};
+  std::memcpy(&whole, args, std::min<size_t>(args->struct_size, sizeof(whole)));
+  return whole;
+}
+
 xf_code Launch(xf_device*, xf_executable* executable, const xf_launch_args* args,
                const xf_sink* error) {
   return Guarded(error, [&] {
     if (args->struct_size >= sizeof(*args)) return executable->executable->Launch(*args);
-    xf_launch_args whole = {};  // An earlier host's has fewer fields.
-    std::memcpy(&whole, args, args->struct_size);
-    return executable->executable->Launch(whole);
+    return executable->executable->Launch(Whole(args));
   });
 }
 
@@ -217,6 +228,66 @@ xf_code Candidates(const xf_select_args* args, const xf_sink* variants, const xf
   });
 }
 
+xf_code Neighbours(const xf_select_args* args, xf_bytes variant, const xf_sink* variants,
+                   const xf_sink* error) {
+  return Guarded(error, [&]() -> absl::Status {
+    XF_ASSIGN_OR_RETURN(const Kernel kernel, ReadKernel(args->kernel));
+    XF_ASSIGN_OR_RETURN(
+        const std::vector<std::string> keys,
+        the_plugin->Neighbours(args->target, kernel, {args->symbols, kernel.symbols.size()},
+                               {args->alignments, kernel.buffers.size()}, View(variant)));
+    for (const std::string& key : keys) Write(variants, key);
+    return absl::OkStatus();
+  });
+}
+
+template <typename Body>
+xf_code WithRecorder(xf_device* device, const xf_sink* error, Body body) {
+  return Guarded(error, [&]() -> absl::Status {
+    Recorder* recorder = device->device->recorder();
+    return recorder ? body(*recorder) : absl::UnimplementedError("it cannot replay launches");
+  });
+}
+
+xf_code Record(xf_device* device, xf_replay_mode mode, const xf_recorded_launch* launches,
+               int32_t count, xf_recording** recording, const xf_sink* error) {
+  return WithRecorder(device, error, [&](Recorder& recorder) -> absl::Status {
+    std::vector<RecordedLaunch> list;
+    for (const auto& [executable, args] : absl::MakeSpan(launches, count)) {
+      list.push_back({executable->executable.get(), Whole(args)});
+    }
+    XF_ASSIGN_OR_RETURN(auto made, recorder.Record(mode, list));
+    *recording = new xf_recording{std::move(made)};
+    return absl::OkStatus();
+  });
+}
+
+constexpr xf_replay_extension kReplay = {
+    .struct_size = sizeof(xf_replay_extension),
+    .check =
+        [](xf_device* device, const xf_sink* error) {
+          return WithRecorder(device, error, [](Recorder&) { return absl::OkStatus(); });
+        },
+    .variant =
+        [](xf_device* device, xf_bytes variant, const xf_sink* replayed, const xf_sink* error) {
+          return WithRecorder(device, error, [&](Recorder& recorder) {
+            Write(replayed, recorder.Variant(View(variant)));
+            return absl::OkStatus();
+          });
+        },
+    .record = Record,
+    .update =
+        [](xf_device*, xf_recording* own, int32_t position, const xf_launch_args* args,
+           const xf_sink* error) {
+          return Guarded(error, [&] { return own->recording->Update(position, Whole(args)); });
+        },
+    .launch =
+        [](xf_device*, xf_recording* own, xf_stream stream, int32_t* failed, const xf_sink* error) {
+          return Guarded(error, [&] { return own->recording->Launch(stream, *failed); });
+        },
+    .destroy = [](xf_device*, xf_recording* own) { delete own; },
+};
+
 xf_code LoadMatmul(xf_device* device, const xf_matmul_args* args, xf_executable** executable,
                    const xf_sink* error) {
   return Guarded(error, [&]() -> absl::Status {
@@ -237,7 +308,8 @@ xf_code AllocMapped(xf_device* device, int64_t size, void** host, void** base,
 }
 
 const void* Extension(const char* text, uint32_t version) {
-  static constexpr xf_tuning_extension kTuning = {sizeof(xf_tuning_extension), Candidates};
+  static constexpr xf_tuning_extension kTuning = {sizeof(xf_tuning_extension), Candidates,
+                                                  Neighbours};
   static constexpr xf_library_extension kLibrary = {sizeof(xf_library_extension), LoadMatmul};
   static constexpr xf_checks_extension kChecks = {sizeof(xf_checks_extension), AllocMapped};
   const absl::string_view name = text;
@@ -246,6 +318,7 @@ const void* Extension(const char* text, uint32_t version) {
   if (name == XF_EXTENSION_TUNING) return &kTuning;
   if (name == XF_EXTENSION_LIBRARY && the_plugin->has_library()) return &kLibrary;
   if (name == XF_EXTENSION_CHECKS) return &kChecks;
+  if (name == XF_EXTENSION_REPLAY) return &kReplay;
   return nullptr;
 }
 

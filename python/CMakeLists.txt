@@ -13,11 +13,14 @@ file(GLOB site_packages "${PROJECT_SOURCE_DIR}/.venv/lib/python3*/site-packages"
 find_path(TVM_FFI_SITE tvm_ffi/include/dlpack/dlpack.h HINTS ${site_packages} REQUIRED)
 
 nanobind_add_module(crossfuse_python NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
+  native/gate.cc
   native/graph_bindings.cc
   native/module.cc
+  native/operator.cc
   native/recipe.cc
   native/runner.cc
   native/spare_arenas.cc
+  native/stable_api.cc
   native/torch_host.cc
   native/torch_tensors.cc)
 target_link_libraries(crossfuse_python PRIVATE crossfuse_judge crossfuse_core ${CMAKE_DL_LIBS})

@@ -7,7 +7,7 @@ endif()
 
 crossfuse_plugin(cuda
   SOURCES compiler.cc context.cc cublas_lt.cc device.cc dialect.cc driver.cc executable.cc matmul.cc
-          matrix_units.cc plugin.cc target.cc
+          matrix_units.cc plugin.cc replay.cc target.cc
   PRIVATE crossfuse_codegen CudaHeaders::headers absl::inlined_vector absl::strings ${CMAKE_DL_LIBS})
 
 get_filename_component(cuda_root "${CudaHeaders_INCLUDE_DIR}/.." REALPATH)

@@ -29,6 +29,7 @@ absl::Status CudaDevice::ReadProperties(CUdevice device) {
        {std::pair(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
         std::pair(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
         std::pair(&target_.properties.compute_units, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+        std::pair(&cache_bytes_, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE),
         std::pair(&shared_bytes, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)}) {
     XF_RETURN_IF_ERROR(driver_.Check(driver_.device_attribute(value, attribute, device),
                                      "reading the device's properties"));
@@ -65,6 +66,7 @@ absl::StatusOr<std::string> CudaDevice::Query(absl::string_view key) {
   if (key == XF_QUERY_NAME) return name_;
   if (key == XF_QUERY_TARGET) return ToString(target_);
   if (key == XF_QUERY_HOST_MEMORY) return "0";
+  if (key == XF_QUERY_CACHE_BYTES) return absl::StrCat(cache_bytes_);
   if (key == XF_QUERY_MAX_ARGUMENTS) return absl::StrCat(kMaxArguments);
   return absl::NotFoundError(absl::StrCat("the CUDA plugin knows no key \"", key, "\""));
 }

@@ -10,6 +10,7 @@
 #include "context.h"
 #include "crossfuse/codegen/simt/plugin.h"
 #include "matmul.h"
+#include "replay.h"
 #include "streams.h"
 #include "target.h"
 
@@ -29,6 +30,7 @@ class CudaDevice final : public plugin::Device {
                                                            absl::string_view artifact) override;
   absl::Status Synchronize(xf_stream stream) override;
   plugin::Streams* streams() override { return &streams_; }
+  plugin::Recorder* recorder() override { return &recorder_; }
   absl::StatusOr<std::unique_ptr<plugin::Executable>> LoadMatmul(
       const xf_matmul_args& args) override {
     return library_.Load(args, target_.architecture);
@@ -36,8 +38,6 @@ class CudaDevice final : public plugin::Device {
   absl::StatusOr<plugin::MappedMemory> AllocMapped(int64_t size) override;
 
  private:
-  class Executable;
-
   CudaDevice(const Driver& driver, CUdevice device)
       : driver_(driver), context_(driver, device), streams_(context_), library_(context_) {}
   absl::Status ReadProperties(CUdevice device);
@@ -50,7 +50,9 @@ class CudaDevice final : public plugin::Device {
   MatmulLibrary library_;
   std::string name_;
   Target target_;
+  int cache_bytes_ = 0;
   simt::FaultWords faults_;
+  CudaRecorder recorder_{context_, faults_, target_};
   std::mutex mapped_mutex_;
   std::vector<void*> mapped_;
 

@@ -17,6 +17,10 @@ simt::Dialect CudaDialect(int architecture) {
       .shared_array = "__shared__ __align__(16) u8 $name[$bytes];",
       .dynamic_shared_array = "extern __shared__ __align__(16) u8 $name[];",
   };
+  if (architecture >= 90) {
+    dialect.chain =
+        R"(asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");)";
+  }
   // These need the instructions of that architecture or a later one.
   const auto since = [&](int first, std::initializer_list<c::Definition> rows) {
     if (architecture >= first) dialect.definitions.insert(dialect.definitions.end(), rows);

@@ -15,6 +15,7 @@ absl::StatusOr<const Driver*> Open() {
 #define XF_BIND(member, symbol, Type) library->Bind(driver->member, symbol);
   XF_CUDA_FUNCTIONS(XF_BIND)
 #undef XF_BIND
+  library->TryBind(driver->add_edges, "cuGraphAddDependencies_v2");
   XF_RETURN_IF_ERROR(WithContext(library->status(), "the NVIDIA driver is too old"));
   if (const CUresult result = driver->init(0); result != CUDA_SUCCESS) {
     return absl::UnavailableError(driver->Error(result, "starting the NVIDIA driver").message());

@@ -1,43 +1,30 @@
 // Loads the device kernels of one variant, and launches them.
+#include "executable.h"
+
 #include <utility>
 
-#include "absl/container/inlined_vector.h"
+#include "absl/strings/match.h"
 #include "device.h"
 
 namespace crossfuse::cuda {
 
-class CudaDevice::Executable final : public simt::Executable {
- public:
-  Executable(CudaDevice& device, plugin::LaunchGeometry geometry, absl::string_view variant,
-             std::vector<CUfunction> functions)
-      : simt::Executable(std::move(geometry), variant),
-        device_(device),
-        functions_(std::move(functions)) {}
+CudaExecutable::CudaExecutable(PrimaryContext& context, const simt::FaultWords& faults,
+                               plugin::LaunchGeometry geometry, absl::string_view variant,
+                               std::vector<CUfunction> functions)
+    : simt::Executable(std::move(geometry), variant),
+      context_(context),
+      faults_(faults),
+      functions_(std::move(functions)),
+      chained_(absl::StartsWith(variant, simt::kChained)) {}
 
-  absl::Status Launch(const xf_launch_args& args) const override {
-    const ScopedContext scope(device_.context_);
-    XF_RETURN_IF_ERROR(scope.status());
-
-    const absl::Span<const Grid> grids = Grids(args);
-    Values values = Arguments(args, device_.faults_.address());
-    absl::InlinedVector<void*, 64> pointers;
-    for (uint64_t& value : values) pointers.push_back(&value);
-
-    for (size_t i = 0; i < functions_.size(); ++i) {
-      if (grids[i].blocks == 0) continue;
-      const CUresult result =
-          device_.driver_.launch(functions_[i], grids[i].blocks, 1, 1, kernels()[i].threads, 1, 1,
-                                 grids[i].dynamic_shared_bytes, static_cast<CUstream>(args.stream),
-                                 pointers.data(), nullptr);
-      if (result != CUDA_SUCCESS) return device_.driver_.Error(result, Launching(i));
-    }
-    return device_.faults_.Take();
-  }
-
- private:
-  CudaDevice& device_;
-  std::vector<CUfunction> functions_;
-};
+absl::Status CudaExecutable::Launch(const xf_launch_args& args) const {
+  const ScopedContext scope(context_);
+  XF_RETURN_IF_ERROR(scope.status());
+  XF_RETURN_IF_ERROR(ForEachKernel(args, [&](const CUDA_KERNEL_NODE_PARAMS& kernel) {
+    return Start(context_.driver(), kernel, chained_, args.stream);
+  }));
+  return faults_.Take();
+}
 
 // A function gets only 48 KB of shared memory unless it asks for more.
 absl::Status CudaDevice::AllowAllSharedMemory(CUfunction function) const {
@@ -82,8 +69,8 @@ absl::StatusOr<std::unique_ptr<plugin::Executable>> CudaDevice::Load(Kernel kern
       XF_RETURN_IF_ERROR(AllowAllSharedMemory(functions.back()));
     }
   }
-  return std::make_unique<Executable>(*this, std::move(read.geometry), variant,
-                                      std::move(functions));
+  return std::make_unique<CudaExecutable>(context_, faults_, std::move(read.geometry), variant,
+                                          std::move(functions));
 }
 
 }  // namespace crossfuse::cuda

@@ -94,8 +94,8 @@ absl::StatusOr<plugin::Prepared> Executable::Prepare(absl::Span<const int64_t> s
 
 Executable::Values Executable::Arguments(const xf_launch_args& args, uint64_t faults) const {
   using enum plugin::Parameter::Kind;
-  const auto* const prepared = reinterpret_cast<const uint64_t*>(Grids(args).end());
-  Values values(prepared, prepared + parameters().size());
+  const auto* prepared = reinterpret_cast<const uint64_t*>(Grids(args).end());
+  Values values(parameters().size());
   for (uint64_t* value = values.data(); const plugin::Parameter& p : parameters()) {
     switch (p.kind) {
       case kBuffer: *value = Address(args.buffers[p.index]); break;
@@ -103,9 +103,9 @@ Executable::Values Executable::Arguments(const xf_launch_args& args, uint64_t fa
       case kWorkspace: *value = Address(args.workspace); break;
       case kFaults: *value = faults; break;
       case kChecks: *value = Address(args.checks); break;
-      default: break;
+      default: *value = *prepared;
     }
-    ++value;
+    ++value, ++prepared;
   }
   return values;
 }

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
 #include "c/printer.h"
 #include "crossfuse/device_api/status.h"
 #include "simt/emit/section.h"
@@ -36,14 +37,14 @@ absl::Status CheckSyntax(const Dialect& d, const DeviceProperties& device) {
   return absl::OkStatus();
 }
 
-std::string Preamble(const Dialect& d) {
+std::string Preamble(const Dialect& d, bool chained) {
   return StrCat(d.preamble, "typedef signed char i8; typedef short i16; typedef int i32; typedef ",
                 d.i64, " i64;\ntypedef unsigned char u8; typedef unsigned short u16; ",
                 "typedef unsigned u32; typedef unsigned ", d.i64, " u64;\n",
                 "typedef float f32; typedef double f64; typedef ", d.u32x2, " u32x2; typedef ",
                 d.u32x4, " u32x4;\n#define XF_FUNCTION ", d.function, "\n#define XF_GLOBAL ",
-                d.global, "\n#define XF_SHARED ", d.shared, "\n#define XF_RESTRICT ", d.no_alias,
-                "\n#define XF_NO_UNROLL _Pragma(\"unroll 1\")\n");
+                d.global, "\n#define XF_SHARED ", d.shared, "\n#define XF_RESTRICT ",
+                chained ? "" : d.no_alias, "\n#define XF_NO_UNROLL _Pragma(\"unroll 1\")\n");
 }
 
 std::deque<Part> EmitParts(const Schedule& schedule, Resources& resources) {
@@ -141,6 +142,7 @@ absl::Status CheckLimits(const plugin::DeviceKernel& kernel, const DevicePropert
 
 absl::StatusOr<Program> Generate(const Kernel& kernel, absl::string_view variant,
                                  const DeviceProperties& device, const Dialect& dialect) {
+  const bool chained = !dialect.chain.empty() && absl::ConsumePrefix(&variant, kChained);
   XF_ASSIGN_OR_RETURN(const Schedule schedule, ParseSchedule(variant, kernel));
   XF_RETURN_IF_ERROR(CheckSupported(variant));
   if (schedule.device.subgroup_width != device.subgroup_width) {
@@ -192,10 +194,12 @@ absl::StatusOr<Program> Generate(const Kernel& kernel, absl::string_view variant
   c::Printer printer(library);
   for (c::EntryPoint& entry : entries) {
     entry.parameters.insert(entry.parameters.begin(), names.begin(), names.end());
+    if (chained) entry.declarations.push_back(dialect.chain);
     printer.Add(entry);
   }
   XF_ASSIGN_OR_RETURN(const std::string text, printer.Finish());
-  return Program{StrCat("// ", variant, "\n", Preamble(dialect), text), std::move(geometry)};
+  return Program{StrCat("// ", variant, "\n", Preamble(dialect, chained), text),
+                 std::move(geometry)};
 }
 
 }  // namespace crossfuse::simt

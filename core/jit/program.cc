@@ -75,6 +75,7 @@ class Program::Impl {
         device_(device),
         options_(options),
         prepare_(IsSet("CROSSFUSE_AUTOTUNE") || options.autotune ? PrepareTuned : PrepareLaunches),
+        replay_(IsSet("CROSSFUSE_REPLAY") || options.replay),
         classifier_(graph_) {}
 
   const Graph& graph() const { return graph_; }
@@ -108,7 +109,7 @@ class Program::Impl {
       XF_ASSIGN_OR_RETURN(std::shared_ptr<BoundPlan> bound,
                           BoundPlan::Bind({made, &made->plan}, call.values, arguments.inputs));
       std::vector<int> refused;
-      const absl::Status status = bound->Load(device_, prepare_, &refused);
+      const absl::Status status = bound->Load(device_, prepare_, &refused, replay_);
       if (status.ok()) return bound;
       const Refusals before = refusals;
       for (int launch : refused) refusals.Add(made->plan.launches[launch], made->notes[launch]);
@@ -120,6 +121,7 @@ class Program::Impl {
   Device& device_;
   const CompileOptions options_;
   const Preparer prepare_;
+  const bool replay_;
   const SignatureClassifier classifier_;
   RecentMap<std::pair<Signature, Refusals>, CompiledPlan> plans_{32};
   RecentMap<CallKey, BoundPlan> bound_plans_{256};

@@ -83,8 +83,8 @@ absl::StatusOr<std::vector<std::string>> CandidateVariants(const Device& device,
                                                            const LaunchRequest& request) {
   std::vector<std::string> variants;
   const GeneratedKernel* kernel = request.launch->launch->kernel();
-  const auto* tuning =
-      FindExtension<xf_tuning_extension>(device.plugin().table(), XF_EXTENSION_TUNING);
+  const auto* tuning = FindExtension<xf_tuning_extension>(
+      device.plugin().table(), XF_EXTENSION_TUNING, offsetof(xf_tuning_extension, neighbours));
   if (!tuning || !kernel || !IsTunable(kernel->description)) return variants;
   const xf_select_args args{sizeof(args), device.target().c_str(), Bytes(kernel->bytes),
                             request.launch->symbols.data(), request.alignments.data()};
@@ -177,6 +177,8 @@ class Tuner : public DeferredChoice {
     XF_RETURN_IF_ERROR(Tune(launch, operands));
     return winner_.load();
   }
+
+  const PreparedLaunch* chosen() const override { return winner_.load(std::memory_order_acquire); }
 
  private:
   absl::Status Tune(const BoundLaunch& launch, const LaunchOperands& operands);

@@ -30,12 +30,12 @@ absl::Status CallAbi(absl::string_view who, Function function, Args... args) {
   return absl::Status(static_cast<absl::StatusCode>(code), absl::StrCat(who, ": ", message));
 }
 
-// The table of an extension at version 1, or null.
+// The table of an extension at version 1, or null. It must have `size` bytes.
 template <typename Table>
-const Table* FindExtension(const xf_plugin& plugin, const char* name) {
+const Table* FindExtension(const xf_plugin& plugin, const char* name, size_t size = sizeof(Table)) {
   const auto* table =
       static_cast<const Table*>(plugin.extension ? plugin.extension(name, 1) : nullptr);
-  return table && table->struct_size >= sizeof(Table) ? table : nullptr;
+  return table && table->struct_size >= size ? table : nullptr;
 }
 
 }  // namespace crossfuse

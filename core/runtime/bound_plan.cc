@@ -8,6 +8,7 @@
 #include "crossfuse/internal/grid.h"
 #include "crossfuse/internal/overlap.h"
 #include "runtime/fault_monitor.h"
+#include "runtime/replay.h"
 
 namespace crossfuse {
 namespace {
@@ -148,11 +149,16 @@ bool BoundPlan::Fits(int slot, const Tensor& tensor) const {
   return true;
 }
 
-absl::Status BoundPlan::Load(Device& device, Preparer prepare, std::vector<int>* refused) {
+absl::Status BoundPlan::Load(Device& device, Preparer prepare, std::vector<int>* refused,
+                             bool as_graphs) {
+  const bool can_replay = Replay::IsOffered(device);
+  as_graphs &= can_replay;
+  XF_ASSIGN_OR_RETURN(const bool maps_records, device.faults().MapsRecords());
   device_ = &device;
   prepare_ = prepare;
   std::vector<LaunchRequest> requests;
-  for (const BoundLaunch& launch : launches_) {
+  for (BoundLaunch& launch : launches_) {
+    launch.in_graph_form = as_graphs;
     if (!launch.empty) requests.push_back({&launch, launch.usual.alignments});
   }
   std::vector<absl::StatusOr<PreparedLaunch>> prepared = prepare(device, requests);
@@ -168,15 +174,37 @@ absl::Status BoundPlan::Load(Device& device, Preparer prepare, std::vector<int>*
       continue;
     }
     launch.usual = *std::move(prepared[i]);
-    if (launch.checks.empty()) continue;
-    XF_ASSIGN_OR_RETURN(const bool maps_records, device.faults().MapsRecords());
-    if (!maps_records) continue;
+    if (launch.checks.empty() || !maps_records) continue;
     std::vector<std::string> messages;
     for (const Check& check : launch.checks) messages.push_back(check.message);
     XF_ASSIGN_OR_RETURN(launch.fatal_records, device.faults().FatalRecords(messages));
   }
-  if (refusal.ok()) memory_ = PlanMemory(*plan_, steps_, layouts_, launches_);
-  return refusal;
+  XF_RETURN_IF_ERROR(refusal);
+  memory_ = PlanMemory(*plan_, steps_, layouts_, launches_, /*unbroken=*/as_graphs);
+  PlaceOperands();
+  if (can_replay) {
+    Replay::Attach(memory_.steps, absl::MakeSpan(launches_),
+                   as_graphs ? XF_REPLAY_GRAPH : XF_REPLAY_LAUNCHES);
+  }
+  return absl::OkStatus();
+}
+
+void BoundPlan::PlaceOperands() {
+  for (size_t index = 0; index < launches_.size(); ++index) {
+    BoundLaunch& launch = launches_[index];
+    if (launch.empty) continue;
+    for (size_t i = 0; i < launch.launch->buffers.size(); ++i) {
+      const int slot = launch.launch->buffers[i];
+      const auto [arena, offset] = memory_.slots[slot];
+      launch.buffers.push_back(
+          {PlaceOf(arena < 0 ? slot : arena), launch.usual.alignments[i], offset});
+      launch.has_empty_buffer |= layouts_[slot].numel() == 0;
+    }
+    if (const GeneratedKernel* kernel = launch.launch->kernel()) launch.scalars = kernel->scalars;
+    if (const auto [arena, offset] = memory_.workspaces[index]; arena >= 0) {
+      launch.workspace = {.place = PlaceOf(arena), .offset = offset};
+    }
+  }
 }
 
 absl::StatusOr<std::shared_ptr<const PreparedLaunch>> BoundPlan::Realign(

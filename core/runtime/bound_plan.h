@@ -19,9 +19,10 @@ class BoundPlan {
                                                          absl::Span<const int64_t> symbols,
                                                          absl::Span<const Tensor> inputs);
   // Makes every launch ready to run on the device. If the result is Unimplemented, `refused` lists
-  // the launches that the device does not support.
+  // the launches that the device does not support. With `as_graphs`, stretches of launches start as
+  // one if the device can do that.
   absl::Status Load(Device& device, Preparer prepare = PrepareLaunches,
-                    std::vector<int>* refused = nullptr);
+                    std::vector<int>* refused = nullptr, bool as_graphs = false);
 
   const Plan& plan() const { return *plan_; }
   Device& device() const { return *device_; }
@@ -30,6 +31,10 @@ class BoundPlan {
   const std::vector<int64_t>& call_symbols() const { return call_symbols_; }
   // A slot's type, sizes and strides. Its offset is a view's, in elements.
   const Tensor& layout(int slot) const { return layouts_[slot]; }
+  // Of an input, an arena, or a slot with memory of its own: see Operand.
+  int PlaceOf(int slot) const {
+    return slot < plan_->inputs ? slot : plan_->inputs + memory_.owners[slot];
+  }
   // Whether the tensor has that type and those sizes, and the strides that matter.
   bool Fits(int slot, const Tensor& tensor) const;
   const BoundLaunch& launch(int index) const { return launches_[index]; }
@@ -41,6 +46,8 @@ class BoundPlan {
                                                                 const Alignments& alignments) const;
 
  private:
+  void PlaceOperands();
+
   std::shared_ptr<const Plan> plan_;
   Device* device_ = nullptr;
   Preparer prepare_ = nullptr;

@@ -6,6 +6,7 @@
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/overlap.h"
 #include "runtime/fork_guard.h"
+#include "runtime/replay.h"
 #include "runtime/run_memory.h"
 #include "runtime/run_stream.h"
 #include "runtime/thread_pool.h"
@@ -88,35 +89,27 @@ class Run {
     return memory_.Do(step);
   }
 
-  // Fills in all that needs no help from the host. False if the launch needs more.
-  bool FindOperands(int index, LaunchOperands& operands, Alignments& alignments) const {
-    const BoundLaunch& launch = bound_.launch(index);
-    operands.workspace = memory_.Workspace(index);
-    operands.stream = stream_.handle();
-    operands.run_input_bytes = bound_.input_bytes();
-    bool complete = true;
-    for (int slot : launch.launch->buffers) {
-      complete &= memory_.HasElements(slot);
-      const xf_pointer address = operands.buffers.emplace_back(memory_.Address(slot));
-      alignments.push_back(AlignmentOf(address, bound_.layout(slot).dtype));
-    }
-    if (const GeneratedKernel* kernel = launch.launch->kernel()) {
-      for (int scalar : kernel->scalars) operands.scalars.push_back(scalars_[scalar].bits);
-    }
-    return complete && alignments == launch.usual.alignments && !launch.usual.choice;
-  }
-
   absl::Status Do(step::Launch step) {
     const BoundLaunch& launch = bound_.launch(step.index);
+    if (Replay* replay = launch.replay.get()) {
+      const absl::StatusOr<bool> replayed = replay->Run(memory_, stream_, scalars_);
+      if (replayed.value_or(true)) {
+        updating_ |= replay->updates_inputs();
+        next_ += replay->size() - 1;
+        return replayed.status();
+      }
+    }
     const PreparedLaunch* prepared = &launch.usual;
     std::shared_ptr<const PreparedLaunch> realigned;
     LaunchOperands operands;
-    if (Alignments alignments; !FindOperands(step.index, operands, alignments)) {
-      for (size_t i = 0; i < alignments.size(); ++i) {
+    if (!memory_.FindOperands(launch, scalars_, operands)) {
+      Alignments alignments;
+      for (size_t i = 0; i < launch.buffers.size(); ++i) {
         const int slot = launch.launch->buffers[i];
-        if (memory_.HasElements(slot)) continue;
-        XF_ASSIGN_OR_RETURN(operands.buffers[i], memory_.StandInFor(slot));
-        alignments[i] = AlignmentOf(operands.buffers[i], bound_.layout(slot).dtype);
+        if (bound_.layout(slot).numel() == 0) {
+          XF_ASSIGN_OR_RETURN(operands.buffers[i], memory_.StandInFor(slot));
+        }
+        alignments.push_back(AlignmentOf(operands.buffers[i], bound_.layout(slot).dtype));
       }
       if (alignments != prepared->alignments) {
         const Blocking blocking(host_);
@@ -160,8 +153,7 @@ class Run {
       status = Launch(first, prepared, given);
       for (; status.ok() && LaunchAt(next_); ++next_) {
         LaunchOperands operands;
-        Alignments alignments;
-        if (!FindOperands(std::get<step::Launch>(*next_).index, operands, alignments)) return;
+        if (!memory_.FindOperands(*LaunchAt(next_), scalars_, operands)) return;
         status = Launch(*LaunchAt(next_), LaunchAt(next_)->usual, operands);
       }
     };

@@ -105,7 +105,7 @@ absl::Status FaultMonitor::Explain(const absl::Status& status) {
 }
 
 std::shared_lock<std::shared_mutex> FaultMonitor::ShareFlag() {
-  if (device_.host_memory() || maps_records_) return {};
+  if (!has_one_flag()) return {};
   return std::shared_lock(flag_mutex_);
 }
 

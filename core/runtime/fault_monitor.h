@@ -36,6 +36,8 @@ class FaultMonitor {
 
   // Whether the device has the checks extension. The first call may allocate.
   absl::StatusOr<bool> MapsRecords();
+  // Whether launches share the plugin's flag, for all that MapsRecords has found so far.
+  bool has_one_flag() const { return !device_.host_memory() && !maps_records_; }
   // At least `count` blank records, which are the caller's alone until it lets go.
   absl::StatusOr<std::shared_ptr<const MappedChecks>> Borrow(int count);
   // Records with these messages. They last as long as the device, since a captured graph may.

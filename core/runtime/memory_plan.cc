@@ -17,10 +17,11 @@ class MemoryPlanner {
              .slots = std::vector<Placement>(layouts.size()),
              .workspaces = std::vector<Placement>(launches.size())} {}
 
-  MemoryPlan Run() {
+  MemoryPlan Run(bool unbroken) {
     AllocateBeforeUpdating([&](int slot) { return plan_.slots[slot].visible; });
     Place();
     AllocateBeforeUpdating([](int) { return true; });
+    if (unbroken) AllocateBeforeLaunches();
     FreeAfterLaunches();
     for (size_t slot = 0; slot < layouts_.size() + out_.arena_bytes.size(); ++slot) {
       const bool placed = slot < layouts_.size() && out_.slots[slot].arena >= 0;
@@ -48,6 +49,33 @@ class MemoryPlanner {
       if (allocate && is_early(allocate->slot)) std::rotate(update++, step, step + 1);
     }
     if (std::ranges::max(Profile(Lifetimes())) > peak + SlackAbove(peak)) steps = lazy;
+  }
+
+  // Moves each allocation and view ahead of the launches before it, unless that raises the peak.
+  void AllocateBeforeLaunches() {
+    std::vector<Step>& steps = out_.steps;
+    std::vector<double> held = Profile(Lifetimes());
+    const double peak = std::ranges::max(held);
+    int start = 0;  // Only launches and frees lie between this step and the one at hand.
+    for (int i = 0; i < std::ssize(steps); ++i) {
+      if (std::holds_alternative<step::Launch>(steps[i]) ||
+          std::holds_alternative<step::Free>(steps[i])) {
+        continue;
+      }
+      const auto* allocate = std::get_if<step::Allocate>(&steps[i]);
+      const double bytes = allocate ? static_cast<double>(Bytes(allocate->slot)) : 0;
+      const absl::Span<double> passed = absl::MakeSpan(held).subspan(start, i - start);
+      const auto fits = [&](double before) { return before + bytes <= peak + SlackAbove(peak); };
+      if ((!allocate && !std::holds_alternative<step::View>(steps[i])) ||
+          !std::ranges::all_of(passed, fits)) {
+        start = i + 1;
+        continue;
+      }
+      for (double& before : passed) before += bytes;
+      std::rotate(held.begin() + start, held.begin() + i, held.begin() + i + 1);
+      std::rotate(steps.begin() + start, steps.begin() + i, steps.begin() + i + 1);
+      ++start;
+    }
   }
 
   // The bytes that are held during each step.
@@ -165,8 +193,9 @@ class MemoryPlanner {
 }  // namespace
 
 MemoryPlan PlanMemory(const Plan& plan, absl::Span<const Step> steps,
-                      absl::Span<const Tensor> layouts, absl::Span<const BoundLaunch> launches) {
-  return MemoryPlanner(plan, steps, layouts, launches).Run();
+                      absl::Span<const Tensor> layouts, absl::Span<const BoundLaunch> launches,
+                      bool unbroken) {
+  return MemoryPlanner(plan, steps, layouts, launches).Run(unbroken);
 }
 
 }  // namespace crossfuse

@@ -27,7 +27,9 @@ struct MemoryPlan {
 };
 
 // `steps` are those of the plan that will run, `layouts` its slots', and `launches` are prepared.
+// If they should be `unbroken`, memory is taken ahead of them wherever the peak allows.
 MemoryPlan PlanMemory(const Plan& plan, absl::Span<const Step> steps,
-                      absl::Span<const Tensor> layouts, absl::Span<const BoundLaunch> launches);
+                      absl::Span<const Tensor> layouts, absl::Span<const BoundLaunch> launches,
+                      bool unbroken);
 
 }  // namespace crossfuse

@@ -11,14 +11,7 @@ namespace crossfuse {
 namespace {
 
 absl::Status CallPlugin(const PreparedLaunch& launch, const LaunchOperands& operands) {
-  const xf_launch_args args{sizeof(args),
-                            {launch.record.data(), launch.record_size},
-                            operands.buffers.data(),
-                            operands.scalars.data(),
-                            operands.workspace,
-                            operands.stream,
-                            operands.checks,
-                            operands.run_input_bytes};
+  const xf_launch_args args = launch.Args(operands);
   const Device& device = *launch.info.device;
   return CallAbi(device.id(), device.plugin().table().launch, device.handle(),
                  launch.executable.get(), &args);
@@ -62,6 +55,18 @@ absl::StatusOr<std::string> SelectVariant(const Device& device, const LaunchRequ
                                 request.alignments);
 }
 
+// The key to compile for that variant.
+absl::StatusOr<std::string> FormOf(const Device& device, const LaunchRequest& request,
+                                   const std::string& variant) {
+  if (!request.launch->in_graph_form) return variant;
+  const auto* replay =
+      FindExtension<xf_replay_extension>(device.plugin().table(), XF_EXTENSION_REPLAY);
+  std::string form;
+  const StringSink sink(form);
+  XF_RETURN_IF_ERROR(CallAbi(device.id(), replay->variant, device.handle(), Bytes(variant), &sink));
+  return form;
+}
+
 absl::StatusOr<PreparedLaunch> Prepare(Device& device, const LaunchRequest& request,
                                        std::string variant, absl::StatusOr<Executable> executable) {
   PreparedLaunch made{.alignments = request.alignments,
@@ -100,8 +105,14 @@ absl::Status InKernel(const absl::Status& status, absl::string_view name) {
   return absl::Status(status.code(), absl::StrCat(status.message(), " (in kernel ", name, ")"));
 }
 
+xf_launch_args PreparedLaunch::Args(const LaunchOperands& operands) const {
+  return {sizeof(xf_launch_args),  {record.data(), record_size}, operands.buffers.data(),
+          operands.scalars.data(), operands.workspace,           operands.stream,
+          operands.checks,         operands.run_input_bytes};
+}
+
 absl::Status PreparedLaunch::Run(const LaunchOperands& operands) const {
-  if (info.device->host_memory()) return CallPlugin(*this, operands);
+  if (!info.device->faults().has_one_flag()) return CallPlugin(*this, operands);
   return info.device->faults().Launch([&] { return CallPlugin(*this, operands); });
 }
 
@@ -117,7 +128,12 @@ std::vector<absl::StatusOr<PreparedLaunch>> PrepareLaunches(
   for (const LaunchRequest& request : requests) {
     variants.push_back(SelectVariant(device, request));
     const GeneratedKernel* kernel = request.launch->launch->kernel();
-    if (kernel && variants.back().ok()) wanted.push_back({kernel->bytes, *variants.back()});
+    if (!kernel || !variants.back().ok()) continue;
+    if (absl::StatusOr<std::string> form = FormOf(device, request, *variants.back()); form.ok()) {
+      wanted.push_back({kernel->bytes, *std::move(form)});
+    } else {
+      variants.back() = form.status();
+    }
   }
   std::vector<absl::StatusOr<Executable>> executables = GetExecutables(device, wanted);
   std::vector<absl::StatusOr<PreparedLaunch>> prepared;

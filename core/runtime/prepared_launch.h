@@ -15,6 +15,7 @@ namespace crossfuse {
 
 struct BoundLaunch;
 struct PreparedLaunch;
+class Replay;
 class RunMemory;
 class RunStream;
 
@@ -46,6 +47,8 @@ class DeferredChoice {
   virtual absl::StatusOr<const PreparedLaunch*> Choose(const BoundLaunch& launch,
                                                        const LaunchOperands& operands,
                                                        RunMemory& memory, RunStream& stream) = 0;
+  // The answer that will never change, or null if there is none yet.
+  virtual const PreparedLaunch* chosen() const = 0;
 };
 
 struct PreparedLaunch {
@@ -53,6 +56,7 @@ struct PreparedLaunch {
     char bytes[16];
   };
 
+  xf_launch_args Args(const LaunchOperands& operands) const;  // They point into both.
   absl::Status Run(const LaunchOperands& operands) const;
   // Waits for the launch too: see FaultMonitor.
   absl::Status RunAlone(const LaunchOperands& operands) const;
@@ -68,6 +72,13 @@ struct PreparedLaunch {
   std::shared_ptr<DeferredChoice> choice;
 };
 
+// Where a buffer lies: in one of a run's places, which are its inputs and then the tensors it owns.
+struct Operand {
+  int place = -1;
+  int32_t alignment = kFullAlignment;  // The one that the usual variant was selected for.
+  int64_t offset = 0;
+};
+
 struct BoundLaunch {
   const Launch* launch = nullptr;
   std::vector<int64_t> symbols;  // A generated kernel's.
@@ -79,6 +90,13 @@ struct BoundLaunch {
   int first_check = 0;            // Where its records begin among those of a run.
   xf_pointer fatal_records = {};  // See FaultMonitor. Null if the device has none.
   PreparedLaunch usual;           // For the alignments of the first call.
+  // These are known once memory is planned.
+  std::vector<Operand> buffers;
+  Operand workspace;
+  absl::Span<const int> scalars;
+  bool has_empty_buffer = false;
+  bool in_graph_form = false;      // Its variants are compiled as the replay extension asks.
+  std::shared_ptr<Replay> replay;  // Of the stretch that begins with it, if there is one.
 };
 
 struct LaunchRequest {

@@ -28,9 +28,23 @@ RunMemory::RunMemory(const BoundPlan& bound, absl::Span<const Tensor> inputs, Ru
       device_(stream.device()),
       host_(stream.host()),
       owned_(bound.memory().owner_count),
+      places_(inputs.size() + owned_.size()),
       lease_(device_.pool(), stream.handle()) {}
 
+void RunMemory::Locate(int slot) {
+  const Tensor& tensor = (*this)[slot];
+  places_[bound_.PlaceOf(slot)] = {{tensor.base, tensor.offset}, AlignmentOf(tensor)};
+}
+
+absl::Status RunMemory::Own(int slot, absl::StatusOr<Tensor> tensor) {
+  if (!tensor.ok()) return tensor.status();
+  Owned(slot) = *std::move(tensor);
+  Locate(slot);
+  return absl::OkStatus();
+}
+
 absl::Status RunMemory::Begin() {
+  for (int input = 0; input < std::ssize(inputs_); ++input) Locate(input);
   if (bound_.plan().offloaded) lease_.Begin();
   if (!stream_.borrowed()) return absl::OkStatus();
   for (const Tensor& input : inputs_) XF_RETURN_IF_ERROR(lease_.Use(input, /*made_by_run=*/false));
@@ -45,13 +59,11 @@ absl::Status RunMemory::End() {
 
 absl::Status RunMemory::Do(step::Allocate step) {
   if (const int64_t arena = step.slot - std::ssize(bound_.plan().slots); arena >= 0) {
-    XF_ASSIGN_OR_RETURN(Owned(step.slot), Arena(bound_.memory().arena_bytes[arena]));
-    return absl::OkStatus();
+    return Own(step.slot, Arena(bound_.memory().arena_bytes[arena]));
   }
   const Tensor& layout = bound_.layout(step.slot);
-  XF_ASSIGN_OR_RETURN(Owned(step.slot),
-                      bound_.plan().slots[step.slot].visible ? FromHost(layout) : Scratch(layout));
-  return absl::OkStatus();
+  return Own(step.slot,
+             bound_.plan().slots[step.slot].visible ? FromHost(layout) : Scratch(layout));
 }
 
 absl::Status RunMemory::Do(step::Reuse step) {
@@ -62,9 +74,8 @@ absl::Status RunMemory::Do(step::Reuse step) {
 
 absl::Status RunMemory::Do(step::View step) {
   const Tensor& layout = bound_.layout(step.slot);
-  XF_ASSIGN_OR_RETURN(Owned(step.slot),
-                      host_.View((*this)[step.base], layout.sizes, layout.strides, layout.offset));
-  return absl::OkStatus();
+  return Own(step.slot,
+             host_.View((*this)[step.base], layout.sizes, layout.strides, layout.offset));
 }
 
 // The copy has its source's alignment, so that the same kernels run as would on memory that a
@@ -72,12 +83,14 @@ absl::Status RunMemory::Do(step::View step) {
 absl::Status RunMemory::Do(step::Upload step) {
   const Tensor& source = (*this)[step.source];
   Tensor& copy = Owned(step.slot) = bound_.layout(step.slot);
+  Locate(step.slot);
   if (source.numel() == 0) return absl::OkStatus();
   copy.offset = reinterpret_cast<intptr_t>(source.data()) & (64 - ByteSize(source.dtype));
   XF_ASSIGN_OR_RETURN(copy.owner,
                       device_.pool().Allocate(copy.offset + source.span_bytes(), kDefaultStream));
   copy.base = copy.owner.get();
   copy.device = &device_;
+  Locate(step.slot);
   XF_RETURN_IF_ERROR(device_.Copy(XF_COPY_TO_DEVICE, {copy.base, copy.offset},
                                   {source.base, source.offset}, source.span_bytes()));
   return device_.Synchronize();  // The source may be freed at any later step.
@@ -112,23 +125,35 @@ absl::Status RunMemory::Adopt(int slot, Tensor result) {
   for (size_t i = 0; i < inputs_.size(); ++i) {
     // A call may return a view of an input, whose old contents an update would take from under it.
     if (!bound_.plan().updated[i] || !MayOverlap(result, inputs_[i])) continue;
-    XF_ASSIGN_OR_RETURN(Owned(slot), FromHost(result));
+    XF_RETURN_IF_ERROR(Own(slot, FromHost(result)));
     return CopySpan(Owned(slot), result);
   }
-  Owned(slot) = std::move(result);
-  return absl::OkStatus();
-}
-
-xf_pointer RunMemory::Address(const Placement& place) const {
-  if (place.arena < 0) return {};
-  const Tensor& arena = (*this)[place.arena];
-  return {arena.base, arena.offset + place.offset};
+  return Own(slot, std::move(result));
 }
 
 xf_pointer RunMemory::Address(int slot) const {
-  if (const Placement& place = bound_.memory().slots[slot]; place.arena >= 0) return Address(place);
-  const Tensor& tensor = (*this)[slot];
-  return {tensor.base, tensor.offset};
+  const auto [arena, offset] = bound_.memory().slots[slot];
+  const Tensor& tensor = (*this)[arena < 0 ? slot : arena];
+  return {tensor.base, tensor.offset + offset};
+}
+
+bool RunMemory::FindOperands(const BoundLaunch& launch, absl::Span<const Literal> scalars,
+                             LaunchOperands& operands) const {
+  const auto address = [&](const Operand& operand) {
+    const xf_pointer& start = places_[operand.place].address;
+    return xf_pointer{start.base, start.offset + operand.offset};
+  };
+  bool usual = !launch.has_empty_buffer && !launch.usual.choice;
+  operands.buffers.resize(launch.buffers.size());
+  for (xf_pointer* next = operands.buffers.data(); const Operand& buffer : launch.buffers) {
+    *next++ = address(buffer);
+    usual &= places_[buffer.place].alignment == buffer.alignment;
+  }
+  if (launch.workspace.place >= 0) operands.workspace = address(launch.workspace);
+  for (int scalar : launch.scalars) operands.scalars.push_back(scalars[scalar].bits);
+  operands.stream = stream_.handle();
+  operands.run_input_bytes = bound_.input_bytes();
+  return usual;
 }
 
 absl::StatusOr<xf_pointer> RunMemory::StandInFor(int slot) {

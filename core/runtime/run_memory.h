@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "absl/container/fixed_array.h"
 #include "runtime/memory_pool.h"
 #include "runtime/run_stream.h"
 
@@ -31,23 +32,27 @@ class RunMemory {
   // Puts what a call returned in its slot.
   absl::Status Adopt(int slot, Tensor result);
 
-  // Whether a kernel can be given the slot, or else needs memory from StandInFor.
-  bool HasElements(int slot) const {
-    return bound_.memory().slots[slot].arena >= 0 || (*this)[slot].numel() > 0;
-  }
-  xf_pointer Address(int slot) const;
+  struct Place {
+    xf_pointer address;
+    int32_t alignment;
+  };
+  const Place& place(int index) const { return places_[index]; }
+  // Fills in all that needs no help from the host. False if the usual variant cannot take that.
+  bool FindOperands(const BoundLaunch& launch, absl::Span<const Literal> scalars,
+                    LaunchOperands& operands) const;
+  // Memory for a slot that has no elements.
   absl::StatusOr<xf_pointer> StandInFor(int slot);
   // Memory that only kernels touch.
   absl::StatusOr<Tensor> Scratch(const Tensor& layout);
 
-  // The workspace that was planned for a launch's usual variant.
-  xf_pointer Workspace(int launch) const { return Address(bound_.memory().workspaces[launch]); }
-  // One for a variant that needs more. It lasts until the run ends.
+  // A workspace for a variant that needs more than the usual one. It lasts until the run ends.
   absl::StatusOr<xf_pointer> LargerWorkspace(int64_t bytes);
 
  private:
   Tensor& Owned(int slot) { return owned_[bound_.memory().owners[slot]]; }
-  xf_pointer Address(const Placement& place) const;
+  absl::Status Own(int slot, absl::StatusOr<Tensor> tensor);
+  void Locate(int slot);
+  xf_pointer Address(int slot) const;
   absl::StatusOr<Tensor> Arena(int64_t bytes);
   absl::StatusOr<Tensor> FromHost(const Tensor& layout);
   absl::Status CopySpan(const Tensor& to, const Tensor& from);
@@ -58,6 +63,7 @@ class RunMemory {
   Device& device_;
   Host& host_;
   absl::InlinedVector<Tensor, 8> owned_;  // The slots that are neither inputs nor in an arena.
+  absl::FixedArray<Place, 32> places_;
   MemoryPool::Lease lease_;
   std::vector<Tensor> stand_ins_;  // For empty tensors.
   std::vector<Tensor> workspaces_;

@@ -47,8 +47,7 @@ absl::Status RunStream::Copy(xf_pointer to, xf_pointer from, int64_t bytes) {
 
 absl::Status RunStream::Launch(const BoundLaunch& launch, const PreparedLaunch& prepared,
                                LaunchOperands& operands) {
-  in_flight_ = !device_.host_memory() && !borrowed_;
-  if (in_flight_) unawaited_.push_back(&launch);
+  Expect({&launch});
   return Start(launch, prepared, operands, /*awaited=*/!borrowed_);
 }
 

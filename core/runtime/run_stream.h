@@ -39,6 +39,15 @@ class RunStream {
   absl::Status Copy(xf_pointer to, xf_pointer from, int64_t bytes);
   absl::Status Launch(const BoundLaunch& launch, const PreparedLaunch& prepared,
                       LaunchOperands& operands);
+  // For launches that start without Launch: the records of one that has checks, and a notice that
+  // they are about to start.
+  absl::StatusOr<xf_pointer> ChecksOf(const BoundLaunch& launch) {
+    return borrowed_ ? launch.fatal_records : RecordsFor(launch);
+  }
+  void Expect(absl::Span<const BoundLaunch* const> launches) {
+    in_flight_ = !device_.host_memory() && !borrowed_;
+    if (in_flight_) unawaited_.insert(unawaited_.end(), launches.begin(), launches.end());
+  }
   // Waits for the launch even on a borrowed stream, so that a failed check is only an error.
   absl::Status LaunchAndWait(const BoundLaunch& launch, const PreparedLaunch& prepared,
                              LaunchOperands operands);

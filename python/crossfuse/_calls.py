@@ -4,10 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from crossfuse._native import DType, Expr, Graph, SlotRef, Value, Wiring
 from crossfuse._profile import Fallback
+
+
+class Schema(NamedTuple):
+    """An ATen op's call, as python/native/operator.h takes it."""
+
+    name: str
+    overload: str
+    arguments: list[tuple[str, Any]]
+    results: str
+    attempt: Callable[..., tuple[Any, bool]]
 
 
 @dataclass(eq=False)
@@ -20,6 +30,7 @@ class Call:
     kwargs: dict[str, Any] = field(default_factory=dict)
     fallback: Fallback | None = None
     may_alias: bool = True  # What it returns may be a view of an operand.
+    schema: Schema | None = None  # If it may go through the stable C interface.
     results: list[int] = field(default_factory=list)
     kept: SlotRef | None = None  # Where the object that it returns is put.
 
@@ -31,6 +42,5 @@ class Call:
 
     def add_to(self, wiring: Wiring) -> None:
         keep = self.kept.index if self.kept else None
-        wiring.add_call(
-            self.function, self.args, self.kwargs, self.results, keep, self.fallback, self.may_alias
-        )
+        call = self.function, self.args, self.kwargs
+        wiring.add_call(*call, self.results, keep, self.fallback, self.may_alias, self.schema)

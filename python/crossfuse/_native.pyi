@@ -250,6 +250,7 @@ class Wiring:
         keep: int | None,
         fallback: object,
         may_alias: bool,
+        schema: tuple[Any, ...] | None,
     ) -> None: ...
 
 class TorchTensors:
@@ -263,6 +264,12 @@ class TorchTensors:
         exchange_api: object,
         has_private_format: Callable[[Any], bool] | None,
         is_sole_owner: Callable[[Any], bool],
+    ) -> None: ...
+    def use_quick_allocator(
+        self, allocate: Callable[..., Any], current: Callable[[], int] | None, index: int
+    ) -> None: ...
+    def use_stable_interface(
+        self, device: str, plain_types: Sequence[type], observers: Sequence[Callable[[], Any]], /
     ) -> None: ...
 
 class OverlapGuard:
@@ -291,10 +298,18 @@ class Runner:
         decline: Callable[[str, list[Any]], Any] | None = None,
         products: Sequence[object] = (),
         keeps_arenas: bool = False,
+        replay: bool = False,
     ) -> None: ...
     def __call__(self, arguments: list[Any], /) -> Any: ...
     def call(self, *arguments: Any) -> Any: ...
 
+def make_gate(
+    usual: Callable[..., Any],
+    level: Callable[[], int],
+    error: type[Exception],
+    otherwise: Callable[..., Any],
+    /,
+) -> Callable[..., Any]: ...
 def devices() -> list[Device]: ...
 def load_plugin(path: str, /) -> list[Device]: ...
 def find_device(name: str, /) -> Device: ...

@@ -15,6 +15,12 @@ namespace nb = nanobind;
 void BindGraph(nb::module_& m);
 void BindDevices(nb::module_& m);
 void BindRunner(nb::module_& m);
+void BindGate(nb::module_& m);
+
+// For a PyMethodDef with METH_FASTCALL.
+inline PyCFunction AsMethod(PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
 
 // Throws the class of crossfuse.errors that has this name, or else the one that fits the status.
 [[noreturn]] void Raise(const absl::Status& status, const char* name = nullptr);
@@ -24,6 +30,17 @@ T ValueOrRaise(absl::StatusOr<T> result) {
   if (!result.ok()) Raise(result.status());
   return *std::move(result);
 }
+
+// Lets other threads run Python until the end of a scope.
+class Unlocked {
+ public:
+  Unlocked() : state_(PyEval_SaveThread()) {}
+  ~Unlocked();
+  Unlocked(const Unlocked&) = delete;
+
+ private:
+  PyThreadState* state_;
+};
 
 // Takes over a new reference from the C API, or throws the exception that null stands for.
 inline nb::object Checked(PyObject* result) {

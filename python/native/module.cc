@@ -2,6 +2,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include "bindings.h"
 #include "crossfuse/device.h"
@@ -38,6 +39,16 @@ void Raise(const absl::Status& status, const char* name) {
   PyErr_SetObject(type.ptr(),
                   Checked(PyUnicode_DecodeUTF8(message.data(), message.size(), "replace")).ptr());
   nb::raise_python_error();
+}
+
+Unlocked::~Unlocked() {
+  try {
+    PyEval_RestoreThread(state_);
+  } catch (...) {
+    // An exiting Python before 3.14 ends a daemon thread by unwinding it, which would abort the
+    // process at the first destructor. The thread waits here for the process to end.
+    for (;;) pause();
+  }
 }
 
 void BindDevices(nb::module_& m) {
@@ -79,4 +90,5 @@ NB_MODULE(_native, m) {
   crossfuse::python::BindGraph(m);
   crossfuse::python::BindDevices(m);
   crossfuse::python::BindRunner(m);
+  crossfuse::python::BindGate(m);
 }

@@ -38,7 +38,7 @@ nb::object Recipe::Build(const Ingredients& from) const {
     case Kind::kConstant: return constant_;
     case Kind::kTensor:
       if (index_ >= from.tensors.size()) break;
-      return from.torch.Wrap(from.tensors[index_], from.escapes);
+      return from.torch.Wrap(from.tensors[index_], from.escapes, &from.surroundings);
     case Kind::kSlot:
       if (index_ >= from.slots.size() || !from.slots[index_]) break;
       return from.slots[index_];

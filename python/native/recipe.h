@@ -26,6 +26,7 @@ struct Ingredients {
   absl::Span<const nb::object> slots;
   absl::Span<const int64_t> symbols;
   bool escapes;  // See TorchTensors::Wrap.
+  Surroundings& surroundings;
 };
 
 class Recipe {

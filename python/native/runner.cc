@@ -59,7 +59,7 @@ struct Wiring {
     return slot;
   }
   void AddCall(nb::object function, nb::tuple positional, nb::dict named, std::vector<int> results,
-               std::optional<int> keep, nb::object fallback, bool may_alias) {
+               std::optional<int> keep, nb::object fallback, bool may_alias, nb::handle schema) {
     ExternalCall call{.function = std::move(function),
                       .results = std::move(results),
                       .keep = keep,
@@ -70,6 +70,12 @@ struct Wiring {
     if (nb::len(named) > 0) call.keywords = nb::tuple(named.keys());
     if (keep) CheckSlot(*keep);
     for (const Recipe& argument : call.arguments) argument.ListSlots(call.reads);
+    if (!schema.is_none()) {
+      call.op = Operator::Make(nb::cast<std::string>(schema[0]), nb::cast<std::string>(schema[1]),
+                               nb::cast<nb::list>(schema[2]), nb::cast<std::string>(schema[3]));
+      call.attempt = schema[4];
+      if (call.op) call.route = Route::kUntried;
+    }
     calls.push_back(std::move(call));
   }
   // For each slot, how many references the calls and the outputs have. None, if there is no call.
@@ -96,7 +102,7 @@ class Runner {
   Runner(const Graph& graph, Wiring wiring, nb::handle outputs, const TorchTensors& torch,
          nb::object stream, Device* device, bool offload, bool fast, bool deterministic, bool tf32,
          bool autotune, nb::object on_mismatch, const std::vector<int>& donated, nb::object decline,
-         nb::object products, bool keeps_arenas)
+         nb::object products, bool keeps_arenas, bool replay)
       : wiring_(std::move(wiring)),
         outputs_(outputs),
         readers_(wiring_.CountReaders(outputs_)),
@@ -113,8 +119,10 @@ class Runner {
     }
     graph_ = graph;
     if (device) {
-      CompileOptions options{
-          .numerics = {fast, deterministic, tf32}, .offload = offload, .autotune = autotune};
+      CompileOptions options{.numerics = {fast, deterministic, tf32},
+                             .offload = offload,
+                             .autotune = autotune,
+                             .replay = replay};
       for (int i = 0; i < std::ssize(wiring_.inputs); ++i) {
         if (std::ranges::count(donated, wiring_.inputs[i].slot) > 0) options.donated.push_back(i);
       }
@@ -132,10 +140,10 @@ class Runner {
   }
 
   // A function of Python's C API, since nanobind's dispatch copies the arguments twice.
-  static PyObject* CallPlainly(PyObject* self, PyObject* arguments) {
+  static PyObject* CallPlainly(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
     try {
       const Runner& runner = *nb::inst_ptr<Runner>(self);
-      Slots slots = runner.FillSlots(nb::borrow<nb::tuple>(arguments));
+      Slots slots = runner.FillSlots(absl::MakeSpan(arguments, count));
       return runner.Call(slots, runner.wiring_.arguments).release().ptr();
     } catch (nb::python_error& error) {
       error.restore();
@@ -190,7 +198,9 @@ class Runner {
     absl::StatusOr<std::vector<Tensor>> outputs = Run({inputs, scalars, known}, host);
     if (outputs.ok()) host.Finish(graph_.calls().size(), *outputs, symbols);
     if (recorder) nb::borrow(recorder)(host.launches(), host.fallbacks(), products_);
-    if (outputs.ok()) return outputs_.Build({torch_, *outputs, slots, symbols, /*escapes=*/true});
+    if (outputs.ok())
+      return outputs_.Build(
+          {torch_, *outputs, slots, symbols, /*escapes=*/true, host.surroundings()});
 
     const absl::Status& status = outputs.status();
     if (!host.started() && absl::IsFailedPrecondition(status)) Raise(status, "OverlapError");
@@ -326,7 +336,7 @@ void BindWiring(nb::module_& m) {
           "slot"_a, "extract"_a.none())
       .def("add_precondition", [](Wiring& w, const Expr& e) { w.preconditions.push_back(e); })
       .def("add_call", &Wiring::AddCall, "function"_a, "args"_a, "kwargs"_a, "results"_a,
-           "keep"_a.none(), "fallback"_a.none(), "may_alias"_a);
+           "keep"_a.none(), "fallback"_a.none(), "may_alias"_a, "schema"_a.none());
 }
 
 }  // namespace
@@ -337,23 +347,26 @@ void BindRunner(nb::module_& m) {
       .def(nb::init<Device*, nb::object, nb::object, nb::object, nb::dict, nb::handle, nb::object,
                     nb::object>(),
            "device"_a.none(), "allocate"_a, "view"_a, "reinterpret"_a, "dtypes"_a,
-           "exchange_api"_a.none(), "has_private_format"_a.none(), "is_sole_owner"_a);
+           "exchange_api"_a.none(), "has_private_format"_a.none(), "is_sole_owner"_a)
+      .def("use_stable_interface", &TorchTensors::UseStableInterface)
+      .def("use_quick_allocator", &TorchTensors::UseQuickAllocator, "allocate"_a,
+           "current"_a.none(), "index"_a);
   nb::class_<OverlapGuard>(m, "OverlapGuard", nb::dynamic_attr(), nb::is_weak_referenceable())
       .def(nb::init<nb::object, TorchTensors, std::vector<int>, std::vector<int>>())
       .def("__call__", &OverlapGuard::Call);
   nb::class_<Runner>(m, "Runner", nb::dynamic_attr(), nb::is_weak_referenceable())
       .def(nb::init<const Graph&, Wiring, nb::handle, const TorchTensors&, nb::object, Device*,
                     bool, bool, bool, bool, bool, nb::object, const std::vector<int>&, nb::object,
-                    nb::object, bool>(),
+                    nb::object, bool, bool>(),
            "graph"_a, "wiring"_a, "outputs"_a.none(), "tensors"_a, "stream"_a.none(),
            "device"_a.none(), "offload"_a = false, "fast"_a = false, "deterministic"_a = false,
            "tf32"_a = false, "autotune"_a = false, "on_mismatch"_a = nb::none(),
            "donated"_a = std::vector<int>(), "decline"_a = nb::none(), "products"_a = nb::tuple(),
-           "keeps_arenas"_a = false)
+           "keeps_arenas"_a = false, "replay"_a = false)
       .def_prop_ro("graph", &Runner::graph)
       .def("__call__", &Runner::CallBoxed)
       .def_prop_ro("call", [](nb::pointer_and_handle<Runner> self) {
-        static PyMethodDef method = {"call", &Runner::CallPlainly, METH_VARARGS, nullptr};
+        static PyMethodDef method = {"call", AsMethod(Runner::CallPlainly), METH_FASTCALL, nullptr};
         return Checked(PyCFunction_New(&method, self.h.ptr()));
       });
   nb::class_<LaunchInfo>(m, "Launch", "One launch of a fused kernel.")

@@ -1,7 +1,5 @@
 #include "torch_host.h"
 
-#include <unistd.h>
-
 #include "crossfuse/device_api/status.h"
 #include "spare_arenas.h"
 
@@ -48,7 +46,7 @@ absl::Status TorchHost::Call(int index, absl::string_view name, absl::Span<const
     // With no stream lent, the core has waited for its kernels before a call.
     std::erase_if(held_, [](const auto& owner) { return owner.use_count() == 1; });
     Run(calls_[index], operands, symbols, results);
-    if (!current_stream_.is_none()) current_stream_();
+    if (!current_stream_.is_none() && !torch_.is_built_in()) current_stream_();
     return absl::OkStatus();
   });
 }
@@ -61,16 +59,62 @@ void TorchHost::Finish(size_t first, absl::Span<const Tensor> outputs,
 void TorchHost::Run(const ExternalCall& call, absl::Span<const Tensor> operands,
                     absl::Span<const int64_t> symbols, absl::Span<Tensor> results) {
   started_ = true;
-  const Ingredients from{torch_, operands, slots_, symbols, call.may_alias};
+  const Ingredients from{torch_, operands, slots_, symbols, call.may_alias, surroundings_};
+  if (recording_ && !call.fallback.is_none()) fallbacks_.push_back(call.fallback);
+  const bool possible = call.route != Route::kPython && surroundings_.AllowDirectCalls(torch_) &&
+                        call.op->Accepts(from);
+  if (!possible || call.route == Route::kUntried) {
+    RunInPython(call, from, results, /*trial=*/possible);
+  } else if (!RunDirectly(call, from, results)) {
+    // This raises what eager would. If it does not, then the interface itself is at fault.
+    PyErr_Clear();
+    RunInPython(call, from, results, /*trial=*/false);
+    call.route = Route::kPython;
+  }
+  for (int slot : call.reads) {
+    if (--readers_[slot] == 0) slots_[slot].reset();
+  }
+}
+
+bool TorchHost::RunDirectly(const ExternalCall& call, const Ingredients& from,
+                            absl::Span<Tensor> results) {
+  Operator::Results returned;
+  if (!call.op->Run(from, results, returned)) return false;
+  if (call.keep) {
+    nb::list objects;
+    for (const auto& [tensor, integer] : returned) {
+      objects.append(tensor ? torch_.ToObject(tensor.get()) : nb::cast(integer));
+    }
+    slots_[*call.keep] = returned.empty()       ? nb::none()
+                         : returned.size() == 1 ? nb::object(objects[0])
+                                                : nb::object(nb::tuple(objects));
+  }
+  for (int position : call.results) {
+    if (position >= results.size()) continue;
+    // Several of the graph's nodes may name one result.
+    if (Handle& tensor = returned.at(position).tensor) {
+      torch_.Conform(std::move(tensor), results[position]);
+    }
+  }
+  return true;
+}
+
+void TorchHost::RunInPython(const ExternalCall& call, const Ingredients& from,
+                            absl::Span<Tensor> results, bool trial) {
   absl::InlinedVector<nb::object, 12> objects;
   absl::InlinedVector<PyObject*, 12> arguments;
+  if (trial) arguments.push_back(call.function.ptr());
   for (const Recipe& recipe : call.arguments) {
     arguments.push_back(objects.emplace_back(recipe.Build(from)).ptr());
   }
   const size_t positional = arguments.size() - (call.keywords ? nb::len(call.keywords) : 0);
-  if (recording_ && !call.fallback.is_none()) fallbacks_.push_back(call.fallback);
-  nb::object returned = Checked(
-      PyObject_Vectorcall(call.function.ptr(), arguments.data(), positional, call.keywords.ptr()));
+  nb::object returned =
+      Checked(PyObject_Vectorcall((trial ? call.attempt : call.function).ptr(), arguments.data(),
+                                  positional, call.keywords.ptr()));
+  if (trial) {
+    call.route = nb::cast<bool>(returned[1]) ? Route::kPython : Route::kDirect;
+    returned = nb::object(returned[0]);
+  }
 
   const bool several = PyTuple_Check(returned.ptr()) || PyList_Check(returned.ptr());
   for (int position : call.results) {
@@ -79,9 +123,6 @@ void TorchHost::Run(const ExternalCall& call, absl::Span<const Tensor> operands,
     results[position] = Hold(torch_.Conform(result, results[position]));
   }
   if (call.keep) slots_[*call.keep] = std::move(returned);
-  for (int slot : call.reads) {
-    if (--readers_[slot] == 0) slots_[slot].reset();
-  }
 }
 
 void TorchHost::Release(int input) {
@@ -100,18 +141,11 @@ void TorchHost::OnLaunch(const LaunchInfo& launch) {
 }
 
 void TorchHost::BeginBlocking() {
-  if (blocking_depth_++ == 0) thread_state_ = PyEval_SaveThread();
+  if (blocking_depth_++ == 0) unlocked_.emplace();
 }
 
 void TorchHost::EndBlocking() {
-  if (--blocking_depth_ > 0) return;
-  try {
-    PyEval_RestoreThread(thread_state_);
-  } catch (...) {
-    // An exiting Python before 3.14 ends a daemon thread by unwinding it, which would abort the
-    // process at the first destructor. The thread waits here for the process to end.
-    for (;;) pause();
-  }
+  if (--blocking_depth_ == 0) unlocked_.reset();
 }
 
 void TorchHost::Rethrow(const absl::Status& status) const {

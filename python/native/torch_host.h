@@ -7,10 +7,13 @@
 
 #include "absl/container/inlined_vector.h"
 #include "crossfuse/program.h"
+#include "operator.h"
 #include "recipe.h"
 #include "torch_tensors.h"
 
 namespace crossfuse::python {
+
+enum class Route : uint8_t { kPython, kUntried, kDirect };
 
 // What one of a graph's calls runs.
 struct ExternalCall {
@@ -22,6 +25,11 @@ struct ExternalCall {
   std::vector<int> reads;         // The slots that its arguments refer to.
   nb::object fallback;            // What a profile shows for it, or None.
   bool may_alias = true;          // What it returns may be a view of an operand.
+  // The same call through the stable interface. It is taken once `attempt(function, ...)` has
+  // answered, beside the result, that there was no warning.
+  std::optional<Operator> op;
+  nb::object attempt;
+  mutable Route route = Route::kPython;
 };
 
 using Slots = absl::InlinedVector<nb::object, 16>;
@@ -67,6 +75,7 @@ class TorchHost final : public Host {
 
   // Makes the calls from `first` on, which are not the graph's, with its outputs for operands.
   void Finish(size_t first, absl::Span<const Tensor> outputs, absl::Span<const int64_t> symbols);
+  Surroundings& surroundings() { return surroundings_; }
   // Whether the run has launched or called anything, or let go of an input.
   bool started() const { return started_; }
 
@@ -83,6 +92,9 @@ class TorchHost final : public Host {
   Tensor Hold(Tensor tensor);
   void Run(const ExternalCall& call, absl::Span<const Tensor> operands,
            absl::Span<const int64_t> symbols, absl::Span<Tensor> results);
+  bool RunDirectly(const ExternalCall& call, const Ingredients& from, absl::Span<Tensor> results);
+  void RunInPython(const ExternalCall& call, const Ingredients& from, absl::Span<Tensor> results,
+                   bool trial);
 
   const TorchTensors& torch_;
   absl::Span<const ExternalCall> calls_;
@@ -90,6 +102,7 @@ class TorchHost final : public Host {
   absl::InlinedVector<int, 16> readers_;  // Those still to come.
   absl::Span<Tensor> inputs_;
   bool recording_, keeps_arenas_;
+  Surroundings surroundings_;
   bool started_ = false;
   nb::handle current_stream_;
   std::optional<xf_stream> stream_;
@@ -98,7 +111,7 @@ class TorchHost final : public Host {
   // hands until they have ended.
   std::vector<std::shared_ptr<void>> held_;
   int blocking_depth_ = 0;
-  PyThreadState* thread_state_ = nullptr;
+  std::optional<Unlocked> unlocked_;
   std::exception_ptr exception_;
   std::vector<LaunchInfo> launches_;
   std::vector<nb::object> fallbacks_;

@@ -1,7 +1,5 @@
 #include "torch_tensors.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <cstring>
 #include <optional>
@@ -14,16 +12,18 @@
 namespace crossfuse::python {
 namespace {
 
-// Also marks a Tensor's owner as being a Python object.
-struct ReleaseObject {
-  void operator()(void* object) const {
-    if (!object) return;
+// Also marks a Tensor's owner as being PyTorch's: a Python object, or else a handle.
+struct Release {
+  void operator()(void* owner) const {
+    if (is_handle) ReleaseHandle()(static_cast<TorchTensor*>(owner));
+    if (!owner || (is_handle && !view)) return;
     nb::gil_scoped_acquire lock;
     Py_XDECREF(view);
-    Py_DECREF(static_cast<PyObject*>(object));
+    if (!is_handle) Py_DECREF(static_cast<PyObject*>(owner));
   }
 
-  // The Tensor is a view of the object. Its own object is made when it is first needed, since only
+  bool is_handle = false;
+  // The Tensor is a view of its owner. Its own object is made when it is first needed, since only
   // then is it known whether it escapes.
   bool is_view = false;
   bool view_escapes = false;
@@ -31,11 +31,50 @@ struct ReleaseObject {
 };
 
 // The owners of lent objects all share this one's count. It has the mark and releases nothing.
-const std::shared_ptr<void>& lender = *new std::shared_ptr<void>(nullptr, ReleaseObject());
+const std::shared_ptr<void>& lender = *new std::shared_ptr<void>(nullptr, Release());
 
+Release* MarkOf(const Tensor& tensor) { return std::get_deleter<Release>(tensor.owner); }
+
+// Null if the owner is a handle, or is not PyTorch's.
 nb::handle OwnerOf(const Tensor& tensor) {
-  if (!std::get_deleter<ReleaseObject>(tensor.owner)) return {};
-  return static_cast<PyObject*>(tensor.owner.get());
+  const Release* mark = MarkOf(tensor);
+  return mark && !mark->is_handle ? static_cast<PyObject*>(tensor.owner.get()) : nullptr;
+}
+
+// What the stable interface tells of a tensor. The sizes and strides are the tensor's own memory.
+struct Header {
+  Header(const StableApi& api, TorchTensor* tensor) {
+    int64_t rank = 0, *own_sizes = nullptr, *own_strides = nullptr;
+    valid = !(api.rank(tensor, &rank) || api.sizes(tensor, &own_sizes) ||
+              api.strides(tensor, &own_strides) || api.dtype(tensor, &dtype) ||
+              api.address(tensor, &address));
+    if (valid) sizes = absl::MakeSpan(own_sizes, rank), strides = absl::MakeSpan(own_strides, rank);
+  }
+
+  bool valid;
+  int32_t dtype = -1;
+  const void* address = nullptr;
+  absl::Span<const int64_t> sizes, strides;
+};
+
+// The names in the stable interface's functions that give each type's code.
+constexpr std::pair<DType, const char*> kTypeNames[] = {
+    {DType::kBool, "bool"},     {DType::kU8, "uint8"},    {DType::kI8, "int8"},
+    {DType::kI16, "int16"},     {DType::kI32, "int32"},   {DType::kI64, "int64"},
+    {DType::kBF16, "bfloat16"}, {DType::kF16, "float16"}, {DType::kF32, "float32"},
+    {DType::kF64, "float64"}};
+
+// A tensor with no elements has no address.
+int64_t ElementsFrom(const void* start, const Tensor& view) {
+  const int64_t bytes = reinterpret_cast<int64_t>(view.data()) - reinterpret_cast<int64_t>(start);
+  return start ? bytes / ByteSize(view.dtype) : 0;
+}
+
+Boxed BoxList(const StableApi& api, const Sizes& sizes) {
+  void* list = nullptr;
+  Require(api.new_list(sizes.size(), &list));
+  for (int64_t size : sizes) Require(api.append(list, size));
+  return reinterpret_cast<Boxed>(list);
 }
 
 std::optional<DType> ToDType(DLDataType type) {
@@ -106,6 +145,131 @@ TorchTensors::TorchTensors(Device* device, nb::object allocate, nb::object view,
   if (api_ && !api_->dltensor_from_py_object_no_sync) api_ = nullptr;
 }
 
+void TorchTensors::UseStableInterface(const std::string& device,
+                                      std::vector<nb::object> plain_types,
+                                      std::vector<nb::object> observers) {
+  plain_types_ = std::move(plain_types);
+  observers_ = std::move(observers);
+  const StableApi* api = StableApi::Get();
+  if (!api || api->parse_device(device.c_str(), &device_type_, &device_index_) != 0) return;
+  for (const auto& [dtype, name] : kTypeNames) {
+    void* const code = FindInTorch(absl::StrCat("aoti_torch_dtype_", name).c_str());
+    if (!code) return;
+    dtype_codes_[static_cast<uint8_t>(dtype)] = reinterpret_cast<int32_t (*)()>(code)();
+  }
+  stable_ = api;
+}
+
+bool Surroundings::AllowDirectCalls(const TorchTensors& torch) {
+  if (!answer_) {
+    answer_ = torch.stable_ && std::ranges::none_of(torch.observers_, [](nb::handle observer) {
+                return PyObject_IsTrue(Checked(PyObject_CallNoArgs(observer.ptr())).ptr());
+              });
+  }
+  return *answer_;
+}
+
+bool TorchTensors::IsPlain(nb::handle object) const {
+  return std::ranges::any_of(plain_types_, [&](nb::handle type) { return object.type().is(type); });
+}
+
+bool TorchTensors::IsPlain(const Tensor& tensor) const {
+  const Release* mark = MarkOf(tensor);
+  return mark && (mark->is_handle || IsPlain(static_cast<PyObject*>(tensor.owner.get())));
+}
+
+Handle TorchTensors::ToHandle(nb::handle object) const {
+  TorchTensor* handle = nullptr;
+  Require(stable_->from_object(object.ptr(), &handle));
+  return Handle(handle);
+}
+
+nb::object TorchTensors::ToObject(TorchTensor* tensor) const {
+  void* object = nullptr;
+  Require(stable_->to_object(tensor, nullptr, &object));
+  return Checked(static_cast<PyObject*>(object));
+}
+
+nb::object TorchTensors::ObjectOf(const Tensor& tensor) const {
+  const Release* mark = MarkOf(tensor);
+  if (mark && mark->is_handle) return ToObject(static_cast<TorchTensor*>(tensor.owner.get()));
+  return nb::borrow(OwnerOf(tensor));
+}
+
+// Null on a failure, which Python's way will meet too.
+Handle TorchTensors::MakeView(TorchTensor* base, const Tensor& view, bool escapes) const {
+  const Header whole(*stable_, base);
+  if (!whole.valid || whole.dtype != dtype_codes_[static_cast<uint8_t>(view.dtype)]) return nullptr;
+  const int64_t offset = ElementsFrom(whole.address, view);
+  TorchTensor* made = nullptr;
+  if (!escapes) {
+    stable_->reinterpret(base, view.rank(), view.sizes.data(), view.strides.data(), offset, &made);
+    return Handle(made);
+  }
+  int64_t start = 0;
+  Boxed* place = nullptr;
+  Require(stable_->storage_offset(base, &start) || stable_->share(base, &made) ||
+          stable_->new_optional(&place));
+  *place = start + offset;
+  Boxed stack[] = {reinterpret_cast<Boxed>(made), BoxList(*stable_, view.sizes),
+                   BoxList(*stable_, view.strides), reinterpret_cast<Boxed>(place)};
+  for (const char* op : {"aten::as_strided", "aten::detach"}) {
+    if (stable_->call_dispatcher(op, "", stack, StableApi::kVersion) != 0) return nullptr;
+  }
+  return Handle(reinterpret_cast<TorchTensor*>(stack[0]));
+}
+
+Handle TorchTensors::ToHandle(const Tensor& tensor, bool escapes,
+                              Surroundings& surroundings) const {
+  const Release& mark = *MarkOf(tensor);
+  auto* const own = mark.is_handle ? static_cast<TorchTensor*>(tensor.owner.get()) : nullptr;
+  if (mark.is_view && !escapes) {
+    const Handle borrowed = own ? nullptr : ToHandle(OwnerOf(tensor));
+    if (Handle view = MakeView(own ? own : borrowed.get(), tensor, false)) return view;
+  } else if (own && !mark.is_view) {
+    TorchTensor* another = nullptr;
+    Require(stable_->share(own, &another));
+    return Handle(another);
+  }
+  return ToHandle(Wrap(tensor, escapes, &surroundings));
+}
+
+Handle TorchTensors::AllocateHandle(DType dtype, const Sizes& sizes, const Sizes& strides) const {
+  TorchTensor* made = nullptr;
+  stable_->empty_strided(std::ssize(sizes), sizes.data(), strides.data(),
+                         dtype_codes_[static_cast<uint8_t>(dtype)],
+                         static_cast<int32_t>(device_type_), device_index_, &made);
+  return Handle(made);
+}
+
+void TorchTensors::Adopt(Handle handle, Tensor& tensor) const {
+  const void* address = nullptr;
+  Require(stable_->address(handle.get(), &address));
+  tensor.base = const_cast<void*>(address);
+  tensor.offset = 0;
+  tensor.device = device_;
+  tensor.owner = std::shared_ptr<void>(handle.release(), Release{.is_handle = true});
+}
+
+void TorchTensors::Conform(Handle tensor, Tensor& like) const {
+  const Header header(*stable_, tensor.get());
+  int32_t device_type = -1;
+  int64_t offset = 0;
+  stable_->device_type(tensor.get(), &device_type);
+  stable_->storage_offset(tensor.get(), &offset);
+  if (header.valid && header.dtype == dtype_codes_[static_cast<uint8_t>(like.dtype)] &&
+      device_type == device_type_ && header.sizes == like.sizes &&
+      SameLayout(like.sizes, header.strides, like.strides) &&
+      reinterpret_cast<int64_t>(header.address) >
+          offset * ByteSize(like.dtype)) {  // See LacksMemory.
+    like.strides.assign(header.strides.begin(), header.strides.end());
+    return Adopt(std::move(tensor), like);
+  }
+  const nb::object object = ToObject(tensor.get());
+  tensor.reset();
+  like = Conform(object, like);
+}
+
 bool TorchTensors::Describe(nb::handle object, Tensor& tensor) const {
   if (!api_) return DescribeByAttributes(object, tensor);
   DLTensor view;
@@ -144,13 +308,13 @@ bool TorchTensors::DescribeByAttributes(nb::handle object, Tensor& tensor) const
 
 void TorchTensors::Adopt(nb::handle object, Tensor& tensor) const {
   tensor.device = device_;
-  tensor.owner = std::shared_ptr<void>(object.inc_ref().ptr(), ReleaseObject());
+  tensor.owner = std::shared_ptr<void>(object.inc_ref().ptr(), Release());
 }
 
 Tensor TorchTensors::Copy(nb::handle object, const Tensor& like) const {
   Tensor copy = Allocate(like.dtype, like.sizes, like.strides);
   // Dims of stride 0 are written once: PyTorch refuses to write to an address twice.
-  nb::object to = nb::borrow(OwnerOf(copy)), from = nb::borrow(object);
+  nb::object to = ObjectOf(copy), from = nb::borrow(object);
   for (int dim = 0; dim < like.rank(); ++dim) {
     if (like.strides[dim] != 0 || like.sizes[dim] <= 1) continue;
     to = to.attr("narrow")(dim, 0, 1);
@@ -211,17 +375,21 @@ Tensor TorchTensors::BytesOf(nb::handle object) const {
 }
 
 nb::object TorchTensors::MakeView(nb::handle owner, const Tensor& whole, const Tensor& view,
-                                  bool escapes) const {
-  const auto address = [](const Tensor& t) { return reinterpret_cast<int64_t>(t.base) + t.offset; };
-  // A tensor with no elements has no address.
-  const int64_t offset = whole.base ? (address(view) - address(whole)) / ByteSize(view.dtype) : 0;
+                                  bool escapes, Surroundings* surroundings) const {
+  if (escapes && surroundings && surroundings->AllowDirectCalls(*this) && IsPlain(owner)) {
+    const Handle made = MakeView(ToHandle(owner).get(), view, escapes);
+    if (made) return ToObject(made.get());
+  }
+  const int64_t offset = ElementsFrom(whole.base ? whole.data() : nullptr, view);
   const nb::object& make = escapes ? view_ : reinterpret_;
   return make(owner, ToTuple(view.sizes), ToTuple(view.strides), offset);
 }
 
-nb::object TorchTensors::Wrap(const Tensor& tensor, bool escapes) const {
-  if (nb::handle owner = OwnerOf(tensor)) {
-    ReleaseObject& held = *std::get_deleter<ReleaseObject>(tensor.owner);
+nb::object TorchTensors::Wrap(const Tensor& tensor, bool escapes,
+                              Surroundings* surroundings) const {
+  if (nb::object owner = ObjectOf(tensor)) {
+    Release& held = *MarkOf(tensor);
+    if (held.is_handle && !held.is_view) return owner;
     if (held.view && (held.view_escapes || !escapes)) return nb::borrow(held.view);
     Tensor whole;
     Describe(owner, whole);
@@ -229,8 +397,8 @@ nb::object TorchTensors::Wrap(const Tensor& tensor, bool escapes) const {
       // Even a view of the whole is a new object, since autograd tells outputs apart by identity.
       const bool same = !held.is_view && whole.data() == tensor.data() &&
                         whole.sizes == tensor.sizes && whole.strides == tensor.strides;
-      if (same) return nb::borrow(owner);
-      nb::object view = MakeView(owner, whole, tensor, escapes);
+      if (same) return owner;
+      nb::object view = MakeView(owner, whole, tensor, escapes, surroundings);
       if (held.is_view) {
         Py_XDECREF(std::exchange(held.view, view.inc_ref().ptr()));
         held.view_escapes = escapes;
@@ -243,12 +411,21 @@ nb::object TorchTensors::Wrap(const Tensor& tensor, bool escapes) const {
   }
   const Tensor copy = Allocate(tensor.dtype, tensor.sizes, tensor.strides);
   if (tensor.numel() > 0) std::memcpy(copy.data(), tensor.data(), tensor.span_bytes());
-  return nb::borrow(OwnerOf(copy));
+  return ObjectOf(copy);
 }
 
 Tensor TorchTensors::Allocate(DType dtype, const Sizes& sizes, const Sizes& strides) const {
-  nb::object object =
-      allocate_(ToTuple(sizes), ToTuple(strides), dtypes_[static_cast<uint8_t>(dtype)]);
+  // The interface does not tell why it failed, so Python's way is left to raise that.
+  // For a GPU it goes through the dispatcher, which costs more than the quick allocator does.
+  if (Handle handle = stable_ && !device_ ? AllocateHandle(dtype, sizes, strides) : nullptr) {
+    Tensor tensor{dtype, sizes, strides};
+    Adopt(std::move(handle), tensor);
+    return tensor;
+  }
+  const bool quick =
+      quick_allocate_ && (current_device_.is_none() || current_device_().equal(own_device_));
+  nb::object object = (quick ? quick_allocate_ : allocate_)(ToTuple(sizes), ToTuple(strides),
+                                                            dtypes_[static_cast<uint8_t>(dtype)]);
   Tensor tensor;
   if (Describe(object, tensor) != (device_ == nullptr) || tensor.dtype != dtype ||
       tensor.sizes != sizes || !SameLayout(sizes, tensor.strides, strides)) {
@@ -265,7 +442,10 @@ Tensor TorchTensors::View(const Tensor& base, const Sizes& sizes, const Sizes& s
   view.strides = strides;
   view.offset += offset * ByteSize(base.dtype);
   if (nb::handle owner = OwnerOf(base)) {
-    view.owner = std::shared_ptr<void>(owner.inc_ref().ptr(), ReleaseObject{.is_view = true});
+    view.owner = std::shared_ptr<void>(owner.inc_ref().ptr(), Release{.is_view = true});
+  } else if (TorchTensor* another = nullptr; MarkOf(base)) {
+    Require(stable_->share(static_cast<TorchTensor*>(base.owner.get()), &another));
+    view.owner = std::shared_ptr<void>(another, Release{.is_handle = true, .is_view = true});
   }
   return view;
 }
@@ -291,7 +471,7 @@ bool TorchTensors::IsUnshared(const Tensor& tensor) const {
          nb::cast<bool>(is_sole_owner_(object));
 }
 
-bool SameLayout(const Sizes& sizes, const Sizes& a, const Sizes& b) {
+bool SameLayout(const Sizes& sizes, absl::Span<const int64_t> a, absl::Span<const int64_t> b) {
   if (a == b || std::ranges::find(sizes, 0) != sizes.end()) return true;
   for (size_t i = 0; i < sizes.size(); ++i) {
     if (sizes[i] != 1 && a[i] != b[i]) return false;
@@ -300,13 +480,10 @@ bool SameLayout(const Sizes& sizes, const Sizes& a, const Sizes& b) {
 }
 
 bool ShareTorchThreads() {
-  // The library is loaded already, but its symbols are not global.
-  void* library = dlopen("libtorch_cpu.so", RTLD_NOW | RTLD_NOLOAD);
-  if (!library) return false;
   torch_parallel_for =
-      reinterpret_cast<decltype(torch_parallel_for)>(dlsym(library, "torch_parallel_for"));
+      reinterpret_cast<decltype(torch_parallel_for)>(FindInTorch("torch_parallel_for"));
   torch_get_num_threads =
-      reinterpret_cast<decltype(torch_get_num_threads)>(dlsym(library, "torch_get_num_threads"));
+      reinterpret_cast<decltype(torch_get_num_threads)>(FindInTorch("torch_get_num_threads"));
   if (!torch_parallel_for || !torch_get_num_threads) return false;
   SetThreadPool(
       [] {

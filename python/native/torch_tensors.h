@@ -4,11 +4,27 @@
 #include <dlpack/dlpack.h>
 
 #include <array>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
 
 #include "bindings.h"
 #include "crossfuse/tensor.h"
+#include "stable_api.h"
 
 namespace crossfuse::python {
+
+class TorchTensors;
+
+// Asks once, and only if it has to, whether a run may call ops through the stable interface.
+class Surroundings {
+ public:
+  bool AllowDirectCalls(const TorchTensors& torch);
+
+ private:
+  std::optional<bool> answer_;
+};
 
 // The tensors of one PyTorch device. Every method needs the interpreter's lock, and throws Python's
 // exceptions.
@@ -23,6 +39,29 @@ class TorchTensors {
                nb::dict dtypes, nb::handle exchange_api, nb::object has_private_format,
                nb::object is_sole_owner);
 
+  // For PyTorch's own CPU and CUDA tensors, on the device of that name: lets the other methods
+  // use the stable interface, if this PyTorch has it. A tensor that they make
+  // has no Python object until it needs one. `plain_types` are the classes that override nothing,
+  // and each of `observers()` is true while something else would see or change what the
+  // interface does, as a dispatch mode would.
+  void UseStableInterface(const std::string& device, std::vector<nb::object> plain_types,
+                          std::vector<nb::object> observers);
+  // `allocate` takes the place of the constructor's while `current()` gives this device's `index`,
+  // or always if `current` is None.
+  void UseQuickAllocator(nb::object allocate, nb::object current, nb::int_ index) {
+    std::tie(quick_allocate_, current_device_, own_device_) = std::tie(allocate, current, index);
+  }
+  bool is_built_in() const { return !plain_types_.empty(); }
+  bool IsPlain(nb::handle object) const;
+  bool IsPlain(const Tensor& tensor) const;
+  // These need the interface.
+  Handle ToHandle(nb::handle object) const;
+  Handle ToHandle(const Tensor& tensor, bool escapes, Surroundings& surroundings) const;
+  nb::object ToObject(TorchTensor* tensor) const;
+  Handle AllocateHandle(DType dtype, const Sizes& sizes, const Sizes& strides) const;  // Or null.
+  // Gives `like` the memory of the tensor, or of a copy, as the other Conform would.
+  void Conform(Handle tensor, Tensor& like) const;
+
   // Whether its memory is laid out otherwise than its strides say, so that only PyTorch can read
   // it.
   bool HasPrivateFormat(nb::handle object) const {
@@ -34,7 +73,7 @@ class TorchTensors {
   Literal ReadScalar(nb::handle object) const;
   // The object that `tensor` came from, or a view of it. If the user or autograd may come to hold
   // it, it `escapes`, and a write to either the view or its base must then count as one to both.
-  nb::object Wrap(const Tensor& tensor, bool escapes) const;
+  nb::object Wrap(const Tensor& tensor, bool escapes, Surroundings* surroundings = nullptr) const;
   // The bytes that a strided tensor of any type occupies, on whichever device.
   Tensor BytesOf(nb::handle object) const;
 
@@ -46,22 +85,35 @@ class TorchTensors {
   bool IsUnshared(const Tensor& tensor) const;
 
  private:
+  friend class Surroundings;
+
   // Fills in all but the owner and device, and returns whether the memory is the host's.
   bool Describe(nb::handle object, Tensor& tensor) const;
   bool DescribeByAttributes(nb::handle object, Tensor& tensor) const;
-  nb::object MakeView(nb::handle owner, const Tensor& whole, const Tensor& view,
-                      bool escapes) const;
+  // Null unless the tensor's owner is PyTorch's.
+  nb::object ObjectOf(const Tensor& tensor) const;
+  Handle MakeView(TorchTensor* base, const Tensor& view, bool escapes) const;
+  nb::object MakeView(nb::handle owner, const Tensor& whole, const Tensor& view, bool escapes,
+                      Surroundings* surroundings) const;
+  void Adopt(Handle handle, Tensor& tensor) const;
   Tensor Copy(nb::handle object, const Tensor& like) const;
   void Adopt(nb::handle object, Tensor& tensor) const;
 
   Device* device_;
   nb::object allocate_, view_, reinterpret_, has_private_format_, is_sole_owner_;
+  nb::object quick_allocate_, current_device_, own_device_;
   std::array<nb::object, 256> dtypes_;
   const DLPackExchangeAPI* api_ = nullptr;
+
+  const StableApi* stable_ = nullptr;
+  std::vector<nb::object> plain_types_, observers_;
+  uint32_t device_type_ = 0;
+  int32_t device_index_ = 0;
+  std::array<int32_t, 256> dtype_codes_ = {};
 };
 
 // Whether the two address their elements alike: strides of dims of size 1 do not matter.
-bool SameLayout(const Sizes& sizes, const Sizes& a, const Sizes& b);
+bool SameLayout(const Sizes& sizes, absl::Span<const int64_t> a, absl::Span<const int64_t> b);
 
 // Makes plugins run on PyTorch's threads, and returns whether it has the functions for that.
 bool ShareTorchThreads();

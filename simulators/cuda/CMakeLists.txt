@@ -33,6 +33,7 @@ crossfuse_simulator(cuda
     machine/special_registers.cc
     machine/tensor_core.cc
     driver/api_context.cc
+    driver/api_graph.cc
     driver/api_launch.cc
     driver/api_memory.cc
     driver/api_stream.cc

@@ -29,6 +29,19 @@ def cuda_graphs(x, i):
     return lambda: fn(x, i)
 
 
+def replay(x, i):
+    def many(x, i):
+        x = lookup(x, i).expand(2, 2)
+        for axis in range(10):
+            x = (x - x.mean(axis % 2, keepdim=True)).sin()
+        return x
+
+    fn = torch.compile(many, backend="crossfuse", options={"replay": True})
+    for _ in range(3):
+        fn(x, i)
+    return lambda: fn(x, i)
+
+
 def own_graph(x, i):
     call, graph = last_call(x, i), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.Stream()):

@@ -117,3 +117,33 @@ def test_a_floor_division_rounds_once_as_on_a_gpu(dtype):
     want = (x.double() // y.double()).to(dtype)
     assert not torch.equal(x // y, want)  # The CPU rounds each step.
     assert torch.equal(compiled(lambda x, y: x // y)(x.cuda(), y.cuda()).cpu(), want)
+
+
+def chain(x, steps=10):
+    for axis in range(steps):
+        x = (x - x.mean(axis % 2, keepdim=True)).sin()
+    return x
+
+
+def test_a_replay_is_one_launch_and_its_outputs_are_fresh():
+    fn, inputs = compiled(chain, replay=True), torch.randn(6, 8, 16)
+    outputs = [fn(x) for x in inputs[:5]]
+    with crossfuse.profile() as profile:
+        outputs.append(fn(inputs[5]))
+    assert [(x.name, x.device_kernels >= 4) for x in profile.launches] == [("replay", True)]
+    torch.testing.assert_close(outputs, [chain(x) for x in inputs])
+
+
+def test_a_replay_draws_the_random_numbers_that_plain_launches_do():
+    results = []
+    for replay in (False, True):
+        fn = compiled(lambda x: F.dropout(chain(F.dropout(x))), replay=replay)
+        torch.manual_seed(0)
+        results.append([fn(torch.ones(8, 16)) for _ in range(4)])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert not torch.equal(*results[1][2:])
+
+
+def test_a_training_step_replays():
+    profile = check(chain, (leaf(8, 16),), replay=True, rtol=1e-4, atol=1e-5)
+    assert [x.name for x in profile.launches] == ["replay"]

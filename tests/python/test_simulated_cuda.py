@@ -66,9 +66,9 @@ def test_cuda_tensors_on_borrowed_memory_and_streams():
 def test_a_bad_index_fails_pytorchs_next_synchronization_and_is_printed():
     if not sys.modules["torch"].version.cuda:
         pytest.skip("needs PyTorch's CUDA build")
-    ways = ["last_call", "own_graph", "cuda_graphs"]
+    ways = ["last_call", "own_graph", "cuda_graphs", "replay"]
     path = os.pathsep.join([str(ROOT / "simulators/cuda/runtime"), *sys.path])
-    text = simulate("bad_index.py", *ways, PYTHONPATH=path, CROSSFUSE_SIMULATE_CUDA_DEVICES="3")
+    text = simulate("bad_index.py", *ways, PYTHONPATH=path, CROSSFUSE_SIMULATE_CUDA_DEVICES="4")
     for gpu, way in enumerate(ways):
         assert f"{way} raised" in text
         assert f"index: index {-9 - gpu} is out of range for size 8, at bad_index.py:16" in text

@@ -89,6 +89,8 @@ typedef struct xf_host {
 #define XF_QUERY_HOST_MEMORY "host_memory"
 /* The most buffers, symbols and scalars, together, that a kernel should have. */
 #define XF_QUERY_MAX_ARGUMENTS "max_arguments"
+/* The size of the device's largest cache. The tuner uses it to time kernels on cold weights. */
+#define XF_QUERY_CACHE_BYTES "cache_bytes"
 /* Followed by a type: f16, bf16, f32, f64, or i8 for any 8-bit integers. Up to how many rows, which
  * are the smaller of m and n, the plugin's own contraction of that type should beat a framework's
  * tuned library. "0" means never, and no answer always. The answers for "dequantized" and "scores"
@@ -252,6 +254,10 @@ typedef struct xf_tuning_extension {
   /* Writes variant keys, one with each call of the sink, and first the one that select gives. Each
    * is valid at these sizes and alignments, and keeps the kernel's numerics. Needs no device. */
   xf_code (*candidates)(const xf_select_args* args, const xf_sink* variants, const xf_sink* error);
+  /* Optional. Writes, in the same way, the keys that are one step from `variant`, such as by a tile
+   * of twice or half the size. The host climbs from the fastest candidate through these. */
+  xf_code (*neighbours)(const xf_select_args* args, xf_bytes variant, const xf_sink* variants,
+                        const xf_sink* error);
 } xf_tuning_extension;
 
 /* Calls into the vendor's libraries. Without them, the host writes the operation as a kernel. */
@@ -305,6 +311,50 @@ typedef struct xf_checks_extension {
   xf_code (*alloc_mapped)(xf_device* device, int64_t size, void** host, void** base,
                           const xf_sink* error);
 } xf_checks_extension;
+
+/* Launches that are recorded once and then started together, which costs the host less. A replay
+ * does what the same launches would do one after another, and reports faults as they would. */
+#define XF_EXTENSION_REPLAY "replay"
+
+typedef struct xf_recording xf_recording;
+
+typedef int32_t xf_replay_mode;
+enum {
+  /* The plugin prepares its calls of the driver once, and then makes the very calls that `launch`
+   * would. The host uses this by default, during a capture too. */
+  XF_REPLAY_LAUNCHES = 1,
+  /* The device's own kind of graph, which is never launched during a capture. */
+  XF_REPLAY_GRAPH = 2
+};
+
+typedef struct xf_recorded_launch {
+  xf_executable* executable;  /* From load. It outlives the recording. */
+  const xf_launch_args* args; /* Their stream is ignored. */
+} xf_recorded_launch;
+
+/* The host uses each recording from one thread at a time. */
+typedef struct xf_replay_extension {
+  uint32_t struct_size;
+  /* XF_OK if the device can replay. */
+  xf_code (*check)(xf_device* device, const xf_sink* error);
+  /* Writes the key to compile in place of `variant` in a program that replays graphs: the same, or
+   * one whose kernels may begin while those before them end. It gives the same results, needs the
+   * same workspace, and can be launched in the usual way too. */
+  xf_code (*variant)(xf_device* device, xf_bytes variant, const xf_sink* replayed,
+                     const xf_sink* error);
+  /* Runs nothing. Another thread may be capturing meanwhile. */
+  xf_code (*record)(xf_device* device, xf_replay_mode mode, const xf_recorded_launch* launches,
+                    int32_t count, xf_recording** recording, const xf_sink* error);
+  /* Gives the launch at that position other pointers and scalars, and the same record. Replays
+   * that were launched earlier keep theirs. After a failure the recording is only destroyed. */
+  xf_code (*update)(xf_device* device, xf_recording* recording, int32_t position,
+                    const xf_launch_args* args, const xf_sink* error);
+  /* As the table's launch. If it knows which launch failed, it sets `failed` to that position. */
+  xf_code (*launch)(xf_device* device, xf_recording* recording, xf_stream stream, int32_t* failed,
+                    const xf_sink* error);
+  /* Replays may still be running. */
+  void (*destroy)(xf_device* device, xf_recording* recording);
+} xf_replay_extension;
 
 /* The exported symbol. Touches no driver. The table stays valid for the life of the process. */
 typedef xf_code (*xf_get_plugin_fn)(const xf_host* host, const xf_plugin** plugin,

@@ -50,7 +50,7 @@ def crossfuse(
         _Compilation(entry, settings, example_inputs).trace(module, example_inputs)
     except Untranslatable as problem:
         entry.compiled = whole.always(str(problem))
-    return entry.call
+    return entry.function()
 
 
 def _reset() -> None:

@@ -63,6 +63,7 @@ def _compile_whole(
         deterministic=torch.are_deterministic_algorithms_enabled(),
         tf32=target.allows_tf32() and not options.check,
         autotune=options.autotune,
+        replay=options.replay,
         on_mismatch=functools.partial(_report, options, target) if options.check else None,
         donated=donated,
         decline=whole.run,

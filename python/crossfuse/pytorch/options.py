@@ -29,6 +29,7 @@ class Options:
     check: bool | str | os.PathLike[str] = False  # A path is the folder for failing cases.
     autotune: bool = False
     cuda_graphs: bool = False
+    replay: bool = False
     shortcuts: bool = True
     freezing: bool = False
     products: Preference = "auto"
@@ -47,7 +48,7 @@ class Options:
         options = Options(**values)
         if not isinstance(options.device, str | None):
             raise InvalidArgumentError(f'device is a name such as "cuda:0", not {options.device!r}')
-        for name in ("strict", "autotune", "cuda_graphs", "shortcuts", "freezing"):
+        for name in ("strict", "autotune", "cuda_graphs", "replay", "shortcuts", "freezing"):
             if not isinstance(value := getattr(options, name), bool):
                 raise InvalidArgumentError(f"{name} is True or False, not {value!r}")
         if options.numerics not in ("eager", "fast"):

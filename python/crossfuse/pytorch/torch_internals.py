@@ -29,15 +29,18 @@ _NAMES = {
     "torch": "_add_batch_dim _remove_batch_dim _foreach_addcmul_ _foreach_sub _sym_sqrt",
     "torch.Tensor": "_is_view",
     "torch._C": """DispatchKey _DisableAutocast _are_functorch_transforms_active _has_storage
-        _current_autograd_node _current_graph_task_id _is_any_autocast_enabled""",
+        _current_autograd_node _current_graph_task_id _is_any_autocast_enabled
+        _get_deterministic_algorithms""",
     "torch._C._FunctionBase": "maybe_clear_saved_tensors",
     "torch._C._autograd": "_top_saved_tensors_default_hooks",
+    "torch._C._dynamo.eval_frame": "set_eval_frame",
     "torch._C._functorch": "is_legacy_batchedtensor peek_interpreter_stack",
     "torch._decomp": "decomposition_table get_decompositions",
     "torch._decomp.decompositions": "upsample_compute_output_size",
     "torch._dispatch.python": "no_python_dispatcher",
     "torch._dynamo._trace_wrapped_higher_order_op": "TransformGetItemToIndex",
     "torch._dynamo.backends.common": "aot_autograd",
+    "torch._dynamo.eval_frame": "skip_code",
     "torch._dynamo.exc": "TorchDynamoException",
     "torch._functorch.partitioners": "min_cut_rematerialization_partition must_recompute",
     "torch._higher_order_ops.flex_attention": "flex_attention",
@@ -60,7 +63,8 @@ _NAMES = {
 }
 PATHS = {x.lstrip("_"): f"{home}.{x}" for home, names in _NAMES.items() for x in names.split()}
 _FOR_SHORTCUTS = """DisableAutocast are_functorch_transforms_active is_any_autocast_enabled is_view
-    maybe_clear_saved_tensors peek_interpreter_stack top_saved_tensors_default_hooks""".split()
+    maybe_clear_saved_tensors peek_interpreter_stack top_saved_tensors_default_hooks
+    get_deterministic_algorithms set_eval_frame skip_code""".split()
 
 
 def __getattr__(name: str) -> Any:
@@ -87,6 +91,16 @@ reinterpret_tensor = _optional("torch._C._dynamo.guards._reinterpret_tensor")
 cuda_stream = _optional("torch._C._cuda_getCurrentRawStream")
 _storage_users = _optional("torch._C._storage_Use_Count")
 _tensor_users = _optional("torch.Tensor._use_count")
+# While one of these answers true, an op is watched by a mode, or may warn or fill its results.
+_observers = [
+    _optional(f"torch._C._{name}")
+    for name in (
+        "len_torch_dispatch_stack",
+        "is_torch_function_mode_enabled",
+        "get_deterministic_algorithms",
+    )
+]
+observers = _observers if all(_observers) else []
 
 
 def lowers_float32_products() -> bool:
@@ -383,6 +397,12 @@ def has_shortcuts() -> bool:
     """Whether this PyTorch has been tested, and has the names that only the shortcuts need."""
     is_tested = ".".join(torch.__version__.split(".")[:2]) in TESTED_VERSIONS
     return is_tested and all(_optional(PATHS[name]) for name in _FOR_SHORTCUTS)
+
+
+def replace_backward(function: Any, apply: Callable[..., Any]) -> None:
+    """Makes the engine call `apply(ctx, *gradients)` for the nodes of an autograd function."""
+    __getattr__("skip_code")(apply.__code__)  # Dynamo never compiles its frame.
+    function._backward_cls.apply = apply
 
 
 class PlainSignature(NamedTuple):

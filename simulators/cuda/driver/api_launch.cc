@@ -281,6 +281,21 @@ int FunctionAttribute(const LoadedFunction& function, CUfunction_attribute attri
 
 }  // namespace
 
+GraphWork KernelWork(const CUDA_KERNEL_NODE_PARAMS& node, Context*& context) {
+  if (node.func == nullptr) Fail(CUDA_ERROR_NOT_SUPPORTED, "a node's CUkernel is not simulated");
+  const std::shared_ptr<LoadedFunction>& function = TheDriver().functions.Share(node.func);
+  context = &Usable(*function->context);
+  Launch launch = Configure({node.gridDimX, node.gridDimY, node.gridDimZ, node.blockDimX,
+                             node.blockDimY, node.blockDimZ, node.sharedMemBytes},
+                            *function);
+  launch.parameters = CopyParameters(function->kernel, node.kernelParams, node.extra);
+  return [function, launch = std::move(launch), settings = ReadSettings()](bool starts_early) {
+    Launch own = launch;
+    own.starts_early = starts_early;
+    Run(*function, std::move(own), settings);
+  };
+}
+
 extern "C" {
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
@@ -375,12 +390,14 @@ CUresult cuOccupancyMaxActiveClusters(int* clusters, CUfunction handle,
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
                           void** extra) {
+  if (IsIdle()) return CUDA_SUCCESS;
   return Call(__func__, [&] { EnqueueLaunch(Required(config), function, parameters, extra); });
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                         unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                         CUstream stream, void** parameters, void** extra) {
+  if (IsIdle()) return CUDA_SUCCESS;
   return Call(__func__, [&] {
     EnqueueLaunch({grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, stream},
                   function, parameters, extra);

@@ -1,4 +1,4 @@
-// The rules of stream capture, and the entry points for captures and graphs.
+// The rules of stream capture, and the entry points for captures.
 
 #include "driver/capture.h"
 
@@ -65,28 +65,6 @@ bool IsJoined(const Capture& capture) {
   return true;
 }
 
-// Of the nodes that are ready the newest goes first, which is the order least likely to hide a
-// missing dependency.
-std::vector<std::function<void()>> Linearize(const Graph& graph) {
-  std::vector<std::vector<int>> successors(graph.nodes.size());
-  std::vector<int> waits, ready;
-  for (int i = 0; i < graph.nodes.size(); ++i) {
-    for (int earlier : graph.nodes[i].after) successors[earlier].push_back(i);
-    if (waits.emplace_back(graph.nodes[i].after.size()) == 0) ready.push_back(i);
-  }
-  std::vector<std::function<void()>> steps;
-  while (!ready.empty()) {
-    const auto newest = std::ranges::max_element(ready);
-    const int node = *newest;
-    ready.erase(newest);
-    steps.push_back(graph.nodes[node].run);
-    for (int later : successors[node]) {
-      if (--waits[later] == 0) ready.push_back(later);
-    }
-  }
-  return steps;
-}
-
 CUstreamCaptureStatus StatusOf(const Stream& stream) {
   if (CaptureBlocking(stream) != nullptr) {
     Fail(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, "a blocking stream is capturing");
@@ -103,7 +81,8 @@ bool CaptureWork(Stream& stream, std::function<void()>& run) {
   if (stream.capture == nullptr) return false;
   std::vector<Graph::Node>& nodes = Active(*stream.capture).graph.nodes;
   const int node = static_cast<int>(nodes.size());
-  nodes.push_back({std::exchange(stream.captured_tail, {node}), std::move(run)});
+  nodes.push_back(
+      {std::exchange(stream.captured_tail, {node}), [run = std::move(run)](bool) { run(); }});
   return true;
 }
 
@@ -253,52 +232,6 @@ CUresult cuStreamGetCaptureInfo(CUstream handle, CUstreamCaptureStatus* status, 
     if (id != nullptr) *id = stream->capture->id;
     if (graph != nullptr) *graph = stream->capture->handle;
   });
-}
-
-CUresult cuGraphGetNodes(CUgraph handle, CUgraphNode* nodes, size_t* count) {
-  return Call(__func__, [&] {
-    if (nodes != nullptr) Fail(CUDA_ERROR_NOT_SUPPORTED, "only the number of nodes is simulated");
-    Required(count) = TheDriver().graphs[handle].nodes.size();
-  });
-}
-
-CUresult cuGraphDestroy(CUgraph handle) {
-  return Call(__func__, [&] { TheDriver().graphs.Remove(handle); });
-}
-
-CUresult cuGraphInstantiate(CUgraphExec* executable, CUgraph handle, unsigned long long flags) {
-  return Call(__func__, [&] {
-    Required(executable);
-    // These two change nothing in a graph that allocates nothing.
-    if (flags & ~(CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH |
-                  CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY)) {
-      Fail(CUDA_ERROR_INVALID_VALUE, "unsupported flags %llu", flags);
-    }
-    const Graph& graph = TheDriver().graphs[handle];
-    *executable = TheDriver().graph_execs.Add({&Usable(*graph.context), Linearize(graph)});
-  });
-}
-
-CUresult cuGraphLaunch(CUgraphExec handle, CUstream stream_handle) {
-  return Call(__func__, [&] {
-    const std::shared_ptr<GraphExec> executable = TheDriver().graph_execs.Share(handle);
-    const std::shared_ptr<Stream> stream = FindStream(stream_handle);
-    if (stream->context != executable->context) {
-      Fail(CUDA_ERROR_INVALID_VALUE, "the graph and the stream belong to different contexts");
-    }
-    RequireNotCapturing(*stream, "the launch of a graph");
-    std::vector<SyncPoint> after;
-    if (executable->last_launch.stream != nullptr) after.push_back(executable->last_launch);
-    const auto replay = [executable] {
-      for (const std::function<void()>& step : executable->steps) step();
-    };
-    Enqueue(stream, replay, std::move(after));
-    executable->last_launch = End(stream);
-  });
-}
-
-CUresult cuGraphExecDestroy(CUgraphExec handle) {
-  return Call(__func__, [&] { TheDriver().graph_execs.Remove(handle); });
 }
 
 }  // extern "C"

@@ -4,25 +4,9 @@
 
 #include <thread>
 
-#include "driver/state.h"
+#include "driver/graph.h"
 
 namespace crossfuse::cudasim {
-
-struct Graph {
-  struct Node {
-    std::vector<int> after;  // Earlier nodes.
-    std::function<void()> run;
-  };
-
-  Context* context = nullptr;
-  std::vector<Node> nodes;
-};
-
-struct GraphExec {
-  Context* context = nullptr;
-  std::vector<std::function<void()>> steps;
-  SyncPoint last_launch;
-};
 
 struct Capture {
   uint64_t id = 0;

@@ -8,6 +8,12 @@ int IntegerSetting(const char* variable, int fallback, int low, int high, std::s
   return simulator::Setting(CUDA_ERROR_INVALID_VALUE, variable, fallback, low, high, prefix);
 }
 
+bool IsIdle() {
+  static const bool idle =
+      std::string(simulator::TextSetting("CROSSFUSE_SIMULATE_CUDA_IDLE")) == "1";
+  return idle;
+}
+
 Settings ReadSettings() {
   Settings settings = {.sanitize = IntegerSetting("CROSSFUSE_SIMULATE_CUDA_SANITIZE", 1, 0, 1) != 0,
                        .seed = IntegerSetting("CROSSFUSE_SIMULATE_CUDA_SEED", 1, 0, INT32_MAX),

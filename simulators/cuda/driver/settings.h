@@ -22,4 +22,7 @@ struct Settings {
 
 Settings ReadSettings();
 
+// Whether launches return at once and do nothing, for timing the host. It is read once.
+bool IsIdle();
+
 }  // namespace crossfuse::cudasim

@@ -13,7 +13,7 @@ list(GET nvrtc 0 nvrtc)
 list(GET nvrtc_builtins 0 nvrtc_builtins)
 
 crossfuse_test(cuda_simulator_test SIMULATE cuda
-  SOURCES harness.cc capture_test.cc driver_test.cc fault_test.cc numeric_test.cc profile_test.cc
+  SOURCES harness.cc capture_test.cc graph_test.cc driver_test.cc fault_test.cc numeric_test.cc profile_test.cc
           sanitizer_test.cc tensor_core_test.cc thread_test.cc
   PRIVATE crossfuse_cuda_simulator CudaHeaders::headers "${nvrtc}" ${CMAKE_DL_LIBS})
 target_compile_definitions(cuda_simulator_test PRIVATE

@@ -35,6 +35,9 @@ struct CompileOptions {
   // The positions of inputs that the caller seldom has a further use for. A large result may be
   // written over one of them: see Host::IsUnshared.
   std::vector<int> donated;
+  // From the second run at the same sizes, consecutive launches start as one, on a device that has
+  // the replay extension. CROSSFUSE_REPLAY=1 sets this for every program.
+  bool replay = false;
 };
 
 // A graph, ready to run on one device. Plans and kernels are made when a call first needs them: a

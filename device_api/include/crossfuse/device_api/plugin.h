@@ -52,6 +52,28 @@ class Streams {
   virtual absl::StatusOr<double> ElapsedSeconds(xf_event start, xf_event end) = 0;
 };
 
+// Launches that start together.
+class Recording {
+ public:
+  virtual ~Recording() = default;
+  virtual absl::Status Update(int position, const xf_launch_args& args) = 0;
+  virtual absl::Status Launch(xf_stream stream, int32_t& failed) = 0;
+};
+
+struct RecordedLaunch {
+  const Executable* executable;
+  xf_launch_args args;
+};
+
+// What makes one device's recordings.
+class Recorder {
+ public:
+  virtual ~Recorder() = default;
+  virtual std::string Variant(absl::string_view variant) { return std::string(variant); }
+  virtual absl::StatusOr<std::unique_ptr<Recording>> Record(
+      xf_replay_mode mode, absl::Span<const RecordedLaunch> launches) = 0;
+};
+
 struct MappedMemory {
   void* host = nullptr;
   void* base = nullptr;  // Where kernels find it.
@@ -72,6 +94,8 @@ class Device {
 
   // Optional: the streams extension. Null if the device has none.
   virtual Streams* streams() { return nullptr; }
+  // Optional: the replay extension. Null if the device has none.
+  virtual Recorder* recorder() { return nullptr; }
   // Optional: the library extension.
   virtual absl::StatusOr<std::unique_ptr<Executable>> LoadMatmul(const xf_matmul_args&) {
     return absl::UnimplementedError("it has no library for matmul");
@@ -113,6 +137,13 @@ class Plugin {
   // Optional: the keys that are asked with no device, and those that a device does not know.
   virtual absl::StatusOr<std::string> Query(absl::string_view key) const {
     return absl::NotFoundError(key);
+  }
+  // Optional: the keys that are one step from the last argument.
+  virtual absl::StatusOr<std::vector<std::string>> Neighbours(absl::string_view, const Kernel&,
+                                                              absl::Span<const int64_t>,
+                                                              absl::Span<const int32_t>,
+                                                              absl::string_view) {
+    return std::vector<std::string>();
   }
 };
 

@@ -17,7 +17,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from crossfuse.pytorch import torch_internals as internals
-from crossfuse.pytorch.graphs import Compiled, arguments_of, traced, traced_tensors
+from crossfuse.pytorch.graphs import BoxedFunction, Compiled, arguments_of, traced, traced_tensors
 from crossfuse.pytorch.operators import is_collective
 from crossfuse.pytorch.run import batches
 from crossfuse.pytorch.run.entry import WholeGraph, has_tangent
@@ -41,9 +41,17 @@ class _Variant:
         return given
 
 
+@dataclass(frozen=True)
+class Backward(Compiled):
+    """`usual` is for plain gradients of every result, and does not take those in `unused`."""
+
+    usual: BoxedFunction
+    unused: list[Node]
+
+
 def for_any_gradients(
     module: GraphModule, build: Callable[[GraphModule], Compiled], strict: bool
-) -> Compiled:
+) -> Backward:
     """`build` compiles a graph, and is called once for each set of results that gets gradients."""
     arguments = arguments_of(module.graph)
     tangents = [i for i, x in enumerate(arguments) if is_tangent(x)]
@@ -90,7 +98,8 @@ def for_any_gradients(
         whole = WholeGraph(variant.compiled.module, strict)
         return whole.run("a gradient is no plain tensor", variant.select(given))
 
-    return Compiled(module, run, usual.compiled.fallbacks)
+    unused = [arguments[i] for i in usual.dropped]
+    return Backward(module, run, usual.compiled.fallbacks, usual.compiled.function, unused)
 
 
 def separate_gradients(module: GraphModule) -> Any:

@@ -6,6 +6,7 @@ as the launches. A shortcut does what little they would do for a graph with a pl
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from crossfuse import _native
 from crossfuse.errors import Error, UnsupportedError
 from crossfuse.pytorch import torch_internals as internals
 from crossfuse.pytorch.graphs import BoxedFunction, Compiled, arguments_of, traced
+from crossfuse.pytorch.run.backward import Backward
 from crossfuse.pytorch.torch_internals import PlainSignature
 
 Layout = tuple[tuple[int, ...], tuple[int, ...]]  # Sizes and strides.
@@ -57,7 +59,7 @@ def inference(function: BoxedFunction, signature: PlainSignature) -> Callable[..
 
 
 def training(
-    forward: Compiled, backward: Compiled, signature: PlainSignature
+    forward: Compiled, backward: Backward, signature: PlainSignature
 ) -> Callable[..., Any] | None:
     """An autograd function that runs the two, unless the backward needs more than it offers."""
     graph = backward.module.graph
@@ -73,8 +75,43 @@ def training(
             return None
         layouts[i] = tuple(x.shape), x.stride()
     step = _autograd_function(forward.function, backward.function, signature, layouts)
+    used = {i: layouts[i][1] for i, node in tangents.items() if node not in backward.unused}
+    internals.replace_backward(step, _quick_backward(step, backward.usual, used))
     # In some releases Function's own `apply` looks for functorch's transforms, which Dynamo guards.
     apply: Callable[..., Any] = super(torch.autograd.Function, step).apply
+    return apply
+
+
+def _quick_backward(step: Any, usual: BoxedFunction, strides: dict[int, tuple[int, ...]]) -> Any:
+    """What the engine calls. It leaves all but the usual case to `step.backward`."""
+    surprises = [
+        torch.is_grad_enabled,
+        internals.is_any_autocast_enabled,
+        internals.peek_interpreter_stack,
+    ]
+    if not torch.are_deterministic_algorithms_enabled():
+        surprises.append(internals.get_deterministic_algorithms)
+    has_storage, forward_ad_level = internals.has_storage, internals.forward_ad_level
+    clear_saved, set_eval_frame = internals.maybe_clear_saved_tensors, internals.set_eval_frame
+    tensor, call, expected = torch.Tensor, operator.call, [*strides.items()]
+
+    def apply(ctx: Any, *gradients: Any) -> Any:
+        tangents = []
+        for i, layout in expected:
+            if type(x := gradients[i]) is not tensor or not has_storage(x) or x.stride() != layout:
+                return step.backward(ctx, *gradients)
+            tangents.append(x)
+        if any(map(call, surprises)) or forward_ad_level() >= 0:
+            return step.backward(ctx, *gradients)
+        dynamo = set_eval_frame(None)  # It is on if a compiled function has called `backward()`.
+        try:
+            arguments = [*ctx.saved_tensors, *tangents]
+            clear_saved(ctx)
+            return tuple(usual(arguments))
+        finally:
+            if dynamo is not None:
+                set_eval_frame(dynamo)
+
     return apply
 
 
@@ -110,6 +147,8 @@ def _autograd_function(
     """`layouts` tells, for each result that gets a gradient, how that must lie in memory."""
     count, views, constants, mutated, _ = signature
     deterministic, is_view = torch.are_deterministic_algorithms_enabled(), internals.is_view
+    is_any_autocast_enabled = internals.is_any_autocast_enabled
+    plainly = run_forward.call if isinstance(run_forward, _native.Runner) else None
 
     class Crossfuse(torch.autograd.Function):  # type: ignore[misc]
         @staticmethod
@@ -117,12 +156,18 @@ def _autograd_function(
             if mutated:
                 torch.autograd.graph.increment_version([arguments[i] for i in mutated])
             ctx.set_materialize_grads(False)
-            results = _call(run_forward, list(arguments))
-            # A saved view of an output would keep that output, and so itself, alive.
-            ctx.save_for_backward(*[x.detach() if is_view(x) else x for x in results[count:]])
-            outputs = list(results[:count])
-            for i in views:  # So that autograd lets the caller change it in place.
-                outputs[i] = torch.ops.aten._unsafe_view(outputs[i], outputs[i].shape)
+            if plainly and not is_any_autocast_enabled():
+                results = plainly(*arguments)
+            else:
+                results = _call(run_forward, list(arguments))
+            outputs, saved = results[:count], results[count:]
+            if any(map(is_view, saved)):  # One of an output would keep that, and so itself, alive.
+                saved = [x.detach() if is_view(x) else x for x in saved]
+            ctx.save_for_backward(*saved)
+            if views:
+                outputs = list(outputs)
+                for i in views:  # So that autograd lets the caller change it in place.
+                    outputs[i] = torch.ops.aten._unsafe_view(outputs[i], outputs[i].shape)
             if constants:
                 ctx.mark_non_differentiable(*[outputs[i] for i in constants])
             return tuple(outputs)

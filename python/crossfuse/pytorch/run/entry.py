@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from crossfuse import _native
 from crossfuse._profile import Fallback, record
 from crossfuse.errors import OverlapError, UnsupportedError
 from crossfuse.pytorch.torch_internals import force_recompile, forward_ad_level
@@ -74,13 +75,19 @@ class WholeGraph:
 
 
 class Entry:
-    """Dynamo calls `call`. From the position `anchor` on, the graph's results are not Dynamo's."""
+    """What Dynamo calls. From the position `anchor` on, the graph's results are not Dynamo's."""
 
     compiled: Callable[..., Any]  # The graph in AOTAutograd's wrappers.
     shortcut: Callable[..., Any] | None = None  # The same without them.
 
     def __init__(self, whole: WholeGraph, anchor: int | None) -> None:
         self._whole, self.anchor = whole, anchor
+
+    def function(self) -> Callable[..., Any]:
+        """`call`, or the same without its frame if the shortcut is known by now."""
+        if self.shortcut is None or self.anchor is not None:
+            return self.call
+        return _native.make_gate(self.shortcut, forward_ad_level, OverlapError, self.call)
 
     def call(self, *arguments: Any) -> Any:
         """PyTorch gets the calls that differ from the traced one in what no guard checks."""

@@ -75,17 +75,9 @@ class Target:
 def _allocator(registered: TorchDevice, device: torch.device) -> Any:
     if custom := registered.allocate:
         return lambda sizes, strides, dtype: custom(sizes, strides, dtype, device)
-    quick, current = internals.quick_allocator(device.type)
-    # That allocates on the current device, which is surely this one only if it is alone.
-    if quick and torch.get_device_module(device).device_count() == 1:
-        return quick
-
-    def allocate(sizes: Any, strides: Any, dtype: torch.dtype) -> Any:
-        if quick and current and current() == device.index:
-            return quick(sizes, strides, dtype)
-        return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
-
-    return allocate
+    return lambda sizes, strides, dtype: torch.empty_strided(
+        sizes, strides, dtype=dtype, device=device
+    )
 
 
 def _view(x: torch.Tensor, sizes: Any, strides: Any, offset: int) -> torch.Tensor:
@@ -163,6 +155,15 @@ def target_of(home: torch.device, requested: str | None) -> Target:
         registered.has_private_format,
         internals.is_sole_owner,
     )
+    quick, current = internals.quick_allocator(home.type)
+    if quick and not registered.allocate:
+        # It allocates on the current device, which is surely this one only if that is alone.
+        alone = torch.get_device_module(home).device_count() == 1
+        if alone or current:
+            tensors.use_quick_allocator(quick, None if alone else current, home.index or 0)
+    if home.type in ("cpu", "cuda") and home.type not in REGISTERED and internals.observers:
+        plain_types = torch.Tensor, torch.nn.Parameter
+        tensors.use_stable_interface(str(home), plain_types, internals.observers)
     stream = registered.current_stream
     return Target(
         torch_device=home,

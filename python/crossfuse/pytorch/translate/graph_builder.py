@@ -77,7 +77,7 @@ class GraphBuilder:
     def next_seed(self) -> Value:
         """A key for one random op. PyTorch's generator is drawn from once in each run."""
         if self._seed is None:
-            self._seed = self._scalar_call(torch.randint, SEED_DRAW[1], DType.i64)
+            self._seed = self._scalar_call(*SEED_DRAW, DType.i64)
         self._draws += 1
         return self.graph.apply("add", self._seed, self._draws)
 

@@ -21,6 +21,7 @@ from crossfuse.pytorch.graphs import Untranslatable, traced_tensors
 from crossfuse.pytorch.operators import LIBRARY, name_of, packet_of
 from crossfuse.pytorch.tensors import storage_of
 from crossfuse.pytorch.torch_internals import is_tangent, without_wrapper
+from crossfuse.pytorch.translate import stable_calls
 from crossfuse.pytorch.translate.values import Buffers, Number, Tensor
 
 aten = torch.ops.aten
@@ -29,6 +30,7 @@ _FUNCTIONS = {
     aten.mm.default: torch.mm,
     aten.bmm.default: torch.bmm,
     aten.addmm.default: torch.addmm,
+    aten.randint.low: torch.randint,
 }
 
 
@@ -83,7 +85,8 @@ class WiringBuilder:
     ) -> Call:
         fallback = None if reason is None else Fallback(name_of(target), reason)
         aliases = packet_of(target) not in LIBRARY
-        call = Call(value, _function(target), tuple(args), dict(kwargs), fallback, aliases)
+        schema = stable_calls.describe(target, args, kwargs)
+        call = Call(value, _function(target), tuple(args), dict(kwargs), fallback, aliases, schema)
         self.calls.append(call)
         return call
 

@@ -30,6 +30,9 @@ struct Dialect {
   std::string shared_array;          // "__shared__ __align__(16) u8 $name[$bytes];"
   std::string dynamic_shared_array;  // Optional: "extern __shared__ __align__(16) u8 $name[];"
 
+  // Optional: a statement that waits for the kernel before, and lets the one after begin.
+  std::string chain;
+
   std::vector<c::Definition> definitions;
 };
 

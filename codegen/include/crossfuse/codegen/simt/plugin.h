@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/fixed_array.h"
 #include "absl/container/inlined_vector.h"
 #include "crossfuse/codegen/simt/program.h"
 #include "crossfuse/device_api/plugin.h"
@@ -107,7 +108,7 @@ class Executable : public plugin::Executable {
     uint32_t dynamic_shared_bytes;
   };
   // Each parameter's value, in the low bytes of a u64.
-  using Values = absl::InlinedVector<uint64_t, 64>;
+  using Values = absl::FixedArray<uint64_t, 64>;
 
   absl::StatusOr<plugin::Prepared> Prepare(absl::Span<const int64_t> symbols) const final;
 

@@ -47,6 +47,11 @@ std::vector<std::string> CandidateVariants(const Kernel& kernel, absl::Span<cons
                                            absl::Span<const int32_t> alignments,
                                            const DeviceProperties& device);
 
+// Before a key, this asks for device kernels that may be started while the one before them runs.
+// They begin with the dialect's `chain`. Their pointers are not marked as having no alias, since a
+// compiler may then take what they only read to be constant, and load it ahead of that statement.
+inline constexpr absl::string_view kChained = "chained; ";
+
 // Refuses a key that is malformed, not of this kernel's form or for another width of subgroup. It
 // answers "unsupported" if the program exceeds a limit of the device at any sizes.
 absl::StatusOr<Program> Generate(const Kernel& kernel, absl::string_view variant,
