@@ -147,3 +147,17 @@ def test_a_replay_draws_the_random_numbers_that_plain_launches_do():
 def test_a_training_step_replays():
     profile = check(chain, (leaf(8, 16),), replay=True, rtol=1e-4, atol=1e-5)
     assert [x.name for x in profile.launches] == ["replay"]
+
+
+def test_generated_products_use_tf32_only_where_the_flags_allow_it():
+    exact, rounded = 1 + 2**-11 + 2**-12, 1 + 2**-10
+    x, w = torch.full((32, 64), exact, device="cuda"), torch.ones(64, 32, device="cuda")
+    product = compiled(lambda x, w: x @ w, products="generated")
+    before = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+    try:
+        torch.backends.cudnn.allow_tf32 = True
+        for allowed in (False, True, False):
+            torch.backends.cuda.matmul.allow_tf32 = allowed
+            assert product(x, w).cpu().unique().item() == 64 * (rounded if allowed else exact)
+    finally:
+        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = before

@@ -27,6 +27,7 @@ std::map<std::string, bool> Features(const Kernel& kernel, const simt::Schedule&
       has["peeled map"] |= std::is_same_v<Kind, simt::PeeledMap>;
       has["transpose"] |= std::is_same_v<Kind, simt::Transpose>;
       has["streamed row"] |= std::is_same_v<Kind, simt::Streamed>;
+      has["tiles"] |= std::is_same_v<Kind, simt::Tiles>;
       has["split row"] |= std::is_same_v<Kind, simt::Split>;
       if constexpr (std::is_base_of_v<simt::Rows, Kind>) {
         has["several rows in a warp"] |= kInRegisters && s.rows.team < 32;
@@ -38,6 +39,10 @@ std::map<std::string, bool> Features(const Kernel& kernel, const simt::Schedule&
         has["peeled row"] |= s.peeled();
         has["outer reduction"] |= s.axis == 0 && rank == 2;
         has["middle reduction"] |= s.axis == 1 && rank == 3;
+      }
+      if constexpr (std::is_same_v<Kind, simt::Tiles>) {
+        has["tiles with an unpacked weight"] |= s.direct;
+        has["tiles in a cluster"] |= s.cluster;
       }
       if constexpr (kInRegisters) has["rows and columns at once"] |= s.fuse_columns;
     };
@@ -61,7 +66,8 @@ TEST(EverySchedule, IsReachedFromAGraphAndPassesTheSanitizers) {
     const conformance::Verdict verdict = conformance::Judge(c, **device);
     ASSERT_EQ(verdict.outcome, conformance::Outcome::kPass) << c.name << ": " << verdict.message;
     const auto arguments = conformance::MakeArguments(c, c.rounds[0]).value();
-    const std::vector<PlannedLaunch> launches = PlanLaunches(c.graph, arguments.View()).value();
+    const std::vector<PlannedLaunch> launches =
+        PlanLaunches(c.graph, arguments.View(), {}, &(*device)->plugin()).value();
     for (const PlannedLaunch& launch : launches) {
       const std::string key = (*device)
                                   ->plugin()
