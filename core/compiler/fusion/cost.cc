@@ -1,6 +1,7 @@
 #include "compiler/fusion/cost.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "crossfuse/device_api/analysis.h"
@@ -23,6 +24,9 @@ constexpr double kLongestRowOnChip = 2 << 20;
 // The rows or columns of a product that share one computing of an element of the other operand.
 constexpr double kBlockOfProduct = 256, kBlockOfQueries = 64;
 constexpr double kPackings = 2;  // The fewest, on a device that has several threads.
+// More for each score, if something is gathered for it or its keys are several axes. Either leaves
+// most of a vector's lanes idle, and a chain has no wait for memory to hide that in.
+constexpr double kUnvectorizedWork = 32;
 
 int IndexWork(const Expr& index) {
   int work = 0;
@@ -97,6 +101,7 @@ Cost EstimateCost(const Dag& dag, const Lowered& lowered) {
         cost.work += count(operand_axes[operand]);
     }
   }
+  if (chain && std::popcount(section.inner_axes()) > 1) cost.work += kUnvectorizedWork * all;
   double work_per_line = 0;
   for (size_t id = 0; id < section.body.size(); ++id) {
     const Instr& instr = section.body[id];
@@ -113,7 +118,8 @@ Cost EstimateCost(const Dag& dag, const Lowered& lowered) {
     } else if (dependence[id].after_column_stage) {
       cost.work += Work(instr) * count(axes);
     } else if (axes & (section.inner_axes() | last_axis)) {
-      cost.work += Work(instr) * all;
+      const bool gathers = instr.kind == Instr::Kind::kLoad && instr.index.Contains(VarKind::kValue);
+      cost.work += (Work(instr) + (chain && gathers ? kUnvectorizedWork : 0)) * all;
     } else {
       work_per_line += Work(instr);
     }

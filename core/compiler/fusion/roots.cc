@@ -29,6 +29,14 @@ bool Widens(const Dag& dag, const DagNode& node) {
   return node.is(Op::kCast) && ByteSize(node.dtype) > ByteSize(dag[node.operands[0]].dtype);
 }
 
+// Whether an inlined mask is picked element by element, or cuts the queries or keys into more axes.
+bool BreaksVectors(const Dag& dag, const DagNode& node) {
+  if (node.is<ir::Gather>()) return true;
+  const Shape& from = dag[node.operands[0]].shape;
+  return Regroups(dag, node) && from.size() > 1 && node.rank() > 1 &&
+         !std::equal(from.end() - 2, from.end(), node.shape.end() - 2);
+}
+
 int Copies(const Dag& dag, const DagNode& node) {
   return dag.IsUnrolled(node) ? static_cast<int>(dag.ReducedCount(node).constant()) : 1;
 }
@@ -135,6 +143,9 @@ std::vector<bool> ChooseRoots(const Dag& dag, const PlanOptions& options,
       own.work += std::max(Info(pointwise->op).cost, 1);
     } else if (!node.is_view()) {
       own.work = (own.work + 1) * Copies(dag, node) + static_cast<double>(node.operands.size());
+    }
+    if (chains[id] == ChainPart::kMask && own.work > 0 && BreaksVectors(dag, node)) {
+      own.work += kCheapMaskWork;
     }
     double bytes = 0;
     for (int load : own.loads) bytes += dag.Bytes(load);

@@ -155,7 +155,13 @@ Layouts::Model Layouts::OfRegrouping(const DagNode& node) const {
 // Where an image is resampled, the dims of the indices take the place of those that they pick from.
 Layouts::Model Layouts::OfGather(const DagNode& node) const {
   const Model& from = models_[node.operands[0].id];
-  if (!from.preferred) return RowMajor(node.shape);
+  if (!from.preferred) {
+    // Short rows, such as a bias for each head, give no order that a transposition should keep.
+    constexpr int64_t kShortRow = 32;
+    const Expr row = Product(absl::MakeConstSpan(node.shape).subspan(dag_[node.operands[1]].rank()));
+    return row != 1 && row.max() <= kShortRow ? Model{std::vector<double>(node.rank())}
+                                              : RowMajor(node.shape);
+  }
   const Dims& dims = node.as<ir::Gather>()->dims;
   Model model{{}, /*preferred=*/true};
   for (int left = dag_[node.operands[1]].rank(); left > 0; --left) {
