@@ -8,6 +8,12 @@ crossfuse_library(crossfuse_codegen
     c/portable.cc
     c/printer.cc
     c/scalar_ops.cc
+    simt/attention/choose.cc
+    simt/attention/emit.cc
+    simt/attention/finish.cc
+    simt/attention/form.cc
+    simt/attention/skip.cc
+    simt/attention/tiles.cc
     simt/emit/accumulator.cc
     simt/emit/body.cc
     simt/emit/loads.cc
@@ -18,6 +24,9 @@ crossfuse_library(crossfuse_codegen
     simt/emit/sweep.cc
     simt/emit/team.cc
     simt/emit/vectors.cc
+    simt/gemv/choose.cc
+    simt/gemv/emit.cc
+    simt/gemv/form.cc
     simt/kinds/looped_rows.cc
     simt/kinds/map.cc
     simt/kinds/registers.cc
@@ -25,6 +34,7 @@ crossfuse_library(crossfuse_codegen
     simt/kinds/transpose.cc
     simt/matrix/block_product.cc
     simt/matrix/distribution.cc
+    simt/matrix/lines.cc
     simt/matrix/shared_tile.cc
     simt/plugin.cc
     simt/product/choose.cc
@@ -38,6 +48,7 @@ crossfuse_library(crossfuse_codegen
     simt/schedule/chooser.cc
     simt/schedule/facts.cc
     simt/schedule/key.cc
+    simt/schedule/uses.cc
     simt/schedule/vectorize.cc
     vendor_library.cc
   PUBLIC crossfuse_section absl::inlined_vector

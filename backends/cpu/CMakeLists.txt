@@ -32,7 +32,7 @@ crossfuse_library(crossfuse_cpu_schedule
   SOURCES schedule/choose.cc schedule/loop_nest.cc schedule/normalize.cc schedule/schedule.cc
           schedule/target.cc schedule/tiling.cc schedule/variant.cc
           schedule/contraction/choose.cc schedule/contraction/decompose.cc
-          schedule/attention/chain.cc schedule/attention/decompose.cc
+          schedule/attention/decompose.cc
           schedule/attention/key_range.cc schedule/attention/links.cc
           schedule/attention/schedule.cc schedule/attention/sweeps.cc schedule/attention/tiles.cc
           schedule/contraction/dots.cc

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "dialect.h"
+
 namespace crossfuse::cuda {
 namespace {
 
@@ -65,6 +67,8 @@ CudaDevice::~CudaDevice() {
 absl::StatusOr<std::string> CudaDevice::Query(absl::string_view key) {
   if (key == XF_QUERY_NAME) return name_;
   if (key == XF_QUERY_TARGET) return ToString(target_);
+  const simt::DeviceProperties units = {.matrix_units = MatrixUnits(target_.architecture)};
+  if (auto rows = simt::QueryContractions(key, units); rows.ok()) return rows;
   if (key == XF_QUERY_HOST_MEMORY) return "0";
   if (key == XF_QUERY_CACHE_BYTES) return absl::StrCat(cache_bytes_);
   if (key == XF_QUERY_MAX_ARGUMENTS) return absl::StrCat(kMaxArguments);

@@ -2,9 +2,10 @@
 
 #include <algorithm>
 
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "simt/kinds/kinds.h"
 
 namespace crossfuse::simt {
 namespace {
@@ -44,12 +45,19 @@ bool ReadTargetFields(absl::string_view target, DeviceProperties& properties,
   });
 }
 
-absl::StatusOr<std::string> QueryContractions(absl::string_view key) {
+absl::StatusOr<std::string> QueryContractions(absl::string_view key,
+                                              const DeviceProperties& device) {
   // Many blocks share a product, and they cannot wait for one another.
   if (key == XF_QUERY_CONTRACTION_STAGES) return "0";
+  if (key == XF_QUERY_CONTRACTION_NORM_ROWS) return absl::StrCat(Gemv::kMaxTokens);
   if (key == XF_QUERY_CONTRACTION_PADS) return "1";
-  if (absl::StartsWith(key, XF_QUERY_CONTRACTION_ROWS)) return "0";
-  return absl::NotFoundError(key);
+  if (!absl::ConsumePrefix(&key, XF_QUERY_CONTRACTION_ROWS)) return absl::NotFoundError(key);
+  // These follow from the bytes that are moved, and none of them from a time.
+  constexpr int kDequantizedRows = 32;
+  const bool has_units = !device.matrix_units.empty();
+  if (key == "scores") return absl::StrCat(has_units ? INT64_MAX : 0);
+  if (key == "dequantized" && has_units) return absl::StrCat(kDequantizedRows);
+  return absl::StrCat(key == "i8" ? 0 : Gemv::kMaxTokens);
 }
 
 absl::Status TakeFault(uint32_t* words) {

@@ -4,6 +4,7 @@ crossfuse_core_part(compiler
     fusion/chains.cc
     fusion/cost.cc
     fusion/fuse.cc
+    fusion/norms.cc
     fusion/roots.cc
     ir/builder.cc
     ir/dag.cc

@@ -85,7 +85,7 @@ constexpr Pass kPasses[] = {
 bool ChainsDots(const Section& section) {
   const auto is_result = [&](int32_t id) { return section.body[id].kind == Instr::Kind::kResult; };
   return std::ranges::any_of(section.stages, [&](const Stage& stage) {
-    return stage.is_dot() && ((stage.axes & section.inner_axes()) ||
+    return stage.is_dot() && (section.inner_axes() != 0 ||
                               std::ranges::any_of(Slice(section, stage.operands), is_result));
   });
 }

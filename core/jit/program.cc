@@ -56,6 +56,7 @@ absl::StatusOr<std::shared_ptr<const CompiledPlan>> MakePlan(const Graph& graph,
                            .donated = options.donated,
                            .refusals = refusals,
                            .verify = kVerify};
+  plan_options.device.library_matmul &= options.library;
   if (IsLogged(Topic::kGraph))
     plan_options.dump = [](absl::string_view text) { Log(Topic::kGraph, text); };
   XF_ASSIGN_OR_RETURN(CompiledPlan made, Compile(graph, call, plan_options));

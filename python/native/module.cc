@@ -73,11 +73,18 @@ void BindDevices(nb::module_& m) {
       "find_device", [](const std::string& id) { return ValueOrRaise(FindDevice(id)); },
       nb::rv_policy::reference);
   m.def("add_plugin_directory", &AddPluginDirectory);
-  m.def("choose_product", [](const Device& device, DType dtype, int64_t m, int64_t n, bool tuned,
-                             bool gradient) {
-    ProductChoice choice = ChooseProduct(device.capabilities(), {dtype, m, n, tuned, gradient});
-    return std::pair(choice.generate, std::move(choice.reason));
-  });
+  m.def(
+      "choose_product",
+      [](const Device& device, DType dtype, int64_t m, int64_t n, bool tuned, bool gradient,
+         bool convolution, bool dequantized, bool scores) {
+        ProductChoice choice =
+            ChooseProduct(device.capabilities(),
+                          {dtype, m, n, tuned, gradient, convolution, dequantized, scores});
+        return std::pair(choice.generate, std::move(choice.reason));
+      },
+      nb::arg("device"), nb::arg("operands"), nb::arg("m"), nb::arg("n"), nb::arg("tuned"),
+      nb::arg("convolution_gradient") = false, nb::arg("convolution") = false,
+      nb::arg("dequantized") = false, nb::arg("scores") = false);
   m.def("kernels_compiled", [] { return GetKernelCacheStats().compiled; });
 }
 

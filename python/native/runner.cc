@@ -123,6 +123,7 @@ class Runner {
                              .offload = offload,
                              .autotune = autotune,
                              .replay = replay};
+      options.library = false;  // The front end has kept for PyTorch what a library should do.
       for (int i = 0; i < std::ssize(wiring_.inputs); ++i) {
         if (std::ranges::count(donated, wiring_.inputs[i].slot) > 0) options.donated.push_back(i);
       }

@@ -34,11 +34,11 @@ def simulate(*arguments, program=sys.executable, statuses=(0,), **variables):
     return result.stdout + result.stderr
 
 
-def on_cuda_tensors(*arguments):
+def on_cuda_tensors(*arguments, **variables):
     if not sys.modules["torch"].version.cuda:
         pytest.skip("needs PyTorch's CUDA build")
     path = [str(ROOT / "simulators/cuda/runtime"), *sys.path]
-    variables = {"PYTHONPATH": os.pathsep.join(path), "CROSSFUSE_SIMULATE_CUDA_DEVICES": "2"}
+    variables |= {"PYTHONPATH": os.pathsep.join(path), "CROSSFUSE_SIMULATE_CUDA_DEVICES": "2"}
     simulate(*PYTEST, "-psimulated_torch", *arguments, CROSSFUSE_TEST_TENSORS="cuda", **variables)
 
 
@@ -61,6 +61,17 @@ def test_training_steps_and_random_ops_on_cuda_tensors():
 
 def test_cuda_tensors_on_borrowed_memory_and_streams():
     on_cuda_tensors("test_borrowed_cuda.py")
+
+
+def test_decoding_and_attention_by_the_counters(tmp_path, pytestconfig):
+    on_cuda_tensors(
+        "test_gpu_products.py",
+        *["--full"] * pytestconfig.getoption("--full"),
+        CROSSFUSE_SIMULATE_PROFILE=str(tmp_path / "counters"),
+        CROSSFUSE_SIMULATE_CUDA_ARCH="86",
+        CROSSFUSE_SIMULATE_CUDA_SMS="8",
+        PYTORCH_NO_CUDA_MEMORY_CACHING="1",
+    )
 
 
 def test_a_bad_index_fails_pytorchs_next_synchronization_and_is_printed():

@@ -208,6 +208,10 @@ Lanes BodyEmitter::EmitOp(int32_t number, const Position& position) {
       ComputeType(instr.dtype) != instr.dtype) {
     return NarrowInPairs(code, instr.dtype, operands[0]);
   }
+  if (instr.op == Op::kCast && instr.dtype == DType::kF32 && count > 1 && facts.Contracts() &&
+      (last.dtype == DType::kI8 || last.dtype == DType::kU8)) {
+    return WidenBytes(code, last.dtype, operands[0]);
+  }
   if (instr.op == Op::kDiv && instr.dtype == DType::kF32 && count > 1 && operands[1].size() == 1 &&
       !IsPowerOfTwo(last)) {
     return DivideAllBy(code, facts.kernel().numerics, operands[0], operands[1][0]);

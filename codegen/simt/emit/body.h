@@ -86,6 +86,8 @@ class BodyEmitter {
 
   // In loads.cc. Issues the loads that `roots` need and that wait for no other value.
   void IssueLoads(absl::Span<const int32_t> roots, const Position& position);
+  // The u32 that holds one lane of a load, and the bit at which it starts, if the load takes words.
+  std::optional<std::pair<Value, int>> FindInWord(int32_t load, const Position& position, int lane);
   // These two are for an array in the workspace that has an element for each position along `axes`.
   // The layout's axis varies fastest in it. Where `condition` fails, a read gives 0.
   Lanes ReadArray(const Value& array, DType dtype, uint64_t axes, const Position& position,

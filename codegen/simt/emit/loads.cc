@@ -65,7 +65,7 @@ BodyEmitter::Issued BodyEmitter::Issue(int32_t instr, const Position& position) 
     const SharedRow* row = SharedRowOf(instr, position);
     const int lanes = WidthOf(instr, position) == 0 ? 1 : position.lanes();
     const int width = std::max(WidthOf(instr, position), 1);
-    for (int lane = 0; lane < lanes; lane += width) {
+    for (int lane = 0; lane < lanes; lane += width * layout.RepeatsOf(number)) {
       const Value wanted = inside & MayAccess(access, position, lane);
       const Value from = row != nullptr && row->filled ? InSharedRow(row->array, position, lane)
                                                        : Address(access, position, lane);
@@ -90,9 +90,21 @@ Lanes BodyEmitter::EmitLoad(int32_t instr, const Position& position) {
       const Value to = InSharedRow(row->array, position, static_cast<int>(lanes.size()));
       code.Assign(PackedAt(to, dtype, width), packed, position.swept.valid);
     }
-    for (int i = 0; i < width; ++i) lanes.push_back(code.Let(Unpack(dtype, width, packed, i)));
+    const int repeats = width > 1 ? layout.RepeatsOf(facts.AccessOf(instr)) : 1;
+    for (int i = 0; i < width; ++i)
+      lanes.insert(lanes.end(), repeats, code.Let(Unpack(dtype, width, packed, i)));
   }
   return lanes;
+}
+
+std::optional<std::pair<Value, int>> BodyEmitter::FindInWord(int32_t load, const Position& position,
+                                                             int lane) {
+  const int width = WidthOf(load, position), bits = BitWidth(section.body[load].dtype);
+  if (width * bits < 32 || HasWindow(load, position)) return std::nullopt;
+  const int element = lane / layout.RepeatsOf(facts.AccessOf(load)), bit = element % width * bits;
+  const Value packed = Issue(load, position).packed[element / width];
+  return std::pair(packed.type().is_scalar() ? c::Cast(c::kU32, packed) : c::Lane(packed, bit / 32),
+                   bit % 32);
 }
 
 BodyEmitter::Issued BodyEmitter::IssueWindow(int leader, const Position& position,

@@ -56,6 +56,17 @@ Lanes NarrowInPairs(c::Code& code, DType dtype, const Lanes& values) {
   return lanes;
 }
 
+// A byte in the low bits of 2^23 adds its value to that.
+Lanes WidenBytes(c::Code& code, DType dtype, const Lanes& bytes) {
+  const Value bias = c::Constant(c::kU32, dtype == DType::kI8 ? 0x4b000080 : 0x4b000000);
+  Lanes lanes;
+  for (const Value& byte : bytes) {
+    lanes.push_back(code.Let(c::FromBits(DType::kF32, c::ToBits(dtype, byte) ^ bias) -
+                             c::FromBits(DType::kF32, bias)));
+  }
+  return lanes;
+}
+
 // A product with the rounded reciprocal, corrected once by its residual, is the correctly rounded
 // quotient unless something overflows or underflows. A vector in which something might is divided
 // in the ordinary way, which costs a reciprocal and a branch for each lane.

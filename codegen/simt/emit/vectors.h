@@ -21,6 +21,8 @@ Value LoadIf(c::Code& code, const Value& condition, const Value& place);
 
 // From f32 to a 16-bit float. GPUs round two values at once, and leave them packed for a store.
 Lanes NarrowInPairs(c::Code& code, DType dtype, const Lanes& values);
+// From 8-bit integers to f32. A GPU converts integers at an eighth of the rate at which it adds.
+Lanes WidenBytes(c::Code& code, DType dtype, const Lanes& bytes);
 // f32 division by one divisor, as in a softmax or a quantization.
 Lanes DivideAllBy(c::Code& code, const Numerics& numerics, const Lanes& dividends,
                   const Value& divisor);

@@ -10,6 +10,7 @@
 //   Emit         adds the section's parts to the program
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <variant>
 #include <vector>
@@ -39,7 +40,10 @@ struct Layout {
   // Strided or misaligned loads that cut their vectors out of aligned pieces of memory, and those
   // of them whose first element may be anywhere in a piece.
   std::vector<int> windowed, realigned;
+  // If not empty, how many neighbouring lanes share each element of an access, as nibbles do.
+  std::vector<int> repeats;
 
+  int RepeatsOf(int access) const { return repeats.empty() ? 1 : repeats[access]; }
   bool peeled() const { return peel >= 0; }
   void VisitFields(FieldVisitor visit);
   bool Fits(const SectionFacts& facts) const;
@@ -223,6 +227,57 @@ struct Tiles : Contraction {
   void Emit(SectionEmitter& out) const;
 };
 
+// Products of a few tokens with large weights, which memory bounds. A block takes some rows of the
+// weights, and its threads share out the terms. Each weight is read once, 16 bytes at a time:
+//
+//   y = f(norm(x) w)   becomes   for k: s += x8[k] x8[k];  s = the block's sum of s
+//                                for k: sums[r] += (x8[k] rsqrt(s)) w8[row + r, k], for each r
+//                                y[row + r] = f(the block's sum of sums[r])
+struct Gemv : Contraction {
+  static constexpr absl::string_view kName = "gemv";
+  static constexpr int kMaxTokens = 8;
+  bool swap = false;    // As in GemvForm::Read.
+  bool unit = false;    // A matrix unit multiplies. The rest then counts warps in place of threads.
+  bool across = false;  // The weights' vectors go along their rows, and not along the terms.
+  int tokens = 1, rows = 1;  // The sums that a thread has.
+  int run = 1;               // The neighbouring terms that it takes in one step.
+  int team = 1;              // The threads that have the same sums, over other terms.
+  int unroll = 1;            // The steps that it loads before it uses any.
+
+  static std::optional<Gemv> Choose(const Chooser& chooser);
+  void VisitFields(FieldVisitor visit);
+  bool Fits(const SectionFacts& facts) const;
+  void Emit(SectionEmitter& out) const;
+};
+
+// A chain of dots: attention, however it is written, or one of its gradients. A block keeps a tile
+// of queries and walks the keys, and the scores never leave it. `lanes` are along the keys.
+//
+//   o = softmax(f(q k)) v   becomes   for each tile of keys:
+//                                       s = f(q_tile k_tile);  m = max(m, s);  p = exp(s - m)
+//                                       o = rescaled(o) + p v_tile
+struct Attention : Contraction {
+  static constexpr absl::string_view kName = "attention";
+  static constexpr int kStep = 16;  // Operands are padded with zeros to a multiple of it.
+  int queries = kStep, keys = kStep;
+  int key_warps = 1;        // The warps that take other keys of the same queries.
+  std::vector<int> depths;  // The terms of each score.
+  int features = kStep;
+  // For each of AttentionForm::operands, its lanes; and those whose lanes go along their lines.
+  std::vector<int> operand_lanes, transposed;
+  int feature_lanes = 1;
+  int stages = 1;  // The tiles of keys that are in shared memory at once.
+  int parts = 1;   // The blocks that share a row's keys. A later device kernel merges their sums.
+  bool skip = false;  // An earlier device kernel finds the tiles that a mask removes.
+
+  int chunk() const { return features % (2 * kStep) == 0 ? 2 * kStep : kStep; }  // Of features.
+  bool IsTransposed(int operand) const { return std::ranges::count(transposed, operand) != 0; }
+  static std::optional<Attention> Choose(const Chooser& chooser);
+  void VisitFields(FieldVisitor visit);
+  bool Fits(const SectionFacts& facts) const;
+  void Emit(SectionEmitter& out) const;
+};
+
 // No kind suits the section, so the device refuses the kernel and the core takes it apart.
 struct Unsupported : Contraction {
   static constexpr absl::string_view kName = "unsupported";
@@ -233,8 +288,7 @@ struct Unsupported : Contraction {
 // clang-format off
 using SectionSchedule = std::variant<
     NoColumns, Map, PeeledMap, Transpose, Columns, Registers, Streamed, Shared, Split,
-
-    Tiles, Unsupported>;
+    Attention, Gemv, Tiles, Unsupported>;
 // clang-format on
 
 }  // namespace crossfuse::simt

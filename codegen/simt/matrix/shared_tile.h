@@ -23,6 +23,14 @@ class SharedTile {
 
   int bytes() const { return size_.row * size_.column * ByteSize(dtype_); }
 
+  // The same memory, with rows and columns exchanged.
+  SharedTile Transposed() const {
+    SharedTile other = *this;
+    other.size_ = {size_.column, size_.row};
+    other.dense_ = Other(dense_);
+    return other;
+  }
+
   // One copy of the tile, and the part of it that a distribution is laid over.
   struct View {
     Value base;    // A pointer to u8 in shared memory, aligned to 16 bytes.

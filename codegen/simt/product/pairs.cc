@@ -24,8 +24,29 @@ Lanes PairEmitter::Scalars(Element low, Element high) {
           At(body_.Get(high.instr, position_), high.lane)};
 }
 
+std::optional<int64_t> PairEmitter::InLane(const Expr& e, int lane) const {
+  const Place& place = position_.vector();
+  const Expr own = Substitute(e, [&](const Expr& variable) {
+    if (variable.var() != Var{VarKind::kAxis, place.vector_axis}) return variable;
+    return Expr::Axis(place.vector_axis, FloorDiv(variable.limit(), place.lanes) + 1) *
+               place.lanes +
+           lane;
+  });
+  return own.is_constant() ? std::optional(own.constant()) : std::nullopt;
+}
+
+PairEmitter::Element PairEmitter::Chosen(Element e) const {
+  if (!Is(e, Op::kSelect)) return e;
+  const Instr& test = body_.section.body[Of(e).operands[0]];
+  if (test.kind != Instr::Kind::kTest || test.guard.size() != 1) return e;
+  const std::optional<int64_t> condition = InLane(test.guard[0], e.lane);
+  return condition ? Input(e, *condition >= 0 ? 1 : 2) : e;
+}
+
 Value PairEmitter::Pair(Element low, Element high) {
   Part& code = body_.code;
+  low = Chosen(low);
+  high = Chosen(high);
   if (!IsCastFrom(low, DType::kF32) || !IsCastFrom(high, DType::kF32)) {
     return code.Let(Pack(dtype_, Scalars(low, high), 0, 2));
   }
@@ -115,6 +136,11 @@ std::optional<Value> PairEmitter::FromFields(const Field& low, const Field& high
 }
 
 std::optional<int64_t> PairEmitter::SmallInteger(Element e) const {
+  if (Of(e).kind == Instr::Kind::kIndex || (Is(e, Op::kCast) && IsInteger(Of(e).dtype))) {
+    const std::optional<int64_t> n =
+        Is(e, Op::kCast) ? SmallInteger(Input(e)) : InLane(Of(e).index, e.lane);
+    return n >= 0 && n <= INT8_MAX ? n : std::nullopt;
+  }
   if (Of(e).kind != Instr::Kind::kConstant) return std::nullopt;
   const double x = Of(e).literal.AsDouble();
   if (!(std::abs(x) < 1 << 16) || x != std::trunc(x)) return std::nullopt;

@@ -47,7 +47,10 @@ class PairEmitter {
   };
 
   const Instr& Of(Element e) const { return body_.section.body[e.instr]; }
-  Element Input(Element e, int i = 0) const { return {Of(e).operands[i], e.lane}; }
+  Element Input(Element e, int i = 0) const { return Chosen({Of(e).operands[i], e.lane}); }
+  // Where the nibbles of a byte are lanes, the lane alone decides a select or a shift.
+  Element Chosen(Element e) const;
+  std::optional<int64_t> InLane(const Expr& e, int lane) const;
   bool Is(Element e, Op op) const { return Of(e).kind == Instr::Kind::kOp && Of(e).op == op; }
   bool IsCastFrom(Element e, DType from) const {
     return Is(e, Op::kCast) && Of(Input(e)).dtype == from;

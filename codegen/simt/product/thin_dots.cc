@@ -80,7 +80,13 @@ Section AsRows(const Section& from) {
 }  // namespace
 
 Section WithoutThinDots(Section section) {
-  if (!HasDot(section)) return section;
+  if (!HasDot(section)) {
+    // Local axes outlive a dot whose result was not needed.
+    if (std::ranges::count(section.stores, Store::Scope::kAxes, &Store::scope) == 0) {
+      section.extents.resize(section.rank() - std::exchange(section.local, 0));
+    }
+    return section;
+  }
   const std::optional<Product> product = Product::Read(section, /*swap=*/false);
   if (!product) return section;
   const int64_t m = product->Count(product->m).max(), n = product->Count(product->n).max();

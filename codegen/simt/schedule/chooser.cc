@@ -30,7 +30,8 @@ Chooser::Chooser(const SectionFacts& facts, absl::Span<const int64_t> symbols,
 
 SectionSchedule Chooser::ChooseContraction() const {
   // Each kind gives nothing for a section that is not of its form.
-
+  if (auto attention = Attention::Choose(*this)) return *attention;
+  if (auto gemv = Gemv::Choose(*this)) return *gemv;
   if (auto tiles = Tiles::Choose(*this)) return *tiles;
   return Unsupported{};
 }

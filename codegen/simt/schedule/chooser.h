@@ -11,6 +11,8 @@
 
 namespace crossfuse::simt {
 
+struct VectorUse;
+
 // Choices that autotuning makes in place of the heuristics. One that does not apply is ignored.
 struct Overrides {
   std::optional<int> threads, unroll, resident, tile;
@@ -35,6 +37,11 @@ class Chooser {
   Chooser(const SectionFacts& facts, absl::Span<const int64_t> symbols,
           absl::Span<const int32_t> alignments, const MachineModel& machine,
           const Overrides& overrides);
+
+  // For a rewritten section of the same launch.
+  Chooser For(const SectionFacts& other) const {
+    return {other, symbols_, alignments_, machine, overrides};
+  }
 
   // Tries the kinds in order.
   SectionSchedule Choose() const;
@@ -88,14 +95,23 @@ class Chooser {
   // Regains wide accesses for long rows of an odd length or stride, or else changes nothing.
   Layout Peel(Layout layout) const;
 
+  // These are in uses.cc.
+
+  Layout VectorizeUses(absl::Span<const VectorUse> uses) const;
+  // The access that brings the most bytes to the value, or -1.
+  int LargestLoad(int32_t value) const;
+  // How many neighbours along the axis seem to share each element of a load.
+  int Repeats(int access, int axis) const;
+
  private:
+  bool NeedsWideIndices() const;
   SectionSchedule ChooseContraction() const;
   double Footprint(int access) const;
   // With the symbols' values put in, and `position` for `axis`.
   Expr Bind(const Expr& e, int axis = -1, const Expr& position = 0) const;
   bool Advances(int access, int axis, int stride) const;
   int WidestAccess(int access, int lanes) const;
-  int Width(int access, int axis, int lanes) const;
+  int Width(int access, int axis, int lanes, int repeats = 1) const;
   int PeeledWidth(int access, int axis, int lanes, int peel) const;
   bool CanUseWindow(int access, int axis, int lanes) const;
   void UseWindows(Layout& layout) const;

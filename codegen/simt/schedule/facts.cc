@@ -134,7 +134,7 @@ bool SectionFacts::MayCollide(int store) const {
   const Store& s = section_.stores[store];
   if (s.mode == Store::Mode::kCombine || s.index.Contains(VarKind::kValue)) return true;
   // An index into a dimension of size 1 has been simplified away.
-  return (LinearPosition(section_, ScopeAxes(section_, s.scope)).axes() & ~s.index.axes()) != 0;
+  return (LinearPosition(section_, ScopeAxes(section_, s)).axes() & ~s.index.axes()) != 0;
 }
 
 bool SectionFacts::MustDefer(int store, bool fuse_columns) const {

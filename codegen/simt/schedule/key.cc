@@ -24,6 +24,7 @@ void Layout::VisitFields(FieldVisitor visit) {
   visit("peel", &peel, {.min = 0});
   visit("windowed", &windowed);
   visit("realigned", &realigned);
+  visit("repeats", &repeats, PowersOfTwo(1, 8));
 }
 
 void SweepSchedule::VisitFields(FieldVisitor visit, absl::string_view prefix) {
@@ -52,7 +53,7 @@ bool Layout::Fits(const SectionFacts& facts) const {
   const auto fits_window = [&](size_t i) {
     return i < widths.size() && widths[i] == lanes && facts.FitsWindow(i, axis, lanes);
   };
-  return fits && (!peeled() || (facts.IsDirect(peel) && facts.CanPeel(axis))) &&
+  return fits && repeats.empty() && (!peeled() || (facts.IsDirect(peel) && facts.CanPeel(axis))) &&
          std::ranges::all_of(windowed, fits_window);
 }
 

@@ -83,15 +83,17 @@ int Chooser::WidestAccess(int access, int lanes) const {
 }
 
 // Where vectors start at multiples of `lanes`.
-int Chooser::Width(int access, int axis, int lanes) const {
+int Chooser::Width(int access, int axis, int lanes, int repeats) const {
   const MemoryAccess& a = facts.accesses()[access];
   if (lanes == 1 || (a.indirect_axes & AxisBit(axis))) return 1;
   const auto advances_by = [&](int step, int width) {
+    const int elements = width;
+    if (step != 0) width *= repeats;
     const Expr first = Expr::Axis(axis, extents[axis] / width) * width;
     const Expr start = Bind(a.index, axis, first);
-    if (step != 0 && start.divisor() % width != 0) return false;
+    if (step != 0 && start.divisor() % elements != 0) return false;
     for (int lane = 1; lane < width; ++lane) {
-      if (Bind(a.index, axis, first + lane) != start + step * lane) return false;
+      if (Bind(a.index, axis, first + lane) != start + step * (lane / repeats)) return false;
     }
     // The guard must hold for all lanes or none. Two values have one sign if they have one
     // quotient.
@@ -104,7 +106,7 @@ int Chooser::Width(int access, int axis, int lanes) const {
     return true;
   };
   if (!a.is_store() && advances_by(0, lanes)) return 0;
-  int width = WidestAccess(access, lanes);
+  int width = WidestAccess(access, lanes / repeats);
   while (width > 1 && !advances_by(1, width)) width /= 2;
   return width;
 }

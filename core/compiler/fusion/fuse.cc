@@ -55,7 +55,8 @@ class Fuser {
         max_arguments_(options.device.max_arguments),
         contraction_stages_(options.device.contraction_stages),
         unfused_(options.refusals.unfused),
-        is_root_(ChooseRoots(dag, options, FindChains(dag, stored_scores))),
+        is_root_(ChooseRoots(dag, options, FindChains(dag, stored_scores),
+                             FindNorms(dag, options.device.contraction_norm_rows, stored_scores))),
         loads_(dag.size()),
         readers_(dag.size()),
         before_(dag.size()),
@@ -65,10 +66,11 @@ class Fuser {
         order_(dag.size()),
         version_(dag.size()) {}
 
-  // Gives each root a group. Only one that computes scores can fail, and their products' origins
-  // are then added to `stored_scores`.
+  // Gives each root a group. Only one that computes scores or a norm can fail, and their products'
+  // origins are then added to `stored_scores`.
   absl::Status Start(std::set<int>& stored_scores) {
     Connect();
+    const size_t before = stored_scores.size();
     std::vector<bool> failed(dag_.size());
     absl::Status status;
     for (int id = 0; id < dag_.size(); ++id) {
@@ -82,6 +84,9 @@ class Fuser {
       if (IsScores(id) && std::ranges::any_of(readers_[id], [&](int r) { return failed[r]; })) {
         stored_scores.insert(dag_[id].origin);
       }
+    }
+    for (int id = 0; id < dag_.size() && stored_scores.size() == before; ++id) {
+      if (failed[id]) stored_scores.insert(dag_[id].origin);
     }
     return status;
   }

@@ -119,7 +119,8 @@ bool IsAlwaysRoot(const Dag& dag, const DagNode& node) {
 }
 
 std::vector<bool> ChooseRoots(const Dag& dag, const PlanOptions& options,
-                              const std::vector<ChainPart>& chains) {
+                              const std::vector<ChainPart>& chains,
+                              const std::vector<NormPart>& norms) {
   const std::vector<bool> shared = FindSharedNodes(dag),
                           operands = FindOperandsOfProducts(dag, options.device);
   std::vector<bool> roots(dag.size());
@@ -157,6 +158,7 @@ std::vector<bool> ChooseRoots(const Dag& dag, const PlanOptions& options,
     roots[id] = IsForced(dag, node) || operands[id] || (shared[id] && !cheap) ||
                 (options.refusals.unfused.contains(node.origin) && !node.is_view()) ||
                 std::ssize(own.loads) > std::max(options.device.max_arguments / 4, 2);
+    if (norms[id] != NormPart::kNone) roots[id] = norms[id] == NormPart::kInput;
     if (chains[id] == ChainPart::kScores) roots[id] = false;
     if (roots[id]) own = {.loads = {id}};
   }

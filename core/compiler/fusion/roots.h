@@ -14,6 +14,7 @@
 
 #include "compiler/compiler.h"
 #include "compiler/fusion/chains.h"
+#include "compiler/fusion/norms.h"
 #include "compiler/ir/dag.h"
 
 namespace crossfuse {
@@ -22,6 +23,7 @@ namespace crossfuse {
 bool IsAlwaysRoot(const Dag& dag, const DagNode& node);
 
 std::vector<bool> ChooseRoots(const Dag& dag, const PlanOptions& options,
-                              const std::vector<ChainPart>& chains);
+                              const std::vector<ChainPart>& chains,
+                              const std::vector<NormPart>& norms);
 
 }  // namespace crossfuse

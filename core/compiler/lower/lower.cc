@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <utility>
 
 #include "absl/container/flat_hash_map.h"
 #include "compiler/lower/anchor.h"
@@ -35,8 +36,10 @@ bool IsPosition(Reduction reduction) { return Info(CombinerOf(reduction)).takes_
 
 class Lowerer {
  public:
-  Lowerer(const Dag& dag, const Domain& domain, std::vector<int> computed, bool limited)
+  Lowerer(const Dag& dag, const std::vector<bool>& is_root, const Domain& domain,
+          std::vector<int> computed, bool limited)
       : dag_(dag),
+        is_root_(is_root),
         domain_(domain),
         limited_(limited),
         out_{.section = domain.grid(), .computed = std::move(computed)},
@@ -188,7 +191,8 @@ class Lowerer {
         [&](const ir::Contract&) { return Contract(node, index, guard); },
         [&](const ir::SoftmaxContract&) { return SoftmaxContract(node, index, guard); },
         [&](const ir::Reduce&) {
-          return dag_.IsUnrolled(node) ? Unroll(node, index, guard) : Reduce(node, index, guard);
+          if (dag_.IsUnrolled(node)) return Unroll(node, index, guard);
+          return is_root_[IdOf(node)] ? Reduce(node, index, guard) : Statistic(node, index, guard);
         },
         [&](const auto&) {
           if (node.is_view()) return Emit(node.operands[0], OperandIndex(dag_, node, index), guard);
@@ -432,12 +436,43 @@ class Lowerer {
       return Refuse("a product does not run along the rows");
     }
     const int32_t value = Emit(product.operands[side], std::move(element), {});
-    for (int32_t id : weights ? std::vector<int32_t>() : Slice(out_.section, {value})) {
-      if (out_.section.body[id].kind == Kind::kResult) {
+    return weights ? value : BeforeStages(value);
+  }
+
+  int32_t BeforeStages(int32_t value) {
+    for (int32_t id : Slice(out_.section, {value})) {
+      if (out_.section.body[id].kind == Kind::kResult && std::ranges::count(statistics_, id) == 0) {
         Refuse("a product needs all of its operand first");
       }
     }
     return value;
+  }
+
+  // A reduction that is no root belongs to a norm (fusion/norms.h), and runs over the terms of the
+  // product that needs it.
+  int32_t Statistic(const DagNode& node, const Index& index, const Guard& guard) {
+    const Expr count = dag_.ReducedCount(node);
+    const Shape sizes = multiplied_ ? dag_.ReducedSizes(*multiplied_) : Shape();
+    if (Product(sizes) != count || !domain_.weights().empty())
+      return Refuse("a norm has no product", node.dtype);
+    const auto [k, axes] = LocalAxes(sizes);
+    if (AxesOf(index, guard) & axes)
+      return Refuse("a norm does not run along the terms", node.dtype);
+    const int32_t x = BeforeStages(Summand(node, index, Reindex(k, sizes, {count}), guard));
+    const DType wide = body_.TypeOf(x);
+    const auto dot = [&](int32_t a, int32_t b) {
+      return statistics_.emplace_back(
+          body_.Result({.kind = Stage::Kind::kDot, .operands = {a, b}, .axes = axes}, 0));
+    };
+    const Reduction reduction = node.as<ir::Reduce>()->reduction;
+    int32_t result = dot(x, body_.ConstantLike(x, 1));
+    if (reduction != Reduction::kSum)
+      result = body_.Apply(Op::kDiv, {result, body_.Cast(body_.Index(count), wide)}, wide);
+    if (reduction == Reduction::kM2) {
+      const int32_t deviation = body_.Apply(Op::kSub, {x, result}, wide);
+      result = dot(deviation, deviation);
+    }
+    return body_.Cast(result, node.dtype);
   }
 
   // Convolutions of one image may have equally many results, and yet other pixels and channels. A
@@ -466,6 +501,7 @@ class Lowerer {
     const auto [batch, summed] = *node.as<ir::Contract>();
     Stage stage{.kind = Stage::Kind::kDot, .axes = axes};
     auto own = index.begin() + batch;
+    const DagNode* const outer = std::exchange(multiplied_, &node);
     for (int side : {0, 1}) {
       Index element(index.begin(), index.begin() + batch);
       while (std::ssize(element) < dag_[node.operands[side]].rank() - summed)
@@ -473,6 +509,7 @@ class Lowerer {
       element.insert(element.end(), k.begin(), k.end());
       stage.operands.push_back(Factor(node, side, std::move(element)));
     }
+    multiplied_ = outer;
     return refusal_.empty() ? body_.Result(stage, 0) : Refuse(refusal_, node.dtype);
   }
 
@@ -512,6 +549,7 @@ class Lowerer {
   }
 
   const Dag& dag_;
+  const std::vector<bool>& is_root_;
   const Domain& domain_;
   const bool limited_;
   Lowered out_;
@@ -521,6 +559,8 @@ class Lowerer {
   absl::flat_hash_map<std::pair<int, int>, int32_t> emitted_;  // By node and element.
   absl::flat_hash_map<Shape, std::pair<Index, uint64_t>> local_axes_;
   std::vector<const DagNode*> products_;
+  const DagNode* multiplied_ = nullptr;  // The product whose operands are being computed.
+  std::vector<int32_t> statistics_;
   size_t visits_ = 0;
   std::string refusal_;
 };
@@ -532,8 +572,9 @@ absl::StatusOr<Lowered> Lower(const Dag& dag, const std::vector<bool>& is_root,
   std::vector<int> computed = FindComputed(dag, is_root, members);
   const Domain::Weights weights = FindWeights(dag, is_root, computed);
   const Domain domain(dag, computed, stored, ChooseAnchor(dag, members, stored, weights), weights);
-  XF_ASSIGN_OR_RETURN(Lowered lowered,
-                      Lowerer(dag, domain, std::move(computed), members.size() > 1).Run(stored));
+  XF_ASSIGN_OR_RETURN(
+      Lowered lowered,
+      Lowerer(dag, is_root, domain, std::move(computed), members.size() > 1).Run(stored));
   RemoveDeadCode(lowered.section);
   if (!CheckScopes(lowered.section, AnalyzeDependence(lowered.section)).ok()) {
     return absl::FailedPreconditionError("a value is needed before its stage has ended");

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "compiler/fusion/chains.h"
 #include "compiler/ir/builder.h"
 #include "compiler/ir/views.h"
 #include "compiler/passes/passes.h"
@@ -109,6 +110,37 @@ bool SuitsLibrary(const Dag& dag, const DagNode& node, DType wanted) {
          dag.Hint(Product(n)) > 1 && dag.Hint(Product(k)) > 1;
 }
 
+// Whether it is computed from an input of narrow integers, by elementwise ops and views alone.
+bool IsDequantized(const Dag& dag, Value x, int depth = 0) {
+  constexpr int kDeepest = 12;
+  const DagNode& node = dag[x];
+  if (node.is<ir::Input>()) return IsInteger(node.dtype) && ByteSize(node.dtype) <= 4;
+  const bool passes =
+      node.is<ir::Pointwise, ir::Cat, ir::Reshape, ir::Permute, ir::Slice, ir::Broadcast>();
+  return passes && depth < kDeepest &&
+         std::ranges::any_of(
+             node.operands,
+             [&](Value operand) {
+               return 8 * dag.Elements(operand.id) >= dag.Elements(x.id) &&
+                      IsDequantized(dag, operand, depth + 1);
+             });
+}
+
+// A generated kernel wins where memory is the bound, or where the library's operand or result would
+// be stored for its sake alone.
+bool BeatsLibrary(const Dag& dag, int id, const std::vector<ChainPart>& chains,
+                  const Capabilities& device) {
+  const DagNode& node = dag[id];
+  const auto is_scores = [&](Value x) { return chains[x.id] == ChainPart::kScores; };
+  if (is_scores({id}) || std::ranges::any_of(node.operands, is_scores)) return true;
+  const Roles roles = RolesOf(dag, node);
+  const double m = dag.Hint(Product(roles.m)), n = dag.Hint(Product(roles.n));
+  const auto limit = device.contraction_rows.find(dag[node.operands[0]].dtype);
+  int64_t rows = limit == device.contraction_rows.end() ? 0 : limit->second;
+  if (IsDequantized(dag, node.operands[n >= m])) rows = std::max(rows, device.dequantized_rows);
+  return std::min(m, n) <= static_cast<double>(rows);
+}
+
 bool HasStrides(const DagNode& node) { return node.is_buffer() || node.is<ir::LibraryMatmul>(); }
 
 // Where a value's elements are, or would be if `base` were stored row-major.
@@ -172,16 +204,21 @@ Value CallLibrary(DagBuilder& b, const DagNode& node) {
 
 Dag LowerContractions(const Dag& dag, const PlanOptions& options) {
   const std::vector<DType> wanted = FindWantedTypes(dag);
+  const bool has_library = options.device.library_matmul;
+  const std::vector<ChainPart> chains =
+      has_library ? FindChains(dag, options.refusals.unchained) : std::vector<ChainPart>();
   return Rewrite(dag, [&](DagBuilder& b, const DagNode& node, int id) -> std::optional<Value> {
     if (!node.is<ir::Contract>()) return std::nullopt;
     if (IsEmpty(b.dag().ReducedSizes(node))) {
       return b.Fill(ir::Constant{Literal::FromInt(node.dtype, 0)}, node.dtype, node.shape);
     }
-    if (options.device.library_matmul && !options.refusals.no_library.contains(node.origin) &&
-        SuitsLibrary(b.dag(), node, wanted[id])) {
+    const bool is_left = IsLeftToKernel(b.dag(), node, options);
+    if (has_library && !options.refusals.no_library.contains(node.origin) &&
+        SuitsLibrary(b.dag(), node, wanted[id]) &&
+        !(is_left && BeatsLibrary(dag, id, chains, options.device))) {
       return CallLibrary(b, node);
     }
-    if (IsLeftToKernel(b.dag(), node, options)) return std::nullopt;
+    if (is_left) return std::nullopt;
     return SumProducts(b, node);
   });
 }

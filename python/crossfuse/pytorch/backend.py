@@ -21,7 +21,7 @@ from crossfuse.pytorch.options import Options
 from crossfuse.pytorch.run import backward, cuda_graphs, direct, overlap
 from crossfuse.pytorch.run.entry import Entry, WholeGraph
 from crossfuse.pytorch.run.target import products_of, runs_on_cpu
-from crossfuse.pytorch.trace import anchor, dynamo_splits, flex_attention, mutations
+from crossfuse.pytorch.trace import anchor, dynamo_splits, flex_attention, gpu_attention, mutations
 from crossfuse.pytorch.trace.decompositions.composites import overriding_composites
 from crossfuse.pytorch.trace.decompositions.table import decompositions
 from crossfuse.pytorch.trace.partition import partition
@@ -42,6 +42,7 @@ def crossfuse(
     settings = Options.parse(options, mode)
     dynamo_splits.rejoin(module.graph)
     flex_attention.inline(module)
+    gpu_attention.replace(module, settings)
     anchored = anchor.add(module.graph, example_inputs)
     module.recompile()
     whole = WholeGraph(module, settings.strict)

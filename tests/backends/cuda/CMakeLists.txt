@@ -6,6 +6,10 @@ crossfuse_test(cuda_compile_test SOURCES compile_test.cc PRIVATE crossfuse_core 
 target_compile_definitions(cuda_compile_test PRIVATE CUDA_PLUGIN="$<TARGET_FILE:crossfuse_cuda>")
 add_dependencies(cuda_compile_test crossfuse_cuda)
 
+crossfuse_test(cuda_attention_test SOURCES attention_test.cc PRIVATE crossfuse_conformance)
+target_compile_definitions(cuda_attention_test PRIVATE CUDA_PLUGIN="$<TARGET_FILE:crossfuse_cuda>")
+add_dependencies(cuda_attention_test crossfuse_cuda)
+
 if(TARGET crossfuse_cuda_simulator)
   crossfuse_test(cuda_simulated_test SIMULATE cuda
     SOURCES harness.cc random_test.cc runtime_test.cc schedule_test.cc

@@ -3,9 +3,10 @@
 
 #include <vector>
 
+#include "crossfuse/section/chain.h"
 #include "crossfuse/section/variant_key.h"
 #include "runtime/launch_table.h"
-#include "schedule/attention/chain.h"
+#include "schedule/contraction/roles.h"
 #include "schedule/machine_model.h"
 
 namespace crossfuse::cpu {

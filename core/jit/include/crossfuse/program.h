@@ -38,6 +38,8 @@ struct CompileOptions {
   // From the second run at the same sizes, consecutive launches start as one, on a device that has
   // the replay extension. CROSSFUSE_REPLAY=1 sets this for every program.
   bool replay = false;
+  // Large matrix products may go to the vendor's library, if the device has one.
+  bool library = true;
 };
 
 // A graph, ready to run on one device. Plans and kernels are made when a call first needs them: a

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from crossfuse.pytorch import torch_internals as internals
 from crossfuse.pytorch.graphs import add_call, calls_of
@@ -21,6 +21,7 @@ from crossfuse.pytorch.softmax_contract import SOFTMAX_CONTRACT
 from crossfuse.pytorch.tensors import dim_order, widen
 
 aten = torch.ops.aten
+_MARK = "crossfuse_flex_attention"  # Tracing copies it to each op that a node becomes.
 
 
 def inline(module: GraphModule) -> None:
@@ -31,7 +32,13 @@ def inline(module: GraphModule) -> None:
         ):
             for node in nodes:
                 node.target = _flex_attention
+                node.meta["custom"] = node.meta.get("custom", {}) | {_MARK: True}
             part.recompile()
+
+
+def is_part(node: Node) -> bool:
+    """Whether the op came from one, or from its gradient. No library has a kernel for those."""
+    return _MARK in node.meta.get("custom", {})
 
 
 def expand_scatters(joint: Graph) -> None:
@@ -59,6 +66,23 @@ def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
     return x[:, :, None].expand(batch, -1, heads // x.shape[1], -1, -1).flatten(1, 2)
 
 
+class _Scores(torch.autograd.Function):
+    """As in eager, their gradient is rounded to the queries' type before it is multiplied."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor) -> Tensor:
+        ctx.save_for_backward(query, key)
+        wide = widen(query)
+        return wide @ key.to(wide.dtype).mT
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
+        query, key = ctx.saved_tensors
+        rounded = gradients[0].to(query.dtype)
+        with torch.autocast(query.device.type, enabled=False):
+            return rounded @ key.to(query.dtype), (rounded.mT @ query).to(key.dtype)
+
+
 def _flex_attention(
     query: Tensor,
     key: Tensor,
@@ -78,8 +102,8 @@ def _flex_attention(
             x if x.dtype == torch.float64 else x.to(narrow) for x in (query, key, value)
         )
     with torch.autocast(device.type, enabled=False):
-        wide = widen(query)
-        scores = wide @ _for_each_head(key, query).to(wide.dtype).mT * scale
+        scores = _Scores.apply(query, _for_each_head(key, query)) * scale
+        wide = scores.dtype
         positions = [torch.arange(size, device=device) for size in scores.shape]
         with internals.TransformGetItemToIndex():
             keep = _for_each_score(block_mask[-1], 0, len(of_mask_mod))(*positions, *of_mask_mod)
@@ -87,7 +111,7 @@ def _flex_attention(
                 scores = torch.where(keep, scores, scores.detach())
             modify = _for_each_score(score_mod, 1, len(of_score_mod))
             scores = torch.where(keep, modify(scores, *positions, *of_score_mod), -math.inf)
-        scores = scores.to(wide.dtype)
+        scores = scores.to(wide)
         mixed, log_sum_exp = SOFTMAX_CONTRACT(scores, _for_each_head(value, query).to(query.dtype))
         order = [*(dim for dim in dim_order(query) if dim != 3), 3]
         output = torch.empty_permuted(mixed.shape, order, dtype=query.dtype, device=device)

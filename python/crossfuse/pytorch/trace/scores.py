@@ -1,14 +1,12 @@
 """Keeping attention's scores out of what a forward saves, so that memory is linear in the length.
 
-Scores are the result of a shallow product that reaches another product through elementwise ops,
-views and reductions. The compiler runs such a chain as one kernel that stores none of it, unless
-the backward wants a part. So every value of the scores' size is marked to be computed again, masks
-and biases included. A softmax is taken apart, so that two numbers a row are saved in its place.
+The compiler stores no part of a chain, unless the backward wants it. So every value of the scores'
+size is marked to be computed again, masks and biases included. A softmax is taken apart, so that
+two numbers a row are saved in its place.
 """
 
 from __future__ import annotations
 
-import operator
 from collections import Counter
 from typing import Any
 
@@ -19,18 +17,11 @@ from torch.utils.checkpoint import CheckpointPolicy
 from crossfuse._products import Chooser
 from crossfuse.pytorch import torch_internals as internals
 from crossfuse.pytorch.graphs import add_call, ancestors, traced, traced_tensors
-from crossfuse.pytorch.operators import CPU_ATTENTION, overloads, packet_of
-from crossfuse.pytorch.softmax_contract import SOFTMAX_CONTRACT
-from crossfuse.pytorch.tensors import hint, storage_of
-from crossfuse.pytorch.translate import products
-from crossfuse.pytorch.translate.ops import TRANSLATIONS
+from crossfuse.pytorch.operators import CPU_ATTENTION, packet_of
+from crossfuse.pytorch.tensors import storage_of
+from crossfuse.pytorch.translate import chains, products
 
 aten = torch.ops.aten
-_BATCHED = overloads("bmm bmm.dtype baddbmm baddbmm.dtype")
-_ADDING = overloads("addmm addmm.dtype baddbmm baddbmm.dtype")
-_FIRST_PRODUCTS = frozenset([*_BATCHED, *_ADDING, *overloads("mm mm.dtype")])
-_SOFTMAXES = aten._softmax.default, SOFTMAX_CONTRACT
-_DEEPEST = 256  # The widest heads whose scores are worth computing again.
 
 
 def recompute_scores(joint: Graph, results: int, chooser: Chooser) -> None:
@@ -38,60 +29,29 @@ def recompute_scores(joint: Graph, results: int, chooser: Chooser) -> None:
     forward = [
         x for x in joint.nodes if x.op == "call_function" and not internals.is_in_backward(x)
     ]
-    chosen = {x: product for x in forward if (product := products.choose(x, chooser))}
+    chosen = products.choose_all(forward, chooser)
     generated = {x for x, product in chosen.items() if product.generated}
-    fusible = {x for x in forward if x not in chosen and _is_translated(x)}
+    fusible = {x for x in forward if x not in chosen and chains.is_translated(x)}
     returned = set(map(storage_of, joint.output_node().args[0][:results])) - {None}
 
     found: set[Node] = set()
     for node in generated:
         if packet_of(node.target) in CPU_ATTENTION and (mask := node.kwargs.get("attn_mask")):
             found |= _masks([mask], traced(mask), fusible)
-        elif node.target in _FIRST_PRODUCTS:
-            chain = _chain(node, fusible)
+        elif node.target in chains.FIRST_PRODUCTS:
+            chain = chains.chain_of(node, fusible)
             ends = {user for x in chain for user in x.users} & generated
             # What is returned is in memory anyway.
-            if ends and _pays(node, chain | ends) and not returned & set(map(storage_of, chain)):
+            if ends and chains.pays(node, chain | ends) and not returned & set(map(storage_of, chain)):
                 found |= chain
                 for x in chain:
-                    others = x.args[: x.target in _ADDING] if x is node else x.all_input_nodes
+                    others = x.args[: x.target in chains.ADDING] if x is node else x.all_input_nodes
                     found |= _masks(others, traced(x), fusible - chain)
     for node in sorted(found):
         if internals.checkpoint_policy(node) is None:
             internals.set_checkpoint_policy(node, CheckpointPolicy.MUST_RECOMPUTE)
             if node.target is aten._softmax.default:
                 _take_apart(node)
-
-
-def _is_translated(node: Node) -> bool:
-    return (node.args[0] if node.target is operator.getitem else node).target in TRANSLATIONS
-
-
-def _elements(node: Node) -> int:
-    return sum(hint(x.numel()) or 0 for x in traced_tensors(node))
-
-
-def _chain(product: Node, fusible: set[Node]) -> set[Node]:
-    """The product, and what is made from it and is of about its size."""
-    found, pending, least = {product}, [product], _elements(product) // 2
-    while pending:
-        users = pending.pop().users
-        new = [x for x in users if x in fusible and x not in found and _elements(x) > least]
-        found.update(new)
-        pending += new
-    return found
-
-
-def _pays(product: Node, chain: set[Node]) -> bool:
-    """Whether the product is attention's, and is or may become larger than its operands."""
-    lengths = traced(product).shape[-2:]
-    depth = hint(traced(product.args[product.target in _ADDING]).shape[-1])
-    if depth is None or depth > _DEEPEST or not _elements(product):
-        return False
-    is_large = all((hint(n) or 0) > depth for n in lengths)
-    if any(x.target in _SOFTMAXES for x in chain):
-        return is_large or all(internals.formula(n).free_symbols for n in lengths)
-    return is_large and product.target in _BATCHED
 
 
 def _masks(nodes: Any, scores: Any, fusible: set[Node]) -> set[Node]:

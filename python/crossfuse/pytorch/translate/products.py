@@ -11,7 +11,7 @@ from torch.fx import Node
 from crossfuse._native import DType
 from crossfuse._products import Chooser
 from crossfuse._profile import Product
-from crossfuse.pytorch.graphs import traced
+from crossfuse.pytorch.graphs import ancestors, traced, traced_tensors
 from crossfuse.pytorch.operators import (
     PACKED_PRODUCTS,
     name_of,
@@ -21,6 +21,8 @@ from crossfuse.pytorch.operators import (
 )
 from crossfuse.pytorch.tensors import DTYPES, HIGHEST, NARROW_FLOATS, hint, obstacle
 from crossfuse.pytorch.torch_internals import out_dtype
+from crossfuse.pytorch.trace import flex_attention
+from crossfuse.pytorch.translate import chains
 from crossfuse.pytorch.translate.ops import attention
 
 aten = torch.ops.aten
@@ -30,6 +32,7 @@ _ADDING = overloads("addmm addmm.dtype baddbmm baddbmm.dtype addbmm addmv")
 _CONVOLUTIONS = overloads("convolution _convolution convolution_backward")
 # In 16 bits these round along the way, and where they do depends on the library's path.
 _ROUND_EARLY = overloads("addbmm addmv")
+_CODES = torch.int8, torch.uint8, torch.int32
 
 
 def _left_operand(node: Node) -> Any:
@@ -82,14 +85,37 @@ def _convolution(node: Node, chooser: Chooser) -> Product:
     else:
         rows, columns = (HIGHEST if size is None else size for size in sizes[:2])
         generated, reason = chooser.choose(
-            DTYPES[x.dtype], rows, columns, convolution_gradient=gradient
+            DTYPES[x.dtype], rows, columns, convolution=True, convolution_gradient=gradient
         )
     type_name = str(x.dtype).removeprefix("torch.")
     return Product(name_of(node.target), type_name, *sizes, generated, reason)
 
 
-def choose(node: Node, chooser: Chooser) -> Product | None:
-    """None if the node is no matrix product and no convolution."""
+def _is_dequantized(node: Node) -> bool:
+    """Whether its larger operand is computed from integers that hold up to eight elements each."""
+    weight = max(node.all_input_nodes, key=chains.elements)
+    least = chains.elements(weight) // 8
+
+    def leads_there(x: Node) -> bool:
+        passes = x.op != "call_function" or (chains.is_translated(x) and _left_operand(x) is None)
+        return passes and chains.elements(x) >= least
+
+    sources = [x for x in ancestors([weight], leads_there) if x.op != "call_function"]
+    return any(x.dtype in _CODES for x in traced_tensors(*sources))
+
+
+def choose_all(nodes: list[Node], chooser: Chooser) -> dict[Node, Product]:
+    """For the products among the nodes. The two ends of attention go the same way."""
+    chosen = {node: product for node in nodes if (product := choose(node, chooser))}
+    if all(product.generated for product in chosen.values()):
+        return chosen
+    calls = (x for x in nodes if x.op == "call_function" and x not in chosen)
+    chained = chains.find_chained([*chosen], set(filter(chains.is_translated, calls)))
+    return chosen | {x: product for x in chained if (product := choose(x, chooser, scores=True))}
+
+
+def choose(node: Node, chooser: Chooser, *, scores: bool = False) -> Product | None:
+    """None if it is no matrix product and no convolution. `scores` says that it is in a chain."""
     if node.target in _CONVOLUTIONS:
         return _convolution(node, chooser)
     if product := attention.choose(node, chooser):
@@ -106,6 +132,9 @@ def choose(node: Node, chooser: Chooser) -> Product | None:
         dtype = DType.f32 if node.target in _INT4 else DTYPES[left.dtype]
         rows, columns = (HIGHEST if size is None else size for size in sizes[:2])
         tuned = packet_of(node.target) not in PACKED_PRODUCTS
-        generated, reason = chooser.choose(dtype, rows, columns, tuned)
+        tuned = tuned and not flex_attention.is_part(node)
+        generated, reason = chooser.choose(
+            dtype, rows, columns, tuned, dequantized=_is_dequantized(node), scores=scores
+        )
     type_name = str(left.dtype).removeprefix("torch.")
     return Product(name_of(node.target), type_name, *sizes, generated, reason)

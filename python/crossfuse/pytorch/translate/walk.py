@@ -102,8 +102,7 @@ class _Walk:
         self._values = builder.python.values
         self._updates: dict[Tensor, Value] = {}
         self._late_updates: dict[Node, str | None] = {}  # Those that PyTorch makes, and why.
-        chosen = {node: products.choose(node, chooser) for node in module.graph.nodes}
-        self._products = {node: product for node, product in chosen.items() if product}
+        self._products = products.choose_all(list(module.graph.nodes), chooser)
 
     def run(self) -> Translated:
         *nodes, output = self._module.graph.nodes

@@ -51,8 +51,10 @@ class FaultWords {
   uint64_t address_ = 0;
 };
 
-// The scheduler's answers to the XF_QUERY_CONTRACTION keys.
-absl::StatusOr<std::string> QueryContractions(absl::string_view key);
+// The scheduler's answers to the XF_QUERY_CONTRACTION keys. A device that has matrix units should
+// give them from its own Query, with its properties.
+absl::StatusOr<std::string> QueryContractions(absl::string_view key,
+                                              const DeviceProperties& device = {});
 
 // `Target` has a member `properties`, the DeviceProperties.
 template <typename Target>

@@ -15,6 +15,10 @@ struct ProductRequest {
   int64_t m = 1, n = 1;
   bool tuned_library = true;  // The alternative is a vendor's kernel, and not a plain loop.
   bool convolution_gradient = false;
+  bool convolution = false;  // Or the gradient of one.
+  // The library would need a value in memory that a generated kernel never stores: a weight that is
+  // computed from narrow integers, or the scores of attention.
+  bool dequantized = false, scores = false;
 };
 
 struct ProductChoice {

@@ -1,4 +1,4 @@
-"""The CPU's `scaled_dot_product_attention`, and its backward.
+"""`scaled_dot_product_attention` and its backward: the CPU's operators, and ours for GPUs.
 
 The log-sum-exp follows eager's convention, so either direction may be left to PyTorch. With
 dropout, another width for the values or a mask that needs a gradient, PyTorch writes attention out
@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from crossfuse._native import Value
+from crossfuse._native import DType, Value
 from crossfuse._products import Chooser
 from crossfuse._profile import Product
+from crossfuse.pytorch.fused_attention import ATTENTION, ATTENTION_BACKWARD
 from crossfuse.pytorch.graphs import traced
 from crossfuse.pytorch.operators import CPU_ATTENTION, name_of, named_arguments, packet_of
 from crossfuse.pytorch.softmax_contract import SOFTMAX_CONTRACT
@@ -24,14 +25,18 @@ from crossfuse.pytorch.translate.context import TRANSLATIONS, Context, Translati
 from crossfuse.pytorch.translate.values import Tensor
 
 aten = torch.ops.aten
+_OURS = ATTENTION, ATTENTION_BACKWARD
 
 
 def _additive_mask(cx: Context, mask: Tensor, query: Tensor, key: Tensor) -> Value:
     """PyTorch turns a boolean mask into 0 and -inf first. That is repeated for each score here,
     so that only the booleans are read."""
     wide, shape = widened(query.dtype), [*query.meta.shape[:-1], key.meta.shape[-2]]
-    source: Node = cx.node.kwargs["attn_mask"]
-    if source.target is aten.where.self:
+    if mask.dtype == DType.bool:
+        kept, masked = (cx.cast(x, wide) for x in (0.0, -math.inf))
+        return cx.g.apply("select", cx.operand(mask, mask.dtype, shape), kept, masked)
+    source: Node | None = cx.node.kwargs.get("attn_mask")
+    if source is not None and source.target is aten.where.self:
         keep, *choices = map(cx.builder.python.values.__getitem__, source.all_input_nodes)
         numbers = [x for x in choices if isinstance(x, Tensor) and not x.rank]
         if isinstance(keep, Tensor) and [x.dtype for x in numbers] == [mask.dtype] * 2:
@@ -76,16 +81,19 @@ def choose(node: Node, chooser: Chooser) -> Product | None:
     if node.target is SOFTMAX_CONTRACT:
         scores, left = map(traced, node.args)
         shape, reason = (scores.shape[-2], left.shape[-1], left.shape[-2]), obstacle(left)
-    elif packet_of(node.target) in CPU_ATTENTION:
+    elif (is_ours := node.target in _OURS) or packet_of(node.target) in CPU_ATTENTION:
         given = named_arguments(node.target, node.args, node.kwargs)
         left, key = traced(given["query"]), traced(given["key"])
-        shape, reason = (left.shape[-2], key.shape[-2], left.shape[-1]), _objection(given)
+        shape = left.shape[-2], key.shape[-2], left.shape[-1]
+        reason = obstacle(left) if is_ours else _objection(given)
     else:
         return None
     (m, n, k), generated = map(hint, shape), False
     if reason is None:
         rows, columns = (HIGHEST if size is None else size for size in (m, n))
-        generated, reason = chooser.choose(DTYPES[left.dtype], rows, columns)
+        generated, reason = chooser.choose(
+            DTYPES[left.dtype], rows, columns, tuned=node.target is not SOFTMAX_CONTRACT
+        )
     type_name = str(left.dtype).removeprefix("torch.")
     return Product(name_of(node.target), type_name, m, n, k, generated, reason)
 
@@ -110,4 +118,6 @@ def _softmax_contract(cx: Context, scores: Tensor, values: Tensor) -> tuple[Valu
     return cx.g.softmax_contract(scores.value, values.value, values.rank - 2)
 
 
+TRANSLATIONS[ATTENTION] = Translation(attention, view=False)
+TRANSLATIONS[ATTENTION_BACKWARD] = Translation(attention_backward, view=False)
 TRANSLATIONS[SOFTMAX_CONTRACT] = Translation(_softmax_contract, view=False)

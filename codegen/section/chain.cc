@@ -1,12 +1,11 @@
-#include "schedule/attention/chain.h"
+#include "crossfuse/section/chain.h"
 
 #include <algorithm>
 
 #include "crossfuse/device_api/analysis.h"
 #include "crossfuse/internal/grid.h"
-#include "schedule/schedule.h"
 
-namespace crossfuse::cpu {
+namespace crossfuse {
 namespace {
 
 enum Need { kNeedsScores = 1, kNeedsRowStage = 2, kNeedsSums = 4 };
@@ -49,7 +48,8 @@ absl::StatusOr<Chain> ReadChain(const Kernel& kernel, const Section& section) {
     const bool element = store.scope == Store::Scope::kElement;
     chain.stores_elements |= element;
     fits &=
-        !IsScatter(store) && kernel.buffers[store.buffer].access == Access::kWrite &&
+        !store.index.Contains(VarKind::kValue) && store.mode == Store::Mode::kAssign &&
+        kernel.buffers[store.buffer].access == Access::kWrite &&
         store.scope != Store::Scope::kColumn &&
         !(needs[store.value] & (element ? kNeedsSums : kNeedsScores)) &&
         (store.scope != Store::Scope::kAxes || store.axes == (section.parallel_axes() | features));
@@ -98,4 +98,4 @@ absl::StatusOr<Chain> ReadChain(const Kernel& kernel, const Section& section) {
   return chain;
 }
 
-}  // namespace crossfuse::cpu
+}  // namespace crossfuse

@@ -1,0 +1,170 @@
+// Gives Attention the largest tiles that its registers and shared memory hold, and splits the keys
+// where the queries alone would leave the device idle.
+#include <algorithm>
+
+#include "simt/attention/form.h"
+#include "simt/matrix/block_product.h"
+#include "simt/schedule/chooser.h"
+
+namespace crossfuse::simt {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kMaxColumns = 512;  // Of an operand.
+constexpr int kMaxKeys = 64, kMaxParts = 64;
+// The registers of a thread for the sums, and for those and the scores together.
+constexpr int kMaxSumWords = 128, kMaxTileWords = 160;
+// FMAs read both operands from shared memory, and their code grows with each element.
+constexpr int kMaxFmaScoreWords = 32;
+constexpr int kMaxUnsplitKeys = 1024;
+constexpr int kMinSkippedTiles = 3;
+
+int RoundUp(int64_t n) {
+  return static_cast<int>(std::max<int64_t>(DivideUp(n, Attention::kStep), 1)) * Attention::kStep;
+}
+
+// Each operand's vectors lie along whichever side of it is dense.
+bool ChooseVectors(const Chooser& chooser, const AttentionForm& form, Attention& a) {
+  const bool is_empty = std::ranges::count(chooser.extents, 0) != 0;
+  const auto fit = [&](const Axes& axes, int lanes) {
+    return is_empty || axes.empty() ? 1 : chooser.FitLanes(axes.back(), lanes);
+  };
+  for (int i = 0; i < form.operands.size(); ++i) {
+    const AttentionForm::Operand& operand = form.operands[i];
+    const int64_t columns = chooser.Count(MaskOf(operand.columns));
+    if (columns > kMaxColumns) return false;
+    if (!operand.of_keys) a.depths.push_back(RoundUp(columns));
+    if (operand.of_sum) a.features = RoundUp(columns);
+    const int load = chooser.LargestLoad(operand.value);
+    const bool transposed = load >= 0 && !operand.lines.empty() && !operand.columns.empty() &&
+                            chooser.Step(load, operand.lines.back()) == 1 &&
+                            chooser.Step(load, operand.columns.back()) > 1;
+    if (transposed) a.transposed.push_back(i);
+    const int bytes = std::max(ByteSize(chooser.section.body[operand.value].dtype), 2);
+    a.operand_lanes.push_back(
+        fit(transposed ? operand.lines : operand.columns, kMaxAccessBytes / bytes));
+  }
+  int bytes = 4;
+  for (int store : form.FeatureStores()) {
+    bytes =
+        std::min(bytes, ElementBytes(chooser.facts.accesses()[chooser.facts.AccessOfStore(store)]));
+  }
+  a.feature_lanes = fit(form.chain.features, kMaxAccessBytes / std::max(bytes, 2));
+  const MatrixUnit* unit = form.FindUnit(chooser.machine.device.matrix_units, false);
+  if (unit != nullptr) a.lanes = fit(form.chain.keys, RunLength(unit->sums, Direction::kAcross, 2));
+  return true;
+}
+
+// Warps take other queries while there are enough of those, and otherwise other keys.
+bool ChooseTile(const Chooser& chooser, const AttentionForm& form, int64_t shared_bytes,
+                Attention& a) {
+  const DeviceProperties& device = chooser.machine.device;
+  const MatrixUnit *scores_unit = form.FindUnit(device.matrix_units, false),
+                   *sums_unit = form.FindUnit(device.matrix_units, true);
+  const bool uses_units = scores_unit != nullptr || sums_unit != nullptr;
+  const int warp = WarpLanes(device.matrix_units), words = ByteSize(form.chain.dtype) / 4;
+  const int least_queries = uses_units ? Attention::kStep : Attention::kStep / 2;
+  const int least_keys = uses_units ? Attention::kStep : Attention::kStep / 4;
+  const int64_t queries = chooser.Count(MaskOf(form.chain.queries)),
+                keys = chooser.Count(MaskOf(form.chain.keys));
+  const int scores = std::max<int>(static_cast<int>(form.chain.scores.size()), 1);
+  const int64_t matrices = chooser.Count(MaskOf(form.chain.batch));
+  a.threads = kWarps * warp;
+  for (a.queries = PowerOfTwo(queries, least_queries,
+                              chooser.overrides.tile ? 4 * *chooser.overrides.tile : 128);
+       a.queries >= least_queries; a.queries /= 2) {
+    a.key_warps = std::max(kWarps * least_queries / a.queries, 1);
+    const int warp_queries = a.queries * a.key_warps / kWarps;
+    const int sum_words = warp_queries * a.features * form.CountSums() * words / warp;
+    // A taller warp reads the keys less often, if it has the registers and the device stays busy.
+    const bool is_tall = warp_queries > Attention::kStep;
+    if (sum_words > kMaxSumWords ||
+        (is_tall && (2 * sum_words > kMaxSumWords || scores > 1 ||
+                     matrices * DivideUp(queries, a.queries) < chooser.machine.min_blocks))) {
+      continue;
+    }
+    const int fewest = least_keys * a.key_warps;
+    for (a.keys = PowerOfTwo(keys, std::max(fewest, Attention::kStep), kMaxKeys);
+         a.keys >= std::max(fewest, Attention::kStep); a.keys /= 2) {
+      const int score_words = warp_queries * a.keys / a.key_warps * scores * words / warp;
+      if (sum_words + score_words > kMaxTileWords ||
+          (scores_unit == nullptr && score_words > kMaxFmaScoreWords))
+        continue;
+      // A copy that passes through registers would gain nothing from a second stage.
+      const bool copies =
+          device.async_copies && form.operands.size() > 0 &&
+          (uses_units || ByteSize(chooser.section.body[form.operands.back().value].dtype) >= 4);
+      for (a.stages = copies ? 2 : 1; a.stages >= 1; --a.stages) {
+        if (AttentionMemory(form, a, device.matrix_units).bytes <= shared_bytes) return true;
+      }
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+std::optional<Attention> Attention::Choose(const Chooser& chooser) {
+  const std::optional<AttentionForm> form = AttentionForm::Read(chooser.facts);
+  Attention a;
+  if (!form || !ChooseVectors(chooser, *form, a)) return std::nullopt;
+  const MachineModel& machine = chooser.machine;
+  // With two blocks on a compute unit, one can multiply while the other takes exponentials.
+  if (!ChooseTile(chooser, *form, machine.row_bytes / 2, a) &&
+      !ChooseTile(chooser, *form, machine.row_bytes, a)) {
+    return std::nullopt;
+  }
+  const int64_t queries = chooser.Count(MaskOf(form->chain.queries)),
+                keys = chooser.Count(MaskOf(form->chain.keys));
+  const int64_t blocks =
+      std::max<int64_t>(chooser.Count(MaskOf(form->chain.batch)) * DivideUp(queries, a.queries), 1);
+  const int64_t tiles = DivideUp(keys, a.keys);
+  const bool is_idle = 2 * blocks <= machine.device.compute_units;
+  if (form->facts.Has(Stage::Kind::kRow)) {
+    // Such rows cannot be split. Their few scores are better stored, by kernels that fill the
+    // device.
+    if (is_idle && queries <= Gemv::kMaxTokens && keys > kMaxUnsplitKeys) return std::nullopt;
+  } else if (is_idle && tiles > 2) {
+    const int64_t wanted =
+        int64_t{chooser.overrides.resident.value_or(2)} * machine.device.compute_units;
+    a.parts = static_cast<int>(
+        std::bit_floor<uint64_t>(std::min<int64_t>({DivideUp(wanted, blocks), tiles, kMaxParts})));
+  }
+  // To skip keys is safe only after reading them once, which is all that decoding does anyway.
+  a.skip = form->mask && !form->chain.stores_elements && !CanFault(chooser.section) &&
+           queries > kStep && tiles >= kMinSkippedTiles && blocks * tiles >= 2 * machine.min_blocks;
+
+  const int threads = a.threads, lanes = a.lanes;
+  static_cast<Layout&>(a) = chooser.VectorizeUses(form->Uses(a));
+  a.threads = threads;
+  a.lanes = lanes;
+  return a;
+}
+
+void Attention::VisitFields(FieldVisitor visit) {
+  Layout::VisitFields(visit);
+  visit("queries", &queries, PowersOfTwo(kStep / 2, 256));
+  visit("keys", &keys, PowersOfTwo(kStep, 256));
+  visit("key_warps", &key_warps, PowersOfTwo(1, kWarps));
+  visit("depths", &depths, {kStep, kMaxColumns});
+  visit("features", &features, {kStep, kMaxColumns});
+  visit("operand_lanes", &operand_lanes, PowersOfTwo(1, 8));
+  visit("transposed", &transposed);
+  visit("feature_lanes", &feature_lanes, PowersOfTwo(1, 8));
+  visit("stages", &stages, {1, 2});
+  visit("parts", &parts, PowersOfTwo(1, kMaxParts));
+  visit("skip", &skip);
+}
+
+bool Attention::Fits(const SectionFacts& facts) const {
+  const std::optional<AttentionForm> form = AttentionForm::Read(facts);
+  const auto is_whole = [](int columns) { return columns % kStep == 0; };
+  return form && depths.size() == form->chain.scores.size() &&
+         std::ranges::all_of(depths, is_whole) && is_whole(features) &&
+         operand_lanes.size() == form->operands.size() &&
+         FitsUses(*this, facts, form->Uses(*this)) &&
+         (parts == 1 || !facts.Has(Stage::Kind::kRow)) &&
+         (!skip || (form->mask && !form->chain.stores_elements));
+}
+
+}  // namespace crossfuse::simt
