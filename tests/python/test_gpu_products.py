@@ -178,7 +178,9 @@ def test_attention_for_few_queries_has_eagers_masks_and_gradients():
     keep[0, 0, 1] = False
     args = leaf(2, 4, 3, 16), leaf(2, 2, 70, 16), leaf(2, 2, 70, 8), keep, torch.randn(70)
     profile = check(attend, args, rtol=1e-4, atol=1e-5)
-    assert {(x.op, x.generated) for x in profile.products} == {("crossfuse.attention.default", True)}
+    assert {(x.op, x.generated) for x in profile.products} == {
+        ("crossfuse.attention.default", True)
+    }
 
     # Its operators also run where the whole graph is left to PyTorch.
     def step(output):

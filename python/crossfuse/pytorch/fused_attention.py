@@ -36,8 +36,9 @@ def _scale(query: Tensor, scale: float | None) -> float:
 
 
 def _in_pytorch(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    scores = _scores(query, key, *options)
-    output = torch.ops.aten._safe_softmax(scores, -1) @ _for_each_head(value, query)
+    with torch.autocast(query.device.type, enabled=False):
+        scores = _scores(query, key, *options)
+        output = torch.ops.aten._safe_softmax(scores, -1) @ _for_each_head(value, query)
     log_sum_exp = scores.logsumexp(-1)
     log_sum_exp = log_sum_exp.masked_fill(log_sum_exp == -math.inf, 0)
     return output.to(query.dtype).contiguous(), log_sum_exp.contiguous()

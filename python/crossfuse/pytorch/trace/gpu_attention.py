@@ -92,7 +92,11 @@ def _attention(
     order: tuple[int, ...],
 ) -> Tensor:
     """The result has the type that autocast gave it, and the layout of PyTorch's kernel."""
-    if mask is not None and mask.is_floating_point() and torch.is_autocast_enabled(mask.device.type):
+    if (
+        mask is not None
+        and mask.is_floating_point()
+        and torch.is_autocast_enabled(mask.device.type)
+    ):
         mask = mask.to(dtype)
     operands = (x.to(dtype) for x in (query, key, value))
     output: Tensor = ATTENTION(*operands, mask, is_causal, scale)[0]

@@ -42,7 +42,11 @@ def recompute_scores(joint: Graph, results: int, chooser: Chooser) -> None:
             chain = chains.chain_of(node, fusible)
             ends = {user for x in chain for user in x.users} & generated
             # What is returned is in memory anyway.
-            if ends and chains.pays(node, chain | ends) and not returned & set(map(storage_of, chain)):
+            if (
+                ends
+                and chains.pays(node, chain | ends)
+                and not returned & set(map(storage_of, chain))
+            ):
                 found |= chain
                 for x in chain:
                     others = x.args[: x.target in chains.ADDING] if x is node else x.all_input_nodes
