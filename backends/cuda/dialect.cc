@@ -45,6 +45,7 @@ simt::Dialect CudaDialect(int architecture) {
       {{kToI32, kF32}, R"(i32 r; asm("cvt.rzi.s32.f32 %0, %1;" : "=r"(r) : "f"(x)); return r;)"},
       {{kRoughReciprocal, kF32},
        R"(f32 r; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x)); return r;)"},
+      {{kRoughExp2}, R"(f32 r; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x)); return r;)"},
       {{kPrefetch}, R"(asm volatile("prefetch.global.L2 [%0];" :: "l"(p));)"},
       // As with any device assertion, the driver prints the message when the host next waits.
       {{kAbort}, R"(

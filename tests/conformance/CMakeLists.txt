@@ -36,3 +36,14 @@ crossfuse_judge_device(cpu 150)
 if(CROSSFUSE_BUILD_SIMULATORS)
   crossfuse_judge_device(cuda 30 "${PROJECT_SOURCE_DIR}/scripts/simulate" cuda)
 endif()
+
+# Without tensor cores, and with one multiprocessor, on which small cases skip their masked tiles.
+if(CROSSFUSE_BUILD_SIMULATORS AND TARGET crossfuse_cli AND TARGET crossfuse_cuda)
+  foreach(architecture IN ITEMS 75 80)
+    add_test(NAME attention_cuda_sm_${architecture}
+      COMMAND "${PROJECT_SOURCE_DIR}/scripts/simulate" cuda $<TARGET_FILE:crossfuse_cli> conformance
+              --device cuda:0 --quick --filter fusion/attention --filter fusion/decoding)
+    set_tests_properties(attention_cuda_sm_${architecture} PROPERTIES ENVIRONMENT
+      "CROSSFUSE_BUILD_DIR=${PROJECT_BINARY_DIR};CROSSFUSE_CACHE_DIR=${PROJECT_BINARY_DIR}/cache;CROSSFUSE_SIMULATE_CUDA_ARCH=${architecture};CROSSFUSE_SIMULATE_CUDA_SMS=1")
+  endforeach()
+endif()

@@ -12,6 +12,8 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kMaxColumns = 512;  // Of an operand.
 constexpr int kMaxKeys = 64, kMaxParts = 64;
+constexpr int kFewParts =
+    16;  // A symbolic length gets so many even if some are empty, for fewer variants.
 // The registers of a thread for the sums, and for those and the scores together.
 constexpr int kMaxSumWords = 128, kMaxTileWords = 160;
 // FMAs read both operands from shared memory, and their code grows with each element.
@@ -51,7 +53,12 @@ bool ChooseVectors(const Chooser& chooser, const AttentionForm& form, Attention&
   }
   a.feature_lanes = fit(form.chain.features, kMaxAccessBytes / std::max(bytes, 2));
   const MatrixUnit* unit = form.FindUnit(chooser.machine.device.matrix_units, false);
-  if (unit != nullptr) a.lanes = fit(form.chain.keys, RunLength(unit->sums, Direction::kAcross, 2));
+  // A cache that grows by one key at a time should not change its variant each time.
+  const bool is_steady = form.chain.keys.empty() ||
+                         chooser.section.extents[form.chain.keys.back()].is_constant() ||
+                         chooser.Count(MaskOf(form.chain.queries)) > Attention::kStep;
+  if (unit != nullptr && is_steady)
+    a.lanes = fit(form.chain.keys, RunLength(unit->sums, Direction::kAcross, 2));
   return true;
 }
 
@@ -127,8 +134,10 @@ std::optional<Attention> Attention::Choose(const Chooser& chooser) {
   } else if (is_idle && tiles > 2) {
     const int64_t wanted =
         int64_t{chooser.overrides.resident.value_or(2)} * machine.device.compute_units;
+    const int64_t most =
+        chooser.section.columns().is_constant() || tiles > kFewParts ? tiles : kFewParts;
     a.parts = static_cast<int>(
-        std::bit_floor<uint64_t>(std::min<int64_t>({DivideUp(wanted, blocks), tiles, kMaxParts})));
+        std::bit_floor<uint64_t>(std::min<int64_t>({DivideUp(wanted, blocks), most, kMaxParts})));
   }
   // To skip keys is safe only after reading them once, which is all that decoding does anyway.
   a.skip = form->mask && !form->chain.stores_elements && !CanFault(chooser.section) &&

@@ -59,13 +59,14 @@ Value AttentionBlock::Shift(const Value& peak) const {
   return code.Let(c::Select(peak == Number(-INFINITY), 0, peak));
 }
 
-// A weight that is rounded to 16 bits hides the error of scaling its exponent.
+// A weight that is rounded to 16 bits hides the error of scaling its exponent, and may be flushed.
 Value AttentionBlock::Weight(const Value& x, const Value& shift) const {
   const bool is_rounded =
       form.CountSums() > 0 && ByteSize(body.section.body[chain.sums[0].of_keys].dtype) == 2;
-  return code.Let(
-      is_rounded ? c::Call({Op::kExp2, chain.dtype}, {(x - shift) * Number(std::numbers::log2e)})
-                 : c::Call({Op::kExp, chain.dtype}, {x - shift}));
+  if (!is_rounded) return code.Let(c::Call({Op::kExp, chain.dtype}, {x - shift}));
+  const c::Function rough = {Intrinsic::kRoughExp2}, exact = {Op::kExp2, chain.dtype};
+  return code.Let(c::Call(code.resources.library.Has(rough) ? rough : exact,
+                          {(x - shift) * Number(std::numbers::log2e)}));
 }
 
 OperandTile::OperandTile(const AttentionBlock& block, const AttentionMemory& memory, int operand)

@@ -59,6 +59,7 @@ def _is_generated(node: Node, options: Options) -> bool:
         query.is_cpu
         or query.device.type not in DEVICE_TYPES
         or any(internals.is_traceable_wrapper_subclass(x) or obstacle(x) for x in tensors)
+        or not all(map(internals.has_storage, tensors))  # As under vmap.
         or any(x.dim() != 4 or not all(map(hint, x.shape)) for x in operands)
         or not isinstance(given.get("dropout_p", 0), int | float)
         or given.get("dropout_p", 0) != 0

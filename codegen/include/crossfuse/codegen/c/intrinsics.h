@@ -68,6 +68,8 @@ namespace crossfuse::c {
   X(kToI64, "to_i64", kPortable, true, kFloats, kI64, {T, "x"})                                   \
   /* Of a count. It may be an ULP off, and the result for 0 is not used. */                       \
   X(kRoughReciprocal, "rough_reciprocal", kPortable, true, kFloats, T, {T, "x"})                  \
+  /* As exp2, but a subnormal result may be 0. */                                                 \
+  X(kRoughExp2, "rough_exp2", kOptional, true, kNone, kF32, {kF32, "x"})                          \
   X(kPhiloxBlock, "philox_block", kPortable, true, kNone, kU32x4, {kI64, "seed"},                 \
     {kI64, "position"})                                                                           \
   X(kWords2, "words2", kPortable, true, kNone, kU32x2, {kU32, "x"}, {kU32, "y"})                  \
