@@ -151,7 +151,8 @@ def compilers(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
     """The arguments of torch.compile for the rival, and then for the backend."""
     rival = {"static": args.backend} if args.dynamic else {"inductor": "inductor"}
     settings = {name: {"backend": backend, "dynamic": False} for name, backend in rival.items()}
-    return settings | {args.backend: {"backend": args.backend, "dynamic": args.dynamic}}
+    settings[args.backend] = {"backend": args.backend, "dynamic": args.dynamic}
+    return {name: own | {"mode": args.mode} for name, own in settings.items()}
 
 
 def measure(load: Any, low: list[torch.dtype], args: argparse.Namespace) -> dict[str, Any]:
@@ -226,6 +227,7 @@ def main() -> None:
     default = [Path(__file__).with_name("workloads.py")]
     parser.add_argument("paths", nargs="*", type=Path, default=default, help="files of workloads")
     parser.add_argument("--backend", default="crossfuse")
+    parser.add_argument("--mode", help="torch.compile's mode, for the backend and for Inductor")
     parser.add_argument("--tensors", default="cpu", choices=("cpu", "cuda"))
     parser.add_argument("--dtypes", default="float32,bfloat16")
     parser.add_argument("-k", default="", help="run the workloads whose name matches this pattern")
@@ -275,6 +277,12 @@ def main() -> None:
         f"{mean['floor']:.2f} of floor, {mean['first_call']:.1f}x first call;",
         f"worst {worst:.2f}x {rival}",
     )
+    if args.tensors == "cuda":
+        for waits_for, is_busy in (("the GPU", True), ("the host", False)):
+            own = [x for x in rows.values() if (x["kernels"]["ms"] > 0.8 * x["ms"]) == is_busy]
+            if ratios := [x["speedup"][rival] for x in own]:
+                gain = statistics.geometric_mean(ratios)
+                print(f"{len(own)} rows that wait for {waits_for}: {gain:.2f}x {rival}")
     if args.json:
         report = {"commit": args.commit, "machine": describe_machine(args.tensors)}
         report |= {"overhead": overhead, "geomean": mean, "worst": worst, "workloads": rows}

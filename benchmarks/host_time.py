@@ -6,7 +6,7 @@
 The driver is the simulator with its launches switched off, so results are garbage, and nothing here
 is a GPU's time or a real driver's. Each contestant has a process of its own, and they take turns.
 `floor` is PyTorch's own share: Dynamo's guards and autograd's engine around a graph that does
-nothing. `--tensors cpu` needs no simulator, and runs the kernels on tensors too small to matter.
+nothing. Without the simulator, a real GPU or `--tensors cpu` runs the kernels, on tiny tensors.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import Any
 
 LAP_SECONDS = 0.02
+SIMULATED = "cuda" in os.environ.get("CROSSFUSE_SIMULATE", "")
 WORKLOADS = "call", "graph_of_200", "layer_norm_train", "library_calls"
 
 
@@ -93,14 +94,14 @@ def make_step(name: str, device: str, options: dict[str, Any] | None) -> Callabl
 
 def serve(tensors: str, names: list[str], contestants: dict[str, Any]) -> None:
     """Answers each line of its input, a workload and a contestant, with the seconds of a step."""
-    if tensors == "cuda":
+    if tensors == "cuda" and SIMULATED:
         ctypes.CDLL("libcudart_simulated.so", ctypes.RTLD_GLOBAL)
     import torch
 
     import crossfuse
 
     torch.set_num_threads(1)
-    if tensors == "cuda":
+    if tensors == "cuda" and SIMULATED:
         # As NVIDIA's runtime does on each thread that has used a device.
         driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
         x = torch.empty(1, device="cuda", requires_grad=True)
@@ -124,6 +125,8 @@ def serve(tensors: str, names: list[str], contestants: dict[str, Any]) -> None:
             for _ in range(20):
                 step()
             calls += 20
+        if tensors == "cuda":
+            torch.cuda.synchronize()
         print(elapsed / calls, flush=True)
 
 
@@ -159,10 +162,10 @@ def main() -> None:
     if args.serve:
         return serve(*json.loads(args.serve))
     on_cuda = args.tensors == "cuda"
-    if on_cuda and "cuda" not in os.environ.get("CROSSFUSE_SIMULATE", ""):
-        parser.error("run it under `scripts/simulate cuda`, or with --tensors cpu")
     # PyTorch's own kernels cannot be launched on the simulator.
-    names = [x for x in WORKLOADS if args.k in x and not (on_cuda and x == "library_calls")]
+    names = [
+        x for x in WORKLOADS if args.k in x and not (SIMULATED and on_cuda and x == "library_calls")
+    ]
     ours = {"floor": None, "now": {}} | ({"replay": {"replay": True}} if on_cuda else {})
     workers = [Worker(sys.executable, args.tensors, names, ours)]
     if args.before:
@@ -183,7 +186,8 @@ def main() -> None:
         ]
         print(f"{name}, {launches[name]} launches: {', '.join(cells)}", flush=True)
     if args.json:
-        report = {"tensors": args.tensors, "launches": launches, "microseconds": rows}
+        report = {"tensors": args.tensors, "idle_driver": SIMULATED and on_cuda}
+        report |= {"launches": launches, "microseconds": rows}
         args.json.write_text(json.dumps(report, indent=1))
 
 

@@ -158,7 +158,7 @@ def test_a_warm_call_never_waits_and_its_memory_is_pytorchs():
     assert torch.cuda.memory_allocated() - before == y.nbytes
 
 
-@pytest.mark.parametrize("way", ["last_call", "own_graph", "cuda_graphs"])
+@pytest.mark.parametrize("way", ["last_call", "own_graph", "cuda_graphs", "replay"])
 def test_a_bad_index_fails_the_next_synchronization_and_is_printed(way):
     command = [sys.executable, Path(__file__).with_name("bad_index.py"), way]
     result = subprocess.run(command, capture_output=True, text=True, check=True)

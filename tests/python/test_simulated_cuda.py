@@ -60,7 +60,7 @@ def test_training_steps_and_random_ops_on_cuda_tensors():
 
 
 def test_cuda_tensors_on_borrowed_memory_and_streams():
-    on_cuda_tensors("test_borrowed_cuda.py")
+    on_cuda_tensors("test_borrowed_cuda.py", "test_replay.py")
 
 
 def test_decoding_and_attention_by_the_counters(tmp_path, pytestconfig):

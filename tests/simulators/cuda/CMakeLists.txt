@@ -13,8 +13,8 @@ list(GET nvrtc 0 nvrtc)
 list(GET nvrtc_builtins 0 nvrtc_builtins)
 
 crossfuse_test(cuda_simulator_test SIMULATE cuda
-  SOURCES harness.cc capture_test.cc graph_test.cc driver_test.cc fault_test.cc numeric_test.cc profile_test.cc
-          sanitizer_test.cc tensor_core_test.cc thread_test.cc
+  SOURCES harness.cc capture_test.cc driver_test.cc fault_test.cc graph_test.cc numeric_test.cc
+          profile_test.cc sanitizer_test.cc tensor_core_test.cc thread_test.cc
   PRIVATE crossfuse_cuda_simulator CudaHeaders::headers "${nvrtc}" ${CMAKE_DL_LIBS})
 target_compile_definitions(cuda_simulator_test PRIVATE
   CUDA_INCLUDE_DIR="${CudaHeaders_INCLUDE_DIR}" NVRTC_BUILTINS="${nvrtc_builtins}"
@@ -34,6 +34,25 @@ if(TARGET crossfuse_cuda)
   target_compile_definitions(cuda_every_schedule_test PRIVATE
     SCHEDULES_FILE="${CMAKE_CURRENT_SOURCE_DIR}/schedules.xf")
   add_dependencies(cuda_every_schedule_test crossfuse_cuda crossfuse_cuda_simulator)
+
+  # It finds the driver and NVRTC as the plugin does.
+  set(plugin "${PROJECT_SOURCE_DIR}/backends/cuda")
+  add_executable(record_tensor_cores
+    tensor_cores/record.cc "${plugin}/compiler.cc" "${plugin}/context.cc" "${plugin}/driver.cc")
+  target_include_directories(record_tensor_cores PRIVATE "${plugin}")
+  target_compile_definitions(record_tensor_cores PRIVATE CROSSFUSE_CUDA_ROOT="${cuda_root}")
+  target_link_libraries(record_tensor_cores PRIVATE crossfuse_codegen CudaHeaders::headers)
+  set_target_properties(record_tensor_cores PROPERTIES
+    RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+  file(GLOB recordings CONFIGURE_DEPENDS tensor_cores/*.txt)
+  foreach(recording IN LISTS recordings)
+    cmake_path(GET recording STEM name)
+    add_test(NAME cuda_simulator_gives_the_bits_of_${name}
+      COMMAND "${PROJECT_SOURCE_DIR}/scripts/simulate" cuda $<TARGET_FILE:record_tensor_cores>
+              "${CMAKE_CURRENT_SOURCE_DIR}/tensor_cores/kernels.cu" check "${recording}")
+    set_tests_properties(cuda_simulator_gives_the_bits_of_${name} PROPERTIES
+      ENVIRONMENT "CROSSFUSE_BUILD_DIR=${PROJECT_BINARY_DIR}")
+  endforeach()
 endif()
 
 # Python cannot load a library that was built with sanitizers.
