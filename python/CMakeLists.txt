@@ -17,6 +17,7 @@ nanobind_add_module(crossfuse_python NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   native/graph_bindings.cc
   native/module.cc
   native/operator.cc
+  native/race_bindings.cc
   native/recipe.cc
   native/runner.cc
   native/spare_arenas.cc

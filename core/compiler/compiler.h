@@ -40,6 +40,7 @@ struct LaunchNotes {
 // The graph's nodes that were in launches which the device refused, by what to avoid next time.
 struct Refusals {
   std::set<int> no_library;  // Generate a kernel for it.
+  std::set<int> to_library;  // For the tuner: use the library if it suits, whatever the rule says.
   std::set<int> unpacked;    // Give its section a launch of its own.
   std::set<int> unchained;   // Let no dot feed another: store attention's scores, and a norm.
   std::set<int> expanded;    // Write a product as a sum of products.
@@ -51,8 +52,8 @@ struct Refusals {
   friend bool operator==(const Refusals&, const Refusals&) = default;
   template <typename H>
   friend H AbslHashValue(H state, const Refusals& r) {
-    return H::combine(std::move(state), r.no_library, r.unpacked, r.unchained, r.expanded,
-                      r.unfused);
+    return H::combine(std::move(state), r.no_library, r.to_library, r.unpacked, r.unchained,
+                      r.expanded, r.unfused);
   }
 };
 

@@ -1,8 +1,10 @@
 crossfuse_core_part(jit
   SOURCES
     bind_symbols.cc
+    plan_tuner.cc
     products.cc
     program.cc
+    race.cc
     signature.cc
     tuner.cc
   PUBLIC crossfuse_graph crossfuse_runtime

@@ -1,11 +1,13 @@
 #include "crossfuse/program.h"
 
+#include <atomic>
 #include <cstdlib>
 
 #include "absl/strings/numbers.h"
 #include "compiler/compiler.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/planning.h"
+#include "jit/plan_tuner.h"
 #include "jit/recent_map.h"
 #include "jit/signature.h"
 #include "jit/tuner.h"
@@ -33,6 +35,14 @@ CallKey KeyOf(const Arguments& arguments) {
     key.insert(key.end(), {symbol.has_value(), symbol.value_or(0)});
   }
   return key;
+}
+
+bool HasOpenChoice(const BoundPlan& bound) {
+  for (int i = 0; i < std::ssize(bound.plan().launches); ++i) {
+    const std::shared_ptr<DeferredChoice>& choice = bound.launch(i).usual.choice;
+    if (choice && !choice->is_made()) return true;
+  }
+  return false;
 }
 
 bool IsSet(const char* variable) {
@@ -75,7 +85,7 @@ class Program::Impl {
       : graph_(std::move(graph)),
         device_(device),
         options_(options),
-        prepare_(IsSet("CROSSFUSE_AUTOTUNE") || options.autotune ? PrepareTuned : PrepareLaunches),
+        autotune_(IsSet("CROSSFUSE_AUTOTUNE") || options.autotune),
         replay_(IsSet("CROSSFUSE_REPLAY") || options.replay),
         classifier_(graph_) {}
 
@@ -84,23 +94,59 @@ class Program::Impl {
 
   absl::StatusOr<std::vector<Tensor>> Run(const Arguments& arguments, Host& host) {
     const CallKey key = KeyOf(arguments);
-    std::shared_ptr<const BoundPlan> bound = bound_plans_.Find(key);
-    if (!bound) {
-      const Blocking blocking(host);
-      const ForkGuard guard;
-      XF_ASSIGN_OR_RETURN(bound, Bind(arguments));
-      bound_plans_.Add(key, bound);
+    std::shared_ptr<const Ready> ready = bound_plans_.Find(key);
+    if (!ready) {
+      XF_ASSIGN_OR_RETURN(ready, Prepare(key, arguments, host));
     }
-    return Execute(*bound, arguments.inputs, arguments.scalars, host);
+    auto outputs = Execute(*ready->bound, arguments.inputs, arguments.scalars, host);
+    if (ready->is_tuning && outputs.ok()) Settle(key, *ready, arguments, host);
+    return outputs;
   }
 
  private:
+  struct Ready {
+    std::shared_ptr<const BoundPlan> bound;
+    Refusals choices;
+    mutable std::atomic<bool> is_tuning;  // Some launch has its variant chosen by a run.
+  };
+
+  absl::StatusOr<std::shared_ptr<const Ready>> Prepare(const CallKey& key,
+                                                       const Arguments& arguments, Host& host) {
+    const bool borrows = autotune_ && !options_.offload && !device_.host_memory();
+    const xf_stream stream = borrows ? host.Stream().value_or(nullptr) : nullptr;
+    const Blocking blocking(host);
+    const ForkGuard guard;
+    const auto bind = [&](const Refusals& choices) { return Bind(arguments, choices); };
+    XF_ASSIGN_OR_RETURN(const std::optional<Refusals> choices,
+                        autotune_ ? ChoosePlan(graph_, device_, options_, arguments, stream, bind)
+                                  : std::optional(Refusals()));
+    const auto ready = std::make_shared<Ready>();
+    ready->choices = choices.value_or(Refusals());
+    XF_ASSIGN_OR_RETURN(ready->bound, bind(ready->choices));
+    ready->is_tuning = HasOpenChoice(*ready->bound);
+    return choices ? bound_plans_.Add(key, ready) : ready;
+  }
+
+  // Once every variant is chosen, the plan is bound again with just the winners. Its memory then
+  // suits their workspaces, and its launches can be replayed.
+  void Settle(const CallKey& key, const Ready& tuned, const Arguments& arguments, Host& host) {
+    if (HasOpenChoice(*tuned.bound) || !tuned.is_tuning.exchange(false)) return;
+    const Blocking blocking(host);
+    const ForkGuard guard;
+    const auto bound = Bind(arguments, tuned.choices);
+    if (!bound.ok() || HasOpenChoice(**bound)) return;
+    const auto ready = std::make_shared<Ready>();
+    ready->bound = *bound;
+    bound_plans_.Add(key, ready);
+  }
+
   // Plans again around each launch that the device refuses, until none is left or one cannot be
   // taken further apart.
-  absl::StatusOr<std::shared_ptr<const BoundPlan>> Bind(const Arguments& arguments) {
+  absl::StatusOr<std::shared_ptr<const BoundPlan>> Bind(const Arguments& arguments,
+                                                        const Refusals& choices) {
     XF_ASSIGN_OR_RETURN(const std::vector<int64_t> symbols, BindSymbols(graph_, arguments));
     const Specialization call = classifier_.Classify(symbols, arguments.inputs);
-    for (Refusals refusals;;) {
+    for (Refusals refusals = choices;;) {
       std::shared_ptr<const CompiledPlan> made = plans_.Find({call.signature, refusals});
       if (!made) {
         XF_ASSIGN_OR_RETURN(made,
@@ -110,7 +156,8 @@ class Program::Impl {
       XF_ASSIGN_OR_RETURN(std::shared_ptr<BoundPlan> bound,
                           BoundPlan::Bind({made, &made->plan}, call.values, arguments.inputs));
       std::vector<int> refused;
-      const absl::Status status = bound->Load(device_, prepare_, &refused, replay_);
+      const absl::Status status =
+          bound->Load(device_, autotune_ ? PrepareTuned : PrepareLaunches, &refused, replay_);
       if (status.ok()) return bound;
       const Refusals before = refusals;
       for (int launch : refused) refusals.Add(made->plan.launches[launch], made->notes[launch]);
@@ -121,11 +168,10 @@ class Program::Impl {
   const Graph graph_;
   Device& device_;
   const CompileOptions options_;
-  const Preparer prepare_;
-  const bool replay_;
+  const bool autotune_, replay_;
   const SignatureClassifier classifier_;
   RecentMap<std::pair<Signature, Refusals>, CompiledPlan> plans_{32};
-  RecentMap<CallKey, BoundPlan> bound_plans_{256};
+  RecentMap<CallKey, Ready> bound_plans_{256};
 };
 
 Program::Program(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}

@@ -3,16 +3,14 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
-#include <cmath>
-#include <limits>
 #include <mutex>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "crossfuse/device_api/analysis.h"
 #include "crossfuse/device_api/status.h"
-#include "crossfuse/internal/kernel_cache.h"
-#include "jit/recent_map.h"
+#include "crossfuse/internal/race.h"
 #include "runtime/abi_call.h"
 #include "runtime/disk_cache.h"
 #include "runtime/fork_guard.h"
@@ -22,27 +20,8 @@
 namespace crossfuse {
 namespace {
 
-// A sample is enough launches, back to back, to dwarf the clock's resolution. The candidates take
-// turns at giving samples, so that a change of the device's clock rate touches all alike.
-constexpr double kSampleSeconds = 300e-6;
-constexpr int kMaxLaunchesInSample = 32;
-constexpr int kMaxRounds = 7;
-constexpr double kSecondsForEachCandidate = 0.02;
-// The default keeps its place against a gain that could be noise.
-constexpr double kMargin = 0.985;
-
-// The time of one launch. The launch that goes before keeps the device busy, so that the clock does
-// not start while the host is still on its way to the first one that counts.
-absl::StatusOr<double> Sample(const PreparedLaunch& candidate, const LaunchOperands& operands,
-                              int launches) {
-  XF_RETURN_IF_ERROR(candidate.Run(operands));
-  const auto work = [&] {
-    for (int i = 0; i < launches; ++i) XF_RETURN_IF_ERROR(candidate.Run(operands));
-    return absl::OkStatus();
-  };
-  XF_ASSIGN_OR_RETURN(const double seconds, candidate.info.device->Time(work, operands.stream));
-  return seconds / launches;
-}
+// Each costs a compilation. The limit is a count and not a time, so that a search repeats.
+constexpr size_t kMostNeighbours = 40;
 
 // Such as "4096x768" for rows by columns, with a "+" between sections.
 std::string DescribeSizes(const Kernel& kernel, absl::Span<const int64_t> symbols) {
@@ -78,191 +57,254 @@ std::vector<bool> UpdatedBuffers(const Kernel& kernel) {
   return updated;
 }
 
-// The plugin's candidates, its default first. Empty if it offers none, or if they cannot be timed.
-absl::StatusOr<std::vector<std::string>> CandidateVariants(const Device& device,
-                                                           const LaunchRequest& request) {
+// Calls a function of the tuning extension, with `extra` after its first argument.
+template <typename Function, typename... Extra>
+absl::StatusOr<std::vector<std::string>> ListVariants(const Device& device, Function function,
+                                                      const LaunchRequest& request,
+                                                      Extra... extra) {
   std::vector<std::string> variants;
-  const GeneratedKernel* kernel = request.launch->launch->kernel();
-  const auto* tuning = FindExtension<xf_tuning_extension>(
-      device.plugin().table(), XF_EXTENSION_TUNING, offsetof(xf_tuning_extension, neighbours));
-  if (!tuning || !kernel || !IsTunable(kernel->description)) return variants;
-  const xf_select_args args{sizeof(args), device.target().c_str(), Bytes(kernel->bytes),
+  const xf_select_args args{sizeof(args), device.target().c_str(),
+                            Bytes(request.launch->launch->kernel()->bytes),
                             request.launch->symbols.data(), request.alignments.data()};
   const xf_sink sink{&variants, [](void* list, const void* data, size_t size) {
                        static_cast<std::vector<std::string>*>(list)->emplace_back(
                            static_cast<const char*>(data), size);
                      }};
-  const absl::Status status = CallAbi(device.id(), tuning->candidates, &args, &sink);
+  const absl::Status status = CallAbi(device.id(), function, &args, extra..., &sink);
   if (absl::IsUnimplemented(status)) return std::vector<std::string>();
   XF_RETURN_IF_ERROR(status);
   return variants;
 }
 
-// One choice among candidates. All programs and processes share it, and so do all sizes that have
-// the same candidates and lie between the same powers of two.
-class StoredChoice {
+// The plugin's candidates, its default first. Empty if it offers none, or if they cannot be timed.
+absl::StatusOr<std::vector<std::string>> Candidates(const Device& device,
+                                                    const LaunchRequest& request) {
+  const GeneratedKernel* kernel = request.launch->launch->kernel();
+  const auto* tuning = FindExtension<xf_tuning_extension>(
+      device.plugin().table(), XF_EXTENSION_TUNING, offsetof(xf_tuning_extension, neighbours));
+  if (!tuning || !kernel || !IsTunable(kernel->description)) return std::vector<std::string>();
+  return ListVariants(device, tuning->candidates, request);
+}
+
+absl::StatusOr<std::vector<std::string>> Neighbours(const Device& device,
+                                                    const LaunchRequest& request,
+                                                    const std::string& variant) {
+  const auto* tuning =
+      FindExtension<xf_tuning_extension>(device.plugin().table(), XF_EXTENSION_TUNING);
+  if (!tuning || !tuning->neighbours) return std::vector<std::string>();
+  return ListVariants(device, tuning->neighbours, request, Bytes(variant));
+}
+
+void LogFailure(const BoundLaunch& launch, absl::string_view variant, const absl::Status& status) {
+  Log(Topic::kTuning, absl::StrCat("kernel=", launch.info.name, " failed=\"", status.message(),
+                                   "\" variant=\"", variant, "\""));
+}
+
+// What a launch is timed on: a run's own memory, but for copies of what it would update twice, and
+// of weights that would otherwise stay in the cache.
+class Track {
  public:
-  static absl::StatusOr<StoredChoice> For(const Device& device, const BoundLaunch& launch,
-                                          absl::Span<const std::string> candidates) {
-    XF_ASSIGN_OR_RETURN(std::string key, CompilerKey(device));
-    absl::StrAppend(&key, device.name(), device.simulated() ? " (simulated)\n" : "\n");
-    for (int64_t value : launch.symbols) {
-      absl::StrAppend(&key, std::bit_width(static_cast<uint64_t>(value)), " ");
+  Track(const BoundLaunch& launch, const LaunchOperands& given, RunMemory& memory,
+        RunStream& stream)
+      : launch_(launch), memory_(memory), stream_(stream), lanes_{given} {}
+
+  // False if there is no room for the copies.
+  absl::StatusOr<bool> Prepare() {
+    const std::vector<bool> updated = UpdatedBuffers(launch_.launch->kernel()->description);
+    std::vector<size_t> weights;
+    int64_t weight_bytes = 0;
+    for (size_t i = 0; i < updated.size(); ++i) {
+      if (updated[i]) {
+        XF_ASSIGN_OR_RETURN(const bool copied, Duplicate(i, lanes_[0]));
+        if (!copied) return false;
+      } else if (memory_.IsInput(launch_.launch->buffers[i]) && !launch_.launch->Writes(i)) {
+        weights.push_back(i);
+        weight_bytes += BytesOf(i);
+      }
     }
-    absl::StrAppend(&key, "\n", absl::StrJoin(candidates, "\n"), "\n",
-                    launch.launch->kernel()->bytes);
-    return StoredChoice(std::move(key));
+    const int wanted = ColdCopies(stream_.device(), weight_bytes, lanes_[0].run_input_bytes);
+    for (bool room = true; room && std::ssize(lanes_) < wanted;) {
+      LaunchOperands& lane = lanes_.emplace_back(LaunchOperands(lanes_[0]));
+      for (size_t i = 0; room && i < weights.size(); ++i) {
+        XF_ASSIGN_OR_RETURN(room, Duplicate(weights[i], lane));
+      }
+    }
+    return true;
   }
 
-  // The variant that won, if one has.
-  std::optional<std::string> Recall() const {
-    if (const auto known = InMemory().Find(key_)) return *known;
-    std::optional<std::string> stored =
-        ReadCacheEntry(KernelCacheDirectory(), Entry::kChoice, key_);
-    if (stored) InMemory().Add(key_, std::make_shared<std::string>(*stored));
-    return stored;
+  // False if there is no room for it.
+  bool ProvideWorkspace(int64_t bytes) {
+    if (bytes <= workspace_bytes_) return true;
+    const absl::StatusOr<Tensor> larger = memory_.Scratch({DType::kU8, {bytes}, {1}});
+    if (!larger.ok()) return false;
+    held_.push_back(*larger);
+    workspace_bytes_ = bytes;
+    for (LaunchOperands& lane : lanes_) lane.workspace = {larger->base, larger->offset};
+    return true;
   }
 
-  void Remember(const std::string& variant) const {
-    InMemory().Add(key_, std::make_shared<std::string>(variant));
-    WriteCacheEntry(KernelCacheDirectory(), Entry::kChoice, key_, variant);
-  }
+  const LaunchOperands& operands(int turn) const { return lanes_[turn % lanes_.size()]; }
 
  private:
-  explicit StoredChoice(std::string key) : key_(std::move(key)) {}
-
-  static RecentMap<std::string, std::string>& InMemory() {
-    static auto* const choices = new RecentMap<std::string, std::string>(1024);
-    return *choices;
+  int64_t BytesOf(size_t buffer) const {
+    return memory_.layout(launch_.launch->buffers[buffer]).span_bytes();
   }
 
-  std::string key_;
+  absl::StatusOr<bool> Duplicate(size_t buffer, LaunchOperands& operands) {
+    const int64_t bytes = BytesOf(buffer);
+    if (bytes == 0) return true;
+    const xf_pointer original = operands.buffers[buffer];
+    const int64_t skew = (reinterpret_cast<uintptr_t>(original.base) + original.offset) % 64;
+    const absl::StatusOr<Tensor> copy = memory_.Scratch({DType::kU8, {skew + bytes}, {1}});
+    if (!copy.ok()) return false;
+    held_.push_back(*copy);
+    operands.buffers[buffer] = {copy->base, copy->offset + skew};
+    XF_RETURN_IF_ERROR(stream_.Copy(operands.buffers[buffer], original, bytes));
+    return true;
+  }
+
+  const BoundLaunch& launch_;
+  RunMemory& memory_;
+  RunStream& stream_;
+  std::vector<LaunchOperands> lanes_;
+  std::vector<Tensor> held_;
+  int64_t workspace_bytes_ = 0;
 };
 
 // The candidates for one launch, until a run lends the memory to time them on.
 class Tuner : public DeferredChoice {
  public:
   Tuner(StoredChoice choice, std::vector<PreparedLaunch> candidates)
-      : choice_(std::move(choice)),
-        default_(candidates.front()),
-        candidates_(std::move(candidates)) {}
+      : choice_(std::move(choice)), candidates_(std::move(candidates)) {}
 
-  // Times the candidates on this run's own memory, but for copies of what they would update twice.
-  // During a capture, or without room for those copies, it leaves the matter to a later run.
+  // During a capture, or without room for its copies, it leaves the matter to a later run.
   absl::StatusOr<const PreparedLaunch*> Choose(const BoundLaunch& launch,
                                                const LaunchOperands& given, RunMemory& memory,
                                                RunStream& stream) override {
-    if (const PreparedLaunch* winner = winner_.load(std::memory_order_acquire)) return winner;
+    if (is_made()) return &winner_;
     XF_ASSIGN_OR_RETURN(const bool capturing, stream.device().IsCapturing(given.stream));
-    if (capturing) return &default_;
-    LaunchOperands operands = given;
-    std::vector<Tensor> copies;
-    const std::vector<bool> updated = UpdatedBuffers(launch.launch->kernel()->description);
-    for (size_t i = 0; i < updated.size(); ++i) {
-      const int64_t bytes = memory.layout(launch.launch->buffers[i]).span_bytes();
-      if (!updated[i] || bytes == 0) continue;
-      const xf_pointer original = operands.buffers[i];
-      const int64_t skew = (reinterpret_cast<uintptr_t>(original.base) + original.offset) % 64;
-      const absl::StatusOr<Tensor> copy = memory.Scratch({DType::kU8, {skew + bytes}, {1}});
-      if (!copy.ok()) return &default_;
-      copies.push_back(*copy);
-      operands.buffers[i] = {copy->base, copy->offset + skew};
-      XF_RETURN_IF_ERROR(stream.Copy(operands.buffers[i], original, bytes));
+    if (capturing) return candidates_.data();
+    // Two races at once would time each other.
+    static auto* const mutex = new std::mutex;
+    std::unique_lock lock = [&] {
+      const Blocking blocking(stream.host());
+      return std::unique_lock(*mutex);
+    }();
+    if (is_made()) return &winner_;
+    // An equal launch may have been tuned since this one was prepared.
+    std::optional<PreparedLaunch> best;
+    if (const std::optional<std::string> known = choice_.Recall()) {
+      std::vector<PreparedLaunch> compiled = Compile(launch, {*known}, stream);
+      if (!compiled.empty()) best = std::move(compiled[0]);
     }
-    // One launch shows whether these operands fail a check, so that none that is timed does.
-    if (!launch.checks.empty())
-      XF_RETURN_IF_ERROR(stream.LaunchAndWait(launch, default_, operands));
-    const Blocking blocking(stream.host());
-    const ForkGuard guard;
-    XF_RETURN_IF_ERROR(Tune(launch, operands));
-    return winner_.load();
+    if (!best) {
+      Track track(launch, given, memory, stream);
+      XF_ASSIGN_OR_RETURN(const bool has_room, track.Prepare());
+      if (!has_room || !track.ProvideWorkspace(candidates_[0].workspace_size))
+        return candidates_.data();
+      XF_ASSIGN_OR_RETURN(best, Climb(launch, track, stream));
+      choice_.Remember(best->variant);
+    }
+    winner_ = *std::move(best);
+    is_made_.store(true, std::memory_order_release);
+    return &winner_;
   }
 
-  const PreparedLaunch* chosen() const override { return winner_.load(std::memory_order_acquire); }
+  bool is_made() const override { return is_made_.load(std::memory_order_acquire); }
 
  private:
-  absl::Status Tune(const BoundLaunch& launch, const LaunchOperands& operands);
-  absl::StatusOr<size_t> Race(const BoundLaunch& launch, const LaunchOperands& operands) const;
-
-  const StoredChoice choice_;
-  const PreparedLaunch default_;
-  std::vector<PreparedLaunch> candidates_;  // Only the winner is left after tuning.
-  std::atomic<const PreparedLaunch*> winner_ = nullptr;
-};
-
-absl::Status Tuner::Tune(const BoundLaunch& launch, const LaunchOperands& operands) {
-  // Two races at once would time each other.
-  static auto* const mutex = new std::mutex;
-  const std::lock_guard lock(*mutex);
-  if (winner_) return absl::OkStatus();
-  // An equal launch may have been tuned since this one was prepared.
-  const std::optional<std::string> known = choice_.Recall();
-  size_t best =
-      known ? std::ranges::find(candidates_, *known, &PreparedLaunch::variant) - candidates_.begin()
-            : candidates_.size();
-  if (best == candidates_.size()) {
-    const absl::StatusOr<size_t> fastest = Race(launch, operands);
-    // Also after a failure, so that no fault of these runs is left for a later call to find.
-    const absl::Status ended = candidates_.front().info.device->Synchronize(operands.stream);
-    XF_ASSIGN_OR_RETURN(best, fastest);
-    XF_RETURN_IF_ERROR(ended);
-    choice_.Remember(candidates_[best].variant);
+  // Those of the variants that compile.
+  std::vector<PreparedLaunch> Compile(const BoundLaunch& launch,
+                                      const std::vector<std::string>& variants,
+                                      RunStream& stream) const {
+    std::vector<LaunchRequest> requests;
+    for (const std::string& variant : variants) {
+      requests.push_back({&launch, candidates_[0].alignments, variant});
+    }
+    const Blocking blocking(stream.host());
+    const ForkGuard guard;
+    std::vector<PreparedLaunch> compiled;
+    for (size_t i = 0; auto& prepared : PrepareLaunches(stream.device(), requests)) {
+      if (prepared.ok()) compiled.push_back(*std::move(prepared));
+      if (!prepared.ok()) LogFailure(launch, variants[i], prepared.status());
+      ++i;
+    }
+    return compiled;
   }
-  std::swap(candidates_.front(), candidates_[best]);
-  candidates_.resize(1);
-  winner_.store(candidates_.data(), std::memory_order_release);
-  return absl::OkStatus();
-}
 
-absl::StatusOr<size_t> Tuner::Race(const BoundLaunch& launch,
-                                   const LaunchOperands& operands) const {
-  Device& device = *candidates_.front().info.device;
-  XF_RETURN_IF_ERROR(device.Synchronize(operands.stream));
-  XF_ASSIGN_OR_RETURN(const double estimate, Sample(candidates_.front(), operands, 1));
-  const auto how_many = [](double wanted, int most) {
-    return static_cast<int>(std::clamp<double>(std::ceil(wanted), 1, most));
-  };
-  const double each = std::max(estimate, 1e-9);
-  const int launches = how_many(kSampleSeconds / each, kMaxLaunchesInSample);
-  const int rounds = how_many(kSecondsForEachCandidate / (each * (launches + 1)), kMaxRounds);
-
-  std::vector<double> seconds(candidates_.size(), std::numeric_limits<double>::max());
-  std::vector<absl::Status> problems(candidates_.size());
-  for (int round = 0; round < rounds; ++round) {
-    for (size_t i = 0; i < candidates_.size(); ++i) {
-      if (!problems[i].ok()) continue;
-      const absl::StatusOr<double> sample = Sample(candidates_[i], operands, launches);
-      if (sample.ok()) {
-        seconds[i] = std::min(seconds[i], *sample);
-        continue;
-      }
-      // A candidate that the device refuses to launch is out. Anything else ends the call.
-      if (absl::IsOutOfRange(sample.status())) return sample.status();
-      if (i == 0 || !device.Synchronize(operands.stream).ok()) {
-        return WithContext(sample.status(),
-                           absl::StrCat("timing \"", candidates_[i].variant, "\""));
-      }
-      problems[i] = sample.status();
-      seconds[i] = std::numeric_limits<double>::max();
+  // Races the candidates, and then the winner against its neighbours until it keeps its place.
+  absl::StatusOr<PreparedLaunch> Climb(const BoundLaunch& launch, Track& track,
+                                       RunStream& stream) const {
+    // One launch shows whether these operands fail a check, so that none that is timed does.
+    if (!launch.checks.empty()) {
+      XF_RETURN_IF_ERROR(stream.LaunchAndWait(launch, candidates_[0], track.operands(0)));
+    }
+    std::vector<PreparedLaunch> field = candidates_;
+    absl::flat_hash_set<std::string> seen;
+    for (const PreparedLaunch& candidate : field) seen.insert(candidate.variant);
+    for (const size_t most = seen.size() + kMostNeighbours;;) {
+      std::erase_if(field,
+                    [&](const auto& x) { return !track.ProvideWorkspace(x.workspace_size); });
+      XF_ASSIGN_OR_RETURN(const size_t winner, Fastest(launch, field, track, stream));
+      const PreparedLaunch best = field[winner];
+      XF_ASSIGN_OR_RETURN(std::vector<std::string> next,
+                          Neighbours(stream.device(), {&launch, best.alignments}, best.variant));
+      std::erase_if(
+          next, [&](const auto& key) { return seen.size() >= most || !seen.insert(key).second; });
+      field = Compile(launch, next, stream);
+      if (field.empty()) return best;
+      field.insert(field.begin(), best);
     }
   }
 
-  size_t best = std::ranges::min_element(seconds) - seconds.begin();
-  if (seconds[best] > kMargin * seconds.front()) best = 0;
-  for (size_t i = 0; i < candidates_.size() && IsLogged(Topic::kTuning); ++i) {
-    const LaunchInfo& info = launch.info;
-    const GeneratedKernel& kernel = *launch.launch->kernel();
-    Log(Topic::kTuning,
-        absl::StrFormat(
-            "kernel=%s id=%s sizes=%s bytes=%d candidate=%d %s chosen=%d variant=\"%s\"", info.name,
-            Digest(kernel.bytes).substr(0, 8), DescribeSizes(kernel.description, launch.symbols),
-            info.bytes_read + info.bytes_written, i,
-            problems[i].ok() ? absl::StrFormat("%sus=%.2f", device.simulated() ? "simulator_" : "",
-                                               1e6 * seconds[i])
-                             : absl::StrCat("failed=\"", problems[i].message(), "\""),
-            i == best, candidates_[i].variant));
+  static absl::StatusOr<size_t> Fastest(const BoundLaunch& launch,
+                                        absl::Span<const PreparedLaunch> field, const Track& track,
+                                        RunStream& stream) {
+    std::vector<Contestant> contestants;
+    for (const PreparedLaunch& variant : field) {
+      contestants.push_back({[&](int turn) {
+        const absl::Status status = variant.Run(track.operands(turn));
+        if (status.ok() || absl::IsOutOfRange(status)) return status;
+        return WithContext(status, absl::StrCat("timing \"", variant.variant, "\""));
+      }});
+    }
+    Device& device = stream.device();
+    const Blocking blocking(stream.host());
+    const ForkGuard guard;
+    XF_ASSIGN_OR_RETURN(const size_t best,
+                        Race(device, stream.handle(), absl::MakeSpan(contestants)));
+    for (size_t i = 0; i < field.size() && IsLogged(Topic::kTuning); ++i) {
+      const LaunchInfo& info = launch.info;
+      const GeneratedKernel& kernel = *launch.launch->kernel();
+      const auto& [run, seconds, problem] = contestants[i];
+      Log(Topic::kTuning,
+          absl::StrFormat(
+              "kernel=%s id=%s sizes=%s bytes=%d candidate=%d %s chosen=%d variant=\"%s\"",
+              info.name, Digest(kernel.bytes).substr(0, 8),
+              DescribeSizes(kernel.description, launch.symbols),
+              info.bytes_read + info.bytes_written, i,
+              problem.ok() ? absl::StrFormat("%sus=%.2f", device.simulated() ? "simulator_" : "",
+                                             1e6 * seconds)
+                           : absl::StrCat("failed=\"", problem.message(), "\""),
+              i == best, field[i].variant));
+    }
+    return best;
   }
-  return best;
+
+  const StoredChoice choice_;
+  const std::vector<PreparedLaunch> candidates_;  // The plugin's default is the first.
+  PreparedLaunch winner_;
+  std::atomic<bool> is_made_ = false;
+};
+
+// All sizes that have the same candidates, and lie between the same powers of two, share an answer.
+std::string Question(const BoundLaunch& launch, absl::Span<const std::string> candidates) {
+  std::string text;
+  for (int64_t value : launch.symbols) {
+    absl::StrAppend(&text, std::bit_width(static_cast<uint64_t>(value)), " ");
+  }
+  return absl::StrCat(text, "\n", absl::StrJoin(candidates, "\n"), "\n",
+                      launch.launch->kernel()->bytes);
 }
 
 // The variants to compile for one request: a single one, or all that are to be timed for `choice`.
@@ -272,11 +314,15 @@ struct Contest {
 };
 
 absl::StatusOr<Contest> FindEntrants(const Device& device, const LaunchRequest& request) {
-  XF_ASSIGN_OR_RETURN(std::vector<std::string> keys, CandidateVariants(device, request));
-  if (keys.size() < 2) return Contest{{request}};
+  XF_ASSIGN_OR_RETURN(std::vector<std::string> keys, Candidates(device, request));
+  if (keys.empty()) return Contest{{request}};
+  if (keys.size() == 1) {
+    XF_ASSIGN_OR_RETURN(const auto neighbours, Neighbours(device, request, keys[0]));
+    if (neighbours.empty()) return Contest{{request}};
+  }
   Contest contest;
-  XF_ASSIGN_OR_RETURN(contest.choice, StoredChoice::For(device, *request.launch, keys));
-  if (const auto known = contest.choice->Recall(); known && std::ranges::count(keys, *known) > 0) {
+  XF_ASSIGN_OR_RETURN(contest.choice, StoredChoice::For(device, Question(*request.launch, keys)));
+  if (const auto known = contest.choice->Recall()) {
     return Contest{{{request.launch, request.alignments, known}}};
   }
   for (std::string& key : keys)
@@ -292,12 +338,9 @@ absl::StatusOr<PreparedLaunch> Defer(const Contest& contest,
   std::vector<PreparedLaunch> candidates;
   for (size_t i = 0; i < compiled.size(); ++i) {
     if (compiled[i].ok()) {
-      deferred.workspace_size = std::max(deferred.workspace_size, compiled[i]->workspace_size);
       candidates.push_back(*compiled[i]);
     } else {
-      Log(Topic::kTuning,
-          absl::StrCat("kernel=", deferred.info.name, " failed=\"", compiled[i].status().message(),
-                       "\" variant=\"", *contest.entrants[i].variant, "\""));
+      LogFailure(*contest.entrants[i].launch, *contest.entrants[i].variant, compiled[i].status());
     }
   }
   deferred.choice = std::make_shared<Tuner>(*contest.choice, std::move(candidates));

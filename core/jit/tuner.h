@@ -8,7 +8,8 @@
 namespace crossfuse {
 
 // A Preparer that compiles every candidate of each kernel whose fastest is not yet known. The first
-// run of such a launch times them on its own memory.
+// run of such a launch times them on its own memory, and climbs from the fastest through its
+// neighbours.
 std::vector<absl::StatusOr<PreparedLaunch>> PrepareTuned(Device& device,
                                                          absl::Span<const LaunchRequest> requests);
 

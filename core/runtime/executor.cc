@@ -127,12 +127,15 @@ class Run {
 
   absl::Status Choose(const BoundLaunch& launch, const PreparedLaunch*& prepared,
                       LaunchOperands& operands) {
-    if (prepared->workspace_size > launch.usual.workspace_size) {
+    const auto make_room = [&]() -> absl::Status {
+      if (prepared->workspace_size <= launch.usual.workspace_size) return absl::OkStatus();
       XF_ASSIGN_OR_RETURN(operands.workspace, memory_.LargerWorkspace(prepared->workspace_size));
-    }
+      return absl::OkStatus();
+    };
+    XF_RETURN_IF_ERROR(make_room());
     if (!prepared->choice) return absl::OkStatus();
     XF_ASSIGN_OR_RETURN(prepared, prepared->choice->Choose(launch, operands, memory_, stream_));
-    return absl::OkStatus();
+    return make_room();
   }
 
   absl::Status Launch(const BoundLaunch& launch, const PreparedLaunch& prepared,

@@ -43,12 +43,12 @@ struct LaunchOperands {
 class DeferredChoice {
  public:
   virtual ~DeferredChoice() = default;
-  // The variant to launch now. Several runs may ask at once. The workspace suits every answer.
+  // The variant to launch now. Several runs may ask at once.
   virtual absl::StatusOr<const PreparedLaunch*> Choose(const BoundLaunch& launch,
                                                        const LaunchOperands& operands,
                                                        RunMemory& memory, RunStream& stream) = 0;
-  // The answer that will never change, or null if there is none yet.
-  virtual const PreparedLaunch* chosen() const = 0;
+  // Whether it has an answer that will never change.
+  virtual bool is_made() const = 0;
 };
 
 struct PreparedLaunch {
@@ -68,7 +68,7 @@ struct PreparedLaunch {
   size_t record_size = 0;
   int64_t workspace_size = 0;
   LaunchInfo info;
-  // If this is not null, it says what runs, and `workspace_size` is enough for any of its answers.
+  // If this is not null, it says what runs, which may need a larger workspace than this.
   std::shared_ptr<DeferredChoice> choice;
 };
 

@@ -21,10 +21,10 @@ const xf_replay_extension* ExtensionOf(const Device& device) {
   return FindExtension<xf_replay_extension>(device.plugin().table(), XF_EXTENSION_REPLAY);
 }
 
-// A launch whose faults are only flagged has to run alone.
+// A launch whose faults are only flagged has to run alone. One that is being tuned may change.
 bool CanBeRecorded(const BoundLaunch& launch) {
   return launch.launch->kernel() && (launch.checks.empty() || launch.fatal_records.base) &&
-         !launch.has_empty_buffer;
+         !launch.has_empty_buffer && !launch.usual.choice;
 }
 
 }  // namespace
@@ -60,7 +60,8 @@ void Replay::Attach(absl::Span<const Step> steps, absl::Span<BoundLaunch> launch
 Replay::Replay(std::vector<const BoundLaunch*> launches, xf_replay_mode mode)
     : launches_(std::move(launches)),
       extension_(*ExtensionOf(*launches_[0]->usual.info.device)),
-      mode_(mode) {
+      mode_(mode),
+      info_{.device = launches_[0]->usual.info.device, .name = "replay", .device_kernels = 0} {
   using enum Variable::Kind;
   std::map<std::pair<Variable::Kind, int>, size_t> known;
   for (int position = 0; position < size(); ++position) {
@@ -76,24 +77,10 @@ Replay::Replay(std::vector<const BoundLaunch*> launches, xf_replay_mode mode)
     for (int scalar : launch.scalars) use(kScalar, scalar);
     if (!launch.checks.empty()) use(kChecks, 0);
     updates_inputs_ |= launch.updates;
+    info_.device_kernels += launch.usual.info.device_kernels;
+    info_.bytes_read += launch.info.bytes_read;
+    info_.bytes_written += launch.info.bytes_written;
   }
-}
-
-bool Replay::Settle() {
-  if (!prepared_.empty()) return true;
-  std::vector<PreparedLaunch> prepared;
-  LaunchInfo info{.device = launches_[0]->usual.info.device, .name = "replay", .device_kernels = 0};
-  for (const BoundLaunch* launch : launches_) {
-    const PreparedLaunch* own =
-        launch->usual.choice ? launch->usual.choice->chosen() : &launch->usual;
-    if (!own) return false;
-    info.device_kernels += prepared.emplace_back(*own).info.device_kernels;
-    info.bytes_read += own->info.bytes_read;
-    info.bytes_written += own->info.bytes_written;
-  }
-  prepared_ = std::move(prepared);
-  info_ = std::move(info);
-  return true;
 }
 
 // False if some memory is not aligned as the recorded variants need.
@@ -140,8 +127,8 @@ absl::Status Replay::Record(const Context& run, const Values& values) {
   std::vector<xf_recorded_launch> list;
   for (int i = 0; i < size(); ++i) {
     XF_RETURN_IF_ERROR(Gather(run, i, operands[i]));
-    list.push_back(
-        {prepared_[i].executable.get(), &args.emplace_back(prepared_[i].Args(operands[i]))});
+    list.push_back({launches_[i]->usual.executable.get(),
+                    &args.emplace_back(launches_[i]->usual.Args(operands[i]))});
   }
   const Device& device = run.stream.device();
   xf_recording* made = nullptr;
@@ -170,7 +157,7 @@ absl::Status Replay::Update(const Context& run, const Values& values, Recording&
   for (int position : changed) {
     LaunchOperands operands;
     XF_RETURN_IF_ERROR(Gather(run, position, operands));
-    const xf_launch_args args = prepared_[position].Args(operands);
+    const xf_launch_args args = launches_[position]->usual.Args(operands);
     XF_RETURN_IF_ERROR(CallAbi(device.id(), extension_.update, device.handle(),
                                recording.handle.get(), position, &args));
   }
@@ -204,7 +191,7 @@ absl::StatusOr<bool> Replay::Run(RunMemory& memory, RunStream& stream,
   // A thread that waited here could hold a lock of the host's which the one that records needs.
   const std::unique_lock lock(mutex_, std::try_to_lock);
   // Sizes that come only once are not worth a recording.
-  if (!lock || refused_ || !std::exchange(has_run_, true) || !Settle()) return false;
+  if (!lock || refused_ || !std::exchange(has_run_, true)) return false;
   Device& device = stream.device();
   if (mode_ == XF_REPLAY_GRAPH && stream.borrowed()) {
     XF_ASSIGN_OR_RETURN(const bool capturing, device.IsCapturing(stream.handle()));
@@ -220,7 +207,7 @@ absl::StatusOr<bool> Replay::Run(RunMemory& memory, RunStream& stream,
   if (mode_ == XF_REPLAY_GRAPH) {
     stream.host().OnLaunch(info_);
   } else {
-    for (const PreparedLaunch& launch : prepared_) stream.host().OnLaunch(launch.info);
+    for (const BoundLaunch* launch : launches_) stream.host().OnLaunch(launch->usual.info);
   }
   stream.Expect(launches_);
   int32_t failed = -1;

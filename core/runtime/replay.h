@@ -50,7 +50,6 @@ class Replay {
   };
   struct Context;
 
-  bool Settle();
   absl::StatusOr<bool> Read(const Context& run, Values& values) const;
   absl::Status Gather(const Context& run, int position, LaunchOperands& operands) const;
   int CountChanges(const Recording& recording, const Values& values) const;
@@ -63,11 +62,10 @@ class Replay {
   const xf_replay_mode mode_;
   std::vector<Variable> variables_;
   bool updates_inputs_ = false;
+  LaunchInfo info_;  // Of the whole, as a graph.
 
   std::mutex mutex_;  // Guards the rest.
   bool has_run_ = false, refused_ = false;
-  std::vector<PreparedLaunch> prepared_;  // For each launch, once no choice of variant is open.
-  LaunchInfo info_;
   std::vector<Recording> recordings_;  // The one that was used last is first.
 };
 

@@ -18,6 +18,7 @@ class RunMemory {
   absl::Status End();
 
   const Tensor& layout(int slot) const { return bound_.layout(slot); }
+  bool IsInput(int slot) const { return slot < std::ssize(inputs_); }
   // Of a slot that is not in an arena.
   const Tensor& operator[](int slot) const {
     return slot < std::ssize(inputs_) ? inputs_[slot] : owned_[bound_.memory().owners[slot]];

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from crossfuse import _native
 from crossfuse._native import Device, DType
 
 Preference = Literal["auto", "generated", "library"]
+Verdict = tuple[bool, str]  # Whether to generate a product, and why.
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,9 @@ class Chooser:
     device: Device | None = None  # None for the reference interpreter.
     preference: Preference = "auto"
     lowers_float32: bool = False  # The library has been told to multiply f32 in a narrower type.
+    # What timing has shown, for a front end's nodes and for the product at hand.
+    verdicts: Mapping[Any, Verdict] = field(default_factory=dict)
+    verdict: Verdict | None = None
 
     def choose(
         self, operands: DType, m: int, n: int, tuned: bool = True, **traits: bool
@@ -32,4 +37,4 @@ class Chooser:
             return False, "the reference interpreter is slow at products"
         if self.lowers_float32 and tuned and operands == DType.f32:
             return False, "PyTorch's float32 matmul precision is lowered"
-        return _native.choose_product(self.device, operands, m, n, tuned, **traits)
+        return self.verdict or _native.choose_product(self.device, operands, m, n, tuned, **traits)

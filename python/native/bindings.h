@@ -16,6 +16,10 @@ void BindGraph(nb::module_& m);
 void BindDevices(nb::module_& m);
 void BindRunner(nb::module_& m);
 void BindGate(nb::module_& m);
+void BindRaces(nb::module_& m);
+
+// While it is set, this thread's runs are only being timed, and no profile records them.
+inline thread_local bool is_racing = false;
 
 // For a PyMethodDef with METH_FASTCALL.
 inline PyCFunction AsMethod(PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {

@@ -98,4 +98,5 @@ NB_MODULE(_native, m) {
   crossfuse::python::BindDevices(m);
   crossfuse::python::BindRunner(m);
   crossfuse::python::BindGate(m);
+  crossfuse::python::BindRaces(m);
 }

@@ -198,7 +198,7 @@ class Runner {
     if (!keeps_arenas_) ReleaseSpareArenas();
     absl::StatusOr<std::vector<Tensor>> outputs = Run({inputs, scalars, known}, host);
     if (outputs.ok()) host.Finish(graph_.calls().size(), *outputs, symbols);
-    if (recorder) nb::borrow(recorder)(host.launches(), host.fallbacks(), products_);
+    if (recorder && !is_racing) nb::borrow(recorder)(host.launches(), host.fallbacks(), products_);
     if (outputs.ok())
       return outputs_.Build(
           {torch_, *outputs, slots, symbols, /*escapes=*/true, host.surroundings()});

@@ -78,6 +78,40 @@ TEST_F(Tuning, KeepsTheFastestForNearSizesAndOtherPrograms) {
   EXPECT_THAT(Launches(*program, {40}), AllOf(HasSubstr("01"), EndsWith("2")));
 }
 
+TEST_F(Tuning, ClimbsThroughNeighboursWhileTheyAreFaster) {
+  script.seconds = "9875461";
+  EXPECT_THAT(Launches(*Make(kRowSums, kTuned), {9}),
+              AllOf(HasSubstr("45"), testing::Not(HasSubstr("6")), EndsWith("4")));
+  EXPECT_EQ(Launches(*Make(kRowSums, kTuned), {9}), "4");
+  script.seconds = "987c1";
+  EXPECT_THAT(Launches(*Make(kRowSums, kTuned), {40}), EndsWith("2"));
+}
+
+TEST_F(Tuning, DoesWithoutNeighboursForAnEarlierPlugin) {
+  script.seconds = "9871";
+  script.has_neighbours = false;
+  EXPECT_THAT(Launches(*Make(kRowSums, kTuned), {9}), EndsWith("2"));
+}
+
+TEST_F(Tuning, TimesInputsAsColdAsTheWholeRunLeavesThem) {
+  // The kernel that reads the first input has a tenth of the run's bytes.
+  const auto addresses = [&](const char* cache_bytes, absl::string_view op) {
+    script.answers["cache_bytes"] = cache_bytes;
+    script.refuses = [](const Kernel& kernel) { return kernel.sections.size() > 1; };
+    const auto program = Make(
+        absl::StrCat("x = input f32[256]\ny = input f32[2304]\noutput ", op, "(x), ", op, "(y)"),
+        {.autotune = true});
+    std::vector<Tensor> inputs = InputsOf(program->graph());
+    const std::vector<Tensor> want = RunReference(program->graph(), {inputs}).value();
+    for (Tensor& input : inputs) input = input.CopyTo(device.get()).value();
+    script.first_buffers.clear();
+    EXPECT_EQ(Values(*program->Run({inputs}).value()[0].CopyTo(nullptr)), Values(want[0]));
+    return script.first_buffers.size();
+  };
+  EXPECT_EQ(addresses("16384", "neg"), 1 + 1);
+  EXPECT_EQ(addresses("4096", "abs"), 8 + 1);
+}
+
 TEST_F(Tuning, LeavesTheDefaultOnATie) {
   script.seconds = "222";
   EXPECT_THAT(Launches(*Make(kRowSums, kTuned), {9}), EndsWith("20"));

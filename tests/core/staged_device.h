@@ -7,6 +7,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -20,6 +21,8 @@ struct Script {
   // Counts down at each call of the function of that name, which fails when it reaches 0.
   std::map<std::string, int> countdowns;
   std::string seconds = "312";  // Each variant's time. "x" cannot launch and "c" cannot compile.
+  // Variants past the first three are not candidates. Each is a neighbour of the one before it.
+  bool has_neighbours = true;
   bool capturing = false;
   std::map<std::string, std::string> answers;  // To queries, in place of the CPU's.
   std::function<bool(const Kernel&)> refuses = [](const Kernel&) { return false; };
@@ -31,6 +34,7 @@ struct Script {
   int waits = 0;
   std::string launched;  // The number of each variant.
   std::map<xf_executable*, int> variants;
+  std::set<void*> first_buffers;
 
   bool Fails(const char* function, const xf_sink* error) {
     if (--countdowns[function] != 0) return false;
@@ -63,8 +67,6 @@ class StagedDevice {
       return script.Fails("alloc", error) ? XF_INTERNAL : cpu_->alloc(device, size, base, error);
     };
     table.select = [](const xf_select_args* args, const xf_sink* variant, const xf_sink* error) {
-      const absl::string_view bytes(static_cast<const char*>(args->kernel.data), args->kernel.size);
-      if (script.refuses(Deserialize(bytes).value())) return xf_code{XF_UNSUPPORTED};
       return script.Fails("select", error) ? XF_INTERNAL : Write(args, 1, variant, error);
     };
     table.compile = Compile;
@@ -99,6 +101,8 @@ class StagedDevice {
   // A variant is the CPU's, with a digit after it.
   static xf_code Write(const xf_select_args* args, int count, const xf_sink* sink,
                        const xf_sink* error) {
+    const absl::string_view bytes(static_cast<const char*>(args->kernel.data), args->kernel.size);
+    if (script.refuses(Deserialize(bytes).value())) return xf_code{XF_UNSUPPORTED};
     std::string key;
     const StringSink own(key);
     const xf_code code = cpu_->select(args, &own, error);
@@ -139,6 +143,7 @@ class StagedDevice {
     if (script.Fails("launch", error) || script.seconds[variant] == 'x') return XF_INTERNAL;
     script.clock += 1e-3 * (script.seconds[variant] - '0');
     absl::StrAppend(&script.launched, variant);
+    script.first_buffers.insert(args->buffers[0].base);
     if (!script.defers_faults) return cpu_->launch(device, executable, args, error);
     const xf_code earlier = script.TakeFault(error);
     const StringSink flag(script.flagged);
@@ -151,6 +156,16 @@ class StagedDevice {
         sizeof(xf_tuning_extension),
         [](const xf_select_args* args, const xf_sink* variants, const xf_sink* error) {
           return Write(args, 3, variants, error);
+        },
+        [](const xf_select_args*, xf_bytes variant, const xf_sink* variants, const xf_sink*) {
+          const int digit = TakeDigit(variant);
+          for (int other : {digit - 1, digit + 1}) {
+            if (other < 0 || other >= std::ssize(script.seconds)) continue;
+            const std::string key = absl::StrCat(
+                absl::string_view(static_cast<const char*>(variant.data), variant.size), other);
+            variants->write(variants->context, key.data(), key.size());
+          }
+          return xf_code{XF_OK};
         }};
     static constexpr xf_streams_extension kStreams = {
         .struct_size = sizeof(xf_streams_extension),
@@ -174,7 +189,12 @@ class StagedDevice {
           *seconds = *static_cast<double*>(end) - *static_cast<double*>(start);
           return XF_OK;
         }};
-    if (absl::string_view(name) == XF_EXTENSION_TUNING) return &kTuning;
+    // As a plugin has it that was built before the table grew.
+    static constexpr xf_tuning_extension kShorter = {offsetof(xf_tuning_extension, neighbours),
+                                                     kTuning.candidates, kTuning.neighbours};
+    if (absl::string_view(name) == XF_EXTENSION_TUNING) {
+      return script.has_neighbours ? &kTuning : &kShorter;
+    }
     return absl::string_view(name) == XF_EXTENSION_STREAMS ? &kStreams : nullptr;
   }
 

@@ -215,7 +215,8 @@ Dag LowerContractions(const Dag& dag, const PlanOptions& options) {
     const bool is_left = IsLeftToKernel(b.dag(), node, options);
     if (has_library && !options.refusals.no_library.contains(node.origin) &&
         SuitsLibrary(b.dag(), node, wanted[id]) &&
-        !(is_left && BeatsLibrary(dag, id, chains, options.device))) {
+        (options.refusals.to_library.contains(node.origin) || !is_left ||
+         !BeatsLibrary(dag, id, chains, options.device))) {
       return CallLibrary(b, node);
     }
     if (is_left) return std::nullopt;

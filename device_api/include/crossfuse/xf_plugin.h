@@ -255,7 +255,8 @@ typedef struct xf_tuning_extension {
    * is valid at these sizes and alignments, and keeps the kernel's numerics. Needs no device. */
   xf_code (*candidates)(const xf_select_args* args, const xf_sink* variants, const xf_sink* error);
   /* Optional. Writes, in the same way, the keys that are one step from `variant`, such as by a tile
-   * of twice or half the size. The host climbs from the fastest candidate through these. */
+   * of twice or half the size. Each is valid wherever `variant` is, unless `compile` refuses it.
+   * The host climbs from the fastest candidate through these. */
   xf_code (*neighbours)(const xf_select_args* args, xf_bytes variant, const xf_sink* variants,
                         const xf_sink* error);
 } xf_tuning_extension;

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import logging
 import tempfile
@@ -11,9 +12,11 @@ from pathlib import Path
 import torch
 from torch.fx import GraphModule
 
+from crossfuse._products import Preference
 from crossfuse._profile import Fallback
 from crossfuse.errors import MismatchError
-from crossfuse.pytorch.graphs import Compiled, Untranslatable
+from crossfuse.pytorch import contests
+from crossfuse.pytorch.graphs import BoxedFunction, Compiled, Untranslatable
 from crossfuse.pytorch.options import Options
 from crossfuse.pytorch.run.entry import WHOLE_GRAPH, WholeGraph, refusal
 from crossfuse.pytorch.run.target import Target, find_target
@@ -50,6 +53,8 @@ def _compile_whole(
         target = find_target(module, options.device)
         products = target.products(options.products)
         byte_offsets.remove(module, products)
+        if options.autotune and options.products == "auto":
+            products = contests.decide(module, target, products, functools.partial(_rival, options))
         translated = translate(module, target.torch_device, target.rounding, donated, products)
     except Untranslatable as problem:
         function = functools.partial(whole.run_boxed, str(problem))
@@ -71,6 +76,11 @@ def _compile_whole(
         keeps_arenas=inference and target.uses_heap,
     )
     return Compiled(module, runner, translated.fallbacks)
+
+
+def _rival(options: Options, module: GraphModule, products: Preference) -> BoxedFunction:
+    settings = dataclasses.replace(options, products=products, strict=False, check=False)
+    return compile_aten(module, settings).function
 
 
 def _report(options: Options, target: Target, message: str, case: str) -> None:

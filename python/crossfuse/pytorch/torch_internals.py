@@ -185,6 +185,21 @@ def _tracing(mode: Any) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def running_for_real() -> Iterator[None]:
+    """A context in which plain ops run on real tensors, though a graph is being compiled."""
+    from torch._dispatch.python import no_python_dispatcher
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    with (
+        unset_fake_temporarily(),
+        no_python_dispatcher(),
+        torch._C._DisableAutocast(),
+        torch.no_grad(),
+    ):
+        yield
+
+
 def tracing_like(fake: torch.Tensor) -> Any:
     """A context in which ops make fake tensors that go with this one."""
     return _tracing(fake.fake_mode)

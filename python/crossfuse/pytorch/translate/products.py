@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any
 
@@ -116,6 +117,8 @@ def choose_all(nodes: list[Node], chooser: Chooser) -> dict[Node, Product]:
 
 def choose(node: Node, chooser: Chooser, *, scores: bool = False) -> Product | None:
     """None if it is no matrix product and no convolution. `scores` says that it is in a chain."""
+    if node in chooser.verdicts:
+        chooser = dataclasses.replace(chooser, verdict=chooser.verdicts[node])
     if node.target in _CONVOLUTIONS:
         return _convolution(node, chooser)
     if product := attention.choose(node, chooser):

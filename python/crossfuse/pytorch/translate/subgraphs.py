@@ -92,11 +92,11 @@ def cut(module: GraphModule, part_of: dict[Node, int]) -> list[Subgraph]:
         inputs = [node for node in nodes if node in taken and part_of[node] < index]
         results = [node for node in own if last_use[node] > index]
         dropped = [node for node in inputs if last_use[node] == index]
-        parts.append(Subgraph(_extract(module, inputs, own, results), inputs, results, dropped))
+        parts.append(Subgraph(extract(module, inputs, own, results), inputs, results, dropped))
     return parts
 
 
-def _extract(
+def extract(
     module: GraphModule, inputs: list[Node], own: list[Node], results: list[Node]
 ) -> GraphModule:
     graph, copies = Graph(), {}

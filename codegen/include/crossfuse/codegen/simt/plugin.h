@@ -82,6 +82,13 @@ class Plugin : public plugin::Plugin {
     return CandidateVariants(kernel, symbols, alignments, parsed.properties);
   }
 
+  absl::StatusOr<std::vector<std::string>> Neighbours(absl::string_view, const Kernel& kernel,
+                                                      absl::Span<const int64_t>,
+                                                      absl::Span<const int32_t>,
+                                                      absl::string_view variant) final {
+    return NeighbourVariants(kernel, variant);
+  }
+
   absl::StatusOr<plugin::Compiled> Compile(absl::string_view target, const Kernel& kernel,
                                            absl::string_view variant, bool) final {
     XF_ASSIGN_OR_RETURN(const Target parsed, Parse(target));

@@ -46,6 +46,10 @@ absl::Status CheckSupported(absl::string_view variant);
 std::vector<std::string> CandidateVariants(const Kernel& kernel, absl::Span<const int64_t> symbols,
                                            absl::Span<const int32_t> alignments,
                                            const DeviceProperties& device);
+// Those that differ from one of these in a tile's size or the like, and are right wherever it is.
+// Generate may refuse some of them.
+absl::StatusOr<std::vector<std::string>> NeighbourVariants(const Kernel& kernel,
+                                                           absl::string_view variant);
 
 // Before a key, this asks for device kernels that may be started while the one before them runs.
 // They begin with the dialect's `chain`. Their pointers are not marked as having no alias, since a
