@@ -23,8 +23,10 @@ add_executable(crossfuse_cli
   json_reader.cc
   least_bytes.cc
   main.cc
+  models.cc
   outputs.cc
   reports.cc
+  results.cc
   run.cc
   tensor_files.cc)
 target_include_directories(crossfuse_cli PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")

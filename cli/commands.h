@@ -30,6 +30,8 @@ struct RunOptions {
   CaseOptions source;
   conformance::RunnerOptions runner;
   int repeat = 10;
+  std::string entry;  // These two are for a saved model.
+  bool ignore_kernels = false;
   std::string output, json;
 };
 absl::StatusOr<bool> Run(const RunOptions& options);

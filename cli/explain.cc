@@ -12,6 +12,7 @@
 #include "files.h"
 #include "graph_picture.h"
 #include "least_bytes.h"
+#include "models.h"
 #include "outputs.h"
 
 namespace crossfuse::cli {
@@ -69,6 +70,7 @@ absl::StatusOr<Plan> MakePlan(const CaseOptions& source, const TargetOptions& ta
 }  // namespace
 
 absl::StatusOr<bool> Explain(const ExplainOptions& options) {
+  if (IsModel(options.source.file)) return ExplainModel(options);
   Outputs outputs({options.source.file, options.target.runner.plugin});
   XF_RETURN_IF_ERROR(outputs.Reserve(options.svg, FileKind::kOther));
   XF_RETURN_IF_ERROR(outputs.Reserve(options.json, FileKind::kJson));
@@ -100,6 +102,11 @@ absl::StatusOr<bool> Explain(const ExplainOptions& options) {
 }
 
 absl::StatusOr<bool> Compile(const CompileOptions& options) {
+  if (IsModel(options.source.file)) {
+    XF_ASSIGN_OR_RETURN(const LaunchCompiler compiler, FindCompiler(options.target));
+    XF_ASSIGN_OR_RETURN(const Plugin* const plugin, ChosenPlugin(options.target.runner));
+    return CompileModel(options, *plugin, compiler.target());
+  }
   Outputs outputs({options.source.file, options.target.runner.plugin});
   XF_RETURN_IF_ERROR(outputs.ReserveFolder(options.output));
   XF_RETURN_IF_ERROR(outputs.Reserve(options.json, FileKind::kJson));

@@ -16,8 +16,6 @@ namespace {
 
 using conformance::Case;
 
-constexpr size_t kMaxTensorFileMebibytes = 4096;
-
 bool Exists(const std::string& path) {
   std::error_code error;
   return std::filesystem::exists(path, error);

@@ -101,7 +101,7 @@ class CommandLine {
   }
 
   void AddSource(CaseOptions& o) {
-    Option("file", o.file, "FILE.xf", "A graph or a case")->required();
+    Option("file", o.file, "FILE", "A graph, a case or a saved model")->required();
     AddLet(o.symbols);
     Option("-i,--input", o.inputs, "[NAME=]FILE", "Inputs from a .npy or safetensors file")
         ->allow_extra_args(false);
@@ -133,6 +133,8 @@ class CommandLine {
     RunOptions& o = Add("run", "Run a graph, time it, and compare it with the reference", Run);
     AddSource(o.source);
     AddDevice(o.runner);
+    Option("--entry", o.entry, "NAME", "A saved model's entry point; by default its first");
+    command_->add_flag("--ignore-kernels", o.ignore_kernels, "Run no code of a saved model's");
     Number("--repeat", o.repeat, 1, 1000000, "How many calls to time");
     Option("-o,--output", o.output, "PATH", "Write the results to a .npy, .safetensors or folder");
     AddJson(o.json);
@@ -140,7 +142,7 @@ class CommandLine {
 
   void AddBench() {
     BenchOptions& o = Add("bench", "Time graphs, beside a plain copy of as many bytes", Bench);
-    Option("files", o.files, "FILE.xf...", "Graphs or cases")->required();
+    Option("files", o.files, "FILE...", "Graphs, cases or saved models")->required();
     AddLet(o.symbols);
     AddDevice(o.runner);
     Number("--seconds", o.seconds, 0.0, 3600.0, "How long to time each for");

@@ -16,6 +16,7 @@
 #include "absl/strings/match.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/lines.h"
+#include "crossfuse/internal/model_file.h"
 #include "tensor_files.h"
 
 namespace crossfuse::cli {
@@ -82,6 +83,7 @@ FileKind KindOf(const std::string& path, const Target& target) {
   file.read(start.data(), std::ssize(start));
   if (StartsLikeTensors(start)) return FileKind::kTensors;
   if (absl::StartsWith(start, "\177ELF")) return FileKind::kCompiled;
+  if (absl::StartsWith(start, kModelMagic)) return FileKind::kModel;
   file.clear();
   file.seekg(absl::StartsWith(start, kByteOrderMark) ? kByteOrderMark.size() : 0);
   const std::string word = FirstWord(file);
@@ -96,7 +98,8 @@ FileKind KindOf(const std::string& path, const Target& target) {
 }
 
 absl::Status CheckKind(const std::string& path, FileKind held, FileKind kind) {
-  constexpr const char* kNames[] = {"", "a graph", "tensors", "JSON", "expectations", "a binary"};
+  constexpr const char* kNames[] = {"",         "a graph", "tensors", "JSON", "expectations",
+                                    "a binary", "a model"};
   // A plugin's source and artifact may be in any form.
   if (held == FileKind::kOther || held == kind ||
       (kind == FileKind::kCompiled && held == FileKind::kJson)) {

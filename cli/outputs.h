@@ -12,7 +12,7 @@
 namespace crossfuse::cli {
 
 // What a file holds. kOther is whatever the command cannot read, such as a page or a picture.
-enum class FileKind : uint8_t { kOther, kGraph, kTensors, kJson, kExpectations, kCompiled };
+enum class FileKind : uint8_t { kOther, kGraph, kTensors, kJson, kExpectations, kCompiled, kModel };
 
 // A command reserves each path before it starts work, so that a slip such as `--junit *.xf` costs
 // neither a file nor a long run. Every method ignores an empty path.

@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <chrono>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "commands.h"
@@ -13,8 +12,8 @@
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/reference_parts.h"
 #include "files.h"
-#include "outputs.h"
-#include "tensor_files.h"
+#include "models.h"
+#include "results.h"
 
 namespace crossfuse::cli {
 namespace {
@@ -94,37 +93,6 @@ class Session {
   CaseArguments arguments_;
   std::unique_ptr<Program> program_;
 };
-
-// One file that holds all the results, or a .npy file for each.
-absl::StatusOr<std::vector<std::string>> ReserveResults(const std::string& path, const Case& c,
-                                                        Outputs& outputs) {
-  std::vector<std::string> paths;
-  if (path.empty()) return paths;
-  if (c.expect_fault) return Invalid("the case expects a fault, so it has no results to write");
-  const std::vector<std::string> names = ResultNames(c.graph);
-  if (absl::EndsWith(path, ".npy") && names.size() != 1) {
-    return Invalid(path, " can hold one tensor, and there are ", names.size(),
-                   "; name a folder or a .safetensors file");
-  }
-  if (absl::EndsWith(path, ".npy") || absl::EndsWith(path, ".safetensors")) {
-    paths = {path};
-  } else {
-    XF_RETURN_IF_ERROR(outputs.ReserveFolder(path));
-    for (const std::string& name : names) paths.push_back(absl::StrCat(path, "/", name, ".npy"));
-  }
-  for (const std::string& file : paths)
-    XF_RETURN_IF_ERROR(outputs.Reserve(file, FileKind::kTensors));
-  return paths;
-}
-
-Outputs::Files EncodeResults(const std::vector<std::string>& paths, const NamedTensors& results) {
-  Outputs::Files files;
-  for (size_t i = 0; i < paths.size(); ++i) {
-    files.emplace_back(paths[i], absl::EndsWith(paths[i], ".npy") ? EncodeNpy(results[i].second)
-                                                                  : EncodeSafetensors(results));
-  }
-  return files;
-}
 
 int CountOperations(const Graph& graph) {
   int count = 0;
@@ -232,9 +200,17 @@ absl::StatusOr<std::vector<RunReport>> TimeAll(const std::vector<Case>& cases, D
 
 absl::StatusOr<bool> Run(const RunOptions& options) {
   const std::string& file = options.source.file;
+  if (IsModel(file)) return RunModel(options);
+  if (!options.entry.empty() || options.ignore_kernels) {
+    return Invalid("--entry and --ignore-kernels are for saved models, and ", file, " is none");
+  }
   XF_ASSIGN_OR_RETURN(const Case c, LoadCase(options.source, Purpose::kRun));
+  if (c.expect_fault && !options.output.empty()) {
+    return Invalid("the case expects a fault, so it has no results to write");
+  }
   Outputs outputs({file, options.runner.plugin});
-  XF_ASSIGN_OR_RETURN(const auto result_paths, ReserveResults(options.output, c, outputs));
+  XF_ASSIGN_OR_RETURN(const auto result_paths,
+                      ReserveResults(options.output, ResultNames(c.graph), outputs));
   XF_RETURN_IF_ERROR(outputs.Reserve(options.json, FileKind::kJson));
   XF_ASSIGN_OR_RETURN(Device* const device, conformance::OpenDevice(options.runner));
   RunReport report{.name = c.name, .device = conformance::Summarize(*device)};
@@ -258,6 +234,7 @@ absl::StatusOr<bool> Run(const RunOptions& options) {
 }
 
 absl::StatusOr<bool> Bench(const BenchOptions& options) {
+  if (std::ranges::any_of(options.files, IsModel)) return BenchModels(options);
   Outputs outputs(options.files);
   XF_RETURN_IF_ERROR(outputs.Reserve(options.json, FileKind::kJson));
   XF_ASSIGN_OR_RETURN(Device* const device, conformance::OpenDevice(options.runner));

@@ -10,6 +10,8 @@
 
 namespace crossfuse::cli {
 
+inline constexpr size_t kMaxTensorFileMebibytes = 4096;
+
 using NamedTensors = std::vector<std::pair<std::string, Tensor>>;
 
 // The form is told from the contents. A .npy file holds one tensor, whose name is empty. NumPy has

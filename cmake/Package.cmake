@@ -3,18 +3,23 @@
 include(CMakePackageConfigHelpers)
 
 # Each library is Crossfuse::NAME, in this build and in the package.
-foreach(name IN ITEMS device_api section codegen tile graph plan compiler runtime jit reference core)
+foreach(name IN ITEMS device_api section codegen tile graph plan compiler runtime jit model reference
+                      core)
   add_library(Crossfuse::${name} ALIAS crossfuse_${name})
   set_target_properties(crossfuse_${name} PROPERTIES EXPORT_NAME ${name})
   target_compile_features(crossfuse_${name} INTERFACE cxx_std_20)
   install(TARGETS crossfuse_${name} EXPORT Crossfuse
           ARCHIVE DESTINATION lib INCLUDES DESTINATION include)
 endforeach()
+add_library(Crossfuse::c ALIAS crossfuse_c)
+set_target_properties(crossfuse_c PROPERTIES EXPORT_NAME c)
+install(TARGETS crossfuse_c EXPORT Crossfuse LIBRARY DESTINATION lib INCLUDES DESTINATION include)
 # What is installed is promised. internal/ serves only the command, the judge and the tests.
 install(DIRECTORY device_api/include/ codegen/include/ core/graph/include/ core/runtime/include/
-        core/jit/include/ core/reference/include/
+        core/jit/include/ core/model/include/ core/reference/include/
         DESTINATION include PATTERN internal EXCLUDE)
-install(FILES device_api/artifact.fbs device_api/kernel.fbs DESTINATION share/crossfuse)
+install(FILES device_api/artifact.fbs device_api/kernel.fbs core/model/model.fbs
+        DESTINATION share/crossfuse)
 install(DIRECTORY plugins/example DESTINATION share/crossfuse)
 
 set(folder lib/cmake/Crossfuse)

@@ -7,9 +7,9 @@ function(crossfuse_core_part name)
   target_compile_options(crossfuse_${name} PRIVATE $<$<CXX_COMPILER_ID:Clang>:-Wno-deprecated-declarations>)
 endfunction()
 
-foreach(part IN ITEMS graph plan compiler runtime jit reference)
+foreach(part IN ITEMS graph plan compiler runtime jit model reference)
   add_subdirectory(${part})
 endforeach()
 
 add_library(crossfuse_core INTERFACE)
-target_link_libraries(crossfuse_core INTERFACE crossfuse_jit crossfuse_reference)
+target_link_libraries(crossfuse_core INTERFACE crossfuse_jit crossfuse_model crossfuse_reference)

@@ -15,6 +15,7 @@ find_path(TVM_FFI_SITE tvm_ffi/include/dlpack/dlpack.h HINTS ${site_packages} RE
 nanobind_add_module(crossfuse_python NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   native/gate.cc
   native/graph_bindings.cc
+  native/model_bindings.cc
   native/module.cc
   native/operator.cc
   native/race_bindings.cc

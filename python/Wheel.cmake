@@ -16,6 +16,7 @@ function(crossfuse_bundle_for target folder)
 endfunction()
 
 crossfuse_bundle_for(crossfuse_python .)
+crossfuse_bundle_for(crossfuse_c lib)
 if(TARGET crossfuse_cli)
   crossfuse_bundle_for(crossfuse_cli bin)
 endif()
@@ -40,8 +41,8 @@ install(CODE [[
   endforeach()
 ]])
 
-foreach(package IN ITEMS libabsl-dev libcli11-dev libflatbuffers-dev libsleef-dev libzstd-dev
-                         llvm-19-dev nlohmann-json3-dev zlib1g-dev)
+foreach(package IN ITEMS libabsl-dev libcli11-dev libflatbuffers-dev libsleef-dev libxxhash-dev
+                         libzstd-dev llvm-19-dev nlohmann-json3-dev zlib1g-dev)
   install(FILES /usr/share/doc/${package}/copyright DESTINATION licenses RENAME ${package} OPTIONAL)
 endforeach()
 install(FILES "${nanobind_ROOT}/../LICENSE" DESTINATION licenses RENAME nanobind OPTIONAL)

@@ -58,6 +58,29 @@ class MemoryCache {
   size_t added_ = 0;
 };
 
+class Stores {
+ public:
+  static Stores& Get() {
+    static Stores* const stores = new Stores;
+    return *stores;
+  }
+
+  void Add(std::weak_ptr<const KernelStore> store) {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(stores_, [](const auto& old) { return old.expired(); });
+    stores_.push_back(std::move(store));
+  }
+
+  std::vector<std::weak_ptr<const KernelStore>> List() {
+    const std::lock_guard lock(mutex_);
+    return stores_;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<const KernelStore>> stores_;
+};
+
 std::string RequestKey(const KernelVariant& request) {
   return absl::StrCat(request.variant.size(), "\n", request.variant, request.kernel);
 }
@@ -74,8 +97,16 @@ absl::StatusOr<Executable> Load(Device& device, const KernelVariant& request,
 
 absl::StatusOr<Executable> Obtain(Device& device, const std::string& compiler,
                                   const KernelVariant& request) {
-  const std::string directory = KernelCacheDirectory(), key = compiler + RequestKey(request);
   const bool with_source = IsLogged(Topic::kSource);
+  for (const auto& listed : Stores::Get().List()) {
+    const std::shared_ptr<const KernelStore> store = with_source ? nullptr : listed.lock();
+    if (const auto artifact = store ? store->Find(device, request) : std::nullopt) {
+      if (absl::StatusOr<Executable> loaded = Load(device, request, *artifact); loaded.ok()) {
+        return loaded;
+      }
+    }
+  }
+  const std::string directory = KernelCacheDirectory(), key = compiler + RequestKey(request);
   if (const auto artifact =
           with_source ? std::nullopt : ReadCacheEntry(directory, Entry::kKernel, key)) {
     if (absl::StatusOr<Executable> loaded = Load(device, request, *artifact); loaded.ok()) {
@@ -99,6 +130,8 @@ Executable Own(const Device& device, xf_executable* loaded) {
   return Executable(loaded, [unload = device.plugin().table().unload, handle = device.handle()](
                                 xf_executable* executable) { unload(handle, executable); });
 }
+
+void AddKernelStore(std::weak_ptr<const KernelStore> store) { Stores::Get().Add(std::move(store)); }
 
 KernelCacheStats GetKernelCacheStats() { return {compiled_count, disk_hit_count}; }
 

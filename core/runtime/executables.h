@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,7 +21,17 @@ struct KernelVariant {
   std::string variant;
 };
 
-// Takes each from memory, or else from disk, or else compiles it. Equal requests are served once,
+// Kernels that were compiled ahead of time. Several threads may ask at once.
+class KernelStore {
+ public:
+  virtual ~KernelStore() = default;
+  virtual std::optional<absl::string_view> Find(const Device& device,
+                                                const KernelVariant& request) const = 0;
+};
+// It is consulted for as long as it lives.
+void AddKernelStore(std::weak_ptr<const KernelStore> store);
+
+// Takes each from memory, a store or the disk, or else compiles it. Equal requests are served once,
 // and the others side by side.
 std::vector<absl::StatusOr<Executable>> GetExecutables(Device& device,
                                                        absl::Span<const KernelVariant> requests);

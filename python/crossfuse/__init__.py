@@ -8,6 +8,7 @@ Every other module may change.
 """
 
 from crossfuse._devices import devices, load_plugin
+from crossfuse._model import Model, ModelState, load, save
 from crossfuse._native import Device, Launch, __version__
 from crossfuse._profile import Fallback, Product, Profile, profile
 from crossfuse._torch_devices import register_torch_device
@@ -19,12 +20,16 @@ __all__ = [
     "Error",
     "Fallback",
     "Launch",
+    "Model",
+    "ModelState",
     "Product",
     "Profile",
     "__version__",
     "devices",
     "explain",
+    "load",
     "load_plugin",
     "profile",
     "register_torch_device",
+    "save",
 ]

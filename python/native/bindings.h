@@ -17,9 +17,13 @@ void BindDevices(nb::module_& m);
 void BindRunner(nb::module_& m);
 void BindGate(nb::module_& m);
 void BindRaces(nb::module_& m);
+void BindModel(nb::module_& m);
 
 // While it is set, this thread's runs are only being timed, and no profile records them.
 inline thread_local bool is_racing = false;
+
+// The function that takes each run's launches and fallbacks while a profile is open, or null.
+PyObject* Recorder();
 
 // For a PyMethodDef with METH_FASTCALL.
 inline PyCFunction AsMethod(PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {

@@ -99,4 +99,5 @@ NB_MODULE(_native, m) {
   crossfuse::python::BindRunner(m);
   crossfuse::python::BindGate(m);
   crossfuse::python::BindRaces(m);
+  crossfuse::python::BindModel(m);
 }

@@ -342,6 +342,8 @@ void BindWiring(nb::module_& m) {
 
 }  // namespace
 
+PyObject* Recorder() { return recorder; }
+
 void BindRunner(nb::module_& m) {
   BindWiring(m);
   nb::class_<TorchTensors>(m, "TorchTensors")

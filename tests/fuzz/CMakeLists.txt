@@ -22,7 +22,7 @@ endfunction()
 if(TARGET crossfuse_cli AND TARGET crossfuse_cpu_schedule)
   find_package(nlohmann_json REQUIRED)
   crossfuse_fuzzer(parser_fuzzer
-    SEES backends/cpu cli codegen
+    SEES backends/cpu cli codegen core
     SOURCES cli/json_reader.cc cli/tensor_files.cc
     PRIVATE crossfuse_conformance crossfuse_cpu_schedule crossfuse_tile nlohmann_json::nlohmann_json)
 endif()

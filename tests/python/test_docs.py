@@ -63,6 +63,7 @@ def run_command(match):
         "docs/guide/tutorial.md",
         "docs/guide/pytorch.md",
         "docs/guide/numerics.md",
+        "docs/guide/saved-models.md",
         "docs/reference/nvfuser.md",
         "docs/internals/softmax.md",
     ],

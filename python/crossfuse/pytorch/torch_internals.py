@@ -165,7 +165,45 @@ def value_range(size: torch.SymInt) -> tuple[sympy.Expr, sympy.Expr]:
     return bounds.lower, bounds.upper
 
 
+def assumptions(program: Any, examples: Iterable[torch.Tensor]) -> list[sympy.Basic]:
+    """What must hold of an exported program's sizes, after all that has been traced with them."""
+    sizes = next(iter(examples)).fake_mode.shape_env
+    if program.range_constraints and getattr(program, "_guards_code", None):
+        # A program that was read from a file has its guards only as code, which adds them again.
+        unlifted = program.module()
+        if check := getattr(unlifted, "_guards_fn", None):
+            check(*(x.meta.get("val") for x in unlifted.graph.find_nodes(op="placeholder")))
+    deferred = sizes.deferred_runtime_asserts.get(None, [])
+    found = [sizes.replace(guard.expr) for guard in (*sizes.guards, *deferred)]
+    for size, bounds in program.range_constraints.items():
+        found += [sizes.replace(size) >= bounds.lower] if bounds.lower > 2 else []
+        found += [sizes.replace(size) <= bounds.upper] if bounds.upper.is_Integer else []
+    return list(dict.fromkeys(found))
+
+
 # Fake tensors.
+
+
+def trace_inference(module: Any, examples: list[torch.Tensor], decompositions: Any) -> Any:
+    """The functional ATen graph of a module that takes these fake tensors and has none itself."""
+    from torch._functorch.aot_autograd import aot_module_simplified
+    from torch._guards import TracingContext, tracing
+
+    graphs = []
+
+    def keep(graph: Any, _: Any) -> Any:
+        graphs.append(graph)
+        return mark_boxed(lambda _: None)
+
+    with tracing(TracingContext(examples[0].fake_mode)):
+        aot_module_simplified(
+            module,
+            examples,
+            keep,
+            decompositions=decompositions,
+            keep_inference_input_mutations=True,
+        )
+    return graphs[0]
 
 
 @contextlib.contextmanager

@@ -165,8 +165,10 @@ TEST(ContractionTest, ABadIndexInAnOperandIsReported) {
 }
 
 TEST(ContractionTest, TheNumberOfThreadsChangesNoBit) {
-  const std::pair<std::vector<int64_t>, const char*> cases[] = {
-      {{1, 301, 203, 500}, "fused"}, {{1, 2, 1500, 900}, "dots"}, {{1, 12, 20, 9000}, "split"}};
+  const std::pair<std::vector<int64_t>, const char*> cases[] = {{{1, 301, 203, 500}, "fused"},
+                                                                {{1, 333, 601, 40}, "fused"},
+                                                                {{1, 2, 1500, 900}, "dots"},
+                                                                {{1, 12, 20, 9000}, "split"}};
   for (const auto& [extents, pattern] : cases) {
     const Builder k = Product(extents, {.bias = true});
     const std::vector<std::string> variants = Candidates(k.kernel, {}, Tiny()).value();
@@ -189,6 +191,12 @@ TEST(ContractionTest, TheNumberOfThreadsChangesNoBit) {
     }
   }
   CheckBest(Product({1, 12, 20, 2300}, {.bias = true}), "split");
+}
+
+TEST(ContractionTest, ABatchWithShortLinesIsPrefetchedAndEndsInPartOfAVector) {
+  for (int64_t columns : {9, 19, 47}) {
+    CheckBest(Product({150, 7, columns, 23}, {.b_across = true}), "^product");
+  }
 }
 
 TEST(ContractionTest, FewColumnsSpreadATilesRowsAndCutLongSums) {

@@ -20,10 +20,16 @@ from crossfuse.pytorch.translate.wiring import WiringBuilder
 
 
 class GraphBuilder:
-    def __init__(self, arguments: list[Node], device: torch.device, rounding: Rounding) -> None:
-        self.device, self.rounding = device, rounding
+    def __init__(
+        self,
+        arguments: list[Node],
+        device: torch.device,
+        rounding: Rounding,
+        exported: bool = False,
+    ) -> None:
+        self.device, self.rounding, self.exported = device, rounding, exported
         self.graph, wiring = Graph(), Wiring(len(arguments))
-        self.sizes = Sizes(self.graph, wiring, [*map(traced, arguments)])
+        self.sizes = Sizes(self.graph, wiring, [*map(traced, arguments)], exported)
         self.buffers = Buffers(self.graph, self.sizes)
         self.checks = Checks(self.graph)
         self.python = WiringBuilder(wiring, self.buffers, arguments)

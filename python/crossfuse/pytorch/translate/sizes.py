@@ -31,13 +31,20 @@ _FOLDS: dict[tuple[type, ...], Callable[[Expr, Expr], Expr]] = {
 class Sizes:
     """Adds a symbol to the graph for each of PyTorch's, when it is first needed."""
 
-    def __init__(self, graph: Graph, wiring: Wiring, arguments: list[Any]) -> None:
-        """`arguments` are the traced ones, from which each call's symbols will be read."""
+    def __init__(
+        self, graph: Graph, wiring: Wiring, arguments: list[Any], exported: bool = False
+    ) -> None:
+        """`arguments` are the traced ones, from which each call's symbols will be read.
+
+        PyTorch traces a size as at least 2, but an `exported` graph is taken to hold for 1 too.
+        """
+        self._exported = exported
+        self.examples: list[int] = []  # Each symbol's value in the traced call.
         self._graph, self._wiring = graph, wiring
         self._sources: dict[sympy.Expr, tuple[torch.SymInt, int, Extract]] = {}
+        self._names: dict[sympy.Expr, sympy.Symbol] = {}
         self._converted: dict[sympy.Expr, Expr] = {}
-        self._assumed: set[Expr] = set()
-        self._count = 0
+        self.assumed: dict[Expr, None] = {}
         for slot, x in enumerate(arguments):
             self._offer(x, slot)
         for slot, x in enumerate(arguments):
@@ -51,10 +58,12 @@ class Sizes:
         if isinstance(size, torch.SymInt) and not isinstance(traced_value(size), torch.SymInt):
             self._sources.setdefault(formula(size), (size, slot, extract))
 
-    def new_symbol(self, slot: int, extract: Extract, low: int = 0, high: int = HIGHEST) -> Expr:
-        symbol = self._graph.symbol(f"s{self._count}", low, high)
+    def new_symbol(
+        self, slot: int, extract: Extract, low: int = 0, high: int = HIGHEST, example: int = 0
+    ) -> Expr:
+        symbol = self._graph.symbol(f"s{len(self.examples)}", low, high)
         self._wiring.add_symbol(slot, extract)
-        self._count += 1
+        self.examples.append(example)
         return symbol
 
     def one(self, size: int | torch.SymInt) -> Expr:
@@ -74,8 +83,8 @@ class Sizes:
 
     def assume(self, non_negative: Expr) -> None:
         """PyTorch takes any call in which this is negative, or a part of it leaves 64 bits."""
-        if non_negative not in self._assumed:
-            self._assumed.add(non_negative)
+        if non_negative not in self.assumed:
+            self.assumed[non_negative] = None
             self._wiring.add_precondition(non_negative)
 
     def _magnitude(self, expr: sympy.Expr) -> int:
@@ -90,6 +99,14 @@ class Sizes:
         if isinstance(expr, sympy.Mul):
             return math.prod(parts)
         return sum(parts) if isinstance(expr, sympy.Add) else max(parts, default=1)
+
+    def has_sizes_for(self, formula: sympy.Basic) -> bool:
+        """Whether all of its symbols are already the graph's."""
+        return bool(formula.free_symbols <= self._names.keys())
+
+    def describe(self, formula: sympy.Basic) -> str:
+        """With the graph's names for its symbols."""
+        return str(formula.xreplace(self._names))
 
     def many(self, sizes: Iterable[int | torch.SymInt]) -> list[Expr]:
         return [self.one(size) for size in sizes]
@@ -113,7 +130,9 @@ class Sizes:
         lower, upper = value_range(size)
         low = int(lower) if isinstance(lower, sympy.Integer) else LOWEST
         high = int(upper) if isinstance(upper, sympy.Integer) else HIGHEST
-        return self.new_symbol(slot, extract, max(low, LOWEST), min(high, HIGHEST))
+        low = 1 if self._exported and low == 2 else max(low, LOWEST)
+        self._names[expr] = sympy.Symbol(f"s{len(self.examples)}")
+        return self.new_symbol(slot, extract, low, min(high, HIGHEST), hint(size) or 0)
 
     def _from_parts(self, expr: sympy.Expr) -> Expr:
         if isinstance(expr, sympy.Integer) and LOWEST <= int(expr) <= HIGHEST:

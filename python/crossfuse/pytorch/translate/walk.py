@@ -61,12 +61,25 @@ def translate(
     Without a `chooser`, PyTorch keeps every matrix product.
     """
     arguments = arguments_of(module.graph)
+    freed = {x for i, x in enumerate(arguments) if i in donated}
     builder = GraphBuilder(arguments, device, rounding)
+    return _walk(module, builder, freed, chooser or Chooser(preference="library"))
+
+
+def translate_alone(module: GraphModule, chooser: Chooser) -> GraphBuilder:
+    """For a saved model. Every tensor argument is an input of the graph, even if it is unused."""
+    builder = GraphBuilder(arguments_of(module.graph), torch.device("cpu"), "cpu", exported=True)
+    _walk(module, builder, set(), chooser)
+    return builder
+
+
+def _walk(
+    module: GraphModule, builder: GraphBuilder, freed: set[Node], chooser: Chooser
+) -> Translated:
     builder.python.mutated = _mutated_storages(module)
     builder.python.written_back = updates.written_back(module.graph)
-    freed = {x for i, x in enumerate(arguments) if i in donated}
     try:
-        return _Walk(module, builder, freed, chooser or Chooser(preference="library")).run()
+        return _Walk(module, builder, freed, chooser).run()
     except InvalidArgumentError as problem:
         raise Untranslatable(str(problem)) from problem
 
@@ -158,7 +171,8 @@ class _Walk:
         # Where an input is mutated the core must see them all, so that it can refuse overlap. To
         # place a product, it must see the operands that it can free.
         is_freed = node in self._donated and any(map(_is_product, node.users))
-        if not (self._python.mutated or is_freed or any(map(self._is_translated, node.users))):
+        sees_all = self._python.mutated or self._builder.exported
+        if not (sees_all or is_freed or any(map(self._is_translated, node.users))):
             return Opaque(obstacle(meta) or "")
         if reason := self._builder.obstacle(meta, by_value=True):
             return Opaque(reason)

@@ -90,6 +90,9 @@ class WiringBuilder:
         self.calls.append(call)
         return call
 
+    def describe_calls(self) -> list[str]:
+        return [str(call.fallback or name_of(call.function)) for call in self.calls]
+
     def keep(self, node: Node, call: Call) -> None:
         """Makes what the call returns the node's object."""
         call.kept = self.slots[node] = SlotRef(self.wiring.add_slot())

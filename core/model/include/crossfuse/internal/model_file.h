@@ -1,0 +1,73 @@
+// What a saved model holds, and the file that holds it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "crossfuse/device.h"
+#include "crossfuse/graph.h"
+#include "crossfuse/tensor.h"
+
+namespace crossfuse {
+
+inline constexpr uint32_t kModelFormatVersion = 1;
+inline constexpr absl::string_view kModelMagic = "\x89XFM";
+
+struct SavedTensor {
+  std::string name;
+  Tensor value;  // In host memory. State whose `base` is null starts as zeros.
+  bool is_state = false;
+};
+
+struct SavedEntry {
+  std::string name;
+  Graph graph;
+  std::vector<uint32_t> tensors;  // The graph's last inputs. The caller gives those before them.
+  std::vector<int64_t> example;   // A typical value for each symbol.
+  uint32_t results = 0;  // The caller gets so many outputs. The rest exist only for their checks.
+
+  int arguments() const { return static_cast<int>(graph.inputs().size() - tensors.size()); }
+};
+
+struct SavedKernel {
+  std::string description, variant;
+  absl::string_view artifact;
+  uint64_t checksum = 0;  // Of the artifact, which is checked only when it is used.
+};
+
+struct SavedTarget {
+  std::string plugin, target, compiler;
+  std::vector<SavedKernel> kernels;
+  std::shared_ptr<const void> owner;  // Of the artifacts.
+};
+
+struct ModelContents {
+  std::vector<SavedTensor> tensors;
+  std::vector<SavedEntry> entries;
+  std::vector<SavedTarget> targets;
+};
+
+uint64_t Checksum(absl::string_view bytes);
+
+// Whether each graph takes the tensors that it names, updates only state and needs no host.
+absl::Status Verify(const ModelContents& model);
+
+// The results point into the bytes, which must be aligned to 64, and share their owner.
+absl::StatusOr<ModelContents> ParseModel(absl::string_view bytes,
+                                         const std::shared_ptr<const void>& owner,
+                                         bool check_weights);
+// Maps the file.
+absl::StatusOr<ModelContents> ReadModel(const std::string& path, bool check_weights);
+// The file appears whole or not at all. Tensors with equal bytes share them.
+absl::Status WriteModel(const ModelContents& model, const std::string& path);
+
+// The same on every machine that has this build of the plugin and of the vendor's compiler.
+absl::StatusOr<std::string> IdentifyCompiler(const Plugin& plugin);
+// Compiles each entry at its example, and at sizes all through each symbol's range. The kernels
+// replace any that the model had for this target.
+absl::Status AddTarget(ModelContents& model, const Plugin& plugin, const std::string& target);
+
+}  // namespace crossfuse

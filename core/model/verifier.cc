@@ -1,0 +1,63 @@
+#include <algorithm>
+
+#include "absl/container/flat_hash_set.h"
+#include "crossfuse/device_api/status.h"
+#include "crossfuse/internal/model_file.h"
+
+namespace crossfuse {
+namespace {
+
+absl::Status VerifyEntry(const ModelContents& model, const SavedEntry& entry) {
+  const Graph& graph = entry.graph;
+  XF_RETURN_IF_ERROR(graph.status());
+  if (!graph.calls().empty() || !graph.scalars().empty()) {
+    return Invalid("its graph has calls or scalars, which need a host");
+  }
+  if (entry.tensors.size() > graph.inputs().size() || entry.results > graph.outputs().size() ||
+      entry.example.size() != graph.symbols().size()) {
+    return Invalid("its tensors, sizes or results do not fit its graph");
+  }
+  for (size_t i = 0; i < entry.tensors.size(); ++i) {
+    if (entry.tensors[i] >= model.tensors.size()) return Invalid("it names a missing tensor");
+    const auto& [name, value, is_state] = model.tensors[entry.tensors[i]];
+    const Node& input = graph.node(graph.inputs()[entry.arguments() + i]);
+    if (input.dtype != value.dtype ||
+        input.shape != Shape(value.sizes.begin(), value.sizes.end())) {
+      return Invalid("it takes ", name, " with another type or shape");
+    }
+  }
+  for (const InputUpdate& update : graph.updates()) {
+    const Node& input = graph.node(update.input);
+    const int place = input.ref - entry.arguments();
+    if (place < 0 || !model.tensors[entry.tensors[place]].is_state) {
+      return Invalid("it updates ", input.name, ", which is not state");
+    }
+  }
+  for (Value output : graph.outputs()) {
+    while (graph.node(output).kind == NodeKind::kAlias) output = graph.node(output).operands[0];
+    if (graph.node(output).kind == NodeKind::kInput) {
+      return Invalid("a result shares memory with ", graph.node(output).name);
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Verify(const ModelContents& model) {
+  if (model.entries.empty()) return Invalid("it has no entry point");
+  for (const auto& [name, value, is_state] : model.tensors) {
+    XF_RETURN_IF_ERROR(WithContext(value.CheckLayout(), name));
+    if (!value.base && !is_state && value.numel() > 0) return Invalid(name, " has no data");
+  }
+  absl::flat_hash_set<absl::string_view> names;
+  for (const SavedEntry& entry : model.entries) {
+    if (entry.name.empty() || !names.insert(entry.name).second) {
+      return Invalid("each entry point needs a name of its own");
+    }
+    XF_RETURN_IF_ERROR(WithContext(VerifyEntry(model, entry), "the entry point " + entry.name));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace crossfuse

@@ -1,0 +1,1 @@
+"""Turns what `torch.export` gives into the contents of a saved model."""
