@@ -23,6 +23,8 @@ inline constexpr int kUnitThreads = 2048, kUnitRegisters = 64 * 1024;  // On one
 inline constexpr int kMaxScratchBytes = 8 * 1024;
 // The fewest trips that a block makes through its loop when it takes a chunk of a row.
 inline constexpr int kMinChunkSteps = 2;
+// A map with more accesses, such as a wide stencil, would spill if it issued them all at once.
+inline constexpr int kMaxEarlyAccesses = 48;
 // A unit hides the latency of memory with so many threads, if each has several loads in flight.
 inline constexpr int kBusyThreads = kUnitThreads / 2;
 

@@ -55,8 +55,10 @@ void SectionEmitter::AddMap(Store::Scope scope, const Map& map) {
       vectors.push_back(
           {.swept = body.Locate(axes, vector, valid, lanes, map.tile_axis, map.tile)});
     }
-    for (const Position& vector : vectors)
+    for (const Position& vector : vectors) {
+      if (facts.accesses().size() > kMaxEarlyAccesses) break;
       body.IssueLoads(StoreInputs(body.section, stores), vector);
+    }
     for (const Position& vector : vectors) body.EmitStores(stores, vector);
   });
 }

@@ -10,7 +10,8 @@ Map Map::Choose(const Chooser& chooser, const Layout& layout) {
   const SectionFacts& facts = chooser.facts;
   const MachineModel& machine = chooser.machine;
   Map map = {layout};
-  if (facts.Count(facts.all_axes()).max() / layout.lanes >= machine.min_unrolled_vectors) {
+  if (facts.Count(facts.all_axes()).max() / layout.lanes >= machine.min_unrolled_vectors &&
+      facts.accesses().size() <= kMaxEarlyAccesses) {
     const int usual = machine.map_unroll * (layout.lanes > machine.few_lanes ? 1 : 2);
     map.unroll = chooser.Unroll(layout, 1, chooser.overrides.unroll.value_or(usual));
   }

@@ -31,49 +31,43 @@ bool HasWindows(const Operand& operand) {
   return false;
 }
 
-Section Unrolled(const Section& from) {
-  Section to;
-  SectionRewriter rewriter(from, to);
-  to.extents.resize(from.rank() - from.local);
-  to.local = 0;
-  rewriter.replace_stage = [&](const Stage& stage) {
-    const DType dtype = ResultType(from, stage, 0);
-    int32_t sum = rewriter.Constant(Literal::FromInt(dtype, 0));
-    const std::vector<int> axes = ListAxes(stage.axes);
-    for (int64_t tap = 0; tap < CountPositions(from, stage.axes).constant(); ++tap) {
-      std::vector<Expr> positions;
-      for (int axis = 0; axis < from.rank(); ++axis) positions.push_back(from.axis(axis));
-      int64_t rest = tap;
-      for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) {
-        positions[*axis] = rest % from.extents[*axis].constant();
-        rest /= from.extents[*axis].constant();
-      }
-      SectionRewriter term(from, to, std::move(positions));
-      const int32_t a = term.Cast(term.Copy(stage.operands[0]), dtype);
-      const int32_t b = term.Cast(term.Copy(stage.operands[1]), dtype);
-      sum = IsFloat(dtype) ? term.Apply(Op::kFma, {a, b, sum})
-                           : term.Apply(Op::kAdd, {term.Apply(Op::kMul, {a, b}), sum});
+// The dot's terms along `axes`, which have constant extents, as a chain of multiply-adds.
+int32_t WriteOut(const Section& from, const Stage& stage, uint64_t axes, SectionBuilder& to) {
+  const DType dtype = ResultType(from, stage, 0);
+  int32_t sum = to.Constant(Literal::FromInt(dtype, 0));
+  for (int64_t tap = 0; tap < CountPositions(from, axes).constant(); ++tap) {
+    std::vector<Expr> positions(from.rank());
+    int64_t rest = tap;
+    for (int axis = from.rank() - 1; axis >= 0; --axis) {
+      positions[axis] = from.axis(axis);
+      if (!(axes & AxisBit(axis))) continue;
+      positions[axis] = rest % from.extents[axis].constant();
+      rest /= from.extents[axis].constant();
     }
-    return SectionRewriter::Results{sum};
-  };
-  for (const Store& store : from.stores) rewriter.Copy(store);
-  RewriteExprs(to, [](const Expr& e) { return e; });
-  return to;
+    SectionRewriter term(from, to.section(), std::move(positions));
+    const int32_t a = term.Cast(term.Copy(stage.operands[0]), dtype);
+    const int32_t b = term.Cast(term.Copy(stage.operands[1]), dtype);
+    sum = IsFloat(dtype) ? to.Apply(Op::kFma, {a, b, sum})
+                         : to.Apply(Op::kAdd, {to.Apply(Op::kMul, {a, b}), sum});
+  }
+  return sum;
 }
 
-Section AsRows(const Section& from) {
+// As rows, the local axes become inner ones, and every dot must sum over all of them.
+Section Rewrite(const Section& from, bool as_rows) {
   Section to;
   SectionRewriter rewriter(from, to);
   to.parallel = from.rank() - from.local;
   to.local = 0;
+  if (!as_rows) to.extents.resize(to.parallel);
   rewriter.replace_stage = [&](const Stage& stage) {
-    const DType dtype = ResultType(from, stage, 0);
-    const int32_t a = rewriter.Cast(rewriter.Copy(stage.operands[0]), dtype);
-    const int32_t b = rewriter.Cast(rewriter.Copy(stage.operands[1]), dtype);
-    return SectionRewriter::Results{
-        rewriter.Reduce(Combiner::kSum, {rewriter.Apply(Op::kMul, {a, b})})};
+    const int32_t sum = WriteOut(from, stage, as_rows ? 0 : stage.axes, rewriter);
+    return SectionRewriter::Results{as_rows ? rewriter.Reduce(Combiner::kSum, {sum}) : sum};
   };
-  for (const Store& store : from.stores) rewriter.Copy(store).scope = Store::Scope::kRow;
+  for (const Store& store : from.stores) {
+    rewriter.Copy(store).scope = as_rows ? Store::Scope::kRow : Store::Scope::kElement;
+  }
+  RewriteExprs(to, [](const Expr& e) { return e; });
   return to;
 }
 
@@ -98,17 +92,15 @@ Section WithoutThinDots(Section section) {
     return HasWindows(operand) || operand.IsDenseAlong(operand.batch);
   });
   if (suits_tiles && std::max(m, n) > kMaxThinLines) return section;
-  const bool is_short = std::ranges::all_of(section.stages, [&](const Stage& stage) {
-    return std::ranges::all_of(ListAxes(stage.axes),
-                               [&](int axis) { return section.extents[axis].is_constant(); }) &&
-           CountPositions(section, stage.axes).constant() <= kMaxTaps;
-  });
-  const bool is_one_sum =
-      section.local > 0 && std::ranges::all_of(section.stages, [&](const Stage& stage) {
-        return stage.axes == section.local_axes();
-      });
-  if (is_short && !(suits_tiles && is_one_sum)) return Unrolled(section);
-  return is_one_sum ? AsRows(section) : section;
+  const auto is_constant = [&](int axis) { return section.extents[axis].is_constant(); };
+  bool is_short = true, is_one_sum = section.local > 0;
+  for (const Stage& stage : section.stages) {
+    is_short &= std::ranges::all_of(ListAxes(stage.axes), is_constant) &&
+                CountPositions(section, stage.axes).constant() <= kMaxTaps;
+    is_one_sum &= stage.axes == section.local_axes();
+  }
+  if (is_short && !(suits_tiles && is_one_sum)) return Rewrite(section, /*as_rows=*/false);
+  return is_one_sum ? Rewrite(section, /*as_rows=*/true) : section;
 }
 
 }  // namespace crossfuse::simt
