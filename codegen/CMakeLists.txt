@@ -12,6 +12,7 @@ crossfuse_library(crossfuse_codegen
     simt/attention/emit.cc
     simt/attention/finish.cc
     simt/attention/form.cc
+    simt/attention/key_range.cc
     simt/attention/skip.cc
     simt/attention/tiles.cc
     simt/emit/accumulator.cc

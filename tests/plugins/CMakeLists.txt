@@ -32,8 +32,8 @@ endfunction()
 # Cases that between them use every part of a dialect.
 set(compiled scatter_deterministic f16_epsilon_underflows)
 set(sample ${compiled} OP=sqrt:T=f32 scatter_contended running_share row_wider_than_on_chip_memory)
-list(APPEND sample attention/causal:T=bf16:Q=70:J=70 attention/decoding:T=f32:G=4
-     decoding/norm_and_gate:T=bf16:M=4)
+list(APPEND sample attention/masks:T=f32:Q=9:J=5:FORM=converted
+     decoding/norm_and_gate:T=bf16:M=4:K=200:ORDER=0,1)
 list(TRANSFORM sample PREPEND --filter=)
 
 if(TARGET crossfuse_hip)

@@ -46,6 +46,9 @@ struct AttentionBlock {
     return {chain.keys, code.Let(tile * schedule.keys), schedule.keys};
   }
   Value Number(double x) const { return c::Constant(Literal::FromDouble(chain.dtype, x)); }
+  Value Evaluate(const Expr& condition, const Position& position, int lane = 0) const {
+    return code.Let(code.AsSigned(body.Index(condition, position, lane)));
+  }
   // exp(x - peak), where `peak` comes from Shift.
   Value Weight(const Value& x, const Value& shift) const;
   Value Shift(const Value& peak) const;
@@ -73,6 +76,18 @@ class OperandTile {
   Direction dense_;
   int lanes_;
   Distribution loads_;
+};
+
+// The tiles of keys that a block walks: those of its part of the row that the guard leaves.
+struct KeyRange {
+  KeyRange() = default;
+  KeyRange(const AttentionBlock& block, const Value& query_tile, const Value& part);
+
+  // Whether some of the tile's terms may be beyond the last key, or outside the guard.
+  Value IsRagged(const AttentionBlock& block, const Value& tile) const;
+
+  Value begin, end;
+  std::vector<Place> corners;  // The first query and the last, under a diagonal.
 };
 
 // A byte for each tile, which says that it cannot be skipped. A device kernel sets them beforehand.

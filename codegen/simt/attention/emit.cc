@@ -36,7 +36,7 @@ class AttentionEmitter : public AttentionBlock {
       if (!form.operands[i].of_keys) operand.Copy(query_tile_, tiles_[i], Base(i));
     }
     rows_ = LocateLines(body, shares.scores, kDown, Queries(query_tile_), batch);
-    FindKeyRange();
+    keys_ = KeyRange(*this, query_tile_, part_);
 
     std::map<int, std::vector<int>> sweeps;  // Of the row stages.
     for (int stage : form.facts.Stages(Stage::Kind::kRow)) {
@@ -71,56 +71,6 @@ class AttentionEmitter : public AttentionBlock {
     if (commit) code.Do(c::Call({Intrinsic::kCommitCopies}));
     code.Do(c::Call({Intrinsic::kAwaitCopies}, {0}));
   }
-  Value Pick(bool greater, const Value& a, const Value& b) const {
-    return code.Let(c::Select(greater ? a > b : a < b, a, b));
-  }
-
-  // A linear condition has its extremes at the tile's first query and at its last.
-  void FindKeyRange() {
-    const Value count = code.AsSigned(code.Uniform(Count(chain.keys)));
-    Value begin = code.AsSigned(0), end = count;
-    if (!form.guard().empty() && form.HasDiagonal()) {
-      const Value first = Queries(query_tile_).first;
-      const Value last = Pick(false, code.Let(first + (schedule.queries - 1)),
-                              code.Uniform(Count(chain.queries) - 1));
-      for (const Value& query : {first, last})
-        corners_.push_back(PlaceAlong(body, chain.queries, query, batch));
-      const Place origin = PlaceAlong(body, chain.keys, code.AsIndex(0));
-      for (const Expr& condition : form.guard()) {
-        const Value most = Pick(true, Evaluate(condition, {corners_[0], origin}),
-                                Evaluate(condition, {corners_[1], origin}));
-        const std::optional<Expr> stride = StrideOf(condition, chain.keys[0]);
-        if (stride == Expr(1)) begin = Pick(true, begin, code.Let(0 - most));
-        if (stride == Expr(-1))
-          end = Pick(false, end, Pick(true, code.Let(most + 1), code.AsSigned(0)));
-      }
-    }
-    begin_ = code.Let(code.AsIndex(begin) / schedule.keys);
-    end_ = code.Let((code.AsIndex(end) + (schedule.keys - 1)) / schedule.keys);
-    if (schedule.parts == 1) return;
-    const Value span = code.Uniform(CeilDiv(key_tiles(), schedule.parts));
-    begin_ = Pick(true, begin_, code.Let(part_ * span));
-    end_ = Pick(false, end_, code.Let(part_ * span + span));
-  }
-
-  Value Evaluate(const Expr& condition, const Position& position, int lane = 0) const {
-    return code.Let(code.AsSigned(body.Index(condition, position, lane)));
-  }
-
-  // Whether some of the tile's terms may be beyond the last key, or outside the guard.
-  Value IsRagged(const Value& tile) const {
-    if (!form.guard().empty() && corners_.empty()) return true;
-    const Value first = Keys(tile).first, last = code.Let(first + (schedule.keys - 1));
-    Value ragged = last >= code.Uniform(Count(chain.keys));
-    for (const Value& key : {first, last}) {
-      for (const Place& query : corners_) {
-        for (const Expr& condition : form.guard()) {
-          ragged = ragged | (Evaluate(condition, {query, PlaceAlong(body, chain.keys, key)}) < 0);
-        }
-      }
-    }
-    return code.Let(ragged);
-  }
 
   // With two stages, the next keys are on their way while these are multiplied.
   void LoopOverKeys(bool with_values,
@@ -138,13 +88,14 @@ class AttentionEmitter : public AttentionBlock {
     // A softmax that is written out needs one masked term to find that it has no others.
     const bool needs_one = form.facts.Has(Stage::Kind::kRow);
     const Value next = code.Variable(
-        next_from(begin_, needs_one ? code.Let(Pick(true, end_, code.AsIndex(1)) - 1) : end_));
+        next_from(keys_.begin,
+                  needs_one ? code.Let(c::Select(keys_.end == 0, 0, keys_.end - 1)) : keys_.end));
     const Value stage = code.Variable(c::Constant(c::kU32, 0));
     const bool overlaps = schedule.stages > 1;
-    if (overlaps) code.If(next < end_, [&] { copy(code.Let(next), 0); });
-    code.While(next < end_, [&] {
+    if (overlaps) code.If(next < keys_.end, [&] { copy(code.Let(next), 0); });
+    code.While(next < keys_.end, [&] {
       const Value tile = code.Let(next), own = overlaps ? code.Let(stage) : 0;
-      code.Assign(next, next_from(code.Let(tile + 1), end_));
+      code.Assign(next, next_from(code.Let(tile + 1), keys_.end));
       if (!overlaps) {
         code.Barrier();
         copy(tile, 0);
@@ -153,7 +104,7 @@ class AttentionEmitter : public AttentionBlock {
       code.Barrier();
       if (overlaps) {
         code.Assign(stage, own ^ memory_.stage_bytes);
-        code.If(next < end_, [&] { copy(code.Let(next), code.Let(stage)); });
+        code.If(next < keys_.end, [&] { copy(code.Let(next), code.Let(stage)); });
       }
       step(tile, own);
     });
@@ -302,7 +253,7 @@ class AttentionEmitter : public AttentionBlock {
   void LeaveOut(Lanes& weights, absl::Span<const TileVector> vectors, const Value& tile) {
     if (form.guard().empty() && vectors[0].column->inside.is_true()) return;
     for (Value& x : weights) x = code.Variable(x);
-    code.If(IsRagged(tile), [&] {
+    code.If(keys_.IsRagged(*this, tile), [&] {
       for (const TileVector& vector : vectors) {
         for (int lane = 0; lane < vector.elements.size(); ++lane) {
           Value counts = vector.column->inside;
@@ -508,8 +459,7 @@ class AttentionEmitter : public AttentionBlock {
   const TileFlags* flags_;
   const SplitSums* split_;
   Value matrix_, query_tile_, part_, shared_;
-  Value begin_, end_;           // Of the tiles of keys.
-  std::vector<Place> corners_;  // The first query and the last, under a diagonal.
+  KeyRange keys_;
   std::vector<OperandTile> operands_;
   std::vector<SharedTile> tiles_;
   Lines rows_;

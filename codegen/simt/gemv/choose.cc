@@ -14,6 +14,9 @@ constexpr int kMaxRun = 32, kFewRows = 4;
 constexpr int kMaxSumWords = 64, kMaxInputs = 64;
 // If most of the device would idle while each block reads so much, the terms had better be split.
 constexpr int64_t kLongestShare = 512 * 1024;
+// Blocks that each take part of a cache line drift apart over more terms, and then waste memory's
+// time.
+constexpr int64_t kMaxNarrowTerms = 16384;
 
 int FloorPowerOfTwo(int64_t n) {
   return static_cast<int>(std::bit_floor<uint64_t>(std::max<int64_t>(n, 1)));
@@ -50,8 +53,7 @@ std::optional<Gemv> ChooseFor(const Chooser& chooser, const GemvForm& form, bool
               (tokens > 1 || chooser.Repeats(load, term_axis) > 1) && unit->n >= gemv.tokens &&
               rows >= unit->m && chooser.FitLanes(term_axis, full_run) >= unit->k / 2;
 
-  // The threads follow from the terms alone, so that the products of one input share a device
-  // kernel.
+  // The threads follow from the terms alone, so that siblings can share a device kernel.
   gemv.threads = chooser.overrides.threads.value_or(terms >= 4 * kBlockThreads ? kBlockThreads
                                                                                : kBlockThreads / 2);
   gemv.threads = std::min(gemv.threads, kBlockThreads);
@@ -72,8 +74,10 @@ std::optional<Gemv> ChooseFor(const Chooser& chooser, const GemvForm& form, bool
     const int vector_bytes = gemv.rows * element_bytes;
     int neighbours =
         PowerOfTwo(DivideUp(rows, gemv.rows), 1, std::min(kLineBytes / vector_bytes, kBanks));
-    while (neighbours * vector_bytes > kSectorBytes && blocks(neighbours * gemv.rows) < units)
+    while (neighbours * vector_bytes > kSectorBytes && blocks(neighbours * gemv.rows) < units) {
+      if (terms > kMaxNarrowTerms) return std::nullopt;
       neighbours /= 2;
+    }
     gemv.team = PowerOfTwo(terms / gemv.run, 1, gemv.threads / neighbours);
     loads *= gemv.run;
   } else {
@@ -81,8 +85,7 @@ std::optional<Gemv> ChooseFor(const Chooser& chooser, const GemvForm& form, bool
     gemv.team = PowerOfTwo(terms / gemv.run, 1, gemv.threads);
     gemv.rows = std::min(
         most_rows, FloorPowerOfTwo(kLoadsInFlight / products / (gemv.run == kMaxRun ? 2 : 1)));
-    // Each block pays for its own norm and its own last additions, so it keeps a few rows if it
-    // can.
+    // Each block pays for its own norm and last additions, so it keeps a few rows if it can.
     const auto enough = [&] { return gemv.rows > kFewRows ? 2 * units : units / 4; };
     while (gemv.rows > 1 && blocks(gemv.rows * gemv.threads / gemv.team) < enough()) gemv.rows /= 2;
     loads *= gemv.rows;
@@ -111,6 +114,9 @@ std::optional<Gemv> ChooseFor(const Chooser& chooser, const GemvForm& form, bool
   if (4 * blocks(rows_in_block) < units && rows_in_block * terms * element_bytes > kLongestShare) {
     return std::nullopt;
   }
+  const int store = chooser.facts.AccessOfStore(0);
+  gemv.by_tokens =
+      !chooser.section.stores.empty() && tokens > 1 && chooser.Step(store, Last(form.tokens)) == 1;
   const int threads = gemv.threads;
   static_cast<Layout&>(gemv) = chooser.VectorizeUses(form.Uses(gemv));
   gemv.threads = threads;
@@ -133,6 +139,7 @@ void Gemv::VisitFields(FieldVisitor visit) {
   visit("swap", &swap);
   visit("unit", &unit);
   visit("across", &across);
+  visit("by_tokens", &by_tokens);
   visit("tokens", &tokens, PowersOfTwo(1, kMaxTokens));
   visit("rows", &rows, PowersOfTwo(1, 32));
   visit("run", &run, PowersOfTwo(1, kMaxRun));

@@ -69,8 +69,8 @@ class GemvEmitter {
                schedule_.tokens};
 
     // What the stores need is loaded first, so that nothing waits for it at the end.
-    const Distribution results =
-        Coalesced({shares_.rows, schedule_.tokens}, kDown, 1, code_.threads);
+    const Distribution results = Coalesced({shares_.rows, schedule_.tokens},
+                                           schedule_.by_tokens ? kAcross : kDown, 1, code_.threads);
     Place owner = batch_;
     owner.valid = IsFirstHolder(code_, results, code_.thread);
     const Lines result_rows = LocateLines(body_, results, kDown, rows_, owner);

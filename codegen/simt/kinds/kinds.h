@@ -239,6 +239,7 @@ struct Gemv : Contraction {
   bool swap = false;    // As in GemvForm::Read.
   bool unit = false;    // A matrix unit multiplies. The rest then counts warps in place of threads.
   bool across = false;  // The weights' vectors go along their rows, and not along the terms.
+  bool by_tokens = false;    // Neighbouring threads store neighbouring tokens, and not rows.
   int tokens = 1, rows = 1;  // The sums that a thread has.
   int run = 1;               // The neighbouring terms that it takes in one step.
   int team = 1;              // The threads that have the same sums, over other terms.

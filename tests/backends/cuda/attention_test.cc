@@ -170,5 +170,23 @@ TEST(Gemv, ANormTwoProductsAndAGateAreOneKernelThatDoesNotSpill) {
               ElementsAre(AllOf(Is("gemv"), HasSubstr(" across"))));
 }
 
+TEST(WideIndices, AreUsedOnlyForTensorsThatNeedThem) {
+  const Case product = Parse(R"(
+x = input bf16[2, 65536]
+w = input bf16[65536, 65536]
+output contract(x, w, bf16, [[1], [1]]))",
+                             {});
+  EXPECT_THAT(Variants(product, "sm_90", true), ElementsAre(Is("gemv wide")));
+  for (const absl::string_view queries : {"1", "64"}) {
+    const Case attention = Parse(R"(
+q = input bf16[@Q, 64]
+k = input bf16[40000000, 64]
+s = select(lt(iota([@Q, 40000000], 1), 5000), contract(q, k, f32, [[1], [1]]), -inf)
+output softmax_contract(s, k))",
+                                 {{"@Q", queries}});
+    EXPECT_THAT(Variants(attention, "sm_90", true), ElementsAre(Is("attention wide")));
+  }
+}
+
 }  // namespace
 }  // namespace crossfuse
