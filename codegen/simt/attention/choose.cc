@@ -99,7 +99,7 @@ bool ChooseTile(const Chooser& chooser, const AttentionForm& form, int64_t share
         continue;
       // A copy that passes through registers would gain nothing from a second stage.
       const bool copies =
-          device.async_copies && form.operands.size() > 0 &&
+          device.async_copies && !form.operands.empty() &&
           (uses_units || ByteSize(chooser.section.body[form.operands.back().value].dtype) >= 4);
       for (a.stages = copies ? 2 : 1; a.stages >= 1; --a.stages) {
         if (AttentionMemory(form, a, device.matrix_units).bytes <= shared_bytes) return true;

@@ -66,7 +66,7 @@ def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
     return x[:, :, None].expand(batch, -1, heads // x.shape[1], -1, -1).flatten(1, 2)
 
 
-class _Scores(torch.autograd.Function):
+class _Scores(torch.autograd.Function):  # type: ignore[misc]
     """As in eager, their gradient is rounded to the queries' type before it is multiplied."""
 
     @staticmethod
