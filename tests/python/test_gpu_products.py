@@ -26,7 +26,7 @@ pytestmark = pytest.mark.skipif(
     "simulated_torch" not in sys.modules or "CROSSFUSE_SIMULATE_PROFILE" not in os.environ,
     reason="needs the simulator's counters",
 )
-BF16 = torch.bfloat16
+BF16, FULL = torch.bfloat16, pytest.mark.full
 ROUGHLY = {"rtol": 3e-2, "atol": 3e-2}
 
 
@@ -91,7 +91,7 @@ class DecoderLayer(nn.Module):
 
 @pytest.mark.parametrize(
     ("linear", "batch"),
-    [(plain, 1), pytest.param(plain, 8, marks=pytest.mark.full), (Int8Linear, 1)],
+    [(plain, 1), pytest.param(plain, 8, marks=FULL), pytest.param(Int8Linear, 1, marks=FULL)],
 )
 @torch.no_grad()
 def test_a_decoder_layer_reads_its_weights_once_in_seven_device_kernels(linear, batch):
@@ -143,7 +143,7 @@ def flex(q, k, v):
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 @pytest.mark.parametrize(
     ("attend", "products"),
-    [(capped_window, "auto"), (causal, "generated"), (flex, "auto")],
+    [(capped_window, "auto"), pytest.param(causal, "generated", marks=FULL), (flex, "auto")],
 )
 def test_attention_and_its_gradients_store_no_scores_and_skip_masked_ones(attend, products):
     def window(b, h, i, j):

@@ -311,6 +311,15 @@ def set_checkpoint_policy(node: Node, policy: Any) -> None:
     node.meta["recompute"] = policy
 
 
+def annotate(node: Node, name: str) -> None:
+    """Tracing gives the name to each op that a node of Dynamo's, or its gradient, becomes."""
+    node.meta["custom"] = node.meta.get("custom", {}) | {name: True}
+
+
+def is_annotated(node: Node, name: str) -> bool:
+    return name in node.meta.get("custom", {})
+
+
 def is_in_backward(node: Node) -> bool:
     return _side(node) in ("is_backward", "must_be_in_backward")
 

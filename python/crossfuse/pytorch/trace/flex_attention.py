@@ -21,7 +21,7 @@ from crossfuse.pytorch.softmax_contract import SOFTMAX_CONTRACT
 from crossfuse.pytorch.tensors import dim_order, widen
 
 aten = torch.ops.aten
-_MARK = "crossfuse_flex_attention"  # Tracing copies it to each op that a node becomes.
+_MARK = "crossfuse_flex_attention"
 
 
 def inline(module: GraphModule) -> None:
@@ -32,13 +32,13 @@ def inline(module: GraphModule) -> None:
         ):
             for node in nodes:
                 node.target = _flex_attention
-                node.meta["custom"] = node.meta.get("custom", {}) | {_MARK: True}
+                internals.annotate(node, _MARK)
             part.recompile()
 
 
 def is_part(node: Node) -> bool:
     """Whether the op came from one, or from its gradient. No library has a kernel for those."""
-    return _MARK in node.meta.get("custom", {})
+    return internals.is_annotated(node, _MARK)
 
 
 def expand_scatters(joint: Graph) -> None:
