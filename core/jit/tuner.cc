@@ -225,8 +225,11 @@ class Tuner : public DeferredChoice {
     const ForkGuard guard;
     std::vector<PreparedLaunch> compiled;
     for (size_t i = 0; auto& prepared : PrepareLaunches(stream.device(), requests)) {
-      if (prepared.ok()) compiled.push_back(*std::move(prepared));
-      if (!prepared.ok()) LogFailure(launch, variants[i], prepared.status());
+      if (prepared.ok()) {
+        compiled.push_back(*std::move(prepared));
+      } else {
+        LogFailure(launch, variants[i], prepared.status());
+      }
       ++i;
     }
     return compiled;
