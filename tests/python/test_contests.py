@@ -29,7 +29,7 @@ def races(monkeypatch, tmp_path):
     return log
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_the_winner_runs_and_equal_layers_are_timed_once(races, dynamic):
     def fn(x, first, second):
         return [F.linear(x, weight).relu() for weight in (first, second)]
@@ -61,6 +61,7 @@ def test_timing_leaves_no_trace(races):
     assert len(races["ways"]) == 1
 
 
+@pytest.mark.full
 def test_both_directions_of_a_training_step_are_timed(races):
     races["upset"] = True
     check(
