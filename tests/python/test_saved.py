@@ -131,6 +131,14 @@ def test_what_the_export_assumed_is_checked(path, through_a_file):
         model(torch.ones(8))
 
 
+def test_a_size_of_one_is_refused_where_a_squeeze_would_drop_it(path):
+    module = Function(lambda _, x: x.squeeze().sum(0))
+    model = saved(path, export(module, (torch.ones(3, 4),), dynamic_shapes=ROWS))
+    assert tensors(model(torch.ones(2, 4)))[0].tolist() == [2] * 4
+    with pytest.raises(InvalidArgumentError, match=r"Ne\(s0, 1\)"):
+        model(torch.ones(1, 4))
+
+
 def test_bad_inputs_are_named(path):
     model = saved(path, export(nn.Linear(4, 2), (torch.ones(3, 4),), dynamic_shapes=ROWS))
     x = numpy.ones((2, 4), numpy.float32)

@@ -13,10 +13,13 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from crossfuse.pytorch import torch_internals as internals
 from crossfuse.pytorch.graphs import Untranslatable, arguments_of, traced, updated_afterwards
+from crossfuse.pytorch.operators import packet_of, packets
+from crossfuse.pytorch.tensors import hint
 from crossfuse.pytorch.trace.decompositions.composites import overriding_composites
 from crossfuse.pytorch.trace.decompositions.table import decompositions
 from crossfuse.pytorch.trace.watch import Watch
 
+_SQUEEZES = packets("squeeze squeeze_ squeeze_copy")
 _MUTATIONS = OutputKind.BUFFER_MUTATION, OutputKind.USER_INPUT_MUTATION
 
 
@@ -102,6 +105,23 @@ def _take_assertions(module: GraphModule) -> list[sympy.Basic]:
     return conditions
 
 
+def _unsqueezed(program: ExportedProgram) -> list[sympy.Basic]:
+    """A squeeze has kept each dim of a dynamic size, which eager would drop if that were 1."""
+    conditions = []
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, GraphModule) else ():
+            if packet_of(node.target) not in _SQUEEZES or not (x := traced(node.args[0])).dim():
+                continue
+            dims = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", range(x.dim()))
+            sizes = [x.shape[dim] for dim in ([dims] if isinstance(dims, int) else dims)]
+            conditions += [
+                sympy.Ne(internals.formula(size), 1)
+                for size in sizes
+                if isinstance(size, torch.SymInt) and hint(size) != 1
+            ]
+    return conditions
+
+
 def trace(exported: ExportedProgram) -> Traced:
     """Raises Untranslatable if only eager would be right."""
     program = _Program(exported)
@@ -124,5 +144,6 @@ def trace(exported: ExportedProgram) -> Traced:
         raise Untranslatable("it updates a tensor that shares memory with another")
     for node, given in zip(arguments, program.inputs, strict=False):
         node.name = given.name
-    conditions = _take_assertions(module) + internals.assumptions(exported, examples)
+    conditions = _take_assertions(module) + _unsqueezed(exported)
+    conditions += internals.assumptions(exported, examples)
     return Traced(module, dict(zip(arguments[count:], parts, strict=True)), conditions)
