@@ -97,6 +97,13 @@ def test_entry_points_share_weights_and_state(path):
         model(torch.arange(13), torch.arange(13))
 
 
+def test_a_buffer_may_be_updated_under_another_name(path):
+    held = [torch.zeros(2)]
+    module = Function(lambda _, x: held[0].add_(x) * 2, total=held[0])
+    model, x = saved(path, export(module, (torch.ones(2),))), torch.ones(2)
+    assert [tensors(model(x))[0].tolist() for _ in range(2)] == [[2, 2], [4, 4]]
+
+
 def test_results_are_fresh_and_updates_come_last(path):
     def swap(self, x):
         old = self.a.clone()

@@ -51,11 +51,14 @@ class _Program(torch.nn.Module):  # type: ignore[misc]
         self.weights: dict[Node, tuple[str, torch.Tensor]] = {}
         self._by_name: dict[str | None, Node] = {}
         values = {**program.constants, **program.state_dict}
+        updated = {spec.target for spec in program.graph_signature.output_specs}
         specs = program.graph_signature.input_specs
         for spec, node in zip(specs, arguments_of(program.graph), strict=True):
             self._by_name[spec.target or node.name] = node
             if isinstance(traced(node), torch.Tensor) and spec.target in values:
-                self.weights[node] = spec.target, values[spec.target]
+                # An unused buffer may be another name for a tensor that is updated.
+                if node.users or spec.target in updated:
+                    self.weights[node] = spec.target, values[spec.target]
             elif spec.kind != InputKind.USER_INPUT or isinstance(traced(node), torch.SymInt):
                 raise Untranslatable(f"its input {node.name} varies, and is no tensor")
             elif internals.is_traceable_wrapper_subclass(traced(node)):
