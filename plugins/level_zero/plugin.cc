@@ -20,6 +20,7 @@ Target Typical(absl::string_view architecture) {
   target.properties.compute_units = large ? 64 : 32;
   target.properties.max_threads = large ? 1024 : 512;
   target.properties.shared_bytes = large ? 128 * 1024 : 64 * 1024;
+  target.properties.thread_words = 128;
   return target;
 }
 

@@ -144,7 +144,8 @@ class MicrokernelEmitter {
     for_each_sum([&](int i, Value* address) {
       if (StartsLine(i % width)) ir_.Prefetch(address, 1);
     });
-    Value* ahead = kernel_.b_ahead ? ir_.CreateMul(Number(offsetof(Block, steps)), b_step_) : nullptr;
+    Value* ahead =
+        kernel_.b_ahead ? ir_.CreateMul(Number(offsetof(Block, steps)), b_step_) : nullptr;
     Value* b_mask = mask_if(kernel_.ragged_b);
     Tile tile = Multiply(row, column, height, width, [&](Value* step) {
       Tile vectors;

@@ -168,8 +168,8 @@ struct Cut {
   int64_t turns() const { return tasks / together; }
 };
 
-Cut MakeCut(const table::ContractionT& t, const SizedProduct& s, int64_t m_pieces,
-            int64_t n_pieces, int64_t bands = 1) {
+Cut MakeCut(const table::ContractionT& t, const SizedProduct& s, int64_t m_pieces, int64_t n_pieces,
+            int64_t bands = 1) {
   // Rows of whole cache lines, where a task has enough of them to round.
   const int64_t wide = std::lcm<int64_t>(t.rows, 16);
   Cut cut{CeilDiv(s.m, m_pieces), RoundUp(std::max<int64_t>(CeilDiv(s.n, n_pieces), 1), t.columns)};
@@ -204,9 +204,8 @@ Cut CutTiles(const table::ContractionT& t, const SizedProduct& s, int64_t thread
                  rows = static_cast<double>(cut.rows);
     const double seams = t.transposed ? (cut.n_tasks < sharing) * columns
                                       : (cut.n_tasks > 1 && cut.bands < sharing) * rows;
-    return CeilDiv(cut.tasks, threads) *
-           (rows * columns + kPackingCost * columns + kReadingCost * rows +
-            kSeamCost * seams / terms);
+    return CeilDiv(cut.tasks, threads) * (rows * columns + kPackingCost * columns +
+                                          kReadingCost * rows + kSeamCost * seams / terms);
   };
   const int64_t most_n =
       t.whole_rows ? 1 : std::min(least_n + 2 * threads, CeilDiv(s.n, t.columns));

@@ -16,8 +16,9 @@ constexpr int kFewParts =
     16;  // A symbolic length gets so many even if some are empty, for fewer variants.
 // The registers of a thread for the sums, and for those and the scores together.
 constexpr int kMaxSumWords = 128, kMaxTileWords = 160;
-// FMAs read both operands from shared memory, and their code grows with each element.
-constexpr int kMaxFmaScoreWords = 32;
+// FMAs read both operands from shared memory, and their code grows with each element. Beyond the
+// registers for addresses, a score takes so many with its operands, its weight and its sums.
+constexpr int kAddressWords = 64, kFmaScoreWords = 6;
 constexpr int kMaxUnsplitKeys = 1024;
 constexpr int kMinSkippedTiles = 3;
 
@@ -95,7 +96,8 @@ bool ChooseTile(const Chooser& chooser, const AttentionForm& form, int64_t share
          a.keys >= std::max(fewest, Attention::kStep); a.keys /= 2) {
       const int score_words = warp_queries * a.keys / a.key_warps * scores * words / warp;
       if (sum_words + score_words > kMaxTileWords ||
-          (scores_unit == nullptr && score_words > kMaxFmaScoreWords))
+          (scores_unit == nullptr &&
+           kAddressWords + score_words * kFmaScoreWords > device.thread_words))
         continue;
       // A copy that passes through registers would gain nothing from a second stage.
       const bool copies =

@@ -118,7 +118,8 @@ Cost EstimateCost(const Dag& dag, const Lowered& lowered) {
     } else if (dependence[id].after_column_stage) {
       cost.work += Work(instr) * count(axes);
     } else if (axes & (section.inner_axes() | last_axis)) {
-      const bool gathers = instr.kind == Instr::Kind::kLoad && instr.index.Contains(VarKind::kValue);
+      const bool gathers =
+          instr.kind == Instr::Kind::kLoad && instr.index.Contains(VarKind::kValue);
       cost.work += (Work(instr) + (chain && gathers ? kUnvectorizedWork : 0)) * all;
     } else {
       work_per_line += Work(instr);

@@ -158,7 +158,8 @@ Layouts::Model Layouts::OfGather(const DagNode& node) const {
   if (!from.preferred) {
     // Short rows, such as a bias for each head, give no order that a transposition should keep.
     constexpr int64_t kShortRow = 32;
-    const Expr row = Product(absl::MakeConstSpan(node.shape).subspan(dag_[node.operands[1]].rank()));
+    const Expr row =
+        Product(absl::MakeConstSpan(node.shape).subspan(dag_[node.operands[1]].rank()));
     return row != 1 && row.max() <= kShortRow ? Model{std::vector<double>(node.rank())}
                                               : RowMajor(node.shape);
   }

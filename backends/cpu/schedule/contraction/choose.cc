@@ -64,7 +64,8 @@ class Chooser {
     const uint64_t size = std::max<int64_t>(Evaluate(count, symbols_), 1);
     if (count.is_constant()) return static_cast<double>(size);
     const uint64_t three = uint64_t{3} * c_.lanes;
-    return static_cast<double>(size <= three ? std::min(std::bit_ceil(size), three) : std::bit_ceil(size));
+    return static_cast<double>(size <= three ? std::min(std::bit_ceil(size), three)
+                                             : std::bit_ceil(size));
   }
 
   // Whether they dwarf the operands, so that not storing them is worth the loss of threads.
