@@ -34,6 +34,9 @@ struct MachineModel {
   // the dot form's panel in the first. The registers that hold no sums are the operands'.
   int64_t packed_block_bytes = target.l2_bytes * 2 / 5;
   int64_t dot_panel_bytes = target.l1_bytes * 2 / 3;
+  // Windows of a planar image take a cache line for every few steps, and a tile's stay in the first
+  // level beside its panel of b.
+  double deepest_windows = static_cast<double>(target.l1_bytes) / 160;
   // Lines that are a page apart share a set of the first-level cache, which has a way for each
   // page. With b streaming through, eight ways hold only four such lines of a.
   int crowded_rows = target.l1_bytes / kPageBytes > 8 ? 8 : 4;

@@ -135,6 +135,7 @@ class Chooser {
       const double width = std::min<double>(n_, kNarrowBlock) * (LiesAcross(dot.a, m_) ? 3 : 1);
       depth =
           std::min<double>(block_bytes / bytes / RoundUp(width, s.columns), kDeepestBlock * group);
+      if (dot.a.nested && dot.a.along_lines) depth = std::min(depth, machine_.deepest_windows);
       // Windows use each cache line for several steps, and their copy would be far larger.
       s.pack_a = c_.CanReadA(0) && (dot.a.strides || dot.k.size() == 1) &&
                  (LiesAcross(dot.a, m_) || (dot.a.strides && !dot.a.along_k && Aliases(dot.a, m_)));
