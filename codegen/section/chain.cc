@@ -27,6 +27,12 @@ std::vector<int> FindNeeds(const Section& section) {
   return needs;
 }
 
+bool IsSumUsed(const Section& section, int stage) {
+  return std::ranges::any_of(section.body, [&](const Instr& instr) {
+    return instr.kind == Instr::Kind::kResult && instr.ref == stage && instr.result == 0;
+  });
+}
+
 }  // namespace
 
 bool IsChain(const Section& section) {
@@ -76,7 +82,8 @@ absl::StatusOr<Chain> ReadChain(const Kernel& kernel, const Section& section) {
       // Where nothing but the log-sum-exp is stored, the values do not matter.
       fits &= stage.axes == inner && !(needs[dot.of_queries] & kNeedsSums) &&
               !(axes(dot.of_queries) & local) &&
-              (features == 0 ? softmax : !(axes(dot.of_keys) & local & ~features));
+              (features == 0 ? softmax && !IsSumUsed(section, i)
+                             : !(axes(dot.of_keys) & local & ~features));
       for (const Expr& condition : stage.guard) fits &= !(condition.axes() & local);
     } else {
       fits &= needs[dot.of_queries] == 0 && !(axes(dot.of_queries) & inner) &&

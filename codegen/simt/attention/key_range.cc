@@ -24,6 +24,7 @@ KeyRange::KeyRange(const AttentionBlock& block, const Value& query_tile, const V
       corners.push_back(PlaceAlong(block.body, chain.queries, query, block.batch));
     const Place origin = PlaceAlong(block.body, chain.keys, code.AsIndex(0));
     for (const Expr& condition : block.form.guard()) {
+      if (chain.stores_elements) break;  // Those beyond the diagonal are stored too.
       const Value at_first = block.Evaluate(condition, {corners[0], origin});
       const Value most = greater(at_first, block.Evaluate(condition, {corners[1], origin}));
       const std::optional<Expr> stride = StrideOf(condition, chain.keys[0]);
