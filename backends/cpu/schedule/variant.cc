@@ -107,8 +107,7 @@ ScheduledKernel ShareRoutines(Decomposition whole, absl::Span<const Schedule> sc
 
 absl::Status CheckSupported(const Kernel& kernel) {
   for (const Section& section : kernel.sections) {
-    XF_RETURN_IF_ERROR(IsChain(section) ? ReadChain(kernel, section).status()
-                                        : CheckIsProduct(section));
+    XF_RETURN_IF_ERROR(IsChain(section) ? CheckChain(kernel, section) : CheckIsProduct(section));
   }
   return absl::OkStatus();
 }

@@ -3,7 +3,22 @@
 #include <algorithm>
 #include <bit>
 
+#include "crossfuse/device_api/analysis.h"
+#include "crossfuse/device_api/status.h"
+
 namespace crossfuse::cpu {
+
+absl::Status CheckChain(const Kernel& kernel, const Section& section) {
+  XF_ASSIGN_OR_RETURN(const Chain chain, ReadChain(kernel, section));
+  const std::vector<Dependence> dependence = AnalyzeDependence(section);
+  const auto has_terms = [&](const Chain::Dot& dot) {
+    const uint64_t summed = section.stages[dot.stage].axes;
+    return (dependence[dot.of_queries].axes & summed) && (dependence[dot.of_keys].axes & summed);
+  };
+  if (std::ranges::all_of(chain.scores, has_terms)) return absl::OkStatus();
+  return absl::UnimplementedError(
+      "it has no schedule for scores with an operand that never varies");
+}
 
 bool IsLegal(const Target& target, const AttentionSchedule& s) {
   return s.keys >= kKeyUnit && s.queries > 0 &&

@@ -30,6 +30,9 @@ struct AttentionSchedule {
   friend bool operator==(const AttentionSchedule&, const AttentionSchedule&) = default;
 };
 
+// Unimplemented for a chain whose links are no products of matrices.
+absl::Status CheckChain(const Kernel& kernel, const Section& section);
+
 bool IsLegal(const Target& target, const AttentionSchedule& schedule);
 
 // The best schedule at these sizes, followed with `alternatives` by others that are worth timing.
