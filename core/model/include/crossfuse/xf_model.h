@@ -28,7 +28,7 @@ enum {
   XF_MODEL_TRUST_WEIGHTS = 2
 };
 
-/* `device` is such as "cuda:0", or NULL for the CPU. The file is mapped: it may be replaced or
+/* `device` is "PLUGIN:INDEX", or NULL for the default. The file is mapped: it may be replaced or
  * removed while the model lives, but not written to. */
 xf_model_error* xf_model_load(const char* path, const char* device, uint32_t flags,
                               xf_model** model);
