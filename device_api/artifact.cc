@@ -23,6 +23,7 @@ bool IsValid(const Parameter& parameter, const Kernel& kernel) {
     case kWorkspace:
     case kFaults:
     case kChecks:
+    case kOffset:
     case kTicket: return parameter.bytes == 8;
     case kValue:
     case kMultiplier:

@@ -104,13 +104,14 @@ xf_code Copy(xf_device* device, xf_copy_kind kind, xf_pointer to, xf_pointer fro
   return Guarded(error, [&] { return device->device->Copy(kind, to, from, size, stream); });
 }
 
+template <auto kSelect>
 xf_code Select(const xf_select_args* args, const xf_sink* variant, const xf_sink* error) {
   return Guarded(error, [&]() -> absl::Status {
     XF_ASSIGN_OR_RETURN(const Kernel kernel, ReadKernel(args->kernel));
     XF_ASSIGN_OR_RETURN(
         const std::string key,
-        the_plugin->Select(args->target, kernel, {args->symbols, kernel.symbols.size()},
-                           {args->alignments, kernel.buffers.size()}));
+        (the_plugin->*kSelect)(args->target, kernel, {args->symbols, kernel.symbols.size()},
+                               {args->alignments, kernel.buffers.size()}));
     Write(variant, key);
     return absl::OkStatus();
   });
@@ -310,12 +311,15 @@ xf_code AllocMapped(xf_device* device, int64_t size, void** host, void** base,
 const void* Extension(const char* text, uint32_t version) {
   static constexpr xf_tuning_extension kTuning = {sizeof(xf_tuning_extension), Candidates,
                                                   Neighbours};
+  static constexpr xf_general_extension kGeneral = {sizeof(xf_general_extension),
+                                                    Select<&Plugin::SelectGeneral>};
   static constexpr xf_library_extension kLibrary = {sizeof(xf_library_extension), LoadMatmul};
   static constexpr xf_checks_extension kChecks = {sizeof(xf_checks_extension), AllocMapped};
   const absl::string_view name = text;
   if (version != 1) return nullptr;
   if (name == XF_EXTENSION_STREAMS) return &kStreams;
   if (name == XF_EXTENSION_TUNING) return &kTuning;
+  if (name == XF_EXTENSION_GENERAL && the_plugin->has_general_variants()) return &kGeneral;
   if (name == XF_EXTENSION_LIBRARY && the_plugin->has_library()) return &kLibrary;
   if (name == XF_EXTENSION_CHECKS) return &kChecks;
   if (name == XF_EXTENSION_REPLAY) return &kReplay;
@@ -350,7 +354,7 @@ xf_code Export(const xf_host* host, Plugin* (*create)(const xf_host&), const xf_
         .alloc = Alloc,
         .free = [](xf_device* device, void* base) { device->device->Free(base); },
         .copy = Copy,
-        .select = Select,
+        .select = Select<&Plugin::Select>,
         .compile = Compile,
         .load = Load,
         .unload = [](xf_device*, xf_executable* executable) { delete executable; },

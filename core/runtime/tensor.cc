@@ -37,6 +37,14 @@ absl::Status Tensor::CheckLayout() const {
                  negative ? "must not be negative" : "are too large");
 }
 
+bool IsRowMajor(const Tensor& tensor) {
+  int64_t stride = 1;
+  for (int d = tensor.rank() - 1; d >= 0; stride *= tensor.sizes[d--]) {
+    if (tensor.sizes[d] > 1 && tensor.strides[d] != stride) return tensor.numel() == 0;
+  }
+  return true;
+}
+
 int64_t Tensor::numel() const {
   int64_t count = 1;
   for (int64_t size : sizes) count *= size;

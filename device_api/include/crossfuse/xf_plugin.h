@@ -60,8 +60,8 @@ typedef struct xf_executable xf_executable;
 /* The vendor's own stream handle, borrowed. Null is the device's default stream. */
 typedef void* xf_stream;
 
-/* A place in device memory. `base` comes from alloc, or is a device address that a framework lent.
- * Only the plugin may add the two. */
+/* A place in device memory. `base` is not null. From alloc it may be any handle, and the host only
+ * compares it. One that a framework lent is an address, but see XF_QUERY_HANDLES. */
 typedef struct xf_pointer {
   void* base;
   int64_t offset; /* In bytes. */
@@ -87,22 +87,38 @@ typedef struct xf_host {
 #define XF_QUERY_FINGERPRINT "fingerprint"
 /* "1" if kernels read and write ordinary host memory, and have ended when launch returns. */
 #define XF_QUERY_HOST_MEMORY "host_memory"
+/* "1" if memory has no addresses. Every base, even a lent one, then names a whole buffer that is
+ * aligned to 64 and shares no byte with another. */
+#define XF_QUERY_HANDLES "handles"
 /* The most buffers, symbols and scalars, together, that a kernel should have. */
 #define XF_QUERY_MAX_ARGUMENTS "max_arguments"
 /* The size of the device's largest cache. The tuner uses it to time kernels on cold weights. */
 #define XF_QUERY_CACHE_BYTES "cache_bytes"
+/* Asked with a null device. Builds that give the same answer load each other's artifacts. Without
+ * one, a saved model's kernels serve only the very file that compiled them. */
+#define XF_QUERY_BUILD "build"
+/* Followed by a target. How well its artifacts suit this device, as a number: "0" if they do not
+ * run, and 100 or more if the device's own would be little faster. With no answer, only its own do.
+ */
+#define XF_QUERY_SUITS "suits:"
+/* DLPack's number for this kind of device, if a tensor of that type and of the same index is in
+ * memory that its kernels can use. */
+#define XF_QUERY_DLPACK_TYPE "dlpack_type"
 /* Followed by a type: f16, bf16, f32, f64, or i8 for any 8-bit integers. Up to how many rows, which
  * are the smaller of m and n, the plugin's own contraction of that type should beat a framework's
  * tuned library. "0" means never, and no answer always. The answers for "dequantized" and "scores"
  * in place of a type raise that number, where the library would need such a value to be stored. */
 #define XF_QUERY_CONTRACTION_ROWS "contraction_rows:"
-/* These three are asked with a null device, and only of a plugin that reads kernel version 2. */
+/* The rest are asked with a null device, and only of a plugin that reads kernel version 2. For a
+ * saved model, it is asked host_memory, max_arguments and contraction_rows in that way too. */
 /* "1" if a convolution should pad its input as it loads, and not read a padded, widened copy. */
 #define XF_QUERY_CONTRACTION_PADS "contraction_pads"
 /* "0" if a plain product should share its section with no row stage, column stage or scan. */
 #define XF_QUERY_CONTRACTION_STAGES "contraction_stages"
 /* Up to how many rows a product should also compute the norm of its operand, in dots of its own. */
 #define XF_QUERY_CONTRACTION_NORM_ROWS "contraction_norm_rows"
+/* A number P, if a product reads a constant f32 weight [n, k] fastest as [n / P, k, P]. */
+#define XF_QUERY_CONTRACTION_PANEL "contraction_panel"
 
 typedef int32_t xf_copy_kind;
 enum { XF_COPY_TO_DEVICE = 1, XF_COPY_TO_HOST = 2, XF_COPY_ON_DEVICE = 3 };
@@ -260,6 +276,17 @@ typedef struct xf_tuning_extension {
   xf_code (*neighbours)(const xf_select_args* args, xf_bytes variant, const xf_sink* variants,
                         const xf_sink* error);
 } xf_tuning_extension;
+
+/* Variants that serve all sizes. A saved model holds them, so that no call has to compile. */
+#define XF_EXTENSION_GENERAL "general"
+
+typedef struct xf_general_extension {
+  uint32_t struct_size;
+  /* As the table's select, but the symbols' values are only typical. The key is valid at these
+   * alignments or greater ones, and for all values in the symbols' ranges at which no axis is
+   * empty. `prepare` must take all those values. */
+  xf_code (*select)(const xf_select_args* args, const xf_sink* variant, const xf_sink* error);
+} xf_general_extension;
 
 /* Calls into the vendor's libraries. Without them, the host writes the operation as a kernel. */
 #define XF_EXTENSION_LIBRARY "library"

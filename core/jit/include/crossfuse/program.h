@@ -17,6 +17,8 @@
 
 namespace crossfuse {
 
+struct Precompiled;
+
 struct Arguments {
   absl::Span<const Tensor> inputs;
   absl::Span<const Literal> scalars;
@@ -40,6 +42,8 @@ struct CompileOptions {
   bool replay = false;
   // Large matrix products may go to the vendor's library, if the device has one.
   bool library = true;
+  // A saved model's account of the kernels that it holds.
+  std::shared_ptr<const Precompiled> precompiled;
 };
 
 // A graph, ready to run on one device. Plans and kernels are made when a call first needs them: a

@@ -45,6 +45,12 @@ class Plugin {
   absl::StatusOr<std::string> Select(const std::string& target, absl::string_view kernel,
                                      absl::Span<const int64_t> symbols,
                                      absl::Span<const int32_t> alignments) const;
+  bool has_library() const;
+  // A key that serves all sizes: see the general extension.
+  bool has_general_variants() const;
+  absl::StatusOr<std::string> SelectGeneral(const std::string& target, absl::string_view kernel,
+                                            absl::Span<const int64_t> typical,
+                                            absl::Span<const int32_t> alignments) const;
   absl::StatusOr<CompiledKernel> Compile(const std::string& target, absl::string_view kernel,
                                          absl::string_view variant, bool with_source) const;
 

@@ -21,6 +21,12 @@ struct LaunchInfo {
   int64_t bytes_written = 0;
 };
 
+// One copy between the host and a device, which offloading makes.
+struct CopyInfo {
+  bool to_device = true;
+  int64_t bytes = 0;
+};
+
 // The surroundings of a run. A framework overrides what it wants to own.
 class Host {
  public:
@@ -52,8 +58,13 @@ class Host {
   // Whether nothing but this run can still see the memory of this donated input. If not, it is
   // copied before it is written over.
   virtual bool IsUnshared(int /*input*/) { return false; }
+  // When offloading, an input that does not change can stay on the device. A run that only reads an
+  // input asks for an earlier copy of it, and if there is none, makes one and offers it.
+  virtual std::optional<Tensor> FindCopy(int /*input*/) { return std::nullopt; }
+  virtual void OfferCopy(int /*input*/, const Tensor& /*copy*/) {}
   // Called for each launch in order, though perhaps only when several have run.
   virtual void OnLaunch(const LaunchInfo&) {}
+  virtual void OnCopy(const CopyInfo&) {}
   // Brackets work that touches nothing of the host's and may take long: compiling, and large
   // launches on a device that runs them at once. A Python host releases the interpreter's lock.
   virtual void BeginBlocking() {}

@@ -42,5 +42,7 @@ struct Tensor {
 };
 
 Sizes RowMajorStrides(const Sizes& sizes);
+// The stride of a dim of size 1 does not matter. The layout must be valid.
+bool IsRowMajor(const Tensor& tensor);
 
 }  // namespace crossfuse

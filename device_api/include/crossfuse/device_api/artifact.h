@@ -32,6 +32,8 @@ struct Parameter {
     // With these two, n / value is (mulhi(n, multiplier) + n) >> shift, if n's top bit is clear.
     kMultiplier = 8,
     kShift = 9,
+    // The offset in bytes of the buffer or workspace before it, which is then only the base.
+    kOffset = 10,
   };
 
   Kind kind = Kind::kValue;
@@ -41,7 +43,7 @@ struct Parameter {
   friend bool operator==(const Parameter&, const Parameter&) = default;
 };
 
-// What a parameter of the last three kinds is at these sizes, and 0 for the others.
+// What a kValue, a kMultiplier or a kShift is at these sizes, and 0 for the others.
 uint64_t Evaluate(const Parameter& parameter, absl::Span<const int64_t> symbols);
 
 struct DeviceKernel {

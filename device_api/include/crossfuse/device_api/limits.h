@@ -24,6 +24,7 @@ struct Capabilities {
   bool contraction_pads = false;      // XF_QUERY_CONTRACTION_PADS
   bool contraction_stages = true;     // XF_QUERY_CONTRACTION_STAGES
   int64_t contraction_norm_rows = 0;  // XF_QUERY_CONTRACTION_NORM_ROWS
+  int64_t contraction_panel = 0;      // XF_QUERY_CONTRACTION_PANEL
 };
 
 }  // namespace crossfuse

@@ -128,6 +128,13 @@ class Plugin {
   virtual absl::StatusOr<Compiled> Compile(absl::string_view target, const Kernel& kernel,
                                            absl::string_view variant, bool want_source) = 0;
 
+  // Optional: the general extension. It takes Select's arguments.
+  virtual bool has_general_variants() const { return false; }
+  virtual absl::StatusOr<std::string> SelectGeneral(absl::string_view, const Kernel&,
+                                                    absl::Span<const int64_t>,
+                                                    absl::Span<const int32_t>) {
+    return absl::UnimplementedError("each of its variants serves only some sizes");
+  }
   // Optional: the tuning extension. It takes Select's arguments, and Select's key comes first.
   virtual absl::StatusOr<std::vector<std::string>> Candidates(absl::string_view, const Kernel&,
                                                               absl::Span<const int64_t>,
