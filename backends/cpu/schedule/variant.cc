@@ -112,14 +112,13 @@ absl::Status CheckSupported(const Kernel& kernel) {
   return absl::OkStatus();
 }
 
-}  // namespace
-
-absl::StatusOr<std::vector<std::string>> RankVariants(const MachineModel& machine,
-                                                      const Kernel& kernel,
-                                                      absl::Span<const int64_t> symbols,
-                                                      bool alternatives) {
+// Two things in a key hold for only some sizes: fixed symbols, and that scatters are disjoint. A
+// `general` one has neither.
+absl::StatusOr<std::vector<std::string>> Rank(const MachineModel& machine, const Kernel& kernel,
+                                              absl::Span<const int64_t> symbols, bool alternatives,
+                                              bool general) {
   XF_RETURN_IF_ERROR(CheckSupported(kernel));
-  const FixedSymbols fixed = ChooseFixed(kernel, symbols);
+  const FixedSymbols fixed = general ? FixedSymbols() : ChooseFixed(kernel, symbols);
   const Kernel special = Specialize(kernel, fixed);
   // Key i has the i-th schedule of each section that has so many, and the best one of the others.
   std::vector<std::string> keys;
@@ -140,18 +139,38 @@ absl::StatusOr<std::vector<std::string>> RankVariants(const MachineModel& machin
         XF_ASSIGN_OR_RETURN(const Chain chain, ReadChain(special, section));
         add(pick(RankAttention(machine, section, chain, symbols, alternatives)));
       } else if (IsProduct(section)) {
-        add(pick(RankContractions(machine, special, section, symbols, alternatives)));
+        ContractionSchedule s =
+            pick(RankContractions(machine, special, section, symbols, alternatives));
+        s.disjoint &= !general;
+        add(s);
       }
     }
     for (const Part& part : Decompose(machine, special, products).parts) {
       if (part.schedule) continue;
-      const Schedule schedule =
+      Schedule schedule =
           pick(RankSchedules(machine, part, symbols, alternatives && products.empty()));
+      if (general) schedule.disjoint.clear();
       writer.Write(schedule, kKindNames[static_cast<int>(schedule.kind)]);
     }
     keys.push_back(writer.key());
   }
   return keys;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<std::string>> RankVariants(const MachineModel& machine,
+                                                      const Kernel& kernel,
+                                                      absl::Span<const int64_t> symbols,
+                                                      bool alternatives) {
+  return Rank(machine, kernel, symbols, alternatives, /*general=*/false);
+}
+
+absl::StatusOr<std::string> GeneralVariant(const MachineModel& machine, const Kernel& kernel,
+                                           absl::Span<const int64_t> typical) {
+  XF_ASSIGN_OR_RETURN(const auto keys,
+                      Rank(machine, kernel, typical, /*alternatives=*/false, !typical.empty()));
+  return keys.front();
 }
 
 absl::StatusOr<ScheduledKernel> ApplyVariant(const Target& target, const Kernel& kernel,

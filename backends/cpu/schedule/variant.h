@@ -18,6 +18,10 @@ absl::StatusOr<std::vector<std::string>> RankVariants(const MachineModel& machin
                                                       absl::Span<const int64_t> symbols,
                                                       bool alternatives);
 
+// A key that is valid for all sizes, and suits the typical ones.
+absl::StatusOr<std::string> GeneralVariant(const MachineModel& machine, const Kernel& kernel,
+                                           absl::Span<const int64_t> typical);
+
 // The code for a section. Sections that differ only in their buffers, as an optimizer's do, share
 // it.
 struct Routine {

@@ -35,7 +35,7 @@ bool ChooseVectors(const Chooser& chooser, const AttentionForm& form, Attention&
   for (int i = 0; i < form.operands.size(); ++i) {
     const AttentionForm::Operand& operand = form.operands[i];
     const int64_t columns = chooser.Count(MaskOf(operand.columns));
-    if (columns > kMaxColumns) return false;
+    if (columns > kMaxColumns || !chooser.IsKnown(MaskOf(operand.columns))) return false;
     if (!operand.of_keys) a.depths.push_back(RoundUp(columns));
     if (operand.of_sum) a.features = RoundUp(columns);
     const int load = chooser.LargestLoad(operand.value);

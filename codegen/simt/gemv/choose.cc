@@ -27,7 +27,8 @@ std::optional<Gemv> ChooseFor(const Chooser& chooser, const GemvForm& form, bool
   const int64_t tokens = count(form.tokens), rows = count(form.rows), terms = count(form.terms);
   const int load = chooser.LargestLoad(form.products[0].weight);
   if (tokens > Gemv::kMaxTokens || tokens > rows || load < 0 ||
-      std::ranges::count(chooser.extents, 0) != 0) {
+      std::ranges::count(chooser.extents, 0) != 0 ||
+      !chooser.IsKnown(MaskOf(form.tokens) | MaskOf(form.rows) | MaskOf(form.terms))) {
     return std::nullopt;
   }
   const int row_axis = Last(form.rows), term_axis = Last(form.terms);

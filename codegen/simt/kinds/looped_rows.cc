@@ -39,7 +39,7 @@ std::optional<Shared> Shared::Choose(const Chooser& chooser, const Streamed& str
   const MachineModel& machine = chooser.machine;
   const Overrides& overrides = chooser.overrides;
   if ((!overrides.loop.empty() && overrides.loop != kName) || !chooser.AlongRows(streamed) ||
-      streamed.rows.team != streamed.threads) {
+      streamed.rows.team != streamed.threads || !chooser.IsKnown(chooser.section.inner_axes())) {
     return std::nullopt;
   }
   const SectionFacts facts(chooser.facts.kernel(), chooser.section, streamed.online_softmax);

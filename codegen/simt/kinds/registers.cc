@@ -120,6 +120,7 @@ std::optional<Registers> Registers::Choose(const Chooser& chooser, const Layout&
   const auto& [facts, machine, overrides] =
       std::tie(chooser.facts, chooser.machine, chooser.overrides);
   if (!overrides.loop.empty() || (!fuse_columns && chooser.IsRagged(layout))) return std::nullopt;
+  if (!chooser.IsKnown(chooser.section.inner_axes())) return std::nullopt;
   const std::vector<Sweep> sweeps = facts.Sweeps({.column_stages = fuse_columns});
   const int words = facts.LiveWords(sweeps);
   const bool rereads = sweeps.size() > 1 || fuse_columns, along = chooser.AlongRows(layout);

@@ -129,11 +129,11 @@ class TileChooser {
   // Along whichever of the two axes is dense. Either may be -1.
   Layout Vectorize(const Section& section, int first, int second) const {
     const SectionFacts facts(chooser_.facts.kernel(), section);
-    const Overrides plain = {.windows = false};
+    const Overrides plain = {.windows = false, .general = chooser_.overrides.general};
     const Chooser own(facts, chooser_.symbols(), chooser_.alignments(), machine_, plain);
     const int axis = own.BestAxis(AxisBit(first) | AxisBit(second));
     if (axis >= 0 && own.Count(facts.all_axes()) > 0) return own.Vectorize(axis);
-    return {.wide_indices = MagnitudeBound(section, chooser_.symbols()) >= INT32_MAX,
+    return {.wide_indices = own.IsWide(MagnitudeBound(section, chooser_.symbols())),
             .axis = axis >= 0 ? axis : section.rank() - 1,
             .widths = std::vector(facts.accesses().size(), 1)};
   }

@@ -17,12 +17,15 @@ Chooser::Chooser(const SectionFacts& facts, absl::Span<const int64_t> symbols,
       overrides(overrides),
       symbols_(symbols),
       alignments_(alignments) {
-  for (const Expr& extent : section.extents) extents.push_back(Evaluate(extent, symbols));
+  for (int axis = 0; axis < section.rank(); ++axis) {
+    // An axis that is 1 only for now must not be passed over.
+    extents.push_back(std::max<int64_t>(Count(AxisBit(axis)), IsKnown(AxisBit(axis)) ? 0 : 2));
+  }
   for (const Instr& instr : section.body) {
     const int each = instr.kind == Instr::Kind::kOp ? Info(instr.op).cost : 1;
     cost_ += ByteSize(instr.dtype) == 8 ? 2 * each : each;
   }
-  scalar_ = {.wide_indices = MagnitudeBound(section, symbols) >= INT32_MAX,
+  scalar_ = {.wide_indices = IsWide(MagnitudeBound(section, symbols)),
              .threads = std::min(overrides.threads.value_or(kBlockThreads), machine.max_threads),
              .axis = section.rank() - 1,
              .widths = std::vector(facts.accesses().size(), 1)};
@@ -57,7 +60,7 @@ SectionSchedule Chooser::Choose() const {
   // Vectors lie along the rows or across them, whichever is dense.
   const int along = LastLongAxis(section.inner_axes());
   int axis = BestAxis(AxisBit(LastLongAxis(section.parallel_axes())) | AxisBit(along) |
-                      AxisBit(rows * columns == 1 ? 0 : -1));
+                      AxisBit(LastLongAxis(facts.all_axes()) < 0 ? 0 : -1));
   if (facts.Has(Stage::Kind::kScan) && rows < machine.min_scan_rows && columns > 1) axis = along;
   const Layout layout = section.rank() == 0 ? scalar_ : Peel(Vectorize(axis));
 
@@ -140,6 +143,11 @@ static std::string ChooseWith(const Kernel& kernel, absl::Span<const int64_t> sy
 std::string ChooseVariant(const Kernel& kernel, absl::Span<const int64_t> symbols,
                           absl::Span<const int32_t> alignments, const DeviceProperties& device) {
   return ChooseWith(kernel, symbols, alignments, device, {});
+}
+
+std::string GeneralVariant(const Kernel& kernel, absl::Span<const int64_t> typical,
+                           absl::Span<const int32_t> alignments, const DeviceProperties& device) {
+  return ChooseWith(kernel, typical, alignments, device, {.general = !typical.empty()});
 }
 
 std::vector<std::string> CandidateVariants(const Kernel& kernel, absl::Span<const int64_t> symbols,

@@ -23,6 +23,8 @@ struct Overrides {
   absl::string_view loop;
   int tiling = 0;  // The rank of a product's tiles, by their estimated time.
   std::optional<int> stages;
+  // The schedule must be valid for all sizes, so the symbols' values prove nothing.
+  bool general = false;
 };
 
 inline int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -55,6 +57,11 @@ class Chooser {
   absl::Span<const int64_t> symbols() const { return symbols_; }
   absl::Span<const int32_t> alignments() const { return alignments_; }
   int64_t Count(uint64_t axes) const { return Evaluate(facts.Count(axes), symbols_); }
+  // Whether Count holds wherever the schedule runs, so that it may size registers or tiles.
+  bool IsKnown(uint64_t axes) const {
+    return !overrides.general || facts.Count(axes).is_constant();
+  }
+  bool IsWide(int64_t magnitude) const { return overrides.general || magnitude >= INT32_MAX; }
   int64_t Vectors(const Layout& layout, uint64_t axes) const {
     return Count(axes) / (axes & AxisBit(layout.axis) ? layout.lanes : 1);
   }
@@ -107,7 +114,7 @@ class Chooser {
   bool NeedsWideIndices() const;
   SectionSchedule ChooseContraction() const;
   double Footprint(int access) const;
-  // With the symbols' values put in, and `position` for `axis`.
+  // With the symbols' values put in, if they are known, and `position` for `axis`.
   Expr Bind(const Expr& e, int axis = -1, const Expr& position = 0) const;
   bool Advances(int access, int axis, int stride) const;
   int WidestAccess(int access, int lanes) const;

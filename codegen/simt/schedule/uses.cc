@@ -93,7 +93,7 @@ bool Chooser::NeedsWideIndices() const {
     include(store.index);
     std::ranges::for_each(store.guard, include);
   }
-  return bound >= INT32_MAX;
+  return IsWide(bound);
 }
 
 int Chooser::LargestLoad(int32_t value) const {

@@ -2,11 +2,16 @@
 // two, so `load b0[i0*66 + i1]` has width 2, and a load of b1[i0] has width 0.
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <tuple>
 
+#include "crossfuse/device_api/limits.h"
 #include "simt/schedule/chooser.h"
 
 namespace crossfuse::simt {
+
+// What holds for an axis of this extent holds for all shorter ones.
+constexpr auto kAnyExtent = static_cast<int64_t>(kMaxElements);
 
 double Chooser::Footprint(int access) const {
   const MemoryAccess& a = facts.accesses()[access];
@@ -55,6 +60,7 @@ int Chooser::PreferredLanes(int axis) const {
 }
 
 int Chooser::FitLanes(int axis, int lanes) const {
+  if (overrides.general) return static_cast<int>(std::gcd(section.extents[axis].divisor(), lanes));
   while (extents[axis] % lanes != 0) lanes = section.extents[axis].is_constant() ? lanes / 2 : 1;
   return lanes;
 }
@@ -62,11 +68,13 @@ int Chooser::FitLanes(int axis, int lanes) const {
 Expr Chooser::Bind(const Expr& e, int axis, const Expr& position) const {
   return Substitute(e, [&](const Expr& variable) -> Expr {
     const Var var = variable.var();
+    if (overrides.general && var.kind != VarKind::kAxis) return variable;
     if (var.kind == VarKind::kSymbol) return symbols_[var.index];
     if (var.kind == VarKind::kValue) {
       return Expr::Value(var.index, std::max<int64_t>(Evaluate(variable.limit(), symbols_), 1));
     }
     if (var.index == axis) return position;
+    if (!IsKnown(AxisBit(var.index))) return Expr::Axis(var.index, kAnyExtent);
     // Idle threads lie past the end of an axis, and still load what does not depend on it. So an
     // extent that happens to be 1 must not make the axis vanish from a proof of alignment.
     const bool fixed = section.extents[var.index].is_constant();
@@ -89,7 +97,8 @@ int Chooser::Width(int access, int axis, int lanes, int repeats) const {
   const auto advances_by = [&](int step, int width) {
     const int elements = width;
     if (step != 0) width *= repeats;
-    const Expr first = Expr::Axis(axis, extents[axis] / width) * width;
+    const int64_t extent = IsKnown(AxisBit(axis)) ? extents[axis] : kAnyExtent;
+    const Expr first = Expr::Axis(axis, extent / width) * width;
     const Expr start = Bind(a.index, axis, first);
     if (step != 0 && start.divisor() % elements != 0) return false;
     for (int lane = 1; lane < width; ++lane) {
@@ -136,7 +145,7 @@ bool Chooser::CanUseWindow(int access, int axis, int lanes) const {
 // to single elements at both ends of each row, so its rows must be long.
 void Chooser::UseWindows(Layout& layout) const {
   const int axis = layout.axis, lanes = layout.lanes;
-  for (int i = 0; overrides.windows && i < layout.widths.size(); ++i) {
+  for (int i = 0; overrides.windows && !overrides.general && i < layout.widths.size(); ++i) {
     const int width = layout.widths[i];
     const int shortest =
         IsPlain(facts.accesses()[i]) ? machine.min_windowed_columns : machine.min_peeled_columns;
@@ -172,7 +181,8 @@ Layout Chooser::Vectorize(int axis, absl::Span<const int> tiled, int tile_axis) 
 
 Layout Chooser::Peel(Layout layout) const {
   const int axis = layout.axis;
-  if (!facts.CanPeel(axis) || extents[axis] < machine.min_peeled_columns) return layout;
+  if (overrides.general || !facts.CanPeel(axis) || extents[axis] < machine.min_peeled_columns)
+    return layout;
   const int lanes = PreferredLanes(axis);
   if (layout.lanes == lanes) return layout;
   // Rows are aligned to the largest access. A store comes first, since a load can use a window.

@@ -74,6 +74,16 @@ class Plugin : public plugin::Plugin {
     return variant;
   }
 
+  bool has_general_variants() const final { return true; }
+  absl::StatusOr<std::string> SelectGeneral(absl::string_view target, const Kernel& kernel,
+                                            absl::Span<const int64_t> typical,
+                                            absl::Span<const int32_t> alignments) final {
+    XF_ASSIGN_OR_RETURN(const Target parsed, Parse(target));
+    std::string variant = GeneralVariant(kernel, typical, alignments, parsed.properties);
+    XF_RETURN_IF_ERROR(CheckSupported(variant));
+    return variant;
+  }
+
   absl::StatusOr<std::vector<std::string>> Candidates(absl::string_view target,
                                                       const Kernel& kernel,
                                                       absl::Span<const int64_t> symbols,

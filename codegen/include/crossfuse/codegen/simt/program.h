@@ -41,6 +41,9 @@ struct Program {
 // xf_select_args.
 std::string ChooseVariant(const Kernel& kernel, absl::Span<const int64_t> symbols,
                           absl::Span<const int32_t> alignments, const DeviceProperties& device);
+// One that is valid for all sizes at which no axis is empty, and suits the typical ones.
+std::string GeneralVariant(const Kernel& kernel, absl::Span<const int64_t> typical,
+                           absl::Span<const int32_t> alignments, const DeviceProperties& device);
 // "Unsupported" if the key says that a section has no schedule. Generate refuses such a key too.
 absl::Status CheckSupported(absl::string_view variant);
 // Those that are worth timing against each other. The first is ChooseVariant's.
