@@ -28,8 +28,6 @@ class CpuDevice final : public plugin::Device {
       return target;
     }
     if (absl::ConsumePrefix(&key, XF_QUERY_CONTRACTION_ROWS)) return ContractionRows(key);
-    if (key == XF_QUERY_HOST_MEMORY) return "1";
-    if (key == XF_QUERY_MAX_ARGUMENTS) return "256";
     return absl::NotFoundError(absl::StrCat("the cpu plugin has no key '", key, "'"));
   }
 
@@ -87,6 +85,13 @@ class CpuPlugin final : public plugin::Plugin {
   absl::StatusOr<int> DeviceCount() override { return 1; }
   absl::StatusOr<std::string> Fingerprint() override { return CompilerVersion(); }
 
+  absl::StatusOr<std::string> Query(absl::string_view key) const override {
+    if (key == XF_QUERY_HOST_MEMORY) return "1";
+    if (key == XF_QUERY_MAX_ARGUMENTS) return "256";
+    if (key == XF_QUERY_CONTRACTION_PANEL) return absl::StrCat(kPanelColumns);
+    return absl::NotFoundError(key);
+  }
+
   absl::StatusOr<std::unique_ptr<plugin::Device>> Open(int index) override {
     if (index != 0) return absl::NotFoundError(absl::StrCat("there is no device cpu:", index));
     return std::make_unique<CpuDevice>(host_);
@@ -99,6 +104,14 @@ class CpuPlugin final : public plugin::Plugin {
     XF_ASSIGN_OR_RETURN(const auto keys,
                         RankVariants({target}, kernel, symbols, /*alternatives=*/false));
     return keys.front();
+  }
+
+  bool has_general_variants() const override { return true; }
+  absl::StatusOr<std::string> SelectGeneral(absl::string_view text, const Kernel& kernel,
+                                            absl::Span<const int64_t> typical,
+                                            absl::Span<const int32_t>) override {
+    XF_ASSIGN_OR_RETURN(const Target target, ParseTarget(text));
+    return GeneralVariant({target}, kernel, typical);
   }
 
   absl::StatusOr<std::vector<std::string>> Candidates(absl::string_view text, const Kernel& kernel,

@@ -9,6 +9,9 @@
 namespace crossfuse::cpu {
 namespace {
 
+// For each step, so that a round of the unrolled loop asks for one cache line of a panel.
+constexpr int kPanelShareBytes = kCacheLineBytes / kUnrolledSteps;
+
 class MicrokernelEmitter {
  public:
   MicrokernelEmitter(Ir& ir, const Microkernel& kernel, Value* block)
@@ -123,6 +126,13 @@ class MicrokernelEmitter {
     return vector * kernel_.lanes * word_bytes_ % kCacheLineBytes == 0;
   }
 
+  // Of a tile's vector, within one step.
+  int64_t OffsetInB(int vector) const {
+    const int64_t column = int64_t{vector} * kernel_.lanes;
+    if (kernel_.panel_bytes == 0) return column * fold_ * word_bytes_;
+    return column / kPanelColumns * kernel_.panel_bytes + column % kPanelColumns * word_bytes_;
+  }
+
   void RegisterTile(Value* row, Value* column, int height, int width, const Tile& bias) {
     Value* panel = ir_.getInt64(kernel_.columns);
     Value* word = ir_.getInt64(word_bytes_);
@@ -150,7 +160,7 @@ class MicrokernelEmitter {
     Tile tile = Multiply(row, column, height, width, [&](Value* step) {
       Tile vectors;
       for (int j = 0; j < width; ++j) {
-        Value* address = VectorAt(Move(b, step, b_step_), j * fold_);
+        Value* address = ir_.CreatePtrAdd(Move(b, step, b_step_), ir_.getInt64(OffsetInB(j)));
         if (ahead && StartsLine(j)) ir_.Prefetch(ir_.CreatePtrAdd(address, ahead), 2);
         vectors.push_back(Read(vector_, address, j == width - 1 ? b_mask : nullptr));
       }
@@ -203,14 +213,35 @@ class MicrokernelEmitter {
         [&] { prefetch(1); });
   }
 
-  // Once every column has had its turn, the tiles ask for the last one again.
-  Value* NextColumn(Value* row, Value* column, int height) {
+  // The first tiles of rows each prefetch a share of b's next block, and the others the last again.
+  Value* Share(Value* row, int height, int shares) {
     Value* tile = ir_.CreateAdd(ir_.CreateUDiv(row, ir_.getInt64(height)),
                                 Number(offsetof(Block, first_tile)));
-    tile =
-        ir_.CreateBinaryIntrinsic(llvm::Intrinsic::umin, tile, ir_.getInt64(kernel_.columns - 1));
-    return Move(Pointer(offsetof(Block, next_b)), ir_.CreateAdd(column, tile),
-                Number(offsetof(Block, next_b_line)));
+    return ir_.CreateBinaryIntrinsic(llvm::Intrinsic::umin, tile, ir_.getInt64(shares - 1));
+  }
+
+  Value* NextColumn(Value* column) {
+    return Move(Pointer(offsetof(Block, next_b)), column, Number(offsetof(Block, next_b_line)));
+  }
+
+  // Where this tile begins to prefetch, or null. A share is a column, or else part of a panel.
+  Value* NextB(Value* row, Value* column, int height) {
+    if (kernel_.panel_bytes > 0) {
+      Value* share = ir_.CreateMul(Number(offsetof(Block, steps)), ir_.getInt64(kPanelShareBytes));
+      return Move(NextColumn(column), Share(row, height, kUnrolledSteps), share);
+    }
+    if (kernel_.next_b_bytes == 0) return nullptr;
+    return NextColumn(ir_.CreateAdd(column, Share(row, height, kernel_.columns)));
+  }
+
+  void PrefetchB(Value* next, Value* k, int width) {
+    if (kernel_.panel_bytes == 0) {
+      return ir_.Prefetch(Move(next, k, ir_.getInt64(kernel_.next_b_bytes)), 2);
+    }
+    next = Move(next, k, ir_.getInt64(kPanelShareBytes));
+    for (int j = 0; j < width; ++j) {
+      if (StartsLine(j)) ir_.Prefetch(ir_.CreatePtrAdd(next, ir_.getInt64(OffsetInB(j))), 2);
+    }
   }
 
   // The sums over the block of these rows of a, times the vectors of each step.
@@ -253,9 +284,9 @@ class MicrokernelEmitter {
         ahead = ir_.CreateSelect(due, ahead, a);
         line = ir_.CreateSelect(due, line, ir_.getInt64(0));
       }
-      Value* next = column && kernel_.next_b_bytes > 0 ? NextColumn(row, column, height) : nullptr;
+      Value* next = column ? NextB(row, column, height) : nullptr;
       rest = Cover(rest, steps, kUnrolledSteps, [&](Value* k) {
-        if (next) ir_.Prefetch(Move(next, k, ir_.getInt64(kernel_.next_b_bytes)), 2);
+        if (next) PrefetchB(next, k, width);
         if (kernel_.ahead_bytes > 0) PrefetchSource(ahead, line, k, height);
         for (int i = 0; i < kUnrolledSteps; ++i) step(ir_.CreateAdd(k, ir_.getInt64(i)));
       });

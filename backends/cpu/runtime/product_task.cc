@@ -176,7 +176,8 @@ class ProductTask {
   // the next that this thread packs. Earlier rows ask for what is in the cache already.
   void PointToNextB(int i, Block& block, int64_t rows_left, int64_t column, int64_t k) const {
     const table::OperandT& b = *t_.dots[i]->b;
-    const bool due = b.buffer >= 0 && !has_b_ && column < s_.n && rows_left < 2 * t_.chunk &&
+    const bool due = b.buffer >= 0 && (b.pack < 0 || !has_b_) && column < s_.n &&
+                     rows_left < 2 * t_.chunk &&
                      (rows_left >= t_.chunk || rows_left == tile_.m.size());
     block.next_b = due ? Locate(b, dots_[i].b, column, k) : block.b;
     block.next_b_line = due ? dots_[i].b.line : 0;

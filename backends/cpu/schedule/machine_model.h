@@ -111,6 +111,8 @@ inline constexpr int kChunkRows = 96, kDotChunkRows = 480, kChunksInTask = 10;
 inline constexpr int kStripElements = 4096, kDotStripRows = 12;  // Of a, between calls.
 // A block of b is as deep as it can be at the narrow width, up to so many steps.
 inline constexpr int kNarrowBlock = 128, kDeepestBlock = 1024;
+// A weight that was packed ahead of time has a cache line of f32 for each step, on every processor.
+inline constexpr int kPanelColumns = 16;
 inline constexpr int kTransposedDepth = 256;
 inline constexpr int kWidestBlock = 4096;
 inline constexpr int kMostKeptBytes = 4 << 20;  // Of b, by a thread whose tasks are whole rows.

@@ -85,6 +85,7 @@ class Chooser {
       const int rows = std::min(machine_.accumulators / vectors, kMostTileRows);
       const int registers = (rows + 1) * vectors + 1 + c_.multiplies[0].temporaries;
       if (rows >= 4 && registers <= machine_.target.registers() &&
+          c_.FitsPanels(vectors * c_.vector_columns) &&
           (vectors == 1 || (vectors - 1) * c_.vector_columns < n_)) {
         tiles.push_back({.rows = rows, .columns = vectors * c_.vector_columns});
       }
@@ -103,7 +104,7 @@ class Chooser {
 
   // Whether the operand is too large for the cache, and each step along k is another run of it.
   bool LiesAcross(const Operand& operand, double lines) const {
-    return operand.along_lines && !operand.along_k &&
+    return operand.along_lines && !operand.along_k && !operand.panels &&
            lines * k_ * ByteSize(operand.load->dtype) > machine_.packed_block_bytes;
   }
 
@@ -143,7 +144,8 @@ class Chooser {
         s.pack_a = n_ > s.columns;
         if (!s.pack_a) s.rows = machine_.crowded_rows;
       }
-      s.pack_b = c_.CanReadB(0) && m_ > s.rows && k_ * n_ * bytes > machine_.dot_panel_bytes &&
+      s.pack_b = c_.CanReadB(0) && !dot.b.panels && m_ > s.rows &&
+                 k_ * n_ * bytes > machine_.dot_panel_bytes &&
                  (m_ > kNarrowBlock || k_ * n_ * bytes > block_bytes || Aliases(dot.b, n_));
       s.spread = c_.CanReadA(0) && dot.a.strides && dot.a.along_k && n_ <= kMostSpreadColumns &&
                  m_ * k_ * bytes > static_cast<double>(machine_.resident_bytes);
@@ -242,7 +244,7 @@ class Chooser {
         n_ * k *
             (s.fold > 1 ? kGatherCycles / 2 : PackCycles(dot.b, c_.roles.n, dot.k, c_.dot_form)) +
         MemoryCycles(bytes) * (!c_.dot_form && dot.b.IsPrefetched() && m_ >= kChunkRows ? 0.25 : 1);
-    cycles += s.pack_b || !c_.CanReadB(i) ? packing : MemoryCycles(bytes) / 2;
+    cycles += s.pack_b || !c_.CanReadB(i) ? packing : MemoryCycles(bytes) / (dot.b.panels ? 8 : 2);
     // Each chunk of whole rows goes through all of b.
     if (s.fused && c_.reduces) {
       cycles += std::floor(m_ / kChunkRows) *

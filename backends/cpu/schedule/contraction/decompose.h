@@ -33,9 +33,11 @@ struct Microkernel {
   std::optional<int64_t> a_line, a_step, b_step;
   // If not 0, a's source is prefetched, and a step takes so many bytes of each of its rows.
   int ahead_bytes = 0;
-  bool streams = false;   // That source is the rows themselves, a little further on.
-  int next_b_bytes = 0;   // The same for the source of b's next block, and each of its columns.
-  bool b_ahead = false;   // b is read in place, and each step prefetches that of the next block.
+  bool streams = false;  // That source is the rows themselves, a little further on.
+  int next_b_bytes = 0;  // The same for the source of b's next block, and each of its columns.
+  bool b_ahead = false;  // b is read in place, and each step prefetches that of the next block.
+  // If not 0, b is read in place from panels of kPanelColumns, which lie so many bytes apart.
+  int64_t panel_bytes = 0;
   bool listed_a = false;  // Its rows and steps are at the offsets that the Block lists.
 
   friend bool operator==(const Microkernel&, const Microkernel&) = default;

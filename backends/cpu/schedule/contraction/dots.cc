@@ -324,6 +324,7 @@ std::string DotDecomposer::AddMicrokernel(int i, const table::DotT& out) {
   const auto bytes = [](const Expr& stride, DType dtype) {
     return AsConstant(stride * ByteSize(dtype));
   };
+  const std::optional<Strides>& b = dot.b.panels ? dot.b.panels : dot.b.strides;
   const bool ragged = n_.divisor() % c_.vector_columns != 0;
   Microkernel kernel{
       .multiply = multiply,
@@ -337,8 +338,9 @@ std::string DotDecomposer::AddMicrokernel(int i, const table::DotT& out) {
       .last_lanes = static_cast<int>(AsConstant(n_).value_or(0) % c_.vector_columns),
       .a_line = reads_a ? bytes(dot.a.strides->line, multiply.a) : out.a->line,
       .a_step = reads_a ? bytes(dot.a.strides->step * multiply.group, multiply.a) : out.a->step,
-      .b_step = reads_b ? bytes(dot.b.strides->step, multiply.b) : out.b->step,
-      .b_ahead = reads_b && NeedsPrefetch(dot),
+      .b_step = reads_b ? bytes(b->step, multiply.b) : out.b->step,
+      .b_ahead = reads_b && !dot.b.panels && NeedsPrefetch(dot),
+      .panel_bytes = reads_b && dot.b.panels ? b->line.constant() * kCacheLineBytes : 0,
       .listed_a = !out.a->lines.empty()};
   if (dot.a.strides && dot.a.strides->step == 1) {
     kernel.ahead_bytes = ByteSize(dot.a.load->dtype) * multiply.group;
@@ -362,7 +364,8 @@ std::unique_ptr<table::DotT> DotDecomposer::DescribeDot(int i, const table::Cont
   out->strip = s_.dot_form ? RoundUp(kDotStripRows, s_.rows) : chunk_;
   out->rows_ahead = s_.rows;
   out->a = DescribeSource(dot.a);
-  out->b = DescribeSource(dot.b);
+  out->b = c_.ReadsPanels(i) ? Describe(dot.b.load->ref, DType::kF32, *dot.b.panels)
+                             : DescribeSource(dot.b);
   if (!s_.dot_form && (s_.pack_a || !c_.CanReadA(i))) PackA(i, *out);
   if (!s_.dot_form && out->a->pack < 0 && dot.a.nested) out->a = DescribeNested(dot);
   if (s_.spread && !s_.dot_form && out->a->pack < 0 && dot.a.strides && dot.a.along_k) {

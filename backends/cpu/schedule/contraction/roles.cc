@@ -51,6 +51,19 @@ std::optional<NestedStrides> FindNestedStrides(const Roles& roles, Expr index, c
   return nested;
 }
 
+std::optional<Strides> FindPanels(const Roles& roles, const Expr& index, const Axes& lines,
+                                  const Axes& k) {
+  const Expr line = roles.Position(lines), depth = roles.Count(k), count = roles.Count(lines);
+  if (!depth.is_constant() || !count.is_constant() || count.constant() % kPanelColumns != 0) {
+    return std::nullopt;
+  }
+  const Expr place = (FloorDiv(line, kPanelColumns) * depth + roles.Position(k)) * kPanelColumns +
+                     Mod(line, kPanelColumns);
+  std::optional<Strides> strides = FindStrides(roles, index - place, {}, {});
+  if (strides) std::tie(strides->line, strides->step) = std::pair(depth, kPanelColumns);
+  return strides;
+}
+
 // The load of an operand that varies along the most axes, if it has any.
 const Instr* MainLoad(const Section& section, absl::Span<const Dependence> dependence,
                       int32_t value) {
@@ -83,15 +96,15 @@ void Describe(const Roles& roles, absl::Span<const Dependence> dependence, const
   if (!operand.strides && operand.load == &section.body[operand.value] &&
       operand.load->guard.empty()) {
     operand.nested = FindNestedStrides(roles, index, lines, k);
+    if (operand.load->dtype == DType::kF32) operand.panels = FindPanels(roles, index, lines, k);
   }
   operand.along_k = !k.empty() && StrideOf(index, k.back()) == Expr(1);
   operand.along_lines = !lines.empty() && StrideOf(index, lines.back()) == Expr(1);
 }
 
 // The order in which the summed axes are one run of a load, if there is one.
-std::optional<Axes> OrderOfRun(const Section& section, const Instr* load, Axes k) {
+std::optional<Axes> OrderOfRun(const Section& section, const Instr* load, Axes k, Expr run = 1) {
   if (!load) return std::nullopt;
-  Expr run = 1;
   for (auto end = k.end(); end != k.begin(); --end) {
     const auto next =
         std::find_if(k.begin(), end, [&](int axis) { return StrideOf(load->index, axis) == run; });
@@ -108,6 +121,13 @@ std::optional<Axes> OrderOfRun(const Section& section, const Instr* load, Axes k
 Axes OrderSummedAxes(const Section& section, absl::Span<const Dependence> dependence,
                      const Stage& stage) {
   Axes k = ListAxes(stage.axes);
+  for (int32_t operand : stage.operands) {
+    const Instr& instr = section.body[operand];
+    if (instr.kind != Instr::Kind::kLoad || k.size() < 2) continue;
+    const std::optional<Axes> run = OrderOfRun(section, &instr, k, kPanelColumns);
+    const Axes lines = ListAxes(dependence[operand].axes & section.grid_axes());
+    if (run && FindPanels({&section}, instr.index, lines, *run)) return *run;
+  }
   for (int side : {0, 1}) {
     const Instr& other = section.body[stage.operands[1 - side]];
     const std::optional<Axes> run =

@@ -44,6 +44,10 @@ struct Operand {
   std::optional<NestedStrides> nested;
   bool along_k = false, along_lines = false;  // The load is contiguous that way.
 
+  // It is just that load, of an f32 weight that lies as [lines / kPanelColumns, k, kPanelColumns].
+  // These strides hold from one panel to the next.
+  std::optional<Strides> panels;
+
   // As b, whether its next block is prefetched while this one is multiplied.
   bool IsPrefetched() const { return strides && strides->step == 1; }
   // Whether its lines are whole pages apart, and each is contiguous.

@@ -54,8 +54,15 @@ bool Contraction::CanReadA(int dot) const {
 
 bool Contraction::CanReadB(int dot) const {
   const Operand& b = roles.dots[dot].b;
-  return !dot_form && b.is_load && b.along_lines && b.load->dtype == multiplies[dot].b &&
-         multiplies[dot].group == 1;
+  return !dot_form && (b.panels || (b.is_load && b.along_lines)) &&
+         b.load->dtype == multiplies[dot].b && multiplies[dot].group == 1;
+}
+
+bool Contraction::FitsPanels(int columns) const {
+  for (int i = 0; i < std::ssize(roles.dots); ++i) {
+    if (ReadsPanels(i) && columns % kPanelColumns != 0) return false;
+  }
+  return true;
 }
 
 bool Contraction::CanFold() const {
@@ -69,7 +76,7 @@ bool Contraction::IsLegal(const ContractionSchedule& s) const {
   return (s.fold == 1 || CanFold()) && s.depth > 0 && s.depth % 4 == 0 && s.width > 0 &&
          s.width % s.columns == 0 &&
          (dot_form ? s.columns <= 16 : s.columns % vector_columns == 0) && (!s.fused || can_fuse) &&
-         !(s.fused && s.split);
+         !(s.fused && s.split) && FitsPanels(s.columns);
 }
 
 }  // namespace crossfuse::cpu

@@ -65,6 +65,9 @@ struct Contraction {
   // Whether the microkernel can read the operand where it lies.
   bool CanReadA(int dot) const;
   bool CanReadB(int dot) const;
+  // Whether it reads some b in panels, which a register tile must not cut.
+  bool ReadsPanels(int dot) const { return roles.dots[dot].b.panels && CanReadB(dot); }
+  bool FitsPanels(int columns) const;
   // Whether it writes the sums to the output, so that nothing is left for an epilogue.
   bool IsDirect(const ContractionSchedule& s) const { return s.fused && !dot_form && roles.output; }
   bool CanFold() const;
