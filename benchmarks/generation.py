@@ -30,6 +30,11 @@ PROMPT, NEW = 256, 33
 Rates = dict[str, float]
 
 
+def prompt_ids() -> torch.Tensor:
+    text = " ".join(f"Line {i} of the list says {i * 7}." for i in range(60))
+    return hf.AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids[:, :PROMPT]
+
+
 def generator(backend: str, weights: str) -> Callable[[int], torch.Tensor]:
     dtype = torch.bfloat16 if weights == "bfloat16" else torch.float32
     model = hf.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).eval()
@@ -41,8 +46,7 @@ def generator(backend: str, weights: str) -> Callable[[int], torch.Tensor]:
         )
     if backend != "eager":
         model.forward = torch.compile(model.forward, backend=backend, fullgraph=True, dynamic=False)
-    text = " ".join(f"Line {i} of the list says {i * 7}." for i in range(60))
-    ids = hf.AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids[:, :PROMPT]
+    ids = prompt_ids()
     cache = hf.StaticCache(config=model.config, max_cache_len=PROMPT + NEW)
 
     def generate(count: int) -> torch.Tensor:

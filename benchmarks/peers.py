@@ -6,6 +6,7 @@ a CPU and 8 on a GPU. Names that end in `_train` time forward and backward, unde
 bfloat16. The others run in `eval()` without gradients, cast to the type. Each figure is a median,
 the contestants take turns in one process, and "x best" is against the fastest peer of that row.
 ONNX Runtime and OpenVINO take part if `onnxruntime`, `onnxscript` and `openvino` are installed.
+`--backend saved` times `crossfuse.load` of a saved model, and leaves training out.
 """
 
 from __future__ import annotations
@@ -122,6 +123,16 @@ def onnx_step(name: str, load: Any, dtype: torch.dtype, folder: Path) -> Step | 
     return lambda: [torch.from_numpy(y) for y in request.infer(arrays, **share).values()]
 
 
+def saved_step(load: Any, dtype: torch.dtype, folder: Path) -> Step:
+    import crossfuse
+
+    module, inputs = build(load, dtype, "cpu")
+    path = folder / f"{load.__name__}.{dtype}.xfm"
+    crossfuse.save(torch.export.export(module, inputs), path)
+    model = crossfuse.load(path)
+    return lambda: [torch.from_dlpack(y) for y in model(*inputs)]
+
+
 def joined(results: list[torch.Tensor]) -> list[torch.Tensor]:
     """The output, and all gradients as one vector, since some are pure rounding noise."""
     rest = [x.detach().flatten().float() for x in results[1:]]
@@ -142,6 +153,8 @@ def measure(
         try:
             if name in ("onnxruntime", "openvino"):
                 step = onnx_step(name, load, dtype, folder) if args.tensors == "cpu" else None
+            elif name == "saved":
+                step = saved_step(load, dtype, folder)
             else:
                 step = torch_step(name, load, dtype, args)
             if step:
@@ -188,6 +201,8 @@ def main() -> None:
     parser.add_argument("--commit", help="the commit that is measured, for the JSON to record")
     args = parser.parse_args()
 
+    if args.tensors != "cpu" and "saved" in (args.backend, *args.peers.split(",")):
+        parser.error("saved models are timed only on the CPU")
     warnings.simplefilter("ignore")
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     keep_freed_memory()
@@ -202,7 +217,7 @@ def main() -> None:
     rows: dict[str, Any] = {}
     ratios: dict[str, list[float]] = {name: [] for name in columns}
     for name, load in find_workloads(args.paths):
-        if args.k not in name:
+        if args.k not in name or (args.backend == "saved" and name.endswith("_train")):
             continue
         with tempfile.TemporaryDirectory() as folder:
             for dtype in args.dtypes.split(","):

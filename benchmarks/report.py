@@ -27,6 +27,8 @@ SUITES = {
     "bfloat16": "benchmarks/peers.py --dtypes bfloat16 --peers eager,inductor --rounds 3",
     "layers": "benchmarks/peers.py benchmarks/layers.py --dtypes float32",
     "generation": "benchmarks/generation.py",
+    "saved": "benchmarks/peers.py --backend saved --dtypes float32",
+    "saved_generation": "benchmarks/saved_generation.py",
     "workloads": "benchmarks/bench.py --cold",
     "varied": "benchmarks/bench.py benchmarks/varied.py",
     "dynamic": "benchmarks/bench.py --dynamic --rounds 21",
@@ -69,7 +71,7 @@ def against_peers(suite):
     rows = {}
     for label, row in suite["workloads"].items():
         peers = dict(row["seconds"])
-        ours = peers.pop("crossfuse")
+        ours = peers.pop("crossfuse" if "crossfuse" in peers else "saved")
         speedup = {name: taken / ours for name, taken in peers.items()}
         rows[label.split()[0]] = {
             "ms": ours * 1e3,

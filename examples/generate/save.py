@@ -29,23 +29,37 @@ class NextToken(torch.nn.Module):
         return logits.argmax(-1)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="for the model and its tokenizer")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16"))
-    parser.add_argument("--length", type=int, default=512, help="the most tokens in all")
-    args = parser.parse_args()
+def load(name: str, weights: str) -> transformers.PreTrainedModel:
+    """int8 needs torchao, and computes in float32."""
+    dtype = "float32" if weights == "int8" else weights
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()
+    if weights == "int8":
+        from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype)
-    module, start = NextToken(model.eval(), args.length), torch.tensor([0])
-    sizes = {"ids": {1: torch.export.Dim("tokens", max=args.length - 1)}, "start": None}
+        quantize_(model, Int8WeightOnlyConfig())
+    return model
+
+
+def save(model: transformers.PreTrainedModel, length: int, path: Path) -> None:
+    module, start = NextToken(model, length), torch.tensor([0])
+    sizes = {"ids": {1: torch.export.Dim("tokens", max=length - 1)}, "start": None}
     with torch.no_grad():
         ids = torch.ones(1, 9, dtype=torch.long)
         prompt = torch.export.export(module, (ids, start), dynamic_shapes=sizes)
         decode = torch.export.export(module, (torch.tensor([[1]]), start))
+    crossfuse.save({"prompt": prompt, "decode": decode}, path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="for the model and its tokenizer")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--weights", default="float32", choices=("float32", "bfloat16", "int8"))
+    parser.add_argument("--length", type=int, default=512, help="the most tokens in all")
+    args = parser.parse_args()
+
     transformers.AutoTokenizer.from_pretrained(args.model).save_pretrained(args.folder)
-    crossfuse.save({"prompt": prompt, "decode": decode}, args.folder / "model.xfm")
+    save(load(args.model, args.weights), args.length, args.folder / "model.xfm")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,101 @@
+#!/usr/bin/env python3
+"""Times the saved SmolLM2-135M of examples/generate, beside llama.cpp and a plain read.
+
+It runs in a process of its own, which cannot import PyTorch, with a prompt of 256 tokens. The plain
+read sums as many bytes as a token's products have weights, in the faster of eager and Crossfuse.
+generation.py says how llama.cpp is run. Rates are a second's, each the best of its rounds.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import runpy
+import shutil
+import subprocess
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers as hf
+from bench import describe_machine, seconds
+from generation import MODEL, NEW, PROMPT, llama_cpp, prompt_ids
+
+EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples/generate/save.py"))
+LENGTH = 512
+CHILD = """
+import json, sys, time
+sys.modules["torch"] = None
+import numpy, crossfuse
+model, ids, count = crossfuse.load(sys.argv[1]), json.loads(sys.argv[2]), int(sys.argv[3])
+for _ in sys.stdin:
+    start = time.perf_counter()
+    tokens = [*model.run("prompt", numpy.array([ids]), numpy.array([0]))]
+    middle = time.perf_counter()
+    for position in range(len(ids), len(ids) + count - 1):
+        tokens += model.run("decode", tokens[-1], numpy.array([position]))
+    end = time.perf_counter()
+    peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
+    tokens = [numpy.from_dlpack(token).item() for token in tokens]
+    print(json.dumps([tokens, middle - start, end - middle, peak]), flush=True)
+"""
+
+
+def weight_bytes(model: torch.nn.Module) -> int:
+    """Those of the linear layers, in the type that they are stored in."""
+    weights = [m.weight for m in model.modules() if isinstance(m, torch.nn.Linear)]
+    return sum(getattr(weight, "qdata", weight).nbytes for weight in weights)
+
+
+def measure(weights: str, rounds: int, path: Path) -> dict[str, Any]:
+    model, ids = EXAMPLE["load"](MODEL, weights), prompt_ids()
+    want = model.generate(ids, min_new_tokens=8, max_new_tokens=8, do_sample=False)[0, PROMPT:]
+    EXAMPLE["save"](model, LENGTH, path)
+    c, read = model.config, weight_bytes(model)
+    cache = 2 * c.num_hidden_layers * c.num_key_value_heads * LENGTH * c.head_dim
+    held = path.stat().st_size + cache * model.dtype.itemsize
+    block = torch.ones(read // 4)
+    sums = [torch.sum, torch.compile(torch.sum, backend="crossfuse", dynamic=False)]
+    command = [sys.executable, "-c", CHILD, path, json.dumps(ids[0].tolist()), str(NEW)]
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    laps = []
+    with subprocess.Popen(command, **pipes) as child:
+        for _ in range(rounds + 1):
+            plain = min(seconds(lambda f=f: f(block), "cpu", NEW - 1) for f in sums)
+            print(file=child.stdin, flush=True)
+            tokens, prompt, decode, peak = json.loads(child.stdout.readline())
+            laps.append((plain, prompt, decode / (NEW - 1)))
+    if tokens[:8] != want.tolist():
+        sys.exit(f"the saved model generates {tokens[:8]}, and eager {want.tolist()}")
+    plain, prompt, decode = map(min, zip(*laps, strict=True))
+    row = {"prompt": PROMPT / prompt, "decode": 1 / decode, "of_plain_read": plain / decode}
+    row |= {"file_bytes": path.stat().st_size, "peak_of_file_and_cache": peak / held}
+    return row | ({"llama.cpp": llama_cpp(weights, rounds)} if shutil.which("llama-bench") else {})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--weights", default="float32,bfloat16,int8")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--json", type=Path, help="also write every figure here")
+    parser.add_argument("--commit", help="the commit that is measured, for the JSON to record")
+    args = parser.parse_args()
+
+    warnings.simplefilter("ignore")
+    hf.logging.set_verbosity_error()
+    hf.logging.disable_progress_bar()
+    report = {"commit": args.commit, "machine": describe_machine("cpu")}
+    rows = {}
+    for weights in args.weights.split(","):
+        with tempfile.TemporaryDirectory() as folder:
+            rows[weights] = measure(weights, args.rounds, Path(folder, "model.xfm"))
+        print(weights, json.dumps(rows[weights], indent=1), flush=True)
+        if args.json:
+            args.json.write_text(json.dumps(report | {"weights": rows}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
