@@ -121,6 +121,7 @@ class CommandLine {
     AddDevice(o);
     Number("--timeout", o.timeout_seconds, 0.01, 1e6, "The seconds that one case may take");
     if (parallel) Number("-j,--jobs", o.jobs, 1, 1024, "How many cases run at once");
+    if (parallel) command_->add_flag("--general", o.general, "Use variants that serve all sizes");
   }
 
   void AddDevices() {

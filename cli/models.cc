@@ -213,9 +213,9 @@ absl::StatusOr<bool> ExplainModel(const ExplainOptions& options) {
                              {"--json", !options.json.empty()}}));
   XF_ASSIGN_OR_RETURN(const ModelContents model, ReadModel(source.file, /*check_weights=*/true));
   for (const SavedEntry& entry : model.entries) Print(entry);
-  for (const auto& [name, value, is_state] : model.tensors) {
-    absl::PrintF("%-10s %s: %s[%s], %s\n", is_state ? "state" : "weight", name, Name(value.dtype),
-                 absl::StrJoin(value.sizes, ", "), FormatBytes(value.span_bytes()));
+  for (const auto& [name, value, is_state, packing] : model.tensors) {
+    absl::PrintF("%-10s %s: %s[%s], %s%s\n", is_state ? "state" : "weight", name, Name(value.dtype),
+                 absl::StrJoin(value.sizes, ", "), FormatBytes(value.span_bytes()), packing.panel ? ", packed" : "");
   }
   for (const SavedTarget& target : model.targets) Print(target);
   return true;

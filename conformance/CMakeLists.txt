@@ -35,6 +35,7 @@ crossfuse_library(crossfuse_conformance
     fuzz/generator_steps.cc
     fuzz/shrink.cc
     run/abi.cc
+    run/general.cc
     run/hosts.cc
     run/runner.cc
     run/suite.cc

@@ -99,11 +99,11 @@ absl::StatusOr<std::string> GeneratedCode(const Case& c, const Device& device) {
   return code;
 }
 
-Verdict Answer(Request request, const std::string& text, Device& device) {
+Verdict Answer(Request request, const std::string& text, Device& device, bool general) {
   if (request == Request::kSummary) return {};
   const absl::StatusOr<std::vector<Case>> cases = ParseCases(text, "");
   if (!cases.ok()) return {Outcome::kInvalid, std::string(cases.status().message())};
-  if (request == Request::kJudge) return Judge(cases->front(), device);
+  if (request == Request::kJudge) return Judge(cases->front(), device, general);
   return {Outcome::kPass, GeneratedCode(cases->front(), device).value_or("")};
 }
 
@@ -131,7 +131,7 @@ void Serve(Channel channel, const RunnerOptions& options) noexcept {
   const absl::StatusOr<Device*> device = OpenDevice(options);
   Request request = Request::kSummary;
   for (std::string text; channel.Receive(request, text);) {
-    const Verdict v = device.ok() ? Answer(request, text, **device)
+    const Verdict v = device.ok() ? Answer(request, text, **device, options.general)
                                   : Verdict{Outcome::kFail, std::string(device.status().message())};
     const DeviceSummary d =
         device.ok() && request == Request::kSummary ? Summarize(**device) : DeviceSummary();

@@ -9,6 +9,7 @@
 #include "judge/bounds.h"
 #include "run/abi.h"
 #include "run/fenced_host.h"
+#include "run/general.h"
 
 namespace crossfuse::conformance {
 namespace {
@@ -176,17 +177,32 @@ absl::Status JudgeRound(const Case& c, const Round& round, const Program& progra
   return ExpectResults(c, program, arguments, *bounds, verdict);
 }
 
-absl::Status JudgeRounds(const Case& c, Device& device, Verdict& verdict) {
-  verdict.outcome = Outcome::kFail;
-  XF_ASSIGN_OR_RETURN(
-      const std::unique_ptr<Program> program,
-      Program::Create(c.graph, &device, {.numerics = {.deterministic = c.deterministic}}));
+absl::Status JudgeRounds(const Case& c, const Program& program, Verdict& verdict) {
   for (const Round& round : c.rounds) {
-    const absl::Status status = JudgeRound(c, round, *program, verdict);
+    const absl::Status status = JudgeRound(c, round, program, verdict);
     if (c.rounds.size() == 1) return status;
     XF_RETURN_IF_ERROR(
         WithContext(status, StrCat("with ", absl::StrJoin(round, " ", absl::PairFormatter("=")))));
   }
+  return absl::OkStatus();
+}
+
+absl::Status JudgeCase(const Case& c, Device& device, bool general, Verdict& verdict) {
+  verdict.outcome = Outcome::kFail;
+  std::vector<std::unique_ptr<Program>> programs;
+  if (general && !c.graph.symbols().empty()) {
+    XF_ASSIGN_OR_RETURN(programs, GeneralPrograms(c, device));
+  }
+  if (programs.empty()) {
+    XF_ASSIGN_OR_RETURN(
+        const std::unique_ptr<Program> program,
+        Program::Create(c.graph, &device, {.numerics = {.deterministic = c.deterministic}}));
+    return JudgeRounds(c, *program, verdict);
+  }
+  Case unlimited = c;
+  unlimited.max_launches.reset();
+  for (const auto& program : programs)
+    XF_RETURN_IF_ERROR(JudgeRounds(unlimited, *program, verdict));
   return absl::OkStatus();
 }
 
@@ -224,10 +240,10 @@ absl::StatusOr<CompiledKernel> LaunchCompiler::Compile(const PlannedLaunch& laun
   return done_[{kernel, variant}] = compiled;
 }
 
-Verdict Judge(const Case& c, Device& device) {
+Verdict Judge(const Case& c, Device& device, bool general) {
   const auto start = std::chrono::steady_clock::now();
   Verdict verdict;
-  const absl::Status status = JudgeRounds(c, device, verdict);
+  const absl::Status status = JudgeCase(c, device, general, verdict);
   if (status.ok()) verdict.outcome = Outcome::kPass;
   if (absl::IsResourceExhausted(status)) verdict.outcome = Outcome::kOutOfMemory;
   verdict.message = std::string(status.message());

@@ -1,7 +1,10 @@
 crossfuse_core_part(jit
   SOURCES
     bind_symbols.cc
+    make_plan.cc
+    plan_ahead.cc
     plan_tuner.cc
+    precompiled_plans.cc
     products.cc
     program.cc
     race.cc

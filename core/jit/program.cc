@@ -1,19 +1,18 @@
 #include "crossfuse/program.h"
 
 #include <atomic>
-#include <cstdlib>
 
-#include "absl/strings/numbers.h"
 #include "compiler/compiler.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/planning.h"
+#include "jit/make_plan.h"
 #include "jit/plan_tuner.h"
+#include "jit/precompiled_plans.h"
 #include "jit/recent_map.h"
 #include "jit/signature.h"
 #include "jit/tuner.h"
 #include "runtime/executor.h"
 #include "runtime/fork_guard.h"
-#include "runtime/log.h"
 #include "runtime/run_stream.h"
 
 namespace crossfuse {
@@ -45,38 +44,6 @@ bool HasOpenChoice(const BoundPlan& bound) {
   return false;
 }
 
-bool IsSet(const char* variable) {
-  const char* text = std::getenv(variable);
-  bool set = false;
-  if (text && *text && !absl::SimpleAtob(text, &set)) {
-    Warn(absl::StrCat(variable, " is '", text, "'; it takes 0 or 1"));
-  }
-  return set;
-}
-
-absl::StatusOr<std::shared_ptr<const CompiledPlan>> MakePlan(const Graph& graph,
-                                                             const Specialization& call,
-                                                             const Capabilities& device,
-                                                             const CompileOptions& options,
-                                                             const Refusals& refusals) {
-  static const bool kVerify = IsSet("CROSSFUSE_VERIFY");
-  PlanOptions plan_options{.device = device,
-                           .numerics = options.numerics,
-                           .offload = options.offload && !device.host_memory,
-                           .donated = options.donated,
-                           .refusals = refusals,
-                           .verify = kVerify};
-  plan_options.device.library_matmul &= options.library;
-  if (IsLogged(Topic::kGraph))
-    plan_options.dump = [](absl::string_view text) { Log(Topic::kGraph, text); };
-  XF_ASSIGN_OR_RETURN(CompiledPlan made, Compile(graph, call, plan_options));
-  for (const Launch& launch : made.plan.launches) {
-    if (!IsLogged(Topic::kKernels) || !launch.kernel()) continue;
-    Log(Topic::kKernels, launch.name + "\n" + ToString(launch.kernel()->description));
-  }
-  return std::make_shared<const CompiledPlan>(std::move(made));
-}
-
 }  // namespace
 
 class Program::Impl {
@@ -87,7 +54,10 @@ class Program::Impl {
         options_(options),
         autotune_(IsSet("CROSSFUSE_AUTOTUNE") || options.autotune),
         replay_(IsSet("CROSSFUSE_REPLAY") || options.replay),
-        classifier_(graph_) {}
+        classifier_(graph_) {
+    if (options.precompiled && !autotune_)
+      precompiled_.emplace(graph_, classifier_, device_, options_);
+  }
 
   const Graph& graph() const { return graph_; }
   Device& device() const { return device_; }
@@ -145,6 +115,10 @@ class Program::Impl {
   absl::StatusOr<std::shared_ptr<const BoundPlan>> Bind(const Arguments& arguments,
                                                         const Refusals& choices) {
     XF_ASSIGN_OR_RETURN(const std::vector<int64_t> symbols, BindSymbols(graph_, arguments));
+    if (precompiled_) {
+      auto bound = precompiled_->Bind(symbols, arguments.inputs, replay_);
+      if (!bound.ok() || *bound) return bound;
+    }
     const Specialization call = classifier_.Classify(symbols, arguments.inputs);
     for (Refusals refusals = choices;;) {
       std::shared_ptr<const CompiledPlan> made = plans_.Find({call.signature, refusals});
@@ -170,6 +144,7 @@ class Program::Impl {
   const CompileOptions options_;
   const bool autotune_, replay_;
   const SignatureClassifier classifier_;
+  std::optional<PrecompiledPlans> precompiled_;
   RecentMap<std::pair<Signature, Refusals>, CompiledPlan> plans_{32};
   RecentMap<CallKey, Ready> bound_plans_{256};
 };
@@ -208,31 +183,33 @@ absl::StatusOr<std::vector<PlannedLaunch>> PlanLaunches(const Graph& graph,
   XF_ASSIGN_OR_RETURN(const std::vector<int64_t> symbols, BindSymbols(graph, arguments));
   const Specialization call = SignatureClassifier(graph).Classify(symbols, arguments.inputs);
   const Capabilities device = plugin ? plugin->capabilities() : Capabilities();
-  for (Refusals refusals;;) {
-    XF_ASSIGN_OR_RETURN(const auto made,
-                        MakePlan(graph, call, device, {options.numerics}, refusals));
-    XF_ASSIGN_OR_RETURN(const std::unique_ptr<BoundPlan> bound,
-                        BoundPlan::Bind({made, &made->plan}, call.values, arguments.inputs));
-    const Refusals before = refusals;
-    std::vector<PlannedLaunch> launches;
-    for (int index = 0; index < std::ssize(made->notes); ++index) {
+  std::unique_ptr<BoundPlan> bound;
+  const auto refuse =
+      [&](const std::shared_ptr<const Plan>& plan) -> absl::StatusOr<std::vector<int>> {
+    XF_ASSIGN_OR_RETURN(bound, BoundPlan::Bind(plan, call.values, arguments.inputs));
+    std::vector<int> refused;
+    for (int index = 0; plugin && !target.empty() && index < std::ssize(plan->launches); ++index) {
       const BoundLaunch& own = bound->launch(index);
       if (own.empty) continue;
-      const GeneratedKernel& kernel = *own.launch->kernel();
-      launches.push_back({own.info,
-                          kernel.description,
-                          own.symbols,
-                          {own.usual.alignments.begin(), own.usual.alignments.end()},
-                          made->notes[index].nodes,
-                          made->notes[index].boundary});
-      if (plugin && !target.empty() &&
-          absl::IsUnimplemented(
-              plugin->Select(target, kernel.bytes, own.symbols, own.usual.alignments).status())) {
-        refusals.Add(*own.launch, made->notes[index]);
-      }
+      const std::string& bytes = own.launch->kernel()->bytes;
+      const auto variant = plugin->Select(target, bytes, own.symbols, own.usual.alignments);
+      if (absl::IsUnimplemented(variant.status())) refused.push_back(index);
     }
-    if (refusals == before) return launches;
+    return refused;
+  };
+  XF_ASSIGN_OR_RETURN(const auto made, PlanAround(graph, call, device, {options.numerics}, refuse));
+  std::vector<PlannedLaunch> launches;
+  for (int index = 0; index < std::ssize(made->notes); ++index) {
+    const BoundLaunch& own = bound->launch(index);
+    if (own.empty) continue;
+    launches.push_back({own.info,
+                        own.launch->kernel()->description,
+                        own.symbols,
+                        {own.usual.alignments.begin(), own.usual.alignments.end()},
+                        made->notes[index].nodes,
+                        made->notes[index].boundary});
   }
+  return launches;
 }
 
 }  // namespace crossfuse

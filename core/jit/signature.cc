@@ -117,4 +117,42 @@ Specialization SignatureClassifier::Classify(absl::Span<const int64_t> symbols,
   return made;
 }
 
+std::optional<Specialization> SignatureClassifier::Generalize(
+    absl::Span<const int64_t> symbols, absl::Span<const Tensor> inputs) const {
+  Specialization made;
+  for (size_t i = 0; i < symbols.size(); ++i) {
+    const Expr& declared = graph_.symbols()[i].expr;
+    const int64_t min =
+        divisors_[i].empty() ? declared.min() : std::max<int64_t>(declared.min(), 1);
+    if (symbols[i] < min) return std::nullopt;
+    made.signature.symbols.push_back(
+        min == declared.max() ? min : NewSymbol(made, symbols[i], min, declared.max()));
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    Shape shape = graph_.shape(graph_.inputs()[i]);
+    for (Expr& size : shape) size = made.signature.Translate(size);
+    const bool is_static = std::ranges::all_of(shape, &Expr::is_constant);
+    if (!is_static && !IsRowMajor(inputs[i])) return std::nullopt;
+    made.signature.strides.push_back(is_static ? ClassifyStrides(shape, inputs[i], made)
+                                               : RowMajorStrides(shape));
+  }
+  return made;
+}
+
+std::optional<size_t> SignatureClassifier::CountSignatures() const {
+  size_t count = 1;
+  for (size_t i = 0; i < divisors_.size(); ++i) {
+    const Expr& declared = graph_.symbols()[i].expr;
+    if (divisors_[i].size() > 1 || !ratios_[i].empty() || count > UINT32_MAX) return std::nullopt;
+    if (!divisors_[i].empty() && declared.min() <= 1 && declared.max() > 1) count *= 2;
+  }
+  // Strides are classified too, and a size such as s - 1 may be 1 for other values.
+  for (Value input : graph_.inputs()) {
+    for (const Expr& size : graph_.node(input).shape) {
+      if (!size.is_constant() && size.kind() != Expr::Kind::kVar) return std::nullopt;
+    }
+  }
+  return count;
+}
+
 }  // namespace crossfuse

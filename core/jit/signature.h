@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "absl/types/span.h"
@@ -21,6 +22,12 @@ class SignatureClassifier {
 
   // `symbols` is what BindSymbols made of the same inputs.
   Specialization Classify(absl::Span<const int64_t> symbols, absl::Span<const Tensor> inputs) const;
+  // The one signature of all calls that have no size of 0, and whose inputs of symbolic shape are
+  // row-major. Any other call gets nothing.
+  std::optional<Specialization> Generalize(absl::Span<const int64_t> symbols,
+                                           absl::Span<const Tensor> inputs) const;
+  // How many signatures Classify gives to those calls, if it tells apart only sizes of 1.
+  std::optional<size_t> CountSignatures() const;
 
  private:
   // A size that is (symbol + offset) // divisor, where the divisor is symbolic.

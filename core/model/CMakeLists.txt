@@ -11,9 +11,13 @@ add_custom_command(
 crossfuse_core_part(model
   SOURCES
     checksum.cc
+    fold.cc
+    host_copy.cc
     mapped_file.cc
     model.cc
+    packing.cc
     reader.cc
+    rewrite.cc
     targets.cc
     verifier.cc
     writer.cc

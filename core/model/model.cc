@@ -8,7 +8,10 @@
 #include "absl/strings/str_join.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/model_file.h"
+#include "crossfuse/internal/planning.h"
 #include "crossfuse/program.h"
+#include "model/host_copy.h"
+#include "model/packing.h"
 #include "runtime/executables.h"
 
 namespace crossfuse {
@@ -40,12 +43,11 @@ class SavedKernels : public KernelStore {
 };
 
 // Null if the file has none from this build of the device's plugin.
-std::shared_ptr<const KernelStore> TakeKernels(std::vector<SavedTarget>& targets,
-                                               const Device& device) {
+SavedTarget* FindTarget(std::vector<SavedTarget>& targets, const Device& device) {
   for (SavedTarget& target : targets) {
     if (target.plugin == device.plugin().name() && target.target == device.target() &&
         IdentifyCompiler(device.plugin()) == absl::StatusOr<std::string>(target.compiler)) {
-      return std::make_shared<SavedKernels>(device, std::move(target));
+      return &target;
     }
   }
   return nullptr;
@@ -60,6 +62,40 @@ EntryPoint Describe(const SavedEntry& saved) {
   for (Value x : absl::MakeSpan(graph.outputs()).first(saved.results))
     entry.outputs.push_back({"", graph.Describe(x)});
   return entry;
+}
+
+absl::StatusOr<std::unique_ptr<Program>> MakeProgram(const ModelContents& contents, size_t number,
+                                                     SavedTarget* target, Device* device) {
+  const int64_t panel = device->capabilities().contraction_panel;
+  const SavedEntry& entry = contents.entries[number];
+  const auto precompiled = std::make_shared<Precompiled>();
+  if (target) precompiled->target = target->target;
+  for (uint32_t tensor : entry.tensors) {
+    precompiled->fixed.push_back(LayoutFor(contents.tensors[tensor], panel));
+  }
+  for (SavedPlan& saved : target ? absl::MakeSpan(target->plans) : absl::Span<SavedPlan>()) {
+    if (saved.entry == number) precompiled->plans.push_back(std::move(saved.plan));
+  }
+  return Program::Create(GraphFor(contents, entry, panel), device, {.precompiled = precompiled});
+}
+
+// Weights go where the device can read them. Those with the same bytes still share them.
+absl::Status PlaceWeights(std::vector<SavedTensor>& tensors, Device* device) {
+  absl::flat_hash_map<std::pair<void*, int64_t>, Tensor> uploaded;
+  for (SavedTensor& tensor : tensors) {
+    const bool was_packed = tensor.packing.panel != 0;
+    Tensor& value = tensor.value;
+    XF_ASSIGN_OR_RETURN(value, ValueFor(tensor, device->capabilities().contraction_panel));
+    tensor.packing = {};
+    if (tensor.is_state || device->host_memory()) continue;
+    Tensor own;
+    Tensor& copy = was_packed ? own : uploaded[{value.base, value.span_bytes()}];
+    if (!copy.device) {
+      XF_ASSIGN_OR_RETURN(copy, value.CopyTo(device));
+    }
+    value = {value.dtype, value.sizes, value.strides, copy.base, 0, device, copy.owner};
+  }
+  return absl::OkStatus();
 }
 
 // State that starts as zeros has no memory yet.
@@ -133,24 +169,19 @@ absl::StatusOr<std::shared_ptr<const Model>> Model::Load(const std::string& path
                                                          const LoadOptions& options) {
   if (!device) return Invalid("a model needs a device");
   XF_ASSIGN_OR_RETURN(ModelContents contents, ReadModel(path, options.check_weights));
-  auto impl = std::make_unique<Impl>(device, std::move(contents.tensors));
-  absl::flat_hash_map<std::pair<void*, int64_t>, Tensor> uploaded;
-  for (auto& [name, value, is_state] : impl->tensors) {
-    if (is_state || !impl->home()) continue;
-    const auto [copy, fresh] = uploaded.try_emplace({value.base, value.span_bytes()});
-    if (fresh) {
-      XF_ASSIGN_OR_RETURN(copy->second, value.CopyTo(device));
-    }
-    value = {value.dtype, value.sizes, value.strides,     copy->second.base,
-             0,           device,      copy->second.owner};
-  }
-  for (SavedEntry& entry : contents.entries) {
+  auto impl = std::make_unique<Impl>(device);
+  SavedTarget* const target = options.use_kernels ? FindTarget(contents.targets, *device) : nullptr;
+  for (const SavedEntry& entry : contents.entries) {
+    XF_ASSIGN_OR_RETURN(auto program, MakeProgram(contents, impl->entries.size(), target, device));
     impl->signatures.push_back(Describe(entry));
-    XF_ASSIGN_OR_RETURN(auto program, Program::Create(std::move(entry.graph), device));
-    impl->entries.push_back({std::move(program), std::move(entry.tensors)});
+    impl->entries.push_back({std::move(program), entry.tensors});
   }
-  if (options.use_kernels) impl->kernels = TakeKernels(contents.targets, *device);
-  if (impl->kernels) AddKernelStore(impl->kernels);
+  impl->tensors = std::move(contents.tensors);
+  XF_RETURN_IF_ERROR(PlaceWeights(impl->tensors, device));
+  if (target) {
+    impl->kernels = std::make_shared<SavedKernels>(*device, std::move(*target));
+    AddKernelStore(impl->kernels);
+  }
   return std::shared_ptr<const Model>(new Model(std::move(impl)));
 }
 
@@ -208,17 +239,24 @@ absl::StatusOr<std::vector<Tensor>> ModelState::Run(absl::string_view entry,
   }
   std::vector<Tensor>& all = inputs_[number];
   const absl::Cleanup forget = [&] { std::fill_n(all.begin(), inputs.size(), Tensor()); };
+  const Program& program = *model.entries[number].program;
+  std::ranges::copy(inputs, all.begin());
   bool to_host = model.home() != nullptr;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    all[i] = inputs[i];
     to_host &= !inputs[i].device;
-    if (inputs[i].device || !model.home()) continue;
+    if (inputs[i].device) continue;
     XF_RETURN_IF_ERROR(WithContext(inputs[i].CheckLayout(), signature.inputs[i].name));
-    XF_ASSIGN_OR_RETURN(all[i], inputs[i].CopyTo(model.home()));
+    // The saved kernels take row-major inputs. One that is wrong anyway is not worth a copy.
+    if (!IsRowMajor(inputs[i])) {
+      XF_RETURN_IF_ERROR(BindSymbols(program.graph(), {all}).status());
+      XF_ASSIGN_OR_RETURN(all[i], RowMajorCopy(inputs[i]));
+    }
+    if (model.home()) {
+      XF_ASSIGN_OR_RETURN(all[i], all[i].CopyTo(model.home()));
+    }
   }
   StateHost host(arenas_, launches);
-  XF_ASSIGN_OR_RETURN(std::vector<Tensor> results,
-                      model.entries[number].program->Run({all}, &host));
+  XF_ASSIGN_OR_RETURN(std::vector<Tensor> results, program.Run({all}, &host));
   results.resize(signature.outputs.size());
   for (size_t i = 0; i < results.size() && to_host; ++i) {
     XF_ASSIGN_OR_RETURN(results[i], results[i].CopyTo(nullptr));

@@ -94,6 +94,11 @@ class Reader {
     XF_RETURN_IF_ERROR(Spend(saved.name()->size() + 8ULL * saved.sizes()->size() +
                              8ULL * saved.strides()->size()));
     SavedTensor tensor{saved.name()->str(), {}, saved.is_state()};
+    tensor.packing.panel = saved.panel();
+    if (const auto* order = saved.order()) {
+      XF_RETURN_IF_ERROR(Spend(sizeof(int) * order->size()));
+      tensor.packing.order.assign(order->begin(), order->end());
+    }
     Tensor& value = tensor.value;
     value.dtype = static_cast<DType>(saved.dtype());
     if (std::ranges::count(kAllDTypes, value.dtype) == 0) {
@@ -130,6 +135,27 @@ class Reader {
                       saved.results()};
   }
 
+  absl::StatusOr<SavedPlan> Read(const xfm::Plan& saved) {
+    XF_RETURN_IF_ERROR(Spend(sizeof(SavedPlan) + 8ULL * saved.sizes()->size()));
+    PrecompiledPlan plan{
+        {saved.sizes()->begin(), saved.sizes()->end()}, saved.general(), saved.library()};
+    for (const flatbuffers::String* description : *saved.refused()) {
+      XF_RETURN_IF_ERROR(Spend(sizeof(std::string) + description->size()));
+      plan.refused.push_back(description->str());
+    }
+    for (const xfm::Variant* x : *saved.variants()) {
+      XF_RETURN_IF_ERROR(Spend(sizeof(PrecompiledVariant) + x->description()->size() +
+                               x->variant()->size() + 8ULL * x->symbols()->size() +
+                               4ULL * x->alignments()->size()));
+      plan.variants.push_back({x->description()->str(),
+                               x->variant()->str(),
+                               {x->symbols()->begin(), x->symbols()->end()},
+                               {x->alignments()->begin(), x->alignments()->end()},
+                               x->general()});
+    }
+    return SavedPlan{saved.entry(), std::move(plan)};
+  }
+
   absl::StatusOr<SavedTarget> Read(const xfm::Target& saved) {
     XF_RETURN_IF_ERROR(Spend(uint64_t{saved.plugin()->size()} + saved.target()->size() +
                              saved.compiler()->size()));
@@ -141,6 +167,10 @@ class Reader {
       XF_ASSIGN_OR_RETURN(const absl::string_view artifact, Find(*kernel->artifact()));
       target.kernels.push_back({kernel->description()->str(), kernel->variant()->str(), artifact,
                                 kernel->artifact()->checksum()});
+    }
+    if (!saved.plans()) return target;
+    for (const xfm::Plan* plan : *saved.plans()) {
+      XF_ASSIGN_OR_RETURN(target.plans.emplace_back(), Read(*plan));
     }
     return target;
   }

@@ -1,65 +1,38 @@
-// Compiles a model's kernels ahead of time. A plugin chooses a variant by a size's order of
-// magnitude, so a ladder of sizes meets most of those that any call will ask for.
+// Compiles a model's kernels ahead of time.
 #include <algorithm>
 #include <atomic>
+#include <map>
 #include <set>
 #include <thread>
 
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/model_file.h"
-#include "crossfuse/internal/planning.h"
 #include "model/mapped_file.h"
+#include "model/packing.h"
 #include "runtime/fork_guard.h"
 #include "runtime/thread_pool.h"
 
 namespace crossfuse {
 namespace {
 
-constexpr int64_t kLadder[] = {1, 2, 3, 5, 8, 13, 24, 32, 50, 100, 200, 400, 800, 1600, 3200};
-
 using Request = std::pair<std::string, std::string>;  // A description and a variant.
+using Artifacts = std::map<Request, absl::StatusOr<CompiledKernel>>;
 
-// The example comes first. Each symbol then climbs, with the others as in the example, or least.
-std::vector<std::vector<int64_t>> SampleSizes(const SavedEntry& entry) {
-  const std::vector<SymbolInfo>& symbols = entry.graph.symbols();
-  std::vector<int64_t> least;
-  least.reserve(symbols.size());
-  for (const SymbolInfo& symbol : symbols) least.push_back(std::max<int64_t>(symbol.expr.min(), 1));
-  std::vector<std::vector<int64_t>> samples = {entry.example};
-  for (size_t i = 0; i < symbols.size(); ++i) {
-    for (std::vector<int64_t> sample : {entry.example, least}) {
-      for (int64_t size : kLadder) {
-        sample[i] = std::clamp(size, symbols[i].expr.min(), symbols[i].expr.max());
-        if (std::ranges::count(samples, sample) == 0) samples.push_back(sample);
-      }
-    }
+absl::StatusOr<std::vector<SavedPlan>> ListPlans(const ModelContents& model, const Plugin& plugin,
+                                                 const std::string& target,
+                                                 const std::set<std::string>& refused) {
+  const int64_t panel = plugin.capabilities().contraction_panel;
+  std::vector<SavedPlan> all;
+  for (uint32_t number = 0; number < model.entries.size(); ++number) {
+    const SavedEntry& entry = model.entries[number];
+    std::vector<Tensor> fixed;
+    for (uint32_t tensor : entry.tensors) fixed.push_back(LayoutFor(model.tensors[tensor], panel));
+    absl::StatusOr<std::vector<PrecompiledPlan>> plans =
+        PlanAhead(GraphFor(model, entry, panel), fixed, entry.example, plugin, target, refused);
+    XF_RETURN_IF_ERROR(WithContext(plans.status(), entry.name));
+    for (PrecompiledPlan& plan : *plans) all.push_back({number, std::move(plan)});
   }
-  return samples;
-}
-
-absl::Status ListRequests(const ModelContents& model, const SavedEntry& entry,
-                          absl::Span<const int64_t> symbols, const Plugin& plugin,
-                          const std::string& target, std::set<Request>& requests) {
-  std::vector<Tensor> inputs;
-  for (int i = 0; i < entry.arguments(); ++i) {
-    const Node& node = entry.graph.node(entry.graph.inputs()[i]);
-    Tensor& input = inputs.emplace_back(Tensor{.dtype = node.dtype});
-    for (const Expr& size : node.shape) input.sizes.push_back(Evaluate(size, symbols));
-    input.strides = RowMajorStrides(input.sizes);
-  }
-  for (uint32_t number : entry.tensors) {
-    const Tensor& value = model.tensors[number].value;
-    inputs.push_back({value.dtype, value.sizes, value.strides});
-  }
-  XF_ASSIGN_OR_RETURN(const std::vector<PlannedLaunch> launches,
-                      PlanLaunches(entry.graph, {inputs}, {}, &plugin, target));
-  for (const PlannedLaunch& launch : launches) {
-    std::string bytes = Serialize(launch.kernel);
-    XF_ASSIGN_OR_RETURN(std::string variant,
-                        plugin.Select(target, bytes, launch.symbols, launch.alignments));
-    requests.emplace(std::move(bytes), std::move(variant));
-  }
-  return absl::OkStatus();
+  return all;
 }
 
 void InParallel(size_t count, absl::FunctionRef<void(size_t)> work) {
@@ -74,6 +47,36 @@ void InParallel(size_t count, absl::FunctionRef<void(size_t)> work) {
   }
 }
 
+void CompileMissing(absl::Span<const SavedPlan> plans, const Plugin& plugin,
+                    const std::string& target, Artifacts& artifacts) {
+  std::vector<Artifacts::iterator> missing;
+  for (const SavedPlan& saved : plans) {
+    for (const PrecompiledVariant& x : saved.plan.variants) {
+      const auto [place, fresh] = artifacts.try_emplace({x.description, x.variant});
+      if (fresh) missing.push_back(place);
+    }
+  }
+  InParallel(missing.size(), [&](size_t i) {
+    const auto& [description, variant] = missing[i]->first;
+    missing[i]->second = plugin.Compile(target, description, variant, /*with_source=*/false);
+  });
+}
+
+// Drops the variants that the plugin would not compile, and lists the kernels that have none left.
+void DropRefused(PrecompiledPlan& plan, const Artifacts& artifacts, bool has_general,
+                 std::set<std::string>& refused) {
+  std::set<std::string> lost;
+  std::erase_if(plan.variants, [&](const PrecompiledVariant& x) {
+    const bool drop = absl::IsUnimplemented(artifacts.at({x.description, x.variant}).status());
+    if (drop && x.general == has_general) lost.insert(x.description);
+    return drop;
+  });
+  for (const PrecompiledVariant& x : plan.variants) {
+    if (x.general == has_general) lost.erase(x.description);
+  }
+  refused.merge(lost);
+}
+
 }  // namespace
 
 absl::StatusOr<std::string> IdentifyCompiler(const Plugin& plugin) {
@@ -85,33 +88,29 @@ absl::StatusOr<std::string> IdentifyCompiler(const Plugin& plugin) {
 
 absl::Status AddTarget(ModelContents& model, const Plugin& plugin, const std::string& target) {
   XF_RETURN_IF_ERROR(Verify(model));
-  std::set<Request> distinct;
-  for (const SavedEntry& entry : model.entries) {
-    const std::vector<std::vector<int64_t>> samples = SampleSizes(entry);
-    std::vector<std::set<Request>> found(samples.size());
-    absl::Status at_example;  // The graph's requirements may rule out any other sample.
-    InParallel(samples.size(), [&](size_t i) {
-      const absl::Status status = ListRequests(model, entry, samples[i], plugin, target, found[i]);
-      if (i == 0) at_example = status;
-    });
-    XF_RETURN_IF_ERROR(WithContext(at_example, entry.name));
-    for (std::set<Request>& requests : found) distinct.merge(requests);
+  if (const int64_t panel = plugin.capabilities().contraction_panel; panel > 0) {
+    XF_RETURN_IF_ERROR(PackWeights(model, panel));
   }
-
-  const std::vector<Request> requests(distinct.begin(), distinct.end());
-  const auto compiled =
-      std::make_shared<std::vector<absl::StatusOr<CompiledKernel>>>(requests.size());
-  InParallel(requests.size(), [&](size_t i) {
-    (*compiled)[i] = plugin.Compile(target, requests[i].first, requests[i].second, false);
-  });
-  SavedTarget added{.plugin = std::string(plugin.name()), .target = target, .owner = compiled};
+  const auto artifacts = std::make_shared<Artifacts>();
+  SavedTarget added{.plugin = std::string(plugin.name()), .target = target, .owner = artifacts};
   XF_ASSIGN_OR_RETURN(added.compiler, IdentifyCompiler(plugin));
-  for (size_t i = 0; i < requests.size(); ++i) {
-    const absl::StatusOr<CompiledKernel>& kernel = (*compiled)[i];
-    if (absl::IsUnimplemented(kernel.status())) continue;  // A run plans around it.
+  std::set<std::string> refused;
+  for (size_t known = SIZE_MAX; std::exchange(known, refused.size()) != refused.size();) {
+    XF_ASSIGN_OR_RETURN(added.plans, ListPlans(model, plugin, target, refused));
+    CompileMissing(added.plans, plugin, target, *artifacts);
+    for (SavedPlan& saved : added.plans) {
+      DropRefused(saved.plan, *artifacts, plugin.has_general_variants(), refused);
+    }
+  }
+  std::set<Request> used;
+  for (const SavedPlan& saved : added.plans) {
+    for (const PrecompiledVariant& x : saved.plan.variants) used.emplace(x.description, x.variant);
+  }
+  for (const Request& request : used) {
+    const absl::StatusOr<CompiledKernel>& kernel = artifacts->at(request);
     XF_RETURN_IF_ERROR(kernel.status());
     added.kernels.push_back(
-        {requests[i].first, requests[i].second, kernel->artifact, Checksum(kernel->artifact)});
+        {request.first, request.second, kernel->artifact, Checksum(kernel->artifact)});
   }
   std::erase_if(model.targets, [&](const SavedTarget& old) {
     return old.plugin == added.plugin && old.target == added.target;

@@ -3,6 +3,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/model_file.h"
+#include "model/packing.h"
 
 namespace crossfuse {
 namespace {
@@ -19,7 +20,7 @@ absl::Status VerifyEntry(const ModelContents& model, const SavedEntry& entry) {
   }
   for (size_t i = 0; i < entry.tensors.size(); ++i) {
     if (entry.tensors[i] >= model.tensors.size()) return Invalid("it names a missing tensor");
-    const auto& [name, value, is_state] = model.tensors[entry.tensors[i]];
+    const auto& [name, value, is_state, packing] = model.tensors[entry.tensors[i]];
     const Node& input = graph.node(graph.inputs()[entry.arguments() + i]);
     if (input.dtype != value.dtype ||
         input.shape != Shape(value.sizes.begin(), value.sizes.end())) {
@@ -46,9 +47,11 @@ absl::Status VerifyEntry(const ModelContents& model, const SavedEntry& entry) {
 
 absl::Status Verify(const ModelContents& model) {
   if (model.entries.empty()) return Invalid("it has no entry point");
-  for (const auto& [name, value, is_state] : model.tensors) {
+  for (const SavedTensor& tensor : model.tensors) {
+    const auto& [name, value, is_state, packing] = tensor;
     XF_RETURN_IF_ERROR(WithContext(value.CheckLayout(), name));
     if (!value.base && !is_state && value.numel() > 0) return Invalid(name, " has no data");
+    XF_RETURN_IF_ERROR(VerifyPacking(tensor));
   }
   absl::flat_hash_set<absl::string_view> names;
   for (const SavedEntry& entry : model.entries) {

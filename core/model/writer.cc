@@ -40,16 +40,37 @@ class Data {
   uint64_t size_ = 0;
 };
 
+auto Add(flatbuffers::FlatBufferBuilder& b, const SavedPlan& saved) {
+  const PrecompiledPlan& plan = saved.plan;
+  std::vector<flatbuffers::Offset<xfm::Variant>> variants;
+  for (const PrecompiledVariant& x : plan.variants) {
+    const auto description = b.CreateSharedString(x.description);
+    const auto variant = b.CreateSharedString(x.variant);
+    const auto symbols = b.CreateVector(x.symbols);
+    variants.push_back(xfm::CreateVariant(b, description, variant, symbols,
+                                          b.CreateVector(x.alignments), x.general));
+  }
+  const auto sizes = b.CreateVector(plan.sizes);
+  const auto refused = b.CreateVectorOfStrings(plan.refused);
+  return xfm::CreatePlan(b, saved.entry, sizes, plan.general, plan.library, refused,
+                         b.CreateVector(variants));
+}
+
 auto Add(flatbuffers::FlatBufferBuilder& b, const SavedTarget& target, Data& data) {
   std::vector<flatbuffers::Offset<xfm::Kernel>> kernels;
   for (const SavedKernel& kernel : target.kernels) {
     const xfm::Blob artifact = data.Add(kernel.artifact, kernel.checksum);
     const auto description = b.CreateSharedString(kernel.description);
-    kernels.push_back(xfm::CreateKernel(b, description, b.CreateString(kernel.variant), &artifact));
+    kernels.push_back(
+        xfm::CreateKernel(b, description, b.CreateSharedString(kernel.variant), &artifact));
   }
   const auto plugin = b.CreateString(target.plugin), name = b.CreateString(target.target);
   const auto compiler = b.CreateString(target.compiler);
-  return xfm::CreateTarget(b, plugin, name, compiler, b.CreateVector(kernels));
+  std::vector<flatbuffers::Offset<xfm::Plan>> plans;
+  plans.reserve(target.plans.size());
+  for (const SavedPlan& plan : target.plans) plans.push_back(Add(b, plan));
+  const auto listed = b.CreateVector(kernels);
+  return xfm::CreateTarget(b, plugin, name, compiler, listed, b.CreateVector(plans));
 }
 
 auto Add(flatbuffers::FlatBufferBuilder& b, const SavedTensor& tensor, Data& data) {
@@ -62,8 +83,10 @@ auto Add(flatbuffers::FlatBufferBuilder& b, const SavedTensor& tensor, Data& dat
   const auto name = b.CreateString(tensor.name);
   const auto sizes = b.CreateVector(value.sizes.data(), value.sizes.size());
   const auto strides = b.CreateVector(value.strides.data(), value.strides.size());
+  const auto& [panel, dims] = tensor.packing;
+  const auto order = b.CreateVector(std::vector<uint8_t>(dims.begin(), dims.end()));
   return xfm::CreateTensor(b, name, static_cast<uint8_t>(value.dtype), sizes, strides,
-                           zeros ? nullptr : &blob, tensor.is_state);
+                           zeros ? nullptr : &blob, tensor.is_state, panel, order);
 }
 
 auto Add(flatbuffers::FlatBufferBuilder& b, const SavedEntry& entry, Data&) {

@@ -2,6 +2,7 @@ crossfuse_core_part(runtime
   SOURCES
     arena.cc
     bound_plan.cc
+    capabilities.cc
     device.cc
     disk_cache.cc
     executables.cc

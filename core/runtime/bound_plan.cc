@@ -155,13 +155,13 @@ absl::Status BoundPlan::Load(Device& device, Preparer prepare, std::vector<int>*
   as_graphs &= can_replay;
   XF_ASSIGN_OR_RETURN(const bool maps_records, device.faults().MapsRecords());
   device_ = &device;
-  prepare_ = prepare;
+  prepare_ = std::move(prepare);
   std::vector<LaunchRequest> requests;
   for (BoundLaunch& launch : launches_) {
     launch.in_graph_form = as_graphs;
     if (!launch.empty) requests.push_back({&launch, launch.usual.alignments});
   }
-  std::vector<absl::StatusOr<PreparedLaunch>> prepared = prepare(device, requests);
+  std::vector<absl::StatusOr<PreparedLaunch>> prepared = prepare_(device, requests);
   absl::Status refusal;
   for (size_t i = 0; i < requests.size(); ++i) {
     const int index = static_cast<int>(requests[i].launch - launches_.data());

@@ -50,7 +50,7 @@ class BoundPlan {
 
   std::shared_ptr<const Plan> plan_;
   Device* device_ = nullptr;
-  Preparer prepare_ = nullptr;
+  Preparer prepare_;
   std::vector<Step> steps_;
   MemoryPlan memory_;
   std::vector<int64_t> call_symbols_;

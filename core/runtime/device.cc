@@ -3,9 +3,9 @@
 #include <chrono>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/strings/numbers.h"
 #include "crossfuse/device_api/status.h"
 #include "runtime/abi_call.h"
+#include "runtime/capabilities.h"
 #include "runtime/fault_monitor.h"
 #include "runtime/memory_pool.h"
 
@@ -31,24 +31,8 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Open(Plugin& plugin, int index) 
   std::unique_ptr<Device> device(new Device(plugin, handle, index));
   XF_ASSIGN_OR_RETURN(device->name_, device->Query(XF_QUERY_NAME));
   XF_ASSIGN_OR_RETURN(device->target_, device->Query(XF_QUERY_TARGET));
-  Capabilities& can = device->capabilities_;
-  can = plugin.capabilities();
-  can.library_matmul = FindExtension<xf_library_extension>(plugin.table(), XF_EXTENSION_LIBRARY);
-  can.host_memory = device->Query(XF_QUERY_HOST_MEMORY).value_or("") == "1";
-  if (int limit = 0; absl::SimpleAtoi(device->Query(XF_QUERY_MAX_ARGUMENTS).value_or(""), &limit)) {
-    can.max_arguments = limit;
-  }
-  for (DType dtype : {DType::kI8, DType::kF16, DType::kBF16, DType::kF32, DType::kF64}) {
-    const std::string key = absl::StrCat(XF_QUERY_CONTRACTION_ROWS, Name(dtype));
-    if (int64_t rows = 0; absl::SimpleAtoi(device->Query(key.c_str()).value_or(""), &rows)) {
-      can.contraction_rows[dtype] = rows;
-    }
-  }
-  for (const auto& [name, field] :
-       {std::pair("dequantized", &can.dequantized_rows), {"scores", &can.scores_rows}}) {
-    const std::string key = absl::StrCat(XF_QUERY_CONTRACTION_ROWS, name);
-    if (!absl::SimpleAtoi(device->Query(key.c_str()).value_or(""), field)) *field = 0;
-  }
+  device->capabilities_ = AskCapabilities(plugin.table(), handle);
+  device->capabilities_.library_matmul = plugin.has_library();
   return device;
 }
 

@@ -2,11 +2,11 @@
 #include <cstdlib>
 #include <mutex>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "crossfuse/device.h"
 #include "crossfuse/device_api/status.h"
 #include "runtime/abi_call.h"
+#include "runtime/capabilities.h"
 
 namespace crossfuse {
 
@@ -51,20 +51,14 @@ absl::StatusOr<std::vector<Device*>> Plugin::Devices() {
   return devices;
 }
 
-Capabilities Plugin::capabilities() const {
-  Capabilities can{.kernel_version = table_.kernel_version};
-  if (can.kernel_version < 2) return can;
-  const auto ask = [&](const char* key, int64_t otherwise) {
-    std::string value;
-    const StringSink sink(value);
-    int64_t number = 0;
-    const bool known = CallAbi(name(), table_.query, nullptr, key, &sink).ok();
-    return known && absl::SimpleAtoi(value, &number) ? number : otherwise;
-  };
-  can.contraction_pads = ask(XF_QUERY_CONTRACTION_PADS, 0) != 0;
-  can.contraction_stages = ask(XF_QUERY_CONTRACTION_STAGES, 1) != 0;
-  can.contraction_norm_rows = ask(XF_QUERY_CONTRACTION_NORM_ROWS, 0);
-  return can;
+Capabilities Plugin::capabilities() const { return AskCapabilities(table_, nullptr); }
+
+bool Plugin::has_library() const {
+  return FindExtension<xf_library_extension>(table_, XF_EXTENSION_LIBRARY) != nullptr;
+}
+
+bool Plugin::has_general_variants() const {
+  return FindExtension<xf_general_extension>(table_, XF_EXTENSION_GENERAL) != nullptr;
 }
 
 absl::StatusOr<std::string> Plugin::Fingerprint() const {
@@ -74,15 +68,32 @@ absl::StatusOr<std::string> Plugin::Fingerprint() const {
   return value;
 }
 
-absl::StatusOr<std::string> Plugin::Select(const std::string& target, absl::string_view kernel,
-                                           absl::Span<const int64_t> symbols,
-                                           absl::Span<const int32_t> alignments) const {
+static absl::StatusOr<std::string> SelectWith(decltype(xf_plugin::select) select,
+                                              absl::string_view plugin, const std::string& target,
+                                              absl::string_view kernel,
+                                              absl::Span<const int64_t> symbols,
+                                              absl::Span<const int32_t> alignments) {
   const xf_select_args args{sizeof(args), target.c_str(), Bytes(kernel), symbols.data(),
                             alignments.data()};
   std::string variant;
   const StringSink sink(variant);
-  XF_RETURN_IF_ERROR(CallAbi(name(), table_.select, &args, &sink));
+  XF_RETURN_IF_ERROR(CallAbi(plugin, select, &args, &sink));
   return variant;
+}
+
+absl::StatusOr<std::string> Plugin::Select(const std::string& target, absl::string_view kernel,
+                                           absl::Span<const int64_t> symbols,
+                                           absl::Span<const int32_t> alignments) const {
+  return SelectWith(table_.select, name(), target, kernel, symbols, alignments);
+}
+
+absl::StatusOr<std::string> Plugin::SelectGeneral(const std::string& target,
+                                                  absl::string_view kernel,
+                                                  absl::Span<const int64_t> typical,
+                                                  absl::Span<const int32_t> alignments) const {
+  const auto* general = FindExtension<xf_general_extension>(table_, XF_EXTENSION_GENERAL);
+  if (!general) return absl::UnimplementedError(absl::StrCat(name(), " has no general variants"));
+  return SelectWith(general->select, name(), target, kernel, typical, alignments);
 }
 
 absl::StatusOr<CompiledKernel> Plugin::Compile(const std::string& target, absl::string_view kernel,

@@ -1,6 +1,7 @@
 // One launch of a plan at one set of sizes, and the executable that runs it.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -108,6 +109,6 @@ struct LaunchRequest {
 // Selects, compiles, loads and prepares each. Unimplemented means that the device refuses that one.
 std::vector<absl::StatusOr<PreparedLaunch>> PrepareLaunches(
     Device& device, absl::Span<const LaunchRequest> requests);
-using Preparer = decltype(&PrepareLaunches);
+using Preparer = std::function<decltype(PrepareLaunches)>;
 
 }  // namespace crossfuse

@@ -332,6 +332,7 @@ def save_model(
     tensors: Sequence[tuple[str, Any, bool]],
     entries: Sequence[tuple[str, Graph, Sequence[int], Sequence[int], int]],
     devices: Sequence[Device],
+    host: Device,
     /,
 ) -> None: ...
 def make_gate(

@@ -98,7 +98,8 @@ using EntryToSave =
     std::tuple<std::string, Graph, std::vector<uint32_t>, std::vector<int64_t>, uint32_t>;
 
 void Save(const std::string& path, const std::vector<TensorToSave>& tensors,
-          const std::vector<EntryToSave>& entries, const std::vector<Device*>& devices) {
+          const std::vector<EntryToSave>& entries, const std::vector<Device*>& devices,
+          Device* host) {
   ModelContents model;
   for (const auto& [name, array, is_state] : tensors) {
     model.tensors.push_back({name, ValueOrRaise(Import(array)), is_state});
@@ -108,6 +109,7 @@ void Save(const std::string& path, const std::vector<TensorToSave>& tensors,
   }
   Check([&] {
     const Unlocked unlocked;
+    XF_RETURN_IF_ERROR(FoldWeights(model, host));
     for (const Device* device : devices) {
       XF_RETURN_IF_ERROR(AddTarget(model, device->plugin(), device->target()));
     }

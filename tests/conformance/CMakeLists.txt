@@ -28,7 +28,10 @@ function(crossfuse_judge_device plugin graphs)
   add_test(NAME conformance_${plugin} COMMAND ${command} conformance --quick --device ${plugin}:0)
   add_test(NAME fuzz_${plugin}
            COMMAND ${command} fuzz --seed 1000000 --count ${graphs} --device ${plugin}:0)
-  set_tests_properties(conformance_${plugin} fuzz_${plugin} PROPERTIES ENVIRONMENT
+  math(EXPR few "${graphs} / 5")
+  add_test(NAME general_${plugin}
+           COMMAND ${command} fuzz --general --seed 2000000 --count ${few} --device ${plugin}:0)
+  set_tests_properties(conformance_${plugin} fuzz_${plugin} general_${plugin} PROPERTIES ENVIRONMENT
     "CROSSFUSE_BUILD_DIR=${PROJECT_BINARY_DIR};CROSSFUSE_CACHE_DIR=${PROJECT_BINARY_DIR}/cache")
 endfunction()
 

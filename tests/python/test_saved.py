@@ -211,7 +211,7 @@ def test_saved_kernels_serve_new_sizes_and_may_be_ignored(path):
 def test_the_command_and_a_c_program_take_a_model(path, tmp_path):
     module = Function(lambda self, x: x * self.w, w=torch.tensor([2.0, 3.0]))
     crossfuse.save(export(module, (torch.ones(2),)), path, devices=())
-    assert "target     cuda sm_90: 1 kernel" in command(
+    assert "target     cuda sm_90: 2 kernels" in command(
         "compile", path, "-d", "cuda", "--target", "sm_90"
     )
     explained = command("explain", path)

@@ -52,8 +52,9 @@ struct Verdict {
 
 // Each round runs twice, on fenced memory with two different poisons. It passes if every element is
 // within its bounds, layouts are right, nothing else in memory changed, and the two runs agree.
-// This happens in the calling process; a Runner survives a plugin that crashes.
-Verdict Judge(const Case& c, Device& device);
+// This happens in the calling process; a Runner survives a plugin that crashes. With `general`, a
+// case that has symbols runs on the plugin's general variants, which were selected for other sizes.
+Verdict Judge(const Case& c, Device& device, bool general = false);
 
 // Compiles launches with their source, for a person to read. It passes by the kernel cache, and
 // compiles each distinct kernel once.

@@ -17,6 +17,7 @@ struct RunnerOptions {
   std::string plugin;  // A plugin's file, in place of searching for one.
   int jobs = 1;
   double timeout_seconds = 120;  // For each case; ten times as long for one of the full tier.
+  bool general = false;          // As for Judge.
 };
 
 struct DeviceSummary {

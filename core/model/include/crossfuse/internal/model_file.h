@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "crossfuse/device.h"
 #include "crossfuse/graph.h"
+#include "crossfuse/internal/precompiled.h"
 #include "crossfuse/tensor.h"
 
 namespace crossfuse {
@@ -16,10 +17,17 @@ namespace crossfuse {
 inline constexpr uint32_t kModelFormatVersion = 1;
 inline constexpr absl::string_view kModelMagic = "\x89XFM";
 
+// A weight [n, k] with the order {0, 1} lies as [n / panel, k, panel], in row-major order.
+struct Packing {
+  int64_t panel = 0;  // 0 if it lies as its strides say.
+  Dims order;
+};
+
 struct SavedTensor {
   std::string name;
   Tensor value;  // In host memory. State whose `base` is null starts as zeros.
   bool is_state = false;
+  Packing packing;  // Of the bytes of `value`, whose strides are then only those to unpack it to.
 };
 
 struct SavedEntry {
@@ -38,10 +46,16 @@ struct SavedKernel {
   uint64_t checksum = 0;  // Of the artifact, which is checked only when it is used.
 };
 
+struct SavedPlan {
+  uint32_t entry = 0;
+  PrecompiledPlan plan;
+};
+
 struct SavedTarget {
   std::string plugin, target, compiler;
   std::vector<SavedKernel> kernels;
   std::shared_ptr<const void> owner;  // Of the artifacts.
+  std::vector<SavedPlan> plans;
 };
 
 struct ModelContents {
@@ -66,8 +80,10 @@ absl::Status WriteModel(const ModelContents& model, const std::string& path);
 
 // The same on every machine that has this build of the plugin and of the vendor's compiler.
 absl::StatusOr<std::string> IdentifyCompiler(const Plugin& plugin);
-// Compiles each entry at its example, and at sizes all through each symbol's range. The kernels
-// replace any that the model had for this target.
+// Replaces what depends on weights alone by its value, which the device computes.
+absl::Status FoldWeights(ModelContents& model, Device* device);
+// Compiles kernels that serve each entry at all of its sizes. They replace any that the model had
+// for this target. Weights are packed if the plugin wants that.
 absl::Status AddTarget(ModelContents& model, const Plugin& plugin, const std::string& target);
 
 }  // namespace crossfuse
