@@ -245,7 +245,23 @@ class ProductTask {
     block.rows = m.size();
     block.sums = Sums(i, m.begin, n.begin);
     const MicrokernelFunction microkernel = run_.code.microkernels[tile_.contraction][i];
-    dot.spread > 0 ? Spread(microkernel, block, dot.spread) : microkernel(&block);
+    if (dot.spread > 0) return Spread(microkernel, block, dot.spread);
+    tile_.m.size() <= dot.rows_by_panel ? ByPanels(microkernel, block, d.b.line)
+                                        : microkernel(&block);
+  }
+
+  // Few rows would wait for a whole block to come from memory, so each panel prefetches the next.
+  void ByPanels(MicrokernelFunction microkernel, const Block& whole, int64_t line) const {
+    Block panel = whole;
+    for (int64_t left = whole.columns; left > 0; left -= t_.columns) {
+      const bool last = left <= t_.columns;
+      panel.columns = std::min<int64_t>(left, t_.columns);
+      panel.next_b = last ? whole.next_b : panel.b + whole.b_panel;
+      panel.next_b_line = last ? whole.next_b_line : line;
+      microkernel(&panel);
+      panel.b += whole.b_panel;
+      panel.sums += t_.columns * s_.sum_bytes;
+    }
   }
 
   // Tile number t takes row t of each share. The rows that are left over come last.

@@ -34,6 +34,8 @@ class Chooser {
   }
 
   void List(std::multimap<double, ContractionSchedule>& scored) const {
+    // A weight was packed to be b.
+    if (c_.roles.dots[0].a.panels && !c_.roles.dots[0].b.panels) return;
     if (form_.fold > 1 && (!c_.CanFold() || n_ > 4 * c_.lanes)) return;
     for (ContractionSchedule s : c_.dot_form ? DotTiles() : OuterTiles()) {
       s.dot_form = c_.dot_form;

@@ -371,6 +371,7 @@ std::unique_ptr<table::DotT> DotDecomposer::DescribeDot(int i, const table::Cont
   if (s_.spread && !s_.dot_form && out->a->pack < 0 && dot.a.strides && dot.a.along_k) {
     out->spread = kDeepestBlock;
   }
+  if (c_.ReadsPanels(i)) out->rows_by_panel = 2 * chunk_;
   // Siblings that pack one operand in one way have one piece, and so one copy.
   for (int j = 0; j < i && out->b->pack < 0; ++j) {
     const DotRoles& other = roles_.dots[j];
