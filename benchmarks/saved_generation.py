@@ -25,7 +25,7 @@ from bench import describe_machine, seconds
 from generation import MODEL, NEW, PROMPT, llama_cpp, prompt_ids
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples/generate/save.py"))
-LENGTH = 512
+LENGTH = PROMPT + NEW
 CHILD = """
 import json, sys, time
 sys.modules["torch"] = None

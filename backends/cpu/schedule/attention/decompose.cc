@@ -71,8 +71,8 @@ class ChainDecomposer {
     t.block = c_.schedule.queries;
     t.segment = c_.out.Add(c_.segment);
     t.sharing = c_.out.Add(1);
-    // With few tasks, long rows are cut at fixed points, into parts of a segment or more.
-    const Expr parts = Min(FloorDiv(kFewTasks, Max(tasks, 1)), FloorDiv(keys, Max(c_.segment, 1)));
+    // With few tasks, long rows are cut at fixed points, into parts.
+    const Expr parts = Min(FloorDiv(kFewTasks, Max(tasks, 1)), FloorDiv(keys, kFewestKeysInPart));
     t.parts = c_.out.Add(chain_.softmax ? Max(parts, 1) : 1);
   }
 
