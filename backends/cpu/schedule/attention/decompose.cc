@@ -73,7 +73,7 @@ class ChainDecomposer {
     t.sharing = c_.out.Add(1);
     // With few tasks, long rows are cut at fixed points, into parts.
     const Expr parts = Min(FloorDiv(kFewTasks, Max(tasks, 1)), FloorDiv(keys, kFewestKeysInPart));
-    t.parts = c_.out.Add(chain_.softmax ? Max(parts, 1) : 1);
+    t.parts = c_.out.Add(chain_.softmax && !chain_.whole_rows ? Max(parts, 1) : 1);
   }
 
   std::vector<int32_t> ResultsOf(const Chain::Dot& dot, int result) const {
