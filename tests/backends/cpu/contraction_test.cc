@@ -204,6 +204,23 @@ TEST(ContractionTest, FewColumnsSpreadATilesRowsAndCutLongSums) {
   CheckBest(Product({2, 24, 77, 1100}, {.symbolic = true}), "^product swap .* spread",
             TestTarget() + ":32K,1024K,1024K");
 }
+TEST(ContractionTest, APackedWeightIsReadInPlaceByTilesOfAnyWidth) {
+  for (int64_t rows : {1, 23, 430}) {
+    Builder k = Grid({rows, 7, 16, 150}, 3, /*symbolic=*/false);
+    const int32_t x = k.Load(kF32, k.Dense({0, 3})), weight = k.Load(kF32, k.Dense({1, 3, 2}));
+    k.Write(k.builder().Dot(x, weight, AxisBit(3)), k.Dense({0, 1, 2}));
+    const std::string key = Select(k.kernel, {}, Tiny()).value();
+    ASSERT_THAT(
+        key, ContainsRegex("^product (rows=. )?columns=[0-9]+ depth=[0-9]+ width=[0-9]+ fused;"));
+    const std::string pieces = key.substr(key.find(';'));
+    CheckVariants(k,
+                  {key, "product rows=2 columns=48 depth=64 width=96 fused" + pieces,
+                   "product rows=3 columns=64 depth=128 width=64 fused" + pieces},
+                  0, Tiny());
+    EXPECT_FALSE(Source(k.kernel, "product columns=24 depth=64 width=24 fused" + pieces).ok());
+  }
+}
+
 TEST(ContractionTest, KeysAreChecked) {
   const Builder k = Product({1, 40, 40, 40});
   const std::string key = Select(k.kernel, {}).value(), pieces = key.substr(key.find(';'));
