@@ -121,6 +121,8 @@ void Save(const std::string& path, const std::vector<TensorToSave>& tensors,
 
 void BindModel(nb::module_& m) {
   m.def("save_model", &Save);
+  m.def("identify_compiler",
+        [](const Device& device) { return ValueOrRaise(IdentifyCompiler(device.plugin())); });
   nb::class_<LoadedModel>(m, "Model")
       .def("__init__",
            [](LoadedModel* self, const std::string& path, Device* device, bool use_kernels,

@@ -3,11 +3,19 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch._functorch.config
 from harness import DEFAULTS, TENSORS
 
 ROOT = Path(__file__).parents[2]
 os.environ.setdefault("CROSSFUSE_CACHE_DIR", str(ROOT / "build" / "dev" / "cache"))
 os.environ.setdefault("CROSSFUSE_VERIFY", "1")
+# Tests change our own rules in ways that no key can see. With CROSSFUSE_TEST_WARM=FOLDER the cache
+# is on, so that a second run holds what comes out of it to the same tests.
+if folder := os.environ.get("CROSSFUSE_TEST_WARM"):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
+else:
+    os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+    torch._functorch.config.enable_autograd_cache = False
 if TENSORS != "cpu":
     torch.set_default_device(TENSORS)
     torch.backends.cudnn.allow_tf32 = False

@@ -1,4 +1,4 @@
-"""What is private to PyTorch is used in one module, and a change to it costs only a shortcut."""
+"""What is private to PyTorch is used in two modules, and a change to it costs only a shortcut."""
 
 import graphlib
 import re
@@ -10,6 +10,7 @@ from torch._functorch._aot_autograd import schemas
 
 import crossfuse
 from crossfuse.pytorch import torch_internals as internals
+from crossfuse.pytorch.cache import torch_internals as caches
 
 PACKAGE = Path(crossfuse.__file__).resolve().parent
 SOURCES = {
@@ -22,15 +23,16 @@ PRIVATE = r"""(?x) \._[^\W_]\w* | import\ (\w+,\ )*_[^_] | (attr\([^,]+,\ |attrg
     | \.meta(\[|\.\w+\()"(?!val") | \.node\.(expr|hint|shape_env) | py_kernels | fw_metadata"""
 
 
-def test_private_names_stay_in_one_module():
+def test_private_names_stay_in_their_modules():
     users = {name for name, text in SOURCES.items() if re.search(PRIVATE, re.sub(OURS, "", text))}
-    assert users == {"crossfuse.pytorch.torch_internals"}
+    assert users == {internals.__name__, caches.__name__}
     native = "".join(path.read_text() for path in PACKAGE.parent.glob("native/*.cc"))
     assert not re.findall(r'attr\("_[^_]\w*|"torch\._\w+', native)
 
 
 def test_pytorch_has_every_name():
     assert all(getattr(internals, name) for name in internals.PATHS)
+    assert not caches.is_supported() or all(getattr(caches, name) for name in caches.PATHS)
 
 
 def test_imports_form_no_circle():

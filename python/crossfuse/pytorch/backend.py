@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import logging
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
 from crossfuse import _native
+from crossfuse.errors import UnsupportedError
 from crossfuse.pytorch import torch_internals as internals
+from crossfuse.pytorch.cache import key, stored
+from crossfuse.pytorch.cache import torch_internals as caches
+from crossfuse.pytorch.cache.snapshot import Snapshot
+from crossfuse.pytorch.cache.stored import Findings, StoredGraph
 from crossfuse.pytorch.chunks.rewrite import chunk_losses
-from crossfuse.pytorch.compiler import compile_aten
-from crossfuse.pytorch.freezing.frozen import Frozen, Weights, weights_of
-from crossfuse.pytorch.graphs import BoxedFunction, Compiled, Untranslatable, arguments_of, traced
+from crossfuse.pytorch.compilation import Compilation, Request
+from crossfuse.pytorch.graphs import Untranslatable
 from crossfuse.pytorch.options import Options
-from crossfuse.pytorch.run import backward, cuda_graphs, direct, overlap
+from crossfuse.pytorch.run import backward
 from crossfuse.pytorch.run.entry import Entry, WholeGraph
-from crossfuse.pytorch.run.target import products_of, runs_on_cpu
+from crossfuse.pytorch.run.target import products_of
 from crossfuse.pytorch.trace import anchor, dynamo_splits, flex_attention, gpu_attention, mutations
 from crossfuse.pytorch.trace.decompositions.composites import overriding_composites
 from crossfuse.pytorch.trace.decompositions.table import decompositions
@@ -28,6 +31,7 @@ from crossfuse.pytorch.trace.partition import partition
 from crossfuse.pytorch.trace.watch import Watch
 
 log = logging.getLogger("crossfuse")
+Function = Callable[..., Any]
 
 
 def crossfuse(
@@ -37,7 +41,7 @@ def crossfuse(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
     name: str | None = None,
-) -> Callable[..., Any]:
+) -> Function:
     """Compiles a graph of Dynamo's. `name` labels it for PyTorch's own tools."""
     settings = Options.parse(options, mode)
     dynamo_splits.rejoin(module.graph)
@@ -46,12 +50,17 @@ def crossfuse(
     anchored = anchor.add(module.graph, example_inputs)
     module.recompile()
     whole = WholeGraph(module, settings.strict)
-    entry = Entry(whole, anchored)
+    entry, request = Entry(whole, anchored), Request.of(module, example_inputs, settings)
+    precompile_key = caches.precompile_key(module) if caches.is_supported() else None
+    traced: Function | str  # In AOTAutograd's wrappers, or else why not.
     try:
-        _Compilation(entry, settings, example_inputs).trace(module, example_inputs)
+        tracing = _Tracing(Compilation(entry, request), request, anchored, example_inputs)
+        traced = tracing.run(module, example_inputs, must_save=precompile_key is not None)
     except Untranslatable as problem:
-        entry.compiled = whole.always(str(problem))
-    return entry.function()
+        entry.compiled = whole.always(traced := str(problem))
+    if precompile_key is None:
+        return entry.function()
+    return _precompiled(precompile_key, entry, module, request, traced)
 
 
 def _reset() -> None:
@@ -62,44 +71,90 @@ def _reset() -> None:
 vars(crossfuse)["reset"] = _reset  # torch.compiler.reset() calls it.
 
 
-class _Compilation:
-    """Compiles the graphs that AOTAutograd makes of one of Dynamo's, and fills in its entry.
+def _precompiled(
+    name: str, entry: Entry, module: GraphModule, request: Request, traced: Function | str
+) -> Function:
+    """Offers all that `_rebuild` needs to whichever of Dynamo's own caches has asked."""
+    from crossfuse.pytorch.cache import precompiled
 
-    It lives as long as the compiled code, for the backward's sake, so it holds no examples.
-    """
+    eager, rebuild = Snapshot(module, traced=False), None
+    if isinstance(traced, str):
+        saved = None if eager.problem else traced
+    else:
+        saved = stored.entry_behind(traced)
+    if saved:
+        rebuild = functools.partial(_rebuild, eager, entry.anchor, request, saved)
+    if not caches.is_aot_compiling():
+        precompiled.record(name, rebuild)
+        return entry.function()
+    if not rebuild:
+        cause = eager.problem or "PyTorch's caches are turned off"
+        raise UnsupportedError(f"aot_compile cannot save this function: {cause}")
+    return precompiled.for_aot_compile(entry.function(), rebuild)
 
-    def __init__(self, entry: Entry, options: Options, examples: Sequence[Any]) -> None:
-        self._entry, self._options, self._argument_count = entry, options, len(examples)
-        self._training = torch.is_grad_enabled() and any(
-            getattr(x, "requires_grad", False) for x in examples
-        )
-        self._shortcuts = options.shortcuts and direct.is_possible(examples, self._training)
-        self._recorder = cuda_graphs.Recorder() if options.cuda_graphs else None
+
+def _rebuild(eager: Snapshot, anchored: int | None, request: Request, saved: Any) -> Function:
+    """`saved` is AOTAutograd's entry, or the reason why there is none."""
+    whole = WholeGraph(None if eager.problem else eager.module(), request.options.strict)
+    entry = Entry(whole, anchored)
+    if isinstance(saved, str):
+        entry.compiled = whole.always(saved)
+        return entry.function()
+    with stored.loading() as graphs:
+        wrapped = caches.deserialize_bundled_cache_entry(saved)
+    compilation = Compilation(entry, request)
+    compilation.add_loaded(graphs)
+    compilation.finish(wrapped)
+    return entry.function()
+
+
+class _Tracing:
+    """Has AOTAutograd trace a graph of Dynamo's, or find it in the cache. It holds no examples."""
+
+    def __init__(
+        self,
+        compilation: Compilation,
+        request: Request,
+        anchored: int | None,
+        examples: Sequence[Any],
+    ) -> None:
+        self._compilation, self._request, self._anchor = compilation, request, anchored
+        self._argument_count = len(examples)
         self._views_of_leaves = mutations.views_of_leaves(examples)
         self._watch = Watch()
-        self._traced = False
-        self._tangents: dict[int, torch.Tensor] | None = None  # Set if there is a backward.
-        self._weights = Weights(set(), set())  # The arguments of Dynamo's that may be frozen.
-        self._donated: list[int] = []  # The backward's arguments that are for it alone.
+        self._traced = self._is_kept = False
+        self._lost_guard: Callable[[], str | None] | None = None
+        self._partitioned_backward: GraphModule | None = None
         # These are set when the forward, or the only graph, is compiled.
-        self._forward: Compiled
         self._metadata: internals.Metadata
+        self._findings: Findings
 
-    def trace(self, module: GraphModule, examples: Sequence[Any]) -> None:
+    def run(self, module: GraphModule, examples: Sequence[Any], must_save: bool) -> Function:
         """Raises Untranslatable if only eager would be right."""
-        if self._options.freezing:
-            self._weights = weights_of(module, examples)
+        tag = None
+        if must_save:  # Dynamo saves all the guards itself, and no other graph finds this entry.
+            tag = uuid.uuid4().hex
+        elif caches.is_supported() and (tag := key.tag(module, examples, self._request.options)):
+            self._lost_guard = caches.watch_guards(module)
+        self._is_kept = tag is not None
+        serializable = functools.partial(caches.SerializableAOTDispatchCompiler, StoredGraph)
         compiler = internals.aot_autograd(
-            fw_compiler=functools.partial(self._compile_forward, "forward"),
-            bw_compiler=self._compile_backward,
-            inference_compiler=functools.partial(self._compile_forward, "inference"),
-            decompositions=decompositions(self._training),
+            fw_compiler=serializable(functools.partial(self._compile_forward, True)),
+            bw_compiler=serializable(self._accept_backward),
+            inference_compiler=serializable(functools.partial(self._compile_forward, False)),
+            decompositions=decompositions(self._request.training),
             partition_fn=self._partition,
             keep_inference_input_mutations=True,
         )
         try:
-            with overriding_composites(), backward.separate_gradients(module), self._watch:
-                wrapped = compiler(module, examples)
+            with (
+                caches.caching_under(tag),
+                stored.loading() as loaded,
+                overriding_composites(),
+                backward.separate_gradients(module),
+                self._watch,
+            ):
+                wrapped: Function = compiler(module, examples)
         except Exception as error:
             if self._traced or isinstance(error, internals.TorchDynamoException):
                 raise
@@ -109,17 +164,26 @@ class _Compilation:
             if not self._watch.objection:
                 log.warning("running a graph in PyTorch, since %s", cause)
             raise Untranslatable(self._watch.objection or cause) from error
-        # A subclass is taken apart on its way into the backward, which None would not survive.
-        if self._tangents is not None and self._entry.anchor is not None and _is_plain(module):
-            wrapped = backward.admitting_any_gradients(wrapped, self._tangents)
-        if internals.has_merged_inputs(self._forward.module.graph):
-            wrapped = overlap.placed_as(examples, wrapped)
-        self._entry.compiled = wrapped
-        if not self._training and self._tangents is None and (signature := self._signature()):
-            self._entry.shortcut = direct.inference(self._forward.function, signature)
+        finally:
+            self._lost_guard = self._partitioned_backward = None
+        if self._traced:
+            self._find_signature()
+        else:
+            self._compilation.add_loaded(loaded)
+        self._compilation.finish(wrapped)
+        return wrapped
 
-    def _signature(self) -> internals.PlainSignature | None:
-        return self._metadata.plain_signature(self._argument_count) if self._shortcuts else None
+    def _find_signature(self) -> None:
+        """AOTAutograd goes on filling in its metadata after it has called the compilers."""
+        if self._request.shortcuts:
+            self._findings.signature = self._metadata.plain_signature(self._argument_count)
+
+    def _before_saving(self) -> str | None:
+        self._find_signature()
+        if self._metadata.has_effects:
+            return "it has ops with effects"
+        guard = self._lost_guard and self._lost_guard()
+        return f"a hit would not guard {guard}" if guard else None
 
     def _end_tracing(self) -> None:
         self._traced = True
@@ -131,66 +195,31 @@ class _Compilation:
     ) -> tuple[GraphModule, GraphModule]:
         self._end_tracing()
         flex_attention.expand_scatters(joint.graph)
-        chunk_losses(joint, self._options)
-        chooser = products_of(joint, self._options)
-        modules = partition(joint, *args, anchor=self._entry.anchor, chooser=chooser, **settings)
+        chunk_losses(joint, self._request.options)
+        chooser = products_of(joint, self._request.options)
+        modules = partition(joint, *args, anchor=self._anchor, chooser=chooser, **settings)
         tangents = internals.tangents(*(module.graph for module in modules))
-        self._tangents = {result: traced(node) for result, node in tangents.items()}
         # Without some results' gradients, an input's would have to be zeros or None, as in eager.
-        if self._watch.has_zero_gradient and len(tangents) > 1 + (self._entry.anchor is not None):
+        if self._watch.has_zero_gradient and len(tangents) > 1 + (self._anchor is not None):
             raise Untranslatable("one of several results has a derivative of zero, such as sgn's")
+        self._partitioned_backward = modules[1]
         return modules
 
-    def _compile(
-        self, role: cuda_graphs.Role, module: GraphModule, kept: Sequence[int] = ()
-    ) -> Compiled:
-        """`kept` has the positions of the arguments that freezing has added."""
-        # A recording keeps its inputs.
-        donated = self._donated if role == "backward" and not self._recorder else ()
-        compiled = compile_aten(module, self._options, donated, inference=role == "inference")
-        if self._recorder:
-            function = self._recorder.wrap(compiled, role, [*self._metadata.static_inputs, *kept])
-            compiled = dataclasses.replace(compiled, function=function)
-        return dataclasses.replace(compiled, function=overlap.guarded(compiled))
-
-    def _freeze(self, module: GraphModule) -> Compiled:
-        options, count = self._options, len(arguments_of(module.graph))
-
-        def compile_each_call(part: GraphModule) -> BoxedFunction:
-            kept = range(count, len(arguments_of(part.graph)))
-            return self._compile("inference", part, kept).function
-
-        def compile_once(part: GraphModule) -> BoxedFunction:
-            return compile_aten(part, options).function
-
-        packs = runs_on_cpu(module, options.device)
-        frozen = Frozen(module, self._weights, packs, compile_once, compile_each_call)
-        return Compiled(module, frozen.simplest(), [])
-
-    def _compile_forward(
-        self, role: cuda_graphs.Role, module: GraphModule, _: Any
-    ) -> BoxedFunction:
+    def _compile_forward(self, has_backward: bool, module: GraphModule, _: Any) -> StoredGraph:
         self._end_tracing()
-        self._metadata, training = internals.Metadata(module.graph), role == "forward"
-        mutations.refuse_unsafe(module.graph, self._metadata, training, self._views_of_leaves)
-        if not training:
-            chunk_losses(module, self._options)
-        is_frozen = self._options.freezing and not training
-        self._forward = self._freeze(module) if is_frozen else self._compile(role, module)
-        if training:
-            self._donated = self._metadata.take_donations()
-        return internals.mark_boxed(self._forward.function)
+        self._metadata = metadata = internals.Metadata(module.graph)
+        mutations.refuse_unsafe(module.graph, metadata, has_backward, self._views_of_leaves)
+        if not has_backward:
+            chunk_losses(module, self._request.options)
+        donated = metadata.take_donations() if has_backward else []
+        self._findings = Findings(has_backward, metadata.static_inputs, donated)
+        graph = StoredGraph(module, self._is_kept, self._findings, self._before_saving)
+        self._compilation.add_forward(graph, module)
+        return graph
 
-    def _compile_backward(self, module: GraphModule, _: Any) -> BoxedFunction:
-        """PyTorch asks for it in the first backward, so the first step never has a shortcut."""
-        build = functools.partial(self._compile, "backward")
-        compiled = backward.for_any_gradients(module, build, self._options.strict)
-        needs_wrappers = self._recorder or self._forward.fallbacks or compiled.fallbacks
-        if self._training and not needs_wrappers and (signature := self._signature()):
-            self._entry.shortcut = direct.training(self._forward, compiled, signature)
-        return internals.mark_boxed(compiled.function)
-
-
-def _is_plain(module: GraphModule) -> bool:
-    examples = map(internals.example_value, module.graph.nodes)
-    return not any(map(internals.is_traceable_wrapper_subclass, examples))
+    def _accept_backward(self, module: GraphModule, _: Any) -> StoredGraph:
+        graph = StoredGraph(module, self._is_kept)
+        if graph.snapshot and self._partitioned_backward:
+            stored.pickle_as(self._partitioned_backward, graph.snapshot)
+        self._compilation.add_backward(graph, lambda: module)
+        return graph

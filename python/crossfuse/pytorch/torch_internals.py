@@ -1,6 +1,7 @@
 """Everything private to PyTorch that Crossfuse uses: names, attributes and metadata.
 
-No other module may touch such a thing, so a new release of PyTorch is dealt with here.
+No other module may touch such a thing, but for its namesake in cache/, so a new release of PyTorch
+is dealt with in these two.
 """
 
 from __future__ import annotations
@@ -276,6 +277,11 @@ def set_python_kernels(op: Any, kernels: dict[Any, Any]) -> None:
 # What Dynamo, AOTAutograd and the partitioner note on a graph's nodes.
 
 
+# Those that are read after partitioning, here or by CUDA graph trees, and so are cached.
+KEPT_NOTES = """val stack_trace original_aten unbacked_bindings desc seq_nr is_gradient_acc
+    is_static_input""".split()
+
+
 def _note(key: str) -> Callable[[Node], Any]:
     return lambda node: node.meta.get(key)
 
@@ -497,6 +503,7 @@ class Metadata:
             if fields.input_info[i].requires_grad and not fields.input_info[i].is_leaf
         }
         self.returns_aliases = bool(fields.num_outputs_aliased)
+        self.has_effects = bool(fields.tokens)
 
     def take_donations(self) -> list[int]:
         """The backward's arguments that are for it alone.

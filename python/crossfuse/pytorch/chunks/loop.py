@@ -51,6 +51,10 @@ class Loop(Subprogram):
         self._compiled: dict[Any, BoxedFunction] = {}
         torch.compiler.allow_in_graph(self)  # Compiled autograd gives Dynamo the backward graph.
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        torch.compiler.allow_in_graph(self)
+
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         matrices = [*itertools.starmap(_as_matrix, zip(inputs, self._operands, strict=True))]
         rows, count = matrices[self._by_rows.index(True)].shape[0], self._result_count

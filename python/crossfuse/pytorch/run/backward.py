@@ -113,7 +113,7 @@ def separate_gradients(module: GraphModule) -> Any:
 
 
 def admitting_any_gradients(
-    wrapped: Callable[..., Any], tangents: dict[int, torch.Tensor]
+    wrapped: Callable[..., Any], find_tangents: Callable[[], dict[int, torch.Tensor]]
 ) -> Callable[..., Any]:
     """Makes AOTAutograd's wrappers pass on a missing or a batched gradient.
 
@@ -127,6 +127,7 @@ def admitting_any_gradients(
         if all(x is None or (has_storage(x) and not x.requires_grad) for x in gradients):
             return None
         # The wrappers would copy each into a plain leaf, which cannot hold a batch or a history.
+        tangents = find_tangents()
         return tuple(
             x if x is None or i not in tangents else _laid_out_as(x, tangents[i])
             for i, x in enumerate(gradients)

@@ -49,15 +49,17 @@ def _leaving_blocks() -> Iterator[None]:
 
 
 class WholeGraph:
-    """Runs a module in PyTorch, as a fallback."""
+    """Runs a module in PyTorch, as a fallback. A function from a file may have come without one."""
 
-    def __init__(self, module: torch.fx.GraphModule, strict: bool) -> None:
+    def __init__(self, module: torch.fx.GraphModule | None, strict: bool) -> None:
         self._module, self._strict = module, strict
 
     def run(self, reason: str, arguments: Sequence[Any]) -> Any:
         fallbacks = [Fallback(WHOLE_GRAPH, reason)]
         if self._strict:
             raise refusal(fallbacks)
+        if self._module is None:
+            raise UnsupportedError(f"{reason}, and PyTorch's own graph could not be saved")
         record([], fallbacks)
         force_recompile(self._module)
         with _leaving_blocks():

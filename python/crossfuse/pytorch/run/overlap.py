@@ -18,7 +18,9 @@ from crossfuse.errors import OverlapError
 from crossfuse.pytorch import graphs
 from crossfuse.pytorch.run.target import target_of
 from crossfuse.pytorch.tensors import obstacle, storage_of
-from crossfuse.pytorch.torch_internals import base_of
+from crossfuse.pytorch.torch_internals import base_of, has_storage
+
+Placement = list[Any]
 
 
 def guarded(compiled: graphs.Compiled) -> graphs.BoxedFunction:
@@ -37,11 +39,11 @@ def guarded(compiled: graphs.Compiled) -> graphs.BoxedFunction:
     return _native.OverlapGuard(compiled.function, reader, tensors, written)
 
 
-def _placement(arguments: Sequence[Any]) -> list[Any]:
+def placement(arguments: Sequence[Any]) -> Placement:
     """Which arguments share a storage, where each of those lies in it, and what it is a view of."""
     sharing = collections.defaultdict(list)
     for i, x in enumerate(arguments):
-        if (storage := storage_of(x)) is not None:
+        if isinstance(x, torch.Tensor) and has_storage(x) and (storage := storage_of(x)):
             sharing[storage].append(i)
 
     def place(x: torch.Tensor | None) -> Any:
@@ -54,12 +56,11 @@ def _placement(arguments: Sequence[Any]) -> list[Any]:
     return [[(i, place(arguments[i])) for i in group] for group in groups]
 
 
-def placed_as(examples: Sequence[Any], function: Callable[..., Any]) -> Callable[..., Any]:
+def placed_as(traced: Placement, function: Callable[..., Any]) -> Callable[..., Any]:
     """For a graph with merged inputs, which has the traced places in their base built in."""
-    traced = _placement(examples)
 
     def call(*arguments: Any) -> Any:
-        if _placement(arguments) != traced:
+        if placement(arguments) != traced:
             raise OverlapError("an updated input shares memory in another way than when traced")
         return function(*arguments)
 

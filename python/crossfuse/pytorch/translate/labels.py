@@ -22,10 +22,10 @@ def attach(graph: Graph, node: Node, message: str = "") -> None:
     A `message` replaces "index V is out of range for size N" in the errors of those nodes.
     """
     op = original_op(node) or node.target  # As the user called it, before any decomposition.
-    graph.set_label(name_of(packet_of(op) or op), _location(node), message)
+    graph.set_label(name_of(packet_of(op) or op), location(node), message)
 
 
-def _location(node: Node) -> str:
+def location(node: Node) -> str:
     """The innermost frame outside PyTorch."""
     for path, line in reversed(_FRAME.findall(node.stack_trace or "")):
         if not path.startswith(_PYTORCH):
