@@ -33,6 +33,8 @@ function(crossfuse_library name)
 endfunction()
 
 # A device plugin that is part of Crossfuse.
+include(BuildId)
+include(Bundle)
 include(CrossfusePlugin)
 function(crossfuse_plugin name)
   crossfuse_add_plugin(${name} DESTINATION ${CROSSFUSE_PLUGIN_DIR} ${ARGN})

@@ -1,10 +1,10 @@
 find_package(LLVM 19.1 CONFIG QUIET HINTS /usr/lib/llvm-19)
-find_library(SLEEF_LIBRARY sleef)
+find_library(SLEEF_GNUABI_LIBRARY sleefgnuabi)
 if(NOT LLVM_FOUND)
   crossfuse_leave_out(cpu "LLVM 19 was not found (Debian: llvm-19-dev)")
   return()
 endif()
-if(NOT SLEEF_LIBRARY)
+if(NOT SLEEF_GNUABI_LIBRARY)
   crossfuse_leave_out(cpu "SLEEF was not found (Debian: libsleef-dev)")
   return()
 endif()
@@ -24,9 +24,9 @@ add_custom_command(
 crossfuse_library(crossfuse_cpu_runtime
   SOURCES runtime/attention.cc runtime/attention_task.cc runtime/shares.cc
           runtime/contraction.cc runtime/executable.cc runtime/launch_table.cc runtime/pieces.cc
-          runtime/product_task.cc runtime/run.cc
+          runtime/linker.cc runtime/product_task.cc runtime/relocations.cc runtime/run.cc
           "${CMAKE_CURRENT_BINARY_DIR}/launch_table_generated.h"
-  PUBLIC crossfuse_device_api flatbuffers::flatbuffers)
+  PUBLIC crossfuse_device_api flatbuffers::flatbuffers ${CMAKE_DL_LIBS})
 target_include_directories(crossfuse_cpu_runtime SYSTEM PUBLIC "${CMAKE_CURRENT_BINARY_DIR}")
 crossfuse_library(crossfuse_cpu_schedule
   SOURCES schedule/choose.cc schedule/loop_nest.cc schedule/normalize.cc schedule/schedule.cc
@@ -40,14 +40,25 @@ crossfuse_library(crossfuse_cpu_schedule
           schedule/contraction/schedule.cc schedule/contraction/stencil.cc
   PUBLIC crossfuse_cpu_runtime crossfuse_section)
 
-llvm_map_components_to_libnames(llvm_libraries
-  orcjit jitlink scalaropts transformutils ${LLVM_NATIVE_ARCH}CodeGen)
+# All of the plugin but its compiler.
+add_library(crossfuse_cpu_device OBJECT host.cc plugin.cc)
+target_include_directories(crossfuse_cpu_device PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
+target_link_libraries(crossfuse_cpu_device PUBLIC crossfuse_cpu_schedule)
+crossfuse_identify_build(crossfuse_cpu_device device_api codegen/section)
+# Only generated code calls SLEEF, while most of the libraries that LLVM asks for go unused.
+target_link_options(crossfuse_cpu_device
+  INTERFACE "LINKER:--no-as-needed,${SLEEF_GNUABI_LIBRARY},--as-needed")
+
+llvm_map_components_to_libnames(llvm_libraries scalaropts transformutils ${LLVM_NATIVE_ARCH}CodeGen)
 crossfuse_plugin(cpu
   SOURCES emit/access.cc emit/facts.cc emit/frame.cc emit/ir.cc emit/loops.cc emit/math_functions.cc
           emit/ops.cc emit/phases.cc emit/point.cc emit/prefetch.cc emit/reduction.cc
           emit/dot_rows.cc emit/microkernel.cc emit/multiply.cc
-          jit/compiler.cc jit/host.cc jit/linker.cc plugin.cc
-  PRIVATE crossfuse_cpu_schedule ${llvm_libraries} ${CMAKE_DL_LIBS})
-# Only generated code calls SLEEF, while most of the libraries that LLVM asks for go unused.
-target_link_options(crossfuse_cpu PRIVATE "LINKER:--no-as-needed,${SLEEF_LIBRARY},--as-needed")
+          jit/compiler.cc
+  PRIVATE crossfuse_cpu_device ${llvm_libraries})
 target_include_directories(crossfuse_cpu SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
+
+# The small run time's plugin. cmake/SmallRuntime.cmake has the rest of that.
+crossfuse_add_plugin(cpu_small DESTINATION lib/crossfuse/runtime/crossfuse/plugins
+  SOURCES no_compiler.cc PRIVATE crossfuse_cpu_device)
+set_target_properties(crossfuse_cpu_small PROPERTIES OUTPUT_NAME crossfuse_cpu)

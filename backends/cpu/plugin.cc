@@ -6,11 +6,13 @@
 #include <cstring>
 
 #include "absl/strings/strip.h"
+#include "compiler.h"
 #include "crossfuse/device_api/status.h"
-#include "jit/compiler.h"
-#include "jit/host.h"
-#include "jit/linker.h"
+#include "host.h"
+#include "runtime/linker.h"
 #include "schedule/variant.h"
+
+extern "C" const char* PluginBuild();  // From cmake/BuildId.cmake.
 
 namespace crossfuse::cpu {
 namespace {
@@ -28,6 +30,7 @@ class CpuDevice final : public plugin::Device {
       return target;
     }
     if (absl::ConsumePrefix(&key, XF_QUERY_CONTRACTION_ROWS)) return ContractionRows(key);
+    if (absl::ConsumePrefix(&key, XF_QUERY_SUITS)) return Suits(key);
     return absl::NotFoundError(absl::StrCat("the cpu plugin has no key '", key, "'"));
   }
 
@@ -72,6 +75,13 @@ class CpuDevice final : public plugin::Device {
     return absl::NotFoundError("its kernels suit any number of rows");
   }
 
+  absl::StatusOr<std::string> Suits(absl::string_view other) {
+    XF_ASSIGN_OR_RETURN(const std::string text, Query(XF_QUERY_TARGET));
+    XF_ASSIGN_OR_RETURN(const Target own, ParseTarget(text));
+    XF_ASSIGN_OR_RETURN(const Target target, ParseTarget(other));
+    return absl::StrCat(Suitability(target, own));
+  }
+
   const xf_host& host_;
 };
 
@@ -86,6 +96,7 @@ class CpuPlugin final : public plugin::Plugin {
   absl::StatusOr<std::string> Fingerprint() override { return CompilerVersion(); }
 
   absl::StatusOr<std::string> Query(absl::string_view key) const override {
+    if (key == XF_QUERY_BUILD) return PluginBuild();
     if (key == XF_QUERY_HOST_MEMORY) return "1";
     if (key == XF_QUERY_MAX_ARGUMENTS) return "256";
     if (key == XF_QUERY_CONTRACTION_PANEL) return absl::StrCat(kPanelColumns);

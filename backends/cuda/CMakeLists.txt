@@ -9,6 +9,7 @@ crossfuse_plugin(cuda
   SOURCES compiler.cc context.cc cublas_lt.cc device.cc dialect.cc driver.cc executable.cc matmul.cc
           matrix_units.cc plugin.cc replay.cc target.cc
   PRIVATE crossfuse_codegen CudaHeaders::headers absl::inlined_vector absl::strings ${CMAKE_DL_LIBS})
+crossfuse_identify_build(crossfuse_cuda device_api codegen)
 
 get_filename_component(cuda_root "${CudaHeaders_INCLUDE_DIR}/.." REALPATH)
 set_source_files_properties(compiler.cc cublas_lt.cc PROPERTIES

@@ -10,6 +10,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "crossfuse/device_api/status.h"
+#include "target.h"
 #include "toolkit.h"
 
 namespace crossfuse::cuda {
@@ -18,8 +19,6 @@ namespace {
 using absl::StrCat;
 
 constexpr const char* kLibraryNames[] = {"libnvrtc.so.13", "libnvrtc.so.12"};
-// A cubin for one of these runs on no other GPU, and they run no other's.
-constexpr int kTegras[] = {53, 62, 72, 87, 88, 101, 110};
 
 // The greatest number in the log that `unit` follows.
 int64_t Greatest(absl::string_view log, absl::string_view unit) {
@@ -115,9 +114,8 @@ absl::StatusOr<Compiler> Compiler::Open(absl::StatusOr<VendorLibrary> library) {
 
 // A GPU also runs the cubins of earlier GPUs of its generation, which an older NVRTC may know.
 std::optional<int> Compiler::NearestArchitecture(int architecture) const {
-  const auto is_tegra = [](int a) { return std::ranges::count(kTegras, a) != 0; };
   for (int nearest = architecture; nearest / 10 == architecture / 10 && nearest > 0; --nearest) {
-    if (nearest != architecture && (is_tegra(nearest) || is_tegra(architecture))) continue;
+    if (!RunsCubinsOf(architecture, nearest)) continue;
     if (std::ranges::count(architectures_, nearest) != 0) return nearest;
   }
   return std::nullopt;

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "absl/strings/strip.h"
 #include "dialect.h"
 
 namespace crossfuse::cuda {
@@ -67,9 +68,14 @@ CudaDevice::~CudaDevice() {
 absl::StatusOr<std::string> CudaDevice::Query(absl::string_view key) {
   if (key == XF_QUERY_NAME) return name_;
   if (key == XF_QUERY_TARGET) return ToString(target_);
+  if (absl::ConsumePrefix(&key, XF_QUERY_SUITS)) {
+    XF_ASSIGN_OR_RETURN(const Target other, ParseTarget(key));
+    return absl::StrCat(Suitability(other, target_));
+  }
   const simt::DeviceProperties units = {.matrix_units = MatrixUnits(target_.architecture)};
   if (auto rows = simt::QueryContractions(key, units); rows.ok()) return rows;
   if (key == XF_QUERY_HOST_MEMORY) return "0";
+  if (key == XF_QUERY_DLPACK_TYPE) return "2";
   if (key == XF_QUERY_CACHE_BYTES) return absl::StrCat(cache_bytes_);
   if (key == XF_QUERY_MAX_ARGUMENTS) return absl::StrCat(kMaxArguments);
   return absl::NotFoundError(absl::StrCat("the CUDA plugin knows no key \"", key, "\""));

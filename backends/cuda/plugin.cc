@@ -12,6 +12,8 @@
 #include "driver.h"
 #include "target.h"
 
+extern "C" const char* PluginBuild();  // From cmake/BuildId.cmake.
+
 namespace crossfuse::cuda {
 namespace {
 
@@ -38,6 +40,10 @@ class CudaPlugin final : public simt::Plugin<Target> {
     XF_RETURN_IF_ERROR(Compiler::All().status());
     return absl::StrJoin(*Compiler::All(), "; ",
                          [](std::string* text, const Compiler& c) { *text += c.version(); });
+  }
+
+  absl::StatusOr<std::string> Query(absl::string_view key) const override {
+    return key == XF_QUERY_BUILD ? PluginBuild() : Plugin::Query(key);
   }
 
  private:

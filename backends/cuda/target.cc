@@ -1,5 +1,7 @@
 #include "target.h"
 
+#include <algorithm>
+
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
 #include "crossfuse/codegen/simt/plugin.h"
@@ -43,6 +45,26 @@ absl::StatusOr<Target> ParseTarget(absl::string_view text) {
                    "\" is not a CUDA target, such as sm_90 or sm_90,units=132,shared=232448");
   }
   return target;
+}
+
+bool RunsCubinsOf(int architecture, int compiled) {
+  // A cubin for one of these runs on no other GPU, and they run no other's.
+  constexpr int kTegras[] = {53, 62, 72, 87, 88, 101, 110};
+  const auto is_tegra = [&](int a) { return std::ranges::count(kTegras, a) != 0; };
+  if (is_tegra(architecture) || is_tegra(compiled)) return architecture == compiled;
+  return architecture / 10 == compiled / 10 && architecture >= compiled;
+}
+
+int Suitability(const Target& target, const Target& own) {
+  if (!RunsCubinsOf(own.architecture, target.architecture) ||
+      target.properties.shared_bytes > own.properties.shared_bytes) {
+    return 0;
+  }
+  if (target.architecture != own.architecture) return 50 + target.architecture % 10;
+  // Their number decides how work is split, and never whether a kernel runs.
+  const auto [few, many] =
+      std::minmax(target.properties.compute_units, own.properties.compute_units);
+  return 80 + 25 * few / std::max(many, 1);
 }
 
 std::string ToString(const Target& target) {

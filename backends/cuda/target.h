@@ -18,4 +18,8 @@ struct Target {
 absl::StatusOr<Target> ParseTarget(absl::string_view text);
 std::string ToString(const Target& target);
 
+bool RunsCubinsOf(int architecture, int compiled);
+// The answer to XF_QUERY_SUITS, for a device whose target is `own`.
+int Suitability(const Target& target, const Target& own);
+
 }  // namespace crossfuse::cuda

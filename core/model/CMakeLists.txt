@@ -11,6 +11,8 @@ add_custom_command(
 crossfuse_core_part(model
   SOURCES
     checksum.cc
+    choose_target.cc
+    dlpack_types.cc
     fold.cc
     host_copy.cc
     mapped_file.cc

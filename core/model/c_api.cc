@@ -50,18 +50,20 @@ void AddOwnPlugins() {
   if (!error) AddPluginDirectory(library.parent_path() / "crossfuse/plugins");
 }
 
-absl::StatusOr<Tensor> Import(const DLTensor& given) {
+absl::StatusOr<Tensor> Import(const DLTensor& given, Device* device) {
   const std::optional<DType> dtype =
       FromDLPack(given.dtype.code, given.dtype.bits, given.dtype.lanes);
   if (!dtype) return Invalid("Crossfuse has no such type");
-  if (given.device.device_type != kDLCPU) return Invalid("it is not in host memory");
+  XF_ASSIGN_OR_RETURN(Device* const home,
+                      FindHome({given.device.device_type, given.device.device_id}, device));
   if (given.ndim < 0 || given.ndim > kMaxRank || (given.ndim > 0 && !given.shape)) {
     return Invalid("it has no valid shape");
   }
   Tensor tensor{.dtype = *dtype,
                 .sizes = {given.shape, given.shape + given.ndim},
                 .base = given.data,
-                .offset = static_cast<int64_t>(given.byte_offset)};
+                .offset = static_cast<int64_t>(given.byte_offset),
+                .device = home};
   tensor.strides = given.strides ? Sizes(given.strides, given.strides + given.ndim)
                                  : RowMajorStrides(tensor.sizes);
   XF_RETURN_IF_ERROR(tensor.CheckLayout());
@@ -72,9 +74,10 @@ absl::StatusOr<Tensor> Import(const DLTensor& given) {
 struct Exported {
   explicit Exported(Tensor result) : tensor(std::move(result)) {
     const auto bits = static_cast<uint8_t>(BitWidth(tensor.dtype));
+    const DLPackPlace place = PlaceOf(tensor.device);
     managed = {
         .dl_tensor = {.data = tensor.data(),
-                      .device = {kDLCPU, 0},
+                      .device = {static_cast<DLDeviceType>(place.type), place.index},
                       .ndim = tensor.rank(),
                       .dtype = {DLPackCode(tensor.dtype), bits, 1},
                       .shape = tensor.sizes.data(),
@@ -103,7 +106,7 @@ absl::Status Run(xf_model_state& state, absl::string_view entry, absl::Span<cons
   }
   std::vector<Tensor> inputs;
   for (const DLTensor& each : given) {
-    absl::StatusOr<Tensor> input = Import(each);
+    absl::StatusOr<Tensor> input = Import(each, state.model->device());
     XF_RETURN_IF_ERROR(WithContext(input.status(), absl::StrCat("input ", inputs.size())));
     inputs.push_back(*std::move(input));
   }

@@ -42,17 +42,6 @@ class SavedKernels : public KernelStore {
   absl::flat_hash_map<Key, const SavedKernel*> kernels_;
 };
 
-// Null if the file has none from this build of the device's plugin.
-SavedTarget* FindTarget(std::vector<SavedTarget>& targets, const Device& device) {
-  for (SavedTarget& target : targets) {
-    if (target.plugin == device.plugin().name() && target.target == device.target() &&
-        IdentifyCompiler(device.plugin()) == absl::StatusOr<std::string>(target.compiler)) {
-      return &target;
-    }
-  }
-  return nullptr;
-}
-
 EntryPoint Describe(const SavedEntry& saved) {
   const Graph& graph = saved.graph;
   EntryPoint entry{saved.name};
@@ -170,7 +159,10 @@ absl::StatusOr<std::shared_ptr<const Model>> Model::Load(const std::string& path
   if (!device) return Invalid("a model needs a device");
   XF_ASSIGN_OR_RETURN(ModelContents contents, ReadModel(path, options.check_weights));
   auto impl = std::make_unique<Impl>(device);
-  SavedTarget* const target = options.use_kernels ? FindTarget(contents.targets, *device) : nullptr;
+  SavedTarget* target = nullptr;
+  if (options.use_kernels) {
+    XF_ASSIGN_OR_RETURN(target, ChooseTarget(contents.targets, *device, path));
+  }
   for (const SavedEntry& entry : contents.entries) {
     XF_ASSIGN_OR_RETURN(auto program, MakeProgram(contents, impl->entries.size(), target, device));
     impl->signatures.push_back(Describe(entry));

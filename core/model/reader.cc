@@ -110,6 +110,7 @@ class Reader {
     if (!saved.data()) return tensor;
     XF_ASSIGN_OR_RETURN(const absl::string_view bytes, Find(*saved.data()));
     if (std::ssize(bytes) != value.span_bytes()) return Damaged(tensor.name, " has the wrong size");
+    if (tensor.packing.panel != 0) XF_RETURN_IF_ERROR(Spend(bytes.size()));  // It may be unpacked.
     if (check_weights_) {
       const auto [sum, fresh] = checksums_.try_emplace({bytes.data(), bytes.size()});
       XF_RETURN_IF_ERROR(Spend(fresh ? bytes.size() : 0));

@@ -7,7 +7,6 @@
 
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/model_file.h"
-#include "model/mapped_file.h"
 #include "model/packing.h"
 #include "runtime/fork_guard.h"
 #include "runtime/thread_pool.h"
@@ -78,13 +77,6 @@ void DropRefused(PrecompiledPlan& plan, const Artifacts& artifacts, bool has_gen
 }
 
 }  // namespace
-
-absl::StatusOr<std::string> IdentifyCompiler(const Plugin& plugin) {
-  XF_ASSIGN_OR_RETURN(const std::string fingerprint, plugin.Fingerprint());
-  const absl::StatusOr<MappedFile> file = MapFile(plugin.path());
-  XF_RETURN_IF_ERROR(WithContext(file.status(), plugin.path()));
-  return absl::StrCat(absl::Hex(Checksum(file->bytes)), " ", fingerprint);
-}
 
 absl::Status AddTarget(ModelContents& model, const Plugin& plugin, const std::string& target) {
   XF_RETURN_IF_ERROR(Verify(model));

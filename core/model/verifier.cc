@@ -14,10 +14,10 @@ absl::Status VerifyEntry(const ModelContents& model, const SavedEntry& entry) {
   if (!graph.calls().empty() || !graph.scalars().empty()) {
     return Invalid("its graph has calls or scalars, which need a host");
   }
-  if (entry.tensors.size() > graph.inputs().size() || entry.results > graph.outputs().size() ||
-      entry.example.size() != graph.symbols().size()) {
-    return Invalid("its tensors, sizes or results do not fit its graph");
+  if (entry.tensors.size() > graph.inputs().size() || entry.results > graph.outputs().size()) {
+    return Invalid("its tensors or results do not fit its graph");
   }
+  XF_RETURN_IF_ERROR(VerifySizes(graph, entry.example));
   for (size_t i = 0; i < entry.tensors.size(); ++i) {
     if (entry.tensors[i] >= model.tensors.size()) return Invalid("it names a missing tensor");
     const auto& [name, value, is_state, packing] = model.tensors[entry.tensors[i]];
@@ -45,10 +45,28 @@ absl::Status VerifyEntry(const ModelContents& model, const SavedEntry& entry) {
 
 }  // namespace
 
+absl::Status VerifySizes(const Graph& graph, absl::Span<const int64_t> sizes) {
+  if (sizes.size() != graph.symbols().size()) return Invalid("its sizes do not fit its symbols");
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    const auto& [name, symbol] = graph.symbols()[i];
+    if (sizes[i] < symbol.min()) return Invalid(name, " is ", sizes[i], ", below ", symbol.min());
+    if (sizes[i] > symbol.max()) return Invalid(name, " is ", sizes[i], ", above ", symbol.max());
+  }
+  for (Value input : graph.inputs()) {
+    double elements = 1;
+    for (const Expr& size : graph.shape(input)) {
+      elements *= std::max(1.0, static_cast<double>(MagnitudeBound(size, sizes)));
+    }
+    if (elements > kMaxElements) return Invalid("its sizes are too large");
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Verify(const ModelContents& model) {
   if (model.entries.empty()) return Invalid("it has no entry point");
   for (const SavedTensor& tensor : model.tensors) {
     const auto& [name, value, is_state, packing] = tensor;
+    if (value.rank() > kMaxRank) return Invalid(name, " has more than ", kMaxRank, " dims");
     XF_RETURN_IF_ERROR(WithContext(value.CheckLayout(), name));
     if (!value.base && !is_state && value.numel() > 0) return Invalid(name, " has no data");
     XF_RETURN_IF_ERROR(VerifyPacking(tensor));
@@ -59,6 +77,13 @@ absl::Status Verify(const ModelContents& model) {
       return Invalid("each entry point needs a name of its own");
     }
     XF_RETURN_IF_ERROR(WithContext(VerifyEntry(model, entry), "the entry point " + entry.name));
+  }
+  for (const SavedTarget& target : model.targets) {
+    for (const auto& [entry, plan] : target.plans) {
+      if (entry >= model.entries.size()) return Invalid("a plan is for a missing entry point");
+      XF_RETURN_IF_ERROR(
+          WithContext(VerifySizes(model.entries[entry].graph, plan.sizes), "a plan"));
+    }
   }
   return absl::OkStatus();
 }

@@ -95,8 +95,9 @@ absl::StatusOr<Executable> Load(Device& device, const KernelVariant& request,
   return Own(device, loaded);
 }
 
-absl::StatusOr<Executable> Obtain(Device& device, const std::string& compiler,
-                                  const KernelVariant& request) {
+// `find_compiler` may load a vendor's compiler, or fail for the lack of one.
+absl::StatusOr<Executable> Obtain(Device& device, const KernelVariant& request,
+                                  absl::FunctionRef<absl::StatusOr<std::string>()> find_compiler) {
   const bool with_source = IsLogged(Topic::kSource);
   for (const auto& listed : Stores::Get().List()) {
     const std::shared_ptr<const KernelStore> store = with_source ? nullptr : listed.lock();
@@ -106,6 +107,7 @@ absl::StatusOr<Executable> Obtain(Device& device, const std::string& compiler,
       }
     }
   }
+  XF_ASSIGN_OR_RETURN(const std::string compiler, find_compiler());
   const std::string directory = KernelCacheDirectory(), key = compiler + RequestKey(request);
   if (const auto artifact =
           with_source ? std::nullopt : ReadCacheEntry(directory, Entry::kKernel, key)) {
@@ -157,13 +159,18 @@ std::vector<absl::StatusOr<Executable>> GetExecutables(Device& device,
   }
 
   if (!missing.empty()) {
-    const absl::StatusOr<std::string> compiler = CompilerKey(device);
+    std::once_flag asked;
+    absl::StatusOr<std::string> compiler;
+    const auto find_compiler = [&] {
+      std::call_once(asked, [&] { compiler = CompilerKey(device); });
+      return compiler;
+    };
     std::atomic<size_t> next = 0;
     auto work = [&] {
       const ForkGuard guard(ForkGuard::Helper{});
       for (size_t n = next++; n < missing.size(); n = next++) {
         const size_t i = missing[n];
-        results[i] = compiler.ok() ? Obtain(device, *compiler, requests[i]) : compiler.status();
+        results[i] = Obtain(device, requests[i], find_compiler);
         if (results[i].ok()) MemoryCache::Get().Add(keys[i], *results[i]);
       }
     };

@@ -34,6 +34,7 @@ class HipDevice final : public plugin::Device, plugin::Streams {
     if (key == XF_QUERY_NAME) return name_;
     if (key == XF_QUERY_TARGET) return target_;
     if (key == XF_QUERY_HOST_MEMORY) return "0";
+    if (key == XF_QUERY_DLPACK_TYPE) return "10";
     if (key == XF_QUERY_MAX_ARGUMENTS) return absl::StrCat(kMaxArguments);
     return absl::NotFoundError(absl::StrCat("the HIP plugin knows no key \"", key, "\""));
   }

@@ -34,7 +34,7 @@ class ModelState:
         return self.run(next(iter(self._entries)), *inputs, **named)
 
     def run(self, entry: str, /, *inputs: Any, **named: Any) -> tuple[Any, ...]:
-        """Takes arrays in host memory that speak DLPack, and returns such arrays."""
+        """Takes and returns arrays that speak DLPack. Results are on the device if an input is."""
         if named and entry in self._entries:
             rest = list(self._entries[entry].inputs)[len(inputs) :]
             if set(named) != set(rest):

@@ -24,12 +24,13 @@ void Check(const absl::Status& status) {
 }
 
 // The array owns the memory.
-absl::StatusOr<Tensor> Import(const Array& array) {
+absl::StatusOr<Tensor> Import(const Array& array, Device* device = nullptr) {
   const nb::dlpack::dtype type = array.dtype();
   const std::optional<DType> dtype = FromDLPack(type.code, type.bits, type.lanes);
   if (!dtype) return Invalid("Crossfuse has no such type");
-  if (array.device_type() != nb::device::cpu::value) return Invalid("it is not in host memory");
-  Tensor tensor{.dtype = *dtype, .base = const_cast<void*>(array.data())};
+  XF_ASSIGN_OR_RETURN(Device* const home,
+                      FindHome({array.device_type(), array.device_id()}, device));
+  Tensor tensor{.dtype = *dtype, .base = const_cast<void*>(array.data()), .device = home};
   for (size_t d = 0; d < array.ndim(); ++d) {
     tensor.sizes.push_back(static_cast<int64_t>(array.shape(d)));
     tensor.strides.push_back(array.stride(d));
@@ -44,9 +45,10 @@ nb::object Export(Tensor result) {
                           [](void* own) noexcept { delete static_cast<Tensor*>(own); });
   const std::vector<size_t> shape(tensor.sizes.begin(), tensor.sizes.end());
   const auto bits = static_cast<uint8_t>(BitWidth(tensor.dtype));
+  const DLPackPlace place = PlaceOf(tensor.device);
   return nb::ndarray<nb::array_api>(tensor.data(), shape.size(), shape.data(), owner,
                                     tensor.strides.data(), {DLPackCode(tensor.dtype), bits, 1},
-                                    nb::device::cpu::value)
+                                    place.type, place.index)
       .cast();
 }
 
@@ -57,7 +59,10 @@ struct LoadedModel {
 // Python's threads may share one, and then take turns.
 class LockedState {
  public:
-  explicit LockedState(std::unique_ptr<ModelState> state) : state_(std::move(state)) {}
+  LockedState(std::unique_ptr<ModelState> state, Device* device)
+      : device_(device), state_(std::move(state)) {}
+
+  Device* device() const { return device_; }
 
   template <typename Work>
   auto Use(Work work) {
@@ -67,6 +72,7 @@ class LockedState {
   }
 
  private:
+  Device* device_;
   std::mutex mutex_;
   std::unique_ptr<ModelState> state_;
 };
@@ -79,7 +85,12 @@ nb::tuple Run(LockedState& locked, const std::string& entry, const nb::tuple& ar
       Raise(Invalid("input ", i, " is a ", nb::inst_name(arguments[i]).c_str(),
                     " that gives no DLPack tensor"));
     }
-    absl::StatusOr<Tensor> input = Import(arrays[i]);
+    absl::StatusOr<Tensor> input = Import(arrays[i], locked.device());
+    if (input.ok() && input->device && nb::hasattr(arguments[i], "__dlpack__")) {
+      // Only when it is told a stream does PyTorch make that wait. None is the default one.
+      arrays[i] = nb::cast<Array>(arguments[i].attr("__dlpack__")(nb::arg("stream") = nb::none()));
+      input = Import(arrays[i], locked.device());
+    }
     Check(WithContext(input.status(), absl::StrCat("input ", i)));
     inputs.push_back(*std::move(input));
   }
@@ -121,8 +132,11 @@ void Save(const std::string& path, const std::vector<TensorToSave>& tensors,
 
 void BindModel(nb::module_& m) {
   m.def("save_model", &Save);
-  m.def("identify_compiler",
-        [](const Device& device) { return ValueOrRaise(IdentifyCompiler(device.plugin())); });
+  m.def("identify_plugin", [](const Device& device) {
+    const Plugin& plugin = device.plugin();
+    return absl::StrCat(absl::Hex(ValueOrRaise(ChecksumOfFile(plugin.path()))), " ",
+                        ValueOrRaise(plugin.Fingerprint()));
+  });
   nb::class_<LoadedModel>(m, "Model")
       .def("__init__",
            [](LoadedModel* self, const std::string& path, Device* device, bool use_kernels,
@@ -146,7 +160,8 @@ void BindModel(nb::module_& m) {
                      return entries;
                    })
       .def("new_state", [](const LoadedModel& self) {
-        return std::make_unique<LockedState>(ValueOrRaise(ModelState::Create(self.model)));
+        return std::make_unique<LockedState>(ValueOrRaise(ModelState::Create(self.model)),
+                                             self.model->device());
       });
   nb::class_<LockedState>(m, "ModelState")
       .def("run", &Run)
@@ -156,7 +171,7 @@ void BindModel(nb::module_& m) {
            })
       .def("copy", [](LockedState& self) {
         return std::make_unique<LockedState>(
-            ValueOrRaise(self.Use([](ModelState& state) { return state.Copy(); })));
+            ValueOrRaise(self.Use([](ModelState& state) { return state.Copy(); })), self.device());
       });
 }
 

@@ -98,6 +98,26 @@ TEST(ModelTest, AGraphMayUpdateOnlyState) {
   EXPECT_THAT(Verify(model).message(), HasSubstr("with another type or shape"));
 }
 
+TEST(ModelTest, SizesFromAFileMustBeOnesThatACallCouldHave) {
+  const ModelContents frozen = ReadModel(kFrozen, /*check_weights=*/true).value();
+  const auto problem = [&](absl::FunctionRef<void(ModelContents&)> change) {
+    ModelContents model = frozen;
+    change(model);
+    return Verify(model).ToString();
+  };
+  const auto with_plan = [&](uint32_t entry, const std::vector<int64_t>& sizes) {
+    return problem([&](ModelContents& m) { m.targets = {{.plans = {{entry, {sizes}}}}}; });
+  };
+  EXPECT_THAT(problem([](ModelContents& m) { m.entries[1].example = {-1}; }), HasSubstr("below"));
+  EXPECT_THAT(problem([](ModelContents& m) { m.tensors[0].value.sizes.resize(17); }),
+              HasSubstr("more than 16 dims"));
+  EXPECT_EQ(with_plan(1, frozen.entries[1].example), "OK");
+  EXPECT_THAT(with_plan(2, {}), HasSubstr("missing entry point"));
+  EXPECT_THAT(with_plan(1, {}), HasSubstr("do not fit"));
+  EXPECT_THAT(with_plan(1, {INT64_MAX}),
+              testing::AnyOf(HasSubstr("too large"), HasSubstr("above")));
+}
+
 TEST(ModelTest, AFailedWriteLeavesTheOldFile) {
   const std::string path = testing::TempDir() + "/kept.xfm";
   ModelContents model = ReadModel(kFrozen, true).value();

@@ -117,3 +117,24 @@ def test_a_floor_division_rounds_once_as_on_a_gpu(dtype):
     want = (x.double() // y.double()).to(dtype)
     assert not torch.equal(x // y, want)  # The CPU rounds each step.
     assert torch.equal(compiled(lambda x, y: x // y)(x.cuda(), y.cuda()).cpu(), want)
+
+
+def test_a_saved_model_takes_and_gives_tensors_on_the_device(tmp_path):
+    values, path = torch.randn(3, 8, device="cpu"), tmp_path / "model.xfm"
+    with torch.device("cpu"):
+        layer = torch.nn.LayerNorm(8)
+        crossfuse.save(torch.export.export(layer, (values,)), path, devices=())
+        want = layer(values).detach()
+    model = crossfuse.load(path, "cuda:0")
+    with torch.cuda.stream(torch.cuda.Stream()):  # The model's stream must wait for this one.
+        (y,) = model(late(values))
+    assert y.__dlpack_device__() == (2, 0)
+    torch.testing.assert_close(torch.from_dlpack(y).cpu(), want)
+    assert torch.from_dlpack(model(y)[0]).is_cuda
+    assert torch.from_dlpack(model(values)[0]).is_cpu
+    with pytest.raises(
+        crossfuse.Error, match="input 0: it is neither in host memory nor on cuda:0"
+    ):
+        model(values.to("cuda:1"))
+    with pytest.raises(crossfuse.Error, match="input 0: it is not in host memory"):
+        crossfuse.load(path, "cpu")(values.cuda())

@@ -162,10 +162,11 @@ Value* CallPure(Ir& ir, const std::string& name, llvm::ArrayRef<Value*> operands
 Value* CallSleef(Ir& ir, Op op, llvm::ArrayRef<Value*> operands) {
   const bool single = operands[0]->getType()->getScalarType()->isFloatTy();
   const int width = ir.target().width() / (single ? 1 : 2);
-  static constexpr const char* kIsaNames[] = {"sse2", "avx2", "avx512f", "advsimd"};
-  const char* accuracy = op == Op::kErfc ? "_u15" : op == Op::kHypot ? "_u05" : "_u10";
-  const std::string name = absl::StrCat("Sleef_", Info(op).name, single ? "f" : "d", width,
-                                        accuracy, kIsaNames[static_cast<int>(ir.target().isa)]);
+  // The names of the vector function ABI. SLEEF's library of those is a third of the usual one.
+  static constexpr const char* kIsaLetters[] = {"b", "d", "e", "n"};
+  const std::string name =
+      absl::StrCat("_ZGV", kIsaLetters[static_cast<int>(ir.target().isa)], "N", width,
+                   std::string(operands.size(), 'v'), "_", Info(op).name, single ? "f" : "");
   const int lanes = LaneCount(operands[0]);
   std::vector<Value*> results;
   for (int first = 0; first < lanes; first += width) {

@@ -1,4 +1,4 @@
-#include "jit/compiler.h"
+#include "compiler.h"
 
 #include <cstdio>
 #include <cstdlib>
@@ -22,6 +22,7 @@
 #include "llvm/Support/ErrorHandling.h"
 #include "llvm/Support/TargetSelect.h"
 #include "llvm/Target/TargetMachine.h"
+#include "llvm/TargetParser/Host.h"
 #include "llvm/Transforms/Scalar.h"
 #include "llvm/Transforms/Utils.h"
 #include "runtime/launch_table.h"
@@ -142,6 +143,8 @@ absl::StatusOr<plugin::Compiled> CompileKernel(const Target& target, const Kerne
   return compiled;
 }
 
-std::string CompilerVersion() { return "LLVM " LLVM_VERSION_STRING; }
+absl::StatusOr<std::string> CompilerVersion() { return "LLVM " LLVM_VERSION_STRING; }
+
+std::string HostCpuForTuning() { return llvm::sys::getHostCPUName().str(); }
 
 }  // namespace crossfuse::cpu

@@ -11,11 +11,20 @@
 namespace crossfuse::cpu {
 
 absl::StatusOr<Target> ParseTarget(absl::string_view text) {
+  static constexpr absl::string_view kAvx2 =
+      "+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+popcnt,+sse4.1,+sse4.2,+ssse3";
+  if (text == "sse2") return ParseTarget("x86_64:generic:");
+  if (text == "avx2")
+    return ParseTarget(absl::StrCat("x86_64:generic:", kAvx2, ":32K,512K,32768K"));
+  if (text == "avx512") {
+    return ParseTarget(
+        absl::StrCat("x86_64:generic:", kAvx2, ",+avx512bw,+avx512dq,+avx512f,+avx512vl"));
+  }
   const std::vector<std::string> parts = absl::StrSplit(text, ':');
   if (parts.size() < 3 || parts.size() > 4 || (parts[0] != "x86_64" && parts[0] != "aarch64")) {
-    return Invalid(
-        "the target '", text,
-        "' is not ARCHITECTURE:CPU:FEATURES[:CACHES] with the architecture x86_64 or aarch64");
+    return Invalid("the target '", text,
+                   "' is not sse2, avx2, avx512, or ARCHITECTURE:CPU:FEATURES[:CACHES] with the "
+                   "architecture x86_64 or aarch64");
   }
   Target target{parts[0], parts[1], parts[2]};
   const std::vector<std::string> features = absl::StrSplit(parts[2], ',');

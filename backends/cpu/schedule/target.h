@@ -37,7 +37,8 @@ struct Target {
 };
 
 // A target reads "ARCHITECTURE:CPU:FEATURES" or "ARCHITECTURE:CPU:FEATURES:CACHES", for example
-// "x86_64:znver3:+avx2,+f16c,+fma:32K,512K,32768K".
+// "x86_64:znver3:+avx2,+f16c,+fma:32K,512K,32768K". "sse2", "avx2" and "avx512" each stand for
+// one that runs on all x86-64 processors with those instructions.
 absl::StatusOr<Target> ParseTarget(absl::string_view text);
 
 }  // namespace crossfuse::cpu

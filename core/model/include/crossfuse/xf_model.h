@@ -51,9 +51,11 @@ xf_model_error* xf_model_state_reset(xf_model_state* state);
 xf_model_error* xf_model_state_copy(const xf_model_state* state, xf_model_state** copy);
 void xf_model_state_free(xf_model_state* state);
 
-/* Runs the entry of this name, or the first if that is NULL. The inputs are in host memory, with
- * any strides that are not negative, and are only read. `output_count` must be the entry's. Each
- * output is fresh, row-major and in host memory, and the caller calls its deleter. */
+/* Runs the entry of this name, or the first if that is NULL. The inputs are in host memory or on
+ * the model's device, with any strides that are not negative, and are only read. Those on the
+ * device must be ready for its default stream. `output_count` must be the entry's. Each output is
+ * fresh, row-major and complete, and is on the device if some input is. The caller calls its
+ * deleter, once no other stream uses it. */
 xf_model_error* xf_model_run(xf_model_state* state, const char* entry, const DLTensor* inputs,
                              size_t input_count, DLManagedTensor** outputs, size_t output_count);
 

@@ -48,7 +48,7 @@ BUILD = _identify_build()  # At once, since the files may be edited while the pr
 
 @functools.cache
 def _identify_device(device: _native.Device) -> tuple[str, ...]:
-    return device.id, device.name, device.target, _native.identify_compiler(device)
+    return device.id, device.name, device.target, _native.identify_plugin(device)
 
 
 def tag(module: GraphModule, examples: Sequence[Any], options: Options) -> str | None:

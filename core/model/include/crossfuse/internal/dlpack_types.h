@@ -1,9 +1,11 @@
-// DLPack's names for Crossfuse's types. It takes no header of DLPack's, whose versions differ.
+// DLPack's names for Crossfuse's types and devices. It takes no header of DLPack's, whose versions
+// differ.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 
+#include "crossfuse/device.h"
 #include "crossfuse/device_api/dtype.h"
 
 namespace crossfuse {
@@ -21,5 +23,15 @@ inline std::optional<DType> FromDLPack(uint8_t code, int bits, int lanes) {
   }
   return std::nullopt;
 }
+
+struct DLPackPlace {
+  int32_t type = 0, index = 0;
+  bool operator==(const DLPackPlace&) const = default;
+};
+
+// Null stands for the host. The type is 0 if the device's plugin names none.
+DLPackPlace PlaceOf(const Device* device);
+// Null for host memory, and else `device` if the place is that.
+absl::StatusOr<Device*> FindHome(DLPackPlace place, Device* device);
 
 }  // namespace crossfuse

@@ -65,7 +65,10 @@ struct ModelContents {
 };
 
 uint64_t Checksum(absl::string_view bytes);
+absl::StatusOr<uint64_t> ChecksumOfFile(const std::string& path);
 
+// Whether each symbol is in its range, and the inputs' layouts can be computed from them.
+absl::Status VerifySizes(const Graph& graph, absl::Span<const int64_t> sizes);
 // Whether each graph takes the tensors that it names, updates only state and needs no host.
 absl::Status Verify(const ModelContents& model);
 
@@ -78,8 +81,12 @@ absl::StatusOr<ModelContents> ReadModel(const std::string& path, bool check_weig
 // The file appears whole or not at all. Tensors with equal bytes share them.
 absl::Status WriteModel(const ModelContents& model, const std::string& path);
 
-// The same on every machine that has this build of the plugin and of the vendor's compiler.
+// The same for every plugin that loads this one's artifacts.
 absl::StatusOr<std::string> IdentifyCompiler(const Plugin& plugin);
+// The one whose kernels the device should use, or null if it should compile its own. If it can do
+// neither, the error names the command that adds them to the file at `path`.
+absl::StatusOr<SavedTarget*> ChooseTarget(std::vector<SavedTarget>& targets, const Device& device,
+                                          const std::string& path);
 // Replaces what depends on weights alone by its value, which the device computes.
 absl::Status FoldWeights(ModelContents& model, Device* device);
 // Compiles kernels that serve each entry at all of its sizes. They replace any that the model had

@@ -1,4 +1,5 @@
 // From a kernel and a variant to a relocatable object, which holds the code and the launch table.
+// jit/compiler.cc has these, and no_compiler.cc stands in for it in the small run time.
 #pragma once
 
 #include <string>
@@ -13,6 +14,8 @@ namespace crossfuse::cpu {
 absl::StatusOr<plugin::Compiled> CompileKernel(const Target& target, const Kernel& kernel,
                                                absl::string_view variant, bool want_source);
 
-std::string CompilerVersion();
+absl::StatusOr<std::string> CompilerVersion();
+// The compiler's name for this machine's processor.
+std::string HostCpuForTuning();
 
 }  // namespace crossfuse::cpu
