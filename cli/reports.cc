@@ -58,12 +58,60 @@ Json ToJson(const RunReport& report) {
                                 {"bytes_read", launch.bytes_read},
                                 {"bytes_written", launch.bytes_written}});
   }
+  if (!report.entry.empty()) json["entry"] = report.entry;
   if (report.first_call_seconds) json["first_call_seconds"] = *report.first_call_seconds;
   if (report.warm_call_seconds) json["warm_call_seconds"] = *report.warm_call_seconds;
   if (report.copy_seconds) json["copy_seconds"] = *report.copy_seconds;
   for (const std::string& kernel : report.counters) json["counters"].push_back(Json::parse(kernel));
   if (report.verdict) AddVerdict(*report.verdict, json);
   return json;
+}
+
+Json ToJson(const SavedEntry& entry) {
+  const Graph& graph = entry.graph;
+  const Json none = Json::array();
+  Json json = {{"name", entry.name}, {"inputs", none}, {"outputs", none}, {"symbols", none}};
+  for (Value x : absl::MakeSpan(graph.inputs()).first(entry.arguments())) {
+    json["inputs"].push_back({{"name", graph.node(x).name}, {"type", graph.Describe(x)}});
+  }
+  for (Value x : absl::MakeSpan(graph.outputs()).first(entry.results)) {
+    json["outputs"].push_back({{"type", graph.Describe(x)}});
+  }
+  for (size_t i = 0; i < entry.example.size(); ++i) {
+    const auto& [name, symbol] = graph.symbols()[i];
+    json["symbols"].push_back({{"name", name},
+                               {"min", symbol.min()},
+                               {"max", symbol.max() == kNoUpperBound ? Json() : Json(symbol.max())},
+                               {"example", entry.example[i]}});
+  }
+  return json;
+}
+
+Json ToJson(const SavedTensor& tensor) {
+  const Tensor& value = tensor.value;
+  return {{"name", tensor.name},
+          {"dtype", std::string(Name(value.dtype))},
+          {"sizes", std::vector(value.sizes.begin(), value.sizes.end())},
+          {"bytes", value.span_bytes()},
+          {"state", tensor.is_state},
+          {"packed", tensor.packing.panel != 0}};
+}
+
+Json ToJson(const SavedTarget& target) {
+  size_t bytes = 0;
+  for (const SavedKernel& kernel : target.kernels) bytes += kernel.artifact.size();
+  return {{"plugin", target.plugin},
+          {"target", target.target},
+          {"build", target.compiler},
+          {"kernels", target.kernels.size()},
+          {"artifact_bytes", bytes}};
+}
+
+template <typename T>
+Json ListOf(const std::vector<T>& all) {
+  Json list = Json::array();
+  for (const T& each : all) list.push_back(ToJson(each));
+  return list;
 }
 
 }  // namespace
@@ -105,10 +153,16 @@ int64_t RunReport::bytes_moved() const {
 std::string RunJson(const RunReport& report) { return Dump(ToJson(report)); }
 
 std::string BenchJson(const std::vector<RunReport>& reports) {
-  Json runs = Json::array();
-  for (const RunReport& report : reports) runs.push_back(ToJson(report));
-  return Dump({{"runs", runs}});
+  return Dump({{"runs", ListOf(reports)}});
 }
+
+std::string ModelJson(const ModelContents& model) {
+  return Dump({{"entries", ListOf(model.entries)},
+               {"tensors", ListOf(model.tensors)},
+               {"targets", ListOf(model.targets)}});
+}
+
+std::string TargetJson(const SavedTarget& target) { return Dump(ToJson(target)); }
 
 std::string CacheJson(const CacheReport& report) {
   return Dump({{"directory", report.directory},

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "crossfuse/conformance/runner.h"
+#include "crossfuse/internal/model_file.h"
 #include "crossfuse/internal/planning.h"
 #include "crossfuse/program.h"
 
@@ -15,6 +16,7 @@ std::string DevicesJson(const std::vector<PluginListing>& plugins);
 
 struct RunReport {
   std::string name;
+  std::string entry;  // Of a saved model.
   conformance::DeviceSummary device;
   conformance::Round symbols;
   std::vector<LaunchInfo> launches;
@@ -46,6 +48,9 @@ struct CompiledLaunch {
   CompiledKernel kernel;
 };
 std::string CompileJson(const std::string& target, const std::vector<CompiledLaunch>& launches);
+
+std::string ModelJson(const ModelContents& model);
+std::string TargetJson(const SavedTarget& target);
 
 struct CaseResult {
   std::string name, about, source, rerun;

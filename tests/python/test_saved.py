@@ -1,7 +1,9 @@
 """Saved models: eager's results from one file, with no PyTorch in the process."""
 
 import copy
+import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -224,3 +226,45 @@ def test_the_command_and_a_c_program_take_a_model(path, tmp_path):
     assert "forward" in command("bench", path, "--seconds", "0")
     printed = subprocess.check_output([BIN / "run_model_example", path, "5", "7"], text=True)
     assert printed.split() == ["10", "21"]
+
+
+def test_the_command_reports_on_a_model_in_json(path, tmp_path):
+    def report(*arguments):
+        command(*arguments, "--json", tmp_path / "report.json")
+        return json.loads((tmp_path / "report.json").read_text())
+
+    module, rows = Function(lambda self, x: x * self.w, w=torch.rand(4)), {0: Dim("rows", max=9)}
+    crossfuse.save(export(module, (torch.ones(3, 4),), dynamic_shapes=(rows,)), path, devices=())
+    added = [report("compile", path, "--target", target) for target in ("avx2", "avx512")]
+    assert all(x["plugin"] == "cpu" and x["artifact_bytes"] > x["kernels"] > 0 for x in added)
+
+    explained = report("explain", path)
+    assert [x["target"] for x in explained["targets"]] == ["avx2", "avx512"]
+    assert explained["entries"] == [
+        {
+            "name": "forward",
+            "inputs": [{"name": "x", "type": "f32[s0, 4]"}],
+            "outputs": [{"type": "f32[s0, 4]"}],
+            "symbols": [{"name": "s0", "min": 1, "max": 9, "example": 3}],
+        }
+    ]
+    assert [(x["name"], x["sizes"], x["state"]) for x in explained["tensors"]] == [
+        ("w", [4], False)
+    ]
+
+    numpy.save(tmp_path / "x.npy", numpy.ones((2, 4), numpy.float32))
+    ran = report("run", path, "-i", tmp_path / "x.npy")
+    assert (ran["entry"], [x["bytes_written"] for x in ran["launches"]]) == ("forward", [32])
+    (timed,) = report("bench", path, "--seconds", "0", "--let", "s0=7")["runs"]
+    assert (timed["symbols"], timed["launches"][0]["bytes_written"]) == ({"s0": 7}, 112)
+    assert timed["warm_call_seconds"] > 0
+    assert "s0 is 10, above 9" in command("bench", path, "--let", "s0=10", status=2)
+    assert "holds a model" in command(
+        "explain", path, "--json", shutil.copy(path, tmp_path / "b"), status=2
+    )
+
+    bench = [BIN / "crossfuse", "bench", path, "-d", "cuda:0", "--json", tmp_path / "report.json"]
+    subprocess.run([ROOT / "scripts/simulate", "cuda", *bench], check=True, capture_output=True)
+    (counted,) = json.loads((tmp_path / "report.json").read_text())["runs"]
+    assert counted["counters"]
+    assert "warm_call_seconds" not in counted
