@@ -22,10 +22,12 @@ endfunction()
 if(TARGET crossfuse_cli AND TARGET crossfuse_cpu_schedule)
   find_package(nlohmann_json REQUIRED)
   crossfuse_fuzzer(parser_fuzzer
-    SEES backends/cpu cli codegen core
+    SEES backends/cpu cli codegen
     SOURCES cli/json_reader.cc cli/tensor_files.cc
     PRIVATE crossfuse_conformance crossfuse_cpu_schedule crossfuse_tile nlohmann_json::nlohmann_json)
 endif()
+
+crossfuse_fuzzer(model_fuzzer SEES core PRIVATE crossfuse_model)
 
 if(TARGET crossfuse_cuda_simulator)
   find_package(CudaHeaders REQUIRED)

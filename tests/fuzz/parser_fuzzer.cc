@@ -1,8 +1,7 @@
-// libFuzzer's entry to everything that reads bytes from outside. --parser=NAME chooses one.
+// libFuzzer's entry to most of what reads bytes from outside. --parser=NAME chooses one.
 // Beyond not crashing, whatever is accepted must print, and read back the same.
 #include <cstdio>
 #include <cstdlib>
-#include <cstring>
 #include <map>
 #include <string>
 
@@ -11,7 +10,6 @@
 #include "crossfuse/conformance/suite.h"
 #include "crossfuse/internal/planning.h"
 #include "crossfuse/text.h"
-#include "model/file_header.h"
 #include "schedule/variant.h"
 #include "simt/schedule/key.h"
 #include "tensor_files.h"
@@ -94,25 +92,6 @@ void ReadTensors(absl::string_view bytes) {
   }
 }
 
-// The header is made to agree with the rest, or no change would get past its checksum.
-void ReadSavedModel(absl::string_view bytes) {
-  const Tensor memory = Tensor::Empty(DType::kU8, {std::ssize(bytes)}).value();
-  char* const copy = static_cast<char*>(memory.data());
-  std::ranges::copy(bytes, copy);
-  if (FileHeader header; bytes.size() >= sizeof(header)) {
-    std::memcpy(&header, copy, sizeof(header));
-    header.file_size = bytes.size();
-    header.index_checksum = Checksum(bytes.substr(sizeof(header), header.index_size));
-    std::memcpy(copy, &header, sizeof(header));
-  }
-  const auto model = ParseModel({copy, bytes.size()}, memory.owner, bytes.size() % 2 == 0);
-  if (!model.ok()) return;
-  for (const auto& [name, value, is_state] : model->tensors) {
-    const char* const start = static_cast<const char*>(value.base);
-    Require(!start || (start >= copy && value.span_bytes() <= copy + bytes.size() - start), name);
-  }
-}
-
 void (*chosen)(absl::string_view) = nullptr;
 
 }  // namespace
@@ -120,16 +99,18 @@ void (*chosen)(absl::string_view) = nullptr;
 
 extern "C" int LLVMFuzzerInitialize(int* count, char*** arguments) {
   using namespace crossfuse;
-  const std::map<absl::string_view, decltype(chosen)> parsers = {
-      {"graph", ReadGraph},      {"cases", ReadCases},       {"kernel", ReadKernel},
-      {"model", ReadSavedModel}, {"schedule", ReadSchedule}, {"tensors", ReadTensors}};
+  const std::map<absl::string_view, decltype(chosen)> parsers = {{"graph", ReadGraph},
+                                                                 {"cases", ReadCases},
+                                                                 {"kernel", ReadKernel},
+                                                                 {"schedule", ReadSchedule},
+                                                                 {"tensors", ReadTensors}};
   for (absl::string_view argument : absl::MakeSpan(*arguments, *count)) {
     if (absl::ConsumePrefix(&argument, "--parser=") && parsers.contains(argument)) {
       chosen = parsers.at(argument);
     }
   }
   if (chosen) return 0;
-  std::fputs("--parser= takes graph, cases, kernel, model, schedule or tensors\n", stderr);
+  std::fputs("--parser= takes graph, cases, kernel, schedule or tensors\n", stderr);
   std::exit(2);
 }
 
