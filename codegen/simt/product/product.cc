@@ -15,18 +15,11 @@ using Kind = Instr::Kind;
 
 constexpr int kMaxPeriod = 16;
 
-bool IsProduct(const Section& section, absl::Span<const Dependence> dependence) {
-  const auto is_plain = [&](const Stage& stage) {
-    return stage.kind == Stage::Kind::kDot && stage.guard.empty() &&
-           !(stage.axes & section.grid_axes()) &&
-           std::ranges::all_of(Slice(section, stage.operands), [&](int32_t id) {
-             return section.body[id].kind != Kind::kResult &&
-                    !(dependence[id].axes & section.local_axes() & ~stage.axes);
-           });
-  };
-  return std::ranges::all_of(section.stages, is_plain) &&
-         std::ranges::all_of(section.stores,
-                             [](const Store& s) { return s.scope == Store::Scope::kElement; });
+bool IsProduct(const Section& section) {
+  return !section.stages.empty() && std::ranges::all_of(section.stages, &Stage::is_dot) &&
+         DotsAreProducts(section) && std::ranges::all_of(section.stores, [](const Store& s) {
+           return s.scope == Store::Scope::kElement;
+         });
 }
 
 // Merges neighbours that have the same role where it can, and renumbers the roles.
@@ -150,25 +143,16 @@ Operand MakeOperand(const Section& from, int32_t value, const Axes& batch, const
 // and for a convolution that is the channels, if the image has them last.
 Axes OrderTerms(const Section& section, const Stage& stage) {
   Axes terms = ListAxes(stage.axes);
-  const std::vector<int32_t> slice = Slice(section, stage.operands);
-  const auto dense_loads = [&](int axis) {
-    return std::ranges::count_if(slice, [&](int32_t id) {
-      const Instr& instr = section.body[id];
-      return instr.kind == Kind::kLoad && StrideOf(instr.index, axis) == Expr(1);
-    });
+  const int best = DenseTermAxis(section, stage);
+  const auto picks_a_part = [&](int32_t id) {
+    const Instr& instr = section.body[id];
+    return instr.kind == Kind::kLoad && IsInteger(instr.dtype) &&
+           StrideOf(instr.index, best) == Expr(1) && StrideOf(instr.index, terms.back()) == Expr(0);
   };
-  const auto best = std::ranges::find_if(terms.rbegin(), terms.rend(), [&](int axis) {
-    return section.extents[axis].max() >= kShortestVector && dense_loads(axis) > 0;
-  });
-  if (best == terms.rend() || best == terms.rbegin()) return terms;
-  // The order stays if the axes after that one only pick a part of its element.
-  const bool unpacks = best == terms.rbegin() + 1 && std::ranges::any_of(slice, [&](int32_t id) {
-                         const Instr& instr = section.body[id];
-                         return instr.kind == Kind::kLoad && IsInteger(instr.dtype) &&
-                                StrideOf(instr.index, *best) == Expr(1) &&
-                                StrideOf(instr.index, terms.back()) == Expr(0);
-                       });
-  if (!unpacks) std::rotate(best.base() - 1, best.base(), terms.end());
+  // The order stays if the axis after that one only picks a part of its element.
+  const bool unpacks = terms.size() > 1 && best == terms[terms.size() - 2] &&
+                       std::ranges::any_of(Slice(section, stage.operands), picks_a_part);
+  if (!unpacks && std::erase(terms, best) != 0) terms.push_back(best);
   return terms;
 }
 
@@ -195,25 +179,9 @@ int Operand::VectorAxis(Direction direction) const {
 }
 
 std::optional<Product> Product::Read(const Section& section, bool swap) {
-  const std::vector<Dependence> dependence = AnalyzeDependence(section);
-  if (section.stages.empty() || !IsProduct(section, dependence)) return std::nullopt;
-
-  // A later dot takes its operands in the order that agrees with those before it.
-  std::vector<std::pair<int32_t, int32_t>> sides;
-  uint64_t of_a = 0, of_b = 0;
-  for (const Stage& stage : section.stages) {
-    int32_t a = stage.operands[swap], b = stage.operands[!swap];
-    const auto shared = [&](int32_t first, int32_t second) {
-      return std::popcount((of_a | dependence[first].axes) & (of_b | dependence[second].axes));
-    };
-    if (shared(b, a) < shared(a, b)) std::swap(a, b);
-    of_a |= dependence[a].axes;
-    of_b |= dependence[b].axes;
-    sides.emplace_back(a, b);
-  }
-  Product product = {.batch = ListAxes(section.grid_axes() & ~(of_a ^ of_b)),
-                     .m = ListAxes(section.grid_axes() & of_a & ~of_b),
-                     .n = ListAxes(section.grid_axes() & of_b & ~of_a)};
+  if (!IsProduct(section)) return std::nullopt;
+  const ProductRoles roles = ReadProducts(section, swap);
+  Product product = {.batch = roles.batch, .m = roles.m, .n = roles.n};
 
   Section& epilogue = product.epilogue;
   SectionRewriter rewriter(section, epilogue);
@@ -235,7 +203,7 @@ std::optional<Product> Product::Read(const Section& section, bool swap) {
       return number;
     };
     const int32_t everywhere = rewriter.Index(LinearPosition(epilogue, epilogue.grid_axes()));
-    product.dots.push_back({add(sides[i].first, false), add(sides[i].second, true),
+    product.dots.push_back({add(roles.dots[i].a, false), add(roles.dots[i].b, true),
                             rewriter.Cast(everywhere, ResultType(section, section.stages[i], 0))});
   }
   rewriter.replace = [&](int32_t id) -> std::optional<int32_t> {

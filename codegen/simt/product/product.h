@@ -1,6 +1,5 @@
-// Reads a section's dots as batched matrix products, sums[batch, m, n] = a[batch, m, k] b[batch, n,
-// k], and takes it apart into sections without dots, which the ordinary chooser and emitter handle.
-// Each role is any number of axes, which count as one in row-major order:
+// Takes a section of matrix products (section/product.h) apart into sections without dots, which
+// the ordinary chooser and emitter handle:
 //
 //   parallel i0 < 4, i1 < 128, i2 < 768, local i3 < 24, i4 < 32
 //   y[i1, i0, i2] = gelu(dot[i3, i4](x[i0, i1, i3, i4], w[i2, i3, i4] * scale[i2, i3]))
@@ -13,15 +12,13 @@
 #include <optional>
 #include <vector>
 
+#include "crossfuse/section/product.h"
 #include "simt/emit/body.h"
 #include "simt/matrix/distribution.h"
 
 namespace crossfuse::simt {
 
 using Axes = std::vector<int>;
-
-// Vectors go along a shorter axis only for want of another.
-inline constexpr int kShortestVector = 8;
 
 // A section with no stores. Its tile has a row for each line, and a column for each term.
 struct Operand {

@@ -5,12 +5,11 @@
 
 #include "crossfuse/device_api/analysis.h"
 #include "crossfuse/internal/grid.h"
+#include "crossfuse/section/product.h"
 #include "schedule/loop_nest.h"
 
 namespace crossfuse::cpu {
 namespace {
-
-constexpr int64_t kShortestVectorAxis = 8;
 
 // The one stride that walks these axes in row-major order.
 std::optional<Expr> MergedStride(const Section& section, const Expr& index, const Axes& axes) {
@@ -137,15 +136,8 @@ Axes OrderSummedAxes(const Section& section, absl::Span<const Dependence> depend
       return *run;
     }
   }
-  const std::vector<int32_t> slice = Slice(section, stage.operands);
-  const auto best = std::ranges::find_if(k.rbegin(), k.rend(), [&](int axis) {
-    return section.extents[axis].max() >= kShortestVectorAxis &&
-           std::ranges::any_of(slice, [&](int32_t id) {
-             const Instr& instr = section.body[id];
-             return instr.kind == Instr::Kind::kLoad && StrideOf(instr.index, axis) == Expr(1);
-           });
-  });
-  if (best != k.rend()) std::rotate(best.base() - 1, best.base(), k.end());
+  const int last = DenseTermAxis(section, stage);
+  if (std::erase(k, last) != 0) k.push_back(last);
   return k;
 }
 
@@ -164,20 +156,13 @@ Expr Roles::Position(const Axes& axes) const {
 }
 
 absl::Status CheckIsProduct(const Section& section) {
-  const std::vector<Dependence> dependence = AnalyzeDependence(section);
   bool plain = std::ranges::count(section.stores, Store::Scope::kAxes, &Store::scope) == 0 &&
-               (section.local == 0 || HasDot(section));
+               (section.local == 0 || HasDot(section)) && DotsAreProducts(section);
   std::optional<DType> type;
   for (const Stage& stage : section.stages) {
     if (!stage.is_dot()) continue;
     plain &= type.value_or(ResultType(section, stage, 0)) == ResultType(section, stage, 0);
     type = ResultType(section, stage, 0);
-    plain &= stage.kind == Stage::Kind::kDot && stage.guard.empty() &&
-             (stage.axes & section.grid_axes()) == 0;
-    for (int32_t id : Slice(section, stage.operands)) {
-      plain &= section.body[id].kind != Instr::Kind::kResult &&
-               (dependence[id].axes & section.local_axes() & ~stage.axes) == 0;
-    }
   }
   return plain ? absl::OkStatus()
                : absl::UnimplementedError(
@@ -195,24 +180,12 @@ void DescribeOperands(Roles& roles) {
 
 Roles AssignRoles(const Section& section, bool swap) {
   const std::vector<Dependence> dependence = AnalyzeDependence(section);
-  Roles roles{&section};
-  uint64_t of_a = 0, of_b = 0;
-  for (int i = 0; i < std::ssize(section.stages); ++i) {
-    const Stage& stage = section.stages[i];
-    if (!stage.is_dot()) continue;
-    int32_t a = stage.operands[swap], b = stage.operands[!swap];
-    // A later dot takes its operands in the order that agrees with those before it.
-    const auto shared = [&](int32_t first, int32_t second) {
-      return std::popcount((of_a | dependence[first].axes) & (of_b | dependence[second].axes));
-    };
-    if (shared(b, a) < shared(a, b)) std::swap(a, b);
-    of_a |= dependence[a].axes;
-    of_b |= dependence[b].axes;
-    roles.dots.push_back({i, OrderSummedAxes(section, dependence, stage), {a}, {b}});
+  const ProductRoles read = ReadProducts(section, swap);
+  Roles roles{&section, read.batch, read.m, read.n};
+  for (const auto& [stage, a, b] : read.dots) {
+    roles.dots.push_back(
+        {stage, OrderSummedAxes(section, dependence, section.stages[stage]), {a}, {b}});
   }
-  roles.m = ListAxes(section.grid_axes() & of_a & ~of_b);
-  roles.n = ListAxes(section.grid_axes() & of_b & ~of_a);
-  roles.batch = ListAxes(section.grid_axes() & ~(of_a ^ of_b));
   DescribeOperands(roles);
   if (section.stages.size() == 1 && section.stores.size() == 1) {
     const Store& store = section.stores[0];

@@ -1,9 +1,4 @@
-// Reads a section's dots as batched matrix products, sums[batch, m, n] = a[batch, m, k] b[batch, k,
-// n]. Each role is any number of axes, which count as one in row-major order:
-//
-//   parallel i0 < 4, i1 < 128, i2 < 12, i3 < 64, local i4 < 768       m = (i0, i1), of 512
-//   dot of x[i0, i1, i4] and w[i2, i3, i4] over i4               =>   n = (i2, i3), of 768
-//                                                                     k = (i4)
+// A product's roles (section/product.h), and what the CPU needs to know of each operand's memory.
 #pragma once
 
 #include <optional>
