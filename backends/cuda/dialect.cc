@@ -137,6 +137,13 @@ simt::Dialect CudaDialect(int architecture) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
   asm volatile("ld.shared::cluster.u32 %0, [%1];" : "=r"(x) : "r"(address) : "memory");
   return x;)"},
+      {{kClusterRead2}, R"(
+  u32 address = (u32)__cvta_generic_to_shared(p);
+  u32x2 v;
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+  asm volatile("ld.shared::cluster.v2.u32 {%0, %1}, [%2];"
+               : "=r"(v.x), "=r"(v.y) : "r"(address) : "memory");
+  return v;)"},
       {{kClusterRead4}, R"(
   u32 address = (u32)__cvta_generic_to_shared(p);
   u32x4 v;

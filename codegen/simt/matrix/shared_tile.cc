@@ -168,14 +168,11 @@ Lanes SharedTile::ReadTiles(const View& view, const Distribution& rows, int regi
 
 Value SharedTile::ReadVector(const View& view, const Value& address, int width) const {
   if (!view.peer.has_value()) return code_.Let(PackedAt(address, dtype_, width));
-  const auto word = [&](int i) {
-    return c::Call({Intrinsic::kClusterRead}, {c::Reinterpret(c::kU32, address) + i, view.peer});
-  };
+  using enum Intrinsic;
   const int words = width * ByteSize(dtype_) / kWordBytes;
-  const Value packed =
-      code_.Let(words == 4   ? c::Call({Intrinsic::kClusterRead4}, {address, view.peer})
-                : words == 2 ? c::Call({Intrinsic::kWords2}, {word(0), word(1)})
-                             : word(0));
+  const Value packed = code_.Let(
+      words == 1 ? c::Call({kClusterRead}, {c::Reinterpret(c::kU32, address), view.peer})
+                 : c::Call({words == 4 ? kClusterRead4 : kClusterRead2}, {address, view.peer}));
   if (width > 1) return packed;
   return code_.Let(words == 1 ? c::FromBits(dtype_, packed) : Unpack(dtype_, 2, packed, 0));
 }

@@ -319,6 +319,16 @@ TEST(Counters, ShowNoBankConflicts) {
   }
 }
 
+// The sums of a vector are 4, 8 or 16 bytes.
+TEST(Counters, ShowNoBankConflictsBetweenTheBlocksOfACluster) {
+  if (Architecture() < 90) GTEST_SKIP() << "it has no clusters";
+  for (const auto& [type, n] : {std::pair("bf16", 17), {"bf16", 18}, {"bf16", 20}, {"f64", 17}}) {
+    Case c = Plan(Linear(type, 20, n, 256));
+    c.variant = Select(c) + " split=2 cluster=1";
+    EXPECT_EQ(Counters(c)("bank_conflicts"), 0) << c.variant;
+  }
+}
+
 TEST(Counters, ShowThatQuantizedWeightsAreReadOnceAndNeverStored) {
   if (!HasUnits()) GTEST_SKIP() << "FMA tiles leave it to the cache to join their narrow loads";
   constexpr int64_t kN = 128, kK = 2048, kSector = 32;

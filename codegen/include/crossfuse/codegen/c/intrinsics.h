@@ -28,6 +28,8 @@ namespace crossfuse::c {
   X(kClusterBarrier, "cluster_barrier", kOptional, false, kNone, kVoid)                           \
   X(kClusterRead, "cluster_read", kOptional, false, kNone, kU32, {Shared(kU32), "p"},             \
     {kU32, "block"})                                                                              \
+  X(kClusterRead2, "cluster_read2", kOptional, false, kNone, kU32x2, {Shared(kU8), "p"},          \
+    {kU32, "block"})                                                                              \
   X(kClusterRead4, "cluster_read4", kOptional, false, kNone, kU32x4, {Shared(kU8), "p"},          \
     {kU32, "block"})                                                                              \
   /* Copies that go on in the background, and write zeros unless they are wanted. A thread   */   \
