@@ -135,6 +135,8 @@ absl::StatusOr<Cubin> Compiler::Compile(const std::string& source, int architect
       target.c_str(),       "--std=c++17",        "-lineinfo",
       "--disable-warnings", "--ptxas-options=-v", numerics.fast ? "--fmad=true" : "--fmad=false"};
   if (all_registers) options.push_back("--ptxas-options=--minnctapersm=1");
+  // The source calls nothing of CUDA's runtime, whose declarations take 7 ms to read.
+  if (release_ >= 1204) options.push_back("--minimal");
   // NVRTC's own cache would open the driver, and would hide the report of ptxas.
   if (release_ >= 1209) options.push_back("--no-cache");
 
