@@ -8,7 +8,8 @@
 namespace crossfuse {
 namespace {
 
-enum Need { kNeedsScores = 1, kNeedsRowStage = 2, kNeedsSums = 4 };
+// A sum has a value for each feature, though they may all be equal. A log-sum-exp has only one.
+enum Need { kNeedsScores = 1, kNeedsRowStage = 2, kNeedsSums = 4, kNeedsFeatures = 8 };
 
 // For each instruction, the kinds of stages whose results it needs.
 std::vector<int> FindNeeds(const Section& section) {
@@ -18,19 +19,14 @@ std::vector<int> FindNeeds(const Section& section) {
     ForEachInput(instr, [&](int32_t input) { own |= needs[input]; });
     if (instr.kind == Instr::Kind::kResult) {
       const Stage& stage = section.stages[instr.ref];
-      own = !stage.is_dot()                     ? kNeedsRowStage
-            : stage.axes & section.inner_axes() ? kNeedsSums
-                                                : kNeedsScores;
+      own = !stage.is_dot()                        ? kNeedsRowStage
+            : !(stage.axes & section.inner_axes()) ? kNeedsScores
+            : instr.result == 0                    ? kNeedsSums | kNeedsFeatures
+                                                   : kNeedsSums;
     }
     needs.push_back(own);
   }
   return needs;
-}
-
-bool IsSumUsed(const Section& section, int stage) {
-  return std::ranges::any_of(section.body, [&](const Instr& instr) {
-    return instr.kind == Instr::Kind::kResult && instr.ref == stage && instr.result == 0;
-  });
 }
 
 }  // namespace
@@ -53,11 +49,13 @@ absl::StatusOr<Chain> ReadChain(const Kernel& kernel, const Section& section) {
   for (const Store& store : section.stores) {
     const bool element = store.scope == Store::Scope::kElement;
     chain.stores_elements |= element;
+    int own = needs[store.value];
+    if (store.axes & local) own &= ~kNeedsFeatures;
     fits &=
         !store.index.Contains(VarKind::kValue) && store.mode == Store::Mode::kAssign &&
         kernel.buffers[store.buffer].access == Access::kWrite &&
         store.scope != Store::Scope::kColumn &&
-        !(needs[store.value] & (element ? kNeedsSums : kNeedsScores)) &&
+        !(own & (element ? kNeedsSums : kNeedsScores | kNeedsFeatures)) &&
         (store.scope != Store::Scope::kAxes || store.axes == (section.parallel_axes() | features));
   }
   for (int i = 0; i < std::ssize(section.stages); ++i) {
@@ -82,8 +80,7 @@ absl::StatusOr<Chain> ReadChain(const Kernel& kernel, const Section& section) {
       // Where nothing but the log-sum-exp is stored, the values do not matter.
       fits &= stage.axes == inner && !(needs[dot.of_queries] & kNeedsSums) &&
               !(axes(dot.of_queries) & local) &&
-              (features == 0 ? softmax && !IsSumUsed(section, i)
-                             : !(axes(dot.of_keys) & local & ~features));
+              (features == 0 ? softmax : !(axes(dot.of_keys) & local & ~features));
       for (const Expr& condition : stage.guard) fits &= !(condition.axes() & local);
     } else {
       fits &= needs[dot.of_queries] == 0 && !(axes(dot.of_queries) & inner) &&

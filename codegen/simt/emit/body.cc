@@ -162,6 +162,10 @@ Lanes BodyEmitter::Emit(int32_t number, const Position& position) {
       });
     case Instr::Kind::kResult: break;
   }
+  if (facts.Contracts()) {
+    code.resources.status = absl::UnimplementedError("it needs a stage's result where it has none");
+    return {code.Let(c::Constant(c::TypeOf(instr.dtype), 0))};
+  }
   // This device kernel did not compute the result. An earlier one did, or else the rows are empty.
   if (const auto saved = arrays.results.find(instr.ref); saved != arrays.results.end()) {
     const uint64_t axes = section.parallel_axes();
