@@ -13,6 +13,7 @@ using enum DType;
 simt::MatrixUnit Unit(DType a, DType b, absl::string_view types) {
   simt::MatrixUnit unit = {absl::StrCat("mma_", Name(a), "_", Name(b)), a, b, 16, 8};
   unit.k = 32 / ByteSize(a);
+  unit.tf32 = a == kF32;
   // clang-format off
   unit.sums = {{{0, 2}, {0, 4}, {1, 0}, {2, 0}, {4, 0}}, {{0, 1}, {8, 0}}};
   if (unit.k == 8) {

@@ -19,6 +19,7 @@ inline constexpr int kSectorBytes = 32;     // The least that moves between a ca
 inline constexpr int kLineBytes = 128;
 inline constexpr int kBanks = 32;  // Of shared memory, each a word wide.
 inline constexpr int kUnitThreads = 2048, kUnitRegisters = 64 * 1024;  // On one compute unit.
+inline constexpr int kMinThreads = 128;                                // In a block.
 // The most shared memory that a team uses at once to combine its threads' values.
 inline constexpr int kMaxScratchBytes = 8 * 1024;
 // The fewest trips that a block makes through its loop when it takes a chunk of a row.
@@ -79,13 +80,14 @@ struct MachineModel {
 
   // For products. These follow from an A100's published rates, and have not been tuned on a GPU.
   struct Products {
+    int words;  // A thread's registers.
     int max_tile = 256, max_split = 128;
-    int large_tile = 128 * 64;  // From so many sums, a block has eight warps and not four.
+    int large_tile = 128 * 64;  // From so many sums, a block has at least 256 threads.
     int max_direct_lines = 32;  // Of the other operand, for a weight to stay in registers.
     // What a thread may have: registers for sums and for loads in flight, and the accesses and the
     // multiplying instructions of one step. A step takes at most so many bytes of each line.
-    int max_sum_words = 128, max_fetched_words = 32, max_step_accesses = 16;
-    int max_step_multiplies = 1024, max_step_bytes = 2 * kLineBytes;
+    int max_sum_words = words / 2, max_fetched_words = words / 8, max_step_accesses = 16;
+    int max_step_multiplies = 4 * words, max_step_bytes = 2 * kLineBytes;
     int reserved_bytes = 1024;  // Of shared memory, which the system keeps for each block.
 
     // What a compute unit does in a cycle. Matrix units do a product for each element's bytes.
@@ -95,7 +97,7 @@ struct MachineModel {
     double access_cost = 4;       // In instructions, with its index.
     double cluster_share = 0.9;   // Of the units, since clusters do not fill every group of them.
     double latency = 600, barrier_cycles = 60, launch_cycles = 4000;
-  } products;
+  } products = {device.thread_words};
 };
 
 }  // namespace crossfuse::simt

@@ -34,6 +34,7 @@ struct AttentionBlock {
   Part& code = body.code;
   const Chain& chain = form.chain;
   Place batch;
+  Value first_feature = code.AsIndex(0);  // Of the block's slice.
 
   Expr Count(const Axes& axes) const { return form.facts.Count(MaskOf(axes)); }
   Expr query_tiles() const { return CeilDiv(Count(chain.queries), schedule.queries); }
@@ -44,6 +45,11 @@ struct AttentionBlock {
   }
   Range Keys(const Value& tile) const {
     return {chain.keys, code.Let(tile * schedule.keys), schedule.keys};
+  }
+  Range Features(int first, int lanes) const {
+    return {chain.features,
+            schedule.slices > 1 ? code.Let(first_feature + first) : code.AsIndex(first),
+            schedule.features * schedule.slices, lanes};
   }
   Value Number(double x) const { return c::Constant(Literal::FromDouble(chain.dtype, x)); }
   Value Evaluate(const Expr& condition, const Position& position, int lane = 0) const {

@@ -22,8 +22,14 @@ class AttentionEmitter : public AttentionBlock {
 
   void Emit() {
     // Under a causal mask the last queries have the most keys, so they start first.
-    code.blocks = Count(chain.batch) * query_tiles() * schedule.parts;
-    const auto [rest, part] = code.DivMod(code.LetIndex(code.block), schedule.parts);
+    code.blocks = Count(chain.batch) * query_tiles() * schedule.parts * schedule.slices;
+    Value number = code.LetIndex(code.block);
+    if (schedule.slices > 1) {
+      // What has no features is stored by every slice alike.
+      first_feature = code.Let(number % schedule.slices * schedule.features);
+      number = code.Let(number / schedule.slices);
+    }
+    const auto [rest, part] = code.DivMod(number, schedule.parts);
     const auto [matrix, from_end] = code.DivMod(rest, query_tiles());
     part_ = part;
     matrix_ = matrix;
@@ -179,7 +185,8 @@ class AttentionEmitter : public AttentionBlock {
     LoopOverKeys(is_last, [&](const Value& tile, const Value& stage) {
       Range keys = Keys(tile);
       keys.lanes = schedule.lanes;
-      keys.clamp = true;
+      // A key beyond the end has a score of zero, from which no fault must follow.
+      keys.clamp = !CanFault(body.section);
       const Lines columns = LocateLines(body, shares.scores, kAcross, keys);
       const std::vector<TileVector> vectors = ListVectors(shares.scores, rows_, columns);
       scores_.clear();
@@ -397,11 +404,10 @@ class AttentionEmitter : public AttentionBlock {
 
   // `sums` has each sum's elements of `d` for one warp after another. Without any, it does the
   // rows.
-  void Finish(const Distribution& d, int first_feature, const std::vector<Lanes>& sums) {
+  void Finish(const Distribution& d, int first, const std::vector<Lanes>& sums) {
     const Lines rows = LocateLines(body, d, kDown, Queries(query_tile_), batch);
-    const Range features = {sums.empty() ? Axes() : chain.features, code.AsIndex(first_feature),
-                            sums.empty() ? 1 : schedule.features,
-                            sums.empty() ? 1 : schedule.feature_lanes};
+    const Range features =
+        sums.empty() ? Range{{}, code.AsIndex(0)} : Features(first, schedule.feature_lanes);
     const Lines columns = LocateLines(body, d, kAcross, features);
     for (TileVector& vector : ListVectors(d, rows, columns)) {
       const Value row = code.Let(FirstAlong(code, d, kDown, code.thread) + vector.first.row);

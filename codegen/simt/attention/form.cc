@@ -111,23 +111,28 @@ std::vector<VectorUse> AttentionForm::Uses(const Attention& schedule) const {
   return uses;
 }
 
-const MatrixUnit* AttentionForm::FindUnit(absl::Span<const MatrixUnit> units, bool of_sums) const {
-  const MatrixUnit* unit = nullptr;
-  for (const Operand& operand : operands) {
-    // Scores that are given are laid out as the sums want them.
-    if (operand.of_sum != of_sums && (of_sums || !chain.scores.empty())) continue;
-    const DType dtype = facts.section().body[operand.value].dtype;
-    const MatrixUnit* own = simt::FindUnit(units, dtype, dtype, facts.kernel().numerics);
-    if (own == nullptr || (unit != nullptr && own != unit)) return nullptr;
-    unit = own;
-  }
-  return unit;
+AttentionForm::Units AttentionForm::FindUnits(absl::Span<const MatrixUnit> units) const {
+  const auto find = [&](bool of_sums) -> const MatrixUnit* {
+    const MatrixUnit* unit = nullptr;
+    for (const Operand& operand : operands) {
+      if (operand.of_sum != of_sums) continue;
+      const DType dtype = facts.section().body[operand.value].dtype;
+      const MatrixUnit* own = FindUnit(units, dtype, dtype, facts.kernel().numerics);
+      if (own == nullptr || (unit != nullptr && own != unit)) return nullptr;
+      unit = own;
+    }
+    return unit;
+  };
+  // Where there is only one product, the other's tile is laid out to suit it.
+  const Units found = {find(chain.scores.empty()), find(CountSums() > 0)};
+  // A thread rescales its sums by the scores that it has itself.
+  const bool mixed = (found.scores == nullptr) != (found.sums == nullptr);
+  return mixed && !HasRowsOfFmas(*found.either()) ? Units() : found;
 }
 
 AttentionMemory::AttentionMemory(const AttentionForm& form, const Attention& schedule,
                                  absl::Span<const MatrixUnit> units) {
-  const MatrixUnit *scores_unit = form.FindUnit(units, false),
-                   *sums_unit = form.FindUnit(units, true);
+  const auto [scores_unit, sums_unit] = form.FindUnits(units);
   const auto place = [&](Tile& tile) { tile.start = std::exchange(bytes, bytes + tile.bytes()); };
   for (int i = 0; i < form.operands.size(); ++i) {
     const Operand& operand = form.operands[i];
@@ -141,7 +146,7 @@ AttentionMemory::AttentionMemory(const AttentionForm& form, const Attention& sch
   const int first_stage = bytes;
   for (int i = 0; i < operands.size(); ++i) {
     const int same = form.operands[i].same_as;
-    if (same >= 0 && operands[same].dtype == operands[i].dtype &&
+    if (same >= 0 && schedule.slices == 1 && operands[same].dtype == operands[i].dtype &&
         operands[same].size == operands[i].size &&
         schedule.IsTransposed(same) == schedule.IsTransposed(i)) {
       operands[i].start = operands[same].start;

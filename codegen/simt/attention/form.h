@@ -47,8 +47,12 @@ struct AttentionForm {
   std::vector<int> RowStores() const;
   std::vector<VectorUse> Uses(const Attention& schedule) const;
 
-  // The unit that does all the scores, or all the sums. Without one, threads use FMAs.
-  const MatrixUnit* FindUnit(absl::Span<const MatrixUnit> units, bool of_sums) const;
+  // The unit that does all the scores, and that which does all the sums. Null stands for FMAs.
+  struct Units {
+    const MatrixUnit *scores = nullptr, *sums = nullptr;
+    const MatrixUnit* either() const { return scores != nullptr ? scores : sums; }
+  };
+  Units FindUnits(absl::Span<const MatrixUnit> units) const;
 };
 
 // Where everything is in a block's shared memory, in bytes.

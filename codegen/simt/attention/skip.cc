@@ -71,8 +71,11 @@ void TileFlags::EmitWild(AttentionBlock& block, bool of_keys) const {
     const bool matters = std::ranges::any_of(mask.moderate, [&](int32_t value) {
       return value == operand.value || BeforeWidening(block.body.section, value) == operand.value;
     });
-    if (matters && operand.of_keys == of_keys)
+    if (!matters || operand.of_keys != of_keys) continue;
+    for (int slice = 0; slice < (operand.of_sum ? block.schedule.slices : 1); ++slice) {
+      block.first_feature = code.AsIndex(slice * block.schedule.features);
       wild = code.Let(wild | OperandTile(block, memory, i).IsWild(tile));
+    }
   }
   StoreAny(code, of_keys ? wild_keys : wild_queries, wild);
 }

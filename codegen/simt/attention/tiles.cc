@@ -13,21 +13,21 @@ using enum Direction;
 
 std::optional<AttentionShares> AttentionShares::Make(const AttentionForm& form, const Attention& a,
                                                      absl::Span<const MatrixUnit> units) {
-  const int lanes = WarpLanes(units), query_warps = a.threads / lanes / a.key_warps;
+  const AttentionForm::Units found = form.FindUnits(units);
+  const int lanes = WarpLanes(found.either()), query_warps = a.threads / lanes / a.key_warps;
   if (query_warps == 0 || a.queries < query_warps * Attention::kStep / 2 ||
       a.keys < a.key_warps * lanes / 8)
     return std::nullopt;
   const int warp_queries = a.queries / query_warps, warp_keys = a.keys / a.key_warps;
-  const auto unit_of = [&](bool of_sums, int columns, Direction dense) {
-    const MatrixUnit* unit = form.FindUnit(units, of_sums);
+  const auto unit_of = [&](const MatrixUnit* unit, int columns, Direction dense) {
     return unit != nullptr
                ? *unit
                : FmaUnit(form.chain.dtype, lanes, {warp_queries, columns}, kAcross, dense);
   };
-  const MatrixUnit scores =
-      unit_of(false, warp_keys, !form.chain.scores.empty() && a.IsTransposed(1) ? kDown : kAcross);
+  const MatrixUnit scores = unit_of(
+      found.scores, warp_keys, !form.chain.scores.empty() && a.IsTransposed(1) ? kDown : kAcross);
   const MatrixUnit sums =
-      unit_of(true, a.chunk(), a.IsTransposed(form.ValuesOf(0)) ? kAcross : kDown);
+      unit_of(found.sums, a.chunk(), a.IsTransposed(form.ValuesOf(0)) ? kAcross : kDown);
   if (warp_queries < std::max(scores.m, sums.m) || warp_keys < std::max(scores.n, sums.k) ||
       a.chunk() < sums.n || Attention::kStep < scores.k) {
     return std::nullopt;
@@ -97,9 +97,13 @@ Lines OperandTile::LocateRows(const Value& tile) const {
 }
 
 Lines OperandTile::LocateColumns() const {
-  return LocateLines(block_.body, loads_, kAcross,
-                     {operand_.columns, block_.code.AsIndex(0), tile_.size.column,
-                      dense_ == kAcross ? lanes_ : 1});
+  const int lanes = dense_ == kAcross ? lanes_ : 1;
+  Range range = {operand_.columns, block_.code.AsIndex(0), tile_.size.column, lanes};
+  if (operand_.of_sum && block_.schedule.slices > 1) {
+    range.first = block_.first_feature;
+    range.size *= block_.schedule.slices;
+  }
+  return LocateLines(block_.body, loads_, kAcross, range);
 }
 
 // Whatever lies beyond the keys or the columns is zero, and so adds nothing to any dot.
@@ -110,8 +114,11 @@ void OperandTile::Copy(const Value& tile, const SharedTile& to, const Value& bas
   const std::vector<TileVector> vectors = ListVectors(loads_, rows, columns);
   const Instr& instr = body.section.body[operand_.value];
   const int access = body.facts.AccessOf(operand_.value), bytes = lanes_ * ByteSize(instr.dtype);
+  // The width of a load that stays still along these vectors is that of some other use.
+  const bool moves =
+      vectors[0].position.LanesAlong(body.facts.dependence(operand_.value).axes) == lanes_;
   if (instr.kind == Instr::Kind::kLoad && instr.dtype == tile_.dtype &&
-      body.layout.widths[access] == lanes_ && bytes >= 4 &&
+      (lanes_ == 1 || (moves && body.layout.widths[access] == lanes_)) && bytes >= 4 &&
       code.resources.library.Has({Intrinsic::kCommitCopies})) {
     const MemoryAccess& load = body.facts.accesses()[access];
     for (const TileVector& vector : vectors) {

@@ -8,10 +8,7 @@
 namespace crossfuse::simt {
 namespace {
 
-constexpr int kLoadsInFlight = 8;  // Of weights, by one thread.
 constexpr int kMaxRun = 32, kFewRows = 4;
-// The registers that a thread gives to sums, and the inputs that it holds in one step.
-constexpr int kMaxSumWords = 64, kMaxInputs = 64;
 // If most of the device would idle while each block reads so much, the terms had better be split.
 constexpr int64_t kLongestShare = 512 * 1024;
 // Blocks that each take part of a cache line drift apart over more terms, and then waste memory's
@@ -35,6 +32,9 @@ std::optional<Gemv> ChooseFor(const Chooser& chooser, const GemvForm& form, bool
   const int element_bytes = ElementBytes(chooser.facts.accesses()[load]);
   const int products = static_cast<int>(form.products.size());
   const int units = chooser.machine.device.compute_units;
+  // The registers that a thread gives to sums, and as many to the inputs of one step.
+  const int most_words = chooser.machine.device.thread_words / 4;
+  const int most_loads = most_words / 8;  // Of weights, that a thread has in flight.
 
   Gemv gemv;
   gemv.swap = swap;
@@ -44,7 +44,7 @@ std::optional<Gemv> ChooseFor(const Chooser& chooser, const GemvForm& form, bool
   const int full_run =
       std::min(kMaxAccessBytes / element_bytes * chooser.Repeats(load, term_axis), kMaxRun);
   const int most_rows =
-      FloorPowerOfTwo(kMaxSumWords * 4 / ByteSize(form.dtype) / gemv.tokens / products);
+      FloorPowerOfTwo(most_words * 4 / ByteSize(form.dtype) / gemv.tokens / products);
   const auto blocks = [&](int rows_in_block) {
     return count(form.batch) * DivideUp(rows, rows_in_block);
   };
@@ -52,7 +52,7 @@ std::optional<Gemv> ChooseFor(const Chooser& chooser, const GemvForm& form, bool
   // With one token a unit would repeat its norm eight times, which pays only for packed weights.
   gemv.unit = unit != nullptr && !gemv.across &&
               (tokens > 1 || chooser.Repeats(load, term_axis) > 1) && unit->n >= gemv.tokens &&
-              rows >= unit->m && chooser.FitLanes(term_axis, full_run) >= unit->k / 2;
+              rows >= unit->m && chooser.FitLanes(term_axis, full_run) >= ShortestRun(*unit);
 
   // The threads follow from the terms alone, so that siblings can share a device kernel.
   gemv.threads = chooser.overrides.threads.value_or(terms >= 4 * kBlockThreads ? kBlockThreads
@@ -61,17 +61,17 @@ std::optional<Gemv> ChooseFor(const Chooser& chooser, const GemvForm& form, bool
   int loads = products;  // Of weights, by one thread in one step.
   int term_threads = 1;  // That one member of the team stands for.
   if (gemv.unit) {
-    const int warp = WarpLanes(chooser.machine.device.matrix_units);
-    term_threads = warp / unit->n;
+    const int warp = WarpLanes(unit);
+    term_threads = unit->k / OwnTerms(*unit);
     gemv.tokens = std::max(gemv.tokens, 2);
     gemv.run = chooser.FitLanes(term_axis, full_run);
     gemv.team = PowerOfTwo(terms / gemv.run / term_threads, 1, gemv.threads / warp);
     const int64_t enough = (gemv.run == kMaxRun ? 1 : 4) * int64_t{units};
     gemv.rows = unit->m * (products == 1 && blocks(2 * unit->m) >= enough ? 2 : 1);
-    loads *= gemv.rows * term_threads / warp;
+    loads *= gemv.rows / unit->m * CountElements(unit->a) / OwnTerms(*unit);
   } else if (gemv.across) {
     gemv.rows = chooser.FitLanes(row_axis, std::min(kMaxAccessBytes / element_bytes, most_rows));
-    gemv.run = chooser.FitLanes(term_axis, FloorPowerOfTwo(kLoadsInFlight / products));
+    gemv.run = chooser.FitLanes(term_axis, FloorPowerOfTwo(most_loads / products));
     const int vector_bytes = gemv.rows * element_bytes;
     int neighbours =
         PowerOfTwo(DivideUp(rows, gemv.rows), 1, std::min(kLineBytes / vector_bytes, kBanks));
@@ -82,10 +82,10 @@ std::optional<Gemv> ChooseFor(const Chooser& chooser, const GemvForm& form, bool
     gemv.team = PowerOfTwo(terms / gemv.run, 1, gemv.threads / neighbours);
     loads *= gemv.run;
   } else {
-    gemv.run = chooser.FitLanes(term_axis, std::min(full_run, kMaxInputs / gemv.tokens));
+    gemv.run = chooser.FitLanes(term_axis, std::min(full_run, most_words / gemv.tokens));
     gemv.team = PowerOfTwo(terms / gemv.run, 1, gemv.threads);
-    gemv.rows = std::min(
-        most_rows, FloorPowerOfTwo(kLoadsInFlight / products / (gemv.run == kMaxRun ? 2 : 1)));
+    gemv.rows =
+        std::min(most_rows, FloorPowerOfTwo(most_loads / products / (gemv.run == kMaxRun ? 2 : 1)));
     // Each block pays for its own norm and last additions, so it keeps a few rows if it can.
     const auto enough = [&] { return gemv.rows > kFewRows ? 2 * units : units / 4; };
     while (gemv.rows > 1 && blocks(gemv.rows * gemv.threads / gemv.team) < enough()) gemv.rows /= 2;
@@ -94,7 +94,7 @@ std::optional<Gemv> ChooseFor(const Chooser& chooser, const GemvForm& form, bool
   // The sums of a block meet in its scratch memory, where each subgroup of a team has a copy.
   const int width = chooser.machine.device.subgroup_width;
   const auto copies = [&] {
-    if (gemv.unit) return gemv.threads / WarpLanes(chooser.machine.device.matrix_units);
+    if (gemv.unit) return gemv.threads / WarpLanes(unit);
     const int neighbours = gemv.threads / gemv.team;
     return std::max(gemv.threads / width * (gemv.across ? std::min(neighbours, width) : 1),
                     neighbours);
@@ -106,7 +106,7 @@ std::optional<Gemv> ChooseFor(const Chooser& chooser, const GemvForm& form, bool
   }
   const int64_t steps = DivideUp(terms, gemv.run * gemv.team * term_threads);
   const int inputs = gemv.run * (gemv.unit ? 1 : gemv.tokens);
-  const int unroll = std::min({kLoadsInFlight / loads, kMaxInputs / inputs, kLoadsInFlight / 2});
+  const int unroll = std::min({most_loads / loads, most_words / inputs, most_loads / 2});
   gemv.unroll = FloorPowerOfTwo(chooser.overrides.unroll.value_or(unroll));
   if (chooser.facts.Count(MaskOf(form.terms)).is_constant())
     gemv.unroll = PowerOfTwo(steps, 1, gemv.unroll);

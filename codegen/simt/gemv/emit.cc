@@ -116,8 +116,8 @@ class GemvEmitter {
       return true;
     }
     const MatrixUnit* unit = form_.FindUnit(code_.resources.matrix_units);
-    const int warps_m = code_.threads / WarpLanes(code_.resources.matrix_units) / s.team;
-    if (unit == nullptr || warps_m == 0 || s.rows < unit->m || s.run < unit->k / 2 ||
+    const int warps_m = code_.threads / WarpLanes(unit) / s.team;
+    if (unit == nullptr || warps_m == 0 || s.rows < unit->m || s.run < ShortestRun(*unit) ||
         s.tokens == 1 || s.tokens > unit->n) {
       return false;
     }
@@ -130,6 +130,7 @@ class GemvEmitter {
     // The unit's spare columns repeat the tokens.
     for (Offset& bit : shares_.inputs.threads) bit.row %= s.tokens;
     for (Offset& bit : shares_.sums.threads) bit.column %= s.tokens;
+    std::erase_if(shares_.sums.elements, [&](Offset bit) { return bit.column >= s.tokens; });
     return true;
   }
 
@@ -273,7 +274,7 @@ class GemvEmitter {
     for (const GemvForm::Dot& dot : form_.products) {
       Hoist(dot.input, tokens);
       Hoist(dot.weight, rows);
-      sums.push_back(Zeros(shares_.sums));
+      sums.push_back(Zeros(product_ ? product_->sums() : shares_.sums));
     }
     LoopOverTerms(shares_.terms, schedule_.unroll, [&](const std::vector<Range>& ranges) {
       std::vector<std::pair<Lines, Lines>> steps;
@@ -303,6 +304,9 @@ class GemvEmitter {
         });
       }
     });
+    if (!product_) return sums;
+    const Distribution kept = {product_->sums().threads, shares_.sums.elements};
+    for (Lanes& own : sums) own = Rearrange(own, product_->sums(), kept).value_or(own);
     return sums;
   }
 

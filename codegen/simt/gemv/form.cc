@@ -118,17 +118,22 @@ std::vector<VectorUse> GemvForm::Uses(const Gemv& schedule) const {
   return {weights, inputs};
 }
 
-// TF32 would gain nothing where memory is the bound.
+// A unit of 32 bits or more would gain nothing where memory is the bound.
 const MatrixUnit* GemvForm::FindUnit(absl::Span<const MatrixUnit> units) const {
   const MatrixUnit* unit = nullptr;
   for (const Dot& dot : products) {
     const std::vector<Instr>& body = facts.section().body;
     const MatrixUnit* own =
         simt::FindUnit(units, body[dot.weight].dtype, body[dot.input].dtype, {});
-    if (own == nullptr || (unit != nullptr && own != unit)) return nullptr;
+    if (own == nullptr || ByteSize(own->a_type) >= 4 || (unit != nullptr && own != unit))
+      return nullptr;
     unit = own;
   }
   return unit != nullptr && CanReorderTerms(*unit) ? unit : nullptr;
+}
+
+int ShortestRun(const MatrixUnit& unit) {
+  return std::max(OwnTerms(unit), kMaxAccessBytes / ByteSize(unit.a_type));
 }
 
 }  // namespace crossfuse::simt

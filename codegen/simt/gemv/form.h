@@ -31,4 +31,7 @@ struct GemvForm {
   const MatrixUnit* FindUnit(absl::Span<const MatrixUnit> units) const;
 };
 
+// The fewest neighbouring terms that a thread must take to feed that unit.
+int ShortestRun(const MatrixUnit& unit);
+
 }  // namespace crossfuse::simt

@@ -264,6 +264,8 @@ struct Attention : Contraction {
   int key_warps = 1;        // The warps that take other keys of the same queries.
   std::vector<int> depths;  // The terms of each score.
   int features = kStep;
+  int slices =
+      1;  // The blocks that share the features. Each has so many, and finds all the scores.
   // For each of AttentionForm::operands, its lanes; and those whose lanes go along their lines.
   std::vector<int> operand_lanes, transposed;
   int feature_lanes = 1;

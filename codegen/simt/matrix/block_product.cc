@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 
 namespace crossfuse::simt {
 namespace {
@@ -36,34 +36,58 @@ void Renumber(std::vector<Offset>& bits, int first) {
 
 }  // namespace
 
-const MatrixUnit* FindUnit(absl::Span<const MatrixUnit> units, DType a, DType b,
-                           const Numerics& numerics) {
-  if (a == DType::kF32 && !numerics.tf32) return nullptr;
-  const auto found = std::ranges::find_if(
-      units, [&](const MatrixUnit& unit) { return unit.a_type == a && unit.b_type == b; });
-  return found == units.end() ? nullptr : &*found;
+std::string ListRegisters(char letter, const Distribution& distribution, DType dtype) {
+  std::string list;
+  for (int i = 0; i < CountRegisters(distribution, dtype); ++i) {
+    absl::StrAppend(&list, i == 0 ? "" : ", ", std::string(1, letter), i);
+  }
+  return list;
 }
 
-int WarpLanes(absl::Span<const MatrixUnit> units) {
-  return units.empty() ? kFmaLanes : 1 << units.front().sums.threads.size();
+std::string AssignSums(const Distribution& sums, const std::string& pattern) {
+  std::string text;
+  for (int i = 0; i < CountElements(sums); ++i) {
+    absl::StrAppend(&text, "c", i, " = ", absl::StrReplaceAll(pattern, {{"$i", absl::StrCat(i)}}),
+                    "; ");
+  }
+  return text;
+}
+
+const MatrixUnit* FindUnit(absl::Span<const MatrixUnit> units, DType a, DType b,
+                           const Numerics& numerics) {
+  for (const MatrixUnit& unit : units) {
+    if (unit.a_type == a && unit.b_type == b && (!unit.tf32 || numerics.tf32)) return &unit;
+  }
+  const bool widens = ByteSize(a) == 2 && IsFloat(a);
+  return widens ? FindUnit(units, DType::kF32, DType::kF32, {}) : nullptr;
+}
+
+int WarpLanes(const MatrixUnit* unit) {
+  return unit == nullptr ? kFmaLanes : 1 << unit->sums.threads.size();
+}
+
+int OwnTerms(const MatrixUnit& unit) {
+  return 1 << std::popcount<unsigned>(Terms(unit.a.elements));
 }
 
 bool CanReorderTerms(const MatrixUnit& unit) {
   return Terms(unit.a.elements) == Terms(unit.b.elements);
 }
 
+bool HasRowsOfFmas(const MatrixUnit& unit) {
+  const MatrixUnit fmas =
+      FmaUnit(DType::kF32, WarpLanes(&unit), {unit.m, unit.n}, kAcross, kAcross);
+  return std::ranges::equal(unit.sums.threads, fmas.sums.threads, {}, &Offset::row, &Offset::row);
+}
+
 // They are macros, since OpenCL C has no references.
 void DefineUnits(absl::Span<const MatrixUnit> units, c::Library& library) {
   for (const MatrixUnit& unit : units) {
-    std::vector<std::string> parameters;
-    for (const auto& [letter, count] : {std::pair("c", CountElements(unit.sums)),
-                                        {"a", CountRegisters(unit.a, unit.a_type)},
-                                        {"b", CountRegisters(unit.b, unit.b_type)}}) {
-      for (int i = 0; i < count; ++i) parameters.push_back(absl::StrCat(letter, i));
-    }
-    library.DefineText(MacroName(unit), {absl::StrCat("#define ", MacroName(unit), "(",
-                                                      absl::StrJoin(parameters, ", "), ") ",
-                                                      unit.instruction, "\n")});
+    library.DefineText(
+        MacroName(unit),
+        {absl::StrCat("#define ", MacroName(unit), "(", ListRegisters('c', unit.sums, DType::kF32),
+                      ", ", ListRegisters('a', unit.a, unit.a_type), ", ",
+                      ListRegisters('b', unit.b, unit.b_type), ") ", unit.instruction, "\n")});
   }
 }
 
@@ -97,7 +121,7 @@ BlockProduct::BlockProduct(MatrixUnit unit, const Shape& shape)
       repeats_m_(shape.m / shape.warps_m / unit_.m),
       repeats_n_(shape.n / shape.warps_n / unit_.n) {
   if (shape.run != 0) {
-    const int own = 1 << std::popcount<unsigned>(Terms(a_.elements));
+    const int own = OwnTerms(unit_);
     repeats_k_ = shape.run / own;
     for (Distribution* d : {&a_, &b_}) {
       Renumber(d->elements, 1);
@@ -129,7 +153,7 @@ Lanes BlockProduct::Zeros(c::Code& code) const {
 
 void BlockProduct::Multiply(c::Code& code, Lanes a, Lanes b, const Lanes& sums) const {
   // The unit itself would cut the low bits off, and so turn some NaNs into infinities.
-  if (unit_.a_type == DType::kF32 && !unit_.instruction.empty()) {
+  if (unit_.tf32) {
     for (Lanes* operand : {&a, &b}) {
       for (Value& x : *operand) x = code.Let(c::Call({Intrinsic::kRoundTF32}, {x}));
     }

@@ -13,13 +13,18 @@
 
 namespace crossfuse::simt {
 
-// The first unit that multiplies these types, or null. An f32 unit needs `numerics.tf32`.
+// The first unit that multiplies these types as `numerics` allow, or null. If it is of f32 for
+// 16-bit floats, those have to be widened.
 const MatrixUnit* FindUnit(absl::Span<const MatrixUnit> units, DType a, DType b,
                            const Numerics& numerics);
-// The threads of a warp, which here are those that one instruction of these units takes.
-int WarpLanes(absl::Span<const MatrixUnit> units);
+// The threads of a warp, which here are those that one instruction takes. Null stands for FMAs.
+int WarpLanes(const MatrixUnit* unit);
+// The terms of one line of a that a thread has.
+int OwnTerms(const MatrixUnit& unit);
 // Whether a thread's elements of a and b lie at the same terms, so that both may be reordered.
 bool CanReorderTerms(const MatrixUnit& unit);
+// Whether a thread's sums are in the rows that they would be in with FMAs.
+bool HasRowsOfFmas(const MatrixUnit& unit);
 // Makes the units' instructions callable.
 void DefineUnits(absl::Span<const MatrixUnit> units, c::Library& library);
 

@@ -55,6 +55,7 @@ class TileChooser {
         machine_(chooser.machine),
         model_(chooser.machine.products),
         product_(std::move(product)),
+        unit_(FirstUnit(product_, chooser.facts.kernel().numerics, machine_.device.matrix_units)),
         batch_(Size(product_.Count(product_.batch))),
         m_(Size(product_.Count(product_.m))),
         n_(Size(product_.Count(product_.n))),
@@ -94,11 +95,12 @@ class TileChooser {
   std::vector<Tiles> Rank() const {
     std::multimap<double, Tiles> all;
     const int most_m = PowerOfTwo(m_, 16, model_.max_tile);
-    const int most_n = PowerOfTwo(n_, 8, model_.max_tile);
+    const int least_n = unit_ != nullptr ? unit_->n : 8;
+    const int most_n = PowerOfTwo(n_, least_n, model_.max_tile);
     for (int m = 16; m <= most_m && SuitsDirect(); m *= 2) Offer(m, most_n, /*direct=*/true, all);
     const bool is_direct = !all.empty();
     for (int m = 16; m <= most_m && !is_direct; m *= 2) {
-      for (int n = 8; n <= std::min(most_n, m); n *= 2) Offer(m, n, /*direct=*/false, all);
+      for (int n = least_n; n <= std::min(most_n, m); n *= 2) Offer(m, n, /*direct=*/false, all);
     }
     std::vector<Tiles> ranked;
     for (auto& [cycles, s] : all) ranked.push_back(std::move(s));
@@ -150,11 +152,13 @@ class TileChooser {
   // Halves the longer side of a warp's part for as long as it can. Other warps share the terms.
   void PlaceWarps(Tiles& s) const {
     const bool large = s.m * s.n >= model_.large_tile || (s.direct && s.m > 16);
-    const int warps = large ? 8 : 4;
-    s.threads = std::min(warps * WarpLanes(machine_.device.matrix_units), machine_.max_threads);
+    const int lanes = WarpLanes(unit_);
+    s.threads =
+        std::min(std::max(4 * lanes, large ? 2 * kMinThreads : kMinThreads), machine_.max_threads);
     // Each warp that has a direct operand's lines to itself should reuse the other operand.
-    const int least_m = s.direct && product_.dots.size() == 1 ? 32 : 16;
-    for (int left = s.threads / WarpLanes(machine_.device.matrix_units); left > 1; left /= 2) {
+    const int least_m = (unit_ != nullptr ? unit_->m : 16)
+                        << (s.direct && product_.dots.size() == 1);
+    for (int left = s.threads / lanes; left > 1; left /= 2) {
       const int m = s.m / s.warps_m, n = s.n / s.warps_n;
       if (m > least_m && (m >= n || s.direct)) {
         s.warps_m *= 2;
@@ -237,8 +241,12 @@ class TileChooser {
       }
     }
     for (const BlockProduct& block : tiling.products) {
-      const int each = CountElements(block.sums()) * (s.depth / tiling.warps_k);
-      multiplies += block.unit().instruction.empty() ? each : each / (4 * block.unit().k);
+      int each = CountElements(block.sums()) * (s.depth / tiling.warps_k);
+      // Compilers read a step's operands early, and those of f64 then crowd out the staged ones.
+      if (ByteSize(block.sum_type()) == 8 && words > 0) each *= 4;
+      multiplies += block.unit().instruction.empty()
+                        ? each
+                        : each / (CountElements(block.unit().sums) * block.unit().k);
     }
     const bool alone =
         BlocksByRegisters(s, tiling) < 2 || 2 * tiling.sum_bytes > machine_.device.shared_bytes;
@@ -311,6 +319,7 @@ class TileChooser {
   const MachineModel& machine_;
   const MachineModel::Products& model_;
   const Product product_;
+  const MatrixUnit* const unit_;
   const int64_t batch_, m_, n_;
   const double units_;
   int64_t longest_ = 1;  // Of the dots' depths.

@@ -2,15 +2,23 @@
 
 #include <algorithm>
 
+#include "simt/machine_model.h"
 #include "simt/product/operand.h"
 
 namespace crossfuse::simt {
 
 using enum Direction;
 
+// Where a thread has a few terms of one line, it reads those of several instructions at once.
+static int SharedRun(const MatrixUnit& unit) {
+  const int vector = kMaxAccessBytes / ByteSize(unit.a_type);
+  const bool is_one_line = OwnTerms(unit) == CountElements(unit.a);
+  return is_one_line && CanReorderTerms(unit) && OwnTerms(unit) < vector ? vector : 0;
+}
+
 std::optional<Tiling> Tiling::Make(const Tiles& s, const Product& product, const Numerics& numerics,
                                    absl::Span<const MatrixUnit> units, bool async_copies) {
-  const int lanes = WarpLanes(units);
+  const int lanes = WarpLanes(FirstUnit(product, numerics, units));
   const Offset warp = {s.m / s.warps_m, s.n / s.warps_n};
   Tiling tiling = {.warps_k = s.threads / lanes / s.warps_m / s.warps_n};
   if (tiling.warps_k == 0 || warp.row < 8 || warp.column < lanes / 8) return std::nullopt;
@@ -38,13 +46,14 @@ std::optional<Tiling> Tiling::Make(const Tiles& s, const Product& product, const
         FindUnit(units, product.operands[dot.a].dtype(), product.operands[dot.b].dtype(), numerics);
     const MatrixUnit unit =
         found != nullptr ? *found : FmaUnit(product.SumType(dot), lanes, warp, a.dense, b.dense);
-    const int own_terms = 1 << std::ranges::count(unit.a.elements, 0, &Offset::row);
-    if (warp.row < unit.m || warp.column < unit.n ||
-        (s.direct && (found == nullptr || !CanReorderTerms(unit) || run < own_terms))) {
+    const bool can_be_direct = found != nullptr && CanReorderTerms(unit) && run >= OwnTerms(unit) &&
+                               unit.a_type == product.operands[dot.a].dtype();
+    if (warp.row < unit.m || warp.column < unit.n || (s.direct && !can_be_direct)) {
       return std::nullopt;
     }
     const BlockProduct& block = tiling.products.emplace_back(
-        unit, BlockProduct::Shape{s.m, s.n, s.warps_m, s.warps_n, tiling.warps_k, run});
+        unit, BlockProduct::Shape{s.m, s.n, s.warps_m, s.warps_n, tiling.warps_k,
+                                  s.direct ? run : SharedRun(unit)});
     if (block.depth() > s.depth) return std::nullopt;
     for (const auto& [i, dtype] : {std::pair(dot.a, unit.a_type), {dot.b, unit.b_type}}) {
       if (is_typed[i] && tiling.feeds[i].dtype != dtype) return std::nullopt;
@@ -74,6 +83,15 @@ std::optional<Tiling> Tiling::Make(const Tiles& s, const Product& product, const
     tiling.shared_bytes = std::max(tiling.shared_bytes, bytes);
   }
   return tiling;
+}
+
+const MatrixUnit* FirstUnit(const Product& product, const Numerics& numerics,
+                            absl::Span<const MatrixUnit> units) {
+  for (const Product::Dot& dot : product.dots) {
+    const DType a = product.operands[dot.a].dtype(), b = product.operands[dot.b].dtype();
+    if (const MatrixUnit* unit = FindUnit(units, a, b, numerics)) return unit;
+  }
+  return nullptr;
 }
 
 std::vector<int> OperandsOf(const Product& product, absl::Span<const int> dots) {

@@ -40,6 +40,10 @@ struct Tiling {
   int64_t shared_bytes = 0;  // The loops, and then the sums, take turns in them.
 };
 
+// That of the first dot which has one, or null.
+const MatrixUnit* FirstUnit(const Product& product, const Numerics& numerics,
+                            absl::Span<const MatrixUnit> units);
+
 // The operands of these dots, each once.
 std::vector<int> OperandsOf(const Product& product, absl::Span<const int> dots);
 

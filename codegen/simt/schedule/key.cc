@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "crossfuse/device_api/status.h"
+#include "simt/machine_model.h"
 #include "simt/product/thin_dots.h"
 #include "simt/schedule/facts.h"
 
@@ -17,7 +18,7 @@ void DeviceShape::VisitFields(FieldVisitor visit) {
 
 void Layout::VisitFields(FieldVisitor visit) {
   visit("wide", &wide_indices);
-  visit("threads", &threads, PowersOfTwo(128, 1024));
+  visit("threads", &threads, PowersOfTwo(kMinThreads, 1024));
   visit("axis", &axis, {.min = 0});
   visit("lanes", &lanes, PowersOfTwo(1, kMaxAccessBytes));
   visit("widths", &widths, {0, kMaxAccessBytes});

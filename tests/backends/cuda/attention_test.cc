@@ -153,6 +153,12 @@ TEST(Attention, GradientsTakeTwoKernelsThatSkipAndDoNotSpill) {
   }
 }
 
+TEST(Attention, GradientsOfWideHeadsShareTheFeaturesAmongBlocks) {
+  EXPECT_THAT(Variants(Parse(kBackward, {{"@D", "256"}}), "sm_90", true),
+              testing::UnorderedElementsAre(AllOf(Is("attention"), HasSubstr("slices=2")),
+                                            AllOf(Is("attention"), Not(HasSubstr("slices")))));
+}
+
 TEST(Gemv, ANormTwoProductsAndAGateAreOneKernelThatDoesNotSpill) {
   const auto layer = [](absl::string_view tokens, absl::string_view weights,
                         absl::string_view order, const std::string& target) {

@@ -30,7 +30,7 @@ struct Distribution {
 // One instruction by which the lanes of a subgroup do sums[m, n] += a[m, k] b[n, k] together.
 struct MatrixUnit {
   std::string name;  // Part of an identifier.
-  // The sums have the type that DotType gives. An f32 unit multiplies in TF32.
+  // The sums have the type that DotType gives.
   DType a_type = DType::kF16, b_type = DType::kF16;
   int m = 0, n = 0, k = 0;
   Distribution a, b, sums;
@@ -38,6 +38,11 @@ struct MatrixUnit {
   // from a0, a1... and b0, b1... An operand of under 32 bits comes packed into u32s, with its first
   // element in the low bits.
   std::string instruction;
+  bool tf32 = false;  // It keeps only 11 significant bits of its f32 operands.
 };
+
+// For an instruction's text: "a0, a1, a2", and "c0 = d[0]; c1 = d[1]; " from the pattern "d[$i]".
+std::string ListRegisters(char letter, const Distribution& distribution, DType dtype);
+std::string AssignSums(const Distribution& sums, const std::string& pattern);
 
 }  // namespace crossfuse::simt

@@ -22,7 +22,7 @@ struct DeviceProperties {
   // The dialect's table, which must outlive this. With none, products use fused multiply-adds.
   absl::Span<const MatrixUnit> matrix_units;
   bool async_copies = false;  // Whether the dialect defines Intrinsic::kCommitCopies and its kin.
-  int thread_words = 256;     // The 32-bit registers that one thread can have.
+  int thread_words = 256;     // The 32-bit registers that one thread can count on.
 };
 
 // A kernel that is given no xf_check records reports a fault by storing 1 to a word of its own, so
