@@ -6,5 +6,6 @@ if(NOT HipHeaders_FOUND)
 endif()
 
 crossfuse_plugin(hip
-  SOURCES compiler.cc device.cc dialect.cc driver.cc plugin.cc
+  SOURCES compiler.cc device.cc dialect.cc driver.cc executable.cc matrix_units.cc plugin.cc
+          replay.cc
   PRIVATE crossfuse_codegen HipHeaders::headers absl::strings)

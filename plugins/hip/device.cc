@@ -1,11 +1,12 @@
 #include "device.h"
 
-#include <cstring>
 #include <map>
 #include <mutex>
 #include <utility>
 
 #include "crossfuse/codegen/simt/plugin.h"
+#include "dialect.h"
+#include "replay.h"
 #include "target.h"
 
 namespace crossfuse::hip {
@@ -33,6 +34,8 @@ class HipDevice final : public plugin::Device, plugin::Streams {
   absl::StatusOr<std::string> Query(absl::string_view key) override {
     if (key == XF_QUERY_NAME) return name_;
     if (key == XF_QUERY_TARGET) return target_;
+    const simt::DeviceProperties units = {.matrix_units = MatrixUnits(target_)};
+    if (auto rows = simt::QueryContractions(key, units); rows.ok()) return rows;
     if (key == XF_QUERY_HOST_MEMORY) return "0";
     if (key == XF_QUERY_DLPACK_TYPE) return "10";
     if (key == XF_QUERY_MAX_ARGUMENTS) return absl::StrCat(kMaxArguments);
@@ -71,7 +74,7 @@ class HipDevice final : public plugin::Device, plugin::Streams {
     XF_ASSIGN_OR_RETURN(plugin::Artifact read, plugin::ReadArtifact(artifact, kernel));
     const ScopedDevice scope(hip_, index_, /*relax_capture=*/true);
     XF_RETURN_IF_ERROR(scope.status());
-    XF_RETURN_IF_ERROR(faults_.Map(*this));
+    XF_RETURN_IF_ERROR(context_.faults.Map(*this));
     const std::lock_guard lock(mutex_);
     std::vector<hipFunction_t> functions;
     for (const plugin::DeviceKernel& device_kernel : read.geometry.kernels) {
@@ -80,16 +83,17 @@ class HipDevice final : public plugin::Device, plugin::Streams {
           hip_.hipModuleGetFunction(&functions.emplace_back(), module, device_kernel.name.c_str()),
           "finding " + device_kernel.name));
     }
-    return std::make_unique<Executable>(*this, std::move(read.geometry), variant,
-                                        std::move(functions));
+    return std::make_unique<HipExecutable>(context_, std::move(read.geometry), variant,
+                                           std::move(functions));
   }
 
   absl::Status Synchronize(xf_stream stream) override {
     XF_RETURN_IF_ERROR(Call("waiting for the stream", hip_.hipStreamSynchronize, Stream(stream)));
-    return faults_.Take();
+    return context_.faults.Take();
   }
 
   plugin::Streams* streams() override { return this; }
+  plugin::Recorder* recorder() override { return &recorder_; }
 
   absl::StatusOr<plugin::MappedMemory> AllocMapped(int64_t size) override {
     const ScopedDevice scope(hip_, index_, /*relax_capture=*/true);
@@ -106,49 +110,6 @@ class HipDevice final : public plugin::Device, plugin::Streams {
   }
 
  private:
-  class Executable final : public simt::Executable {
-   public:
-    Executable(HipDevice& device, plugin::LaunchGeometry geometry, absl::string_view variant,
-               std::vector<hipFunction_t> functions)
-        : simt::Executable(std::move(geometry), variant, /*max_grid_threads=*/UINT32_MAX),
-          device_(device),
-          functions_(std::move(functions)) {}
-
-    absl::Status Launch(const xf_launch_args& args) const override {
-      const Driver& hip = device_.hip_;
-      const ScopedDevice scope(hip, device_.index_);
-      XF_RETURN_IF_ERROR(scope.status());
-
-      // ROCm 5 takes parameters only as one buffer, in which each is aligned to its size. That
-      // moves no value to a later place than it has, so they are packed where they lie.
-      Values values = Arguments(args, device_.faults_.address());
-      char* const buffer = reinterpret_cast<char*>(values.data());
-      size_t bytes = 0;
-      for (size_t i = 0; i < values.size(); ++i) {
-        const size_t size = parameters()[i].bytes;
-        bytes = (bytes + size - 1) & -size;
-        std::memmove(buffer + bytes, &values[i], size);
-        bytes += size;
-      }
-      void* extra[] = {HIP_LAUNCH_PARAM_BUFFER_POINTER, buffer, HIP_LAUNCH_PARAM_BUFFER_SIZE,
-                       &bytes, HIP_LAUNCH_PARAM_END};
-
-      for (size_t i = 0; i < functions_.size(); ++i) {
-        const Grid& grid = Grids(args)[i];
-        if (grid.blocks == 0) continue;
-        const hipError_t result = hip.hipModuleLaunchKernel(
-            functions_[i], grid.blocks, 1, 1, kernels()[i].threads, 1, 1, grid.dynamic_shared_bytes,
-            Stream(args.stream), nullptr, extra);
-        if (result != hipSuccess) return hip.Error(result, Launching(i));
-      }
-      return device_.faults_.Take();
-    }
-
-   private:
-    HipDevice& device_;
-    std::vector<hipFunction_t> functions_;
-  };
-
   // Calls the runtime with this device current, which is also what gives the null stream its
   // device.
   template <typename Function, typename... Arguments>
@@ -209,7 +170,8 @@ class HipDevice final : public plugin::Device, plugin::Streams {
   const int index_;
   const std::string name_, target_;
 
-  simt::FaultWords faults_;
+  Context context_ = {hip_, index_};
+  HipRecorder recorder_{context_};
   std::mutex mutex_;  // Guards the rest.
   std::vector<void*> mapped_;
   // Modules stay until the device closes, as a captured graph may outlive its executable.

@@ -49,6 +49,10 @@ simt::Dialect HipDialect() {
   return (a == 0) | (a == __builtin_inff()) ? a : tiny ? root * 0x1p-16f : root;)",
        {{kToBits, kF32}, {kFromBits, kF32}}},
       {{kRoughReciprocal, kF32}, "return __builtin_amdgcn_rcpf(x);"},
+      // To nearest, with ties away from zero. A NaN keeps a bit that the matrix unit sees.
+      {{kRoundTF32}, R"(
+  const u32 bits = __builtin_bit_cast(u32, x);
+  return __builtin_bit_cast(f32, (x != x ? bits | 0x400000 : bits + 0x1000) & ~0x1fffu);)"},
 
       // The kernel has to print, since the runtime may end the process at the trap. These are the
       // calls behind HIP's assert, which itself would take over 64 registers and so lower the

@@ -70,10 +70,9 @@ absl::StatusOr<const Driver*> Driver::Open() {
     return absl::UnavailableError(StrCat("the HIP runtime ", library->path(), " sees no device"));
   }
   XF_RETURN_IF_ERROR(driver->Check(started, "starting the HIP runtime"));
-  int version = 0;
-  XF_RETURN_IF_ERROR(driver->Check(driver->hipRuntimeGetVersion(&version), "reading the version"));
-  driver->major_version_ = version / 10'000'000;
-  library->Bind(driver->get_properties_, LayoutOf(driver->major_version_).function);
+  XF_RETURN_IF_ERROR(
+      driver->Check(driver->hipRuntimeGetVersion(&driver->version_), "reading the version"));
+  library->Bind(driver->get_properties_, LayoutOf(driver->IsAtLeast(6, 0) ? 6 : 5).function);
   XF_RETURN_IF_ERROR(library->status());
   return driver.release();
 }
@@ -88,7 +87,7 @@ absl::Status Driver::Error(hipError_t result, absl::string_view action) const {
 }
 
 absl::StatusOr<Driver::Identity> Driver::Identify(int device) const {
-  const PropertiesLayout layout = LayoutOf(major_version_);
+  const PropertiesLayout layout = LayoutOf(IsAtLeast(6, 0) ? 6 : 5);
   alignas(hipDeviceProp_t) char properties[4096] = {};
   XF_RETURN_IF_ERROR(Check(get_properties_(properties, device), "reading the device's properties"));
   const auto text = [&](size_t offset) {

@@ -31,6 +31,13 @@ namespace crossfuse::hip {
   X(hipModuleUnload)                    \
   X(hipModuleGetFunction)               \
   X(hipModuleLaunchKernel)              \
+  X(hipGraphCreate)                     \
+  X(hipGraphDestroy)                    \
+  X(hipGraphAddKernelNode)              \
+  X(hipGraphInstantiate)                \
+  X(hipGraphExecKernelNodeSetParams)    \
+  X(hipGraphExecDestroy)                \
+  X(hipGraphLaunch)                     \
   X(hipStreamCreateWithFlags)           \
   X(hipStreamDestroy)                   \
   X(hipStreamSynchronize)               \
@@ -64,6 +71,9 @@ class Driver {
   void Try(hipError_t result) const { Check(result, "").IgnoreError(); }
 
   absl::StatusOr<Identity> Identify(int device) const;
+  bool IsAtLeast(int major, int minor) const {
+    return version_ >= major * 10'000'000 + minor * 100'000;
+  }
 
 #define XF_DECLARE(name) decltype(&::name) name = nullptr;
   XF_HIP_FUNCTIONS(XF_DECLARE)
@@ -72,7 +82,7 @@ class Driver {
  private:
   static absl::StatusOr<const Driver*> Open();
 
-  int major_version_ = 0;
+  int version_ = 0;
   hipError_t (*get_properties_)(void* properties, int device) = nullptr;
 };
 

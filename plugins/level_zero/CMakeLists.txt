@@ -6,5 +6,5 @@ if(NOT LevelZeroHeaders_FOUND)
 endif()
 
 crossfuse_plugin(level_zero
-  SOURCES compiler.cc context.cc device.cc dialect.cc driver.cc plugin.cc
+  SOURCES compiler.cc context.cc device.cc dialect.cc driver.cc matrix_units.cc plugin.cc
   PRIVATE crossfuse_codegen LevelZeroHeaders::headers absl::strings)

@@ -7,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "crossfuse/codegen/vendor_library.h"
 #include "crossfuse/device_api/status.h"
+#include "matrix_units.h"
 
 namespace crossfuse::level_zero {
 namespace {
@@ -38,10 +39,11 @@ int64_t ScratchBytes(const std::string& binary) {
 
 }  // namespace
 
-const char* BuildFlags(const Numerics& numerics) {
-  return numerics.fast
-             ? "-ze-opt-greater-than-4GB-buffer-required"
-             : "-ze-opt-greater-than-4GB-buffer-required -ze-fp32-correctly-rounded-divide-sqrt";
+// Tiles for XMX need the mode in which half as many threads have twice the registers.
+std::string BuildFlags(const Numerics& numerics, absl::string_view spirv) {
+  return absl::StrCat("-ze-opt-greater-than-4GB-buffer-required",
+                      numerics.fast ? "" : " -ze-fp32-correctly-rounded-divide-sqrt",
+                      UsesMatrixUnits(spirv) ? " -ze-opt-large-register-file" : "");
 }
 
 absl::StatusOr<const Compiler*> Compiler::Get() {
@@ -114,10 +116,11 @@ absl::StatusOr<plugin::Compiled> Compiler::Compile(const std::string& source, co
   plugin::Compiled compiled = {.artifact = spirv.binary};
   if (target.architecture == kPortable) return compiled;
 
+  const std::string flags = BuildFlags(numerics, spirv.binary);
   XF_ASSIGN_OR_RETURN(const Output native,
                       Invoke("crossfuse.spv", spirv.binary,
                              {"-spirv_input", "-device", target.architecture.c_str(), "--format",
-                              "zebin", "-exclude_ir", "-options", BuildFlags(numerics)}));
+                              "zebin", "-exclude_ir", "-options", flags.c_str()}));
   compiled.report = {{"registers", Greatest(native.binary, "grf_count:")},
                      {"spill_bytes", ScratchBytes(native.binary)},
                      {"shared_bytes", Greatest(native.binary, "slm_size:")}};

@@ -16,7 +16,7 @@
 namespace crossfuse::level_zero {
 
 // For the step from SPIR-V to machine code. Without the first, a buffer must be below 4 GiB.
-const char* BuildFlags(const Numerics& numerics);
+std::string BuildFlags(const Numerics& numerics, absl::string_view spirv);
 
 class Compiler {
  public:

@@ -11,6 +11,7 @@
 #include "compiler.h"
 #include "context.h"
 #include "crossfuse/codegen/simt/plugin.h"
+#include "matrix_units.h"
 
 namespace crossfuse::level_zero {
 namespace {
@@ -85,8 +86,10 @@ class LevelZeroDevice final : public plugin::Device {
     if (key == XF_QUERY_TARGET) {
       return StrCat(kPortable, ",units=", p.compute_units, ",shared=", p.shared_bytes,
                     ",subgroup=", p.subgroup_width, ",threads=", p.max_threads,
-                    ",floats=", target_.float_bits, ",parameters=", target_.parameter_bytes);
+                    ",floats=", target_.float_bits, ",parameters=", target_.parameter_bytes,
+                    p.matrix_units.empty() ? "" : ",xmx=1");
     }
+    if (auto rows = simt::QueryContractions(key, target_.properties); rows.ok()) return rows;
     if (key == XF_QUERY_HOST_MEMORY) return "0";
     // Leaves half of the parameters' room to sizes and divisors.
     if (key == XF_QUERY_MAX_ARGUMENTS) return StrCat(target_.parameter_bytes / 16);
@@ -139,7 +142,7 @@ class LevelZeroDevice final : public plugin::Device {
     const std::lock_guard lock(modules_mutex_);
     for (const plugin::DeviceKernel& device_kernel : read.geometry.kernels) {
       XF_ASSIGN_OR_RETURN(Module* const module,
-                          LoadModule(read.binary, BuildFlags(kernel.numerics)));
+                          LoadModule(read.binary, BuildFlags(kernel.numerics, read.binary)));
       XF_ASSIGN_OR_RETURN(handles.emplace_back(), LoadKernel(*module, device_kernel));
     }
     return std::make_unique<Executable>(ze_, *context, std::move(read.geometry), variant,
@@ -182,7 +185,7 @@ class LevelZeroDevice final : public plugin::Device {
   }
 
   // This is where the driver compiles SPIR-V to machine code.
-  absl::StatusOr<Module*> LoadModule(absl::string_view spirv, const char* flags) {
+  absl::StatusOr<Module*> LoadModule(absl::string_view spirv, const std::string& flags) {
     const std::string key = StrCat(flags, spirv);
     if (const auto known = modules_.find(key); known != modules_.end()) return &known->second;
     const ze_module_desc_t description = {
@@ -190,7 +193,7 @@ class LevelZeroDevice final : public plugin::Device {
         .format = ZE_MODULE_FORMAT_IL_SPIRV,
         .inputSize = spirv.size(),
         .pInputModule = reinterpret_cast<const uint8_t*>(spirv.data()),
-        .pBuildFlags = flags};
+        .pBuildFlags = flags.c_str()};
     ze_module_handle_t module = nullptr;
     ze_module_build_log_handle_t log = nullptr;
     const ze_result_t result =
@@ -232,9 +235,19 @@ class LevelZeroDevice final : public plugin::Device {
   std::map<std::string, Module> modules_;
 };
 
+// Of the extension ZE_intel_experimental_device_module_dp_properties, which only the headers of
+// Intel's driver declare. A driver without it leaves the flags alone.
+struct DotProductProperties {
+  static constexpr uint32_t kHasXmx = 2;
+  uint32_t stype = 0x00030013;
+  void* next = nullptr;
+  uint32_t flags = 0;
+};
+
 absl::StatusOr<Target> TargetOf(const Driver& ze, const Gpu& gpu) {
   ze_device_compute_properties_t compute = {ZE_STRUCTURE_TYPE_DEVICE_COMPUTE_PROPERTIES};
-  ze_device_module_properties_t module = {ZE_STRUCTURE_TYPE_DEVICE_MODULE_PROPERTIES};
+  DotProductProperties products;
+  ze_device_module_properties_t module = {ZE_STRUCTURE_TYPE_DEVICE_MODULE_PROPERTIES, &products};
   XF_RETURN_IF_ERROR(
       Check(ze.zeDeviceGetComputeProperties(gpu.device, &compute), "reading limits"));
   XF_RETURN_IF_ERROR(
@@ -261,6 +274,11 @@ absl::StatusOr<Target> TargetOf(const Driver& ze, const Gpu& gpu) {
     }
     target.properties.subgroup_width = static_cast<int>(width);
     target.properties.max_threads = static_cast<int>(threads);
+    const uint32_t narrowest =
+        *std::min_element(compute.subGroupSizes, compute.subGroupSizes + compute.numSubGroupSizes);
+    if ((products.flags & products.kHasXmx) && width == narrowest) {
+      target.properties.matrix_units = MatrixUnits(target.properties.subgroup_width);
+    }
     return target;
   }
   return absl::UnavailableError(StrCat(p.name, " has no size of sub-group that allows groups of ",

@@ -7,6 +7,7 @@
 #include "compiler.h"
 #include "device.h"
 #include "dialect.h"
+#include "matrix_units.h"
 
 namespace crossfuse::level_zero {
 namespace {
@@ -57,19 +58,22 @@ class LevelZeroPlugin final : public simt::Plugin<Target> {
     const absl::string_view architecture = simt::TargetArchitecture(text);
     Target target = Typical(architecture);
     simt::DeviceProperties& p = target.properties;
+    int xmx = architecture == "pvc" || absl::StartsWith(architecture, "acm-");
     // ocloc would take a name with a colon as a range of GPUs.
     if (architecture.empty() || absl::StrContains(architecture, ":") ||
         !simt::ReadTargetFields(text, p,
                                 {{"subgroup", &p.subgroup_width},
                                  {"threads", &p.max_threads},
                                  {"floats", &target.float_bits},
+                                 {"xmx", &xmx},
                                  {"parameters", &target.parameter_bytes}}) ||
         (p.subgroup_width != 8 && p.subgroup_width != 16 && p.subgroup_width != 32) ||
         p.max_threads < simt::kBlockThreads) {
       return Invalid("\"", text,
                      "\" is not a Level Zero target, such as pvc, acm-g10 or "
-                     "spirv,units=64,shared=131072,subgroup=16,threads=1024,floats=64");
+                     "spirv,units=64,shared=131072,subgroup=16,threads=1024,floats=64,xmx=1");
     }
+    if (xmx != 0) p.matrix_units = MatrixUnits(p.subgroup_width);
     return target;
   }
 

@@ -12,5 +12,5 @@ endif()
 crossfuse_simulator(hip
   FILES libamdhip64.so.6 libhiprtc.so.6 libamd_comgr.so.2
   EXPORTS hip* amd_comgr_* __sim_* __tsan_*
-  SOURCES compiler.cc machine.cc runtime.cc
+  SOURCES compiler.cc machine.cc matrix.cc runtime.cc
   PRIVATE HipHeaders::headers ${CMAKE_DL_LIBS})

@@ -21,7 +21,7 @@ using simulator::Fail;
 
 constexpr std::string_view kIsaPrefix = "amdgcn-amd-amdhsa--";
 constexpr const char* kIsas[] = {"amdgcn-amd-amdhsa--gfx90a", "amdgcn-amd-amdhsa--gfx942",
-                                 "amdgcn-amd-amdhsa--gfx1100"};
+                                 "amdgcn-amd-amdhsa--gfx1100", "amdgcn-amd-amdhsa--gfx1201"};
 
 struct Program {
   std::string source;
@@ -119,6 +119,7 @@ void Compile(Program& program, int count, const char* const* given) {
     Fail(HIPRTC_ERROR_INVALID_OPTION, "comgr does not list '%s', and the real hiprtc would crash",
          architecture);
   }
+  options.push_back(StrFormat("-D__%s__", architecture));
   program.code = simulator::CompileForHost(Translate(program.source, architecture), options);
   if (program.code.library.empty()) throw simulator::Fault{HIPRTC_ERROR_COMPILATION};
 }

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "crossfuse/simulator/fault.h"
+#include "matrix.h"
 
 // Saves the caller's registers and stack in *from, and continues where `to` was saved.
 extern "C" void SwitchStack(void** from, void* to);
@@ -41,7 +42,7 @@ constexpr size_t kPageBytes = 4096;
 constexpr int kSavedRegisters = 6;
 
 // Why a thread has stopped. The first five are numbered as in the prelude.
-enum class Stop { kBarrier, kWaveBarrier, kShuffle, kShuffleXor, kBallot, kEnd, kNone };
+enum class Stop { kBarrier, kWaveBarrier, kShuffle, kShuffleXor, kBallot, kMultiply, kEnd, kNone };
 
 struct Thread {
   Index index;
@@ -49,6 +50,7 @@ struct Thread {
   uintptr_t place = 0;  // Identifies the call at which it has stopped.
   unsigned value = 0, argument = 0;
   uint64_t result = 0;
+  const MatrixCall* matrix = nullptr;
   Range stack;  // Held only from its start to its end.
   void* saved = nullptr;
   void* first_frame = nullptr;
@@ -118,6 +120,11 @@ class Machine {
     }
     SwitchStack(&self.saved, scheduler_);
     return self.result;
+  }
+
+  void MeetToMultiply(const MatrixCall* call, void* frame) {
+    thread_->matrix = call;
+    Meet(Stop::kMultiply, 0, 0, frame);
   }
 
   // An array comes to be when the first thread reaches its declaration. Array -1 is the dynamic
@@ -237,7 +244,8 @@ class Machine {
   Stop CommonStop(std::span<Thread> threads, const char* group) const {
     for (const Thread& thread : threads) {
       if (thread.stop == threads[0].stop && thread.place == threads[0].place) continue;
-      Fail(hipErrorLaunchFailure, "a barrier or shuffle is not met by the whole %s%s", group,
+      Fail(hipErrorLaunchFailure,
+           "a barrier, shuffle or matrix instruction is not met by the whole %s%s", group,
            Where(thread));
     }
     return threads[0].stop;
@@ -248,6 +256,12 @@ class Machine {
       for (Thread& thread : wave) Resume(thread);
       const Stop stop = CommonStop(wave, "wave");
       if (stop == Stop::kBarrier || stop == Stop::kEnd) return;
+      if (stop == Stop::kMultiply) {
+        std::vector<const MatrixCall*> calls;
+        for (const Thread& thread : wave) calls.push_back(thread.matrix);
+        Multiply(calls);
+        continue;
+      }
       uint64_t votes = 0;
       for (size_t lane = 0; lane < wave.size(); ++lane) {
         Thread& thread = wave[lane];
@@ -305,6 +319,9 @@ void* __sim_shared(int array, size_t bytes, size_t alignment) {
 }
 uint64_t __sim_meet(int meeting, unsigned value, unsigned argument, void* frame) {
   return Machine::current->Meet(static_cast<Stop>(meeting), value, argument, frame);
+}
+void __sim_multiply(const MatrixCall* call, void* frame) {
+  Machine::current->MeetToMultiply(call, frame);
 }
 
 void __tsan_init() {}

@@ -72,6 +72,44 @@ static float __builtin_amdgcn_sqrtf(float x) {
   return __builtin_bit_cast(float, __builtin_bit_cast(unsigned, root) + error);
 }
 
+// matrix.h has the other side. Each architecture has only its own instructions.
+struct __sim_matrix_call { int family, a_type, b_type, k, modifiers; const void *a, *b; void* d; };
+enum { __sim_f16, __sim_bf16, __sim_f32, __sim_xf32, __sim_f64, __sim_i8, __sim_u8 };
+extern "C" void __sim_multiply(const __sim_matrix_call* call, void* frame);
+template <class T, int n> using __sim_vector = T __attribute__((ext_vector_type(n)));
+#define __SIM_V(T, n) __sim_vector<T, n>
+#define __SIM_MULTIPLY(...) { \
+  const __sim_matrix_call call = {__VA_ARGS__, &a, &b, &d}; \
+  __sim_multiply(&call, __builtin_frame_address(0)); \
+  return d; }
+#define __SIM_MFMA(name, family, type, k, A, D) __SIM_UNCHECKED static __SIM_V(D, 4) \
+  __builtin_amdgcn_mfma_##name(A a, A b, __SIM_V(D, 4) d, int cbsz, int abid, int blgp) \
+  __SIM_MULTIPLY(family, type, type, k, cbsz | abid | blgp)
+#define __SIM_CDNA(family) \
+  __SIM_MFMA(f32_16x16x16f16, family, __sim_f16, 16, __SIM_V(_Float16, 4), float) \
+  __SIM_MFMA(f32_16x16x16bf16_1k, family, __sim_bf16, 16, __SIM_V(short, 4), float) \
+  __SIM_MFMA(f32_16x16x4f32, family, __sim_f32, 4, float, float) \
+  __SIM_MFMA(f64_16x16x4f64, family, __sim_f64, 4, double, double)
+#define __SIM_WMMA(name, family, type, A) __SIM_UNCHECKED static __SIM_V(float, 8) \
+  __builtin_amdgcn_wmma_f32_16x16x16_##name(A a, A b, __SIM_V(float, 8) d) \
+  __SIM_MULTIPLY(family, type, type, 16, 0)
+#define __SIM_RDNA(suffix, family, n) \
+  __SIM_WMMA(f16_##suffix, family, __sim_f16, __SIM_V(_Float16, n)) \
+  __SIM_WMMA(bf16_##suffix, family, __sim_bf16, __SIM_V(short, n)) \
+  __SIM_UNCHECKED static __SIM_V(int, 8) __builtin_amdgcn_wmma_i32_16x16x16_iu8_##suffix( \
+    bool a_signed, __SIM_V(int, n / 4) a, bool b_signed, __SIM_V(int, n / 4) b, __SIM_V(int, 8) d, \
+    bool clamp) __SIM_MULTIPLY(family, __sim_u8 - a_signed, __sim_u8 - b_signed, 16, clamp)
+#if defined(__gfx90a__)
+__SIM_CDNA(0) __SIM_MFMA(i32_16x16x16i8, 0, __sim_i8, 16, int, int)
+#elif defined(__gfx942__)
+__SIM_CDNA(1) __SIM_MFMA(i32_16x16x32_i8, 1, __sim_i8, 32, long, int)
+__SIM_MFMA(f32_16x16x8_xf32, 1, __sim_xf32, 8, __SIM_V(float, 2), float)
+#elif defined(__gfx1100__)
+__SIM_RDNA(w32, 2, 16)
+#elif defined(__gfx1201__)
+__SIM_RDNA(w32_gfx12, 3, 8)
+#endif
+
 // Parameters lie in one buffer, each aligned to its size. Clang evaluates arguments in order.
 template <class T> __SIM_UNCHECKED static T __sim_take(const char* buffer, unsigned& at) {
   at = (at + sizeof(T) - 1) / sizeof(T) * sizeof(T) + sizeof(T);

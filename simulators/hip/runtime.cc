@@ -1,4 +1,4 @@
-// The HIP runtime's entry points: devices, memory, modules, streams and events.
+// The HIP runtime's entry points: devices, memory, modules, graphs, streams and events.
 #include <dlfcn.h>
 #include <hip/hip_runtime_api.h>
 
@@ -24,6 +24,7 @@ using simulator::Stream;
 using Clock = std::chrono::steady_clock;
 
 constexpr size_t kMaxParameterBytes = 4096;
+constexpr size_t kMostUpdates = 256;  // For each node of an instance, where ROCm would only leak.
 
 struct Model {
   const char *architecture, *features, *name;
@@ -31,7 +32,8 @@ struct Model {
 };
 constexpr Model kModels[] = {{"gfx942", ":sramecc+:xnack-", "Instinct MI300X", 304, 64},
                              {"gfx90a", ":sramecc+:xnack-", "Instinct MI210", 104, 64},
-                             {"gfx1100", "", "Radeon RX 7900 XTX", 48, 32}};
+                             {"gfx1100", "", "Radeon RX 7900 XTX", 48, 32},
+                             {"gfx1201", "", "Radeon RX 9070 XT", 32, 32}};
 
 struct Event {
   int device;
@@ -50,6 +52,28 @@ struct Function {
   Kernel kernel;
 };
 
+// A launch holds on to its module.
+struct Work {
+  Launch launch;
+  std::shared_ptr<Module> module;
+};
+
+struct Node {
+  hipGraph_t graph;
+  size_t number;
+};
+
+struct Graph {
+  std::vector<Work> nodes;
+  std::vector<std::vector<size_t>> dependencies;  // By node.
+};
+
+struct Instance {
+  hipGraph_t origin;
+  Graph graph;
+  size_t updates = 0;
+};
+
 struct State {
   const Model& model =
       simulator::ChooseModel(hipErrorInvalidValue, "CROSSFUSE_SIMULATE_HIP_ARCH", kModels);
@@ -64,6 +88,9 @@ struct State {
   Handles<hipEvent_t, Event> events{hipErrorInvalidHandle, "event"};
   Handles<hipModule_t, Module> modules{hipErrorInvalidHandle, "module"};
   Handles<hipFunction_t, Function> functions{hipErrorInvalidHandle, "function"};
+  Handles<hipGraph_t, Graph> graphs{hipErrorInvalidValue, "graph"};
+  Handles<hipGraphNode_t, Node> nodes{hipErrorInvalidValue, "node"};
+  Handles<hipGraphExec_t, Instance> instances{hipErrorInvalidValue, "instance of a graph"};
   // A kernel's fault ends the process on a GPU. Here every later call fails.
   int fatal = hipSuccess;
 };
@@ -166,6 +193,55 @@ void CheckShape(const Launch& launch) {
     Fail(hipErrorInvalidValue, "a block cannot have %zu bytes of shared memory",
          launch.dynamic_shared_bytes);
   }
+}
+
+Work ReadLaunch(State& s, const hipKernelNodeParams& given) {
+  const Function& function = s.functions[static_cast<hipFunction_t>(given.func)];
+  const std::shared_ptr<Module> module = s.modules.Share(function.module);
+  CheckCurrent(module->device, "function");
+  if (given.kernelParams != nullptr) {
+    Fail(hipErrorNotSupported, "ROCm 5 takes parameters only in `extra`");
+  }
+  const Launch launch = {function.name,
+                         function.kernel,
+                         ReadParameters(given.extra, function),
+                         {given.gridDim.x, given.gridDim.y, given.gridDim.z},
+                         {given.blockDim.x, given.blockDim.y, given.blockDim.z},
+                         given.sharedMemBytes,
+                         current_device,
+                         s.model.wave_width};
+  CheckShape(launch);
+  return {launch, module};
+}
+
+void Enqueue(State& s, hipStream_t stream, const Work& work) {
+  CheckCurrent(work.module->device, "function");
+  StreamOf(s, stream)->Enqueue([&s, work] {
+    try {
+      Run(work.launch, s.memory);
+    } catch (const Fault& fault) {
+      s.fatal = fault.code;
+      throw;
+    }
+  });
+}
+
+// Of the nodes that wait for nothing more, the last runs first, so that a missing edge shows.
+void Enqueue(State& s, hipStream_t stream, const Graph& graph) {
+  std::vector<bool> done(graph.nodes.size());
+  const auto visit = [&](const auto& self, size_t node) -> void {
+    if (done[node]) return;
+    done[node] = true;
+    for (size_t earlier : graph.dependencies[node]) self(self, earlier);
+    Enqueue(s, stream, graph.nodes[node]);
+  };
+  for (size_t node = done.size(); node-- > 0;) visit(visit, node);
+}
+
+size_t NumberOf(State& s, hipGraphNode_t node, hipGraph_t graph) {
+  if (s.nodes[node].graph != graph) Fail(hipErrorInvalidValue, "the node is of another graph");
+  s.graphs.Share(graph);
+  return s.nodes[node].number;
 }
 
 }  // namespace
@@ -328,29 +404,59 @@ hipError_t hipModuleLaunchKernel(hipFunction_t handle, unsigned grid_x, unsigned
                                  unsigned block_z, unsigned shared_bytes, hipStream_t stream,
                                  void** parameters, void** extra) {
   return Entry([&](State& s) {
-    const Function& function = s.functions[handle];
-    const std::shared_ptr<Module> module = s.modules.Share(function.module);
-    CheckCurrent(module->device, "function");
-    if (parameters != nullptr)
-      Fail(hipErrorNotSupported, "ROCm 5 takes parameters only in `extra`");
-    const Launch launch = {function.name,
-                           function.kernel,
-                           ReadParameters(extra, function),
-                           {grid_x, grid_y, grid_z},
-                           {block_x, block_y, block_z},
-                           shared_bytes,
-                           current_device,
-                           s.model.wave_width};
-    CheckShape(launch);
-    StreamOf(s, stream)->Enqueue([&s, launch, module] {
-      try {
-        Run(launch, s.memory);
-      } catch (const Fault& fault) {
-        s.fatal = fault.code;
-        throw;
-      }
-    });
+    Enqueue(s, stream,
+            ReadLaunch(s, {dim3(block_x, block_y, block_z), extra, handle,
+                           dim3(grid_x, grid_y, grid_z), parameters, shared_bytes}));
   });
+}
+
+hipError_t hipGraphCreate(hipGraph_t* graph, unsigned flags) {
+  return Entry([&](State& s) {
+    if (flags != 0) Fail(hipErrorInvalidValue, "the flags must be 0");
+    *graph = s.graphs.Add({});
+  });
+}
+
+hipError_t hipGraphDestroy(hipGraph_t graph) {
+  return Entry([&](State& s) { s.graphs.Remove(graph); });
+}
+
+hipError_t hipGraphAddKernelNode(hipGraphNode_t* node, hipGraph_t handle,
+                                 const hipGraphNode_t* dependencies, size_t count,
+                                 const hipKernelNodeParams* kernel) {
+  return Entry([&](State& s) {
+    if (s.version < 6) Fail(hipErrorInvalidValue, "ROCm 5.2 takes no module's function in a graph");
+    std::vector<size_t> earlier(count);
+    for (size_t i = 0; i < count; ++i) earlier[i] = NumberOf(s, dependencies[i], handle);
+    Graph& graph = s.graphs[handle];
+    graph.nodes.push_back(ReadLaunch(s, *kernel));
+    graph.dependencies.push_back(std::move(earlier));
+    *node = s.nodes.Add({handle, graph.nodes.size() - 1});
+  });
+}
+
+hipError_t hipGraphInstantiate(hipGraphExec_t* instance, hipGraph_t graph, hipGraphNode_t*, char*,
+                               size_t) {
+  return Entry([&](State& s) { *instance = s.instances.Add({graph, s.graphs[graph]}); });
+}
+
+hipError_t hipGraphExecKernelNodeSetParams(hipGraphExec_t handle, hipGraphNode_t node,
+                                           const hipKernelNodeParams* kernel) {
+  return Entry([&](State& s) {
+    Instance& instance = s.instances[handle];
+    if (++instance.updates > kMostUpdates * instance.graph.nodes.size()) {
+      Fail(hipErrorOutOfMemory, "ROCm keeps every update's arguments until the instance's end");
+    }
+    instance.graph.nodes.at(NumberOf(s, node, instance.origin)) = ReadLaunch(s, *kernel);
+  });
+}
+
+hipError_t hipGraphExecDestroy(hipGraphExec_t instance) {
+  return Entry([&](State& s) { s.instances.Remove(instance); });
+}
+
+hipError_t hipGraphLaunch(hipGraphExec_t instance, hipStream_t stream) {
+  return Entry([&](State& s) { Enqueue(s, stream, s.instances[instance].graph); });
 }
 
 hipError_t hipStreamCreateWithFlags(hipStream_t* stream, unsigned flags) {

@@ -25,6 +25,10 @@ void Build(const State& s, const ze_module_desc_t& description, Module& module) 
     if (size != 0 && (size < s.model.least_subgroup || size > 32)) {
       Fail(kFailure, "%s needs sub-groups of %u", name, size);
     }
+    if (module.spirv.uses_xmx && size != s.model.least_subgroup) {
+      Fail(kFailure, "XMX needs sub-groups of %u, and %s has %u", s.model.least_subgroup, name,
+           size);
+    }
     size_t bytes = 0;
     for (const Parameter& parameter : kernel.parameters) bytes += parameter.size;
     if (bytes > kMaxParameterBytes) Fail(kFailure, "%s has too many parameters", name);
@@ -32,7 +36,8 @@ void Build(const State& s, const ze_module_desc_t& description, Module& module) 
   const std::string_view flags = description.pBuildFlags != nullptr ? description.pBuildFlags : "";
   const bool rounds = flags.find("-ze-fp32-correctly-rounded-divide-sqrt") != flags.npos;
   module.program =
-      std::make_unique<HostProgram>(words, rounds ? "-cl-fp32-correctly-rounded-divide-sqrt" : "");
+      std::make_unique<HostProgram>(words, rounds ? "-cl-fp32-correctly-rounded-divide-sqrt" : "",
+                                    module.spirv.uses_xmx ? s.model.least_subgroup : 0);
 }
 
 void ModuleCreate(State& s, ze_context_handle_t context, ze_device_handle_t,

@@ -65,6 +65,16 @@ void DeviceGetModuleProperties(State& s, ze_device_handle_t, ze_device_module_pr
         .flags = ZE_DEVICE_MODULE_FLAG_FP16 | ZE_DEVICE_MODULE_FLAG_INT64_ATOMICS,
         .maxArgumentsSize = kMaxParameterBytes};
   if (s.model.doubles) p->flags |= ZE_DEVICE_MODULE_FLAG_FP64;
+  // Intel's extension for dot products, whose flags stand for DP4A and XMX.
+  struct Extension {
+    uint32_t stype;
+    void* next;
+    uint32_t flags;
+  };
+  if (auto* products = static_cast<Extension*>(p->pNext)) {
+    if (products->stype != 0x00030013) Fail(kInvalid, "that extension is not simulated");
+    products->flags = 1 | 2;
+  }
 }
 
 void DeviceGetCommandQueueGroupProperties(State&, ze_device_handle_t, uint32_t* count,

@@ -8,6 +8,7 @@
 #include <cstdlib>
 
 #include "crossfuse/simulator/fault.h"
+#include "xmx.h"
 
 namespace crossfuse::zesim {
 namespace {
@@ -20,6 +21,9 @@ using simulator::Fail;
   X(clCreateContext)                    \
   X(clCreateCommandQueueWithProperties) \
   X(clCreateProgramWithIL)              \
+  X(clCreateProgramWithSource)          \
+  X(clCompileProgram)                   \
+  X(clLinkProgram)                      \
   X(clBuildProgram)                     \
   X(clGetProgramBuildInfo)              \
   X(clReleaseProgram)                   \
@@ -73,20 +77,51 @@ const Runtime& GetRuntime() {
   return *runtime;
 }
 
+// Releases the program if it has failed.
+void CheckBuild(cl_int result, cl_program program) {
+  if (result == CL_SUCCESS) return;
+  const Runtime& cl = GetRuntime();
+  size_t size = 0;
+  cl.clGetProgramBuildInfo(program, cl.device, CL_PROGRAM_BUILD_LOG, 0, nullptr, &size);
+  std::string log(size, '\0');
+  cl.clGetProgramBuildInfo(program, cl.device, CL_PROGRAM_BUILD_LOG, size, log.data(), nullptr);
+  cl.clReleaseProgram(program);
+  Fail(ZE_RESULT_ERROR_MODULE_BUILD_FAILURE, "%s", log);
+}
+
+cl_program Compile(cl_program program, const char* options) {
+  const Runtime& cl = GetRuntime();
+  CheckBuild(
+      cl.clCompileProgram(program, 1, &cl.device, options, 0, nullptr, nullptr, nullptr, nullptr),
+      program);
+  return program;
+}
+
+cl_program CompileXmx(uint32_t lanes) {
+  const Runtime& cl = GetRuntime();
+  const char* source = kXmxSource;
+  cl_int result = CL_SUCCESS;
+  const cl_program program = cl.clCreateProgramWithSource(cl.context, 1, &source, nullptr, &result);
+  Check(result, "reading the matrix functions");
+  return Compile(program, absl::StrFormat("-cl-std=CL2.0 -DLANES=%u", lanes).c_str());
+}
+
 }  // namespace
 
-HostProgram::HostProgram(std::span<const uint32_t> spirv, const char* options) {
+HostProgram::HostProgram(std::span<const uint32_t> spirv, const char* options, uint32_t xmx_lanes) {
   const Runtime& cl = GetRuntime();
   cl_int result = CL_SUCCESS;
   program_ = cl.clCreateProgramWithIL(cl.context, spirv.data(), spirv.size_bytes(), &result);
   Check(result, "reading the module");
-  if (cl.clBuildProgram(program_, 1, &cl.device, options, nullptr, nullptr) == CL_SUCCESS) return;
-  size_t size = 0;
-  cl.clGetProgramBuildInfo(program_, cl.device, CL_PROGRAM_BUILD_LOG, 0, nullptr, &size);
-  std::string log(size, '\0');
-  cl.clGetProgramBuildInfo(program_, cl.device, CL_PROGRAM_BUILD_LOG, size, log.data(), nullptr);
-  cl.clReleaseProgram(program_);
-  Fail(ZE_RESULT_ERROR_MODULE_BUILD_FAILURE, "%s", log);
+  if (xmx_lanes == 0) {
+    CheckBuild(cl.clBuildProgram(program_, 1, &cl.device, options, nullptr, nullptr), program_);
+    return;
+  }
+  static const cl_program xmx = CompileXmx(xmx_lanes);  // A process has one model of GPU.
+  const cl_program parts[] = {Compile(program_, options), xmx};
+  program_ = cl.clLinkProgram(cl.context, 1, &cl.device, "", 2, parts, nullptr, nullptr, &result);
+  cl.clReleaseProgram(parts[0]);
+  CheckBuild(result, program_);
 }
 
 HostProgram::~HostProgram() {

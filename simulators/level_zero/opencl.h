@@ -23,7 +23,8 @@ struct Argument {
 // Each function throws a Fault if the runtime refuses.
 class HostProgram {
  public:
-  HostProgram(std::span<const uint32_t> spirv, const char* options);
+  // Unless `xmx_lanes` is 0, it may call the matrix functions for sub-groups of that size.
+  HostProgram(std::span<const uint32_t> spirv, const char* options, uint32_t xmx_lanes);
   ~HostProgram();
   HostProgram(const HostProgram&) = delete;
 

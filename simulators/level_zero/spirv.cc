@@ -3,6 +3,7 @@
 #include <level_zero/ze_api.h>
 
 #include <cstring>
+#include <string_view>
 
 #include "crossfuse/simulator/fault.h"
 
@@ -21,9 +22,11 @@ enum Opcode {
   kOpTypePointer = 32,
   kOpFunction = 54,
   kOpFunctionParameter = 55,
+  kOpDecorate = 71,
 };
 constexpr uint32_t kCapabilityFloat64 = 10;
 constexpr uint32_t kModeLocalSize = 17, kModeSubgroupSize = 35;
+constexpr uint32_t kDecorationLinkage = 41;
 constexpr uint32_t kStorageWorkgroup = 4;
 
 [[noreturn]] void Refuse() {
@@ -58,6 +61,12 @@ SpirvModule ReadSpirv(std::span<const uint32_t> words) {
         if (operand(1) == kModeSubgroupSize) entry_points[operand(0)]->subgroup_size = operand(2);
         if (operand(1) == kModeLocalSize) {
           entry_points[operand(0)]->group_size = {operand(2), operand(3), operand(4)};
+        }
+        break;
+      case kOpDecorate:
+        if (operand(1) == kDecorationLinkage) {
+          const std::string_view name(reinterpret_cast<const char*>(&words[3]), 4 * (length - 3));
+          module.uses_xmx |= name.find("_matrix_mad_") != name.npos;
         }
         break;
       case kOpTypeInt:

@@ -22,7 +22,7 @@ struct EntryPoint {
 };
 
 struct SpirvModule {
-  bool uses_doubles = false;
+  bool uses_doubles = false, uses_xmx = false;
   std::map<std::string, EntryPoint> kernels;
 };
 

@@ -29,11 +29,25 @@ function(plugin_test name)
   endif()
 endfunction()
 
+# Finishes the program PLUGIN_fragments_test, and runs it on each of these simulated GPUs.
+function(fragments_test plugin)
+  set(program ${plugin}_fragments_test)
+  target_include_directories(${program} PRIVATE .. "${PROJECT_SOURCE_DIR}/plugins/${plugin}")
+  target_link_libraries(${program} PRIVATE crossfuse_codegen GTest::gtest_main)
+  target_compile_options(${program} PRIVATE -O0)
+  set_target_properties(${program} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+  string(TOUPPER ${plugin} upper)
+  foreach(gpu IN LISTS ARGN)
+    plugin_test(${program}_${gpu} WITH CROSSFUSE_SIMULATE_${upper}_ARCH=${gpu}
+      RUN ${simulate} ${plugin} $<TARGET_FILE:${program}>)
+  endforeach()
+endfunction()
+
 # Cases that between them use every part of a dialect.
 set(compiled scatter_deterministic f16_epsilon_underflows)
 set(sample ${compiled} OP=sqrt:T=f32 scatter_contended running_share row_wider_than_on_chip_memory)
 list(APPEND sample attention/masks:T=f32:Q=9:J=5:FORM=converted
-     decoding/norm_and_gate:T=bf16:M=4:K=200:ORDER=0,1)
+     decoding/norm_and_gate:T=bf16:M=4:K=200:ORDER=0,1 attention/causal:T=bf16:Q=70:J=70)
 list(TRANSFORM sample PREPEND --filter=)
 
 if(TARGET crossfuse_hip)
@@ -69,6 +83,10 @@ if(TARGET crossfuse_hip_simulator)
   plugin_test(conformance_hip_wave64 RUN ${judge} --device hip:0 --quick --shard 1/8)
   plugin_test(conformance_hip_wave32 WITH CROSSFUSE_SIMULATE_HIP_ARCH=gfx1100
     RUN ${judge} --device hip:0 ${sample})
+  add_executable(hip_fragments_test hip_fragments_test.cc
+    "${PROJECT_SOURCE_DIR}/plugins/hip/matrix_units.cc")
+  target_link_libraries(hip_fragments_test PRIVATE crossfuse_hip_simulator HipHeaders::headers)
+  fragments_test(hip gfx90a gfx942 gfx1100 gfx1201)
   plugin_test(conformance_hip_second_device_of_rocm_5
     WITH CROSSFUSE_SIMULATE_HIP_DEVICES=2 CROSSFUSE_SIMULATE_HIP_ROCM=5
     RUN ${judge} --device hip:1 --filter abi)
@@ -81,6 +99,14 @@ if(TARGET crossfuse_level_zero_simulator)
   plugin_test(conformance_level_zero RUN ${judge} --device level_zero:0 --filter abi ${sample}
     --filter float_unary:OP=tanh:T=f32 --filter float_unary:OP=erf:T=f32
     --filter float_unary:OP=cos:T=f64)
+  find_library(ze_loader ze_loader)
+  if(ze_loader)
+    add_executable(level_zero_fragments_test level_zero_fragments_test.cc
+      "${PROJECT_SOURCE_DIR}/plugins/level_zero/compiler.cc"
+      "${PROJECT_SOURCE_DIR}/plugins/level_zero/matrix_units.cc")
+    target_link_libraries(level_zero_fragments_test PRIVATE LevelZeroHeaders::headers "${ze_loader}")
+    fragments_test(level_zero pvc acm-g10)
+  endif()
   plugin_test(level_zero_arc_has_no_doubles PRINTS "the GPU has no f64"
     WITH CROSSFUSE_SIMULATE_LEVEL_ZERO_ARCH=acm-g10
     RUN ${judge} --device level_zero:0 --case ops/pointwise/float_unary:OP=cos:T=f64)

@@ -3,8 +3,10 @@
 import inspect
 import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -94,3 +96,53 @@ def test_the_benchmarks_do_not_spill(name, monkeypatch, tmp_path):
                     reports[gpu, *low, number, i, launch["name"]] = launch["report"]
     assert reports
     assert not {key: report for key, report in reports.items() if "spill_bytes=0\n" not in report}
+
+
+def disassemble(plugin, gpu, binary):
+    def output(*command, **settings):
+        return subprocess.run(
+            command, check=True, capture_output=True, text=True, **settings
+        ).stdout
+
+    if plugin == "hip":
+        return output("llvm-objdump-19", "--disassemble", f"--mcpu={gpu}", binary)
+    # ocloc opens its disassembler by a name that Debian does not install.
+    folder = binary.with_suffix("")
+    folder.mkdir()
+    (folder / "libiga64.so").symlink_to(next(Path("/usr/lib").glob("*/libiga64.so.1")))
+    settings = {"cwd": folder, "env": os.environ | {"LD_LIBRARY_PATH": str(folder)}}
+    build = ["-spirv_input", "-options", "-ze-opt-large-register-file", "-output_no_suffix"]
+    build += ["--format", "patchtokens", "-output", "native"]
+    output("ocloc", "compile", "-file", binary, "-device", gpu, *build, **settings)
+    output("ocloc", "disasm", "-file", "native", "-device", gpu, "-dump", "dump", **settings)
+    return "".join(file.read_text() for file in folder.glob("dump/*.asm"))
+
+
+@pytest.mark.full
+@pytest.mark.cpu
+@pytest.mark.parametrize("entry", TARGETS)
+def test_contractions_use_the_matrix_units_and_do_not_spill(entry, tmp_path):
+    plugin, gpu = entry.split(":")
+
+    def crossfuse(*arguments):
+        command = [PREFIX / "bin/crossfuse", *arguments]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+    cases = ["conformance", ROOT / "tests/plugins/real_sizes.xf"]
+    instruction = {"gfx9": "v_mfma_", "gfx1": "v_wmma_"}.get(gpu[:4], "dpas")
+    faults = []
+    for number, name in enumerate(crossfuse(*cases, "--list").split()):
+        if gpu.startswith("acm") and "T=f64" in name:
+            continue
+        case, folder = tmp_path / "case.xf", tmp_path / str(number)
+        case.write_text(crossfuse(*cases, "--print", "--case", name))
+        report = crossfuse("compile", case, "--device", plugin, "--target", gpu, "-o", folder)
+        if set(re.findall(r"spill_bytes=(\d+)", report)) != {"0"}:
+            faults.append(f"{name} spills")
+        for source in folder.glob("*.source"):
+            # Only CDNA has units for wide floats. XMX does not suit a GEMV.
+            is_gemv = "; gemv" in source.read_text()
+            uses_fmas = (is_gemv and plugin != "hip") or ("wide" in name and gpu[:4] != "gfx9")
+            if (instruction in disassemble(plugin, gpu, source.with_suffix(".bin"))) == uses_fmas:
+                faults.append(f"{name} {'has' if uses_fmas else 'lacks'} {instruction}")
+    assert not faults

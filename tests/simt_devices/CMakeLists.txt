@@ -6,3 +6,10 @@ foreach(plugin IN ITEMS cuda hip)
     add_dependencies(${plugin}_borrowing_test crossfuse_${plugin} crossfuse_${plugin}_simulator)
   endif()
 endforeach()
+
+# CUDA's run is part of cuda_program_test.
+if(TARGET crossfuse_hip_simulator)
+  crossfuse_test(hip_replay_test SIMULATE hip SOURCES replay_test.cc PRIVATE crossfuse_core)
+  target_compile_definitions(hip_replay_test PRIVATE GPU="hip:0")
+  add_dependencies(hip_replay_test crossfuse_hip crossfuse_hip_simulator)
+endif()

@@ -11,6 +11,7 @@
 namespace {
 
 constexpr int kWords = 100;
+constexpr char kArchitecture[] = "CROSSFUSE_SIMULATE_HIP_ARCH";
 
 struct Outcome {
   hipError_t result;
@@ -23,7 +24,9 @@ Outcome RunKernel(const std::string& body, unsigned threads, unsigned shared_byt
       "extern \"C\" __global__ void __launch_bounds__(128) k(int* out) {\n"
       "const int t = threadIdx.x;\n" +
       body + "\n}";
-  const char* options[] = {"--offload-arch=gfx942", "-w"};
+  const char* const chosen = std::getenv(kArchitecture);
+  const std::string target = std::string("--offload-arch=") + (chosen ? chosen : "gfx942");
+  const char* options[] = {target.c_str(), "-w"};
   hiprtcProgram program = nullptr;
   size_t size = 0;
   hiprtcCreateProgram(&program, source.c_str(), "k", 0, nullptr, nullptr);
@@ -101,6 +104,26 @@ TEST(FaultsDeathTest, OfDivergence) {
   ExpectFault("if (t < 64) __syncthreads(); else __syncthreads();", hipErrorLaunchFailure,
               "whole block");
   ExpectFault("if (t != 3) __shfl(t, 0);", hipErrorLaunchFailure, "whole wave");
+}
+
+constexpr char kOperands[] = R"(
+  typedef float Sums __attribute__((ext_vector_type(4)));
+  const Sums d = {};)";
+
+TEST(FaultsDeathTest, OfAMatrixInstruction) {
+  const std::string call = "__builtin_amdgcn_mfma_f32_16x16x4f32(1, 1, d, ";
+  ExpectFault(kOperands + ("if (t != 3)" + call) + "0, 0, 0);", hipErrorLaunchFailure,
+              "whole wave");
+  ExpectFault(kOperands + call + "0, 0, 1);", hipErrorNotSupported, "modifiers");
+}
+
+TEST(FaultsDeathTest, OfWmmaWhoseHalvesOfAWaveDiffer) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");  // A process simulates one architecture.
+  setenv(kArchitecture, "gfx1100", 1);
+  ExpectFault(R"(typedef int Bytes __attribute__((ext_vector_type(4)));
+      __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(true, Bytes(t == 21), true, Bytes(0), {}, false);)",
+              hipErrorLaunchFailure, "lanes 5 and 21 differ");
+  unsetenv(kArchitecture);
 }
 
 }  // namespace
