@@ -21,6 +21,7 @@ add_executable(crossfuse_cli
   graph_picture.cc
   input_files.cc
   json_reader.cc
+  kit.cc
   least_bytes.cc
   main.cc
   models.cc

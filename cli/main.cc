@@ -11,6 +11,7 @@
 #include <new>
 
 #include "commands.h"
+#include "kit.h"
 
 namespace crossfuse::cli {
 namespace {
@@ -45,6 +46,7 @@ class CommandLine {
     AddFuzz();
     AddReduce();
     AddCache();
+    AddKit();
   }
 
   int Main(int argc, char** argv) {
@@ -170,6 +172,12 @@ class CommandLine {
     AddTarget(o.target);
     Option("-o,--output", o.output, "FOLDER", "Write each description, source and binary here");
     AddJson(o.json);
+  }
+
+  void AddKit() {
+    KitOptions& o = Add("kit", "Print where the plugin kit is, or start a plugin", Kit);
+    Option("--new", o.name, "NAME", "Make a project for this plugin, in a folder of its name")
+        ->check([](const std::string& name) { return name.empty() ? "it needs a name" : ""; });
   }
 
   void AddCache() {

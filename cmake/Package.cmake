@@ -8,6 +8,13 @@ foreach(name IN ITEMS device_api section codegen tile graph plan compiler runtim
   add_library(Crossfuse::${name} ALIAS crossfuse_${name})
   set_target_properties(crossfuse_${name} PROPERTIES EXPORT_NAME ${name})
   target_compile_features(crossfuse_${name} INTERFACE cxx_std_20)
+  # The package says which Abseil it means, so it names none of Abseil's own targets.
+  get_target_property(libraries crossfuse_${name} INTERFACE_LINK_LIBRARIES)
+  string(REGEX MATCHALL "absl::[a-z_]+" own "${libraries}")
+  list(APPEND abseil_targets ${own})
+  list(TRANSFORM libraries REPLACE "absl::[a-z_]+" "$<BUILD_INTERFACE:\\0>")
+  list(APPEND libraries "$<INSTALL_INTERFACE:Crossfuse::abseil>")
+  set_target_properties(crossfuse_${name} PROPERTIES INTERFACE_LINK_LIBRARIES "${libraries}")
   install(TARGETS crossfuse_${name} EXPORT Crossfuse
           ARCHIVE DESTINATION lib INCLUDES DESTINATION include)
 endforeach()
@@ -22,6 +29,7 @@ install(FILES device_api/artifact.fbs device_api/kernel.fbs core/model/model.fbs
         DESTINATION share/crossfuse)
 install(DIRECTORY plugins/example DESTINATION share/crossfuse)
 
+list(REMOVE_DUPLICATES abseil_targets)
 set(folder lib/cmake/Crossfuse)
 install(EXPORT Crossfuse NAMESPACE Crossfuse:: FILE CrossfuseTargets.cmake DESTINATION ${folder})
 configure_package_config_file(cmake/CrossfuseConfig.cmake.in package/CrossfuseConfig.cmake

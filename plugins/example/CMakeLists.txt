@@ -1,8 +1,13 @@
 # A project of its own, as a vendor's would be. See docs/guide/plugins.md.
 cmake_minimum_required(VERSION 3.25)
-project(CrossfuseExample LANGUAGES C CXX)
+project(crossfuse_example LANGUAGES C CXX)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
 
-find_package(Crossfuse 0.1 REQUIRED)
+# The kit is that of the command on the PATH, unless CMAKE_PREFIX_PATH names another.
+execute_process(COMMAND crossfuse kit OUTPUT_VARIABLE kit OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+find_package(Crossfuse 0.1 REQUIRED HINTS "${kit}")
 
 set(destination lib/crossfuse/plugins)
 if(SKBUILD)

@@ -11,7 +11,7 @@
 #include "crossfuse/device_api/analysis.h"
 #include "crossfuse/device_api/plugin.h"
 
-namespace example {
+namespace crossfuse_example {
 namespace {
 
 using namespace crossfuse;
@@ -355,4 +355,4 @@ uint32_t Run(const Kernel& kernel, absl::Span<const int64_t> symbols, const xf_p
   return faults;
 }
 
-}  // namespace example
+}  // namespace crossfuse_example

@@ -8,7 +8,7 @@
 #include "crossfuse/device_api/kernel.h"
 #include "crossfuse/xf_plugin.h"
 
-namespace example {
+namespace crossfuse_example {
 
 // Returns the faults that it met, as the bits of crossfuse::plugin::FaultStatus.
 uint32_t Run(const crossfuse::Kernel& kernel, absl::Span<const int64_t> symbols,
@@ -18,4 +18,4 @@ inline char* Address(xf_pointer pointer) {
   return static_cast<char*>(pointer.base) + pointer.offset;
 }
 
-}  // namespace example
+}  // namespace crossfuse_example

@@ -9,7 +9,7 @@
 #include "crossfuse/device_api/status.h"
 #include "machine.h"
 
-namespace example {
+namespace crossfuse_example {
 namespace {
 
 namespace xf = crossfuse;
@@ -114,6 +114,6 @@ class Plugin final : public xf::plugin::Plugin {
 };
 
 }  // namespace
-}  // namespace example
+}  // namespace crossfuse_example
 
-XF_DEFINE_PLUGIN(example::Plugin)
+XF_DEFINE_PLUGIN(crossfuse_example::Plugin)

@@ -63,6 +63,23 @@ def test_no_installed_enum_is_narrower_than_int(prefix):
     assert not {name: base for name, base in bases.items() if not re.search("32|64|^int$", base)}
 
 
+def test_a_new_project_has_its_name_and_replaces_nothing(prefix, tmp_path):
+    def new(name):
+        command = [prefix / "bin/crossfuse", "kit", "--new", name]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+
+    assert run(prefix / "bin/crossfuse", "kit").strip() == str(prefix)
+    assert new("acme").returncode == 0
+    files = {x: x.read_text() for x in tmp_path.rglob("*") if x.is_file()}
+    assert tmp_path / "acme/crossfuse_acme.expectations" in files
+    assert 'return "acme";' in files[tmp_path / "acme/plugin.cc"]
+    assert not any(re.search("crossfuse.example", text) for text in files.values())
+    refusals = {"acme": "already exists", "cpu": "already has", "../up": "cannot name", "": "needs"}
+    for name, reason in refusals.items():
+        assert reason in new(name).stderr
+    assert files == {x: x.read_text() for x in tmp_path.rglob("*") if x.is_file()}
+
+
 def test_the_example_exports_one_symbol(plugin):
     assert run("nm", "-D", "--defined-only", "-j", plugin).split() == ["xf_get_plugin"]
 

@@ -80,7 +80,7 @@ std::vector<std::vector<double>> Expected(const Kernel& kernel, const std::vecto
     std::memcpy(data, buffers[i].data<char>(), buffers[i].size() * ByteSize(dtype));
     pointers.push_back({data, 0});
   }
-  example::Run(kernel, symbols, pointers.data(), nullptr);
+  crossfuse_example::Run(kernel, symbols, pointers.data(), nullptr);
   std::vector<std::vector<double>> after;
   for (const Memory& memory : copies) {
     std::vector<double>& elements = after.emplace_back(memory.size());

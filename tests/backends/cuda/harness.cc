@@ -198,7 +198,7 @@ Arrays Interpret(const Kernel& kernel, const std::vector<int64_t>& symbols, cons
   std::vector<std::string> bytes = Encode(kernel, before);
   std::vector<xf_pointer> buffers;
   for (std::string& buffer : bytes) buffers.push_back({buffer.data()});
-  example::Run(kernel, symbols, buffers.data(), nullptr);
+  crossfuse_example::Run(kernel, symbols, buffers.data(), nullptr);
   return Decode(kernel, bytes);
 }
 
