@@ -16,6 +16,10 @@ function(crossfuse_add_plugin name)
   target_link_options(${target} PRIVATE "LINKER:--version-script=${exports},--gc-sections")
   set_target_properties(${target} PROPERTIES PREFIX "" LINK_DEPENDS "${exports}")
   install(TARGETS ${target} LIBRARY DESTINATION "${arg_DESTINATION}")
+  if(Crossfuse_ABSEIL_LIBRARIES) # The kit's own go along, since a later Crossfuse may have others.
+    install(FILES ${Crossfuse_ABSEIL_LIBRARIES} DESTINATION "${arg_DESTINATION}/${target}.libraries")
+    set_property(TARGET ${target} APPEND PROPERTY INSTALL_RPATH "$ORIGIN/${target}.libraries")
+  endif()
 
   set(expectations "${CMAKE_CURRENT_SOURCE_DIR}/${target}.expectations")
   if(EXISTS "${expectations}")

@@ -25,14 +25,11 @@ endforeach()
 
 crossfuse_install_libraries(${libraries} ${modules})
 
-# The kit needs the very release of Abseil that its libraries were built with.
+# The kit needs the very release of Abseil that its libraries were built with. Its
+# shared libraries are among those above. Debian's static ones cannot go into a plugin.
 get_target_property(headers absl::base INTERFACE_INCLUDE_DIRECTORIES)
-get_target_property(library absl::base LOCATION)
-cmake_path(GET library PARENT_PATH folder)
-file(GLOB archives "${folder}/libabsl_*.a")
 list(GET headers 0 headers)
 install(DIRECTORY "${headers}/absl" DESTINATION lib/crossfuse/abseil)
-install(FILES ${archives} DESTINATION lib/crossfuse/abseil)
 
 foreach(package IN ITEMS libabsl-dev libcli11-dev libflatbuffers-dev libsleef-dev libxxhash-dev
                          libzstd-dev llvm-19-dev nlohmann-json3-dev zlib1g-dev)

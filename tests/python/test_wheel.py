@@ -72,6 +72,8 @@ def test_the_wheel_needs_nothing_of_the_checkout_or_the_build_machine(wheel, tmp
         for name, path in re.findall(r"(\S+) => (\S+)", run("ldd", binary)):
             assert path.startswith(str(package)) or re.match(r"lib(c|m|gcc_s|stdc\+\+)\.", name)
 
+    assert (package / "lib/crossfuse/runtime/crossfuse/plugins/crossfuse_cpu.so").exists()
+
     # From here on there is no compiler to find, and at first no PyTorch.
     installation.keep_only()
     assert "cpu:0" in run("python", "-c", "import crossfuse; print(*crossfuse.devices())")
@@ -94,9 +96,10 @@ def test_the_guide_leads_a_vendor_to_a_report_and_a_model(wheel, tmp_path):
     assert {*re.findall(r"(\S+)/absl/", headers)} == {
         f"{installation.package}/lib/crossfuse/abseil"
     }
-    assert "absl" not in subprocess.check_output(
-        ["ldd", project / "build/crossfuse_acme.so"], text=True
-    )
+    installation.run("cmake", "--install", "build", "--prefix", tmp_path / "shipped")
+    (shipped,) = tmp_path.glob("shipped/**/crossfuse_acme.so")
+    found = re.findall(r"libabsl\S+ => (\S+)", subprocess.check_output(["ldd", shipped], text=True))
+    assert {os.path.dirname(path) for path in found} == {str(shipped.with_suffix(".libraries"))}
 
     installation.add_torch()
     assert installation.run("python", "-c", blocks(guide, "python")[0]).split() == ["True", "True"]
