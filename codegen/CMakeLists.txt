@@ -25,6 +25,7 @@ crossfuse_library(crossfuse_codegen
     simt/emit/sweep.cc
     simt/emit/team.cc
     simt/emit/vectors.cc
+    simt/emulate_subgroups.cc
     simt/gemv/choose.cc
     simt/gemv/emit.cc
     simt/gemv/form.cc
@@ -37,6 +38,7 @@ crossfuse_library(crossfuse_codegen
     simt/matrix/distribution.cc
     simt/matrix/lines.cc
     simt/matrix/shared_tile.cc
+    simt/opencl_c.cc
     simt/plugin.cc
     simt/product/choose.cc
     simt/product/main_loop.cc

@@ -59,6 +59,7 @@ class Code {
   bool IsOpen(int scope) const;
   bool in_loop() const { return loops_ > 0; }
 
+  const Block& statements() const { return open_.front().block; }
   Block Finish() { return std::move(open_.front().block); }
 
  private:

@@ -32,7 +32,6 @@ struct Type {
   // With a space, it is a pointer to the above.
   Space space = Space::kNone;
   bool read_only = false;
-  bool is_volatile = false;
 
   constexpr bool is_pointer() const { return space != Space::kNone; }
   constexpr bool is_scalar() const { return !is_pointer() && lanes == 1; }
@@ -52,7 +51,6 @@ constexpr Type Unsigned(int bits, int lanes = 1) {
 constexpr Type Global(Type t) { return {t.kind, t.bits, t.lanes, Type::Space::kGlobal}; }
 constexpr Type Shared(Type t) { return {t.kind, t.bits, t.lanes, Type::Space::kShared}; }
 constexpr Type ReadOnly(Type t) { return {t.kind, t.bits, t.lanes, t.space, true}; }
-constexpr Type Volatile(Type t) { return {t.kind, t.bits, t.lanes, t.space, false, true}; }
 
 inline constexpr Type kVoid, kBool = {Type::Kind::kBool, 8}, kText = {Type::Kind::kText};
 inline constexpr Type kI32 = Signed(32), kI64 = Signed(64);

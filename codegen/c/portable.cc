@@ -92,6 +92,8 @@ std::vector<Definition> PortableDefinitions() {
       {{kNarrowPair, DType::kBF16},
        "return (u32)xf_narrow_bf16(low) | (u32)xf_narrow_bf16(high) << 16;", {{kNarrowBF16}}},
       {{kPrefetch}, "(void)p;"},
+      {{kPeek32}, "return *(XF_GLOBAL volatile u32*)p;"},
+      {{kPeek64}, "return *(XF_GLOBAL volatile u64*)p;"},
       {{kWords2}, "u32x2 v; v.x = x; v.y = y; return v;"},
       {{kWords4}, "u32x4 v; v.x = x; v.y = y; v.z = z; v.w = w; return v;"},
       {{kRealign}, R"(

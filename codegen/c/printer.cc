@@ -39,8 +39,7 @@ std::string ToString(Type type) {
   if (type.lanes > 1) name += "x" + std::to_string(type.lanes);
   if (!type.is_pointer()) return name;
   return absl::StrCat(type.space == Type::Space::kGlobal ? "XF_GLOBAL " : "XF_SHARED ",
-                      type.read_only ? "const " : "", type.is_volatile ? "volatile " : "", name,
-                      "*");
+                      type.read_only ? "const " : "", name, "*");
 }
 
 template <typename... Parts>
@@ -139,6 +138,11 @@ void Printer::Print(const Value& value) {
       PrintOperand(x[0]), Write(" ? "), PrintOperand(x[1]), Write(" : "), PrintOperand(x[2]);
       break;
     default:
+      if (value->kind == Kind::kDiv && value.type() == kF32 &&
+          library_.Has({Op::kDiv, DType::kF32})) {
+        PrintCall(Call({Op::kDiv, DType::kF32}, x));
+        break;
+      }
       const int own = Precedence(value);
       PrintOperand(x[0], own > 0 && Precedence(x[0]) >= std::max(own, 2));
       Write(Symbol(value->kind));

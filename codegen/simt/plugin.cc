@@ -15,10 +15,6 @@ void Append(std::string& record, const T& value) {
   record.append(reinterpret_cast<const char*>(&value), sizeof(value));
 }
 
-uint64_t Address(xf_pointer pointer) {
-  return reinterpret_cast<uint64_t>(pointer.base) + pointer.offset;
-}
-
 }  // namespace
 
 absl::Status CheckParameters(const Program& program, int64_t limit) {
@@ -104,13 +100,22 @@ Executable::Values Executable::Arguments(const xf_launch_args& args, uint64_t fa
   using enum plugin::Parameter::Kind;
   const auto* prepared = reinterpret_cast<const uint64_t*>(Grids(args).end());
   Values values(parameters().size());
+  xf_pointer latest = {};
+  const auto address = [&](xf_pointer pointer) {
+    latest = pointer;
+    return reinterpret_cast<uint64_t>(pointer.base) + pointer.offset;
+  };
   for (uint64_t* value = values.data(); const plugin::Parameter& p : parameters()) {
     switch (p.kind) {
-      case kBuffer: *value = Address(args.buffers[p.index]); break;
+      case kBuffer: *value = address(args.buffers[p.index]); break;
       case kScalar: *value = args.scalars[p.index]; break;
-      case kWorkspace: *value = Address(args.workspace); break;
+      case kWorkspace: *value = address(args.workspace); break;
       case kFaults: *value = faults; break;
-      case kChecks: *value = Address(args.checks); break;
+      case kChecks: *value = address(args.checks); break;
+      case kOffset:
+        *value = latest.offset;
+        if (value != values.data()) value[-1] = reinterpret_cast<uint64_t>(latest.base);
+        break;
       default: *value = *prepared;
     }
     ++value, ++prepared;

@@ -11,6 +11,7 @@
 #include "c/printer.h"
 #include "crossfuse/device_api/status.h"
 #include "simt/emit/section.h"
+#include "simt/emulate_subgroups.h"
 #include "simt/matrix/block_product.h"
 #include "simt/product/thin_dots.h"
 
@@ -37,14 +38,29 @@ absl::Status CheckSyntax(const Dialect& d, const DeviceProperties& device) {
   return absl::OkStatus();
 }
 
+absl::Status CheckSubgroups(const c::Library& library) {
+  const c::Function all[] = {{Intrinsic::kShuffle}, {Intrinsic::kShuffleXor}, {Intrinsic::kBallot}};
+  const auto has = [&](const c::Function& function) { return library.Has(function); };
+  const auto* const missing = std::ranges::find_if_not(all, has);
+  if (missing == std::end(all) || std::ranges::none_of(all, has)) return absl::OkStatus();
+  return Invalid("the dialect has no ", missing->name());
+}
+
+bool UsesDoubles(const Kernel& kernel) {
+  return std::ranges::any_of(kernel.sections, [](const Section& section) {
+    return std::ranges::count(section.body, DType::kF64, &Instr::dtype) != 0;
+  });
+}
+
 std::string Preamble(const Dialect& d, bool chained) {
   return StrCat(d.preamble, "typedef signed char i8; typedef short i16; typedef int i32; typedef ",
                 d.i64, " i64;\ntypedef unsigned char u8; typedef unsigned short u16; ",
-                "typedef unsigned u32; typedef unsigned ", d.i64, " u64;\n",
-                "typedef float f32; typedef double f64; typedef ", d.u32x2, " u32x2; typedef ",
-                d.u32x4, " u32x4;\n#define XF_FUNCTION ", d.function, "\n#define XF_GLOBAL ",
-                d.global, "\n#define XF_SHARED ", d.shared, "\n#define XF_RESTRICT ",
-                chained ? "" : d.no_alias, "\n#define XF_NO_UNROLL _Pragma(\"unroll 1\")\n");
+                "typedef unsigned u32; typedef unsigned ", d.i64, " u64;\n", "typedef float f32; ",
+                d.f64.empty() ? "" : StrCat("typedef ", d.f64, " f64; "), "typedef ", d.u32x2,
+                " u32x2; typedef ", d.u32x4, " u32x4;\n#define XF_FUNCTION ", d.function,
+                "\n#define XF_GLOBAL ", d.global, "\n#define XF_SHARED ", d.shared,
+                "\n#define XF_RESTRICT ", chained ? "" : d.no_alias,
+                "\n#define XF_NO_UNROLL _Pragma(\"unroll 1\")\n");
 }
 
 std::deque<Part> EmitParts(const Schedule& schedule, Resources& resources) {
@@ -109,6 +125,12 @@ c::EntryPoint JoinParts(absl::Span<Part* const> parts, const Dialect& dialect, R
     entry.parameters = {c::Name(c::Shared(c::kU32x4), "dynamic_shared")};
     code.Let(c::Reinterpret(c::kU8, entry.parameters[0]), kRowsArray);
   }
+  if (!resources.library.Has({Intrinsic::kShuffle}) &&
+      EmulateSubgroups(dispatch, parts.front()->thread, kernel.threads,
+                       resources.device.subgroup_width)) {
+    entry.declarations.push_back(absl::StrReplaceAll(
+        dialect.shared_array, {{"$bytes", StrCat(kExchangeBytes)}, {"$name", kExchangeArray}}));
+  }
   code.Append(std::move(dispatch));
   if (reports) {
     Value size;
@@ -152,6 +174,10 @@ absl::StatusOr<Program> Generate(const Kernel& kernel, absl::string_view variant
   c::Library library(dialect.f32_suffix);
   XF_RETURN_IF_ERROR(CheckSyntax(dialect, device));
   XF_RETURN_IF_ERROR(library.DefineAll(dialect.definitions));
+  XF_RETURN_IF_ERROR(CheckSubgroups(library));
+  if (dialect.f64.empty() && UsesDoubles(kernel)) {
+    return absl::UnimplementedError("the device has no f64");
+  }
   DefineUnits(device.matrix_units, library);
 
   // Parts share a device kernel if they have the same step and shape. One that keeps rows in
@@ -159,10 +185,12 @@ absl::StatusOr<Program> Generate(const Kernel& kernel, absl::string_view variant
   Resources resources = {kernel, library, schedule.device, device.matrix_units};
   std::deque<Part> parts = EmitParts(schedule, resources);
   XF_RETURN_IF_ERROR(resources.status);
-  std::map<std::tuple<int, int, int, bool>, std::vector<Part*>> groups;
-  for (Part& part : parts) {
+  std::map<std::tuple<int, int, int, bool, int>, std::vector<Part*>> groups;
+  for (int separated = 0; Part & part : parts) {
     if (part.blocks == 0) continue;
-    groups[{part.step, part.threads, part.cluster, part.row_bytes != 0}].push_back(&part);
+    const int alone =
+        dialect.separate_barriers && Synchronizes(part.statements()) ? ++separated : 0;
+    groups[{part.step, part.threads, part.cluster, part.row_bytes != 0, alone}].push_back(&part);
   }
   plugin::LaunchGeometry geometry = {.workspace_bytes = resources.workspace_bytes};
   std::vector<c::EntryPoint> entries;
@@ -175,13 +203,24 @@ absl::StatusOr<Program> Generate(const Kernel& kernel, absl::string_view variant
   }
 
   std::vector<Value> names;
+  c::Code prologue;
   const auto add = [&](Kind kind, size_t count) {
     for (int i = 0; i < count; ++i) {
-      names.push_back(resources.Parameter(kind, i));
-      const c::Type type = names.back().type();
+      const Value name = resources.Parameter(kind, i);
+      const c::Type type = name.type();
       geometry.parameters.push_back(
           kind == Kind::kValue ? resources.uniforms[i]
                                : plugin::Parameter{kind, type.is_pointer() ? 8 : type.bytes(), i});
+      if (!dialect.handles || (kind != Kind::kBuffer && kind != Kind::kWorkspace)) {
+        names.push_back(name);
+        continue;
+      }
+      const Value base = c::Name(type, name->name + "_base");
+      const Value offset = c::Name(c::kU64, name->name + "_offset");
+      names.insert(names.end(), {base, offset});
+      geometry.parameters.push_back({Kind::kOffset});
+      prologue.Let(c::Reinterpret(type.pointee(), c::Reinterpret(c::kU8, base) + offset),
+                   name->name);
     }
   };
   add(Kind::kBuffer, kernel.buffers.size());
@@ -194,6 +233,8 @@ absl::StatusOr<Program> Generate(const Kernel& kernel, absl::string_view variant
   c::Printer printer(library);
   for (c::EntryPoint& entry : entries) {
     entry.parameters.insert(entry.parameters.begin(), names.begin(), names.end());
+    entry.body.insert(entry.body.begin(), prologue.statements().begin(),
+                      prologue.statements().end());
     if (chained) entry.declarations.push_back(dialect.chain);
     printer.Add(entry);
   }

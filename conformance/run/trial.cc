@@ -34,8 +34,6 @@ absl::Status CheckLayout(const Tensor& actual, const Tensor& expected) {
   return absl::OkStatus();
 }
 
-uintptr_t Address(const Tensor& x) { return reinterpret_cast<uintptr_t>(x.base) + x.offset; }
-
 // One run of a program, and the checks on what it left in memory.
 class Trial {
  public:
@@ -90,7 +88,10 @@ class Trial {
     if (bounds.input >= 0) {
       // Its elements are checked with the input's.
       const int64_t distance = bounds.value.offset - arguments_.inputs[bounds.input].offset;
-      if (Address(output) == Address(inputs_[bounds.input]) + distance) return absl::OkStatus();
+      const Tensor& input = inputs_[bounds.input];
+      if (output.base == input.base && output.offset == input.offset + distance) {
+        return absl::OkStatus();
+      }
       return Wrong("it should be a view of input ", bounds.input);
     }
     for (size_t i = 0; i < inputs_.size(); ++i) {

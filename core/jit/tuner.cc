@@ -154,7 +154,7 @@ class Track {
     const int64_t bytes = BytesOf(buffer);
     if (bytes == 0) return true;
     const xf_pointer original = operands.buffers[buffer];
-    const int64_t skew = (reinterpret_cast<uintptr_t>(original.base) + original.offset) % 64;
+    const int64_t skew = SkewOf(original, &stream_.device());
     const absl::StatusOr<Tensor> copy = memory_.Scratch({DType::kU8, {skew + bytes}, {1}});
     if (!copy.ok()) return false;
     held_.push_back(*copy);

@@ -109,7 +109,8 @@ class Run {
         if (bound_.layout(slot).numel() == 0) {
           XF_ASSIGN_OR_RETURN(operands.buffers[i], memory_.StandInFor(slot));
         }
-        alignments.push_back(AlignmentOf(operands.buffers[i], bound_.layout(slot).dtype));
+        alignments.push_back(
+            AlignmentOf(operands.buffers[i], bound_.layout(slot).dtype, &stream_.device()));
       }
       if (alignments != prepared->alignments) {
         const Blocking blocking(host_);

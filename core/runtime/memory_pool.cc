@@ -146,6 +146,9 @@ absl::StatusOr<std::shared_ptr<void>> MemoryPool::Allocate(int64_t bytes,
       status = allocate();
     }
     XF_RETURN_IF_ERROR(status);
+    lock.lock();
+    bases_.insert(block.base);
+    lock.unlock();
   }
   void* const base = block.base;
   return std::shared_ptr<void>(base, Releaser{this, std::move(block)});
@@ -163,6 +166,12 @@ absl::StatusOr<Tensor> MemoryPool::Empty(DType dtype, const Sizes& sizes, const 
   return tensor;
 }
 
+bool MemoryPool::IsHandle(void* base) {
+  if (only_handles_) return true;
+  const std::lock_guard lock(mutex_);
+  return bases_.contains(base);
+}
+
 // Gives the idle blocks back to the driver, once their work has ended. It leaves those of a run
 // that is under way on another stream than the caller's, since no event follows that work yet.
 absl::Status MemoryPool::Drain(xf_stream own) {
@@ -177,7 +186,10 @@ absl::Status MemoryPool::Drain(xf_stream own) {
     for (auto& [key, list] : std::exchange(idle_, {})) {
       for (Block& block : list) {
         const bool stays = std::ranges::any_of(block.users, is_busy);
-        if (!stays) idle_bytes_ -= block.size;
+        if (!stays) {
+          idle_bytes_ -= block.size;
+          bases_.erase(block.base);
+        }
         (stays ? idle_[key] : blocks).push_back(std::move(block));
       }
     }

@@ -57,6 +57,11 @@ class MemoryPool {
   absl::StatusOr<Tensor> Empty(DType dtype, const Sizes& sizes, const Sizes& strides,
                                xf_stream stream);
 
+  // Whether `base` stands for a whole buffer, so that its bits may say nothing of where that lies.
+  // Whatever the plugin allocated does, and so does every base on a device that declares handles.
+  bool IsHandle(void* base);
+  void DeclareHandles() { only_handles_ = true; }
+
  private:
   struct Queue {
     xf_stream stream = nullptr;
@@ -87,7 +92,9 @@ class MemoryPool {
   absl::Status Drain(xf_stream own);
 
   Device& device_;
-  std::mutex mutex_;  // Guards the rest, with every queue and every block's users.
+  bool only_handles_ = false;
+  std::mutex mutex_;                  // Guards the rest, with every queue and every block's users.
+  absl::flat_hash_set<void*> bases_;  // Of every block, in use or not.
   absl::flat_hash_map<xf_stream, std::weak_ptr<Queue>> queues_;
   // By size and only user, or null for none. Those with several users are under size 0.
   absl::flat_hash_map<std::pair<int64_t, const Queue*>, std::vector<Block>> idle_;

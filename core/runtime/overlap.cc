@@ -6,6 +6,8 @@
 #include <numeric>
 #include <vector>
 
+#include "runtime/memory_pool.h"
+
 namespace crossfuse {
 namespace {
 
@@ -48,6 +50,8 @@ class StrideSum {
   int budget_ = 10000;
 };
 
+bool HasHandle(const Tensor& x) { return x.device && x.device->pool().IsHandle(x.base); }
+
 }  // namespace
 
 bool MayOverlap(const Tensor& a, const Tensor& b) {
@@ -55,6 +59,7 @@ bool MayOverlap(const Tensor& a, const Tensor& b) {
   const int64_t gap = reinterpret_cast<intptr_t>(b.base) + b.offset -
                       (reinterpret_cast<intptr_t>(a.base) + a.offset);
   if (a_span == 0 || b_span == 0 || gap >= a_span || -gap >= b_span) return false;
+  if (a.base != b.base && HasHandle(a) && HasHandle(b)) return false;
   // Step forward from a's first byte, and back from b's last, and ask whether the two can meet.
   StrideSum sum;
   for (const Tensor* tensor : {&a, &b}) {
@@ -66,7 +71,8 @@ bool MayOverlap(const Tensor& a, const Tensor& b) {
   return sum.MayReach(gap + b_span - 1);
 }
 
-// Sweeps the tensors in order of address, so that only those whose spans meet are compared.
+// Sweeps the tensors in order of address, so that only those whose spans meet are compared. A
+// handle will do for an address here, since all views of its buffer have the same.
 std::optional<Overlap> FindOverlap(absl::Span<const Tensor> tensors,
                                    const std::vector<bool>& written) {
   absl::InlinedVector<std::pair<uintptr_t, int>, 16> starts;

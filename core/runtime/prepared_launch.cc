@@ -6,6 +6,7 @@
 #include "crossfuse/device_api/status.h"
 #include "runtime/abi_call.h"
 #include "runtime/fault_monitor.h"
+#include "runtime/memory_pool.h"
 
 namespace crossfuse {
 namespace {
@@ -89,15 +90,20 @@ absl::StatusOr<PreparedLaunch> Prepare(Device& device, const LaunchRequest& requ
 
 }  // namespace
 
-int32_t AlignmentOf(xf_pointer address, DType dtype) {
-  const uintptr_t bits =
-      (reinterpret_cast<uintptr_t>(address.base) + address.offset) | kFullAlignment;
-  const int32_t alignment = static_cast<int32_t>(bits & -bits);
+int32_t SkewOf(xf_pointer address, const Device* device) {
+  uintptr_t start = reinterpret_cast<uintptr_t>(address.base) % kFullAlignment;
+  if (start != 0 && device && device->pool().IsHandle(address.base)) start = 0;
+  return static_cast<int32_t>((start + address.offset) % kFullAlignment);
+}
+
+int32_t AlignmentOf(xf_pointer address, DType dtype, const Device* device) {
+  const int32_t bits = SkewOf(address, device) | kFullAlignment;
+  const int32_t alignment = bits & -bits;
   return alignment >= 16 ? alignment : std::min(alignment, ByteSize(dtype));
 }
 
 int32_t AlignmentOf(const Tensor& tensor) {
-  return AlignmentOf({tensor.base, tensor.offset}, tensor.dtype);
+  return AlignmentOf({tensor.base, tensor.offset}, tensor.dtype, tensor.device);
 }
 
 absl::Status InKernel(const absl::Status& status, absl::string_view name) {

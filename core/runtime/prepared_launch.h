@@ -22,9 +22,11 @@ class RunStream;
 
 using Alignments = absl::InlinedVector<int32_t, 16>;
 
-// What a plugin is told of a tensor's address. Few classes keep the variants few.
 inline constexpr int32_t kFullAlignment = 64;
-int32_t AlignmentOf(xf_pointer address, DType dtype);
+// How many bytes a place lies past a multiple of that, on `device` or else on the host.
+int32_t SkewOf(xf_pointer address, const Device* device);
+// What a plugin is told of a tensor's address. Few classes keep the variants few.
+int32_t AlignmentOf(xf_pointer address, DType dtype, const Device* device);
 int32_t AlignmentOf(const Tensor& tensor);
 
 // The same error, naming the kernel that it came from.

@@ -2,9 +2,10 @@
 #pragma once
 
 #include "crossfuse/codegen/simt/dialect.h"
+#include "target.h"
 
 namespace crossfuse::level_zero {
 
-simt::Dialect OpenClDialect(int subgroup_width);
+simt::Dialect OpenClDialect(const Target& target);
 
 }  // namespace crossfuse::level_zero

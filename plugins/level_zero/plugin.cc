@@ -25,12 +25,6 @@ Target Typical(absl::string_view architecture) {
   return target;
 }
 
-bool UsesDoubles(const Kernel& kernel) {
-  return std::ranges::any_of(kernel.sections, [](const Section& section) {
-    return std::ranges::count(section.body, DType::kF64, &Instr::dtype) != 0;
-  });
-}
-
 class LevelZeroPlugin final : public simt::Plugin<Target> {
  public:
   explicit LevelZeroPlugin(const xf_host&) {}
@@ -77,15 +71,10 @@ class LevelZeroPlugin final : public simt::Plugin<Target> {
     return target;
   }
 
-  simt::Dialect MakeDialect(const Target& target) const override {
-    return OpenClDialect(target.properties.subgroup_width);
-  }
+  simt::Dialect MakeDialect(const Target& target) const override { return OpenClDialect(target); }
 
   absl::StatusOr<plugin::Compiled> Build(const Target& target, const Kernel& kernel,
                                          const simt::Program& program) const override {
-    if (target.float_bits < 64 && UsesDoubles(kernel)) {
-      return absl::UnimplementedError("the GPU has no f64");
-    }
     // Rows in local memory come as one more pointer.
     const bool rows = std::ranges::any_of(
         program.geometry.kernels, [](const auto& k) { return k.dynamic_shared_bytes != 0; });

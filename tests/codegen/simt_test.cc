@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "absl/strings/str_split.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "codegen/test_section.h"
@@ -141,8 +142,57 @@ TEST(Generate, ShufflesAcrossTheWholeSubgroup) {
   EXPECT_THAT(source(16), HasSubstr("xf_barrier"));
 }
 
+Dialect Without(std::initializer_list<c::Intrinsic> intrinsics) {
+  Dialect dialect = BareDialect();
+  for (c::Intrinsic intrinsic : intrinsics) {
+    const std::string name = c::Function{intrinsic}.name();
+    std::erase_if(dialect.definitions, [&](const auto& row) { return row.function.name() == name; });
+  }
+  return dialect;
+}
+
+int64_t Count(absl::string_view text, absl::string_view part) {
+  return std::ssize(std::vector<absl::string_view>(absl::StrSplit(text, part))) - 1;
+}
+
+TEST(Generate, EmulatesShufflesWithOneBarrierForThoseThatAreIndependent) {
+  using enum c::Intrinsic;
+  const auto barriers = [](int sums) {
+    Kernel kernel;
+    TestSection b(kernel, {999}, {64});
+    int32_t total = b.Input(DType::kI32, b.Dense({0, 1}));
+    for (int i = 0; i < sums; ++i) {
+      const int32_t sum = b.Reduce(Combiner::kSum, {b.Input(DType::kI32, b.Dense({0, 1}))});
+      total = b.Apply(Op::kAdd, total, sum);
+    }
+    b.Output(b.Dense({0, 1}), total);
+    const std::string key = Key(kernel);
+    EXPECT_THAT(key, HasSubstr("team=8"));
+    const std::string source =
+        Generate(kernel, key, kDevice, Without({kShuffle, kShuffleXor, kBallot})).value().source;
+    EXPECT_THAT(source, Not(HasSubstr("xf_shuffle")));
+    return Count(source, "xf_barrier();");
+  };
+  EXPECT_EQ(barriers(1), 3);
+  EXPECT_EQ(barriers(4), 3);
+}
+
+TEST(Generate, SeparatesOnlyTheSectionsThatHaveBarriers) {
+  Kernel kernel;
+  for (int i = 0; i < 4; ++i) {
+    TestSection b(kernel, {999}, {64});
+    const int32_t x = b.Input(DType::kF32, b.Dense({0, 1}));
+    b.Output(b.Dense({0, 1}), i < 2 ? x : b.Apply(Op::kSub, x, b.Reduce(Combiner::kMax, {x})));
+  }
+  Dialect dialect = BareDialect();
+  EXPECT_EQ(Generate(kernel, Key(kernel), kDevice, dialect)->geometry.kernels.size(), 1);
+  dialect.separate_barriers = true;
+  EXPECT_EQ(Generate(kernel, Key(kernel), kDevice, dialect)->geometry.kernels.size(), 3);
+}
+
 TEST(Generate, ChecksTheWholeDialect) {
   std::vector<Dialect> dialects(6, BareDialect());
+  dialects.push_back(Without({c::Intrinsic::kBallot}));
   dialects[0].definitions.pop_back();  // Though the kernel has no f64.
   dialects[1].definitions.push_back({{c::Intrinsic::kBarrier}});
   dialects[2].definitions.push_back({{c::Intrinsic::kToBits, DType::kI8}});
@@ -158,7 +208,8 @@ TEST(Generate, ChecksTheWholeDialect) {
               ElementsAre("the dialect has no xf_from_bits_f64",
                           "the dialect defines xf_barrier twice", "there is no function xf_bits_i8",
                           "the dialect has no xf_abort", "the dialect needs a `no_alias`",
-                          "the dialect needs a `shared_array` that has $name[$bytes]"));
+                          "the dialect needs a `shared_array` that has $name[$bytes]",
+"the dialect has no xf_ballot"));
 }
 
 // Sums of transposed inputs, and each kind of stage along and across rows of several lengths.

@@ -107,7 +107,7 @@ if(TARGET crossfuse_level_zero_simulator)
     target_link_libraries(level_zero_fragments_test PRIVATE LevelZeroHeaders::headers "${ze_loader}")
     fragments_test(level_zero pvc acm-g10)
   endif()
-  plugin_test(level_zero_arc_has_no_doubles PRINTS "the GPU has no f64"
+  plugin_test(level_zero_arc_has_no_doubles PRINTS "the device has no f64"
     WITH CROSSFUSE_SIMULATE_LEVEL_ZERO_ARCH=acm-g10
     RUN ${judge} --device level_zero:0 --case ops/pointwise/float_unary:OP=cos:T=f64)
   plugin_test(level_zero_no_device PRINTS "cpu:0 .*level_zero +no devices: .* no driver that has a GPU"

@@ -8,6 +8,7 @@ from harness import DEFAULTS, TENSORS
 
 ROOT = Path(__file__).parents[2]
 os.environ.setdefault("CROSSFUSE_CACHE_DIR", str(ROOT / "build" / "dev" / "cache"))
+os.environ.setdefault("POCL_CACHE_DIR", str(ROOT / "build" / "dev" / "pocl"))
 os.environ.setdefault("CROSSFUSE_VERIFY", "1")
 # Tests change our own rules in ways that no key can see. With CROSSFUSE_TEST_WARM=FOLDER the cache
 # is on, so that a second run holds what comes out of it to the same tests.

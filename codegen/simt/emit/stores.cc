@@ -19,7 +19,8 @@ void EmitAtomic(Part& code, Combiner combiner, DType dtype, const Value& address
   const Value byte = narrow ? code.Let(c::Cast(c::kU32, c::Cast(c::kU64, address)) % 4) : 0;
   const Value shift = narrow ? 8 * byte : 0;
   const Value word = code.Let(c::Reinterpret(type, c::Reinterpret(c::kU8, address) - byte));
-  const Value latest = code.Variable(c::Load(c::Reinterpret(c::Volatile(type), word)));
+  const Intrinsic peek = type == c::kU64 ? Intrinsic::kPeek64 : Intrinsic::kPeek32;
+  const Value latest = code.Variable(c::Call({peek}, {word}));
   code.While(true, [&] {
     const Value seen = code.Let(latest);
     const Value old = code.Let(c::FromBits(dtype, seen >> shift));

@@ -21,9 +21,9 @@ namespace crossfuse::c {
   X(kBlock, "block", kRequired, true, kNone, kU32)                                                \
   /* All threads of a block call these four together. The barrier also orders memory accesses. */ \
   X(kBarrier, "barrier", kRequired, false, kNone, kVoid)                                          \
-  X(kShuffle, "shuffle", kRequired, false, kNone, kU32, {kU32, "x"}, {kU32, "lane"})              \
-  X(kShuffleXor, "shuffle_xor", kRequired, false, kNone, kU32, {kU32, "x"}, {kU32, "mask"})       \
-  X(kBallot, "ballot", kRequired, false, kNone, kU64, {kBool, "vote"})                            \
+  X(kShuffle, "shuffle", kOptional, false, kNone, kU32, {kU32, "x"}, {kU32, "lane"})              \
+  X(kShuffleXor, "shuffle_xor", kOptional, false, kNone, kU32, {kU32, "x"}, {kU32, "mask"})       \
+  X(kBallot, "ballot", kOptional, false, kNone, kU64, {kBool, "vote"})                            \
   /* For devices with clusters. The second reads that word of another block of the cluster. */    \
   X(kClusterBarrier, "cluster_barrier", kOptional, false, kNone, kVoid)                           \
   X(kClusterRead, "cluster_read", kOptional, false, kNone, kU32, {Shared(kU32), "p"},             \
@@ -82,10 +82,13 @@ namespace crossfuse::c {
     {kU32, "bytes"})                                                                              \
   /* A hint that the byte will soon be loaded. */                                                 \
   X(kPrefetch, "prefetch", kPortable, false, kNone, kVoid, {ReadOnly(Global(kU8)), "p"})          \
+  /* Of a word that others may be swapping. It is only a first guess for one of the next two. */  \
+  X(kPeek32, "peek_u32", kPortable, false, kNone, kU32, {Global(kU32), "p"})                      \
+  X(kPeek64, "peek_u64", kPortable, false, kNone, kU64, {Global(kU64), "p"})                      \
   /* These two store x if they find `old`, and return what they found. */                         \
   X(kCompareSwap32, "compare_swap_u32", kRequired, false, kNone, kU32, {Global(kU32), "p"},       \
     {kU32, "old"}, {kU32, "x"})                                                                   \
-  X(kCompareSwap64, "compare_swap_u64", kRequired, false, kNone, kU64, {Global(kU64), "p"},       \
+  X(kCompareSwap64, "compare_swap_u64", kOptional, false, kNone, kU64, {Global(kU64), "p"},       \
     {kU64, "old"}, {kU64, "x"})                                                                   \
   /* Where one of these three is missing, a scatter loops over a compare-and-swap. */             \
   X(kAtomicSum, "atomic_sum", kOptional, false, kAll, kVoid, {Global(T), "p"}, {T, "x"})          \
@@ -106,7 +109,8 @@ enum class Intrinsic {
 };
 
 // An intrinsic, or an op of op.h on operands named a, b and c. Min, max, philox and the integer
-// div, rem, pow, shl and shr are portable. A math function that no dialect defines is C's own.
+// div, rem, pow, shl and shr are portable. A math function that no dialect defines is C's own,
+// and so is the division of f32.
 struct Function {
   std::variant<Intrinsic, Op> id;
   std::optional<DType> dtype;

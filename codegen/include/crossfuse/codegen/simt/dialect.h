@@ -9,6 +9,10 @@
 
 namespace crossfuse::simt {
 
+// A dialect that defines no shuffle and no ballot has them emulated in so much shared memory, which
+// DeviceProperties::shared_bytes must leave out. Its subgroups may then have any width.
+inline constexpr int kExchangeBytes = 8 * 1024;
+
 // Generate checks the whole table before it writes anything, and names what is missing.
 struct Dialect {
   std::string preamble;  // Optional: pragmas, and macros that `definitions` use.
@@ -34,6 +38,13 @@ struct Dialect {
   std::string chain;
 
   std::vector<c::Definition> definitions;
+
+  std::string f64 = "double";  // If this is empty, kernels that use f64 are "unsupported".
+  // Memory has no addresses, so a kernel takes each buffer as a handle and an offset.
+  bool handles = false;
+  // The compiler gets barriers wrong under the branch in which a block picks its section. Code that
+  // has one then gets a device kernel of its own.
+  bool separate_barriers = false;
 };
 
 }  // namespace crossfuse::simt

@@ -142,7 +142,8 @@ class Executable : public plugin::Executable {
   absl::Span<const Grid> Grids(const xf_launch_args& args) const {
     return {static_cast<const Grid*>(args.record.data), kernels().size()};
   }
-  // Pointers are plain addresses, and `faults` is that of the fault words.
+  // A pointer is an address, or a base and an offset if the dialect has `handles`. `faults` is the
+  // address or the handle of the fault words.
   Values Arguments(const xf_launch_args& args, uint64_t faults) const;
   // "launching NAME of VARIANT", for an error.
   std::string Launching(size_t kernel) const;
