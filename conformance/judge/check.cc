@@ -59,6 +59,7 @@ class Recorder : public Host {
   }
   std::optional<xf_stream> Stream() override { return host_.Stream(); }
   void OnLaunch(const LaunchInfo& launch) override { host_.OnLaunch(launch); }
+  void OnCopy(const CopyInfo& copy) override { host_.OnCopy(copy); }
   void BeginBlocking() override { host_.BeginBlocking(); }
   void EndBlocking() override { host_.EndBlocking(); }
 

@@ -85,6 +85,11 @@ absl::Status RunMemory::Do(step::Upload step) {
   Tensor& copy = Owned(step.slot) = bound_.layout(step.slot);
   Locate(step.slot);
   if (source.numel() == 0) return absl::OkStatus();
+  const bool may_stay = IsInput(step.source) && !bound_.plan().updated[step.source];
+  if (std::optional<Tensor> kept = may_stay ? host_.FindCopy(step.source) : std::nullopt;
+      kept && kept->device == &device_ && bound_.Fits(step.slot, *kept)) {
+    return Own(step.slot, *std::move(kept));
+  }
   copy.offset = reinterpret_cast<intptr_t>(source.data()) & (64 - ByteSize(source.dtype));
   XF_ASSIGN_OR_RETURN(copy.owner,
                       device_.pool().Allocate(copy.offset + source.span_bytes(), kDefaultStream));
@@ -93,13 +98,18 @@ absl::Status RunMemory::Do(step::Upload step) {
   Locate(step.slot);
   XF_RETURN_IF_ERROR(device_.Copy(XF_COPY_TO_DEVICE, {copy.base, copy.offset},
                                   {source.base, source.offset}, source.span_bytes()));
-  return device_.Synchronize();  // The source may be freed at any later step.
+  XF_RETURN_IF_ERROR(device_.Synchronize());  // The source may be freed at any later step.
+  host_.OnCopy({.to_device = true, .bytes = source.span_bytes()});
+  if (may_stay) host_.OfferCopy(step.source, copy);
+  return absl::OkStatus();
 }
 
 absl::Status RunMemory::Do(step::Download step) {
   const Tensor& target = (*this)[step.slot];
   const auto [base, offset] = Address(step.source);
   const Tensor source{target.dtype, target.sizes, target.strides, base, offset, &device_};
+  if (target.numel() == 0) return absl::OkStatus();
+  host_.OnCopy({.to_device = false, .bytes = target.span_bytes()});
   if (target.span_bytes() == target.numel() * ByteSize(target.dtype)) {
     XF_RETURN_IF_ERROR(device_.Copy(XF_COPY_TO_HOST, {target.base, target.offset},
                                     {source.base, source.offset}, target.span_bytes()));

@@ -9,13 +9,14 @@ Every other module may change.
 
 from crossfuse._devices import devices, load_plugin
 from crossfuse._model import Model, ModelState, load, save
-from crossfuse._native import Device, Launch, __version__
+from crossfuse._native import Copy, Device, Launch, __version__
 from crossfuse._profile import Fallback, Product, Profile, profile
 from crossfuse._torch_devices import register_torch_device
 from crossfuse.errors import Error
 from crossfuse.pytorch.explain import explain
 
 __all__ = [
+    "Copy",
     "Device",
     "Error",
     "Fallback",

@@ -20,6 +20,7 @@ class Chooser:
     device: Device | None = None  # None for the reference interpreter.
     preference: Preference = "auto"
     lowers_float32: bool = False  # The library has been told to multiply f32 in a narrower type.
+    offloaded: bool = False  # The library is on the host, and the device has memory of its own.
     # What timing has shown, for a front end's nodes and for the product at hand.
     verdicts: Mapping[Any, Verdict] = field(default_factory=dict)
     verdict: Verdict | None = None
@@ -35,6 +36,8 @@ class Chooser:
             return self.preference == "generated", f'the option products is "{self.preference}"'
         if self.device is None:
             return False, "the reference interpreter is slow at products"
+        if self.offloaded:
+            return True, "the graph is offloaded, and stays on the device"
         if self.lowers_float32 and tuned and operands == DType.f32:
             return False, "PyTorch's float32 matmul precision is lowered"
         return self.verdict or _native.choose_product(self.device, operands, m, n, tuned, **traits)

@@ -50,6 +50,7 @@ class Profile:
     launches: list[_native.Launch] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
     products: list[Product] = field(default_factory=list)
+    copies: list[_native.Copy] = field(default_factory=list)
 
     def __str__(self) -> str:
         lines = [f"launches: {len(self.launches)}"]
@@ -60,6 +61,11 @@ class Profile:
         if self.products:
             lines.append(f"products: {len(self.products)}")
             lines += [f"  {n} x {what}" for what, n in collections.Counter(self.products).items()]
+        if self.copies:
+            lines.append(f"copies: {len(self.copies)}")
+            for to_device, place in (True, "device"), (False, "host"):
+                sizes = [copy.bytes for copy in self.copies if copy.to_device == to_device]
+                lines.append(f"  {len(sizes)} to the {place}: {sum(sizes):,} bytes")
         lines.append(f"fallbacks: {len(self.fallbacks)}")
         lines += [f"  {n} x {what}" for what, n in collections.Counter(self.fallbacks).items()]
         return "\n".join(lines)
@@ -73,11 +79,13 @@ def record(
     launches: Sequence[_native.Launch],
     fallbacks: Sequence[Fallback],
     products: Sequence[Product] = (),
+    copies: Sequence[_native.Copy] = (),
 ) -> None:
     for each in tuple(_open):
         each.launches += launches
         each.fallbacks += fallbacks
         each.products += products
+        each.copies += copies
 
 
 @contextlib.contextmanager

@@ -19,8 +19,8 @@ namespace {
 
 using namespace nb::literals;
 
-// Called with each run's launches, fallbacks and products while a profile is open. It is not per
-// thread, since autograd runs a GPU's backward on a thread of its own.
+// Called with each run's launches, fallbacks, products and copies while a profile is open. It is
+// not per thread, since autograd runs a GPU's backward on a thread of its own.
 PyObject* recorder = nullptr;
 
 struct InputSource {
@@ -99,10 +99,11 @@ class Runner {
   // UnsupportedError, unless `decline(reason, arguments)` is there to answer it.
   // `products` is handed to the profiles that record a run. One that `keeps_arenas` must be for
   // host memory, and any other releases the spare ones, so that they add nothing to its peak.
+  // Unless it is None, `kept_copy(tensor)` gives a KeptCopy or None for each input of each call.
   Runner(const Graph& graph, Wiring wiring, nb::handle outputs, const TorchTensors& torch,
          nb::object stream, Device* device, bool offload, bool fast, bool deterministic, bool tf32,
          bool autotune, nb::object on_mismatch, const std::vector<int>& donated, nb::object decline,
-         nb::object products, bool keeps_arenas, bool replay)
+         nb::object products, bool keeps_arenas, bool replay, nb::object kept_copy)
       : wiring_(std::move(wiring)),
         outputs_(outputs),
         readers_(wiring_.CountReaders(outputs_)),
@@ -111,6 +112,7 @@ class Runner {
         on_mismatch_(std::move(on_mismatch)),
         decline_(std::move(decline)),
         products_(std::move(products)),
+        kept_copy_(std::move(kept_copy)),
         keeps_arenas_(keeps_arenas) {
     if (wiring_.inputs.size() != graph.inputs().size() ||
         wiring_.scalars.size() != graph.scalars().size() ||
@@ -185,9 +187,14 @@ class Runner {
     const absl::InlinedVector<std::optional<int64_t>, 8> known(symbols.begin(), symbols.end());
     absl::InlinedVector<Tensor, 8> inputs;
     inputs.reserve(wiring_.inputs.size());
+    std::vector<nb::object> kept;
     for (const InputSource& source : wiring_.inputs) {
       // A weight cannot be freed early, so its slot may as well keep it, which is cheaper.
       nb::object& object = slots[source.slot];
+      if (!kept_copy_.is_none() && !kept.emplace_back(kept_copy_(object)).is_none() &&
+          !nb::isinstance<KeptCopy>(kept.back())) {
+        Raise(Invalid("kept_copy must give a KeptCopy or None"));
+      }
       const bool stays = source.slot < lent || (keeps_arenas_ && Py_REFCNT(object.ptr()) > 1);
       inputs.push_back(ReadInput(source, object, stays, symbols));
       if (!stays) object.reset();  // So that a saved activation is freed after its last use.
@@ -195,10 +202,13 @@ class Runner {
 
     TorchHost host(torch_, wiring_.calls, stream_, slots, readers_, absl::MakeSpan(inputs),
                    recorder != nullptr, keeps_arenas_);
+    host.UseKeptCopies(kept);
     if (!keeps_arenas_) ReleaseSpareArenas();
     absl::StatusOr<std::vector<Tensor>> outputs = Run({inputs, scalars, known}, host);
     if (outputs.ok()) host.Finish(graph_.calls().size(), *outputs, symbols);
-    if (recorder && !is_racing) nb::borrow(recorder)(host.launches(), host.fallbacks(), products_);
+    if (recorder && !is_racing) {
+      nb::borrow(recorder)(host.launches(), host.fallbacks(), products_, host.copies());
+    }
     if (outputs.ok())
       return outputs_.Build(
           {torch_, *outputs, slots, symbols, /*escapes=*/true, host.surroundings()});
@@ -283,7 +293,7 @@ class Runner {
   Recipe outputs_;
   std::vector<int> readers_;
   TorchTensors torch_;
-  nb::object stream_, on_mismatch_, decline_, products_;
+  nb::object stream_, on_mismatch_, decline_, products_, kept_copy_;
   bool keeps_arenas_;
   // The plugin's last refusal, so that it is not asked again for each call.
   struct Refusal {
@@ -360,12 +370,12 @@ void BindRunner(nb::module_& m) {
   nb::class_<Runner>(m, "Runner", nb::dynamic_attr(), nb::is_weak_referenceable())
       .def(nb::init<const Graph&, Wiring, nb::handle, const TorchTensors&, nb::object, Device*,
                     bool, bool, bool, bool, bool, nb::object, const std::vector<int>&, nb::object,
-                    nb::object, bool, bool>(),
+                    nb::object, bool, bool, nb::object>(),
            "graph"_a, "wiring"_a, "outputs"_a.none(), "tensors"_a, "stream"_a.none(),
            "device"_a.none(), "offload"_a = false, "fast"_a = false, "deterministic"_a = false,
            "tf32"_a = false, "autotune"_a = false, "on_mismatch"_a = nb::none(),
            "donated"_a = std::vector<int>(), "decline"_a = nb::none(), "products"_a = nb::tuple(),
-           "keeps_arenas"_a = false, "replay"_a = false)
+           "keeps_arenas"_a = false, "replay"_a = false, "kept_copy"_a = nb::none())
       .def_prop_ro("graph", &Runner::graph)
       .def("__call__", &Runner::CallBoxed)
       .def_prop_ro("call", [](nb::pointer_and_handle<Runner> self) {
@@ -383,6 +393,14 @@ void BindRunner(nb::module_& m) {
       .def("__repr__", [](const LaunchInfo& l) {
         return absl::StrCat("<Launch ", l.name, " on ", l.device ? l.device->id() : "", ">");
       });
+  nb::class_<CopyInfo>(m, "Copy", "One copy between the host and the device of an offloaded graph.")
+      .def_ro("to_device", &CopyInfo::to_device)
+      .def_ro("bytes", &CopyInfo::bytes)
+      .def("__repr__", [](const CopyInfo& c) {
+        return absl::StrCat("<Copy of ", c.bytes, " bytes to the ",
+                            c.to_device ? "device>" : "host>");
+      });
+  nb::class_<KeptCopy>(m, "KeptCopy").def(nb::init<>());
 
   m.def("release_spare_arenas", &ReleaseSpareArenas);
   m.def("share_torch_threads", &ShareTorchThreads);

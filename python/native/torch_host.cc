@@ -135,6 +135,23 @@ bool TorchHost::IsUnshared(int input) {
       .value_or(false);
 }
 
+KeptCopy* TorchHost::KeptFor(int input) const {
+  return kept_.empty() || kept_[input].is_none() ? nullptr : nb::inst_ptr<KeptCopy>(kept_[input]);
+}
+
+std::optional<Tensor> TorchHost::FindCopy(int input) {
+  const KeptCopy* kept = KeptFor(input);
+  return kept ? kept->tensor : std::nullopt;
+}
+
+void TorchHost::OfferCopy(int input, const Tensor& copy) {
+  if (KeptCopy* kept = KeptFor(input)) kept->tensor = copy;
+}
+
+void TorchHost::OnCopy(const CopyInfo& copy) {
+  if (recording_) copies_.push_back(copy);
+}
+
 void TorchHost::OnLaunch(const LaunchInfo& launch) {
   started_ = true;
   if (recording_) launches_.push_back(launch);

@@ -34,6 +34,11 @@ struct ExternalCall {
 
 using Slots = absl::InlinedVector<nb::object, 16>;
 
+// Where a frozen tensor's copy on a device stays from one run to the next.
+struct KeptCopy {
+  std::optional<Tensor> tensor;
+};
+
 class TorchHost final : public Host {
  public:
   // `stream` is None, or returns the current stream's handle. A stream that cannot be lent is
@@ -69,10 +74,15 @@ class TorchHost final : public Host {
   std::optional<xf_stream> Stream() override { return stream_; }
   void Release(int input) override;
   bool IsUnshared(int input) override;
+  std::optional<Tensor> FindCopy(int input) override;
+  void OfferCopy(int input, const Tensor& copy) override;
   void OnLaunch(const LaunchInfo& launch) override;
+  void OnCopy(const CopyInfo& copy) override;
   void BeginBlocking() override;
   void EndBlocking() override;
 
+  // Empty, or a KeptCopy or None for each input.
+  void UseKeptCopies(absl::Span<const nb::object> kept) { kept_ = kept; }
   // Makes the calls from `first` on, which are not the graph's, with its outputs for operands.
   void Finish(size_t first, absl::Span<const Tensor> outputs, absl::Span<const int64_t> symbols);
   Surroundings& surroundings() { return surroundings_; }
@@ -81,15 +91,17 @@ class TorchHost final : public Host {
 
   // Throws the exception that made a step fail, as PyTorch raised it, or else one for the status.
   [[noreturn]] void Rethrow(const absl::Status& status) const;
-  // Both are empty unless the host is recording.
+  // These are empty unless the host is recording.
   const std::vector<LaunchInfo>& launches() const { return launches_; }
   const std::vector<nb::object>& fallbacks() const { return fallbacks_; }
+  const std::vector<CopyInfo>& copies() const { return copies_; }
 
  private:
   // Keeps exceptions out of the core.
   template <typename Function>
   auto Guarded(Function function) -> decltype(function());
   Tensor Hold(Tensor tensor);
+  KeptCopy* KeptFor(int input) const;
   void Run(const ExternalCall& call, absl::Span<const Tensor> operands,
            absl::Span<const int64_t> symbols, absl::Span<Tensor> results);
   bool RunDirectly(const ExternalCall& call, const Ingredients& from, absl::Span<Tensor> results);
@@ -101,6 +113,7 @@ class TorchHost final : public Host {
   Slots& slots_;
   absl::InlinedVector<int, 16> readers_;  // Those still to come.
   absl::Span<Tensor> inputs_;
+  absl::Span<const nb::object> kept_;
   bool recording_, keeps_arenas_;
   Surroundings surroundings_;
   bool started_ = false;
@@ -115,6 +128,7 @@ class TorchHost final : public Host {
   std::exception_ptr exception_;
   std::vector<LaunchInfo> launches_;
   std::vector<nb::object> fallbacks_;
+  std::vector<CopyInfo> copies_;
 };
 
 }  // namespace crossfuse::python

@@ -25,10 +25,10 @@ def traffic():
 
 
 def check(fn, args, *, elements, expected=None, **tolerance):
-    """`elements` is how many f32 the sweeps must read and write."""
+    """`elements` is how many f32 the sweeps must read and write. Products are left out."""
     dma, scalar = traffic()
     with crossfuse.profile() as profile:
-        result = compiled(fn, device="ascend:0")(*args)
+        result = compiled(fn, device="ascend:0", products="library")(*args)
     torch.testing.assert_close(result, fn(*args) if expected is None else expected, **tolerance)
     assert {launch.device for launch in profile.launches} == {"ascend:0"}
     ratio = (traffic()[0] - dma) / (4 * elements)

@@ -18,7 +18,7 @@ from crossfuse.pytorch.graphs import BoxedFunction, Compiled, arguments_of, trac
 from crossfuse.pytorch.options import Options
 from crossfuse.pytorch.run import backward, cuda_graphs, direct, overlap
 from crossfuse.pytorch.run.entry import Entry
-from crossfuse.pytorch.run.target import runs_on_cpu
+from crossfuse.pytorch.run.target import is_offloaded, runs_on_cpu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,8 +121,10 @@ class Compilation:
         def compile_once(part: GraphModule) -> BoxedFunction:
             return compile_aten(part, options).function
 
-        packs = runs_on_cpu(module, options.device)
-        frozen = Frozen(module, self._request.weights, packs, compile_once, compile_each_call)
+        packs, offloaded = runs_on_cpu(module, options.device), is_offloaded(module, options.device)
+        frozen = Frozen(
+            module, self._request.weights, packs, offloaded, compile_once, compile_each_call
+        )
         return Compiled(module, frozen.simplest(), [])
 
     def _compile_backward(self) -> BoxedFunction:

@@ -16,6 +16,7 @@ from crossfuse._products import Preference
 from crossfuse._profile import Fallback
 from crossfuse.errors import MismatchError
 from crossfuse.pytorch import contests
+from crossfuse.pytorch.freezing import copies
 from crossfuse.pytorch.graphs import BoxedFunction, Compiled, Untranslatable
 from crossfuse.pytorch.options import Options
 from crossfuse.pytorch.run.entry import WHOLE_GRAPH, WholeGraph, refusal
@@ -33,6 +34,7 @@ def compile_aten(
 
     Results may be written over the arguments at the places `donated`, if nothing else holds them.
     For `inference` on the CPU, the memory of temporaries is kept from one run to the next.
+    With `freezing` too, so are the copies of frozen tensors on a device to which it is offloaded.
     """
     if parts := subgraphs.split(module):
         each = [_compile_whole(part.module, options, (), inference) for part in parts]
@@ -53,13 +55,14 @@ def _compile_whole(
         target = find_target(module, options.device)
         products = target.products(options.products)
         byte_offsets.remove(module, products)
-        if options.autotune and options.products == "auto":
+        if options.autotune and options.products == "auto" and not target.offload:
             products = contests.decide(module, target, products, functools.partial(_rival, options))
         translated = translate(module, target.torch_device, target.rounding, donated, products)
     except Untranslatable as problem:
         function = functools.partial(whole.run_boxed, str(problem))
         return Compiled(module, function, [Fallback(WHOLE_GRAPH, str(problem))])
     log.debug("imported a graph:\n%s", translated.graph)
+    stays = inference and options.freezing and target.offload
     runner = target.runner(
         translated.graph,
         translated.wiring,
@@ -74,6 +77,7 @@ def _compile_whole(
         decline=whole.run,
         products=translated.products,
         keeps_arenas=inference and target.uses_heap,
+        kept_copy=copies.finder(target.device.id) if stays and target.device else None,
     )
     return Compiled(module, runner, translated.fallbacks)
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from crossfuse.pytorch import torch_internals as internals
-from crossfuse.pytorch.freezing import writes
+from crossfuse.pytorch.freezing import copies, writes
 from crossfuse.pytorch.freezing.split import split
 from crossfuse.pytorch.graphs import BoxedFunction, arguments_of, updated_afterwards, updated_within
 from crossfuse.pytorch.tensors import storage_of
@@ -69,11 +69,12 @@ class Frozen:
         module: GraphModule,
         weights: Weights,
         packs: bool,
+        offloaded: bool,
         compile_once: Callable[[GraphModule], BoxedFunction],
         compile_each_call: Callable[[GraphModule], BoxedFunction],
     ) -> None:
         """`weights` are those of the graph of Dynamo's that `module` was traced from."""
-        self._module, self._packs = module, packs
+        self._module, self._packs, self._offloaded = module, packs, offloaded
         self._compile_once, self._compile_each_call = compile_once, compile_each_call
         graph = module.graph
         written = set(map(storage_of, updated_within(graph) + updated_afterwards(graph)))
@@ -92,10 +93,16 @@ class Frozen:
         return _Program(frozen, parts.sources, *functions)
 
     def simplest(self) -> BoxedFunction:
-        return self if self._program.once else self._program.each_call
+        return self if self._program.once or self._offloaded else self._program.each_call
 
     def __call__(self, arguments: list[Any]) -> Any:
         program = self._program
+        if self._offloaded:
+            copies.admit(
+                arguments[i]
+                for i in program.frozen
+                if i not in self._buffers or writes.are_counted(arguments[i])
+            )
         if program.once is None:
             return program.each_call(arguments)
         sources = [arguments[i] for i in program.sources]
@@ -119,6 +126,8 @@ class Frozen:
                 self._program = self._compile(program.frozen - restless)
             return self(arguments)
         values = list(program.once(sources.copy()))
+        if self._offloaded:
+            copies.admit(values)
         if _finish(values):
             writes.watch(sources)
             program.kept[key] = _Kept(values, stamps, self._watchers(program, key, sources))

@@ -60,7 +60,7 @@ class Target:
 
     def products(self, preference: Preference = "auto") -> Chooser:
         lowered = self.torch_device.type == "cpu" and internals.lowers_float32_products()
-        return Chooser(self.device, preference, lowered)
+        return Chooser(self.device, preference, lowered, self.offload)
 
     def allows_tf32(self) -> bool:
         return self.torch_device.type == "cuda" and internals.cuda_allows_tf32()
