@@ -5,8 +5,9 @@ if(NOT CLI11_FOUND OR NOT nlohmann_json_FOUND)
   return()
 endif()
 
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS report.html)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS report.html roofline.html)
 file(READ report.html report_page)
+file(READ roofline.html roofline_page)
 configure_file(report_page.h.in report_page.h @ONLY)
 
 add_executable(crossfuse_cli
@@ -28,6 +29,7 @@ add_executable(crossfuse_cli
   outputs.cc
   reports.cc
   results.cc
+  roofline.cc
   run.cc
   tensor_files.cc)
 target_include_directories(crossfuse_cli PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")

@@ -40,7 +40,8 @@ struct BenchOptions {
   std::vector<std::string> files, symbols;
   conformance::RunnerOptions runner;
   double seconds = 0.5;
-  std::string json;
+  int64_t width = 512;  // Of the built-in models.
+  std::string json, html;
 };
 absl::StatusOr<bool> Bench(const BenchOptions& options);
 
@@ -76,7 +77,8 @@ struct ConformanceOptions {
   bool quick = false, full = false, list = false, print = false, all_code = false;
   std::vector<std::string> files, filters, names, merge;
   std::string shard = "1/1";
-  std::string expectations, json, junit, html;
+  bool models = false;
+  std::string expectations, json, junit, html, save;
 };
 absl::StatusOr<bool> Conformance(const ConformanceOptions& options);
 

@@ -1,11 +1,15 @@
+#include <unistd.h>
+
 #include <filesystem>
 
 #include "absl/algorithm/container.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "commands.h"
 #include "console.h"
+#include "crossfuse/conformance/models.h"
 #include "crossfuse/conformance/suite.h"
 #include "crossfuse/device_api/status.h"
 #include "files.h"
@@ -23,6 +27,7 @@ absl::StatusOr<std::vector<Case>> AllCases(const ConformanceOptions& options) {
   const Tier tier = options.quick                            ? Tier::kQuick
                     : options.full || !options.names.empty() ? Tier::kFull
                                                              : Tier::kDefault;
+  if (options.files.empty() && options.models) return conformance::BuiltInModels();
   if (options.files.empty()) return conformance::BuiltInCases(tier);
   std::vector<Case> cases;
   for (const std::string& file : options.files) {
@@ -88,6 +93,24 @@ void AddCode(const std::vector<Case>& cases, bool all, conformance::Runner& runn
   }
 }
 
+// Writes the case into `folder`, which if it is empty becomes a new temporary one. Gives the path.
+absl::StatusOr<std::string> Save(const Case& c, std::string name, std::string& folder,
+                                 Outputs& outputs) {
+  if (folder.empty()) {
+    std::error_code error;
+    std::string made = std::filesystem::temp_directory_path(error) / "crossfuse_XXXXXX";
+    if (error || mkdtemp(made.data()) == nullptr) {
+      return Invalid("cannot make a temporary folder for a wrong kernel; name one with --save");
+    }
+    folder = made;
+  }
+  std::ranges::replace_if(name, std::not_fn(absl::ascii_isalnum), '_');
+  const std::string path = absl::StrCat(folder, "/", name, ".xf");
+  XF_RETURN_IF_ERROR(outputs.Reserve(path, FileKind::kGraph));
+  XF_RETURN_IF_ERROR(outputs.Write(path, PrintCase(c)));
+  return path;
+}
+
 absl::StatusOr<bool> Merge(const ConformanceOptions& options, const Outputs& outputs) {
   std::vector<std::string> reports;
   for (const std::string& path : options.merge) {
@@ -108,6 +131,7 @@ absl::StatusOr<bool> Conformance(const ConformanceOptions& options) {
   XF_RETURN_IF_ERROR(outputs.Reserve(options.json, FileKind::kJson));
   XF_RETURN_IF_ERROR(outputs.Reserve(options.html, FileKind::kOther));
   XF_RETURN_IF_ERROR(outputs.Reserve(options.junit, FileKind::kOther));
+  XF_RETURN_IF_ERROR(outputs.ReserveFolder(options.save));
   if (!options.merge.empty()) return Merge(options, outputs);
   XF_ASSIGN_OR_RETURN(const std::vector<Case> cases, ChosenCases(options));
   if (options.list || options.print) {
@@ -123,6 +147,8 @@ absl::StatusOr<bool> Conformance(const ConformanceOptions& options) {
   absl::PrintF("%s on %s\n", Plural(std::ssize(cases), "case"), Describe(device));
 
   std::string rerun = RerunCommand("conformance", options.runner, device);
+  const std::string rerun_file = rerun;
+  if (options.models) absl::StrAppend(&rerun, " --models");
   for (const std::string& file : options.files) absl::StrAppend(&rerun, " ", ShellWord(file));
   std::vector<CaseResult> results;
   std::vector<size_t> supported;
@@ -134,6 +160,16 @@ absl::StatusOr<bool> Conformance(const ConformanceOptions& options) {
                        skipped.value_or(Verdict())});
   }
   Progress progress(std::ssize(supported));
+  std::string folder = options.save;
+  for (size_t i : options.models ? std::exchange(supported, {}) : std::vector<size_t>()) {
+    const auto [verdict, culprit] = runner->RunModel(cases[i]);
+    results[i].verdict = expectations.Apply(cases[i], verdict);
+    if (culprit && IsFailure(results[i].verdict.outcome)) {
+      XF_ASSIGN_OR_RETURN(const std::string path, Save(*culprit, cases[i].name, folder, outputs));
+      results[i].rerun = absl::StrCat(rerun_file, " ", ShellWord(path));
+    }
+    progress.Add(results[i]);
+  }
   runner->Run(
       std::ssize(supported), [&](int64_t i) { return cases[supported[i]]; },
       [&](int64_t i, const Verdict& verdict) {

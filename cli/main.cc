@@ -144,11 +144,15 @@ class CommandLine {
   }
 
   void AddBench() {
-    BenchOptions& o = Add("bench", "Time graphs, beside a plain copy of as many bytes", Bench);
-    Option("files", o.files, "FILE...", "Graphs, cases or saved models")->required();
+    BenchOptions& o = Add("bench", "Time graphs, or rank kernels against the roofline", Bench);
+    Option("files", o.files, "FILE...", "Graphs, cases or saved models; by default some models");
     AddLet(o.symbols);
     AddDevice(o.runner);
     Number("--seconds", o.seconds, 0.0, 3600.0, "How long to time each for");
+    Number<int64_t>("--width", o.width, 64, 8192, "The width of the built-in models");
+    Option("--html", o.html, "FILE", "Time each kernel, and write a page with the roofline");
+    Exclude({"--width"}, {"files"});
+    Exclude({"--html"}, {"--seconds"});
     AddJson(o.json);
   }
 
@@ -192,6 +196,10 @@ class CommandLine {
     AddRunner(o.runner, true);
     command_->add_flag("--quick", o.quick, "Run the smallest tier")
         ->excludes(command_->add_flag("--full", o.full, "Also run the large cases"));
+    command_->add_flag("--models", o.models, "Judge whole models, and each of their kernels");
+    Option("--save", o.save, "FOLDER", "Write each model's first wrong kernel here")
+        ->needs("--models");
+    Exclude({"--models"}, {"--quick", "--full"});
     Option("-k,--filter", o.filters, "PATTERN", "Cases whose names contain this; * is any text")
         ->allow_extra_args(false);
     Option("--case", o.names, "NAME", "The case of this name")->allow_extra_args(false);

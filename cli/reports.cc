@@ -11,6 +11,7 @@
 #include "crossfuse/internal/planning.h"
 #include "json_reader.h"
 #include "report_page.h"
+#include "roofline.h"
 
 namespace crossfuse::cli {
 namespace {
@@ -114,6 +115,13 @@ Json ListOf(const std::vector<T>& all) {
   return list;
 }
 
+std::string Page(absl::string_view page, const std::vector<std::string>& reports) {
+  // JSON has '<' only in strings, and without one nothing can end the script that holds it.
+  const std::string data =
+      absl::StrReplaceAll(absl::StrJoin(reports, ","), {{"<", "\\u003c"}, {kByteOrderMark, ""}});
+  return absl::StrReplaceAll(page, {{"REPORTS", absl::StrCat("[", data, "]")}});
+}
+
 }  // namespace
 
 // XML cannot hold most control characters at all, so whatever is not plain ASCII is spelled out.
@@ -163,6 +171,33 @@ std::string ModelJson(const ModelContents& model) {
 }
 
 std::string TargetJson(const SavedTarget& target) { return Dump(ToJson(target)); }
+
+std::string RooflineJson(const Roofline& roofline) {
+  Json json = {{"device", ToJson(roofline.device)},
+               {"bytes_per_second", roofline.bytes_per_second},
+               {"operations_per_second", Json::object()},
+               {"kernels", Json::array()}};
+  for (const auto& [dtype, rate] : roofline.operations_per_second) {
+    json["operations_per_second"][std::string(Name(dtype))] = rate;
+  }
+  for (const KernelSpeed& kernel : roofline.kernels) {
+    json["kernels"].push_back({{"graph", kernel.graph},
+                               {"name", kernel.name},
+                               {"launches", kernel.launches},
+                               {"contraction", kernel.contraction},
+                               {"type", std::string(Name(kernel.dtype))},
+                               {"bytes", kernel.bytes},
+                               {"operations", kernel.operations},
+                               {"bound", kernel.bound()},
+                               {"seconds", kernel.seconds},
+                               {"least_seconds", kernel.least_seconds()},
+                               {"lost_seconds", kernel.lost_seconds()},
+                               {"description", kernel.description}});
+  }
+  return Dump(json);
+}
+
+std::string RooflineHtml(const std::string& json) { return Page(kRooflinePage, {json}); }
 
 std::string CacheJson(const CacheReport& report) {
   return Dump({{"directory", report.directory},
@@ -295,10 +330,7 @@ absl::Status CheckResultsJson(absl::string_view json) {
 }
 
 std::string ResultsHtml(const std::vector<std::string>& reports) {
-  // JSON has '<' only in strings, and without one nothing can end the script that holds it.
-  const std::string data =
-      absl::StrReplaceAll(absl::StrJoin(reports, ","), {{"<", "\\u003c"}, {kByteOrderMark, ""}});
-  return absl::StrReplaceAll(kReportPage, {{"REPORTS", absl::StrCat("[", data, "]")}});
+  return Page(kReportPage, reports);
 }
 
 }  // namespace crossfuse::cli

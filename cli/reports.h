@@ -30,6 +30,11 @@ struct RunReport {
 std::string RunJson(const RunReport& report);
 std::string BenchJson(const std::vector<RunReport>& reports);
 
+struct Roofline;
+std::string RooflineJson(const Roofline& roofline);
+// One page that needs no other file.
+std::string RooflineHtml(const std::string& json);
+
 struct CacheReport {
   std::string directory;
   int64_t kernels = 0, choices = 0, bytes = 0, limit_bytes = 0;

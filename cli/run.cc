@@ -9,11 +9,13 @@
 #include "counters.h"
 #include "crossfuse/conformance/arguments.h"
 #include "crossfuse/conformance/case_host.h"
+#include "crossfuse/conformance/models.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/reference_parts.h"
 #include "files.h"
 #include "models.h"
 #include "results.h"
+#include "roofline.h"
 
 namespace crossfuse::cli {
 namespace {
@@ -234,8 +236,13 @@ absl::StatusOr<bool> Run(const RunOptions& options) {
 }
 
 absl::StatusOr<bool> Bench(const BenchOptions& options) {
-  if (std::ranges::any_of(options.files, IsModel)) return BenchModels(options);
+  if (std::ranges::any_of(options.files, IsModel)) {
+    if (!options.html.empty()) return Invalid("--html takes graphs and cases, and no saved model");
+    return BenchModels(options);
+  }
+  if (options.width % 64 != 0) return Invalid("--width takes a multiple of 64");
   Outputs outputs(options.files);
+  XF_RETURN_IF_ERROR(outputs.Reserve(options.html, FileKind::kOther));
   XF_RETURN_IF_ERROR(outputs.Reserve(options.json, FileKind::kJson));
   XF_ASSIGN_OR_RETURN(Device* const device, conformance::OpenDevice(options.runner));
   std::vector<Case> cases;
@@ -244,6 +251,15 @@ absl::StatusOr<bool> Bench(const BenchOptions& options) {
     cases.insert(cases.end(), loaded.begin(), loaded.end());
   }
   for (Case& c : cases) XF_RETURN_IF_ERROR(WithContext(SetSymbols(options.symbols, c), c.name));
+  if (options.files.empty() || !options.html.empty()) {
+    if (options.files.empty() && !options.symbols.empty()) return Invalid("--let needs a file");
+    if (options.files.empty()) cases = conformance::BuiltInModels(options.width);
+    XF_ASSIGN_OR_RETURN(const Roofline roofline, MeasureRoofline(cases, *device));
+    PrintRoofline(roofline);
+    const std::string json = RooflineJson(roofline);
+    XF_RETURN_IF_ERROR(outputs.Write({{options.json, json}, {options.html, RooflineHtml(json)}}));
+    return true;
+  }
   XF_ASSIGN_OR_RETURN(
       const std::vector<RunReport> reports,
       device->simulated() ? CountAll(cases, *device) : TimeAll(cases, *device, options.seconds));

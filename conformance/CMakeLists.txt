@@ -34,6 +34,8 @@ crossfuse_library(crossfuse_conformance
     fuzz/generator_convolutions.cc
     fuzz/generator_steps.cc
     fuzz/shrink.cc
+    models/kernel_cases.cc
+    models/models.cc
     run/abi.cc
     run/general.cc
     run/hosts.cc

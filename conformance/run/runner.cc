@@ -15,7 +15,10 @@
 #include <new>
 #include <optional>
 
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "crossfuse/conformance/arguments.h"
+#include "crossfuse/conformance/models.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/planning.h"
 
@@ -81,7 +84,7 @@ class Channel {
   int fd_;
 };
 
-enum class Request : uint8_t { kSummary, kJudge, kCode };
+enum class Request : uint8_t { kSummary, kJudge, kCode, kKernelCases };
 
 // What the plugin makes of the launches of the case's first round.
 absl::StatusOr<std::string> GeneratedCode(const Case& c, const Device& device) {
@@ -99,11 +102,35 @@ absl::StatusOr<std::string> GeneratedCode(const Case& c, const Device& device) {
   return code;
 }
 
+// They cross as one text, in which each is its name, a line feed, its own text and a zero.
+Verdict PackKernelCases(const Case& model, const Device& device) {
+  const absl::StatusOr<std::vector<Case>> cases = KernelCases(model, device);
+  if (!cases.ok()) {
+    return {absl::IsInvalidArgument(cases.status()) ? Outcome::kInvalid : Outcome::kFail,
+            std::string(cases.status().message())};
+  }
+  Verdict answer;
+  for (const Case& c : *cases) answer.message += absl::StrCat(c.name, "\n", PrintCase(c)) + '\0';
+  return answer;
+}
+
+absl::StatusOr<std::vector<Case>> UnpackKernelCases(absl::string_view text) {
+  std::vector<Case> cases;
+  for (absl::string_view each : absl::StrSplit(text, '\0', absl::SkipEmpty())) {
+    const std::pair<absl::string_view, absl::string_view> parts =
+        absl::StrSplit(each, absl::MaxSplits('\n', 1));
+    XF_ASSIGN_OR_RETURN(std::vector<Case> parsed, ParseCases(parts.second, parts.first));
+    cases.push_back(std::move(parsed.front()));
+  }
+  return cases;
+}
+
 Verdict Answer(Request request, const std::string& text, Device& device, bool general) {
   if (request == Request::kSummary) return {};
   const absl::StatusOr<std::vector<Case>> cases = ParseCases(text, "");
   if (!cases.ok()) return {Outcome::kInvalid, std::string(cases.status().message())};
   if (request == Request::kJudge) return Judge(cases->front(), device, general);
+  if (request == Request::kKernelCases) return PackKernelCases(cases->front(), device);
   return {Outcome::kPass, GeneratedCode(cases->front(), device).value_or("")};
 }
 
@@ -296,6 +323,46 @@ Verdict Runner::Run(const Case& c) {
   DeviceSummary unused;
   workers_[0].Begin(0, Request::kJudge, c, options_);
   return workers_[0].End(unused);
+}
+
+ModelVerdict Runner::RunModel(const Case& model) {
+  const auto start = Clock::now();
+  DeviceSummary unused;
+  workers_[0].Begin(0, Request::kKernelCases, model, options_);
+  const Verdict answer = workers_[0].End(unused);
+  if (answer.outcome != Outcome::kPass) return {answer};
+  const absl::StatusOr<std::vector<Case>> kernels = UnpackKernelCases(answer.message);
+  if (!kernels.ok()) return {{Outcome::kInvalid, std::string(kernels.status().message())}};
+
+  ModelVerdict result;
+  Coverage coverage;
+  int64_t first = std::ssize(*kernels);
+  Run(
+      first, [&](int64_t i) { return (*kernels)[i]; },
+      [&](int64_t i, const Verdict& verdict) {
+        coverage += verdict.coverage;
+        if (IsFailure(verdict.outcome) && i < first) {
+          first = i;
+          result.verdict = verdict;
+        }
+        return !IsFailure(verdict.outcome);
+      });
+  Verdict& verdict = result.verdict;
+  if (IsFailure(verdict.outcome)) {
+    result.culprit = (*kernels)[first];
+    verdict.message = absl::StrCat("kernel ", result.culprit->name, ": ", verdict.message);
+  } else if (verdict = Run(model); IsFailure(verdict.outcome)) {
+    result.culprit = model;
+    verdict.message = absl::StrCat("each kernel passes alone, but in the whole: ", verdict.message);
+  }
+  if (result.culprit) {
+    result.culprit->about = absl::StrReplaceAll(
+        absl::StrCat("From ", model.name, " on ", device_.id, ", ", verdict.message),
+        {{"\n", " "}});
+  }
+  verdict.coverage += coverage;
+  verdict.seconds = std::chrono::duration<double>(Clock::now() - start).count();
+  return result;
 }
 
 std::string Runner::Code(const Case& c) {

@@ -9,6 +9,7 @@ crossfuse_core_part(jit
     program.cc
     race.cc
     signature.cc
+    timing.cc
     tuner.cc
   PUBLIC crossfuse_graph crossfuse_runtime
   PRIVATE crossfuse_compiler)

@@ -300,6 +300,33 @@ class Tuner : public DeferredChoice {
   std::atomic<bool> is_made_ = false;
 };
 
+// A choice among one, which is made only for the time that it takes.
+class Stopwatch : public DeferredChoice {
+ public:
+  explicit Stopwatch(PreparedLaunch prepared) : prepared_(std::move(prepared)) {}
+
+  absl::StatusOr<const PreparedLaunch*> Choose(const BoundLaunch& launch,
+                                               const LaunchOperands& given, RunMemory& memory,
+                                               RunStream& stream) override {
+    Track track(launch, given, memory, stream);
+    XF_ASSIGN_OR_RETURN(const bool has_room, track.Prepare());
+    if (!has_room) return absl::ResourceExhaustedError("there is no room to time it");
+    Contestant alone = {[&](int turn) { return prepared_.Run(track.operands(turn)); }};
+    // A driver may leave some of its compiling to the first launch.
+    XF_RETURN_IF_ERROR(stream.LaunchAndWait(launch, prepared_, track.operands(0)));
+    XF_RETURN_IF_ERROR(Race(stream.device(), stream.handle(), {&alone, 1}).status());
+    seconds_ = alone.seconds;
+    return &prepared_;
+  }
+
+  bool is_made() const override { return false; }
+  double seconds() const { return seconds_; }
+
+ private:
+  const PreparedLaunch prepared_;
+  double seconds_ = 0;
+};
+
 // All sizes that have the same candidates, and lie between the same powers of two, share an answer.
 std::string Question(const BoundLaunch& launch, absl::Span<const std::string> candidates) {
   std::string text;
@@ -369,6 +396,19 @@ std::vector<absl::StatusOr<PreparedLaunch>> PrepareTuned(Device& device,
     rest.remove_prefix(count);
   }
   return prepared;
+}
+
+std::vector<absl::StatusOr<PreparedLaunch>> PrepareTimed(Device& device,
+                                                         absl::Span<const LaunchRequest> requests) {
+  std::vector<absl::StatusOr<PreparedLaunch>> all = PrepareLaunches(device, requests);
+  for (absl::StatusOr<PreparedLaunch>& prepared : all) {
+    if (prepared.ok()) prepared->choice = std::make_shared<Stopwatch>(*prepared);
+  }
+  return all;
+}
+
+double SecondsOf(const PreparedLaunch& timed) {
+  return static_cast<const Stopwatch&>(*timed.choice).seconds();
 }
 
 }  // namespace crossfuse

@@ -13,4 +13,9 @@ namespace crossfuse {
 std::vector<absl::StatusOr<PreparedLaunch>> PrepareTuned(Device& device,
                                                          absl::Span<const LaunchRequest> requests);
 
+// A Preparer whose launches each time themselves in their first run, for SecondsOf.
+std::vector<absl::StatusOr<PreparedLaunch>> PrepareTimed(Device& device,
+                                                         absl::Span<const LaunchRequest> requests);
+double SecondsOf(const PreparedLaunch& timed);
+
 }  // namespace crossfuse

@@ -1,5 +1,7 @@
 if(TARGET crossfuse_cli AND TARGET faulty_plugin)
-  crossfuse_test(command_test SOURCES command_test.cc files_test.cc limits_test.cc PRIVATE absl::strings)
+  find_package(nlohmann_json REQUIRED)
+  crossfuse_test(command_test SOURCES command_test.cc files_test.cc limits_test.cc vendor_test.cc
+    PRIVATE absl::strings nlohmann_json::nlohmann_json)
   target_compile_definitions(command_test PRIVATE
     COMMAND="$<TARGET_FILE:crossfuse_cli>"
     FAULTY_PLUGIN="$<TARGET_FILE:faulty_plugin>"

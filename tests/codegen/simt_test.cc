@@ -4,7 +4,6 @@
 
 #include <set>
 
-#include "absl/strings/str_split.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "codegen/test_section.h"
@@ -146,7 +145,8 @@ Dialect Without(std::initializer_list<c::Intrinsic> intrinsics) {
   Dialect dialect = BareDialect();
   for (c::Intrinsic intrinsic : intrinsics) {
     const std::string name = c::Function{intrinsic}.name();
-    std::erase_if(dialect.definitions, [&](const auto& row) { return row.function.name() == name; });
+    std::erase_if(dialect.definitions,
+                  [&](const auto& row) { return row.function.name() == name; });
   }
   return dialect;
 }
@@ -209,7 +209,7 @@ TEST(Generate, ChecksTheWholeDialect) {
                           "the dialect defines xf_barrier twice", "there is no function xf_bits_i8",
                           "the dialect has no xf_abort", "the dialect needs a `no_alias`",
                           "the dialect needs a `shared_array` that has $name[$bytes]",
-"the dialect has no xf_ballot"));
+                          "the dialect has no xf_ballot"));
 }
 
 // Sums of transposed inputs, and each kind of stage along and across rows of several lengths.

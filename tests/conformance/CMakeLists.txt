@@ -36,6 +36,11 @@ function(crossfuse_judge_device plugin graphs)
 endfunction()
 
 crossfuse_judge_device(cpu 150)
+if(TARGET crossfuse_cli AND TARGET crossfuse_cpu)
+  add_test(NAME models_cpu COMMAND crossfuse_cli conformance --models)
+  set_tests_properties(models_cpu PROPERTIES
+    ENVIRONMENT "CROSSFUSE_CACHE_DIR=${PROJECT_BINARY_DIR}/cache")
+endif()
 if(CROSSFUSE_BUILD_SIMULATORS)
   crossfuse_judge_device(cuda 30 "${PROJECT_SOURCE_DIR}/scripts/simulate" cuda)
 endif()

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,12 @@ struct DeviceSummary {
   bool simulated = false;
 };
 
+struct ModelVerdict {
+  Verdict verdict;  // The first wrong kernel's, or else the whole model's.
+  // The smallest case that is known to fail: that kernel's, or else the model.
+  std::optional<Case> culprit;
+};
+
 // The children are forked, so the calling process must not have started threads or opened a driver.
 class Runner {
  public:
@@ -39,6 +46,8 @@ class Runner {
   void Run(int64_t count, absl::FunctionRef<Case(int64_t)> make,
            absl::FunctionRef<bool(int64_t, const Verdict&)> done);
   Verdict Run(const Case& c);
+  // Judges each of its KernelCases, and then the whole.
+  ModelVerdict RunModel(const Case& model);
   // The source that the plugin generates for the case's first round, or nothing if it fails to.
   std::string Code(const Case& c);
 
