@@ -48,6 +48,8 @@ class HipPlugin final : public simt::Plugin<Target> {
     target.properties.subgroup_width = WaveWidth(architecture);
     target.properties.compute_units = TypicalUnits(architecture);
     target.properties.shared_bytes = 64 * 1024;
+    // RDNA has twice as many, but its compiler reads WMMA's wide operands far ahead, and spills.
+    if (WaveWidth(architecture) == 32) target.properties.thread_words = 128;
     target.properties.matrix_units = MatrixUnits(architecture);
     // A name such as gfx9-generic does not tell the width of a wave by its length.
     if (!absl::StartsWith(architecture, "gfx") || absl::StrContains(architecture, "-") ||

@@ -33,7 +33,7 @@ std::optional<Gemv> ChooseFor(const Chooser& chooser, const GemvForm& form, bool
   const int products = static_cast<int>(form.products.size());
   const int units = chooser.machine.device.compute_units;
   // The registers that a thread gives to sums, and as many to the inputs of one step.
-  const int most_words = chooser.machine.device.thread_words / 4;
+  const int most_words = FloorPowerOfTwo(chooser.machine.device.thread_words / 4);
   const int most_loads = most_words / 8;  // Of weights, that a thread has in flight.
 
   Gemv gemv;
