@@ -24,6 +24,10 @@ static DLManagedTensor* embed(xf_model_state* state, void* tokenizer, const char
   int32_t ids[kMostTokens] = {kStart};
   const int count =
       TextToIds(tokenizer, sentence, (int)strlen(sentence), ids + 1, kMostTokens - 2, kUnknown);
+  if (count == 0 && sentence[strspn(sentence, " \t\r\n")] != '\0') {
+    fprintf(stderr, "a sentence has no words, or is not UTF-8\n");
+    exit(1);
+  }
   ids[1 + count] = kEnd;
 
   int64_t shape[] = {1, count + 2};

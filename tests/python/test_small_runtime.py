@@ -25,7 +25,9 @@ NUMBERS = torch.linspace(-2, 2, 16)
 
 
 def run(*command, status=0, **options):
-    result = subprocess.run([*map(str, command)], capture_output=True, text=True, **options)
+    result = subprocess.run(
+        [*map(str, command)], capture_output=True, text=True, errors="replace", **options
+    )
     assert result.returncode == status, result.stdout + result.stderr
     return result
 
@@ -167,6 +169,7 @@ def test_the_embedding_example_gives_the_results_of_transformers(runtime, tmp_pa
     library = tokenizer / "libblingfiretokdll.so", f"-Wl,-rpath,{tokenizer}"
     program = build(ROOT / "examples/embed/embed.c", runtime, *library)
     result = alone(program, "--vectors", path, tokenizer / "bert_base_tok.bin", *SENTENCES)
+    alone(program, path, tokenizer / "bert_base_tok.bin", os.fsdecode(b"caf\xe9"), status=1)
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
     settings = {"padding": True, "truncation": True, "max_length": 256, "return_tensors": "pt"}
