@@ -44,6 +44,14 @@ absl::StatusOr<FileHeader> ReadHeader(absl::string_view bytes) {
   return header;
 }
 
+// FlatBuffers' verifier does not check that the elements are aligned.
+template <typename List = std::vector<int64_t>>
+List ReadLongs(const flatbuffers::Vector<int64_t>* saved) {
+  List list(saved->size());
+  if (!list.empty()) std::memcpy(list.data(), saved->Data(), sizeof(int64_t) * list.size());
+  return list;
+}
+
 class Reader {
  public:
   Reader(absl::string_view index, absl::string_view data, std::shared_ptr<const void> owner,
@@ -104,8 +112,8 @@ class Reader {
     if (std::ranges::count(kAllDTypes, value.dtype) == 0) {
       return Damaged(tensor.name, " has an unknown type");
     }
-    value.sizes.assign(saved.sizes()->begin(), saved.sizes()->end());
-    value.strides.assign(saved.strides()->begin(), saved.strides()->end());
+    value.sizes = ReadLongs<Sizes>(saved.sizes());
+    value.strides = ReadLongs<Sizes>(saved.strides());
     XF_RETURN_IF_ERROR(WithContext(value.CheckLayout(), tensor.name));
     if (!saved.data()) return tensor;
     XF_ASSIGN_OR_RETURN(const absl::string_view bytes, Find(*saved.data()));
@@ -132,14 +140,13 @@ class Reader {
     return SavedEntry{saved.name()->str(),
                       *std::move(graph),
                       {saved.tensors()->begin(), saved.tensors()->end()},
-                      {saved.example()->begin(), saved.example()->end()},
+                      ReadLongs(saved.example()),
                       saved.results()};
   }
 
   absl::StatusOr<SavedPlan> Read(const xfm::Plan& saved) {
     XF_RETURN_IF_ERROR(Spend(sizeof(SavedPlan) + 8ULL * saved.sizes()->size()));
-    PrecompiledPlan plan{
-        {saved.sizes()->begin(), saved.sizes()->end()}, saved.general(), saved.library()};
+    PrecompiledPlan plan{ReadLongs(saved.sizes()), saved.general(), saved.library()};
     for (const flatbuffers::String* description : *saved.refused()) {
       XF_RETURN_IF_ERROR(Spend(sizeof(std::string) + description->size()));
       plan.refused.push_back(description->str());
@@ -150,7 +157,7 @@ class Reader {
                                4ULL * x->alignments()->size()));
       plan.variants.push_back({x->description()->str(),
                                x->variant()->str(),
-                               {x->symbols()->begin(), x->symbols()->end()},
+                               ReadLongs(x->symbols()),
                                {x->alignments()->begin(), x->alignments()->end()},
                                x->general()});
     }
