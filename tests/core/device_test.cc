@@ -25,8 +25,8 @@ class DeviceTest : public testing::Test {
     return script.launched;
   }
 
-  static constexpr CompileOptions kPlain = {.offload = true};
-  static constexpr CompileOptions kTuned = {.offload = true, .autotune = true};
+  static const CompileOptions kPlain = {.offload = true};
+  static const CompileOptions kTuned = {.offload = true, .autotune = true};
   StagedDevice device;
   Script& script = StagedDevice::script;
 };
