@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times the saved SmolLM2-135M of examples/generate, beside llama.cpp and a plain read.
 
-It runs in a process of its own, which cannot import PyTorch, with a prompt of 256 tokens. The plain
+A C program runs it on the small run time of build/dev, with a prompt of 256 tokens. The plain
 read sums as many bytes as a token's products have weights, in the faster of eager and Crossfuse.
 generation.py says how llama.cpp is run. Rates are a second's, each the best of its rounds.
 """
@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 import runpy
 import shutil
 import subprocess
@@ -24,24 +25,22 @@ import transformers as hf
 from bench import describe_machine, seconds
 from generation import MODEL, NEW, PROMPT, llama_cpp, prompt_ids
 
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples/generate/save.py"))
+ROOT = Path(__file__).resolve().parents[1]
+EXAMPLE = runpy.run_path(str(ROOT / "examples/generate/save.py"))
 LENGTH = PROMPT + NEW
-CHILD = """
-import json, sys, time
-sys.modules["torch"] = None
-import numpy, crossfuse
-model, ids, count = crossfuse.load(sys.argv[1]), json.loads(sys.argv[2]), int(sys.argv[3])
-for _ in sys.stdin:
-    start = time.perf_counter()
-    tokens = [*model.run("prompt", numpy.array([ids]), numpy.array([0]))]
-    middle = time.perf_counter()
-    for position in range(len(ids), len(ids) + count - 1):
-        tokens += model.run("decode", tokens[-1], numpy.array([position]))
-    end = time.perf_counter()
-    peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
-    tokens = [numpy.from_dlpack(token).item() for token in tokens]
-    print(json.dumps([tokens, middle - start, end - middle, peak]), flush=True)
-"""
+
+
+def build_program(folder: Path) -> Path:
+    install = ["cmake", "--install", str(ROOT / "build/dev"), "--prefix", str(folder)]
+    subprocess.run(install, check=True, stdout=subprocess.DEVNULL)
+    runtime, program = folder / "lib/crossfuse/runtime", folder / "generate"
+    flags = f"-I{runtime}/include", f"-L{runtime}", f"-Wl,-rpath,{runtime}", "-lcrossfuse_c"
+    subprocess.run(["cc", Path(__file__).with_suffix(".c"), *flags, "-o", program], check=True)
+    return program
+
+
+def peak_bytes(process: int) -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[0])
 
 
 def weight_bytes(model: torch.nn.Module) -> int:
@@ -50,7 +49,7 @@ def weight_bytes(model: torch.nn.Module) -> int:
     return sum(getattr(weight, "qdata", weight).nbytes for weight in weights)
 
 
-def measure(weights: str, rounds: int, path: Path) -> dict[str, Any]:
+def measure(weights: str, rounds: int, program: Path, path: Path) -> dict[str, Any]:
     model, ids = EXAMPLE["load"](MODEL, weights), prompt_ids()
     want = model.generate(ids, min_new_tokens=8, max_new_tokens=8, do_sample=False)[0, PROMPT:]
     EXAMPLE["save"](model, LENGTH, path)
@@ -59,15 +58,16 @@ def measure(weights: str, rounds: int, path: Path) -> dict[str, Any]:
     held = path.stat().st_size + cache * model.dtype.itemsize
     block = torch.ones(read // 4)
     sums = [torch.sum, torch.compile(torch.sum, backend="crossfuse", dynamic=False)]
-    command = [sys.executable, "-c", CHILD, path, json.dumps(ids[0].tolist()), str(NEW)]
+    command = [program, path, *map(str, [NEW, *ids[0].tolist()])]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     laps = []
     with subprocess.Popen(command, **pipes) as child:
         for _ in range(rounds + 1):
             plain = min(seconds(lambda f=f: f(block), "cpu", NEW - 1) for f in sums)
             print(file=child.stdin, flush=True)
-            tokens, prompt, decode, peak = json.loads(child.stdout.readline())
+            *tokens, prompt, decode = map(json.loads, child.stdout.readline().split())
             laps.append((plain, prompt, decode / (NEW - 1)))
+        peak = peak_bytes(child.pid)
     if tokens[:8] != want.tolist():
         sys.exit(f"the saved model generates {tokens[:8]}, and eager {want.tolist()}")
     plain, prompt, decode = map(min, zip(*laps, strict=True))
@@ -89,12 +89,13 @@ def main() -> None:
     hf.logging.disable_progress_bar()
     report = {"commit": args.commit, "machine": describe_machine("cpu")}
     rows = {}
-    for weights in args.weights.split(","):
-        with tempfile.TemporaryDirectory() as folder:
-            rows[weights] = measure(weights, args.rounds, Path(folder, "model.xfm"))
-        print(weights, json.dumps(rows[weights], indent=1), flush=True)
-        if args.json:
-            args.json.write_text(json.dumps(report | {"weights": rows}, indent=1) + "\n")
+    with tempfile.TemporaryDirectory() as folder:
+        program = build_program(Path(folder))
+        for weights in args.weights.split(","):
+            rows[weights] = measure(weights, args.rounds, program, Path(folder, "model.xfm"))
+            print(weights, json.dumps(rows[weights], indent=1), flush=True)
+            if args.json:
+                args.json.write_text(json.dumps(report | {"weights": rows}, indent=1) + "\n")
 
 
 if __name__ == "__main__":
