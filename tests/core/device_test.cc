@@ -25,8 +25,8 @@ class DeviceTest : public testing::Test {
     return script.launched;
   }
 
-  static const CompileOptions kPlain = {.offload = true};
-  static const CompileOptions kTuned = {.offload = true, .autotune = true};
+  static inline const CompileOptions kPlain = {.offload = true};
+  static inline const CompileOptions kTuned = {.offload = true, .autotune = true};
   StagedDevice device;
   Script& script = StagedDevice::script;
 };
