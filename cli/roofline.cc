@@ -63,10 +63,11 @@ KernelSpeed Describe(const Case& c, const TimedLaunch& launch) {
   for (size_t i = 0; i < launch.symbols.size(); ++i) {
     absl::StrAppend(&speed.description, "s", i, " = ", launch.symbols[i], "\n");
   }
-  bool dots = false, softmax_dots = false;
+  bool stages = false, dots = false, softmax_dots = false;
   for (const Section& section : launch.kernel.sections) {
     speed.operations += CountOperations(section, launch.symbols);
     for (const Stage& stage : section.stages) {
+      stages = true;
       dots |= stage.is_dot();
       softmax_dots |= stage.kind == Stage::Kind::kSoftmaxDot;
       if (stage.is_dot()) speed.dtype = section.body[stage.operands[1]].dtype;
@@ -75,6 +76,7 @@ KernelSpeed Describe(const Case& c, const TimedLaunch& launch) {
   const auto computes = [&](NodeKind kind) {
     return std::ranges::any_of(launch.nodes, [&](Value x) { return c.graph.node(x).kind == kind; });
   };
+  if (!stages) return speed;  // At most it lays out an operand of one.
   if (computes(NodeKind::kSoftmaxContract)) {
     speed.contraction = softmax_dots ? "native" : "expanded";
   } else if (dots || computes(NodeKind::kContract)) {
