@@ -34,8 +34,8 @@ constexpr struct {
     // 3.1 and 7.1 miscompile barriers under a condition that a whole group shares.
     {"Portable Computing Language", "+separate_barriers"},
     // Between two branches on one condition it copies a shuffle into both arms, where that loses
-    // the other arm's lanes.
-    {"Intel(R) OpenCL", "-intel_shuffles-khr_shuffles"},
+    // the other arm's lanes. Its optimizer also gets a scan with emulated shuffles wrong.
+    {"Intel(R) OpenCL", "-intel_shuffles-khr_shuffles+unoptimized"},
     // 21.10 crashes if two threads build at once, and cannot interpret all that its optimizer
     // makes:
     // it lacks llvm.abs and llvm.bitreverse, and widens a vector of bools to 255.

@@ -58,7 +58,13 @@ BodyEmitter::Issued BodyEmitter::Issue(int32_t instr, const Position& position) 
   if (code.IsOpen(table[key].scope)) return table[key].value;
 
   Issued issued;
-  const Value inside = position.ValidAlong(facts.dependence(instr).axes);
+  Value inside = position.ValidAlong(facts.dependence(instr).axes);
+  // With a single row, a block's idle teams would read it too, while its own team overwrites it.
+  if (facts.kernel().buffers[access.buffer].access == Access::kReadWrite &&
+      (facts.dependence(instr).axes & position.kept.axes) == 0 &&
+      facts.Count(position.kept.axes) == 1) {
+    inside = inside & position.kept.valid;
+  }
   if (windowed) {
     issued = IssueWindow(number, position, inside & MayAccess(access, position));
   } else {

@@ -16,8 +16,11 @@ function(opencl_test name)
   set(environment CROSSFUSE_CACHE_DIR=${PROJECT_BINARY_DIR}/cache OCL_ICD_VENDORS=${POCL_ICD}
                   POCL_CACHE_DIR=${PROJECT_BINARY_DIR}/pocl ${arg_WITH})
   set_tests_properties(opencl_${name} PROPERTIES
-    ENVIRONMENT "${environment}" PASS_REGULAR_EXPRESSION "${arg_PRINTS}"
+    ENVIRONMENT "${environment}"
     ENVIRONMENT_MODIFICATION "ASAN_OPTIONS=string_append::detect_leaks=0:use_sigaltstack=0")
+  if(arg_PRINTS)
+    set_tests_properties(opencl_${name} PROPERTIES PASS_REGULAR_EXPRESSION "${arg_PRINTS}")
+  endif()
 endfunction()
 
 opencl_test(compiles_without_a_device PRINTS "b0_base.*b0_offset.*exchange"
@@ -30,6 +33,7 @@ opencl_test(no_driver PRINTS "cpu:0 .*opencl +no devices: the OpenCL loader"
 if(POCL_ICD)
   opencl_test(conformance RUN ${judge} --filter abi --filter ops/faults/gather:BAD=50
     --filter scatter_deterministic --filter scatter_contended --filter running_share
+    --filter barriers_in_sections_that_share_a_kernel
     --filter attention/masks:T=f32:Q=9:J=5:FORM=converted
     --filter decoding/norm_and_gate:T=bf16:M=4:K=200:ORDER=0,1)
   opencl_test(conformance_with_only_the_core
@@ -44,10 +48,10 @@ endif()
 
 if(OCLGRIND_ICD)
   set(simulate "${PROJECT_SOURCE_DIR}/scripts/simulate" opencl)
-  # Whatever it finds comes between the first line and the totals.
-  opencl_test(has_no_races PRINTS "^[^\n]*simulated[^\n]*\n[^\n]*\n[1-9] passed, 0 failed"
-    RUN ${simulate} ${judge} --filter decoding/layer_norm:M=3:FILL=normal:0:1
-        --filter attention/masks:T=f32:Q=9:J=5:FORM=converted)
+  opencl_test(has_no_races RUN ${simulate} ${judge} --case fuzz/8 --filter running_share
+    --filter repros/fuser/instance_norm_in_half)
+  set_tests_properties(opencl_has_no_races PROPERTIES
+    FAIL_REGULAR_EXPRESSION "data race;Invalid;divergence;error detected")
   opencl_test(missing_feature PRINTS "asks for svm, which the device lacks"
     WITH CROSSFUSE_OPENCL_FEATURES=+svm RUN ${simulate} ${crossfuse} devices)
 endif()
