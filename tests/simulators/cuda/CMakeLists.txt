@@ -39,7 +39,7 @@ if(TARGET crossfuse_cuda)
   set(plugin "${PROJECT_SOURCE_DIR}/backends/cuda")
   add_executable(record_tensor_cores
     tensor_cores/record.cc "${plugin}/compiler.cc" "${plugin}/context.cc" "${plugin}/dialect.cc"
-    "${plugin}/driver.cc" "${plugin}/target.cc")
+    "${plugin}/driver.cc" "${plugin}/matrix_units.cc" "${plugin}/target.cc")
   target_include_directories(record_tensor_cores PRIVATE "${plugin}")
   target_compile_definitions(record_tensor_cores PRIVATE CROSSFUSE_CUDA_ROOT="${cuda_root}")
   target_link_libraries(record_tensor_cores PRIVATE crossfuse_codegen CudaHeaders::headers)
