@@ -27,7 +27,7 @@ def python(code, **environment):
 def test_the_public_names_are_the_documented_ones():
     from crossfuse import nvfuser
 
-    names = "Device Error Fallback Launch Model ModelState Product Profile"
+    names = "Copy Device Error Fallback Launch Model ModelState Product Profile"
     names += " devices explain load load_plugin profile save"
     assert set(crossfuse.__all__) == {*names.split(), "register_torch_device", "__version__"}
     assert {"DataType", "FusionDefinition"} <= set(nvfuser.__all__)
