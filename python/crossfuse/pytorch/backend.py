@@ -199,6 +199,7 @@ class _Tracing:
         chooser = products_of(joint, self._request.options)
         modules = partition(joint, *args, anchor=self._anchor, chooser=chooser, **settings)
         tangents = internals.tangents(*(module.graph for module in modules))
+        self._compilation.add_tangents(tangents)
         # Without some results' gradients, an input's would have to be zeros or None, as in eager.
         if self._watch.has_zero_gradient and len(tangents) > 1 + (self._anchor is not None):
             raise Untranslatable("one of several results has a derivative of zero, such as sgn's")

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from crossfuse.pytorch import torch_internals as internals
 from crossfuse.pytorch.cache.stored import Findings, StoredGraph
@@ -56,6 +56,11 @@ class Compilation:
         self._forward: Compiled  # Or the only graph.
         self._findings: Findings
         self._backward: Callable[[], GraphModule]
+        self._traced_tangents: dict[int, torch.Tensor] | None = None
+
+    def add_tangents(self, nodes: Mapping[int, Node]) -> None:
+        """From a trace, whose backward may be added only after its gradients have arrived."""
+        self._traced_tangents = {result: traced(node) for result, node in nodes.items()}
 
     def add_forward(self, stored: StoredGraph, module: GraphModule) -> None:
         assert stored.findings
@@ -96,6 +101,8 @@ class Compilation:
             entry.shortcut = direct.inference(self._forward.function, findings.signature)
 
     def _tangents(self) -> dict[int, torch.Tensor]:
+        if self._traced_tangents is not None:
+            return self._traced_tangents
         nodes = internals.tangents(self._forward.module.graph, self._backward().graph)
         return {result: traced(node) for result, node in nodes.items()}
 
