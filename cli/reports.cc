@@ -185,12 +185,12 @@ std::string RooflineJson(const Roofline& roofline) {
                                {"name", kernel.name},
                                {"launches", kernel.launches},
                                {"contraction", kernel.contraction},
-                               {"type", std::string(Name(kernel.dtype))},
-                               {"bytes", kernel.bytes},
-                               {"operations", kernel.operations},
-                               {"bound", kernel.bound()},
+                               {"type", std::string(Name(kernel.bound.dtype))},
+                               {"bytes", kernel.bound.bytes},
+                               {"operations", kernel.bound.operations},
+                               {"bound", kernel.bound.limit()},
                                {"seconds", kernel.seconds},
-                               {"least_seconds", kernel.least_seconds()},
+                               {"least_seconds", kernel.bound.least_seconds()},
                                {"lost_seconds", kernel.lost_seconds()},
                                {"description", kernel.description}});
   }

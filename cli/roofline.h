@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "crossfuse/conformance/runner.h"
+#include "crossfuse/internal/timing.h"
 
 namespace crossfuse::cli {
 
@@ -17,16 +18,10 @@ struct KernelSpeed {
   int launches = 1;
   // "native" or "expanded" if it has a product, a convolution or attention, and otherwise empty.
   std::string contraction;
-  DType dtype = DType::kF32;  // Whose peak applies.
-  double bytes = 0, operations = 0;
   double seconds = 0;
-  double memory_seconds = 0, arithmetic_seconds = 0;  // At the device's two rates.
+  RooflineBound bound;
 
-  double least_seconds() const { return std::max(memory_seconds, arithmetic_seconds); }
-  double lost_seconds() const { return launches * std::max(seconds - least_seconds(), 0.0); }
-  const char* bound() const {
-    return memory_seconds >= arithmetic_seconds ? "memory" : "arithmetic";
-  }
+  double lost_seconds() const { return launches * std::max(seconds - bound.least_seconds(), 0.0); }
 };
 
 struct Roofline {

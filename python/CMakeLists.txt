@@ -24,7 +24,8 @@ nanobind_add_module(crossfuse_python NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   native/spare_arenas.cc
   native/stable_api.cc
   native/torch_host.cc
-  native/torch_tensors.cc)
+  native/torch_tensors.cc
+  native/tracing.cc)
 target_link_libraries(crossfuse_python PRIVATE crossfuse_judge crossfuse_core ${CMAKE_DL_LIBS})
 target_include_directories(crossfuse_python SYSTEM PRIVATE "${TVM_FFI_SITE}/tvm_ffi/include")
 target_compile_definitions(crossfuse_python PRIVATE CROSSFUSE_VERSION="${PROJECT_VERSION}")

@@ -1,7 +1,10 @@
 #include "crossfuse/conformance/check.h"
 
+#include <algorithm>
+#include <functional>
 #include <utility>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/planning.h"
@@ -16,6 +19,10 @@ using absl::StrCat;
 // In base 64, this much still fits in a graph's text.
 constexpr int64_t kMaxDataBytes = 40 << 20;
 
+bool MayDecideIndices(const Tensor& x) {
+  return IsFloat(x.dtype) ? x.numel() <= 16 : x.numel() * ByteSize(x.dtype) <= 1 << 19;
+}
+
 // Passes everything on to the caller's host, and keeps a copy of what goes into and out of calls.
 class Recorder : public Host {
  public:
@@ -23,12 +30,16 @@ class Recorder : public Host {
     std::vector<Tensor> operands, results;
   };
 
-  Recorder(Host& host, const Program& program)
-      : host_(host), device_(*program.device()), calls_(program.graph().calls().size()) {}
+  Recorder(Host& host, const Program& program, Kept kept)
+      : host_(host),
+        device_(*program.device()),
+        kept_(kept),
+        calls_(program.graph().calls().size()) {}
 
   const Record& call(int index) const { return calls_[index]; }
 
-  // Host copies of the tensors, as they are once all that has been launched has ended.
+  // Host copies of the tensors, as they are once all that has been launched has ended. Those
+  // that are not kept have only their layouts.
   absl::StatusOr<std::vector<Tensor>> Snapshot(absl::Span<const Tensor> tensors) {
     if (const std::optional<xf_stream> stream = Stream()) {
       XF_RETURN_IF_ERROR(device_.Synchronize(*stream));
@@ -36,7 +47,11 @@ class Recorder : public Host {
     std::vector<Tensor> copies;
     for (const Tensor& tensor : tensors) {
       const bool blank = tensor.base == nullptr && tensor.numel() != 0;
-      XF_ASSIGN_OR_RETURN(copies.emplace_back(), blank ? tensor : tensor.CopyTo(nullptr));
+      if (blank || (kept_ == Kept::kIndices && !MayDecideIndices(tensor))) {
+        copies.push_back({tensor.dtype, tensor.sizes, tensor.strides});
+      } else {
+        XF_ASSIGN_OR_RETURN(copies.emplace_back(), tensor.CopyTo(nullptr));
+      }
     }
     return copies;
   }
@@ -60,12 +75,14 @@ class Recorder : public Host {
   std::optional<xf_stream> Stream() override { return host_.Stream(); }
   void OnLaunch(const LaunchInfo& launch) override { host_.OnLaunch(launch); }
   void OnCopy(const CopyInfo& copy) override { host_.OnCopy(copy); }
+  Tracer* tracer() override { return host_.tracer(); }
   void BeginBlocking() override { host_.BeginBlocking(); }
   void EndBlocking() override { host_.EndBlocking(); }
 
  private:
   Host& host_;
   Device& device_;
+  const Kept kept_;
   std::vector<Record> calls_;
 };
 
@@ -76,6 +93,21 @@ struct Replay {
   std::vector<std::pair<std::string, Tensor>>
       outputs;  // What the device gave, and what it is called.
 };
+
+// A run that has failed has not made all of its tensors.
+Tensor At(const std::vector<Tensor>& tensors, size_t i) {
+  return i < tensors.size() ? tensors[i] : Tensor();
+}
+
+// An argument keeps its name, and a call's result takes the call's, if a directive can hold that.
+std::string NameOf(const Graph& graph, const Node& node, const Case& c) {
+  std::string stem = node.kind == NodeKind::kResult ? graph.node(node.operands[0]).name : node.name;
+  std::ranges::replace_if(stem, std::not_fn(absl::ascii_isalnum), '_');
+  if (stem.empty() || absl::ascii_isdigit(stem[0])) stem.insert(0, "x");
+  std::string name = stem;
+  for (size_t n = c.inputs.size(); c.inputs.contains(name); ++n) name = StrCat(stem, "_", n);
+  return name;
+}
 
 absl::StatusOr<Replay> Retell(const Graph& graph, const Arguments& arguments,
                               const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
@@ -95,27 +127,31 @@ absl::StatusOr<Replay> Retell(const Graph& graph, const Arguments& arguments,
       for (size_t k = 0; k < node.operands.size(); ++k) {
         flat.Output(values[node.operands[k].id]);
         replay.outputs.emplace_back(StrCat("operand ", k, " of ", node.name),
-                                    recorder.call(node.ref).operands[k]);
+                                    At(recorder.call(node.ref).operands, k));
       }
     } else if (node.kind == NodeKind::kInput || node.kind == NodeKind::kResult) {
       const std::vector<Tensor>& source =
           node.operands.empty() ? inputs : recorder.call(graph.node(node.operands[0]).ref).results;
-      values[id] = flat.Input(node.dtype, node.shape, StrCat("x", flat.inputs().size()));
-      replay.arguments.inputs.push_back(source[node.ref]);
+      values[id] = flat.Input(node.dtype, node.shape, NameOf(graph, node, replay.c));
+      replay.arguments.inputs.push_back(At(source, node.ref));
       const Tensor& original =
-          node.operands.empty() ? arguments.inputs[node.ref] : source[node.ref];
+          node.operands.empty() ? arguments.inputs[node.ref] : replay.arguments.inputs.back();
       replay.c.inputs[flat.node(values[id]).name].offset =
           (reinterpret_cast<uintptr_t>(original.base) + original.offset) % 64 /
           ByteSize(node.dtype);
     } else {
-      if (node.kind == NodeKind::kScalar) node.name = StrCat("s", node.ref);
+      if (node.kind == NodeKind::kScalar) {
+        node.name = NameOf(graph, node, replay.c);
+        replay.c.inputs[node.name].fill =
+            StrCat("values:", PrintLiteral(arguments.scalars[node.ref]));
+      }
       for (Value& operand : node.operands) operand = values[operand.id];
       values[id] = flat.Add(node);
     }
   }
-  for (size_t i = 0; i < outputs.size(); ++i) {
+  for (size_t i = 0; i < graph.outputs().size(); ++i) {
     flat.Output(values[graph.outputs()[i].id]);
-    replay.outputs.emplace_back(StrCat("output ", i), outputs[i]);
+    replay.outputs.emplace_back(StrCat("output ", i), At(outputs, i));
   }
   for (const auto& [input, value] : graph.updates())
     flat.Update(values[input.id], values[value.id]);
@@ -123,25 +159,27 @@ absl::StatusOr<Replay> Retell(const Graph& graph, const Arguments& arguments,
   return replay;
 }
 
-absl::StatusOr<Mismatch> Describe(Replay& replay, const Device& device, absl::string_view message) {
+absl::StatusOr<std::string> Print(Replay& replay) {
   Case& c = replay.c;
-  c.about = absl::StrReplaceAll(StrCat("On ", device.id(), ": ", message), {{"\n", " "}});
   int64_t bytes = 0;
-  for (const Tensor& x : replay.arguments.inputs) bytes += x.numel() * ByteSize(x.dtype);
-  if (bytes > kMaxDataBytes) c.about += ". The inputs were too large to keep, so these are seeded.";
+  for (const Tensor& x : replay.arguments.inputs)
+    bytes += x.base ? x.numel() * ByteSize(x.dtype) : 0;
+  const bool fits = bytes <= kMaxDataBytes;
+  if (!fits) c.about += " The inputs were too large to keep, so most are seeded.";
+  int64_t room = kMaxDataBytes;
   for (size_t i = 0; i < replay.arguments.inputs.size(); ++i) {
     const Tensor& x = replay.arguments.inputs[i];
-    InputSpec& spec = c.inputs[StrCat("x", i)];
+    const Node& input = c.graph.node(c.graph.inputs()[i]);
+    InputSpec& spec = c.inputs[input.name];
     if (x.strides != RowMajorStrides(x.sizes))
       spec.strides.assign(x.strides.begin(), x.strides.end());
-    // Indices have to stay in range, and are seldom what is large.
-    if (bytes > kMaxDataBytes && (x.dtype != DType::kI64 || x.numel() > 1 << 16)) continue;
-    XF_ASSIGN_OR_RETURN(spec.data, DataOf(x));
+    if (x.base && (fits || MayDecideIndices(x)) && (room -= x.numel() * ByteSize(x.dtype)) >= 0) {
+      XF_ASSIGN_OR_RETURN(spec.data, DataOf(x));
+    } else if (input.dtype == DType::kI64 || input.dtype == DType::kI32) {
+      spec.fill = "values:0";  // It may hold indices, which have to stay in range.
+    }
   }
-  for (size_t i = 0; i < replay.arguments.scalars.size(); ++i) {
-    c.inputs[StrCat("s", i)].fill = StrCat("values:", PrintLiteral(replay.arguments.scalars[i]));
-  }
-  return Mismatch{std::string(message), PrintCase(c)};
+  return PrintCase(c);
 }
 
 }  // namespace
@@ -151,7 +189,7 @@ absl::StatusOr<CheckedRun> RunChecked(const Program& program, const Arguments& a
   const Graph& graph = program.graph();
   XF_RETURN_IF_ERROR(BindSymbols(graph, arguments).status());
   Host plain;
-  Recorder recorder(host != nullptr ? *host : plain, program);
+  Recorder recorder(host != nullptr ? *host : plain, program, Kept::kAll);
   CheckedRun run;
   XF_ASSIGN_OR_RETURN(const std::vector<Tensor> before, recorder.Snapshot(arguments.inputs));
   XF_ASSIGN_OR_RETURN(run.outputs, program.Run(arguments, &recorder));
@@ -178,8 +216,23 @@ absl::StatusOr<CheckedRun> RunChecked(const Program& program, const Arguments& a
     XF_RETURN_IF_ERROR(verdict);
     return run;
   }
-  XF_ASSIGN_OR_RETURN(run.mismatch, Describe(replay, *program.device(), verdict.message()));
+  run.mismatch = {std::string(verdict.message())};
+  replay.c.about = absl::StrReplaceAll(
+      StrCat("On ", program.device()->id(), ": ", verdict.message(), "."), {{"\n", " "}});
+  XF_ASSIGN_OR_RETURN(run.mismatch->case_text, Print(replay));
   return run;
+}
+
+absl::StatusOr<std::vector<Tensor>> RunRecorded(const Program& program, const Arguments& arguments,
+                                                Host& host, Kept kept, std::string& case_text) {
+  XF_RETURN_IF_ERROR(BindSymbols(program.graph(), arguments).status());
+  Recorder recorder(host, program, kept);
+  XF_ASSIGN_OR_RETURN(const std::vector<Tensor> before, recorder.Snapshot(arguments.inputs));
+  absl::StatusOr<std::vector<Tensor>> outputs = program.Run(arguments, &recorder);
+  XF_ASSIGN_OR_RETURN(Replay replay, Retell(program.graph(), arguments, before, {}, recorder));
+  replay.c.about = StrCat("A run on ", program.device()->id(), ".");
+  XF_ASSIGN_OR_RETURN(case_text, Print(replay));
+  return outputs;
 }
 
 }  // namespace crossfuse::conformance

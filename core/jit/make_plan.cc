@@ -4,6 +4,7 @@
 
 #include "absl/strings/numbers.h"
 #include "crossfuse/device_api/status.h"
+#include "crossfuse/internal/progress.h"
 #include "runtime/log.h"
 
 namespace crossfuse {
@@ -32,6 +33,7 @@ absl::StatusOr<std::shared_ptr<const CompiledPlan>> MakePlan(const Graph& graph,
   plan_options.device.library_matmul &= options.library;
   if (IsLogged(Topic::kGraph))
     plan_options.dump = [](absl::string_view text) { Log(Topic::kGraph, text); };
+  const Progress progress(absl::StrCat("fusing a graph of ", graph.size(), " nodes"));
   XF_ASSIGN_OR_RETURN(CompiledPlan made, Compile(graph, call, plan_options));
   for (const Launch& launch : made.plan.launches) {
     if (!IsLogged(Topic::kKernels) || !launch.kernel()) continue;

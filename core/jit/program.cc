@@ -44,6 +44,12 @@ bool HasOpenChoice(const BoundPlan& bound) {
   return false;
 }
 
+LaunchOrigin OriginOf(const LaunchNotes& notes) {
+  LaunchOrigin origin = {.boundary = notes.boundary};
+  for (Value node : notes.nodes) origin.nodes.push_back(node.id);
+  return origin;
+}
+
 }  // namespace
 
 class Program::Impl {
@@ -67,6 +73,9 @@ class Program::Impl {
     std::shared_ptr<const Ready> ready = bound_plans_.Find(key);
     if (!ready) {
       XF_ASSIGN_OR_RETURN(ready, Prepare(key, arguments, host));
+    }
+    if (Tracer* tracer = host.tracer(); tracer && tracer->timings()) {
+      return RunTimed(*ready, arguments, host, *tracer->timings());
     }
     auto outputs = Execute(*ready->bound, arguments.inputs, arguments.scalars, host);
     if (ready->is_tuning && outputs.ok()) Settle(key, *ready, arguments, host);
@@ -97,6 +106,17 @@ class Program::Impl {
     return choices ? bound_plans_.Add(key, ready) : ready;
   }
 
+  absl::StatusOr<std::vector<Tensor>> RunTimed(const Ready& usual, const Arguments& arguments,
+                                               Host& host, std::vector<TimedLaunch>& timings) {
+    std::shared_ptr<const BoundPlan> bound;
+    {
+      const Blocking blocking(host);
+      const ForkGuard guard;
+      XF_ASSIGN_OR_RETURN(bound, Bind(arguments, usual.choices, &timings));
+    }
+    return Execute(*bound, arguments.inputs, arguments.scalars, host);
+  }
+
   // Once every variant is chosen, the plan is bound again with just the winners. Its memory then
   // suits their workspaces, and its launches can be replayed.
   void Settle(const CallKey& key, const Ready& tuned, const Arguments& arguments, Host& host) {
@@ -107,19 +127,23 @@ class Program::Impl {
     if (!bound.ok() || HasOpenChoice(**bound)) return;
     const auto ready = std::make_shared<Ready>();
     ready->bound = *bound;
+    ready->choices = tuned.choices;
     bound_plans_.Add(key, ready);
   }
 
   // Plans again around each launch that the device refuses, until none is left or one cannot be
   // taken further apart.
-  absl::StatusOr<std::shared_ptr<const BoundPlan>> Bind(const Arguments& arguments,
-                                                        const Refusals& choices) {
+  absl::StatusOr<std::shared_ptr<const BoundPlan>> Bind(
+      const Arguments& arguments, const Refusals& choices,
+      std::vector<TimedLaunch>* timings = nullptr) {
     XF_ASSIGN_OR_RETURN(const std::vector<int64_t> symbols, BindSymbols(graph_, arguments));
-    if (precompiled_) {
+    if (precompiled_ && !timings) {
       auto bound = precompiled_->Bind(symbols, arguments.inputs, replay_);
       if (!bound.ok() || *bound) return bound;
     }
     const Specialization call = classifier_.Classify(symbols, arguments.inputs);
+    Preparer prepare = autotune_ ? PrepareTuned : PrepareLaunches;
+    if (timings) prepare = WithStopwatches(std::move(prepare), *timings);
     for (Refusals refusals = choices;;) {
       std::shared_ptr<const CompiledPlan> made = plans_.Find({call.signature, refusals});
       if (!made) {
@@ -129,9 +153,10 @@ class Program::Impl {
       }
       XF_ASSIGN_OR_RETURN(std::shared_ptr<BoundPlan> bound,
                           BoundPlan::Bind({made, &made->plan}, call.values, arguments.inputs));
+      for (int i = 0; i < std::ssize(made->notes); ++i)
+        bound->SetOrigin(i, OriginOf(made->notes[i]));
       std::vector<int> refused;
-      const absl::Status status =
-          bound->Load(device_, autotune_ ? PrepareTuned : PrepareLaunches, &refused, replay_);
+      const absl::Status status = bound->Load(device_, prepare, &refused, replay_ && !timings);
       if (status.ok()) return bound;
       const Refusals before = refusals;
       for (int launch : refused) refusals.Add(made->plan.launches[launch], made->notes[launch]);

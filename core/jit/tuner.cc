@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <map>
 #include <mutex>
 
 #include "absl/container/flat_hash_set.h"
@@ -11,6 +12,7 @@
 #include "crossfuse/device_api/analysis.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/race.h"
+#include "crossfuse/internal/timing.h"
 #include "runtime/abi_call.h"
 #include "runtime/disk_cache.h"
 #include "runtime/fork_guard.h"
@@ -300,31 +302,72 @@ class Tuner : public DeferredChoice {
   std::atomic<bool> is_made_ = false;
 };
 
-// A choice among one, which is made only for the time that it takes.
+// The times of one run's launches.
+class Timesheet {
+ public:
+  explicit Timesheet(std::vector<TimedLaunch>& timings) : timings_(timings) {}
+
+  absl::Status Add(const BoundLaunch& launch, const PreparedLaunch& prepared,
+                   const LaunchOperands& given, RunMemory& memory, RunStream& stream) {
+    TimedLaunch& timed = timings_.emplace_back(
+        TimedLaunch{.info = prepared.info, .origin = launch.origin, .symbols = launch.symbols});
+    if (!launch.launch->kernel()) return absl::OkStatus();
+    timed.kernel = launch.launch->kernel()->description;
+    if (stream.device().simulated()) return absl::OkStatus();
+    const auto [known, is_new] = seconds_.try_emplace({prepared.executable, launch.symbols});
+    if (is_new) {
+      XF_ASSIGN_OR_RETURN(known->second, Measure(launch, prepared, given, memory, stream));
+    }
+    timed.seconds = known->second;
+    return absl::OkStatus();
+  }
+
+ private:
+  static absl::StatusOr<std::optional<double>> Measure(const BoundLaunch& launch,
+                                                       const PreparedLaunch& prepared,
+                                                       const LaunchOperands& given,
+                                                       RunMemory& memory, RunStream& stream) {
+    XF_RETURN_IF_ERROR(stream.Wait());  // So that an earlier launch's fault is not taken for ours.
+    Track track(launch, given, memory, stream);
+    XF_ASSIGN_OR_RETURN(const bool has_room, track.Prepare());
+    if (!has_room || !track.ProvideWorkspace(prepared.workspace_size)) return std::nullopt;
+    // A driver may leave some of its compiling to the first launch.
+    XF_RETURN_IF_ERROR(stream.LaunchAndWait(launch, prepared, track.operands(0)));
+    Contestant alone = {[&](int turn) { return prepared.Run(track.operands(turn)); }};
+    const Blocking blocking(stream.host());
+    const ForkGuard guard;
+    const absl::Status status = Race(stream.device(), stream.handle(), {&alone, 1}).status();
+    if (absl::IsOutOfRange(status)) return std::nullopt;  // It has run on its own results.
+    XF_RETURN_IF_ERROR(status);
+    return alone.seconds;
+  }
+
+  std::vector<TimedLaunch>& timings_;
+  std::map<std::pair<Executable, std::vector<int64_t>>, std::optional<double>> seconds_;
+};
+
+// A choice that is deferred only for the sake of timing whatever is chosen.
 class Stopwatch : public DeferredChoice {
  public:
-  explicit Stopwatch(PreparedLaunch prepared) : prepared_(std::move(prepared)) {}
+  Stopwatch(PreparedLaunch prepared, std::shared_ptr<Timesheet> sheet)
+      : prepared_(std::move(prepared)), sheet_(std::move(sheet)) {}
 
   absl::StatusOr<const PreparedLaunch*> Choose(const BoundLaunch& launch,
                                                const LaunchOperands& given, RunMemory& memory,
                                                RunStream& stream) override {
-    Track track(launch, given, memory, stream);
-    XF_ASSIGN_OR_RETURN(const bool has_room, track.Prepare());
-    if (!has_room) return absl::ResourceExhaustedError("there is no room to time it");
-    Contestant alone = {[&](int turn) { return prepared_.Run(track.operands(turn)); }};
-    // A driver may leave some of its compiling to the first launch.
-    XF_RETURN_IF_ERROR(stream.LaunchAndWait(launch, prepared_, track.operands(0)));
-    XF_RETURN_IF_ERROR(Race(stream.device(), stream.handle(), {&alone, 1}).status());
-    seconds_ = alone.seconds;
-    return &prepared_;
+    const PreparedLaunch* chosen = &prepared_;
+    if (prepared_.choice) {
+      XF_ASSIGN_OR_RETURN(chosen, prepared_.choice->Choose(launch, given, memory, stream));
+    }
+    XF_RETURN_IF_ERROR(sheet_->Add(launch, *chosen, given, memory, stream));
+    return chosen;
   }
 
   bool is_made() const override { return false; }
-  double seconds() const { return seconds_; }
 
  private:
   const PreparedLaunch prepared_;
-  double seconds_ = 0;
+  const std::shared_ptr<Timesheet> sheet_;
 };
 
 // All sizes that have the same candidates, and lie between the same powers of two, share an answer.
@@ -398,17 +441,15 @@ std::vector<absl::StatusOr<PreparedLaunch>> PrepareTuned(Device& device,
   return prepared;
 }
 
-std::vector<absl::StatusOr<PreparedLaunch>> PrepareTimed(Device& device,
-                                                         absl::Span<const LaunchRequest> requests) {
-  std::vector<absl::StatusOr<PreparedLaunch>> all = PrepareLaunches(device, requests);
-  for (absl::StatusOr<PreparedLaunch>& prepared : all) {
-    if (prepared.ok()) prepared->choice = std::make_shared<Stopwatch>(*prepared);
-  }
-  return all;
-}
-
-double SecondsOf(const PreparedLaunch& timed) {
-  return static_cast<const Stopwatch&>(*timed.choice).seconds();
+Preparer WithStopwatches(Preparer prepare, std::vector<TimedLaunch>& timings) {
+  return [prepare = std::move(prepare), sheet = std::make_shared<Timesheet>(timings)](
+             Device& device, absl::Span<const LaunchRequest> requests) {
+    std::vector<absl::StatusOr<PreparedLaunch>> all = prepare(device, requests);
+    for (absl::StatusOr<PreparedLaunch>& prepared : all) {
+      if (prepared.ok()) prepared->choice = std::make_shared<Stopwatch>(*prepared, sheet);
+    }
+    return all;
+  };
 }
 
 }  // namespace crossfuse

@@ -13,9 +13,7 @@ namespace crossfuse {
 std::vector<absl::StatusOr<PreparedLaunch>> PrepareTuned(Device& device,
                                                          absl::Span<const LaunchRequest> requests);
 
-// A Preparer whose launches each time themselves in their first run, for SecondsOf.
-std::vector<absl::StatusOr<PreparedLaunch>> PrepareTimed(Device& device,
-                                                         absl::Span<const LaunchRequest> requests);
-double SecondsOf(const PreparedLaunch& timed);
+// Like `prepare`, but each launch times itself when it runs, and adds itself to `timings`.
+Preparer WithStopwatches(Preparer prepare, std::vector<TimedLaunch>& timings);
 
 }  // namespace crossfuse

@@ -17,6 +17,7 @@ crossfuse_core_part(runtime
     plugin.cc
     plugin_loader.cc
     prepared_launch.cc
+    progress.cc
     replay.cc
     run_memory.cc
     run_stream.cc

@@ -23,6 +23,7 @@ class BoundPlan {
   // one if the device can do that.
   absl::Status Load(Device& device, Preparer prepare = PrepareLaunches,
                     std::vector<int>* refused = nullptr, bool as_graphs = false);
+  void SetOrigin(int launch, LaunchOrigin origin) { launches_[launch].origin = std::move(origin); }
 
   const Plan& plan() const { return *plan_; }
   Device& device() const { return *device_; }

@@ -11,6 +11,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/kernel_cache.h"
+#include "crossfuse/internal/progress.h"
 #include "runtime/abi_call.h"
 #include "runtime/disk_cache.h"
 #include "runtime/fork_guard.h"
@@ -165,6 +166,7 @@ std::vector<absl::StatusOr<Executable>> GetExecutables(Device& device,
       std::call_once(asked, [&] { compiler = CompilerKey(device); });
       return compiler;
     };
+    Progress progress(absl::StrCat("compiling kernels for ", device.id()), missing.size());
     std::atomic<size_t> next = 0;
     auto work = [&] {
       const ForkGuard guard(ForkGuard::Helper{});
@@ -172,6 +174,7 @@ std::vector<absl::StatusOr<Executable>> GetExecutables(Device& device,
         const size_t i = missing[n];
         results[i] = Obtain(device, requests[i], find_compiler);
         if (results[i].ok()) MemoryCache::Get().Add(keys[i], *results[i]);
+        progress.Step();
       }
     };
     std::vector<std::jthread> helpers(std::min<size_t>(AvailableCores(), missing.size()) - 1);

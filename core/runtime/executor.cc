@@ -57,6 +57,7 @@ class Run {
       : bound_(bound),
         scalars_(scalars),
         host_(host),
+        tracer_(host.tracer()),
         stream_(bound, host),
         memory_(bound, inputs, stream_) {}
 
@@ -91,7 +92,7 @@ class Run {
 
   absl::Status Do(step::Launch step) {
     const BoundLaunch& launch = bound_.launch(step.index);
-    if (Replay* replay = launch.replay.get()) {
+    if (Replay* replay = tracer_ ? nullptr : launch.replay.get()) {
       const absl::StatusOr<bool> replayed = replay->Run(memory_, stream_, scalars_);
       if (replayed.value_or(true)) {
         updating_ |= replay->updates_inputs();
@@ -145,7 +146,10 @@ class Run {
       operands.buffers[i].offset += launch.matrices[i].offset * ByteSize(launch.matrices[i].dtype);
     }
     updating_ |= launch.updates;
-    return Named(launch, stream_.Launch(launch, prepared, operands));
+    if (tracer_) tracer_->BeginLaunch(prepared.info, launch.origin);
+    const absl::Status status = stream_.Launch(launch, prepared, operands);
+    if (tracer_) tracer_->EndLaunch();
+    return Named(launch, status);
   }
 
   // Between launches on the host's processor, taking its lock back could mean waiting for its other
@@ -203,6 +207,7 @@ class Run {
   const BoundPlan& bound_;
   const absl::Span<const Literal> scalars_;
   Host& host_;
+  Tracer* const tracer_;
   RunStream stream_;
   RunMemory memory_;
   const Step* next_ = bound_.memory().steps.data();

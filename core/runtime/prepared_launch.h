@@ -9,6 +9,7 @@
 
 #include "absl/container/inlined_vector.h"
 #include "crossfuse/host.h"
+#include "crossfuse/internal/tracer.h"
 #include "plan/plan.h"
 #include "runtime/executables.h"
 
@@ -87,6 +88,7 @@ struct BoundLaunch {
   std::vector<int64_t> symbols;  // A generated kernel's.
   std::vector<Tensor> matrices;  // The layouts of a library's operands.
   LaunchInfo info;
+  LaunchOrigin origin;
   bool empty = false;    // It has no element to store, so it is left out.
   bool updates = false;  // It writes to an input.
   absl::Span<const Check> checks;

@@ -13,12 +13,16 @@ from crossfuse._native import Copy, Device, Launch, __version__
 from crossfuse._profile import Fallback, Product, Profile, profile
 from crossfuse._torch_devices import register_torch_device
 from crossfuse.errors import Error
-from crossfuse.pytorch.explain import explain
+from crossfuse.pytorch.explain import compare, explain
+from crossfuse.pytorch.inspection.comparison import Comparison
+from crossfuse.pytorch.inspection.explanation import Explanation
 
 __all__ = [
+    "Comparison",
     "Copy",
     "Device",
     "Error",
+    "Explanation",
     "Fallback",
     "Launch",
     "Model",
@@ -26,6 +30,7 @@ __all__ = [
     "Product",
     "Profile",
     "__version__",
+    "compare",
     "devices",
     "explain",
     "load",

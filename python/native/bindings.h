@@ -18,6 +18,7 @@ void BindRunner(nb::module_& m);
 void BindGate(nb::module_& m);
 void BindRaces(nb::module_& m);
 void BindModel(nb::module_& m);
+void BindTracing(nb::module_& m);
 
 // While it is set, this thread's runs are only being timed, and no profile records them.
 inline thread_local bool is_racing = false;

@@ -157,6 +157,7 @@ void BindPrimitives(nb::class_<Graph>& graph) {
             g.SetLabel({std::move(op), std::move(location), std::move(message)});
           },
           "op"_a, "location"_a = "", "message"_a = "")
+      .def("node_count", &Graph::size)
       .def("dtype", &Graph::dtype)
       .def("shape", &Graph::shape)
       .def("fully_computed", &FindFullyComputed)

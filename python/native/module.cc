@@ -100,4 +100,5 @@ NB_MODULE(_native, m) {
   crossfuse::python::BindGate(m);
   crossfuse::python::BindRaces(m);
   crossfuse::python::BindModel(m);
+  crossfuse::python::BindTracing(m);
 }

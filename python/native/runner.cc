@@ -13,6 +13,7 @@
 #include "crossfuse/reference.h"
 #include "spare_arenas.h"
 #include "torch_host.h"
+#include "tracing.h"
 
 namespace crossfuse::python {
 namespace {
@@ -100,10 +101,13 @@ class Runner {
   // `products` is handed to the profiles that record a run. One that `keeps_arenas` must be for
   // host memory, and any other releases the spare ones, so that they add nothing to its peak.
   // Unless it is None, `kept_copy(tensor)` gives a KeptCopy or None for each input of each call.
+  // `origins` is for Sources. Unless `on_case` is None, it gets the first run as a case's text,
+  // which holds all the inputs' elements if the case is to be `whole`.
   Runner(const Graph& graph, Wiring wiring, nb::handle outputs, const TorchTensors& torch,
          nb::object stream, Device* device, bool offload, bool fast, bool deterministic, bool tf32,
          bool autotune, nb::object on_mismatch, const std::vector<int>& donated, nb::object decline,
-         nb::object products, bool keeps_arenas, bool replay, nb::object kept_copy)
+         nb::object products, bool keeps_arenas, bool replay, nb::object kept_copy,
+         nb::object origins, nb::object on_case, bool whole)
       : wiring_(std::move(wiring)),
         outputs_(outputs),
         readers_(wiring_.CountReaders(outputs_)),
@@ -113,7 +117,10 @@ class Runner {
         decline_(std::move(decline)),
         products_(std::move(products)),
         kept_copy_(std::move(kept_copy)),
-        keeps_arenas_(keeps_arenas) {
+        keeps_arenas_(keeps_arenas),
+        sources_(graph_, std::move(origins)),
+        on_case_(std::move(on_case)),
+        kept_(whole ? conformance::Kept::kAll : conformance::Kept::kIndices) {
     if (wiring_.inputs.size() != graph.inputs().size() ||
         wiring_.scalars.size() != graph.scalars().size() ||
         wiring_.symbols.size() != graph.symbols().size()) {
@@ -203,9 +210,12 @@ class Runner {
     TorchHost host(torch_, wiring_.calls, stream_, slots, readers_, absl::MakeSpan(inputs),
                    recorder != nullptr, keeps_arenas_);
     host.UseKeptCopies(kept);
+    std::optional<RunTracer> tracer;
+    if (RunTracer::IsWanted()) host.UseTracer(&tracer.emplace(sources_));
     if (!keeps_arenas_) ReleaseSpareArenas();
     absl::StatusOr<std::vector<Tensor>> outputs = Run({inputs, scalars, known}, host);
     if (outputs.ok()) host.Finish(graph_.calls().size(), *outputs, symbols);
+    if (tracer) tracer->Report();
     if (recorder && !is_racing) {
       nb::borrow(recorder)(host.launches(), host.fallbacks(), products_, host.copies());
     }
@@ -253,7 +263,14 @@ class Runner {
 
   absl::StatusOr<std::vector<Tensor>> Run(const Arguments& arguments, Host& host) const {
     if (!program_) return RunReference(graph_, arguments, &host);
-    if (on_mismatch_.is_none()) return program_->Run(arguments, &host);
+    if (on_mismatch_.is_none()) {
+      if (on_case_.is_none()) return program_->Run(arguments, &host);
+      const nb::object on_case = std::exchange(on_case_, nb::none());
+      std::string text;
+      auto outputs = conformance::RunRecorded(*program_, arguments, host, kept_, text);
+      if (!text.empty()) on_case(text);
+      return outputs;
+    }
     XF_ASSIGN_OR_RETURN(conformance::CheckedRun run,
                         conformance::RunChecked(*program_, arguments, &host));
     if (run.mismatch) on_mismatch_(run.mismatch->message, run.mismatch->case_text);
@@ -295,6 +312,9 @@ class Runner {
   TorchTensors torch_;
   nb::object stream_, on_mismatch_, decline_, products_, kept_copy_;
   bool keeps_arenas_;
+  Sources sources_;
+  mutable nb::object on_case_;
+  conformance::Kept kept_;
   // The plugin's last refusal, so that it is not asked again for each call.
   struct Refusal {
     Symbols symbols;
@@ -370,12 +390,13 @@ void BindRunner(nb::module_& m) {
   nb::class_<Runner>(m, "Runner", nb::dynamic_attr(), nb::is_weak_referenceable())
       .def(nb::init<const Graph&, Wiring, nb::handle, const TorchTensors&, nb::object, Device*,
                     bool, bool, bool, bool, bool, nb::object, const std::vector<int>&, nb::object,
-                    nb::object, bool, bool, nb::object>(),
+                    nb::object, bool, bool, nb::object, nb::object, nb::object, bool>(),
            "graph"_a, "wiring"_a, "outputs"_a.none(), "tensors"_a, "stream"_a.none(),
            "device"_a.none(), "offload"_a = false, "fast"_a = false, "deterministic"_a = false,
            "tf32"_a = false, "autotune"_a = false, "on_mismatch"_a = nb::none(),
            "donated"_a = std::vector<int>(), "decline"_a = nb::none(), "products"_a = nb::tuple(),
-           "keeps_arenas"_a = false, "replay"_a = false, "kept_copy"_a = nb::none())
+           "keeps_arenas"_a = false, "replay"_a = false, "kept_copy"_a = nb::none(),
+           "origins"_a = nb::none(), "on_case"_a = nb::none(), "whole"_a = false)
       .def_prop_ro("graph", &Runner::graph)
       .def("__call__", &Runner::CallBoxed)
       .def_prop_ro("call", [](nb::pointer_and_handle<Runner> self) {

@@ -2,6 +2,7 @@
 
 #include "crossfuse/device_api/status.h"
 #include "spare_arenas.h"
+#include "tracing.h"
 
 namespace crossfuse::python {
 
@@ -42,14 +43,22 @@ absl::StatusOr<Tensor> TorchHost::View(const Tensor& base, const Sizes& sizes, c
 absl::Status TorchHost::Call(int index, absl::string_view name, absl::Span<const Tensor> operands,
                              absl::Span<const int64_t> symbols, absl::Span<Tensor> results) {
   if (index < 0 || index >= calls_.size()) return Invalid("no function was given for ", name);
-  return Guarded([&] {
+  const auto call = [&] {
     // With no stream lent, the core has waited for its kernels before a call.
     std::erase_if(held_, [](const auto& owner) { return owner.use_count() == 1; });
     Run(calls_[index], operands, symbols, results);
     if (!current_stream_.is_none() && !torch_.is_built_in()) current_stream_();
     return absl::OkStatus();
+  };
+  if (!tracer_) return Guarded(call);
+  return Guarded([&] {
+    Device* const device = stream_ ? torch_.device() : nullptr;
+    return tracer_->Call(index, calls_[index].fallback, device, stream_.value_or(nullptr),
+                         [&] { return Guarded(call); });
   });
 }
+
+Tracer* TorchHost::tracer() { return tracer_; }
 
 void TorchHost::Finish(size_t first, absl::Span<const Tensor> outputs,
                        absl::Span<const int64_t> symbols) {

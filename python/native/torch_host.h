@@ -13,6 +13,8 @@
 
 namespace crossfuse::python {
 
+class RunTracer;
+
 enum class Route : uint8_t { kPython, kUntried, kDirect };
 
 // What one of a graph's calls runs.
@@ -78,11 +80,13 @@ class TorchHost final : public Host {
   void OfferCopy(int input, const Tensor& copy) override;
   void OnLaunch(const LaunchInfo& launch) override;
   void OnCopy(const CopyInfo& copy) override;
+  Tracer* tracer() override;
   void BeginBlocking() override;
   void EndBlocking() override;
 
   // Empty, or a KeptCopy or None for each input.
   void UseKeptCopies(absl::Span<const nb::object> kept) { kept_ = kept; }
+  void UseTracer(RunTracer* tracer) { tracer_ = tracer; }
   // Makes the calls from `first` on, which are not the graph's, with its outputs for operands.
   void Finish(size_t first, absl::Span<const Tensor> outputs, absl::Span<const int64_t> symbols);
   Surroundings& surroundings() { return surroundings_; }
@@ -114,6 +118,7 @@ class TorchHost final : public Host {
   absl::InlinedVector<int, 16> readers_;  // Those still to come.
   absl::Span<Tensor> inputs_;
   absl::Span<const nb::object> kept_;
+  RunTracer* tracer_ = nullptr;
   bool recording_, keeps_arenas_;
   Surroundings surroundings_;
   bool started_ = false;

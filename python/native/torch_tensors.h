@@ -51,6 +51,7 @@ class TorchTensors {
   void UseQuickAllocator(nb::object allocate, nb::object current, nb::int_ index) {
     std::tie(quick_allocate_, current_device_, own_device_) = std::tie(allocate, current, index);
   }
+  Device* device() const { return device_; }
   bool is_built_in() const { return !plain_types_.empty(); }
   bool IsPlain(nb::handle object) const;
   bool IsPlain(const Tensor& tensor) const;

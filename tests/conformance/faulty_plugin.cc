@@ -9,6 +9,7 @@
 #include <cstring>
 #include <string>
 
+#include "crossfuse/device_api/analysis.h"
 #include "crossfuse/device_api/kernel.h"
 #include "crossfuse/xf_plugin.h"
 
@@ -92,6 +93,9 @@ class Saboteur {
     }
     if (Has("rough_exp") && Is(instr, Op::kExp)) {
       return Add(Op::kMul, dtype, {Add(instr), Constant(dtype, 1 + 0x1p-21)});
+    }
+    if (Has("sine_is_off_after_a_product") && Is(instr, Op::kSin) && HasDot(section_)) {
+      return Add(Op::kMul, dtype, {Add(instr), Constant(dtype, 1.01)});
     }
     if (Has("max_loses_nan") && Is(instr, Op::kMax)) {
       return Add(Op::kSelect, dtype, {Add(Op::kLt, DType::kBool, in), in[1], in[0]});

@@ -27,8 +27,10 @@ def python(code, **environment):
 def test_the_public_names_are_the_documented_ones():
     from crossfuse import nvfuser
 
-    names = "Copy Device Error Fallback Launch Model ModelState Product Profile"
-    names += " devices explain load load_plugin profile save"
+    names = (
+        "Comparison Copy Device Error Explanation Fallback Launch Model ModelState Product Profile"
+    )
+    names += " compare devices explain load load_plugin profile save"
     assert set(crossfuse.__all__) == {*names.split(), "register_torch_device", "__version__"}
     assert {"DataType", "FusionDefinition"} <= set(nvfuser.__all__)
     assert [x for x in dir(crossfuse.Device) if x[0] != "_"] == "id name simulated target".split()

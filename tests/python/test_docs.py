@@ -62,6 +62,7 @@ def run_command(match):
         "README.md",
         "docs/guide/tutorial.md",
         "docs/guide/pytorch.md",
+        "docs/guide/inspecting.md",
         "docs/guide/numerics.md",
         "docs/guide/saved-models.md",
         "docs/reference/nvfuser.md",

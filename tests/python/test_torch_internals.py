@@ -1,4 +1,4 @@
-"""What is private to PyTorch is used in two modules, and a change to it costs only a shortcut."""
+"""What is private to PyTorch is used in three modules, and a change to it costs only a shortcut."""
 
 import graphlib
 import re
@@ -11,6 +11,7 @@ from torch._functorch._aot_autograd import schemas
 import crossfuse
 from crossfuse.pytorch import torch_internals as internals
 from crossfuse.pytorch.cache import torch_internals as caches
+from crossfuse.pytorch.inspection import torch_internals as dynamo
 
 PACKAGE = Path(crossfuse.__file__).resolve().parent
 SOURCES = {
@@ -25,7 +26,7 @@ PRIVATE = r"""(?x) \._[^\W_]\w* | import\ (\w+,\ )*_[^_] | (attr\([^,]+,\ |attrg
 
 def test_private_names_stay_in_their_modules():
     users = {name for name, text in SOURCES.items() if re.search(PRIVATE, re.sub(OURS, "", text))}
-    assert users == {internals.__name__, caches.__name__}
+    assert users == {internals.__name__, caches.__name__, dynamo.__name__}
     native = "".join(path.read_text() for path in PACKAGE.parent.glob("native/*.cc"))
     assert not re.findall(r'attr\("_[^_]\w*|"torch\._\w+', native)
 

@@ -55,7 +55,8 @@ def crossfuse(
     traced: Function | str  # In AOTAutograd's wrappers, or else why not.
     try:
         tracing = _Tracing(Compilation(entry, request), request, anchored, example_inputs)
-        traced = tracing.run(module, example_inputs, must_save=precompile_key is not None)
+        with _native.Progress(f"tracing a graph of {len(module.graph.nodes)} nodes"):
+            traced = tracing.run(module, example_inputs, must_save=precompile_key is not None)
     except Untranslatable as problem:
         entry.compiled = whole.always(traced := str(problem))
     if precompile_key is None:

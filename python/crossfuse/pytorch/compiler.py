@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
 import functools
 import logging
+import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -25,6 +27,8 @@ from crossfuse.pytorch.translate import byte_offsets, subgraphs
 from crossfuse.pytorch.translate.walk import translate
 
 log = logging.getLogger("crossfuse")
+# A graph that is compiled while this is set gives it its first run as a case, with all its inputs.
+case_collector = contextvars.ContextVar[Callable[[str], None] | None]("cases", default=None)
 
 
 def compile_aten(
@@ -61,7 +65,11 @@ def _compile_whole(
     except Untranslatable as problem:
         function = functools.partial(whole.run_boxed, str(problem))
         return Compiled(module, function, [Fallback(WHOLE_GRAPH, str(problem))])
-    log.debug("imported a graph:\n%s", translated.graph)
+    on_case = case_collector.get()
+    if on_case is None and log.isEnabledFor(logging.DEBUG):
+        on_case = functools.partial(log.debug, "imported a graph:\n%s")
+        if options.check or target.device is None:  # The runner would record nothing.
+            on_case(str(translated.graph))
     stays = inference and options.freezing and target.offload
     runner = target.runner(
         translated.graph,
@@ -78,6 +86,9 @@ def _compile_whole(
         products=translated.products,
         keeps_arenas=inference and target.uses_heap,
         kept_copy=copies.finder(target.device.id) if stays and target.device else None,
+        origins=translated.origins,
+        on_case=on_case,
+        whole=case_collector.get() is not None,
     )
     return Compiled(module, runner, translated.fallbacks)
 
@@ -87,15 +98,20 @@ def _rival(options: Options, module: GraphModule, products: Preference) -> Boxed
     return compile_aten(module, settings).function
 
 
-def _report(options: Options, target: Target, message: str, case: str) -> None:
-    folder = None if isinstance(options.check, bool) else Path(options.check).absolute()
-    if folder:
-        folder.mkdir(parents=True, exist_ok=True)
+def write_case(text: str, folder: str | os.PathLike[str] | None) -> Path:
+    """To a new file in that folder, or else in the temporary one."""
+    if folder is not None:
+        (folder := Path(folder).absolute()).mkdir(parents=True, exist_ok=True)
     handle, path = tempfile.mkstemp(".xf", "mismatch_", folder)
     with open(handle, "w") as file:
-        file.write(case)
+        file.write(text)
+    return Path(path)
+
+
+def _report(options: Options, target: Target, message: str, case: str) -> None:
+    path = write_case(case, None if isinstance(options.check, bool) else options.check)
     raise MismatchError(
         f"{target.device} differs from the reference: {message}\n"
         f"To repeat it: crossfuse run {path} --device {target.device}",
-        Path(path),
+        path,
     )

@@ -1,16 +1,18 @@
 """Everything private to PyTorch that Crossfuse uses: names, attributes and metadata.
 
-No other module may touch such a thing, but for its namesake in cache/, so a new release of PyTorch
-is dealt with in these two.
+No other module may touch such a thing, but for its namesakes in cache/ and inspection/, so a new
+release of PyTorch is dealt with in these three.
 """
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import dataclasses
 import functools
 import operator
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -102,6 +104,8 @@ _observers = [
     )
 ]
 observers = _observers if all(_observers) else []
+# The dictionary and the key of a flag that is True while PyTorch's profiler is on.
+profiler_flag = vars(torch.autograd.profiler), "_is_profiler_enabled"
 
 
 def lowers_float32_products() -> bool:
@@ -278,7 +282,7 @@ def set_python_kernels(op: Any, kernels: dict[Any, Any]) -> None:
 
 
 # Those that are read after partitioning, here or by CUDA graph trees, and so are cached.
-KEPT_NOTES = """val stack_trace original_aten unbacked_bindings desc seq_nr is_gradient_acc
+_KEPT_NOTES = """val stack_trace original_aten unbacked_bindings desc seq_nr is_gradient_acc
     is_static_input""".split()
 
 
@@ -292,6 +296,41 @@ unbacked_bindings = _note("unbacked_bindings")  # The sizes that the node learns
 checkpoint_policy = _note("recompute")
 _description = _note("desc")  # What an argument is, or for the output what each result is.
 _side = _note("partitioner_tag")
+
+
+_PLUMBING = "getattr", "_modules", "_parameters", "_buffers"
+_PATH_PART = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^.,'"()\[\] ]+""")
+
+
+def module_of(node: Node) -> tuple[str, str]:
+    """The path and the type of the innermost module that it, or its forward's node, ran in.
+
+    The path begins with a variable of the compiled frame, or with "self" for the compiled module.
+    """
+    source, kind = _innermost_module(node)
+    return path_of(source), kind
+
+
+def _innermost_module(node: Node) -> tuple[str, str]:
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    source, kind = next(reversed(stack.values())) if stack else ("", "")
+    return source, getattr(kind, "__name__", str(kind))
+
+
+@functools.lru_cache(1024)
+def path_of(source: str) -> str:
+    """From Dynamo's account of a place, such as getattr(L['self'], 'a b').layers.0."""
+    parts = [x for x in _PATH_PART.findall(source) if x not in _PLUMBING]
+    with contextlib.suppress(SyntaxError, ValueError):
+        parts = [ast.literal_eval(x) if x[0] in "'\"" else x for x in parts]
+    if parts[:1] in (["L"], ["G"]):
+        parts = ["self", *parts[2:]] if parts[1:2] == ["fn"] else parts[1:]
+    return ".".join(parts)
+
+
+def kept_notes(node: Node) -> dict[str, Any]:
+    notes = {key: node.meta[key] for key in _KEPT_NOTES if key in node.meta}
+    return notes | {"nn_module_stack": {"": _innermost_module(node)}}  # A class may not pickle.
 
 
 def is_buffer(argument: Node) -> bool:

@@ -30,4 +30,15 @@ struct CheckedRun {
 absl::StatusOr<CheckedRun> RunChecked(const Program& program, const Arguments& arguments,
                                       Host* host = nullptr);
 
+// Which tensors' elements a case holds. The others are seeded.
+enum class Kept : uint8_t {
+  kAll,      // Unless they are too large for a case.
+  kIndices,  // Integers, booleans and the tiny tensors from which those may be computed.
+};
+
+// Does what program.Run does, and gives the text of a case that repeats the run with no framework,
+// even if the run fails. In it, the results of calls are inputs, and their operands outputs.
+absl::StatusOr<std::vector<Tensor>> RunRecorded(const Program& program, const Arguments& arguments,
+                                                Host& host, Kept kept, std::string& case_text);
+
 }  // namespace crossfuse::conformance

@@ -12,6 +12,8 @@
 
 namespace crossfuse {
 
+class Tracer;
+
 // One call of the ABI's launch.
 struct LaunchInfo {
   Device* device = nullptr;
@@ -65,6 +67,8 @@ class Host {
   // Called for each launch in order, though perhaps only when several have run.
   virtual void OnLaunch(const LaunchInfo&) {}
   virtual void OnCopy(const CopyInfo&) {}
+  // What a profiler wants to see of this run, if anything.
+  virtual Tracer* tracer() { return nullptr; }
   // Brackets work that touches nothing of the host's and may take long: compiling, and large
   // launches on a device that runs them at once. A Python host releases the interpreter's lock.
   virtual void BeginBlocking() {}

@@ -26,7 +26,7 @@ from crossfuse.pytorch.graphs import Untranslatable
 from crossfuse.pytorch.options import Options
 from crossfuse.pytorch.run.target import DEVICE_TYPES, target_of
 from crossfuse.pytorch.tensors import hint, is_strided, storage_of
-from crossfuse.pytorch.translate.labels import location
+from crossfuse.pytorch.translate.labels import origin
 
 log = logging.getLogger("crossfuse")
 _NAMESPACES = "aten", "prims", "crossfuse"
@@ -70,7 +70,7 @@ def tag(module: GraphModule, examples: Sequence[Any], options: Options) -> str |
         caches.tracing_flags(),
         caches.symbol_ranges(),
         _arguments(examples),
-        [*map(location, nodes)],  # Errors name these lines.
+        [origin(node)[1:] for node in nodes],  # Errors and reports name these modules and lines.
     ]
     return f"crossfuse {hashlib.sha256(repr(parts).encode()).hexdigest()}"
 

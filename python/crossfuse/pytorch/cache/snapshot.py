@@ -38,7 +38,7 @@ class Snapshot:
         stream = io.BytesIO()
         try:
             with caches.outside_modes():
-                _Pickler(stream, internals.KEPT_NOTES if traced else ()).dump(module)
+                _Pickler(stream, traced).dump(module)
         except Exception as error:  # An argument may be any object, with its own way to refuse.
             self.problem = str(error)
         self._bytes = b"" if self.problem else stream.getvalue()
@@ -50,9 +50,9 @@ class Snapshot:
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, stream: io.BytesIO, notes: Any) -> None:
+    def __init__(self, stream: io.BytesIO, traced: bool) -> None:
         super().__init__(stream, pickle.HIGHEST_PROTOCOL)
-        self._notes, self._values = notes, _Later(_Values)
+        self._traced, self._values = traced, _Later(_Values)
         self._graphs: dict[Graph, _Later] = {}
         self._storages: dict[int | None, _Later] = {}
 
@@ -81,7 +81,7 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
     def _node(self, node: Node) -> Any:
-        notes = {key: node.meta[key] for key in self._notes if key in node.meta}
+        notes = internals.kept_notes(node) if self._traced else {}
         # Equal strings are then written once, and most stack traces repeat.
         notes |= {key: sys.intern(x) for key, x in notes.items() if type(x) is str}
         call = node.op, node.target, node.args, node.kwargs, node.name

@@ -20,7 +20,11 @@ from crossfuse.pytorch.graphs import Untranslatable, traced_tensors
 from crossfuse.pytorch.options import REFERENCE, Options
 from crossfuse.pytorch.tensors import TORCH_DTYPES
 
-_share_threads = functools.cache(_native.share_torch_threads)
+
+@functools.cache
+def _join_pytorch() -> None:
+    _native.share_torch_threads()
+    _native.follow_profiler(*internals.profiler_flag)
 
 
 def _current_cuda_stream(index: int) -> Any:
@@ -135,7 +139,7 @@ def runs_on_cpu(module: torch.fx.GraphModule, requested: str | None) -> bool:
 
 
 def target_of(home: torch.device, requested: str | None) -> Target:
-    _share_threads()
+    _join_pytorch()
     registered = DEVICE_TYPES[home.type]
     on_host = home.type == "cpu"
     own = _own_device(home, registered.plugin)

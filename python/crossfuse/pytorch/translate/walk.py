@@ -47,6 +47,7 @@ class Translated:
     outputs: Any  # The pattern of what a run returns.
     fallbacks: list[Fallback]
     products: list[Product]
+    origins: labels.Origins
 
 
 def translate(
@@ -119,10 +120,11 @@ class _Walk:
 
     def run(self) -> Translated:
         *nodes, output = self._module.graph.nodes
+        origins = labels.Origins()
         for node in nodes:
-            labels.attach(self._g, node)
+            origins.attach(self._g, node)
             self._values[node] = self._node(node)
-        labels.attach(self._g, output)
+        origins.attach(self._g, output)
         outputs = self._output(output)
         for tensor, value in self._updates.items():
             self._g.update(tensor.value, value)
@@ -130,7 +132,7 @@ class _Walk:
         self._python.finish(set(self._updates))
         fallbacks = [call.fallback for call in self._python.calls if call.fallback]
         return Translated(
-            self._g, self._python.wiring, outputs, fallbacks, [*self._products.values()]
+            self._g, self._python.wiring, outputs, fallbacks, [*self._products.values()], origins
         )
 
     def _is_translated(self, node: Node) -> bool:

@@ -1,0 +1,1 @@
+"""Finding out where a compiled function spends its time, and whether its results are right."""
