@@ -65,6 +65,9 @@ absl::StatusOr<bool> Fuzz(const FuzzOptions& options) {
   if (options.graphs.contractions != defaults.contractions) {
     absl::StrAppend(&rerun, " --contractions ", options.graphs.contractions);
   }
+  if (options.graphs.sorts != defaults.sorts) {
+    absl::StrAppend(&rerun, " --sorts ", options.graphs.sorts);
+  }
   if (options.graphs.convolutions != defaults.convolutions) {
     absl::StrAppend(&rerun, " --convolutions ", options.graphs.convolutions);
   }

@@ -17,7 +17,8 @@ std::string Title(const Node& node, int id) {
   if (node.kind == NodeKind::kPointwise) return absl::StrCat("%", id, " ", Info(node.op).name);
   const std::string title = absl::StrCat("%", id, " ", Name(node.kind));
   if (node.kind == NodeKind::kConstant) return absl::StrCat(title, " ", node.literal.ToString());
-  const bool reduces = node.kind == NodeKind::kReduce || node.kind == NodeKind::kScan;
+  const bool reduces = node.kind == NodeKind::kReduce || node.kind == NodeKind::kScan ||
+                       node.kind == NodeKind::kArgSort;
   return absl::StrCat(title, " ", reduces ? Name(node.reduction) : node.name);
 }
 

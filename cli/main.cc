@@ -228,6 +228,7 @@ class CommandLine {
     Number("--attention", o.graphs.attention, 0, 100, "The percentage of those with attention");
     Number("--convolutions", o.graphs.convolutions, 0, 100,
            "The percentage of the rest with convolutions");
+    Number("--sorts", o.graphs.sorts, 0, 100, "The percentage of the other graphs that sort");
     Number("--max-failures", o.max_failures, 1, 1000000, "Stop after this many");
     command_->add_flag("--no-reduce", o.no_reduce, "Leave failing graphs as they are");
     command_->add_flag("--print", o.print, "Print the graphs, and run nothing");

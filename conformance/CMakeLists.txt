@@ -22,7 +22,7 @@ crossfuse_library(crossfuse_judge
     judge/range_contract.cc
     judge/range_fold.cc
     judge/range_pointwise.cc
-    judge/range_softmax.cc
+    judge/range_softmax.cc judge/range_sort.cc
   PUBLIC crossfuse_core)
 
 # Running the built-in and random cases on a device.

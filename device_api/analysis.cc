@@ -25,6 +25,21 @@ bool IsStrided(const Expr& e) {
   return true;
 }
 
+absl::Status CheckSort(const Section& section) {
+  const auto is_ranked = [&](const Store& store) {
+    return ScopeAxes(section, store) == (section.parallel_axes() | section.local_axes());
+  };
+  if (section.stages.size() > 1 || !std::ranges::all_of(section.stores, is_ranked)) {
+    return Invalid("a sort has no other stage beside it, and its stores run along its ranks");
+  }
+  const Expr first = FirstRank(section);
+  if (std::ranges::count(section.body, Instr::Kind::kResult, &Instr::kind) > 1 ||
+      first.axes() != 0 || first.Contains(VarKind::kValue)) {
+    return Invalid("a sort has one result, whose ranks count along the local axes");
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 void ForEachInput(const Instr& instr, absl::FunctionRef<void(int32_t)> visit) {
@@ -49,10 +64,21 @@ DType ResultType(const Section& section, const Stage& stage, int result) {
   const DType first = section.body[stage.operands.front()].dtype;
   const DType last = section.body[stage.operands.back()].dtype;
   if (stage.kind == Stage::Kind::kDot) return DotType(first, last).value();
+  if (stage.kind == Stage::Kind::kSort) return DType::kI64;
   return result == 0 || stage.is_dot() ? first : last;
 }
 
 bool HasDot(const Section& section) { return std::ranges::any_of(section.stages, &Stage::is_dot); }
+
+bool HasSort(const Section& section) {
+  return std::ranges::count(section.stages, Stage::Kind::kSort, &Stage::kind) > 0;
+}
+
+Expr FirstRank(const Section& section) {
+  const auto result = std::ranges::find(section.body, Instr::Kind::kResult, &Instr::kind);
+  if (result == section.body.end()) return 0;
+  return result->index - LinearPosition(section, section.local_axes());
+}
 
 std::vector<Dependence> AnalyzeDependence(const Section& section) {
   std::vector<Dependence> all;
@@ -83,6 +109,10 @@ std::vector<Dependence> AnalyzeDependence(const Section& section) {
           own.axes = section.parallel_axes() | section.inner_axes();
           own.after_scan = true;
           break;
+        case Stage::Kind::kSort:
+          own.axes = section.parallel_axes() | section.local_axes();
+          ++own.sweep;
+          break;
         case Stage::Kind::kDot:
         case Stage::Kind::kSoftmaxDot:
           if (instr.result == 1) own.axes = all[stage.operands[0]].axes;
@@ -98,6 +128,7 @@ std::vector<Dependence> AnalyzeDependence(const Section& section) {
 }
 
 absl::Status CheckScopes(const Section& section, absl::Span<const Dependence> dependence) {
+  if (HasSort(section)) XF_RETURN_IF_ERROR(CheckSort(section));
   for (const Stage& stage : section.stages) {
     for (int32_t operand : stage.operands) {
       if (dependence[operand].after_column_stage || dependence[operand].after_scan) {

@@ -1,6 +1,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "crossfuse/device_api/kernel.h"
+#include "crossfuse/device_api/analysis.h"
 #include "crossfuse/internal/grid.h"
 
 namespace crossfuse {
@@ -26,7 +26,7 @@ std::string Where(const Guard& guard) {
          });
 }
 
-std::string Describe(const Instr& instr) {
+std::string Describe(const Section& section, const Instr& instr) {
   switch (instr.kind) {
     case Instr::Kind::kConstant: return instr.literal.ToString();
     case Instr::Kind::kScalar: return StrCat("scalar ", instr.ref);
@@ -36,7 +36,9 @@ std::string Describe(const Instr& instr) {
     case Instr::Kind::kOp: return StrCat(Info(instr.op).name, " ", Values(instr.operands));
     case Instr::Kind::kCheckIndex:
       return StrCat("check_index ", Values(instr.operands), " < ", ToString(instr.index));
-    case Instr::Kind::kResult: return StrCat("result ", instr.result, " of stage ", instr.ref);
+    case Instr::Kind::kResult:
+      return StrCat("result ", instr.result, " of stage ", instr.ref,
+                    HasSort(section) ? " at rank " + ToString(instr.index) : "");
   }
   return "?";
 }
@@ -53,7 +55,7 @@ std::string ToString(const Section& section) {
   out += "\n";
   for (int id = 0; id < std::ssize(section.body); ++id) {
     const Instr& instr = section.body[id];
-    StrAppend(&out, "    v", id, ": ", Name(instr.dtype), " = ", Describe(instr),
+    StrAppend(&out, "    v", id, ": ", Name(instr.dtype), " = ", Describe(section, instr),
               Where(instr.guard), "\n");
   }
   for (int i = 0; i < std::ssize(section.stages); ++i) {
@@ -62,6 +64,10 @@ std::string ToString(const Section& section) {
       StrAppend(&out, "    stage ", i, stage.kind == Stage::Kind::kDot ? ": dot" : ": softmax_dot",
                 " of ", Values(stage.operands), " over", Axes(stage.axes), Where(stage.guard),
                 "\n");
+      continue;
+    }
+    if (stage.kind == Stage::Kind::kSort) {
+      StrAppend(&out, "    stage ", i, ": sort of ", Values(stage.operands), " along each row\n");
       continue;
     }
     constexpr const char* kOver[] = {"over each row", "over each column", "along each row"};

@@ -95,6 +95,11 @@ class SectionVerifier {
     }
     if (stage.is_dot()) return CheckDot(stage);
     if (stage.axes != 0 || !stage.guard.empty()) return Invalid("only a dot has axes or a guard");
+    if (stage.kind == Stage::Kind::kSort) {
+      const DType key = TypeOf(stage.operands[0]);
+      if (key == DType::kI32 || key == DType::kI64) return absl::OkStatus();
+      return Invalid("a sort does not take ", Name(key));
+    }
     if (arg && TypeOf(stage.operands[1]) != DType::kI64) return Invalid("a position is an i64");
     return CheckCombiner(stage.combiner, TypeOf(stage.operands[0]), /*stored=*/false);
   }

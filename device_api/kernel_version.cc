@@ -24,6 +24,8 @@ constexpr Format kVersions[] = {
      Combiner::kMoments, Store::Scope::kColumn, Store::Mode::kCombine},
     {DType::kF64, Access::kReadWrite, Instr::Kind::kResult, Op::kPhilox, Stage::Kind::kSoftmaxDot,
      Combiner::kMoments, Store::Scope::kAxes, Store::Mode::kCombine},
+    {DType::kF64, Access::kReadWrite, Instr::Kind::kResult, Op::kPhilox, Stage::Kind::kSort,
+     Combiner::kMoments, Store::Scope::kAxes, Store::Mode::kCombine},
 };
 static_assert(std::size(kVersions) == kKernelFormatVersion);
 

@@ -181,7 +181,10 @@ int32_t SectionRewriter::CopyResult(const Instr& instr) {
     copy.stage = static_cast<int>(section_.stages.size());
     section_.stages.push_back(std::move(stage));
   }
-  return Result(copy.stage, instr.result);
+  Instr result = instr;
+  result.ref = copy.stage;
+  result.index = Map(instr.index);
+  return Add(std::move(result));
 }
 
 Expr SectionRewriter::Map(const Expr& e) {

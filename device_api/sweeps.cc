@@ -28,7 +28,8 @@ std::vector<Sweep> AssignSweeps(const Section& section, absl::Span<const Buffer>
         scans.push_back(i);
         break;
       case Stage::Kind::kDot:
-      case Stage::Kind::kSoftmaxDot: break;
+      case Stage::Kind::kSoftmaxDot:
+      case Stage::Kind::kSort: break;
     }
   }
   for (int i = 0; i < std::ssize(section.stores); ++i) {

@@ -25,12 +25,13 @@ crossfuse_library(crossfuse_cpu_runtime
   SOURCES runtime/attention.cc runtime/attention_task.cc runtime/shares.cc
           runtime/contraction.cc runtime/executable.cc runtime/launch_table.cc runtime/pieces.cc
           runtime/linker.cc runtime/product_task.cc runtime/relocations.cc runtime/run.cc
+          runtime/sort.cc runtime/sort_row.cc
           "${CMAKE_CURRENT_BINARY_DIR}/launch_table_generated.h"
   PUBLIC crossfuse_device_api flatbuffers::flatbuffers ${CMAKE_DL_LIBS})
 target_include_directories(crossfuse_cpu_runtime SYSTEM PUBLIC "${CMAKE_CURRENT_BINARY_DIR}")
 crossfuse_library(crossfuse_cpu_schedule
   SOURCES schedule/choose.cc schedule/loop_nest.cc schedule/normalize.cc schedule/schedule.cc
-          schedule/target.cc schedule/tiling.cc schedule/variant.cc
+          schedule/sort.cc schedule/target.cc schedule/tiling.cc schedule/variant.cc
           schedule/contraction/choose.cc schedule/contraction/decompose.cc
           schedule/attention/decompose.cc
           schedule/attention/key_range.cc schedule/attention/links.cc

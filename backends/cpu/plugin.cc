@@ -91,7 +91,7 @@ class CpuPlugin final : public plugin::Plugin {
 
   const char* name() const override { return "cpu"; }
   bool has_library() const override { return false; }
-  uint32_t kernel_version() const override { return 2; }
+  uint32_t kernel_version() const override { return 3; }
   absl::StatusOr<int> DeviceCount() override { return 1; }
   absl::StatusOr<std::string> Fingerprint() override { return CompilerVersion(); }
 

@@ -208,7 +208,8 @@ class Scheduler {
                               columns.Map(RowNumber(section)));
         case Stage::Kind::kScan:  // It feeds no column store.
         case Stage::Kind::kDot:
-        case Stage::Kind::kSoftmaxDot: break;
+        case Stage::Kind::kSoftmaxDot:
+        case Stage::Kind::kSort: break;
       }
       return std::nullopt;
     };

@@ -210,7 +210,8 @@ std::vector<absl::string_view> FeaturesOf(const Graph& graph) {
   for (int id = 0; id < graph.size(); ++id) {
     const Node& node = graph.node(id);
     note(node.dtype == DType::kF64, "f64");
-    note(node.kind == NodeKind::kScatter, "scatter");
+    // Where a device has no sort, that is done by scatters.
+    note(node.kind == NodeKind::kScatter || node.kind == NodeKind::kArgSort, "scatter");
     note(node.kind == NodeKind::kScan, "scan");
     note(node.kind == NodeKind::kPointwise && node.op == Op::kPhilox, "philox");
   }

@@ -30,6 +30,7 @@ Generator::Generator(uint64_t seed, const FuzzOptions& options) : random_(seed) 
   contracts_ = kind.Percent(options.contractions);
   attends_ = contracts_ && kind.Percent(options.attention);
   convolves_ = contracts_ && !attends_ && kind.Percent(options.convolutions);
+  sorts_ = !contracts_ && kind.Percent(options.sorts);
   if (contracts_) {
     max_elements_ = std::min<int64_t>(options.max_elements, scale < 75 ? 20000 : 100000);
     favourites_[0] = favourites_[1] = ContractedType();

@@ -45,6 +45,7 @@ class Generator {
   Value Cast(Value x);
   Value Reduce(Value x);
   Value Scan(Value x);
+  Value Sort(Value x);
   Value Reshape(Value x);
   Value Permute(Value x);
   Value Broadcast(Value x);
@@ -85,6 +86,7 @@ class Generator {
   bool contracts_;   // It starts from matrices, and multiplies them.
   bool convolves_;   // It starts from an image, with convolutions and pooling.
   bool attends_;     // It starts with attention.
+  bool sorts_;       // Many of its steps are sorts.
   bool degenerate_;  // Sizes 0 and 1 are common.
   bool whole_;       // Floats start as small integers, so that even their sums are exact.
   bool special_;     // Infinities, NaNs and the ends of ranges appear.

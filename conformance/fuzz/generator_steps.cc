@@ -31,6 +31,7 @@ Value Generator::Step(Value x) {
       {&Generator::Broadcast, 4},   {&Generator::Slice, 6},   {&Generator::Pad, 5},
       {&Generator::Cat, 5},         {&Generator::Alias, 2},   {&Generator::GatherOrScatter, 5},
       {&Generator::Materialize, 1}, {&Generator::Call, 1}};
+  if (sorts_ && random_.Percent(25)) return Sort(x);
   int ticket = random_.Below(100);
   for (const auto& [step, weight] : kChoices) {
     if ((ticket -= weight) < 0) return (this->*step)(x);
@@ -124,6 +125,25 @@ Value Generator::Scan(Value x) {
   if (graph_.rank(x) == 0) return {};
   if (graph_.dtype(x) == DType::kBool && (reduction == kSum || reduction == kProd)) return {};
   return graph_.Scan(reduction, x, random_.Below(graph_.rank(x)));
+}
+
+// Gives positions, or more often the elements at them.
+Value Generator::Sort(Value x) {
+  if (graph_.rank(x) == 0) return {};
+  const int dim = random_.Below(graph_.rank(x));
+  const Expr length = graph_.shape(x)[dim];
+  const Expr count = random_.Percent(35) ? length : Min(length, random_.Pick({1, 2, 3, 6, 12, 40}));
+  const Expr first = random_.Percent(70) ? 0 : FloorDiv(length - count, random_.Pick({1, 2}));
+  const Value positions = graph_.ArgSort(x, dim, random_.Percent(50), first, count);
+  if (random_.Percent(30)) return positions;
+  pool_.push_back(positions);
+  std::vector<Value> indices;
+  Dims dims;
+  for (int d = 0; d < graph_.rank(x); ++d) {
+    indices.push_back(d == dim ? positions : graph_.Iota(graph_.shape(positions), d));
+    dims.push_back(d);
+  }
+  return graph_.Gather(x, indices, dims);
 }
 
 Value Generator::Reshape(Value x) {

@@ -10,6 +10,7 @@
 #include "judge/range.h"
 #include "judge/range_contract.h"
 #include "judge/range_softmax.h"
+#include "judge/range_sort.h"
 
 namespace crossfuse::conformance {
 namespace {
@@ -197,6 +198,7 @@ class Evaluator {
       case NodeKind::kPointwise: return Pointwise(node);
       case NodeKind::kReduce:
       case NodeKind::kScan: return Reduce(node);
+      case NodeKind::kArgSort: return ArgSort(node);
       case NodeKind::kContract: return Contract(node);
       case NodeKind::kSoftmaxContract: return SoftmaxContract(node);
       case NodeKind::kGather: return Gather(node);
@@ -274,6 +276,26 @@ class Evaluator {
         if (scan) out.Set(start + offset, fold.Result(out.value(start + offset)));
       }
       if (!scan) out.Set(row, fold.Result(out.value(row)));
+    }
+    return out.Finish();
+  }
+
+  absl::StatusOr<Bounds> ArgSort(const Node& node) const {
+    XF_ASSIGN_OR_RETURN(const Tensor value, Apply(node, &Bounds::value, 0));
+    const Bounds& operand = of(node.operands[0]);
+    if (operand.exact() || value.numel() == 0) return Exact(value);
+    XF_ASSIGN_OR_RETURN(const Elements x, Elements::Of(operand));
+    XF_ASSIGN_OR_RETURN(Elements out, Elements::For(value));
+    const Rows rows(operand.value.sizes, node.dims), ranks(value.sizes, node.dims);
+    for (size_t row = 0; row < rows.starts.size(); ++row) {
+      std::vector<Range> keys;
+      for (const int64_t offset : rows.offsets) keys.push_back(x[rows.starts[row] + offset]);
+      const std::vector<bool> certain = HaveCertainRanks(Order(x.dtype()), keys);
+      for (const int64_t offset : ranks.offsets) {
+        const int64_t at = ranks.starts[row] + offset;
+        const uint64_t column = out.value(at);
+        out.Set(at, certain[column] ? Range{column, column} : Range{0, keys.size() - 1});
+      }
     }
     return out.Finish();
   }

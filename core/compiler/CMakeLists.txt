@@ -21,7 +21,7 @@ crossfuse_core_part(compiler
     passes/assign_memory.cc
     passes/expand_softmax.cc
     passes/layouts.cc
-    passes/lower_contractions.cc
+    passes/lower_contractions.cc passes/lower_sorts.cc
     passes/one_hot_sums.cc
     passes/push_slices.cc
     passes/simplify.cc

@@ -56,6 +56,7 @@ constexpr Pass kPasses[] = {
     {"specialize", kDag, [](Forms& f) { f.dag = Specialize(f.graph, f.call); }},
     {"push_slices", kDag, [](Forms& f) { f.dag = PushSlices(f.dag); }},
     {"expand_softmax", kDag, [](Forms& f) { f.dag = ExpandSoftmax(f.dag, f.options); }},
+    {"lower_sorts", kDag, [](Forms& f) { f.dag = LowerSorts(f.dag, f.options); }},
     {"lower_contractions", kDag, [](Forms& f) { f.dag = LowerContractions(f.dag, f.options); }},
     {"simplify", kDag, [](Forms& f) { f.dag = Simplify(f.dag); }},
     {"split_scatters", kDag, [](Forms& f) { f.dag = SplitScatters(f.dag); }},
@@ -103,7 +104,7 @@ void Refusals::Add(const Launch& launch, const LaunchNotes& notes) {
   if (!kernel || kernel->description.sections.size() != 1) return;
   const Section& section = kernel->description.sections[0];
   if (ChainsDots(section) && add_to(unchained)) return;
-  if (!HasDot(section) || !add_to(expanded)) add_to(unfused);
+  if (!(HasDot(section) || HasSort(section)) || !add_to(expanded)) add_to(unfused);
 }
 
 absl::StatusOr<CompiledPlan> Compile(const Graph& graph, const Specialization& specialization,

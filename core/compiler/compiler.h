@@ -43,7 +43,7 @@ struct Refusals {
   std::set<int> to_library;  // For the tuner: use the library if it suits, whatever the rule says.
   std::set<int> unpacked;    // Give its section a launch of its own.
   std::set<int> unchained;   // Let no dot feed another: store attention's scores, and a norm.
-  std::set<int> expanded;    // Write a product as a sum of products.
+  std::set<int> expanded;    // Write a product as a sum of products, and a sort as merges.
   std::set<int> unfused;     // Give it a launch of its own.
 
   // Takes the launch one step apart, and leaves the rest of the graph as it is.

@@ -49,7 +49,7 @@ absl::string_view Name(NodeKind kind) {
                                           "materialize", "alias",
                                           "call",        "result",
                                           "contract",    "softmax_contract",
-                                          "window"};
+                                          "window",      "argsort"};
   return kNames[static_cast<int>(kind)];
 }
 

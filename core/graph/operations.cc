@@ -97,6 +97,26 @@ Value Graph::Reduce(Reduction reduction, Value x, Dims dims) {
                  .dims = std::move(dims)});
 }
 
+Value Graph::ArgSort(Value x, int dim, bool descending, const Expr& first, const Expr& count) {
+  constexpr absl::string_view kOp = "argsort";
+  if (!Check(kOp, {x}) || !CheckDims(kOp, {dim}, rank(x)) || !CheckSizes(kOp, {first, count})) {
+    return {};
+  }
+  Shape result = shape(x);
+  const Expr length = std::exchange(result[dim], count);
+  if (!Need(kOp, length - first - count, StrCat("dim ", dim, " has too few elements")) ||
+      !Need(kOp, INT32_MAX - length, StrCat("dim ", dim, " has 2^31 elements or more"))) {
+    return {};
+  }
+  return Append({.kind = NodeKind::kArgSort,
+                 .dtype = DType::kI64,
+                 .shape = std::move(result),
+                 .operands = {x},
+                 .dims = {dim},
+                 .sizes = {first},
+                 .ref = descending});
+}
+
 Value Graph::Scan(Reduction reduction, Value x, int dim) {
   if (!Check("scan", {x}) || !CheckDims("scan", {dim}, rank(x))) return {};
   if (!Folds(reduction, dtype(x))) {
@@ -346,6 +366,10 @@ Value Graph::Add(const Node& n) {
     case NodeKind::kPointwise: return Apply(n.op, n.operands, n.dtype);
     case NodeKind::kReduce: return Reduce(n.reduction, operand(0), n.dims);
     case NodeKind::kScan: return Scan(n.reduction, operand(0), dim);
+    case NodeKind::kArgSort:
+      if (dim < 0 || dim >= n.rank() || n.sizes.size() != 1)
+        return Fail("argsort", "it is malformed");
+      return ArgSort(operand(0), dim, n.ref != 0, n.sizes[0], n.shape[dim]);
     case NodeKind::kContract: return Contract(operand(0), operand(1), n.contraction, n.dtype);
     case NodeKind::kSoftmaxContract:
       return AddSoftmaxResult(operand(0), operand(1), n.sizes, n.ref);

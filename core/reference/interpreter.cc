@@ -62,6 +62,8 @@ absl::Status Fill(const Node& node, absl::Span<const Tensor> operands,
     case NodeKind::kPointwise: return Pointwise(node.op, operands, out);
     case NodeKind::kReduce: return Reduce(node.reduction, operands[0], node.dims, out);
     case NodeKind::kScan: return Scan(node.reduction, operands[0], node.dims[0], out);
+    case NodeKind::kArgSort:
+      return ArgSort(operands[0], node.dims[0], node.ref != 0, sizes[0], out);
     case NodeKind::kContract: return Contract(operands[0], operands[1], node.contraction, out);
     case NodeKind::kSoftmaxContract:
       return SoftmaxContract(operands[0], operands[1],

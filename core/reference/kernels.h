@@ -28,6 +28,7 @@ absl::Status Scatter(const Tensor& x, const Tensor& updates, absl::Span<const Te
                      const Dims& dims, std::optional<Reduction> combine, const Tensor& out);
 
 absl::Status Reduce(Reduction reduction, const Tensor& x, const Dims& dims, const Tensor& out);
+absl::Status ArgSort(const Tensor& x, int dim, bool descending, int64_t first, const Tensor& out);
 absl::Status Scan(Reduction reduction, const Tensor& x, int dim, const Tensor& out);
 absl::Status Contract(const Tensor& a, const Tensor& b, const ContractDims& dims,
                       const Tensor& out);

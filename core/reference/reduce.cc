@@ -1,5 +1,7 @@
-// Reductions and scans, one row at a time.
+// Reductions, scans and sorts, one row at a time.
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "crossfuse/device_api/status.h"
 #include "reference/kernels.h"
@@ -91,6 +93,32 @@ absl::Status Reduce(Reduction reduction, const Tensor& x, const Dims& dims, cons
   for (int64_t i = 0, count = out.numel(); i < count; ++i) {
     StoreBits(out.data(), out_bytes, i, ReduceRow({rows, bytes, i * length, length}, reduction));
   }
+  return absl::OkStatus();
+}
+
+absl::Status ArgSort(const Tensor& x, int dim, bool descending, int64_t first, const Tensor& out) {
+  const Dims order = MoveToEnd(x.rank(), {dim});
+  XF_ASSIGN_OR_RETURN(const Tensor rows, RowMajor(Permuted(x, order)));
+  XF_ASSIGN_OR_RETURN(const Tensor ranked, Tensor::Empty(DType::kI64, Permuted(out, order).sizes));
+  const int64_t length = x.sizes[dim], count = out.sizes[dim];
+  const auto is_nan = [&](uint64_t a) {
+    return IsFloat(x.dtype) && std::isnan(ToDouble(x.dtype, a));
+  };
+  const auto less = [&](uint64_t a, uint64_t b) {
+    return is_nan(b) ? !is_nan(a) : Apply(Op::kLt, x.dtype, DType::kBool, {a, b}) == 1;
+  };
+  for (int64_t i = 0, end = out.numel(); i * count < end; ++i) {
+    const Row row{rows, ByteSize(x.dtype), i * length, length};
+    std::vector<int64_t> positions(length);
+    std::iota(positions.begin(), positions.end(), 0);
+    std::ranges::stable_sort(positions, [&](int64_t a, int64_t b) {
+      return descending ? less(row[b], row[a]) : less(row[a], row[b]);
+    });
+    for (int64_t j = 0; j < count; ++j) {
+      StoreBits(ranked.data(), 8, i * count + j, positions[first + j]);
+    }
+  }
+  Copy(ranked, Permuted(out, order));
   return absl::OkStatus();
 }
 

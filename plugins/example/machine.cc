@@ -294,6 +294,7 @@ class SectionRun {
         if (Number(section_.inner_axes()) == 0) return x;
         return Combine(stage.combiner, {x.dtype, values_.back().back()}, x);
       }
+      case Stage::Kind::kSort: return Ranked(stage, Index(instr.index));
       case Stage::Kind::kDot:
         return Dot(instr.dtype, Terms(stage, 0, stage.axes), Terms(stage, 1, stage.axes));
       case Stage::Kind::kSoftmaxDot: break;
@@ -304,6 +305,16 @@ class SectionRun {
     if (total == -HUGE_VAL) return {instr.dtype, 0};
     for (Literal& x : weights) x = Literal::FromDouble(DType::kF64, std::exp(x.AsDouble() - total));
     return Dot(instr.dtype, weights, Terms(stage, 1, stage.axes));
+  }
+
+  // The column of the present row that has this rank.
+  Literal Ranked(const Stage& stage, int64_t rank) {
+    std::vector<std::pair<int64_t, int64_t>> columns;
+    for (const Literal& key : Terms(stage, 0, section_.inner_axes())) {
+      columns.emplace_back(key.AsInt(), columns.size());
+    }
+    std::ranges::nth_element(columns, columns.begin() + rank);
+    return Literal::FromInt(DType::kI64, columns[rank].second);
   }
 
   std::array<Literal, 2> Reduce(const Stage& stage, uint64_t axes) {

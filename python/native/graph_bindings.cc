@@ -169,6 +169,8 @@ void BindPrimitives(nb::class_<Graph>& graph) {
       .def("iota", Raising(&Graph::Iota))
       .def("bitcast", Raising(&Graph::Bitcast))
       .def("scan", Raising(&Graph::Scan))
+      .def("argsort", Raising(&Graph::ArgSort), "x"_a, "dim"_a, "descending"_a, "first"_a,
+           "count"_a)
       .def("contract", Raising(&Contract), "a"_a, "b"_a, "dtype"_a, "summed"_a,
            "batch"_a = DimPairs())
       .def("softmax_contract", Raising(&SoftmaxContract), "scores"_a, "values"_a, "batch"_a,

@@ -310,7 +310,7 @@ TEST(FuzzTest, CasesAreValidAndMostlyPinnedDown) {
       }
     }
   }
-  EXPECT_EQ(kinds, (2U << static_cast<int>(NodeKind::kWindow)) - 1);
+  EXPECT_EQ(kinds, (2U << static_cast<int>(NodeKind::kArgSort)) - 1);
   EXPECT_LT(unconstrained, elements / 20);
 }
 

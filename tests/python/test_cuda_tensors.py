@@ -108,7 +108,7 @@ def test_views_at_any_offset_and_writes_to_them():
 
 def test_transfers_fallbacks_and_empty_tensors():
     def fn(x, host, empty):
-        y = (x + host.to(x.device)).sort().values * 2
+        y = torch.linalg.qr(x + host.to(x.device)[None]).R * 2
         return y.cpu() + 1, y.sum().item(), empty.sum(0) + 1
 
     check(fn, (randn(50), randn(50).cpu(), randn(0, 3)), strict=False, rtol=1e-5, atol=1e-4)

@@ -33,7 +33,7 @@ ELEMENTWISE = """
     x.addcdiv(x, y, value=0.001); aten.native_dropout(x, 1.0, True)
     aten.native_dropout(x, 0.0, True); aten.native_dropout(x, 0.5, False)
     (i > 1).float().bernoulli(); aten.bernoulli.p(x.detach(), 1.0)
-    aten.bernoulli.Tensor(x.detach(), (y > 0).float())
+    aten.bernoulli.Tensor(x.detach(), (y > 0).float()); torch.eye(3).to(x.dtype).multinomial(1)
     F.smooth_l1_loss(x, y, reduction="none", beta=0.3); F.huber_loss(x, y, "none", 0.3)
     F.mse_loss(x, y, reduction="none"); F.soft_margin_loss(x, y.detach().sign(), reduction="none")
     F.binary_cross_entropy(x.sigmoid(), y.detach().sigmoid(), reduction="none")

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import check, compiled, leaf
+from harness import check, compiled
 
 seen = []
 
@@ -30,8 +30,8 @@ def ops_of(profile):
 
 
 def test_an_unknown_op_runs_between_kernels():
-    profile = check(lambda x: (x * 2).sort(1).values + 1, (leaf(3, 9),), strict=False)
-    assert [op.split(".")[1] for op in ops_of(profile)] == ["sort"]
+    profile = check(lambda x: torch.linalg.qr(x * 2).R + 1, (torch.randn(3, 9),), strict=False)
+    assert [op.split(".")[1] for op in ops_of(profile)] == ["linalg_qr"]
     assert len(profile.launches) == 2
 
 

@@ -39,7 +39,7 @@ def test_a_cpu_scalar_is_updated_by_pytorch_after_what_reads_it():
 def test_only_a_product_of_tensors_that_the_core_sees_is_pure():
     def fn(x):
         pairs = torch.view_as_complex(x.view(4, 2, 2))
-        return (x @ x).sort(), torch.poisson(x), pairs @ pairs.t()
+        return torch.linalg.qr(x @ x), torch.poisson(x), pairs @ pairs.t()
 
     text, _ = imported(fn, (GPU, (4, 4)))
     calls = [line for line in text.splitlines() if "call(" in line]

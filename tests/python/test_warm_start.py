@@ -63,7 +63,7 @@ def test_a_hit_gives_eagers_results_and_gradients(dynamic):
 
 def test_a_hit_keeps_fallbacks_constants_and_sizes_from_data():
     def fn(x):
-        rows = (x + torch.tensor([1.0, -2.0, 0.5])).sort().values
+        rows = torch.linalg.qr(x + torch.tensor([1.0, -2.0, 0.5])).Q
         return rows[rows[:, 0] > -2].exp()
 
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):

@@ -9,13 +9,14 @@
 #include "runtime/attention.h"
 #include "runtime/contraction.h"
 #include "runtime/run.h"
+#include "runtime/sort.h"
 
 namespace crossfuse::cpu {
 namespace {
 
 // The end of a launch record.
 struct Footer {
-  int64_t scratch_bytes, contractions_at, attention_at, jobs_at, jobs;
+  int64_t scratch_bytes, contractions_at, attention_at, sorts_at, jobs_at, jobs;
 };
 
 // One phase of one section. The jobs of a phase run together, as one range of tasks.
@@ -140,12 +141,14 @@ class CpuExecutable final : public plugin::Executable {
     std::vector<int64_t> record(symbols.begin(), symbols.end());
     PreparedContractions products = PrepareContractions(table_, symbols, record);
     const int64_t attention_at = PrepareAttention(table_, symbols, record, products);
+    const int64_t sorts_at = PrepareSorts(table_, symbols, record, products);
     plugin::Prepared prepared{.workspace_size = products.workspace_bytes};
-    Footer footer{products.scratch_bytes, products.place, attention_at};
+    Footer footer{products.scratch_bytes, products.place, attention_at, sorts_at};
     std::vector<std::vector<Job>> jobs;
     std::vector<double> work;
     for (int section = 0; section < code_.first_checks.size(); ++section) {
       if (std::ranges::count(table_.attentions, section, &table::AttentionT::section) > 0) continue;
+      if (std::ranges::count(table_.sorts, section, &table::SortT::section) > 0) continue;
       Job job{section};
       const auto& all = table_.contractions;
       if (const auto own = std::ranges::find(all, section, &table::ContractionT::section);
@@ -196,6 +199,7 @@ class CpuExecutable final : public plugin::Executable {
     Run run(host_, code_, args, footer.scratch_bytes);
     if (!table_.contractions.empty()) RunContractions(run, footer.contractions_at);
     RunAttention(run, footer.attention_at, footer.contractions_at);
+    RunSorts(run, footer.sorts_at);
     absl::Span<const Job> jobs(run.At<Job>(footer.jobs_at), footer.jobs);
     for (PhaseRun phase{run}; !jobs.empty(); jobs.remove_prefix(phase.jobs.size())) {
       phase.jobs = jobs.first(std::ranges::count(jobs, jobs[0].phase, &Job::phase));

@@ -10,7 +10,7 @@
 namespace crossfuse::cpu {
 namespace {
 
-constexpr uint32_t kVersion = 2;
+constexpr uint32_t kVersion = 3;
 
 int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 std::vector<uint8_t> Bytes(const std::string& text) { return {text.begin(), text.end()}; }
@@ -32,6 +32,7 @@ class Checker {
     for (size_t i = 0; i < tiles_.size() && valid_; ++i) {
       Check(*table_.contractions[i], tiles_[i], temporaries);
     }
+    for (const auto& sort : table_.sorts) Check(*sort, temporaries);
     for (size_t i = 0; i < table_.calls.size(); ++i) {
       for (uint32_t buffer : table_.calls[i]->buffers) {
         valid_ &= buffer < kernel_.buffers.size() + temporaries[i];
@@ -86,6 +87,12 @@ class Checker {
     if (piece < 0) return;
     valid_ &= piece < table_.pieces.size() && table_.pieces[piece]->call < temporaries.size();
     if (valid_) temporaries[table_.pieces[piece]->call] = count;
+  }
+
+  void Check(const table::SortT& t, std::vector<size_t>& temporaries) {
+    valid_ &= t.section < kernel_.sections.size();
+    for (uint32_t expr : {t.rows, t.columns, t.first, t.count}) CheckExpr(expr);
+    for (uint32_t piece : {t.keys, t.epilogue}) CheckUse(piece, 2, temporaries);
   }
 
   void Check(const table::AttentionT& t, std::vector<size_t>& temporaries) {

@@ -31,7 +31,7 @@ struct FixedSymbols {
 FixedSymbols ChooseFixed(const Kernel& kernel, absl::Span<const int64_t> symbols) {
   FixedSymbols fixed;
   for (const Section& section : kernel.sections) {
-    if (section.rank() < 2 || HasDot(section) ||
+    if (section.rank() < 2 || HasDot(section) || HasSort(section) ||
         Evaluate(Product(section.extents), symbols) < kLargeSectionElements) {
       continue;
     }
@@ -107,6 +107,7 @@ ScheduledKernel ShareRoutines(Decomposition whole, absl::Span<const Schedule> sc
 
 absl::Status CheckSupported(const Kernel& kernel) {
   for (const Section& section : kernel.sections) {
+    if (HasSort(section)) continue;
     XF_RETURN_IF_ERROR(IsChain(section) ? CheckChain(kernel, section) : CheckIsProduct(section));
   }
   return absl::OkStatus();

@@ -16,6 +16,7 @@ Expr DagNode::offset() const {
 }
 
 Dims DagNode::stage_dims() const {
+  if (const auto* sort = as<ir::ArgSort>()) return {sort->dim};
   return is<ir::Scan>() ? Dims{as<ir::Scan>()->dim} : as<ir::Reduce>()->dims;
 }
 
@@ -71,7 +72,7 @@ bool Dag::IsUnrolled(const DagNode& node) const {
 }
 
 bool Dag::IsStage(const DagNode& node) const {
-  return node.is<ir::Scan, ir::Reduce>() && !IsUnrolled(node);
+  return node.is<ir::Scan, ir::ArgSort, ir::Reduce>() && !IsUnrolled(node);
 }
 
 absl::Span<const Value> ComputedFrom(const DagNode& node) {

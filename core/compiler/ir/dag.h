@@ -24,6 +24,8 @@ struct Iota { int dim; };
 struct Pointwise { Op op; };
 struct Reduce { Reduction reduction; Dims dims; };
 struct Scan { Reduction reduction; int dim; };
+// After LowerSorts, one that is left is ascending, along the last dim of i32 or i64 keys.
+struct ArgSort { int dim; bool descending; Expr first; };
 // Its operands have the shapes [batch..., m..., k...] and [batch..., n..., k...], with `batch` and
 // `summed` such dims, and keep their own types. It is [batch..., m..., n...], in their
 // AccumulatorType.
@@ -61,9 +63,9 @@ struct Snapshot {};
 // clang-format on
 
 using Operation = std::variant<Input, Scalar, Constant, Size, Iota, Pointwise, Reduce, Scan,
-                               Contract, SoftmaxContract, Reshape, Permute, Broadcast, Slice,
-                               Window, Pad, Cat, Gather, Scatter, Materialize, Alias, Call, Result,
-                               LibraryMatmul, Allocation, StoreInto, Snapshot>;
+                               ArgSort, Contract, SoftmaxContract, Reshape, Permute, Broadcast,
+                               Slice, Window, Pad, Cat, Gather, Scatter, Materialize, Alias, Call,
+                               Result, LibraryMatmul, Allocation, StoreInto, Snapshot>;
 
 }  // namespace ir
 
@@ -109,7 +111,7 @@ struct DagNode {
   Value target() const;
   // Where its first element lies in the memory of its owner.
   Expr offset() const;
-  // The dims along which a Reduce or a Scan runs.
+  // The dims along which a Reduce, a Scan or an ArgSort runs.
   Dims stage_dims() const;
 };
 
@@ -143,7 +145,7 @@ struct Dag {
   Expr ReducedCount(const DagNode& reduce) const { return Product(ReducedSizes(reduce)); }
   // Whether it is a Reduce over a window small enough to be written out as pointwise ops.
   bool IsUnrolled(const DagNode& node) const;
-  // A Scan, or a Reduce that is not unrolled.
+  // A Scan, an ArgSort, or a Reduce that is not unrolled.
   bool IsStage(const DagNode& node) const;
 };
 

@@ -25,6 +25,10 @@ std::string Describe(const ir::Operation& operation, const std::string& of) {
       [&](const ir::Reduce& op) {
         return StrCat("reduce ", Name(op.reduction), of, " dims ", List(op.dims));
       },
+      [&](const ir::ArgSort& op) {
+        return StrCat("argsort", op.descending ? " descending" : "", of, " dim ", op.dim, " from ",
+                      ToString(op.first));
+      },
       [&](const ir::Scan& op) { return StrCat("scan ", Name(op.reduction), of, " dim ", op.dim); },
       [&](const ir::Contract& op) {
         return StrCat("contract", of, " batch ", op.batch, " summed ", op.summed);

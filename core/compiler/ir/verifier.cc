@@ -69,6 +69,10 @@ bool IsWellFormed(const Dag& dag, const DagNode& node) {
       [&](const ir::Reduce& op) {
         return count == 1 && AreDims(op.dims, x.rank()) && rank + op.dims.size() == x.rank();
       },
+      [&](const ir::ArgSort& op) {
+        return count == 1 && node.dtype == DType::kI64 && x.rank() == rank &&
+               AreDims({op.dim}, x.rank());
+      },
       [&](const ir::Scan& op) { return unary && like && AreDims({op.dim}, x.rank()); },
       [&](const ir::Reshape&) {
         return unary && MayEqual({Product(x.shape)}, {Product(node.shape)});

@@ -38,9 +38,9 @@ Domain::Weights FindWeights(const Dag& dag, const std::vector<bool>& is_root,
   return weights;
 }
 
-// The end of a chain fixes the rows and the columns, and a scan their order. Otherwise the largest
-// reduction does, and of two that cross, the one along contiguous memory gets the rows. Failing
-// those, a product does, since its rows and columns must stay on axes of their own.
+// A sort or the end of a chain fixes the rows and the columns, and a scan their order. Otherwise
+// the largest reduction does, and of two that cross, the one along contiguous memory gets the rows.
+// Failing those, a product does, since its rows and columns must stay on axes of their own.
 int ChooseAnchor(const Dag& dag, absl::Span<const int> members, absl::Span<const int> stored,
                  const Domain::Weights& weights) {
   auto rank = [&](int id) {
@@ -52,6 +52,7 @@ int ChooseAnchor(const Dag& dag, absl::Span<const int> members, absl::Span<const
                                                  : std::ranges::binary_search(stored, id);
       return std::tuple(need, dag.Elements(id), 0.0);
     }
+    if (node.is<ir::ArgSort>()) return std::tuple(8, dag.Elements(id), 0.0);
     const DagNode& operand = dag[node.operands[0]];
     double stride = kMaxElements;
     for (int d : node.stage_dims()) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "crossfuse/device_api/analysis.h"
 #include "crossfuse/internal/accesses.h"
 #include "crossfuse/internal/grid.h"
 #include "crossfuse/internal/section_rewriter.h"
@@ -76,6 +77,7 @@ void SortAxes(Section& section, absl::Span<const int64_t> hints) {
   const int first_local = section.rank() - section.local;
   for (int i = 1; i < section.rank(); ++i) {
     if (scans && (section.inner_axes() & AxisBit(i))) continue;
+    if (HasSort(section) && i >= section.parallel) continue;
     const int first = i < section.parallel ? 0 : i < first_local ? section.parallel : first_local;
     int place = i;
     for (int j = i - 1; j >= first; --j) {

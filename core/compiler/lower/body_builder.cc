@@ -59,6 +59,8 @@ int32_t BodyBuilder::Add(Instr instr) {
   ForEachInput(instr, [&](int32_t input) { axes |= axes_[input]; });
   if (stage && stage->is_dot()) {
     axes = (axes_[stage->operands[0]] | axes_[stage->operands[1]]) & ~stage->axes;
+  } else if (stage && stage->kind == Stage::Kind::kSort) {
+    axes = section_.parallel_axes() | instr.index.axes();
   } else if (stage) {
     const Stage::Kind over = stage->kind;
     axes = (over == Stage::Kind::kColumn ? 0 : section_.parallel_axes()) |
@@ -217,7 +219,7 @@ std::array<int32_t, 2> BodyBuilder::Combine(Combiner combiner, absl::Span<const 
   return {total, position};
 }
 
-int32_t BodyBuilder::Result(const Stage& stage, int32_t result) {
+int32_t BodyBuilder::Result(const Stage& stage, int32_t result, const Expr& rank) {
   std::vector<Stage>& stages = section_.stages;
   const int32_t number =
       std::ranges::find_if(stages,
@@ -231,7 +233,8 @@ int32_t BodyBuilder::Result(const Stage& stage, int32_t result) {
   return Add({.kind = Kind::kResult,
               .dtype = ResultType(section_, stage, result),
               .ref = number,
-              .result = result});
+              .result = result,
+              .index = rank});
 }
 
 uint64_t BodyBuilder::AxesOf(const Expr& e) const {

@@ -28,7 +28,7 @@ class BodyBuilder final : public SectionBuilder {
   int32_t Apply(Op op, std::vector<int32_t> operands, DType dtype, const Guard& guard = {});
   // What a stage over these terms would give, written out as ops. Not for moments.
   std::array<int32_t, 2> Combine(Combiner combiner, absl::Span<const int32_t> terms);
-  int32_t Result(const Stage& stage, int32_t result);
+  int32_t Result(const Stage& stage, int32_t result, const Expr& rank = 0);
 
   // The value as an expression, if it is an i64 that follows from the position alone.
   std::optional<Expr> IndexOf(int32_t x) const;

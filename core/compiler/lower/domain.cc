@@ -49,12 +49,17 @@ Domain::Domain(const Dag& dag, absl::Span<const int> computed, absl::Span<const 
     const int first = side == 0 ? kept : node.as<ir::Contract>()->batch;
     for (int d = 0; d < node.rank() - kept; ++d) add(features_, node.shape[first + d], kLocal);
   }
+  if (node.is<ir::ArgSort>()) add(features_, node.shape.back(), kLocal);
   for (int d = 0; d < dag[covered].rank(); ++d) {
     add(whole_, dag[covered].shape[d], Contains(inner, d) ? kInner : kParallel);
   }
   Assign(covered, whole_);
   // Before anything else can suggest another order for it.
-  if (stage) Assign(anchor, node.is<ir::Scan>() ? whole_ : Select(whole_, kParallel));
+  if (stage) {
+    AxisOrder order = node.is<ir::Scan>() ? whole_ : Select(whole_, kParallel);
+    order.insert(order.end(), features_.begin(), features_.end());
+    Assign(anchor, order);
+  }
   Spread();
   for (int id : stored) {
     if (!orders_.contains(id) && !dag[id].is<ir::Scatter>()) Guess(id);
@@ -215,7 +220,7 @@ std::optional<Domain::AxisOrder> Domain::Propagate(int user, int operand, bool f
     return forward && node.operands[it->second].id == operand ? SumOver(from, user) : std::nullopt;
   }
   // Assign refuses it where the numbers of elements differ.
-  return node.is<ir::Scatter, ir::Contract>() ? std::nullopt : std::optional(from);
+  return node.is<ir::Scatter, ir::Contract, ir::ArgSort>() ? std::nullopt : std::optional(from);
 }
 
 void Domain::Assign(int id, const std::optional<AxisOrder>& order) {

@@ -37,7 +37,7 @@ class Domain {
   // `computed` lists the nodes that the section computes, and `stored` those to find a place for.
   // The anchor is a stage or a scatter, whose operand the grid covers, or else a stored node. If
   // it is in `weights`, the grid covers that operand, and local axes run along the other's own
-  // dims.
+  // dims. Those of a sort run along its ranks.
   Domain(const Dag& dag, absl::Span<const int> computed, absl::Span<const int> stored, int anchor,
          Weights weights);
 

@@ -188,6 +188,7 @@ class Lowerer {
         [&](const ir::Cat&) { return Cat(node, index, guard); },
         [&](const ir::Gather&) { return Gather(node, index, guard); },
         [&](const ir::Scan&) { return Scan(node, index, guard); },
+        [&](const ir::ArgSort&) { return ArgSort(node, index, guard); },
         [&](const ir::Contract&) { return Contract(node, index, guard); },
         [&](const ir::SoftmaxContract&) { return SoftmaxContract(node, index, guard); },
         [&](const ir::Reduce&) {
@@ -546,6 +547,21 @@ class Lowerer {
     const int32_t operand = body_.Widen(Emit(node.operands[0], index, guard));
     return body_.Cast(body_.Result({Stage::Kind::kScan, CombinerOf(reduction), {operand}}, 0),
                       node.dtype);
+  }
+
+  int32_t ArgSort(const DagNode& node, Index index, const Guard& guard) {
+    const Section& grid = domain_.grid();
+    const Expr length = dag_[node.operands[0]].shape.back();
+    const Expr rank = std::exchange(index.back(), 0);
+    if (rank != LinearPosition(grid, grid.local_axes()) || length != grid.columns() ||
+        node.shape.back() != CountPositions(grid, grid.local_axes()) ||
+        (AxesOf(index, guard) & ~grid.parallel_axes())) {
+      return Refuse("a sort does not run along the rows", node.dtype);
+    }
+    index.back() = LinearPosition(grid, grid.inner_axes());
+    const int32_t key = Emit(node.operands[0], std::move(index), guard);
+    return body_.Result({.kind = Stage::Kind::kSort, .operands = {key}}, 0,
+                        node.as<ir::ArgSort>()->first + rank);
   }
 
   const Dag& dag_;

@@ -78,6 +78,9 @@ ValueRange RangeOf(const Instr& instr, const Section& section,
     range = {instr.index.min(), instr.index.max()};
   } else if (instr.kind == Instr::Kind::kOp) {
     range = OfOp(instr, section, earlier);
+  } else if (instr.kind == Instr::Kind::kResult &&
+             section.stages[instr.ref].kind == Stage::Kind::kSort) {
+    range = {0, INT32_MAX};
   } else if (instr.kind == Instr::Kind::kResult && instr.result == 1) {
     range = earlier[section.stages[instr.ref].operands[1]];
   }

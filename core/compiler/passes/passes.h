@@ -28,6 +28,15 @@ Dag PushSlices(const Dag& dag);
 //                                 div (contract (cast %p) (permute %v)) (reduce sum %p)
 Dag ExpandSoftmax(const Dag& dag, const PlanOptions& options);
 
+// Turns what each ArgSort compares into integer keys, and decides who sorts them. A few first ranks
+// become reductions, which share a section with a softmax before them. A device that has the stage
+// gets the rest. On any other, sorted runs are merged by counting what goes before each element.
+//
+//   argsort descending %x   (count 2)   =>   %k = not (keys of %x)
+//                                            %a = reduce argmin %k
+//                                            cat %a (reduce argmin (select (eq iota %a) max %k))
+Dag LowerSorts(const Dag& dag, const PlanOptions& options);
+
 // Decides who computes each Contract. A large one goes to the device's library, which reads its
 // operands where they lie if their strides allow. One that the device's kernels can do is left as
 // it is. Any other is expanded to a sum of products, which every device can do:

@@ -20,9 +20,10 @@ auto Attributes(const Operation& op) {
   } else if constexpr (std::is_same_v<Operation, ir::Scatter>) {
     const auto& [dims, combine, input, offset] = op;
     return std::tie(dims, combine, input.id, offset);
-  } else if constexpr (std::is_same_v<Operation, ir::Window>) {
-    const auto& [dim, step, dilation] = op;
-    return std::tie(dim, step, dilation);
+  } else if constexpr (std::is_same_v<Operation, ir::Window> ||
+                       std::is_same_v<Operation, ir::ArgSort>) {
+    const auto& [first, second, third] = op;
+    return std::tie(first, second, third);
   } else if constexpr (std::is_same_v<Operation, ir::Call> ||
                        std::is_same_v<Operation, ir::StoreInto>) {
     return std::tuple(&op);  // Never equal to another.

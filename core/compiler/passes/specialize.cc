@@ -19,6 +19,7 @@ ir::Operation OperationOf(const Graph& graph, const Node& node, const std::vecto
     case NodeKind::kPointwise: return ir::Pointwise{node.op};
     case NodeKind::kReduce: return ir::Reduce{node.reduction, node.dims};
     case NodeKind::kScan: return ir::Scan{node.reduction, node.dims[0]};
+    case NodeKind::kArgSort: return ir::ArgSort{node.dims[0], node.ref != 0, sizes[0]};
     case NodeKind::kContract:
       return ir::Contract{static_cast<int>(node.contraction.a_batch.size()),
                           static_cast<int>(node.contraction.a_summed.size())};

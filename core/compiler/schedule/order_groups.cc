@@ -47,6 +47,7 @@ class Packer {
  private:
   static bool IsSmall(const Group& group) { return group.cost.bytes() <= kSmallBytes; }
   static bool CanShare(const Group& group) {
+    if (HasSort(group.lowered.section)) return false;
     return IsSmall(group) || group.lowered.section.inner_axes() == 0;
   }
 

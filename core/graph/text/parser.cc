@@ -225,6 +225,7 @@ class Parser : text::Reader {
         {"iota", &Parser::Iota},
         {"reduce", &Parser::Reduce},
         {"scan", &Parser::Scan},
+        {"argsort", &Parser::ArgSort},
         {"matmul", &Parser::Matmul},
         {"reshape", &Parser::Reshape},
         {"permute", &Parser::Permute},
@@ -296,6 +297,15 @@ class Parser : text::Reader {
     const Reduction reduction = ReductionName();
     const Value x = Next("x").Expression();
     return graph_.Scan(reduction, x, Next("dim").SmallInteger());
+  }
+
+  Value ArgSort() {
+    const bool descending = Accept("descending");
+    if (!descending && !Accept("ascending")) FailExpecting("'ascending' or 'descending'");
+    const Value x = Next("x").Expression();
+    const int dim = Next("dim").SmallInteger();
+    const Expr first = Next("first").Size();
+    return graph_.ArgSort(x, dim, descending, first, Next("count").Size());
   }
 
   Value Matmul() {

@@ -131,6 +131,10 @@ class Printer {
         return StrCat("reduce(", Name(node.reduction), ", ", x, ", dims=", dims, ")");
       case NodeKind::kScan:
         return StrCat("scan(", Name(node.reduction), ", ", x, ", dim=", node.dims[0], ")");
+      case NodeKind::kArgSort:
+        return StrCat("argsort(", node.ref != 0 ? "descending, " : "ascending, ", x,
+                      ", dim=", node.dims[0], ", first=", graph_.Describe(node.sizes[0]),
+                      ", count=", graph_.Describe(node.shape[node.dims[0]]), ")");
       case NodeKind::kContract: return Contraction(node);
       case NodeKind::kSoftmaxContract:
         return StrCat(node.ref == 0 ? "softmax_contract(" : "softmax_log_sum_exp(", Names(operands),

@@ -29,6 +29,10 @@ class Untranslatable(Exception):
     """A node or a graph has no exact translation, so it runs in PyTorch. The message says why."""
 
 
+class BetterInLibrary(Untranslatable):
+    """PyTorch's kernel for a node is the faster, so that calling it is no fallback."""
+
+
 class Subprogram:
     """A node's target that runs compiled graphs of its own, so that calling it is no fallback."""
 

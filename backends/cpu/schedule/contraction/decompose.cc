@@ -9,6 +9,7 @@
 #include "schedule/contraction/dots.h"
 #include "schedule/contraction/stencil.h"
 #include "schedule/normalize.h"
+#include "schedule/sort.h"
 
 namespace crossfuse::cpu {
 namespace {
@@ -144,7 +145,9 @@ Decomposition Decompose(const MachineModel& machine, const Kernel& kernel,
   const DotSchedule* next = schedules.begin();
   for (int i = 0; i < std::ssize(kernel.sections); ++i) {
     const Section& section = kernel.sections[i];
-    if (IsStencil(section)) {
+    if (HasSort(section)) {
+      DecomposeSort(machine, kernel, i, out);
+    } else if (IsStencil(section)) {
       const Section map = UnrollStencil(machine.target, section);
       out.parts[i] = {.kernel = Normalize(
                           {kernel.symbols, kernel.buffers, kernel.scalars, {map}, kernel.numerics},

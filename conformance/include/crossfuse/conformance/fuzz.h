@@ -16,6 +16,7 @@ struct FuzzOptions {
   int contractions = 15;
   int attention = 30;     // The percentage of those that start with attention or its gradients.
   int convolutions = 30;  // The percentage of the rest that start with convolutions and pooling.
+  int sorts = 0;          // The percentage of graphs without contractions that sort.
 };
 
 // The same seed and options give the same case. It is valid, and meets no fault.

@@ -110,7 +110,8 @@ enum class NodeKind {
   // operands: {scores, values}; sizes: {diagonal}, if any; ref: 0 for the output, and 1 for the
   // log-sum-exp. All but two of the values' dims are batch dims.
   kSoftmaxContract,
-  kWindow,  // dims: {dim}; steps: {step, dilation}
+  kWindow,   // dims: {dim}; steps: {step, dilation}
+  kArgSort,  // dims: {dim}; sizes: {first}; ref: 1 if descending
 };
 
 absl::string_view Name(NodeKind kind);
@@ -197,6 +198,10 @@ class Graph {
   Value Reduce(Reduction reduction, Value x, Dims dims);
   // An inclusive running sum, prod, min or max.
   Value Scan(Reduction reduction, Value x, int dim);
+  // The i64 positions along `dim` of the elements that sorting would put at `first` and after it:
+  // `count` of them, which must exist. Equal elements keep their order, in both directions. The two
+  // zeros are equal, and so are all NaNs, which are the largest. The dim is shorter than 2^31.
+  Value ArgSort(Value x, int dim, bool descending, const Expr& first, const Expr& count);
   // The sum of a * b over the summed dims, for each position along the others. The result has the
   // batch dims, then a's other dims, then b's. It sums as Reduce does, and a product need not be
   // rounded before it is added. The operands have one type, which is also the result's, except that

@@ -18,6 +18,9 @@ void ForEachInput(const Store& store, absl::FunctionRef<void(int32_t)> visit);
 
 DType ResultType(const Section& section, const Stage& stage, int result);
 bool HasDot(const Section& section);
+bool HasSort(const Section& section);
+// The first of the ranks that a section with a sort asks for.
+Expr FirstRank(const Section& section);
 
 struct Dependence {
   // The axes along which the value varies, through data-dependent indices too. A row stage's result

@@ -43,7 +43,7 @@
 
 namespace crossfuse {
 
-inline constexpr uint32_t kKernelFormatVersion = 2;  // The newest that this library knows.
+inline constexpr uint32_t kKernelFormatVersion = 3;  // The newest that this library knows.
 inline constexpr int kMaxAxes = 32;
 
 // A buffer that is written overlaps no other buffer. If the kernel also loads from it (kReadWrite),
@@ -74,7 +74,7 @@ struct Instr {
     // The i64 operands[0] if it is in [0, index). Otherwise 0, and a fault is flagged where `guard`
     // holds. Later expressions refer to the result as Expr::Value(this instruction, index).
     kCheckIndex = 7,
-    kResult = 8,  // Result number `result` of stage `ref`.
+    kResult = 8,  // Result number `result` of stage `ref`. Of a sort, that for the rank `index`.
   };
 
   Kind kind = Kind::kConstant;
@@ -111,6 +111,18 @@ struct Stage {
     // The first has the result's type. A weight may be rounded to the second's type before it is
     // normalized. Result 1 is the first operand's log-sum-exp. If that is -inf, result 0 is 0.
     kSoftmaxDot = 5,
+    // Version 3. Puts the columns of each row in ascending order of an i32 or i64 key, and of equal
+    // keys the earlier one first. The result is the column, row-major within the inner axes, that
+    // has a given rank, as an i64. That rank is a size plus the row-major position along the local
+    // axes, and a row has a column for it. A row has fewer than 2^31 columns. The section has no
+    // other stage, and no store that runs along an inner axis. Only the ranks that are asked for
+    // need be found:
+    //
+    //   parallel i0 < s0, inner i1 < 128000, local i2 < 50
+    //   v0 = load b0[i0*128000 + i1]
+    //   v1 = result 0 of stage 0 at rank i2        stage 0: sort of v0 along each row
+    //   store for each i0 i2 b1[i0*50 + i2] = v1
+    kSort = 6,
   };
 
   Kind kind = Kind::kRow;

@@ -18,7 +18,13 @@ from crossfuse._profile import Fallback, Product
 from crossfuse._torch_devices import Rounding
 from crossfuse.errors import InvalidArgumentError
 from crossfuse.pytorch import operators
-from crossfuse.pytorch.graphs import Subprogram, Untranslatable, arguments_of, traced
+from crossfuse.pytorch.graphs import (
+    BetterInLibrary,
+    Subprogram,
+    Untranslatable,
+    arguments_of,
+    traced,
+)
 from crossfuse.pytorch.operators import CHECK, KEEP, overloads, packet_of
 from crossfuse.pytorch.tensors import DTYPES, is_expanded, obstacle, storage_of
 from crossfuse.pytorch.torch_internals import OpOverload, formula, schema_of
@@ -164,6 +170,8 @@ class _Walk:
             if float8.is_cast(node):
                 return float8.translate(Context(self._builder, node), self._values[node.args[0]])
             return self._op(node)
+        except BetterInLibrary:
+            return self._leave_op(node, "", by_choice=True)
         except (Untranslatable, InvalidArgumentError) as problem:
             return self._leave_op(node, str(problem))
 
@@ -264,12 +272,12 @@ class _Walk:
 
     # The ops that PyTorch runs, and their results.
 
-    def _leave_op(self, node: Node, reason: str) -> Any:
+    def _leave_op(self, node: Node, reason: str, by_choice: bool = False) -> Any:
         if product := self._products.get(node):
             self._products[node] = replace(product, generated=False, reason=reason)
         is_seed = (node.target, node.args) == operators.SEED_DRAW
         expected = packet_of(node.target) in operators.LIBRARY or is_seed or float8.is_view(node)
-        expected = expected or isinstance(node.target, Subprogram)
+        expected = expected or by_choice or isinstance(node.target, Subprogram)
         call = self._python.call_node(
             node, None if expected or product else reason, self._is_pure(node)
         )

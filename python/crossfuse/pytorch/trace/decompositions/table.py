@@ -24,6 +24,7 @@ from crossfuse.pytorch.trace.decompositions import (
     pooling,
     ranges,
     resampling,
+    sampling,
     transformer,
 )
 from crossfuse.pytorch.trace.decompositions.batch_norm import with_cpu_statistics
@@ -79,6 +80,7 @@ _OURS: dict[str, Callable[..., Any]] = {
     "threshold": elementwise.threshold,
     "threshold_backward": elementwise.threshold_backward,
     "bernoulli bernoulli.p bernoulli.Tensor": draws.bernoulli,
+    "multinomial": sampling.multinomial,
     "native_dropout": draws.dropout,
     "binary_cross_entropy": losses.binary_cross_entropy,
     "mse_loss": losses.mse_loss,

@@ -12,6 +12,7 @@ from crossfuse.pytorch.translate.ops import (  # noqa: F401
     quantized,
     random,
     reductions,
+    sorting,
     views,
 )
 
