@@ -87,6 +87,22 @@ def test_a_compiled_optimizer_follows_eager(foreach):
     torch.testing.assert_close(*(list(m.parameters()) for m in models), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize(("foreach", "dtype"), [(False, torch.float32), (True, torch.bfloat16)])
+def test_sgd_under_a_scheduler_stops_recompiling_and_rounds_as_eager(foreach, dtype):
+    weights = [torch.nn.Parameter(x) for x in torch.randn(1, 64).to(dtype).repeat(2, 1).clone()]
+    optimizers = [torch.optim.SGD([x], 0.3, foreach=foreach) for x in weights]
+    schedules = [torch.optim.lr_scheduler.CosineAnnealingLR(x, 9) for x in optimizers]
+    step = torch.compile(optimizers[1].step, backend="crossfuse", options={"strict": True})
+    for i in range(5):
+        weights[0].grad = weights[1].grad = torch.randn(64).to(dtype)
+        with torch.compiler.set_stance("fail_on_recompile" if i > 1 else "default"):
+            step()
+        optimizers[0].step()
+        for schedule in schedules:
+            schedule.step()
+        torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
 def test_dropout_follows_the_seed_and_its_own_mask():
     fn = compiled(lambda x: (F.dropout(x, 0.25), F.dropout(x, 0.25)))
     x = torch.ones(200, 200, requires_grad=True)

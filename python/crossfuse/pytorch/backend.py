@@ -24,7 +24,14 @@ from crossfuse.pytorch.options import Options
 from crossfuse.pytorch.run import backward
 from crossfuse.pytorch.run.entry import Entry, WholeGraph
 from crossfuse.pytorch.run.target import products_of
-from crossfuse.pytorch.trace import anchor, dynamo_splits, flex_attention, gpu_attention, mutations
+from crossfuse.pytorch.trace import (
+    anchor,
+    dynamo_splits,
+    factors,
+    flex_attention,
+    gpu_attention,
+    mutations,
+)
 from crossfuse.pytorch.trace.decompositions.composites import overriding_composites
 from crossfuse.pytorch.trace.decompositions.table import decompositions
 from crossfuse.pytorch.trace.partition import partition
@@ -45,6 +52,7 @@ def crossfuse(
     """Compiles a graph of Dynamo's. `name` labels it for PyTorch's own tools."""
     settings = Options.parse(options, mode)
     dynamo_splits.rejoin(module.graph)
+    factors.pass_as_tensors(module.graph)
     flex_attention.inline(module)
     gpu_attention.replace(module, settings)
     anchored = anchor.add(module.graph, example_inputs)

@@ -29,7 +29,8 @@ TESTED_VERSIONS = "2.11", "2.16"
 # For each module or class, the names that this module passes on, less any leading underscore. Each
 # is imported when it is first used, since Dynamo and Inductor take seconds to load.
 _NAMES = {
-    "torch": "_add_batch_dim _remove_batch_dim _foreach_addcmul_ _foreach_sub _sym_sqrt",
+    "torch": """_add_batch_dim _remove_batch_dim _foreach_add_ _foreach_addcmul_ _foreach_sub
+        _foreach_sub_ _sym_sqrt""",
     "torch.Tensor": "_is_view",
     "torch._C": """DispatchKey _DisableAutocast _are_functorch_transforms_active _has_storage
         _current_autograd_node _current_graph_task_id _is_any_autocast_enabled
