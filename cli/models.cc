@@ -152,14 +152,16 @@ absl::Status Measure(const SavedEntry& entry, const std::vector<std::string>& as
   return absl::OkStatus();
 }
 
-void Print(const SavedEntry& entry) {
+void Print(const ModelContents& model, const SavedEntry& entry) {
+  if (entry.name.empty()) return;
   const Graph& graph = entry.graph;
   absl::PrintF("entry      %s\n", entry.name);
   for (Value x : absl::MakeSpan(graph.inputs()).first(entry.arguments())) {
     absl::PrintF("  input    %s: %s\n", graph.node(x).name, graph.Describe(x));
   }
-  for (Value x : absl::MakeSpan(graph.outputs()).first(entry.results)) {
-    absl::PrintF("  output   %s\n", graph.Describe(x));
+  const SavedEntry& last = LastGraph(model, entry);
+  for (Value x : absl::MakeSpan(last.graph.outputs()).first(last.results)) {
+    absl::PrintF("  output   %s\n", last.graph.Describe(x));
   }
   for (const auto& [name, symbol] : graph.symbols()) {
     absl::PrintF("  size     %s from %d%s\n", name, symbol.min(),
@@ -245,7 +247,8 @@ absl::StatusOr<bool> BenchModels(const BenchOptions& options) {
     XF_ASSIGN_OR_RETURN(const auto model, Model::Load(file, device));
     XF_ASSIGN_OR_RETURN(const auto state, ModelState::Create(model));
     for (const SavedEntry& entry : contents.entries) {
-      const bool fixed = entry.graph.symbols().empty() && contents.entries.size() > 1;
+      if (entry.name.empty()) continue;
+      const bool fixed = entry.graph.symbols().empty() && model->entries().size() > 1;
       RunReport report{.name = file, .entry = entry.name, .device = summary};
       const absl::Status status =
           Measure(entry, fixed ? std::vector<std::string>() : options.symbols, *state, device,
@@ -267,7 +270,7 @@ absl::StatusOr<bool> ExplainModel(const ExplainOptions& options) {
   Outputs outputs({source.file});
   XF_RETURN_IF_ERROR(outputs.Reserve(options.json, FileKind::kJson));
   XF_ASSIGN_OR_RETURN(const ModelContents model, ReadModel(source.file, /*check_weights=*/true));
-  for (const SavedEntry& entry : model.entries) Print(entry);
+  for (const SavedEntry& entry : model.entries) Print(model, entry);
   for (const auto& [name, value, is_state, packing] : model.tensors) {
     absl::PrintF("%-10s %s: %s[%s], %s%s\n", is_state ? "state" : "weight", name, Name(value.dtype),
                  absl::StrJoin(value.sizes, ", "), FormatBytes(value.span_bytes()),

@@ -13,7 +13,7 @@
 namespace crossfuse {
 namespace {
 
-constexpr int64_t kLadder[] = {1, 2, 3, 5, 8, 13, 24, 32, 50, 100, 200, 400, 800, 1600, 3200};
+constexpr int64_t kLadder[] = {1, 2, 0, 3, 5, 8, 13, 24, 32, 50, 100, 200, 400, 800, 1600, 3200};
 constexpr size_t kMostSignatures = 8;  // Other calls take the general plan.
 
 using Sample = std::vector<int64_t>;
@@ -53,7 +53,8 @@ absl::StatusOr<std::vector<Group>> GroupSamples(const Graph& graph, absl::Span<c
     std::vector<Tensor> inputs = InputsAt(graph, sizes, fixed);
     const std::vector<std::optional<int64_t>> symbols(sizes.begin(), sizes.end());
     const absl::Status allowed = BindSymbols(graph, {inputs, scalars, symbols}).status();
-    if (groups.empty()) XF_RETURN_IF_ERROR(allowed);
+    // The example of a size that depends on data is a guess, which the graph may not allow.
+    if (sizes.empty()) XF_RETURN_IF_ERROR(allowed);
     if (!allowed.ok()) continue;
     Specialization call = classifier.Classify(sizes, inputs);
     auto group = std::ranges::find(groups, call.signature,
@@ -62,9 +63,10 @@ absl::StatusOr<std::vector<Group>> GroupSamples(const Graph& graph, absl::Span<c
     if (group == groups.end()) group = groups.insert(group, {sizes});
     group->calls.emplace_back(std::move(call), std::move(inputs));
   }
-  if (!with_general || classifier.CountSignatures() == groups.size()) return groups;
+  if (groups.empty() || !with_general || classifier.CountSignatures() == groups.size())
+    return groups;
   const std::vector<Tensor> inputs = groups[0].calls[0].second;
-  if (auto call = classifier.Generalize(example, inputs)) {
+  if (auto call = classifier.Generalize(groups[0].sizes, inputs)) {
     groups.push_back({groups[0].sizes, true, {{*std::move(call), inputs}}});
   }
   return groups;

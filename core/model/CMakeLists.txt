@@ -20,6 +20,7 @@ crossfuse_core_part(model
     packing.cc
     reader.cc
     rewrite.cc
+    routines.cc
     targets.cc
     verifier.cc
     writer.cc

@@ -12,6 +12,7 @@
 #include "crossfuse/program.h"
 #include "model/host_copy.h"
 #include "model/packing.h"
+#include "model/routines.h"
 #include "runtime/executables.h"
 
 namespace crossfuse {
@@ -42,14 +43,15 @@ class SavedKernels : public KernelStore {
   absl::flat_hash_map<Key, const SavedKernel*> kernels_;
 };
 
-EntryPoint Describe(const SavedEntry& saved) {
+EntryPoint Describe(const ModelContents& model, const SavedEntry& saved) {
   const Graph& graph = saved.graph;
   EntryPoint entry{saved.name};
   for (Value x : absl::MakeSpan(graph.inputs()).first(saved.arguments())) {
     entry.inputs.push_back({graph.node(x).name, graph.Describe(x)});
   }
-  for (Value x : absl::MakeSpan(graph.outputs()).first(saved.results))
-    entry.outputs.push_back({"", graph.Describe(x)});
+  const SavedEntry& last = LastGraph(model, saved);
+  for (Value x : absl::MakeSpan(last.graph.outputs()).first(last.results))
+    entry.outputs.push_back({"", last.graph.Describe(x)});
   return entry;
 }
 
@@ -127,6 +129,8 @@ struct Model::Impl {
   struct Entry {
     std::unique_ptr<Program> program;
     std::vector<uint32_t> tensors;
+    int arguments, routine;
+    uint32_t results;
   };
 
   // Where tensors live. Null stands for the host.
@@ -145,7 +149,8 @@ struct Model::Impl {
   std::vector<SavedTensor>
       tensors;  // Weights are at home, and the state's first values on the host.
   std::vector<EntryPoint> signatures;
-  std::vector<Entry> entries;
+  std::vector<Entry> entries;  // Those with signatures come first.
+  std::vector<SavedRoutine> routines;
   std::shared_ptr<const KernelStore> kernels;
 };
 
@@ -165,9 +170,11 @@ absl::StatusOr<std::shared_ptr<const Model>> Model::Load(const std::string& path
   }
   for (const SavedEntry& entry : contents.entries) {
     XF_ASSIGN_OR_RETURN(auto program, MakeProgram(contents, impl->entries.size(), target, device));
-    impl->signatures.push_back(Describe(entry));
-    impl->entries.push_back({std::move(program), entry.tensors});
+    if (!entry.name.empty()) impl->signatures.push_back(Describe(contents, entry));
+    impl->entries.push_back(
+        {std::move(program), entry.tensors, entry.arguments(), entry.routine, entry.results});
   }
+  impl->routines = std::move(contents.routines);
   impl->tensors = std::move(contents.tensors);
   XF_RETURN_IF_ERROR(PlaceWeights(impl->tensors, device));
   if (target) {
@@ -210,7 +217,7 @@ absl::Status ModelState::Take(absl::Span<const Tensor> values) {
   tensors_ = std::move(tensors);
   inputs_.clear();
   for (size_t i = 0; i < model.entries.size(); ++i) {
-    std::vector<Tensor>& inputs = inputs_.emplace_back(model.signatures[i].inputs.size());
+    std::vector<Tensor>& inputs = inputs_.emplace_back(model.entries[i].arguments);
     for (uint32_t number : model.entries[i].tensors) inputs.push_back(tensors_[number]);
   }
   return absl::OkStatus();
@@ -248,7 +255,23 @@ absl::StatusOr<std::vector<Tensor>> ModelState::Run(absl::string_view entry,
     }
   }
   StateHost host(arenas_, launches);
-  XF_ASSIGN_OR_RETURN(std::vector<Tensor> results, program.Run({all}, &host));
+  const auto run_graph = [&](uint32_t own, absl::Span<const Tensor> given,
+                             absl::Span<const std::pair<uint32_t, int64_t>> sizes) {
+    const Model::Impl::Entry& part = model.entries[own];
+    std::vector<Tensor> tensors = inputs_[own];
+    std::ranges::copy(given, tensors.begin());
+    std::vector<std::optional<int64_t>> symbols(part.program->graph().symbols().size());
+    for (const auto& [symbol, value] : sizes) symbols[symbol] = value;
+    absl::StatusOr<std::vector<Tensor>> outputs = part.program->Run({tensors, {}, symbols}, &host);
+    if (outputs.ok()) outputs->resize(part.results);
+    return outputs;
+  };
+  const int routine = model.entries[number].routine;
+  XF_ASSIGN_OR_RETURN(std::vector<Tensor> results,
+                      routine < 0
+                          ? program.Run({all}, &host)
+                          : RunRoutine(model.routines, routine,
+                                       {all.begin(), all.begin() + std::ssize(inputs)}, run_graph));
   results.resize(signature.outputs.size());
   for (size_t i = 0; i < results.size() && to_host; ++i) {
     XF_ASSIGN_OR_RETURN(results[i], results[i].CopyTo(nullptr));

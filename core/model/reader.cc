@@ -76,6 +76,9 @@ class Reader {
     for (const xfm::Target* target : *root.targets()) {
       XF_ASSIGN_OR_RETURN(model.targets.emplace_back(), Read(*target));
     }
+    for (uint32_t i = 0; root.routines() && i < root.routines()->size(); ++i) {
+      XF_ASSIGN_OR_RETURN(model.routines.emplace_back(), Read(*root.routines()->Get(i)));
+    }
     XF_RETURN_IF_ERROR(Verify(model));
     return model;
   }
@@ -141,7 +144,23 @@ class Reader {
                       *std::move(graph),
                       {saved.tensors()->begin(), saved.tensors()->end()},
                       ReadLongs(saved.example()),
-                      saved.results()};
+                      saved.results(),
+                      saved.routine()};
+  }
+
+  absl::StatusOr<SavedRoutine> Read(const xfm::Routine& saved) {
+    const auto list = [](const flatbuffers::Vector<uint32_t>* numbers) {
+      return std::vector<uint32_t>(numbers->begin(), numbers->end());
+    };
+    XF_RETURN_IF_ERROR(Spend(sizeof(SavedRoutine) + 4ULL * saved.results()->size()));
+    SavedRoutine routine{saved.arguments(), {}, list(saved.results())};
+    for (const xfm::Step* step : *saved.steps()) {
+      XF_RETURN_IF_ERROR(Spend(sizeof(SavedStep) + 4ULL * step->callees()->size() +
+                               4ULL * step->operands()->size() + 4ULL * step->symbols()->size()));
+      routine.steps.push_back({static_cast<SavedStep::Kind>(step->kind()), list(step->callees()),
+                               list(step->operands()), list(step->symbols()), step->carried()});
+    }
+    return routine;
   }
 
   absl::StatusOr<SavedPlan> Read(const xfm::Plan& saved) {

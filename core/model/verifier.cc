@@ -4,6 +4,7 @@
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/model_file.h"
 #include "model/packing.h"
+#include "model/routines.h"
 
 namespace crossfuse {
 namespace {
@@ -63,7 +64,8 @@ absl::Status VerifySizes(const Graph& graph, absl::Span<const int64_t> sizes) {
 }
 
 absl::Status Verify(const ModelContents& model) {
-  if (model.entries.empty()) return Invalid("it has no entry point");
+  if (model.entries.empty() || model.entries[0].name.empty())
+    return Invalid("it has no entry point");
   for (const SavedTensor& tensor : model.tensors) {
     const auto& [name, value, is_state, packing] = tensor;
     if (value.rank() > kMaxRank) return Invalid(name, " has more than ", kMaxRank, " dims");
@@ -73,11 +75,15 @@ absl::Status Verify(const ModelContents& model) {
   }
   absl::flat_hash_set<absl::string_view> names;
   for (const SavedEntry& entry : model.entries) {
-    if (entry.name.empty() || !names.insert(entry.name).second) {
+    // Those that only routines run come last.
+    const bool is_late = names.contains("");
+    if ((!names.insert(entry.name).second || is_late) && !entry.name.empty()) {
       return Invalid("each entry point needs a name of its own");
     }
     XF_RETURN_IF_ERROR(WithContext(VerifyEntry(model, entry), "the entry point " + entry.name));
   }
+  XF_RETURN_IF_ERROR(VerifyRoutines(model));
+  if (model.routines.empty() && names.contains("")) return Invalid("an entry point has no name");
   for (const SavedTarget& target : model.targets) {
     for (const auto& [entry, plan] : target.plans) {
       if (entry >= model.entries.size()) return Invalid("a plan is for a missing entry point");

@@ -92,7 +92,18 @@ auto Add(flatbuffers::FlatBufferBuilder& b, const SavedTensor& tensor, Data& dat
 auto Add(flatbuffers::FlatBufferBuilder& b, const SavedEntry& entry, Data&) {
   const auto name = b.CreateString(entry.name), graph = b.CreateString(PrintGraph(entry.graph));
   const auto tensors = b.CreateVector(entry.tensors);
-  return xfm::CreateEntry(b, name, graph, tensors, b.CreateVector(entry.example), entry.results);
+  return xfm::CreateEntry(b, name, graph, tensors, b.CreateVector(entry.example), entry.results,
+                          entry.routine);
+}
+
+auto Add(flatbuffers::FlatBufferBuilder& b, const SavedRoutine& routine, Data&) {
+  std::vector<flatbuffers::Offset<xfm::Step>> steps;
+  steps.reserve(routine.steps.size());
+  for (const auto& [kind, callees, operands, symbols, carried] : routine.steps) {
+    steps.push_back(xfm::CreateStepDirect(b, static_cast<uint8_t>(kind), &callees, &operands,
+                                          &symbols, carried));
+  }
+  return xfm::CreateRoutineDirect(b, routine.arguments, &steps, &routine.results);
 }
 
 template <typename T>
@@ -113,9 +124,10 @@ bool WriteAt(int file, uint64_t offset, absl::string_view bytes) {
   return true;
 }
 
-bool WriteAll(int file, absl::string_view index, const Data& data) {
+bool WriteAll(int file, uint64_t version, absl::string_view index, const Data& data) {
   const uint64_t start = AlignBlob(sizeof(FileHeader) + index.size());
-  const FileHeader header{.file_size = start + data.size(),
+  const FileHeader header{.version = version,
+                          .file_size = start + data.size(),
                           .index_size = index.size(),
                           .index_checksum = Checksum(index)};
   const auto write = [&](const auto& blob) {
@@ -134,7 +146,9 @@ absl::Status WriteModel(const ModelContents& model, const std::string& path) {
   Data data;
   const auto targets = AddAll(b, model.targets, data);
   const auto tensors = AddAll(b, model.tensors, data);
-  xfm::FinishModelBuffer(b, xfm::CreateModel(b, tensors, AddAll(b, model.entries, data), targets));
+  const auto entries = AddAll(b, model.entries, data);
+  const auto routines = AddAll(b, model.routines, data);
+  xfm::FinishModelBuffer(b, xfm::CreateModel(b, tensors, entries, targets, routines));
 
   const auto failure = [&](absl::string_view why) {
     return Invalid("cannot write ", path, ": ", why);
@@ -153,7 +167,8 @@ absl::Status WriteModel(const ModelContents& model, const std::string& path) {
   if (file < 0) return failure(std::strerror(errno));
   const bool done =
       (!replaces || fchmod(file, old.st_mode & 0777) == 0) &&
-      WriteAll(file, {reinterpret_cast<const char*>(b.GetBufferPointer()), b.GetSize()}, data) &&
+      WriteAll(file, model.routines.empty() ? 1 : 2,
+               {reinterpret_cast<const char*>(b.GetBufferPointer()), b.GetSize()}, data) &&
       rename(partial.c_str(), real.c_str()) == 0;
   const int cause = errno;
   close(file);

@@ -99,5 +99,5 @@ def save(
 
     named = [devices] if isinstance(devices, str | _native.Device) else devices
     targets = [_device(device) for device in named]
-    tensors, entries = gather(program if isinstance(program, Mapping) else {"forward": program})
-    _native.save_model(os.fspath(path), tensors, entries, targets, find_device("cpu"))
+    contents = gather(program if isinstance(program, Mapping) else {"forward": program})
+    _native.save_model(os.fspath(path), *contents, targets, find_device("cpu"))

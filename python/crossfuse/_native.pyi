@@ -367,7 +367,8 @@ class Model:
 def save_model(
     path: str,
     tensors: Sequence[tuple[str, Any, bool]],
-    entries: Sequence[tuple[str, Graph, Sequence[int], Sequence[int], int]],
+    entries: Sequence[tuple[str, Graph, Sequence[int], Sequence[int], int, int]],
+    routines: Sequence[tuple[int, Sequence[tuple[Any, ...]], Sequence[int]]],
     devices: Sequence[Device],
     host: Device,
     /,

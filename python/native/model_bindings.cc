@@ -106,17 +106,27 @@ nb::tuple Run(LockedState& locked, const std::string& entry, const nb::tuple& ar
 
 using TensorToSave = std::tuple<std::string, Array, bool>;
 using EntryToSave =
-    std::tuple<std::string, Graph, std::vector<uint32_t>, std::vector<int64_t>, uint32_t>;
+    std::tuple<std::string, Graph, std::vector<uint32_t>, std::vector<int64_t>, uint32_t, int32_t>;
+using Numbers = std::vector<uint32_t>;
+using StepToSave = std::tuple<uint8_t, Numbers, Numbers, Numbers, uint32_t>;
+using RoutineToSave = std::tuple<uint32_t, std::vector<StepToSave>, Numbers>;
 
 void Save(const std::string& path, const std::vector<TensorToSave>& tensors,
-          const std::vector<EntryToSave>& entries, const std::vector<Device*>& devices,
-          Device* host) {
+          const std::vector<EntryToSave>& entries, const std::vector<RoutineToSave>& routines,
+          const std::vector<Device*>& devices, Device* host) {
   ModelContents model;
   for (const auto& [name, array, is_state] : tensors) {
     model.tensors.push_back({name, ValueOrRaise(Import(array)), is_state});
   }
-  for (const auto& [name, graph, numbers, example, results] : entries) {
-    model.entries.push_back({name, graph, numbers, example, results});
+  for (const auto& [name, graph, numbers, example, results, routine] : entries) {
+    model.entries.push_back({name, graph, numbers, example, results, routine});
+  }
+  for (const auto& [arguments, steps, results] : routines) {
+    model.routines.push_back({arguments, {}, results});
+    for (const auto& [kind, callees, operands, symbols, carried] : steps) {
+      model.routines.back().steps.push_back(
+          {static_cast<SavedStep::Kind>(kind), callees, operands, symbols, carried});
+    }
   }
   Check([&] {
     const Unlocked unlocked;

@@ -19,6 +19,9 @@ using ::testing::HasSubstr;
 
 // `add` does total += x * scale and returns the sum of total. `scale` returns x * total[0].
 constexpr char kFrozen[] = FIXTURES "/v1/totals.xfm";
+// Keeps the positive elements, halves them until their sum is at most 4, and negates them if any is
+// then below 1. It returns their running sums, with a 0 before the first.
+constexpr char kWithRoutines[] = FIXTURES "/v2/halves.xfm";
 
 Tensor Floats(const std::vector<float>& values) {
   const Tensor tensor = Tensor::Empty(DType::kF32, {std::ssize(values)}).value();
@@ -56,6 +59,32 @@ TEST(ModelTest, VersionOneOpensWhole) {
   ASSERT_TRUE(state->Reset().ok());
   EXPECT_THAT(Call(*copy, "scale", {1, 2, 3, 4}), ElementsAre(6, 12, 18, 24));
   EXPECT_THAT(Call(*state, "scale", {1}), ElementsAre(0));
+}
+
+TEST(ModelTest, TheFrozenFileWithRoutinesRuns) {
+  const auto model = Model::Load(kWithRoutines, FindDevice("cpu").value()).value();
+  ASSERT_EQ(model->entries().size(), 1);
+  const auto state = ModelState::Create(model).value();
+  EXPECT_THAT(Call(*state, "", {1, -5, 2}), ElementsAre(0, 1, 3));
+  EXPECT_THAT(Call(*state, "", {2, 0, 12}), ElementsAre(0, -0.5, -3.5));
+  EXPECT_THAT(Call(*state, "", {0, -1, 0}), ElementsAre(0));
+}
+
+TEST(ModelTest, ARoutineMustFitWhatItCalls) {
+  const ModelContents frozen = ReadModel(kWithRoutines, /*check_weights=*/true).value();
+  const std::function<void(SavedStep&)> changes[] = {
+      [](SavedStep& step) { step.operands.push_back(0); },
+      [](SavedStep& step) { step.operands[0] = 1000; },
+      [](SavedStep& step) { step.callees[0] = 1000; },
+      [](SavedStep& step) { step.callees.clear(); },
+      [](SavedStep& step) { step.kind = static_cast<SavedStep::Kind>(4); }};
+  for (size_t i = 0; i < frozen.routines.back().steps.size(); ++i) {
+    for (const auto& change : changes) {
+      ModelContents model = frozen;
+      change(model.routines.back().steps[i]);
+      EXPECT_THAT(Verify(model).message(), HasSubstr("malformed")) << i;
+    }
+  }
 }
 
 TEST(ModelTest, ThreadsShareAModelAndKeepTheirOwnStates) {

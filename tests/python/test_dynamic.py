@@ -110,11 +110,7 @@ def test_work_on_sizes_that_depend_on_data_is_fused(dynamic):
     x = torch.rand(20, 3)
     calls = [(x - share,) for share in (0.5, 0, 1, x[:, 0].sort().values[-2])]
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        profile = check(fn, *calls, strict=False, dynamic=dynamic)
-    assert {fallback.op for fallback in profile.fallbacks} == {
-        "aten.index.Tensor",
-        "aten.nonzero.default",
-    }
+        check(fn, *calls, dynamic=dynamic)
 
 
 def test_gradients_flow_through_sizes_that_depend_on_data():
@@ -124,8 +120,7 @@ def test_gradients_flow_through_sizes_that_depend_on_data():
 
     calls = [(leaf(6, 9), torch.tensor(r)) for r in ([1, 0, 1, 1, 0, 0], [0] * 6, [0] * 5 + [1])]
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        profile = check(fn, *calls, strict=False)
-    assert [fallback.op for fallback in profile.fallbacks] == ["aten.nonzero.default"]
+        check(fn, *calls)
 
 
 @pytest.mark.cpu

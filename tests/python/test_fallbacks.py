@@ -89,11 +89,12 @@ def test_a_view_in_pytorch_of_a_mutated_input():
     check(fn, (torch.randn(4, 2),), strict=False, exact=True)
 
 
-def test_control_flow():
+def test_an_unknown_op_in_a_branch_falls_back_alone():
     def fn(x):
-        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)) + 1
+        return torch.cond(x.sum() > 0, lambda x: torch.linalg.det(x) + x, torch.cos, (x * 2,))
 
-    check(fn, (torch.ones(4),), (-torch.ones(4),), strict=False)
+    profile = check(fn, (-torch.eye(2),), (torch.eye(2),), strict=False)
+    assert [op.split(".")[1] for op in ops_of(profile)] == ["_linalg_det"]
 
 
 def test_a_device_with_no_plugin():

@@ -20,6 +20,7 @@ from crossfuse.pytorch.cache.stored import Findings, StoredGraph
 from crossfuse.pytorch.chunks.rewrite import chunk_losses
 from crossfuse.pytorch.compilation import Compilation, Request
 from crossfuse.pytorch.graphs import Untranslatable
+from crossfuse.pytorch.operators import aten
 from crossfuse.pytorch.options import Options
 from crossfuse.pytorch.run import backward
 from crossfuse.pytorch.run.entry import Entry, WholeGraph
@@ -33,7 +34,7 @@ from crossfuse.pytorch.trace import (
     mutations,
 )
 from crossfuse.pytorch.trace.decompositions.composites import overriding_composites
-from crossfuse.pytorch.trace.decompositions.table import decompositions
+from crossfuse.pytorch.trace.decompositions.table import Table, decompositions
 from crossfuse.pytorch.trace.partition import partition
 from crossfuse.pytorch.trace.watch import Watch
 
@@ -117,6 +118,15 @@ def _rebuild(eager: Snapshot, anchored: int | None, request: Request, saved: Any
     return entry.function()
 
 
+def _decompositions_for(module: GraphModule, training: bool) -> Table:
+    """Without `detach`, a scan's step would save one of its own results, which PyTorch refuses."""
+    table = decompositions(training)
+    graphs = [x.graph for x in module.modules() if isinstance(x, GraphModule)]
+    if any(getattr(x.target, "__name__", "") == "scan" for graph in graphs for x in graph.nodes):
+        return {op: pieces for op, pieces in table.items() if op is not aten.detach.default}
+    return table
+
+
 class _Tracing:
     """Has AOTAutograd trace a graph of Dynamo's, or find it in the cache. It holds no examples."""
 
@@ -151,7 +161,7 @@ class _Tracing:
             fw_compiler=serializable(functools.partial(self._compile_forward, True)),
             bw_compiler=serializable(self._accept_backward),
             inference_compiler=serializable(functools.partial(self._compile_forward, False)),
-            decompositions=decompositions(self._request.training),
+            decompositions=_decompositions_for(module, self._request.training),
             partition_fn=self._partition,
             keep_inference_input_mutations=True,
         )

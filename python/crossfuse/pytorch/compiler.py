@@ -17,13 +17,13 @@ from torch.fx import GraphModule
 from crossfuse._products import Preference
 from crossfuse._profile import Fallback
 from crossfuse.errors import MismatchError
-from crossfuse.pytorch import contests
+from crossfuse.pytorch import contests, control_flow
 from crossfuse.pytorch.freezing import copies
 from crossfuse.pytorch.graphs import BoxedFunction, Compiled, Untranslatable
 from crossfuse.pytorch.options import Options
 from crossfuse.pytorch.run.entry import WHOLE_GRAPH, WholeGraph, refusal
 from crossfuse.pytorch.run.target import Target, find_target
-from crossfuse.pytorch.translate import byte_offsets, subgraphs
+from crossfuse.pytorch.translate import byte_offsets, counts, subgraphs
 from crossfuse.pytorch.translate.walk import translate
 
 log = logging.getLogger("crossfuse")
@@ -40,12 +40,23 @@ def compile_aten(
     For `inference` on the CPU, the memory of temporaries is kept from one run to the next.
     With `freezing` too, so are the copies of frozen tensors on a device to which it is offloaded.
     """
-    if parts := subgraphs.split(module):
+    own, fallbacks = module, []
+    if any(control_flow.flow_of(module, node) for node in module.graph.nodes):
+        own = subgraphs.copy(module)
+        compile_body = functools.partial(compile_aten, options=options, inference=inference)
+        fallbacks = control_flow.compile_bodies(own, compile_body)
+    parts = []
+    if counts.has_any(own.graph):
+        counted = subgraphs.copy(own)
+        counts.expose(counted.graph)
+        parts = subgraphs.split(counted)
+    if parts:
         each = [_compile_whole(part.module, options, (), inference) for part in parts]
-        function = subgraphs.chain(module, parts, [x.function for x in each])
-        compiled = Compiled(module, function, [fallback for x in each for fallback in x.fallbacks])
+        function = subgraphs.chain(counted, parts, [x.function for x in each])
     else:
-        compiled = _compile_whole(module, options, donated, inference)
+        each = [_compile_whole(own, options, donated, inference)]
+        function = each[0].function
+    compiled = Compiled(module, function, fallbacks + [x for part in each for x in part.fallbacks])
     if options.strict and compiled.fallbacks:
         raise refusal(compiled.fallbacks)
     return compiled

@@ -157,8 +157,8 @@ def reset_cuda_graphs() -> None:
 # Symbolic numbers.
 
 
-def formula(size: int | torch.SymInt) -> sympy.Expr:
-    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+def formula(size: int | torch.SymInt | torch.SymBool) -> sympy.Expr:
+    return size.node.expr if isinstance(size, torch.SymInt | torch.SymBool) else sympy.Integer(size)
 
 
 def traced_value(number: Any) -> Any:
@@ -293,7 +293,6 @@ def _note(key: str) -> Callable[[Node], Any]:
 
 example_value = _note("example_value")  # In Dynamo's graph, the node's traced value.
 original_op = _note("original_aten")  # The op that the node is a piece of.
-unbacked_bindings = _note("unbacked_bindings")  # The sizes that the node learns from data.
 checkpoint_policy = _note("recompute")
 _description = _note("desc")  # What an argument is, or for the output what each result is.
 _side = _note("partitioner_tag")

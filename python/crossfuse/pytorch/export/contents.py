@@ -11,11 +11,15 @@ from torch.export import ExportedProgram
 
 from crossfuse._native import Graph
 from crossfuse.errors import InvalidArgumentError, UnsupportedError
-from crossfuse.pytorch.export.entry import Entry, Weight, translate_entry
-from crossfuse.pytorch.graphs import Untranslatable
+from crossfuse.pytorch.export import routines
+from crossfuse.pytorch.export.entry import Entry, Translator, Weight
+from crossfuse.pytorch.export.routines import Routine
+from crossfuse.pytorch.export.tracing import trace
+from crossfuse.pytorch.graphs import Untranslatable, arguments_of, traced
 
 Tensors = list[tuple[str, Any, bool]]
-Entries = list[tuple[str, Graph, list[int], list[int], int]]
+Entries = list[tuple[str, Graph, list[int], list[int], int, int]]
+Routines = list[tuple[int, list[tuple[Any, ...]], list[int]]]
 
 
 def _identity(x: torch.Tensor) -> tuple[Any, ...]:
@@ -43,7 +47,40 @@ def _check_state(weights: list[Weight]) -> None:
             raise UnsupportedError(f"{own.name} is updated, and shares memory with {other.name}")
 
 
-def _translate_all(programs: Mapping[str, ExportedProgram]) -> dict[str, Entry]:
+def _translate(program: ExportedProgram) -> tuple[Entry, Routine | None]:
+    """Raises Untranslatable with all that stands in the way."""
+    whole = trace(program)
+    translator = Translator(traced(arguments_of(whole.module.graph)[0]))
+    parts = whole.module, whole.weights, whole.conditions
+    result: tuple[Entry, Routine | None]
+    if routines.is_needed(whole.module):
+        result = routines.cut(translator, *parts)
+    else:
+        result = translator.translate(*parts), None
+    translator.refuse_calls()
+    return result
+
+
+class _Numbers:
+    """Numbers the graphs and the routines. Entry points come first, and so do callees."""
+
+    def __init__(self, entries: list[Entry]) -> None:
+        self.graphs = {entry: number for number, entry in enumerate(entries)}
+        self.routines: Routines = []
+
+    def add(self, callee: Entry | Routine) -> int:
+        if isinstance(callee, Entry):
+            return self.graphs.setdefault(callee, len(self.graphs))
+        steps = [
+            (int(step.kind), [*map(self.add, step.callees)], *step[2:]) for step in callee.steps
+        ]
+        self.routines.append((callee.arguments, steps, callee.results))
+        return len(self.routines) - 1
+
+
+def _translate_all(
+    programs: Mapping[str, ExportedProgram],
+) -> dict[str, tuple[Entry, Routine | None]]:
     entries, problems = {}, []
     for name, program in programs.items():
         if not isinstance(name, str) or not isinstance(program, ExportedProgram):
@@ -52,7 +89,7 @@ def _translate_all(programs: Mapping[str, ExportedProgram]) -> dict[str, Entry]:
                 f"and not {type(program).__name__}"
             )
         try:
-            entries[name] = translate_entry(program)
+            entries[name] = _translate(program)
         except Untranslatable as problem:
             problems.append(f"cannot save {name}: {problem}")
     if problems:
@@ -60,22 +97,33 @@ def _translate_all(programs: Mapping[str, ExportedProgram]) -> dict[str, Entry]:
     return entries
 
 
-def gather(programs: Mapping[str, ExportedProgram]) -> tuple[Tensors, Entries]:
+def gather(programs: Mapping[str, ExportedProgram]) -> tuple[Tensors, Entries, Routines]:
     """What the extension's `save_model` takes."""
-    entries = _translate_all(programs)
-    weights = [weight for entry in entries.values() for weight in entry.weights]
+    translated = _translate_all(programs)
+    listed = _Numbers([entry for entry, _ in translated.values()])
+    public = {
+        entry: (name, listed.add(routine) if routine else -1)
+        for name, (entry, routine) in translated.items()
+    }
+    entries = {entry: public.get(entry, ("", -1)) for entry in listed.graphs}
+    weights = [weight for entry in entries for weight in entry.weights]
     _check_state(weights)
     updated = {_identity(weight.value) for weight in weights if weight.is_updated}
     distinct = {_identity(weight.value): weight for weight in weights}
     numbers = {identity: number for number, identity in enumerate(distinct)}
     tensors = [(x.name, x.value.detach(), identity in updated) for identity, x in distinct.items()]
-    return tensors, [
-        (
-            name,
-            entry.graph,
-            [numbers[_identity(x.value)] for x in entry.weights],
-            entry.example,
-            entry.results,
-        )
-        for name, entry in entries.items()
-    ]
+    return (
+        tensors,
+        [
+            (
+                name,
+                entry.graph,
+                [numbers[_identity(x.value)] for x in entry.weights],
+                entry.example,
+                entry.results,
+                routine,
+            )
+            for entry, (name, routine) in entries.items()
+        ],
+        listed.routines,
+    )

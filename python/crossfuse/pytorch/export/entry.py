@@ -1,4 +1,4 @@
-"""Translates one exported program into a graph that needs nothing of PyTorch's."""
+"""Translates a traced program, or a part of one, into a graph that needs nothing of PyTorch's."""
 
 from __future__ import annotations
 
@@ -6,19 +6,24 @@ import collections
 import functools
 import operator
 from dataclasses import dataclass
+from typing import Any
 
 import sympy
 import torch
-from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from crossfuse._native import Expr, Graph
 from crossfuse._products import Chooser
-from crossfuse.pytorch.export.tracing import Traced, trace
-from crossfuse.pytorch.graphs import Untranslatable, arguments_of, updated_within
+from crossfuse.pytorch import torch_internals as internals
+from crossfuse.pytorch.graphs import Untranslatable, arguments_of, calls_of, traced, updated_within
+from crossfuse.pytorch.operators import aten, overloads
 from crossfuse.pytorch.translate import byte_offsets
-from crossfuse.pytorch.translate.graph_builder import GraphBuilder
 from crossfuse.pytorch.translate.sizes import Sizes
 from crossfuse.pytorch.translate.walk import translate_alone
+
+# The arguments of a module that are the model's own tensors, with their names.
+Weights = dict[Node, tuple[str, torch.Tensor]]
 
 
 @dataclass(frozen=True)
@@ -28,12 +33,13 @@ class Weight:
     is_updated: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Entry:
     graph: Graph
     weights: list[Weight]  # The graph's last inputs.
     example: list[int]  # For each of its symbols.
     results: int  # Its first outputs, which the caller gets.
+    symbol_slots: list[int]  # For each symbol, the argument of the module that holds it.
 
 
 def _margin(sizes: Sizes, condition: sympy.Basic) -> Expr:
@@ -59,48 +65,70 @@ def _margin(sizes: Sizes, condition: sympy.Basic) -> Expr:
     return margin
 
 
-def _refuse_calls(builder: GraphBuilder) -> None:
-    calls = collections.Counter(builder.python.describe_calls())
-    if calls:
-        lines = [f"\n  {count} x {call}" for call, count in calls.items()]
-        raise Untranslatable("these ops would need PyTorch:" + "".join(lines))
+def _take_assertions(module: GraphModule) -> list[sympy.Basic]:
+    """Those on sizes alone need no kernel, and no Python."""
+    known = set(free_symbols([traced(x) for x in arguments_of(module.graph)]))
+    conditions = []
+    for node in calls_of(module.graph, aten._assert_scalar.default):
+        holds = traced(node.args[0]) if isinstance(node.args[0], Node) else node.args[0]
+        if holds is True:
+            module.graph.erase_node(node)
+        elif isinstance(holds, torch.SymBool) and internals.formula(holds).free_symbols <= known:
+            conditions.append(internals.formula(holds))
+            module.graph.erase_node(node)
+    for op in overloads("sym_constrain_range sym_constrain_range_for_size"):
+        for node in calls_of(module.graph, op):  # A symbol's range says the same.
+            module.graph.erase_node(node)
+    return conditions
 
 
-def _drop_unused(traced: Traced) -> None:
-    graph = traced.module.graph
-    graph.eliminate_dead_code()
-    for node in traced.weights:
-        if not node.users:
-            graph.erase_node(node)
+class Translator:
+    """Translates the graphs of one entry point, and gathers all that would need PyTorch."""
 
+    def __init__(self, example: torch.Tensor) -> None:
+        self.example = example  # Any of the traced tensors.
+        self._calls: collections.Counter[str] = collections.Counter()
+        self._names: dict[Any, str] = {}
 
-def translate_entry(program: ExportedProgram) -> Entry:
-    """Raises Untranslatable with all that stands in the way."""
-    traced = trace(program)
-    module, chooser = traced.module, Chooser(preference="generated")
-    byte_offsets.remove(module, chooser)
-    _drop_unused(traced)
-    updated = set(updated_within(module.graph))
-    given = [node for node in arguments_of(module.graph) if node not in traced.weights]
-    if names := [node.name for node in given if node in updated]:
-        raise Untranslatable(f"it updates its input {names[0]}; make that a buffer of the module")
+    def refuse_calls(self) -> None:
+        if self._calls:
+            lines = [f"\n  {count} x {call}" for call, count in self._calls.items()]
+            raise Untranslatable("these ops would need PyTorch:" + "".join(lines))
 
-    builder = translate_alone(module, chooser)
-    _refuse_calls(builder)
-    weights = []
-    for tensor, node in builder.python.inputs.items():
-        if node in traced.weights:
-            weights.append(Weight(*traced.weights[node], node in updated))
-        elif node.op == "get_attr":
-            weights.append(Weight(node.name, operator.attrgetter(node.target)(module), False))
-        elif tensor.is_aliased:
-            raise Untranslatable(f"it reads its input {node.name} by that input's strides")
-    sizes = builder.sizes
-    for condition in traced.conditions:
+    def translate(self, module: GraphModule, own: Weights, conditions: list[sympy.Basic]) -> Entry:
+        """The weights follow the module's other tensors among its arguments."""
+        chooser, asserted = Chooser(preference="generated"), _take_assertions(module)
+        byte_offsets.remove(module, chooser)
+        module.graph.eliminate_dead_code()
+        arguments = arguments_of(module.graph)
+        for node in own:
+            if not node.users:
+                module.graph.erase_node(node)
+        updated = set(updated_within(module.graph))
+        if names := [node.name for node in updated if node not in own]:
+            raise Untranslatable(
+                f"it updates its input {names[0]}; make that a buffer of the module"
+            )
+
+        builder = translate_alone(module, chooser, self._names)
+        self._calls.update(builder.python.describe_calls())
+        weights = []
+        for tensor, node in builder.python.inputs.items():
+            if node in own:
+                weights.append(Weight(*own[node], node in updated))
+            elif node.op == "get_attr":
+                weights.append(Weight(node.name, operator.attrgetter(node.target)(module), False))
+            elif tensor.is_aliased and not self._calls:
+                raise Untranslatable(f"it reads its input {node.name} by that input's strides")
+        sizes = builder.sizes
         # Any other is about an input's strides, and the graph is right for all of those.
-        if sizes.has_sizes_for(condition):
+        for condition in [*filter(sizes.has_sizes_for, conditions), *asserted]:
+            margin = _margin(sizes, condition)
             message = f"the model was exported for sizes with {sizes.describe(condition)}"
-            builder.graph.require(_margin(sizes, condition), message)
-    for assumed in sizes.assumed:
-        builder.graph.require(assumed, "the model divides by a size that is 0")
-    return Entry(builder.graph, weights, sizes.examples, len(module.graph.output_node().args[0]))
+            builder.graph.require(margin, message)
+        for assumed in sizes.assumed:
+            builder.graph.require(assumed, "the model divides by a size that is 0")
+        left = arguments_of(module.graph)
+        slots = [arguments.index(left[slot]) for slot in sizes.slots]
+        results = len(module.graph.output_node().args[0])
+        return Entry(builder.graph, weights, sizes.examples, results, slots)

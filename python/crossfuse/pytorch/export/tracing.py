@@ -93,21 +93,6 @@ class _Program(torch.nn.Module):  # type: ignore[misc]
         return outputs
 
 
-def _take_assertions(module: GraphModule) -> list[sympy.Basic]:
-    """Those on sizes alone need no kernel, and no Python."""
-    conditions = []
-    for node in module.graph.find_nodes(
-        op="call_function", target=torch.ops.aten._assert_scalar.default
-    ):
-        holds = traced(node.args[0]) if isinstance(node.args[0], Node) else node.args[0]
-        if holds is True:
-            module.graph.erase_node(node)
-        elif isinstance(holds, torch.SymBool) and internals.traced_value(holds) is not None:
-            conditions.append(internals.formula(holds))
-            module.graph.erase_node(node)
-    return conditions
-
-
 def _unsqueezed(program: ExportedProgram) -> list[sympy.Basic]:
     """A squeeze has kept each dim of a dynamic size, which eager would drop if that were 1."""
     conditions = []
@@ -147,6 +132,6 @@ def trace(exported: ExportedProgram) -> Traced:
         raise Untranslatable("it updates a tensor that shares memory with another")
     for node, given in zip(arguments, program.inputs, strict=False):
         node.name = given.name
-    conditions = _take_assertions(module) + _unsqueezed(exported)
+    conditions = _unsqueezed(exported)
     conditions += internals.assumptions(exported, examples)
     return Traced(module, dict(zip(arguments[count:], parts, strict=True)), conditions)

@@ -35,6 +35,8 @@ class Translation:
 
 
 TRANSLATIONS: dict[Any, Translation] = {}
+# Those of other libraries' ops, which may not exist yet. The walk enters each when it meets it.
+BY_NAME: dict[str, Translation] = {}
 
 
 def translates(names: str, *, view: bool = False) -> Callable[[Function], Function]:

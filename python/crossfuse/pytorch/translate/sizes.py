@@ -26,6 +26,7 @@ _FOLDS: dict[tuple[type, ...], Callable[[Expr, Expr], Expr]] = {
     (functions.Max, sympy.Max): Expr.max,
     (functions.Min, sympy.Min): Expr.min,
 }
+_TYPICAL_UNKNOWN = 32  # What a saved model's kernels are tuned for, if a size depends on data.
 
 
 class Sizes:
@@ -40,9 +41,10 @@ class Sizes:
         """
         self._exported = exported
         self.examples: list[int] = []  # Each symbol's value in the traced call.
+        self.slots: list[int] = []  # The argument that holds each symbol.
+        self.names: dict[Any, str] = {}  # By PyTorch's formula.
         self._graph, self._wiring = graph, wiring
         self._sources: dict[sympy.Expr, tuple[torch.SymInt, int, Extract]] = {}
-        self._names: dict[sympy.Expr, sympy.Symbol] = {}
         self._converted: dict[sympy.Expr, Expr] = {}
         self.assumed: dict[Expr, None] = {}
         for slot, x in enumerate(arguments):
@@ -59,9 +61,20 @@ class Sizes:
             self._sources.setdefault(formula(size), (size, slot, extract))
 
     def new_symbol(
-        self, slot: int, extract: Extract, low: int = 0, high: int = HIGHEST, example: int = 0
+        self,
+        slot: int,
+        extract: Extract,
+        low: int = 0,
+        high: int = HIGHEST,
+        example: int = 0,
+        key: Any = None,
     ) -> Expr:
-        symbol = self._graph.symbol(f"s{len(self.examples)}", low, high)
+        symbol = self._graph.symbol(
+            self.names.setdefault(object() if key is None else key, f"s{len(self.names)}"),
+            low,
+            high,
+        )
+        self.slots.append(slot)
         self._wiring.add_symbol(slot, extract)
         self.examples.append(example)
         return symbol
@@ -102,11 +115,11 @@ class Sizes:
 
     def has_sizes_for(self, formula: sympy.Basic) -> bool:
         """Whether all of its symbols are already the graph's."""
-        return bool(formula.free_symbols <= self._names.keys())
+        return bool(formula.free_symbols <= self._converted.keys())
 
     def describe(self, formula: sympy.Basic) -> str:
         """With the graph's names for its symbols."""
-        return str(formula.xreplace(self._names))
+        return str(formula.xreplace({x: sympy.Symbol(self.names[x]) for x in formula.free_symbols}))
 
     def many(self, sizes: Iterable[int | torch.SymInt]) -> list[Expr]:
         return [self.one(size) for size in sizes]
@@ -130,9 +143,11 @@ class Sizes:
         lower, upper = value_range(size)
         low = int(lower) if isinstance(lower, sympy.Integer) else LOWEST
         high = int(upper) if isinstance(upper, sympy.Integer) else HIGHEST
-        low = 1 if self._exported and low == 2 else max(low, LOWEST)
-        self._names[expr] = sympy.Symbol(f"s{len(self.examples)}")
-        return self.new_symbol(slot, extract, low, min(high, HIGHEST), hint(size) or 0)
+        example, high = hint(size), min(high, HIGHEST)
+        low = 1 if self._exported and low == 2 and example is not None else max(low, LOWEST)
+        if example is None:
+            example = max(min(_TYPICAL_UNKNOWN, high), low)
+        return self.new_symbol(slot, extract, low, high, example, expr)
 
     def _from_parts(self, expr: sympy.Expr) -> Expr:
         if isinstance(expr, sympy.Integer) and LOWEST <= int(expr) <= HIGHEST:

@@ -1,7 +1,7 @@
 """Cutting a graph where it learns a size from data, so that what follows can be fused too.
 
-A plan needs every size before it starts. Each subgraph ends with an op such as `nonzero`, and the
-next takes the new sizes as arguments like any others.
+A plan needs every size before it starts. Each subgraph ends with the op that first holds a size,
+which counts.py makes an `item` where it can. The next takes the new sizes as arguments.
 """
 
 from __future__ import annotations
@@ -16,9 +16,10 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_arg
 
-from crossfuse.pytorch.graphs import BoxedFunction, arguments_of
+from crossfuse.pytorch.graphs import BoxedFunction, arguments_of, traced_tensors, updated_within
 from crossfuse.pytorch.operators import is_pending_collective
-from crossfuse.pytorch.torch_internals import formula, tree_leaves, unbacked_bindings
+from crossfuse.pytorch.tensors import storage_of
+from crossfuse.pytorch.torch_internals import formula, tree_leaves
 
 
 @dataclass(frozen=True)
@@ -48,19 +49,23 @@ def _sources_of_sizes(nodes: list[Node]) -> set[Node]:
     return sources
 
 
-def _can_be_cut(nodes: list[Node]) -> bool:
+def _can_be_cut(module: GraphModule, part_of: dict[Node, int]) -> bool:
     """Across a cut, nothing would keep a view of an input from its update, or await a result."""
-    return not any(
-        node.target is torch.ops.aten.copy_.default or is_pending_collective(node.target)
-        for node in nodes
-    )
+    updated = set(map(storage_of, updated_within(module.graph)))
+    last = part_of[module.graph.output_node()]
+    for node, part in part_of.items():
+        is_shared = updated & set(map(storage_of, traced_tensors(node))) and 0 <= part < last
+        crosses = node.target is torch.ops.aten.copy_.default or any(
+            part_of[user] > part for user in node.users
+        )
+        if is_pending_collective(node.target) or (is_shared and crosses):
+            return False
+    return True
 
 
 def split(module: GraphModule) -> list[Subgraph]:
     """No subgraphs if the graph is to run whole."""
     nodes = list(module.graph.nodes)
-    if not any(map(unbacked_bindings, nodes)) or not _can_be_cut(nodes):
-        return []
     ends = _sources_of_sizes(nodes)
     if not ends:
         return []
@@ -73,7 +78,7 @@ def split(module: GraphModule) -> list[Subgraph]:
         else:
             part_of[node] = -1 if node.op == "placeholder" else current
         current += node in ends
-    return cut(module, part_of)
+    return cut(module, part_of) if _can_be_cut(module, part_of) else []
 
 
 def cut(module: GraphModule, part_of: dict[Node, int]) -> list[Subgraph]:
@@ -108,6 +113,11 @@ def extract(
     if not own or own[-1].op != "output":
         graph.output(map_arg(results, copies.__getitem__))
     return GraphModule(module, graph)
+
+
+def copy(module: GraphModule) -> GraphModule:
+    arguments = arguments_of(module.graph)
+    return extract(module, arguments, [x for x in module.graph.nodes if x.op != "placeholder"], [])
 
 
 def chain(

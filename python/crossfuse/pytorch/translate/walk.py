@@ -29,7 +29,7 @@ from crossfuse.pytorch.operators import CHECK, KEEP, overloads, packet_of
 from crossfuse.pytorch.tensors import DTYPES, is_expanded, obstacle, storage_of
 from crossfuse.pytorch.torch_internals import OpOverload, formula, schema_of
 from crossfuse.pytorch.translate import labels, products, updates
-from crossfuse.pytorch.translate.context import TRANSLATIONS, Context, shares_memory
+from crossfuse.pytorch.translate.context import BY_NAME, TRANSLATIONS, Context, shares_memory
 from crossfuse.pytorch.translate.graph_builder import GraphBuilder
 from crossfuse.pytorch.translate.ops import float8, numbers
 from crossfuse.pytorch.translate.values import Number, Opaque, Tensor, is_in_graph
@@ -73,9 +73,13 @@ def translate(
     return _walk(module, builder, freed, chooser or Chooser(preference="library"))
 
 
-def translate_alone(module: GraphModule, chooser: Chooser) -> GraphBuilder:
-    """For a saved model. Every tensor argument is an input of the graph, even if it is unused."""
+def translate_alone(module: GraphModule, chooser: Chooser, names: dict[Any, str]) -> GraphBuilder:
+    """For a saved model. Every tensor argument is an input of the graph, even if it is unused.
+
+    `names` are those of the symbols, which the graphs of an entry point share.
+    """
     builder = GraphBuilder(arguments_of(module.graph), torch.device("cpu"), "cpu", exported=True)
+    builder.sizes.names = names
     _walk(module, builder, set(), chooser)
     return builder
 
@@ -83,6 +87,9 @@ def translate_alone(module: GraphModule, chooser: Chooser) -> GraphBuilder:
 def _walk(
     module: GraphModule, builder: GraphBuilder, freed: set[Node], chooser: Chooser
 ) -> Translated:
+    for node in module.graph.nodes:
+        if isinstance(node.target, OpOverload) and str(node.target) in BY_NAME:
+            TRANSLATIONS[node.target] = BY_NAME[str(node.target)]
     builder.python.mutated = _mutated_storages(module)
     builder.python.written_back = updates.written_back(module.graph)
     try:
@@ -158,6 +165,10 @@ class _Walk:
             return None
         if node.target is CHECK and isinstance(holds := self._values[node.args[0]], Tensor):
             return self._builder.checks.require(node, holds.value, node.args[1])
+        if self._builder.exported and node.target is aten._assert_scalar.default:
+            number = self._values.get(node.args[0])
+            if isinstance(number, Number) and number.value is not None:
+                return self._builder.checks.require(node, number.value, node.args[1])
         if node.target in _ASSERTIONS or node.target is CHECK:
             return self._python.call_node(node)
         if node.target is operator.getitem:

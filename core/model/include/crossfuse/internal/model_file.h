@@ -14,7 +14,8 @@
 
 namespace crossfuse {
 
-inline constexpr uint32_t kModelFormatVersion = 1;
+// A file has version 2 only if it has routines.
+inline constexpr uint32_t kModelFormatVersion = 2;
 inline constexpr absl::string_view kModelMagic = "\x89XFM";
 
 // A weight [n, k] with the order {0, 1} lies as [n / panel, k, panel], in row-major order.
@@ -31,13 +32,43 @@ struct SavedTensor {
 };
 
 struct SavedEntry {
-  std::string name;
+  std::string name;  // Empty for a graph that only routines run.
   Graph graph;
   std::vector<uint32_t> tensors;  // The graph's last inputs. The caller gives those before them.
   std::vector<int64_t> example;   // A typical value for each symbol.
   uint32_t results = 0;  // The caller gets so many outputs. The rest exist only for their checks.
+  // If it is not negative, the entry point runs this routine, whose first step is the graph.
+  int32_t routine = -1;
 
   int arguments() const { return static_cast<int>(graph.inputs().size() - tensors.size()); }
+};
+
+// A routine's values are tensors, numbered in order: its arguments, and then each step's results. A
+// number is a tensor of one element.
+struct SavedStep {
+  enum class Kind : uint8_t {
+    // Runs the entry callees[0]. Its last operands are the values of `symbols`.
+    kGraph,
+    // Runs the routine callees[0] on the other operands if the first holds, and else callees[1].
+    kCond,
+    // While the routine callees[0] says so, callees[1] replaces the `carried` first operands.
+    kWhile,
+    // Runs callees[0] on the other operands, as often as the first says. Its `carried` first
+    // results
+    // replace as many operands, and the rest are stacked.
+    kRepeat,
+  };
+
+  Kind kind = Kind::kGraph;
+  std::vector<uint32_t> callees, operands, symbols;
+  uint32_t carried = 0;
+};
+
+// It calls only the routines before it.
+struct SavedRoutine {
+  uint32_t arguments = 0;
+  std::vector<SavedStep> steps;
+  std::vector<uint32_t> results;
 };
 
 struct SavedKernel {
@@ -62,7 +93,11 @@ struct ModelContents {
   std::vector<SavedTensor> tensors;
   std::vector<SavedEntry> entries;
   std::vector<SavedTarget> targets;
+  std::vector<SavedRoutine> routines;
 };
+
+// The graph that gives an entry point's results, in a verified model.
+const SavedEntry& LastGraph(const ModelContents& model, const SavedEntry& entry);
 
 uint64_t Checksum(absl::string_view bytes);
 absl::StatusOr<uint64_t> ChecksumOfFile(const std::string& path);

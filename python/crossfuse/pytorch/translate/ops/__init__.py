@@ -5,6 +5,7 @@ from crossfuse.pytorch.translate.ops import (  # noqa: F401
     attention,
     convolution,
     creation,
+    grouped,
     indexing,
     pointwise,
     pooling,
@@ -12,6 +13,7 @@ from crossfuse.pytorch.translate.ops import (  # noqa: F401
     quantized,
     random,
     reductions,
+    selection,
     sorting,
     views,
 )

@@ -11,7 +11,7 @@ from crossfuse.pytorch.graphs import Untranslatable
 from crossfuse.pytorch.operators import UNCHECKED, packet_of
 from crossfuse.pytorch.tensors import FLOATS, hint
 from crossfuse.pytorch.translate.context import Context, Operand, Size, translates
-from crossfuse.pytorch.translate.ops import narrow_scatter
+from crossfuse.pytorch.translate.ops import narrow_scatter, selection
 from crossfuse.pytorch.translate.values import Tensor
 
 Indices = Sequence[Tensor | None]
@@ -229,14 +229,11 @@ def index_put(
 ) -> Value:
     g = cx.g
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
-    single = all(size == 1 for size in g.shape(source.value))
-    if len(given) == 1 and given[0][1].dtype in _MASKS and single:
-        dim, mask = given[0]
-        chosen = g.broadcast(cx.cast(mask, DType.bool), cx.shape, list(range(dim, dim + mask.rank)))
-        fill = g.reshape(cx.cast(source, x.dtype), [])
+    if len(given) == 1 and given[0][1].dtype in _MASKS:
+        chosen, values = selection.assign_masked(cx, x, *given[0], source)
         if accumulate:
-            fill = g.apply("or" if x.dtype == DType.bool else "add", x.value, fill)
-        return g.apply("select", chosen, fill, x.value)
+            values = g.apply("or" if x.dtype == DType.bool else "add", x.value, values)
+        return g.apply("select", chosen, values, x.value)
 
     bracket = _Bracket(cx, x, indices)
     shape = cx.builder.sizes.many(bracket.shape)

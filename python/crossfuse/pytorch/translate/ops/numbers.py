@@ -27,6 +27,17 @@ _FLOAT = {
     torch.sym_sqrt: "sqrt",
     sym_sqrt: "sqrt",
 }
+# Each with whether its operands change places.
+_LOGIC = {
+    operator.eq: ("eq", False),
+    operator.ne: ("ne", False),
+    operator.lt: ("lt", False),
+    operator.le: ("le", False),
+    operator.gt: ("lt", True),
+    operator.ge: ("le", True),
+    operator.and_: ("and", False),
+    operator.or_: ("or", False),
+}
 
 
 def translate(cx: Context, number: Number, args: Sequence[Any]) -> Value | None:
@@ -39,6 +50,11 @@ def translate(cx: Context, number: Number, args: Sequence[Any]) -> Value | None:
         return None
     if target is torch.sym_float:
         return cx.cast(args[0], dtype)
+    kinds = {x.kind if isinstance(x, Number) else type(x) for x in args}
+    if cx.builder.exported and number.kind is bool and target in _LOGIC:
+        name, swaps = _LOGIC[target]
+        common = NUMBER_DTYPES[float if float in kinds else int if int in kinds else bool]
+        return cx.g.apply(name, *(cx.cast(arg, common) for arg in (args[::-1] if swaps else args)))
     op = _FLOAT.get(target) if number.kind is float else None
     return cx.g.apply(op, *(cx.cast(arg, dtype) for arg in args)) if op else None
 

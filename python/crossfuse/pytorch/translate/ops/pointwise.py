@@ -312,7 +312,7 @@ def lerp(cx: Context, start: Tensor, end: Tensor, weight: Operand) -> Value:
     return cx.g.lerp(_rounded(cx, start), _rounded(cx, end), amount)
 
 
-@translates("_to_copy prims.convert_element_type clone lift_fresh_copy")
+@translates("_to_copy prims.convert_element_type clone lift_fresh_copy detach_copy")
 def convert(cx: Context, x: Operand, *_: Any, **placement: Any) -> Value:
     """Under `vmap`, PyTorch converts a Python number in this way too."""
     if placement.get("pin_memory"):
