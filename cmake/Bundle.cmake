@@ -16,6 +16,11 @@ function(crossfuse_install_libraries libraries)
   list(TRANSFORM ARGN REPLACE ".+" "\"$<TARGET_FILE:\\0>\"" OUTPUT_VARIABLE files)
   list(JOIN files " " files)
   install(CODE "set(modules ${files})\nset(libraries ${libraries})")
+  if(CMAKE_CROSSCOMPILING) # The search asks ldconfig for folders, and would get this machine's.
+    set(folder "lib/${CMAKE_LIBRARY_ARCHITECTURE}")
+    set(answer "${CMAKE_SYSROOT}/usr/${folder}:\n${CMAKE_SYSROOT}/${folder}:")
+    install(CODE "set(CMAKE_LDCONFIG_COMMAND \"${CMAKE_COMMAND}\" -E echo \"${answer}\")")
+  endif()
   install(CODE [[
     file(GET_RUNTIME_DEPENDENCIES MODULES ${modules} RESOLVED_DEPENDENCIES_VAR needed
          PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|m|dl|rt|pthread|gcc_s|stdc\\+\\+)\\.so")

@@ -18,6 +18,12 @@ endif()
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare
                     -ffp-contract=off)
 
+if(CMAKE_CROSSCOMPILING)
+  find_program(CROSSFUSE_FLATC flatc REQUIRED) # That of the package would not run here.
+else()
+  set(CROSSFUSE_FLATC flatbuffers::flatc)
+endif()
+
 set(CROSSFUSE_PLUGIN_DIR lib/crossfuse/plugins)
 set(CROSSFUSE_SIMULATOR_DIR lib/crossfuse/simulators)
 

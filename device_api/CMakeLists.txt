@@ -3,7 +3,7 @@ find_package(FlatBuffers CONFIG REQUIRED NAMES flatbuffers FlatBuffers)
 foreach(schema IN ITEMS artifact kernel)
   add_custom_command(
     OUTPUT "${CMAKE_CURRENT_BINARY_DIR}/${schema}_generated.h"
-    COMMAND flatbuffers::flatc --cpp --scoped-enums -o "${CMAKE_CURRENT_BINARY_DIR}"
+    COMMAND ${CROSSFUSE_FLATC} --cpp --scoped-enums -o "${CMAKE_CURRENT_BINARY_DIR}"
             "${CMAKE_CURRENT_SOURCE_DIR}/${schema}.fbs"
     DEPENDS ${schema}.fbs)
 endforeach()

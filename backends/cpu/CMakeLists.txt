@@ -16,7 +16,7 @@ endif()
 find_package(FlatBuffers CONFIG REQUIRED NAMES flatbuffers FlatBuffers)
 add_custom_command(
   OUTPUT "${CMAKE_CURRENT_BINARY_DIR}/launch_table_generated.h"
-  COMMAND flatbuffers::flatc --cpp --gen-object-api -o "${CMAKE_CURRENT_BINARY_DIR}"
+  COMMAND ${CROSSFUSE_FLATC} --cpp --gen-object-api -o "${CMAKE_CURRENT_BINARY_DIR}"
           "${CMAKE_CURRENT_SOURCE_DIR}/runtime/launch_table.fbs"
   DEPENDS runtime/launch_table.fbs)
 
@@ -50,7 +50,10 @@ crossfuse_identify_build(crossfuse_cpu_device device_api codegen/section)
 target_link_options(crossfuse_cpu_device
   INTERFACE "LINKER:--no-as-needed,${SLEEF_GNUABI_LIBRARY},--as-needed")
 
-llvm_map_components_to_libnames(llvm_libraries scalaropts transformutils ${LLVM_NATIVE_ARCH}CodeGen)
+set(back_ends ${LLVM_TARGETS_TO_BUILD})
+list(FILTER back_ends INCLUDE REGEX "^(X86|AArch64)$")
+list(TRANSFORM back_ends APPEND CodeGen)
+llvm_map_components_to_libnames(llvm_libraries scalaropts transformutils ${back_ends})
 crossfuse_plugin(cpu
   SOURCES emit/access.cc emit/facts.cc emit/frame.cc emit/ir.cc emit/loops.cc emit/math_functions.cc
           emit/ops.cc emit/phases.cc emit/point.cc emit/prefetch.cc emit/reduction.cc
@@ -60,6 +63,7 @@ crossfuse_plugin(cpu
 target_include_directories(crossfuse_cpu SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
 
 # The small run time's plugin. cmake/SmallRuntime.cmake has the rest of that.
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME runtime)
 crossfuse_add_plugin(cpu_small DESTINATION lib/crossfuse/runtime/crossfuse/plugins
   SOURCES no_compiler.cc PRIVATE crossfuse_cpu_device)
 set_target_properties(crossfuse_cpu_small PROPERTIES OUTPUT_NAME crossfuse_cpu)

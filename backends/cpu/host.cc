@@ -1,5 +1,7 @@
 #include "host.h"
 
+#include <sys/auxv.h>
+
 #include <algorithm>
 #include <fstream>
 #include <vector>
@@ -29,8 +31,8 @@ std::vector<std::string> DataCacheSizes() {
 
 // Naming only what the plugin decides by lets similar machines share a kernel cache.
 std::string DetectInstructions() {
-#if defined(__x86_64__)
   std::vector<std::string> features;
+#if defined(__x86_64__)
 #define XF_DETECT(name) \
   if (__builtin_cpu_supports(name)) features.emplace_back("+" name)
   XF_DETECT("amx-tile");
@@ -55,7 +57,11 @@ std::string DetectInstructions() {
 #undef XF_DETECT
   return absl::StrCat("x86_64:", HostCpuForTuning(), ":", absl::StrJoin(features, ","));
 #else
-  return absl::StrCat("aarch64:", HostCpuForTuning(), ":+neon");
+  if (getauxval(AT_HWCAP2) & HWCAP2_BF16) features.emplace_back("+bf16");
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) features.emplace_back("+dotprod");
+  if (getauxval(AT_HWCAP2) & HWCAP2_I8MM) features.emplace_back("+i8mm");
+  features.emplace_back("+neon");
+  return absl::StrCat("aarch64:", HostCpuForTuning(), ":", absl::StrJoin(features, ","));
 #endif
 }
 
@@ -93,14 +99,13 @@ absl::Status CheckRunsHere(absl::string_view text) {
 int Suitability(const Target& target, const Target& own) {
   if (!CheckRunsOn(target, own).ok()) return 0;
   if (target.isa != own.isa) return target.width();
-  if (target.has_vnni != own.has_vnni || target.has_bf16_dot != own.has_bf16_dot) {
-    return 50 + target.has_vnni + target.has_bf16_dot;
-  }
+  if (target.dot_extensions() != own.dot_extensions()) return 50 + target.dot_extensions();
   return 100 + (target.l1_bytes == own.l1_bytes) + (target.l2_bytes == own.l2_bytes) +
          (target.cpu == own.cpu);
 }
 
 std::string HostName() {
+#if defined(__x86_64__)
   std::ifstream info("/proc/cpuinfo");
   for (std::string line; std::getline(info, line);) {
     if (absl::StartsWith(line, "model name")) {
@@ -108,6 +113,9 @@ std::string HostName() {
     }
   }
   return HostCpuForTuning();
+#else
+  return absl::StrCat("AArch64 (", HostCpuForTuning(), ")");  // Linux gives only numbers.
+#endif
 }
 
 }  // namespace crossfuse::cpu

@@ -4,7 +4,7 @@ find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED)
 
 add_custom_command(
   OUTPUT "${CMAKE_CURRENT_BINARY_DIR}/model_generated.h"
-  COMMAND flatbuffers::flatc --cpp -o "${CMAKE_CURRENT_BINARY_DIR}"
+  COMMAND ${CROSSFUSE_FLATC} --cpp -o "${CMAKE_CURRENT_BINARY_DIR}"
           "${CMAKE_CURRENT_SOURCE_DIR}/model.fbs"
   DEPENDS model.fbs)
 

@@ -86,7 +86,7 @@ class Pool {
     body_ = body;
     context_ = context;
     open_ = true;
-    round_.fetch_add(1, std::memory_order_release);
+    ++round_;  // More than a release, so that the look for sleepers cannot come before it.
     round_.notify_all();
     Work(0);
     open_ = false;

@@ -15,7 +15,7 @@ from torch import nn
 
 import crossfuse
 
-BUILD = ROOT / "build/dev"
+BUILD, CROSS = ROOT / "build/dev", ROOT / "build/aarch64"
 pytestmark = [
     pytest.mark.cpu,
     pytest.mark.skipif(not (BUILD / "CMakeCache.txt").exists(), reason="needs a build tree"),
@@ -32,10 +32,10 @@ def run(*command, status=0, **options):
     return result
 
 
-def build(source, runtime, *more):
+def build(source, runtime, *more, compiler="cc"):
     program = runtime.parent / source.stem
     library = f"-L{runtime}", f"-Wl,-rpath,{runtime}", "-lcrossfuse_c"
-    run("cc", "-std=c99", "-Wall", "-Werror", source, f"-I{runtime}/include", *library, *more,
+    run(compiler, "-std=c99", "-Wall", "-Werror", source, f"-I{runtime}/include", *library, *more,
         "-o", program)  # fmt: skip
     return program
 
@@ -117,6 +117,45 @@ def test_it_takes_a_target_that_this_processor_can_run(example, saved):
     for target in ("sse2", "avx2"):
         add(path, "--target", target)
         torch.testing.assert_close(numbers(alone(example, *arguments)), want, rtol=1e-5, atol=1e-5)
+
+
+class Mixed(Network):
+    """With products of bytes and of bfloat16 too, for which some processors have instructions."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("bytes", torch.randint(-128, 128, (2, 48, 48), dtype=torch.int8))
+        self.register_buffer("halves", torch.randint(-3, 4, (2, 48, 48)).bfloat16())
+
+    def forward(self, x):
+        step = x[-1]
+        exact = torch._int_mm(self.bytes[0] + step.char(), self.bytes[1]).sum(0)
+        rounded = ((self.halves[0] * step.bfloat16()) @ self.halves[1]).float().sum(0)
+        return torch.cat([super().forward(x), exact / 1024, rounded])
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not (CROSS / "lib/libcrossfuse_c.so").exists(), reason="scripts/test-aarch64")
+def test_a_model_that_was_compiled_here_runs_on_aarch64(tmp_path):
+    run("cmake", "--install", CROSS, "--component", "runtime", "--prefix", tmp_path)
+    sysroot, path, model = ROOT / "build/sysroot-aarch64", tmp_path / "model.xfm", Mixed().eval()
+    cross = "--target=aarch64-linux-gnu", f"--sysroot={sysroot}", "-fuse-ld=lld"
+    runtime = tmp_path / "lib/crossfuse/runtime"
+    program = build(ROOT / "examples/run_model.c", runtime, *cross, compiler="clang-19")
+    crossfuse.save(torch.export.export(model, (NUMBERS,)), path)
+
+    def emulate(cpu, status=0):
+        emulator = shutil.which("qemu-aarch64"), "-L", sysroot, "-cpu", cpu
+        return alone(*emulator, program, path, *NUMBERS.tolist(), status=status)
+
+    # The file so far suits only later processors, or another architecture's.
+    for cpu, target in [("max", "neon-bf16"), ("neoverse-n1", "neon-dot"), ("cortex-a72", "neon")]:
+        assert "has no kernels" in emulate(cpu, status=1).stderr
+        add(path, "--target", target)
+        result = emulate(cpu)
+        torch.testing.assert_close(numbers(result), model(NUMBERS).detach(), rtol=1e-5, atol=1e-5)
+        loaded = re.findall(r"calling init: (\S+(?:absl|sleef)\S+)", result.stderr)
+        assert loaded and all(x.startswith(str(runtime)) for x in loaded)
 
 
 def test_it_refuses_the_kernels_of_another_build(runtime, example, saved, tmp_path):

@@ -4,6 +4,7 @@
 
 #include "emit/multiply.h"
 #include "llvm/Analysis/VectorUtils.h"
+#include "llvm/IR/InlineAsm.h"
 #include "runtime/task.h"
 
 namespace crossfuse::cpu {
@@ -90,6 +91,29 @@ class MicrokernelEmitter {
                                 llvm::Constant::getNullValue(type));
   }
 
+  // A masked load that the processor lacks would branch for each lane, in every step. So lanes
+  // beyond the block repeat its last column, from these offsets. Nothing reads their sums.
+  Tile ClampedOffsets(Value* column) {
+    Value* last =
+        ir_.CreateSub(Number(offsetof(Block, columns)), ir_.CreateAdd(column, ir_.getInt64(1)));
+    Tile offsets = {ir_.getInt64(0)};
+    for (int lane = 1; lane < kernel_.lanes; ++lane) {
+      offsets.push_back(
+          ir_.CreateMul(ir_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, last, ir_.getInt64(lane)),
+                        ir_.getInt64(word_bytes_)));
+    }
+    return offsets;
+  }
+
+  Value* Gather(Value* address, const Tile& offsets) {
+    Value* vector = llvm::PoisonValue::get(vector_);
+    for (int lane = 0; Value * offset : offsets) {
+      vector = ir_.CreateInsertElement(vector, ir_.Read(word_, ir_.CreatePtrAdd(address, offset)),
+                                       lane++);
+    }
+    return vector;
+  }
+
   Value* Add(Value* x, Value* y) {
     return word_->isIntegerTy() ? ir_.CreateAdd(x, y) : ir_.CreateFAdd(x, y);
   }
@@ -97,6 +121,15 @@ class MicrokernelEmitter {
   // One group of a, for each column.
   Value* Broadcast(Value* address) {
     Value* group = ir_.Read(Ir::Vector(word_, fold_), address);
+    if (fold_ == 1 && ir_.target().isa == Target::Isa::kNeon && kernel_.multiply.a != DType::kF32 &&
+        kernel_.multiply.a != DType::kF64) {
+      // NEON multiplies by a lane of a register. Except for an FMA, LLVM would rather load with a
+      // broadcast, which also occupies a vector unit. So the load is hidden from it.
+      auto* type = llvm::FunctionType::get(vector_, {vector_}, false);
+      Value* first = ir_.CreateCall(llvm::InlineAsm::get(type, "", "=w,0", false),
+                                    ir_.CreateInsertElement(vector_, group, uint64_t{0}));
+      return ir_.CreateShuffleVector(first, std::vector(kernel_.lanes, 0));
+    }
     if (fold_ == 1) return ir_.Splat(group, kernel_.lanes);
     std::vector<int> picks(size_t{1} * kernel_.lanes * fold_);
     for (int i = 0; i < std::ssize(picks); ++i) picks[i] = i % fold_;
@@ -139,10 +172,8 @@ class MicrokernelEmitter {
     Value* b = Move(Move(Pointer(offsetof(Block, b)), ir_.CreateUDiv(column, panel),
                          Number(offsetof(Block, b_panel))),
                     ir_.CreateURem(column, panel), ir_.getInt64(int64_t{word_bytes_} * fold_));
-    const auto mask_if = [&](bool ragged) {
-      return ragged ? Mask(ir_.CreateAdd(column, ir_.getInt64(int64_t{width - 1} * kernel_.lanes)))
-                    : nullptr;
-    };
+    Value* last = ir_.CreateAdd(column, ir_.getInt64(int64_t{width - 1} * kernel_.lanes));
+    const auto mask_if = [&](bool ragged) { return ragged ? Mask(last) : nullptr; };
     const auto for_each_sum = [&](absl::FunctionRef<void(int, Value*)> visit) {
       Value* line = Number(offsetof(Block, sums_line));
       Value* sums = Move(Move(Pointer(offsetof(Block, sums)), row, line), column, word);
@@ -156,13 +187,17 @@ class MicrokernelEmitter {
     });
     Value* ahead =
         kernel_.b_ahead ? ir_.CreateMul(Number(offsetof(Block, steps)), b_step_) : nullptr;
-    Value* b_mask = mask_if(kernel_.ragged_b);
+    const bool gathers = kernel_.ragged_b && !ir_.target().has_masked_access(word_bytes_);
+    const Tile offsets = gathers ? ClampedOffsets(last) : Tile();
+    Value* b_mask = mask_if(kernel_.ragged_b && !gathers);
     Tile tile = Multiply(row, column, height, width, [&](Value* step) {
       Tile vectors;
       for (int j = 0; j < width; ++j) {
         Value* address = ir_.CreatePtrAdd(Move(b, step, b_step_), ir_.getInt64(OffsetInB(j)));
         if (ahead && StartsLine(j)) ir_.Prefetch(ir_.CreatePtrAdd(address, ahead), 2);
-        vectors.push_back(Read(vector_, address, j == width - 1 ? b_mask : nullptr));
+        vectors.push_back(j < width - 1 ? ir_.Read(vector_, address)
+                          : gathers     ? Gather(address, offsets)
+                                        : Read(vector_, address, b_mask));
       }
       return vectors;
     });

@@ -3,6 +3,7 @@
 #include <array>
 #include <bit>
 
+#include "llvm/IR/IntrinsicsAArch64.h"
 #include "llvm/IR/IntrinsicsX86.h"
 
 namespace crossfuse::cpu {
@@ -30,9 +31,28 @@ Value* Call(Ir& ir, const Widths& widths, int lanes, std::vector<Value*> operand
   return ir.CreateCall(function, operands);
 }
 
+// One of NEON's dot products, whose operands fill a register as the sums do.
+Value* NeonDot(Ir& ir, const Multiply& multiply, Value* sums, Value* a, Value* b) {
+  const bool bf16 = multiply.kind == Multiply::Kind::kBf16Pairs;
+  const bool signed_a = multiply.a == DType::kI8;
+  const id::ID dot = bf16                       ? id::aarch64_neon_bfdot
+                     : multiply.a != multiply.b ? id::aarch64_neon_usdot
+                     : signed_a                 ? id::aarch64_neon_sdot
+                                                : id::aarch64_neon_udot;
+  // Only the last operand can be one lane of a register, so that is a's place if the signs allow.
+  if (dot != id::aarch64_neon_usdot || signed_a) std::swap(a, b);
+  Type* type =
+      Ir::Vector(bf16 ? ir.getBFloatTy() : ir.getInt8Ty(), LaneCount(sums) * multiply.group);
+  return ir.CreateIntrinsic(dot, {sums->getType(), type},
+                            {sums, ir.CreateBitCast(a, type), ir.CreateBitCast(b, type)});
+}
+
 }  // namespace
 
 Value* EmitMultiply(Ir& ir, const Multiply& multiply, Value* sums, Value* a, Value* b) {
+  if (multiply.kind != Multiply::Kind::kPlain && ir.target().isa == Target::Isa::kNeon) {
+    return NeonDot(ir, multiply, sums, a, b);
+  }
   const int lanes = LaneCount(sums);
   switch (multiply.kind) {
     case Multiply::Kind::kPlain: break;

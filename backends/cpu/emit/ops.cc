@@ -14,6 +14,10 @@ using Predicate = llvm::CmpInst::Predicate;
 namespace intrinsic = llvm::Intrinsic;
 
 Value* RoundToBf16(Ir& ir, Value* x, bool short_nans) {
+  if (ir.target().has_bf16_rounding()) {
+    return ir.FromMemory(ir.AsInt(ir.CreateFPTrunc(x, Ir::Like(ir.getBFloatTy(), x))),
+                         DType::kBF16);
+  }
   // A long payload would carry into the sign, or be rounded away.
   if (!short_nans) {
     x = ir.CreateSelect(ir.CreateFCmpUNO(x, x), llvm::ConstantFP::getQNaN(x->getType()), x);
@@ -24,9 +28,12 @@ Value* RoundToBf16(Ir& ir, Value* x, bool short_nans) {
   return ir.AsFloat(ir.CreateAnd(sum, 0xffff0000));
 }
 
-// LLVM's own saturating conversion is done a lane at a time on x86.
 Value* Saturate(Ir& ir, Value* x, int bits) {
   Type* type = Ir::Like(ir.getIntNTy(bits), x);
+  // NEON's conversion saturates. On x86, LLVM would do this a lane at a time.
+  if (ir.target().isa == Target::Isa::kNeon && x->getType()->getScalarSizeInBits() == bits) {
+    return ir.CreateIntrinsic(intrinsic::fptosi_sat, {type, x->getType()}, {x});
+  }
   const double limit = std::ldexp(1.0, bits - 1);
   Value* result =
       ir.CreateSelect(ir.CreateFCmpOLT(ir.Abs(x), Ir::Real(x, limit)), ir.CreateFPToSI(x, type),

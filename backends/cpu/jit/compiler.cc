@@ -35,6 +35,22 @@ const char* BaselineCpu(const Target& target) {
   return target.isa == Target::Isa::kNeon ? "generic" : "x86-64";
 }
 
+// Either architecture compiles for both, if the build's LLVM has them.
+void RegisterBackEnds() {
+#define XF_REGISTER(name)             \
+  LLVMInitialize##name##TargetInfo(); \
+  LLVMInitialize##name##Target();     \
+  LLVMInitialize##name##TargetMC();   \
+  LLVMInitialize##name##AsmPrinter()
+#if LLVM_HAS_X86_TARGET
+  XF_REGISTER(X86);
+#endif
+#if LLVM_HAS_AARCH64_TARGET
+  XF_REGISTER(AArch64);
+#endif
+#undef XF_REGISTER
+}
+
 // A machine is costly to set up and not thread-safe, so each thread keeps its last one.
 absl::StatusOr<llvm::TargetMachine*> MachineFor(const Target& target) {
   static std::once_flag once;
@@ -45,15 +61,12 @@ absl::StatusOr<llvm::TargetMachine*> MachineFor(const Target& target) {
       std::fprintf(stderr, "crossfuse: LLVM is out of memory: %s\n", reason);
       std::abort();
     });
-    llvm::InitializeNativeTarget();
-    llvm::InitializeNativeTargetAsmPrinter();
-#if defined(__x86_64__)
+    RegisterBackEnds();
     // A step's registers arrive interleaved op by op, which hides latency. To save registers the
     // scheduler would undo that. The option is this plugin's own, since LLVM is linked statically.
     if (llvm::cl::Option* option = llvm::cl::getRegisteredOptions().lookup("enable-misched")) {
       option->addOccurrence(0, option->ArgStr, "false");
     }
-#endif
   });
   thread_local std::unique_ptr<llvm::TargetMachine> machine;
   const std::string triple = target.architecture + "-unknown-linux-gnu";

@@ -21,6 +21,11 @@ char* Scratch(int64_t bytes) {
 }  // namespace
 
 bool Run::Start(Task& task) {
+#if defined(__aarch64__)
+  // The thread that linked the code has made the caches coherent. Each other core must still drop
+  // what it has fetched from those addresses, which may have held an earlier kernel.
+  asm volatile("isb" ::: "memory");
+#endif
   task.scalars = args.scalars;
   task.symbols = At(0);
   task.run_input_bytes = args.run_input_bytes;

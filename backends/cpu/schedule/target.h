@@ -19,6 +19,8 @@ struct Target {
   // Instructions that multiply and add groups of 8-bit and 16-bit integers, pairs of bf16, and
   // whole tiles. No generated code uses the last.
   bool has_vnni = false, has_bf16_dot = false, has_amx = false;
+  // NEON's products of groups of bytes: of two with the same sign, and of an unsigned and a signed.
+  bool has_dotprod = false, has_i8mm = false;
   // The data caches of one core. A target that names none has these.
   int64_t l1_bytes = 32 << 10, l2_bytes = 1 << 20, last_level_bytes = 32 << 20;
 
@@ -26,6 +28,9 @@ struct Target {
   int width() const { return isa == Isa::kAvx512 ? 16 : isa == Isa::kAvx2 ? 8 : 4; }
   int registers() const { return isa == Isa::kAvx512 || isa == Isa::kNeon ? 32 : 16; }
   bool has_fma() const { return isa != Isa::kSse; }
+  int dot_extensions() const { return has_vnni + has_bf16_dot + has_dotprod + has_i8mm; }
+  // Whether one instruction rounds to bf16. That of AVX-512 would flush subnormal numbers.
+  bool has_bf16_rounding() const { return isa == Isa::kNeon && has_bf16_dot; }
   bool has_streaming_stores() const { return isa != Isa::kNeon; }
   // Whether a non-temporal prefetch keeps a line out of the last-level cache at no cost in speed.
   // On other processors it also stops the prefetchers of the second level.
@@ -37,8 +42,8 @@ struct Target {
 };
 
 // A target reads "ARCHITECTURE:CPU:FEATURES" or "ARCHITECTURE:CPU:FEATURES:CACHES", for example
-// "x86_64:znver3:+avx2,+f16c,+fma:32K,512K,32768K". "sse2", "avx2" and "avx512" each stand for
-// one that runs on all x86-64 processors with those instructions.
+// "x86_64:znver3:+avx2,+f16c,+fma:32K,512K,32768K". A short name, such as "avx2" or "neon",
+// stands for one that runs on all processors with those instructions.
 absl::StatusOr<Target> ParseTarget(absl::string_view text);
 
 }  // namespace crossfuse::cpu

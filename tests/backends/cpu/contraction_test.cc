@@ -93,7 +93,6 @@ TEST(ContractionTest, EveryPairOfTypesOnEveryInstructionSet) {
 }
 
 TEST(ContractionTest, PairsOfBf16AndQuadsOfBytesUseTheirInstructions) {
-  if (!absl::StartsWith(TestTarget(), "x86_64")) GTEST_SKIP();
   const std::string target =
       "x86_64:znver4:+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512bf16,+avx512vnni";
   for (const auto& [dtype, name] :
@@ -101,6 +100,29 @@ TEST(ContractionTest, PairsOfBf16AndQuadsOfBytesUseTheirInstructions) {
     const Builder k = Product({1, 64, 64, 64}, {dtype, dtype});
     EXPECT_THAT(Source(k.kernel, Select(k.kernel, {}, target).value(), target).value(),
                 HasSubstr(name));
+  }
+}
+
+TEST(ContractionTest, NeonUsesTheDotProductsThatItsTargetHas) {
+  const struct {
+    const char* target;
+    DType a, b;
+    int64_t rows;
+    std::string instruction;
+  } rows[] = {{"neon", kI8, kI8, 64, ""},
+              {"neon-dot", kI8, kI8, 64, "sdot"},
+              {"neon-dot", kU8, kU8, 1, "udot"},
+              {"neon-dot", kU8, kI8, 64, "[su]dot"},
+              {"neon-dot", kBF16, kBF16, 64, ""},
+              {"neon-bf16", kI8, kU8, 1, "usdot"},
+              {"neon-bf16", kBF16, kBF16, 64, "bfdot"}};
+  for (const auto& [target, a, b, m, instruction] : rows) {
+    const Builder k = Product({1, m, 48, 256}, {a, b});
+    const std::string source =
+        Source(k.kernel, Select(k.kernel, {}, target).value(), target).value();
+    EXPECT_EQ(testing::Value(source, ContainsRegex("aarch64.neon." + instruction)),
+              !instruction.empty())
+        << target << " " << instruction;
   }
 }
 

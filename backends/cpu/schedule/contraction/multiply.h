@@ -13,16 +13,16 @@ namespace crossfuse::cpu {
 struct Multiply {
   enum class Kind : uint8_t {
     kPlain,      // An FMA, or a multiplication and an addition.
-    kBf16Pairs,  // vdpbf16ps.
+    kBf16Pairs,  // vdpbf16ps or bfdot.
     kI16Pairs,   // vpdpwssd, or vpmaddwd and an addition.
-    kBytes,      // vpdpbusd, which takes an unsigned and a signed operand.
+    kBytes,      // vpdpbusd or usdot for an unsigned and a signed operand, else sdot or udot.
   };
 
   Kind kind = Kind::kPlain;
   int group = 1;
   DType a = DType::kF32, b = DType::kF32, sum = DType::kF32;
-  // Both operands are signed, so b is packed with 128 added, and 128 times the sum of a is taken
-  // off again.
+  // The instruction wants a b of the other signedness, so b is packed with its high bit flipped.
+  // That adds 128 or -128, and so many times the sum of a is taken off again.
   bool biased = false;
   int fold = 1;
   int temporaries = 0;  // Registers for a product that is added by another instruction.
