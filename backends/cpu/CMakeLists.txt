@@ -58,9 +58,10 @@ crossfuse_plugin(cpu
   SOURCES emit/access.cc emit/facts.cc emit/frame.cc emit/ir.cc emit/loops.cc emit/math_functions.cc
           emit/ops.cc emit/phases.cc emit/point.cc emit/prefetch.cc emit/reduction.cc
           emit/dot_rows.cc emit/microkernel.cc emit/multiply.cc
-          jit/compiler.cc
+          jit/compiler.cc jit/old_glibc.cc
   PRIVATE crossfuse_cpu_device ${llvm_libraries})
 target_include_directories(crossfuse_cpu SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
+target_link_options(crossfuse_cpu PRIVATE "LINKER:--wrap=arc4random")
 
 # The small run time's plugin. cmake/SmallRuntime.cmake has the rest of that.
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME runtime)

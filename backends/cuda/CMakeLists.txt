@@ -12,5 +12,8 @@ crossfuse_plugin(cuda
 crossfuse_identify_build(crossfuse_cuda device_api codegen)
 
 get_filename_component(cuda_root "${CudaHeaders_INCLUDE_DIR}/.." REALPATH)
+if(SKBUILD) # A wheel goes to machines where anyone might own that folder.
+  set(cuda_root "")
+endif()
 set_source_files_properties(compiler.cc cublas_lt.cc PROPERTIES
   COMPILE_DEFINITIONS "CROSSFUSE_CUDA_ROOT=\"${cuda_root}\"")

@@ -1,4 +1,4 @@
-"""The wheel, installed away from the checkout. ccache has its objects from build/dev."""
+"""The wheel and a build from a git URL, installed away from the checkout."""
 
 import os
 import re
@@ -7,10 +7,11 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from pathlib import Path
 
 import pytest
 from conftest import ROOT
-from test_docs import blocks
+from test_docs import blocks, listing
 
 MODEL = """
 import torch, crossfuse
@@ -24,30 +25,51 @@ assert profile.launches and not profile.fallbacks
 print(crossfuse.__file__)
 """
 
+LOAD = """
+import crossfuse, numpy, sys
+(y,) = crossfuse.load("model.xfm")(numpy.arange(8, dtype=numpy.float32))
+assert "torch" not in sys.modules
+print(*numpy.from_dlpack(y))
+"""
+SAVE = """
+import torch, crossfuse
+model = torch.nn.Sequential(torch.nn.Linear(8, 5), torch.nn.Softplus()).eval()
+crossfuse.save(torch.export.export(model, (torch.arange(8.0),)), "model.xfm")
+print(*model(torch.arange(8.0)).tolist())
+"""
+SYSTEM = r"lib(c|m|gcc_s|stdc\+\+)\."
 
 pytestmark = [pytest.mark.cpu, pytest.mark.full]
 
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    command = [sys.executable, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps", ROOT]
-    subprocess.run(command, cwd=folder, check=True)
-    (path,) = folder.glob("*.whl")
+    command = [ROOT / "scripts/wheel", tmp_path_factory.mktemp("wheel")]
+    path = Path(subprocess.check_output(command, text=True).strip())
+    assert "-manylinux_2_" in path.name
     return path
 
 
-class Installation:
-    """A fresh virtual environment that has only the wheel."""
+@pytest.fixture(params=["wheel", "git"])
+def source(request):
+    if request.param == "wheel":
+        return request.getfixturevalue("wheel")
+    if not (ROOT / ".git").exists():
+        pytest.skip("needs a repository")
+    return f"git+{ROOT.as_uri()}"  # The last commit, with the build's tools from the package index.
 
-    def __init__(self, wheel, folder):
+
+class Installation:
+    """A fresh virtual environment that has only Crossfuse."""
+
+    def __init__(self, source, folder):
         dropped = ("CROSSFUSE_", "PYTHONPATH", "LD_LIBRARY_PATH", "CC", "CXX", "CMAKE_")
         self.environment = {k: x for k, x in os.environ.items() if not k.startswith(dropped)}
         self.environment["CROSSFUSE_CACHE_DIR"] = str(folder / "cache")
         self.folder, self.home = folder, folder / "environment"
         venv.create(self.home, symlinks=True)
         python = self.home / "bin/python"
-        self.run(sys.executable, "-m", "pip", "--python", python, "install", "--no-index", wheel)
+        self.run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", source)
         (self.package,) = self.home.glob("lib/python*/site-packages/crossfuse")
 
     def run(self, *command):
@@ -65,14 +87,18 @@ class Installation:
         (self.package.parent / "torch.pth").write_text(sysconfig.get_path("purelib"))
 
 
-def test_the_wheel_needs_nothing_of_the_checkout_or_the_build_machine(wheel, tmp_path):
-    installation = Installation(wheel, tmp_path)
+def test_it_needs_nothing_of_the_checkout_or_the_build_machine(source, tmp_path):
+    installation = Installation(source, tmp_path)
     run, package = installation.run, installation.package
-    for binary in [package / "bin/crossfuse", *package.rglob("*.so")]:
-        for name, path in re.findall(r"(\S+) => (\S+)", run("ldd", binary)):
-            assert path.startswith(str(package)) or re.match(r"lib(c|m|gcc_s|stdc\+\+)\.", name)
-
-    assert (package / "lib/crossfuse/runtime/crossfuse/plugins/crossfuse_cpu.so").exists()
+    # The small run time is copied from the package, so it must need nothing else of that.
+    runtime = shutil.copytree(package / "lib/crossfuse/runtime", tmp_path / "runtime")
+    for folder in (package, runtime):
+        for binary in [*folder.glob("bin/*"), *folder.rglob("*.so")]:
+            for name, path in re.findall(r"(\S+) => (\S+)", run("ldd", binary)):
+                assert Path(path).resolve().is_relative_to(folder) or re.match(SYSTEM, name)
+            assert not re.search(rb"/site-packages/nvidia/cu13\0", binary.read_bytes())
+    libraries = f"-L{runtime}", f"-Wl,-rpath,{runtime}", "-lcrossfuse_c"
+    run("cc", ROOT / "examples/run_model.c", f"-I{runtime}/include", *libraries, "-o", "run_model")
 
     # From here on there is no compiler to find, and at first no PyTorch.
     installation.keep_only()
@@ -80,6 +106,12 @@ def test_the_wheel_needs_nothing_of_the_checkout_or_the_build_machine(wheel, tmp
     assert " 0 failed" in run("crossfuse", "conformance", "--device", "cpu:0", "--quick")
     installation.add_torch()
     assert run("python", "-c", MODEL).startswith(str(package))
+    shown = blocks("README.md", "output")[0]
+    assert listing(shown, run("python", "-c", blocks("README.md", "python")[0])) == shown
+
+    want = [*map(float, run("python", "-c", SAVE).split())]
+    for command in [("python", "-c", LOAD), ("./run_model", "model.xfm", *"01234567")]:
+        assert [*map(float, run(*command).split())] == pytest.approx(want, rel=1e-5, abs=1e-6)
 
 
 def test_the_guide_leads_a_vendor_to_a_report_and_a_model(wheel, tmp_path):
