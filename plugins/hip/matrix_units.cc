@@ -83,10 +83,13 @@ std::vector<MatrixUnit> Rdna(int generation) {
   const Distribution sums = repeats ? Rows({1}, {2, 4, 8}) : Rows({8}, {1, 2, 4});
   const int count = repeats ? 16 : 8;
   const absl::string_view suffix = repeats ? "_w32" : "_w32_gfx12";
+  // Left alone, the compiler reads so many of RDNA 3's wide operands ahead that it spills. The mask
+  // lets arithmetic and accesses of global memory pass an instruction, and holds back those of LDS.
+  const absl::string_view order = repeats ? "; __builtin_amdgcn_sched_barrier(0x76)" : "";
   std::vector<MatrixUnit> units;
   for (const auto& [dtype, element] : {std::pair(kF16, "_Float16"), {kBF16, "i16"}}) {
     units.push_back(Unit(dtype, dtype, 16, operands, sums, VectorOf(element, count),
-                         StrCat("wmma_f32_16x16x16_", Name(dtype), suffix, "(A, B, D)")));
+                         StrCat("wmma_f32_16x16x16_", Name(dtype), suffix, "(A, B, D)", order)));
   }
   for (DType a : {kI8, kU8}) {
     for (DType b : {kI8, kU8}) {

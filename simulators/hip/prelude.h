@@ -33,6 +33,7 @@ static int __shfl(int x, int lane) { return __SIM_MEET(2, x, lane); }
 static int __shfl_xor(int x, int mask) { return __SIM_MEET(3, x, mask); }
 static unsigned long long __ballot(int vote) { return __SIM_MEET(4, vote != 0, 0); }
 #define __builtin_amdgcn_fence(...)
+#define __builtin_amdgcn_sched_barrier(mask)
 static void __threadfence_system() {}
 #define __builtin_trap __sim_trap
 #define __ockl_fprintf_stderr_begin __sim_begin_line

@@ -137,9 +137,7 @@ def test_contractions_use_the_matrix_units_and_do_not_spill(entry, tmp_path):
         case, folder = tmp_path / "case.xf", tmp_path / str(number)
         case.write_text(crossfuse(*cases, "--print", "--case", name))
         report = crossfuse("compile", case, "--device", plugin, "--target", gpu, "-o", folder)
-        # These are known to spill two registers.
-        known = 8 if (gpu, name) == ("gfx1100", "real_sizes/attention_backward:D=128") else 0
-        if max(map(int, re.findall(r"spill_bytes=(\d+)", report))) > known:
+        if max(map(int, re.findall(r"spill_bytes=(\d+)", report))) > 0:
             faults.append(f"{name} spills")
         for source in folder.glob("*.source"):
             # Only CDNA has units for wide floats. XMX does not suit a GEMV.
