@@ -3,8 +3,9 @@
 //
 //   compile_cases PLUGIN TARGET I/N PATTERN...
 //
-// Of those kernels it takes every Nth, from the Ith. It fails if one does not compile, unless the
-// target lacks f64 and the case uses it.
+// The pattern --contractions stands for the kernels that have a dot, in any case. Of all those
+// kernels it takes every Nth, from the Ith. It fails if one does not compile, unless the target
+// lacks f64 and the case uses it.
 #include <algorithm>
 #include <cstdio>
 #include <set>
@@ -12,6 +13,7 @@
 #include "absl/strings/match.h"
 #include "crossfuse/conformance/arguments.h"
 #include "crossfuse/conformance/suite.h"
+#include "crossfuse/device_api/analysis.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/planning.h"
 
@@ -19,7 +21,7 @@ namespace crossfuse::conformance {
 namespace {
 
 struct Tally {
-  int compiled = 0, spilling = 0, without_f64 = 0, failed = 0;
+  int distinct = 0, compiled = 0, spilling = 0, without_f64 = 0, failed = 0;
 };
 
 absl::StatusOr<Tally> CompileCases(const Plugin& plugin, const std::string& target, int shard,
@@ -27,16 +29,19 @@ absl::StatusOr<Tally> CompileCases(const Plugin& plugin, const std::string& targ
   XF_ASSIGN_OR_RETURN(const std::vector<Case> cases, BuiltInCases(Tier::kDefault));
   std::set<std::string> seen;
   Tally tally;
+  const bool contractions = std::ranges::count(patterns, absl::string_view("--contractions")) > 0;
   for (const Case& c : cases) {
-    if (std::ranges::none_of(patterns, [&](char* p) { return MatchesPattern(c.name, p); }))
-      continue;
+    const bool named =
+        std::ranges::any_of(patterns, [&](char* p) { return MatchesPattern(c.name, p); });
+    if (!named && !contractions) continue;
     for (const Round& round : c.rounds) {
-      XF_ASSIGN_OR_RETURN(const CaseArguments arguments, MakeArguments(c, round));
+      XF_ASSIGN_OR_RETURN(const CaseArguments arguments, LayOutArguments(c, round));
       XF_ASSIGN_OR_RETURN(
           const std::vector<PlannedLaunch> launches,
           PlanLaunches(c.graph, arguments.View(), {.numerics = {.deterministic = c.deterministic}},
                        &plugin, target));
       for (const PlannedLaunch& launch : launches) {
+        if (!named && std::ranges::none_of(launch.kernel.sections, HasDot)) continue;
         const std::string kernel = Serialize(launch.kernel);
         XF_ASSIGN_OR_RETURN(const std::string variant,
                             plugin.Select(target, kernel, launch.symbols, launch.alignments));
@@ -59,6 +64,7 @@ absl::StatusOr<Tally> CompileCases(const Plugin& plugin, const std::string& targ
       }
     }
   }
+  tally.distinct = static_cast<int>(seen.size());
   return tally;
 }
 
@@ -71,8 +77,8 @@ absl::Status Main(absl::Span<char* const> arguments) {
   XF_ASSIGN_OR_RETURN(const Plugin* const plugin, FindPlugin(arguments[1]));
   XF_ASSIGN_OR_RETURN(const Tally tally,
                       CompileCases(*plugin, arguments[2], shard, shards, arguments.subspan(4)));
-  std::printf("%s: %d compiled, of which %d spill; %d need f64; %d failed\n", arguments[2],
-              tally.compiled, tally.spilling, tally.without_f64, tally.failed);
+  std::printf("%s: %d of %d compiled, of which %d spill; %d need f64; %d failed\n", arguments[2],
+              tally.compiled, tally.distinct, tally.spilling, tally.without_f64, tally.failed);
   if (tally.failed == 0 && tally.compiled > 0) return absl::OkStatus();
   return absl::InternalError(tally.failed == 0 ? "no kernel was compiled" : "some kernels failed");
 }
