@@ -65,6 +65,8 @@ crossfuse_library(crossfuse_tile
     tile/legalize.cc
     tile/library.cc
     tile/loops.cc
+    tile/matrix_loops.cc
+    tile/products.cc
     tile/program.cc
     tile/schedule.cc
     tile/tiling.cc

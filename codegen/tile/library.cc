@@ -1,6 +1,7 @@
 #include "tile/library.h"
 
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <utility>
 
@@ -28,7 +29,7 @@ constexpr absl::string_view kSoftMath =
 struct Prototype {
   absl::string_view name;
   c::Type result;
-  absl::InlinedVector<c::Signature::Parameter, 6> parameters;
+  absl::InlinedVector<c::Signature::Parameter, 7> parameters;
 };
 
 Prototype PrototypeOf(Primitive primitive, c::Type T) {
@@ -38,6 +39,7 @@ Prototype PrototypeOf(Primitive primitive, c::Type T) {
 #define XF_CASE(primitive, name, result, ...) \
   case Primitive::primitive: return {name, result, {__VA_ARGS__}};
     XF_TILE_PRIMITIVES(XF_CASE)
+    XF_TILE_MATRIX_PRIMITIVES(XF_CASE)
 #undef XF_CASE
   }
   return {};
@@ -89,12 +91,33 @@ void DefineMathFunctions(Dialect::Library& library) {
   }
 }
 
+struct Rule {
+  int parameters;
+  bool takes_temporaries = false, required = false;
+};
+using Rules = std::map<std::string, Rule>;
+
+#define XF_RULE(primitive, name, ...) \
+  rules[NameAt(name, 0)] = {          \
+      static_cast<int>(PrototypeOf(Primitive::primitive, {}).parameters.size()), false, true};
+
+absl::Status Enforce(const Rules& rules, const Dialect::Library& library) {
+  for (const auto& [name, rule] : rules) {
+    const auto found = library.parameters.find(name);
+    if (found == library.parameters.end()) {
+      if (rule.required) return Invalid("it has no ", name);
+      continue;
+    }
+    const int count = found->second, wanted = rule.parameters;
+    if (count < wanted || (count > wanted && !rule.takes_temporaries)) {
+      return Invalid(name, " has ", count, " parameters, and is called with ", wanted);
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Check(const Dialect::Library& library) {
-  struct Rule {
-    int parameters;
-    bool takes_temporaries = false, required = false;
-  };
-  std::map<std::string, Rule> rules;
+  Rules rules;
   for (const OpInfo& op : AllOps()) {
     const bool combines = std::ranges::count(AllCombiners(), op.op, &CombinerInfo::op) > 0;
     for (DType dtype : kAllDTypes) {
@@ -111,27 +134,26 @@ absl::Status Check(const Dialect::Library& library) {
       rules[NarrowFunction(action, dtype)] = {3, true, true};
     }
   }
-#define XF_RULE(primitive, name, ...) \
-  rules[NameAt(name, 0)] = {          \
-      static_cast<int>(PrototypeOf(Primitive::primitive, {}).parameters.size()), false, true};
   XF_TILE_PRIMITIVES(XF_RULE)
-#undef XF_RULE
-
-  for (const auto& [name, rule] : rules) {
-    if (rule.required && !library.parameters.contains(name)) return Invalid("it has no ", name);
-  }
+  XF_RETURN_IF_ERROR(Enforce(rules, library));
   for (const auto& [name, count] : library.parameters) {
-    const auto rule = rules.find(name);
-    if (rule == rules.end()) {
-      if (!name.starts_with("xf_v_") && !name.starts_with("xf_vs_")) continue;
+    if (!rules.contains(name) && (name.starts_with("xf_v_") || name.starts_with("xf_vs_"))) {
       return Invalid(name, " names no op on a type that a tile holds");
-    }
-    const int wanted = rule->second.parameters;
-    if (count < wanted || (count > wanted && !rule->second.takes_temporaries)) {
-      return Invalid(name, " has ", count, " parameters, and is called with ", wanted);
     }
   }
   return absl::OkStatus();
+}
+
+bool IsSound(const MatrixUnit& unit, int alignment) {
+  const auto& [a, b, sums] = std::tie(unit.a, unit.b, unit.sums);
+  const auto is_one_block_wide = [&](const FractalLayout& layout) {
+    const int width = layout.elements == Order::kRowMajor ? layout.columns : layout.rows;
+    return width * ByteSize(unit.operands) == alignment;
+  };
+  return DotType(unit.operands, unit.operands) && is_one_block_wide(a) && is_one_block_wide(b) &&
+         std::has_single_bit<unsigned>(a.rows) && std::has_single_bit<unsigned>(a.columns) &&
+         a.rows == sums.rows && a.columns == b.rows && b.columns == sums.columns &&
+         sums.rows == sums.columns && sums.elements == Order::kRowMajor;
 }
 
 }  // namespace
@@ -168,5 +190,29 @@ std::string VectorFunction(absl::string_view form, Op op, DType dtype, DType res
 std::string NarrowFunction(absl::string_view action, DType dtype) {
   return StrCat("xf_v_", action, "_", Name(dtype == DType::kBool ? DType::kU8 : dtype));
 }
+
+std::string MultiplyFunction(DType operands) { return StrCat("xf_multiply_", Name(operands)); }
+
+std::string StoreSumsFunction(DType from, DType to) {
+  return StrCat("xf_store_sums_", Name(from), "_", Name(to));
+}
+
+absl::Status CheckMatrixUnits(const DeviceProperties& device, const Dialect::Library& library) {
+  if (device.matrix.units.empty()) return absl::OkStatus();
+  if (device.matrix.count < 1) return Invalid("the device has matrix units, and no matrix cores");
+  Rules rules;
+  XF_TILE_MATRIX_PRIMITIVES(XF_RULE)
+  for (const MatrixUnit& unit : device.matrix.units) {
+    if (!IsSound(unit, device.alignment)) {
+      return Invalid("the fractals of the matrix unit for ", Name(unit.operands), " do not fit");
+    }
+    const DType sums = DotType(unit.operands, unit.operands).value();
+    rules[MultiplyFunction(unit.operands)] =
+        rules[StoreSumsFunction(sums, sums)] = {7, false, true};
+  }
+  return WithContext(Enforce(rules, library), "the tile dialect");
+}
+
+#undef XF_RULE
 
 }  // namespace crossfuse::tile

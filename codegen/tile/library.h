@@ -5,7 +5,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "c/library.h"
-#include "crossfuse/codegen/tile/dialect.h"
+#include "crossfuse/codegen/tile/program.h"
 
 namespace crossfuse::tile {
 
@@ -20,7 +20,7 @@ struct Dialect::Library {
 
 enum class Primitive {
 #define XF_ENUMERATE(primitive, ...) primitive,
-  XF_TILE_PRIMITIVES(XF_ENUMERATE)
+  XF_TILE_PRIMITIVES(XF_ENUMERATE) XF_TILE_MATRIX_PRIMITIVES(XF_ENUMERATE)
 #undef XF_ENUMERATE
 };
 
@@ -37,5 +37,10 @@ inline DType Held(DType dtype) {
 std::string VectorFunction(absl::string_view form, Op op, DType dtype, DType result = {});
 // Such as xf_v_widen_i8. A bool is stored as a u8.
 std::string NarrowFunction(absl::string_view action, DType dtype);
+std::string MultiplyFunction(DType operands);
+std::string StoreSumsFunction(DType from, DType to);
+
+// Whether each unit's table is sound, and the dialect has its functions.
+absl::Status CheckMatrixUnits(const DeviceProperties& device, const Dialect::Library& library);
 
 }  // namespace crossfuse::tile

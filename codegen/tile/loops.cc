@@ -272,9 +272,9 @@ class LoopEmitter {
       case Stage::Kind::kScan: return Scan(b_, stage, x, accumulators_[instr.ref]);
       case Stage::Kind::kRow:
       case Stage::Kind::kColumn:
-      case Stage::Kind::kDot:  // These are of versions that no tile plugin declares.
+      case Stage::Kind::kDot:  // The scheduler has taken these two out.
       case Stage::Kind::kSoftmaxDot:
-      case Stage::Kind::kSort: break;
+      case Stage::Kind::kSort: break;  // It is of a version that no tile plugin declares.
     }
     return Fold(b_, stage, b_.Copy(x, tile_), b_.dependence[id].axes);
   }

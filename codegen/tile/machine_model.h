@@ -38,6 +38,17 @@ struct MachineModel : DeviceProperties {
   // every so many as the second.
   static constexpr int64_t kLongSumTiles = 256;
   static constexpr int kSumBlockTiles = 128;
+
+  // A matrix that lies in pieces with a shorter side than this is packed for the matrix cores.
+  static constexpr int64_t kShortestSide = 32;
+  // A tile of sums has no longer side than the first, and is not halved for more cores' sake once
+  // it is down to the second.
+  static constexpr int64_t kLongestSide = 256, kLeastSharedSide = 64;
+  // In terms. A longer stage only delays the first multiplication.
+  static constexpr int64_t kLongestStage = 512;
+  // A dot is split for idle cores into parts of at least the first length, and for accuracy into
+  // parts of about the second.
+  static constexpr int64_t kTermsPerPart = 1024, kLongSumTerms = 8192;
 };
 
 }  // namespace crossfuse::tile

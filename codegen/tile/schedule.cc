@@ -11,6 +11,9 @@
 #include "crossfuse/internal/section_rewriter.h"
 #include "crossfuse/internal/sweeps.h"
 #include "tile/legalize.h"
+#include "tile/library.h"
+#include "tile/matrix_loops.h"
+#include "tile/products.h"
 #include "tile/tiling.h"
 
 namespace crossfuse::tile {
@@ -18,6 +21,8 @@ namespace {
 
 using Scope = Store::Scope;
 using Replacement = std::optional<int32_t>;
+// From an operand and the order of its axes to its packed copy, which several dots may share.
+using Packings = std::map<std::pair<int32_t, std::vector<int>>, int>;
 
 constexpr int kWorkspaceAlignment = 64;
 
@@ -80,21 +85,16 @@ const Stage* StageOf(const Section& section, int32_t id) {
 class Scheduler {
  public:
   // With symbols it makes the choices, and otherwise reads them from the key.
-  Scheduler(const Kernel& kernel, const DeviceProperties& device, const Dialect& dialect,
-            std::optional<absl::Span<const int64_t>> symbols, absl::string_view key)
-      : schedule{{MachineModel(device), dialect, kernel.buffers, kernel.numerics.deterministic}},
-        symbols_(symbols),
-        reader_(key) {
+  Scheduler(const Kernel& kernel, Context context, std::optional<absl::Span<const int64_t>> symbols,
+            absl::string_view key)
+      : schedule{std::move(context)}, kernel_(kernel), symbols_(symbols), reader_(key) {
     for (const Section& section : kernel.sections) {
-      schedule.sections.emplace_back();
-      const bool positions = std::ranges::any_of(section.body, [](const Instr& instr) {
-        return instr.kind == Instr::Kind::kIndex || instr.kind == Instr::Kind::kTest;
-      });
-      const auto choose = [&] {
-        return PositionChoice{MagnitudeBound(section, *symbols_) >= INT32_MAX};
-      };
-      const Section legal = Legalize(section, positions && Take(choose).wide, kernel.numerics.fast);
-      if (!FuseColumns(legal)) TransposeColumns(legal);
+      if (HasDot(section) || section.local > 0) {
+        SplitProducts(section);
+      } else {
+        AddSection(section);
+      }
+      schedule.sections.push_back(std::exchange(nests_, {}));
     }
     schedule.key = writer_.key();
   }
@@ -115,6 +115,115 @@ class Scheduler {
     }
     writer_.Write(choice);
     return choice;
+  }
+
+  // Takes a section that has no dots and no local axes.
+  void AddSection(const Section& section) {
+    if (section.stores.empty()) return;
+    const bool positions = std::ranges::any_of(section.body, [](const Instr& instr) {
+      return instr.kind == Instr::Kind::kIndex || instr.kind == Instr::Kind::kTest;
+    });
+    const auto choose = [&] {
+      std::vector<int64_t> sizes(symbols_->begin(), symbols_->end());
+      for (size_t i = 0; context_.general && i < sizes.size(); ++i) {
+        sizes[i] =
+            std::max(kernel_.symbols[i].max(), -std::max(kernel_.symbols[i].min(), -INT64_MAX));
+      }
+      return PositionChoice{MagnitudeBound(section, sizes) >= INT32_MAX};
+    };
+    const Section legal = Legalize(section, positions && Take(choose).wide, kernel_.numerics.fast);
+    if (!FuseColumns(legal)) TransposeColumns(legal);
+  }
+
+  // Gives each dot to the matrix cores. What is left loads the sums, and a store along axes of its
+  // own becomes a map. Those go first, since the rest may work in place.
+  void SplitProducts(const Section& section) {
+    std::map<int, std::optional<StridedMatrix>> sums;  // By stage. Nothing stands for zeros.
+    Packings packings;
+    for (int i = 0; i < std::ssize(section.stages); ++i) {
+      if (!section.stages[i].is_dot()) continue;
+      const MatrixProduct product(section, i, context_);
+      MatrixNest nest = product.Nest();
+      nest.tiling = Take([&] { return ChooseMatrixTiling(nest, context_, *symbols_); });
+      sums[i] = std::nullopt;
+      if (nest.tiling.empty) {
+        valid_ &= (nest.CountSums() * CountPositions(section, section.stages[i].axes)).min() < 1;
+        continue;
+      }
+      valid_ = valid_ && IsValidMatrixTiling(nest, context_);
+      if (!valid_) return;
+      for (const int side : {0, 1}) Pack(section, product, side, packings, nest);
+      if (const Store* store = product.direct_store(); store && nest.tiling.parts == 1) {
+        product.Place(nest, 2, store->buffer, context_.buffers[store->buffer].dtype, store->index);
+        return schedule.products.push_back(std::move(nest));
+      }
+      const DType dtype = ResultType(section, section.stages[i], 0);
+      product.Place(nest, 2, NewBuffer(dtype, nest.CountSums() * CountParts(nest)), dtype,
+                    PositionAlong(section, product.SumAxes()));
+      sums[i] = nest.matrices[2];
+      if (nest.tiling.parts > 1) sums[i]->buffer = AddParts(nest);
+      schedule.products.push_back(std::move(nest));
+    }
+    const auto load_sums = [&](SectionRewriter& rewriter) {
+      rewriter.replace = [&](int32_t id) -> Replacement {
+        const Instr& instr = section.body[id];
+        if (instr.kind != Instr::Kind::kResult || !sums.contains(instr.ref)) return std::nullopt;
+        const std::optional<StridedMatrix>& matrix = sums[instr.ref];
+        return matrix ? rewriter.Load(matrix->buffer, instr.dtype, rewriter.Map(matrix->index))
+                      : rewriter.Constant(Literal::FromInt(instr.dtype, 0));
+      };
+    };
+    Section rest;
+    SectionRewriter others =
+        Rearrange(section, rest, section.parallel_axes(), section.inner_axes());
+    load_sums(others);
+    for (const Store& store : section.stores) {
+      if (store.scope != Scope::kAxes) {
+        others.Copy(store);
+        continue;
+      }
+      Section map;
+      SectionRewriter own = MapOver(section, map, ListAxes(store.axes));
+      load_sums(own);
+      own.Copy(store).scope = Scope::kElement;
+      map.stores[0].axes = 0;
+      AddSection(map);
+    }
+    AddSection(rest);
+  }
+
+  void Pack(const Section& section, const MatrixProduct& product, int side, Packings& packings,
+            MatrixNest& nest) {
+    const MatrixProduct::Operand& operand = product.operand(side);
+    if (!operand.packed) return;
+    const DType dtype = section.body[operand.value].dtype;
+    const auto [packing, is_new] = packings.try_emplace({operand.value, *operand.packed});
+    if (is_new) {
+      Section map;
+      SectionRewriter rewriter = MapOver(section, map, *operand.packed);
+      packing->second = NewBuffer(dtype, map.rows());
+      map.stores.push_back(
+          {Scope::kElement, packing->second, RowNumber(map), rewriter.Copy(operand.value)});
+      MergeAxes(map, [](int) { return true; });
+      std::vector<LoopNest> later = std::exchange(nests_, {});
+      AddSection(map);
+      schedule.packings.push_back(std::exchange(nests_, std::move(later)));
+    }
+    product.Place(nest, side, packing->second, dtype, PositionAlong(section, *operand.packed));
+  }
+
+  // Adds up the partial sums of a split dot, and gives the buffer of the totals.
+  int AddParts(const MatrixNest& nest) {
+    const StridedMatrix& partial = nest.matrices[2];
+    Section section{.extents = {nest.CountSums(), CountParts(nest)}, .parallel = 1};
+    SectionBuilder b(section);
+    const int32_t term =
+        b.Load(partial.buffer, partial.dtype, section.axis(1) * section.rows() + section.axis(0));
+    const int buffer = NewBuffer(partial.dtype, section.rows());
+    section.stores.push_back(
+        {Scope::kRow, buffer, section.axis(0), b.Reduce(Combiner::kSum, {term})});
+    AddRows(section);
+    return buffer;
   }
 
   int NewBuffer(DType dtype, const Expr& elements) {
@@ -160,7 +269,7 @@ class Scheduler {
     }
     AddNest({main});
     if (!valid_) return true;
-    const Tiling& tiling = schedule.sections.back().back().tiling;
+    const Tiling& tiling = nests_.back().tiling;
     valid_ = (section.inner_axes() & ~tiling.covered) == 0;
 
     const Expr busy_cores =
@@ -308,26 +417,42 @@ class Scheduler {
     if (nest.section.stores.empty()) return;
     nest.tiling = Take([&] { return ChooseTiling(nest, context_, *symbols_); });
     valid_ = valid_ && IsValidTiling(nest, context_);
-    schedule.sections.back().push_back(std::move(nest));
+    nests_.push_back(std::move(nest));
   }
 
   Context& context_ = schedule.context;
+  const Kernel& kernel_;
+  std::vector<LoopNest> nests_;  // Of the present section.
   std::optional<absl::Span<const int64_t>> symbols_;
   KeyReader reader_;
   KeyWriter writer_;
   bool valid_ = true;
 };
 
+absl::StatusOr<Context> MakeContext(const Kernel& kernel, bool general,
+                                    const DeviceProperties& device, const Dialect& dialect) {
+  XF_RETURN_IF_ERROR(dialect.status());
+  XF_RETURN_IF_ERROR(CheckMatrixUnits(device, dialect.library()));
+  Context context{MachineModel(device), dialect, kernel.buffers, kernel.numerics.deterministic,
+                  general};
+  for (const Section& section : kernel.sections)
+    XF_RETURN_IF_ERROR(CheckProducts(section, context));
+  return context;
+}
+
 }  // namespace
 
-Schedule ChooseSchedule(const Kernel& kernel, absl::Span<const int64_t> symbols,
-                        const DeviceProperties& device, const Dialect& dialect) {
-  return Scheduler(kernel, device, dialect, symbols, "").schedule;
+absl::StatusOr<Schedule> ChooseSchedule(const Kernel& kernel, absl::Span<const int64_t> symbols,
+                                        bool general, const DeviceProperties& device,
+                                        const Dialect& dialect) {
+  XF_ASSIGN_OR_RETURN(Context context, MakeContext(kernel, general, device, dialect));
+  return Scheduler(kernel, std::move(context), symbols, "").schedule;
 }
 
 absl::StatusOr<Schedule> ReadSchedule(const Kernel& kernel, absl::string_view key,
                                       const DeviceProperties& device, const Dialect& dialect) {
-  Scheduler scheduler(kernel, device, dialect, std::nullopt, key);
+  XF_ASSIGN_OR_RETURN(Context context, MakeContext(kernel, /*general=*/false, device, dialect));
+  Scheduler scheduler(kernel, std::move(context), std::nullopt, key);
   XF_RETURN_IF_ERROR(scheduler.CheckKey());
   return std::move(scheduler.schedule);
 }

@@ -77,9 +77,12 @@ class Chooser {
     tiling.lines = static_cast<int>(lines);
     if (lines > 1) tiling.line_axis = line_axis_;
     for (const int axis : {tiling.line_axis, tiling.lane_axis}) {
-      if (axis >= 0 && extents_[axis] <= tiling.step(axis)) tiling.covered |= AxisBit(axis);
+      if (axis >= 0 && Most(section_.extents[axis]) <= tiling.step(axis)) {
+        tiling.covered |= AxisBit(axis);
+      }
     }
-    tiling.blocked_sum = Tiles(tiling, section_.inner_axes()) > machine_.kLongSumTiles;
+    tiling.blocked_sum =
+        Most(CountTiles(section_, tiling, section_.inner_axes())) > machine_.kLongSumTiles;
     return tiling;
   }
 
@@ -114,6 +117,9 @@ class Chooser {
   int64_t Tiles(const Tiling& tiling, uint64_t axes) const {
     return Evaluate(CountTiles(section_, tiling, axes), symbols_);
   }
+
+  // The greatest value at any sizes that the choice must serve.
+  int64_t Most(const Expr& e) const { return context_.general ? e.max() : Evaluate(e, symbols_); }
 
  private:
   bool IsInner(int axis) const { return axis >= section_.parallel; }
@@ -216,7 +222,8 @@ bool CanFuseColumns(const Section& section, const Context& context,
   const Tiling tiling = chooser.Choose();
   const MachineModel& machine = context.machine;
   return (section.inner_axes() & ~tiling.covered) == 0 &&
-         chooser.Tiles(tiling, section.parallel_axes()) <= machine.kLongSumTiles * machine.cores &&
+         chooser.Most(CountTiles(section, tiling, section.parallel_axes())) <=
+             machine.kLongSumTiles * machine.cores &&
          chooser.ScratchBytes(tiling) <= machine.scratch_bytes;
 }
 

@@ -20,7 +20,6 @@ namespace {
 
 using absl::StrCat;
 
-constexpr int kMaxArguments = 64;  // More buffers would leave each only a tiny tile.
 constexpr size_t kFaultBytes = tile::kFaultWords * sizeof(uint64_t);
 
 struct Runtime : acl::Runtime {
@@ -100,8 +99,6 @@ class Npu final : public plugin::Device {
   absl::StatusOr<std::string> Query(absl::string_view key) override {
     if (key == XF_QUERY_NAME) return name_;
     if (key == XF_QUERY_TARGET) return target_;
-    if (key == XF_QUERY_HOST_MEMORY) return "0";
-    if (key == XF_QUERY_MAX_ARGUMENTS) return StrCat(kMaxArguments);
     return absl::NotFoundError(StrCat("the Ascend plugin knows no key \"", key, "\""));
   }
 

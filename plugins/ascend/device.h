@@ -12,6 +12,7 @@ namespace crossfuse::ascend {
 inline constexpr char kArchitecture[] = "dav-2201";  // The 910B and 910C.
 // Each vector core's unified buffer. AscendCL has no call that tells it.
 inline constexpr int kBufferBytes = 192 * 1024;
+inline constexpr int kMaxArguments = 64;  // More buffers would leave each only a tiny tile.
 
 std::string TargetText(int64_t cores);
 

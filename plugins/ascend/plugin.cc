@@ -12,6 +12,7 @@
 #include "ascend/acl.h"
 #include "crossfuse/codegen/tile/program.h"
 #include "crossfuse/device_api/status.h"
+#include "cube.h"
 #include "device.h"
 
 namespace crossfuse::ascend {
@@ -34,12 +35,15 @@ absl::StatusOr<tile::DeviceProperties> ParseTarget(absl::string_view text) {
     return Invalid("\"", text, "\" is not an Ascend target, such as ", kArchitecture, " or ",
                    TargetText(48));
   }
-  return tile::DeviceProperties{.cores = cores, .scratch_bytes = buffer - kReservedBytes};
+  return tile::DeviceProperties{
+      .cores = cores, .scratch_bytes = buffer - kReservedBytes, .matrix = CubeCores(cores)};
 }
 
 const tile::Dialect& Dialect() {
   static const auto* const dialect = new tile::Dialect(
 #include "dialect.inc"
+// The cube's functions use some of the above.
+#include "cube.inc"
   );
   return *dialect;
 }
@@ -104,6 +108,8 @@ class AscendPlugin final : public plugin::Plugin {
   explicit AscendPlugin(const xf_host&) {}
 
   const char* name() const override { return "ascend"; }
+  uint32_t kernel_version() const override { return 2; }
+  bool has_general_variants() const override { return true; }
   bool has_library() const override { return false; }
   absl::StatusOr<int> DeviceCount() override { return CountDevices(); }
   absl::StatusOr<std::unique_ptr<plugin::Device>> Open(int index) override {
@@ -122,12 +128,26 @@ class AscendPlugin final : public plugin::Plugin {
     return tile::ChooseVariant(kernel, symbols, device, Dialect());
   }
 
+  absl::StatusOr<std::string> SelectGeneral(absl::string_view target, const Kernel& kernel,
+                                            absl::Span<const int64_t> typical,
+                                            absl::Span<const int32_t>) override {
+    XF_ASSIGN_OR_RETURN(const tile::DeviceProperties device, ParseTarget(target));
+    return tile::GeneralVariant(kernel, typical, device, Dialect());
+  }
+
+  absl::StatusOr<std::string> Query(absl::string_view key) const override {
+    if (key == XF_QUERY_HOST_MEMORY) return "0";
+    if (key == XF_QUERY_MAX_ARGUMENTS) return absl::StrCat(kMaxArguments);
+    return tile::QueryContractions(key);
+  }
+
   absl::StatusOr<plugin::Compiled> Compile(absl::string_view target, const Kernel& kernel,
                                            absl::string_view variant, bool) override {
     XF_ASSIGN_OR_RETURN(const tile::DeviceProperties device, ParseTarget(target));
     XF_ASSIGN_OR_RETURN(tile::Program program, tile::Generate(kernel, variant, device, Dialect()));
     plugin::Compiled compiled{.report = {{"buffer_bytes", program.scratch_bytes},
-                                         {"scalar_loops", program.scalar_loops}}};
+                                         {"scalar_loops", program.scalar_loops},
+                                         {"cube_products", program.matrix_products}}};
     plugin::Artifact artifact{program};
     if (!program.kernels.empty()) {
       XF_ASSIGN_OR_RETURN(artifact.binary, CompileSource(program.source));

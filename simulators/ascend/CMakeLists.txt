@@ -12,6 +12,6 @@ endif()
 crossfuse_simulator(ascend
   FILES libascendcl.so libacl_rtc.so
   EXPORTS acl* __sim_*
-  SOURCES compiler.cc core.cc runtime.cc vector_unit.cc
+  SOURCES compiler.cc core.cc cube_unit.cc runtime.cc vector_unit.cc
   PRIVATE ${CMAKE_DL_LIBS})
 target_include_directories(crossfuse_ascend_simulator PRIVATE "${PROJECT_SOURCE_DIR}/third_party")

@@ -6,18 +6,36 @@
 namespace crossfuse::ascendsim {
 namespace {
 
-constexpr const char* kPipes[] = {"S", "V", "MTE2", "MTE3"};
+constexpr const char* kPipeNames[] = {"S", "V", "MTE2", "MTE3", "MTE1", "M", "FIX"};
+
+struct Space {
+  const char* name;
+  size_t start, bytes;
+
+  size_t end() const { return start + bytes; }
+};
+// In the order of sim_space.
+constexpr size_t kKiB = 1024;
+constexpr Space kSpaces[] = {{"the unified buffer", 0, 192 * kKiB},
+                             {"L1", 0, 512 * kKiB},
+                             {"L0A", 512 * kKiB, 64 * kKiB},
+                             {"L0B", 576 * kKiB, 64 * kKiB},
+                             {"L0C", 640 * kKiB, 128 * kKiB}};
 
 Core* running = nullptr;  // The runtime's lock is held while a kernel runs.
 
-void Merge(std::array<uint32_t, 4>& into, const std::array<uint32_t, 4>& from) {
-  for (int pipe = 0; pipe < 4; ++pipe) into[pipe] = std::max(into[pipe], from[pipe]);
+template <typename Clock>
+void Merge(Clock& into, const Clock& from) {
+  for (size_t pipe = 0; pipe < into.size(); ++pipe) into[pipe] = std::max(into[pipe], from[pipe]);
 }
 
 }  // namespace
 
-Core::Core(int buffer_bytes, const simulator::Memory& memory)
-    : memory_(memory), buffer_(buffer_bytes), history_(buffer_bytes / kBlock) {}
+Core::Core(Kind kind, const simulator::Memory& memory)
+    : kind_(kind),
+      memory_(memory),
+      buffer_(kSpaces[kind == Kind::kCube ? sim_l0c : sim_unified].end()),
+      history_(buffer_.size() / kBlock) {}
 
 Core& Core::Running() { return *running; }
 
@@ -33,26 +51,36 @@ void Core::Start(int device, int block, int blocks) {
 }
 
 void Core::Finish() {
-  for (int from = 0; from < 4; ++from) {
-    for (int to = 0; to < 4; ++to) {
+  for (int from = 0; from < kPipes; ++from) {
+    for (int to = 0; to < kPipes; ++to) {
       for (int id = 0; id < 8; ++id) {
         if (!flags_[from][to][id]) continue;
-        Violation("the kernel ended with event %d of %s_%s still set", id, kPipes[from],
-                  kPipes[to]);
+        Violation("the kernel ended with event %d of %s_%s still set", id, kPipeNames[from],
+                  kPipeNames[to]);
       }
     }
   }
 }
 
+// A cube core's MTE3 is not modelled.
+void Core::CheckPipe(int pipe, const char* user) const {
+  const bool of_cube = pipe > sim_store;
+  if (pipe == sim_scalar || pipe == sim_load || of_cube == (kind_ == Kind::kCube)) return;
+  Violation("%s needs pipe %s, and the kernel is for a %s core", user, kPipeNames[pipe],
+            of_cube ? "vector" : "cube");
+}
+
 void Core::Flag(bool set, int from, int to, int id) {
+  for (const int pipe : {from, to}) CheckPipe(pipe, "an event");
   if (id < 0 || id > 7) Violation("there is no event %d; they go from 0 to 7", id);
   std::optional<Clock>& flag = flags_[from][to][id];
   if (set && flag) {
-    Violation("event %d of %s_%s is set twice with no wait between", id, kPipes[from], kPipes[to]);
+    Violation("event %d of %s_%s is set twice with no wait between", id, kPipeNames[from],
+              kPipeNames[to]);
   }
   if (!set && !flag) {
-    Violation("waiting for event %d of %s_%s, which is not set, would never end", id, kPipes[from],
-              kPipes[to]);
+    Violation("waiting for event %d of %s_%s, which is not set, would never end", id,
+              kPipeNames[from], kPipeNames[to]);
   }
   if (set) {
     flag = finished_[from];
@@ -65,10 +93,12 @@ void Core::Flag(bool set, int from, int to, int id) {
 
 void Core::Barrier(int pipe) {
   if (pipe == sim_all) return finished_.fill(issued_);
+  CheckPipe(pipe, "a barrier");
   finished_[pipe][pipe] = issued_[pipe];
 }
 
 void Core::Issue(sim_pipe pipe, const char* name) {
+  CheckPipe(pipe, name);
   pipe_ = pipe, name_ = name;
   ++issued_[pipe];
   if (pipe == sim_scalar) {
@@ -81,30 +111,43 @@ void Core::Issue(sim_pipe pipe, const char* name) {
   Merge(finished_[pipe], waited);
 }
 
-void Core::CheckRange(size_t address, size_t bytes) const {
-  if (address + bytes <= buffer_.size()) return;
-  Violation("%s reaches byte %zu of a unified buffer of %zu", name_, address + bytes,
-            buffer_.size());
+void Core::CheckRange(int space, size_t address, size_t bytes) const {
+  if (address + bytes <= kSpaces[space].bytes) return;
+  Violation("%s reaches byte %zu of %s of %zu", name_, address + bytes, kSpaces[space].name,
+            kSpaces[space].bytes);
 }
 
-char* Core::Operand(const sim_operand& tensor, size_t bytes, int alignment) {
+std::string Core::Describe(size_t block) const {
+  const Space* space = &kSpaces[kind_ == Kind::kCube ? sim_l1 : sim_unified];
+  while (block * kBlock >= space->end()) ++space;
+  return absl::StrFormat("byte %zu of %s", block * kBlock - space->start, space->name);
+}
+
+char* Core::Operand(const sim_operand& tensor, size_t bytes, int alignment, sim_space space) {
+  if (tensor.space != space) {
+    Violation("%s has an operand in %s, and needs it in %s", name_, kSpaces[tensor.space].name,
+              kSpaces[space].name);
+  }
+  if ((space == sim_unified) != (kind_ == Kind::kVector)) {
+    Violation("%s needs %s, which this kind of core lacks", name_, kSpaces[space].name);
+  }
   if (tensor.address % alignment != 0) {
     Violation("%s has an operand at %u, which is not aligned to %d", name_, tensor.address,
               alignment);
   }
   const size_t size = size_t{tensor.size} * kTypes[tensor.type].size;
-  CheckRange(tensor.address, size);
+  CheckRange(space, tensor.address, size);
   if (bytes > size) Violation("%s uses %zu bytes of a tensor of %zu", name_, bytes, size);
-  return buffer_.data() + tensor.address;
+  return buffer_.data() + kSpaces[space].start + tensor.address;
 }
 
 void Core::Hazard(const char* verb, size_t block, int other, const char* other_verb) const {
-  Violation("%s on pipe %s %s byte %zu of the unified buffer, which pipe %s may still be %s", name_,
-            kPipes[pipe_], verb, block * kBlock, kPipes[other], other_verb);
+  Violation("%s on pipe %s %s %s, which pipe %s may still be %s", name_, kPipeNames[pipe_], verb,
+            Describe(block), kPipeNames[other], other_verb);
 }
 
 void Core::Read(size_t address, size_t bytes) {
-  CheckRange(address, bytes);
+  if (kind_ == Kind::kVector) CheckRange(sim_unified, address, bytes);
   const Clock finished = finished_[pipe_];
   const uint32_t now = issued_[pipe_];
   for (size_t block = address / kBlock; block * kBlock < address + bytes; ++block) {
@@ -112,25 +155,26 @@ void Core::Read(size_t address, size_t bytes) {
     if (history.written > finished[history.writer])
       Hazard("reads", block, history.writer, "writing");
     // Vector instructions may run over the unused end of a tile. What they compute there is poison.
-    if (history.written == 0 && pipe_ != sim_vector) {
-      Violation("%s reads byte %zu of the unified buffer, which nothing has written", name_,
-                block * kBlock);
+    // So is the unused part of a fractal.
+    if (history.written == 0 && pipe_ != sim_vector && pipe_ != sim_feed) {
+      Violation("%s reads %s, which nothing has written", name_, Describe(block));
     }
     history.read[pipe_] = now;
   }
 }
 
 void Core::Write(size_t address, size_t bytes) {
-  CheckRange(address, bytes);
+  if (kind_ == Kind::kVector) CheckRange(sim_unified, address, bytes);
   const Clock finished = finished_[pipe_];
   const uint32_t now = issued_[pipe_];
+  const int pipes = kind_ == Kind::kVector ? sim_store + 1 : kPipes;
   for (size_t block = address / kBlock; block * kBlock < address + bytes; ++block) {
     History& history = history_[block];
     const auto own = [&](int pipe, uint32_t time) { return pipe == pipe_ && time == now; };
     if (history.written > finished[history.writer] && !own(history.writer, history.written)) {
       Hazard("writes", block, history.writer, "writing");
     }
-    for (int pipe = 0; pipe < 4; ++pipe) {
+    for (int pipe = 0; pipe < pipes; ++pipe) {
       if (history.read[pipe] > finished[pipe] && !own(pipe, history.read[pipe])) {
         Hazard("writes", block, pipe, "reading");
       }

@@ -1,4 +1,5 @@
-// One vector core of a 910B: its unified buffer, its four pipes, and its transfers.
+// One core of a 910B, with its buffers and its pipes. A vector core has the unified buffer, and a
+// cube core has L1, L0A, L0B and L0C.
 //
 // Instructions take effect at once, in program order. Each 32-byte block remembers who last wrote
 // and read it, and each pipe how far it knows the others to have come, so an access that hardware
@@ -8,6 +9,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "ascend/acl.h"
@@ -47,7 +49,8 @@ template <typename... Arguments>
 
 class Core {
  public:
-  Core(int buffer_bytes, const simulator::Memory& memory);
+  enum class Kind : uint8_t { kVector, kCube };
+  Core(Kind kind, const simulator::Memory& memory);
 
   // A launch runs its blocks one after another. Between the two calls, kernels reach this core.
   void Start(int device, int block, int blocks);
@@ -63,34 +66,41 @@ class Core {
 
   // Begins an instruction of that pipe, whose accesses follow.
   void Issue(sim_pipe pipe, const char* name);
-  // Checks that an operand is aligned and has `bytes`, and gives its address.
-  char* Operand(const sim_operand& tensor, size_t bytes, int alignment = kBlock);
+  // Checks that an operand is in that buffer, is aligned and has `bytes`, and gives its data.
+  char* Operand(const sim_operand& tensor, size_t bytes, int alignment = kBlock,
+                sim_space space = sim_unified);
+  // These addresses count through all of the core's buffers.
+  size_t AddressOf(const char* data) const { return data - buffer_.data(); }
   void Read(size_t address, size_t bytes);
   void Write(size_t address, size_t bytes);
+  void CheckGlobal(const char* address, size_t bytes);
   // Overwrites the end of the buffer, as some instructions do.
   void ClobberReserved();
 
   Traffic traffic;
 
  private:
-  using Clock = std::array<uint32_t, 4>;  // For each pipe, a count of its instructions.
+  static constexpr int kPipes = sim_all;
+  using Clock = std::array<uint32_t, kPipes>;  // For each pipe, a count of its instructions.
   struct History {
     Clock read = {};
     uint32_t written = 0, writer = 0;
   };
 
-  void CheckRange(size_t address, size_t bytes) const;
-  void CheckGlobal(const char* address, size_t bytes);
+  void CheckPipe(int pipe, const char* user) const;
+  void CheckRange(int space, size_t address, size_t bytes) const;
+  std::string Describe(size_t block) const;
   [[noreturn]] void Hazard(const char* verb, size_t block, int other, const char* other_verb) const;
 
+  const Kind kind_;
   const simulator::Memory& memory_;
   simulator::Range last_allocation_;
   int device_ = 0, block_ = 0, blocks_ = 0;
   std::vector<char> buffer_;
   std::vector<History> history_;
   Clock issued_ = {};
-  std::array<Clock, 4> finished_ = {};  // What each pipe's next instruction may rely on.
-  std::optional<Clock> flags_[4][4][8];
+  std::array<Clock, kPipes> finished_ = {};  // What each pipe's next instruction may rely on.
+  std::optional<Clock> flags_[kPipes][kPipes][8];
   sim_pipe pipe_ = sim_scalar;
   const char* name_ = "";
 };

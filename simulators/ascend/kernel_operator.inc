@@ -6,10 +6,16 @@ typedef signed char int8_t; typedef short int16_t; typedef int int32_t; typedef 
 typedef unsigned char uint8_t; typedef unsigned short uint16_t; typedef unsigned uint32_t; typedef unsigned long uint64_t;
 struct half { uint16_t bits; };
 struct bfloat16_t { uint16_t bits; };
-enum pipe_t { PIPE_V = sim_vector, PIPE_MTE2 = sim_load, PIPE_MTE3 = sim_store, PIPE_ALL = sim_all };
+enum pipe_t { PIPE_V = sim_vector, PIPE_MTE2 = sim_load, PIPE_MTE3 = sim_store, PIPE_MTE1 = sim_feed, PIPE_M = sim_matrix,
+              PIPE_FIX = sim_fix, PIPE_ALL = sim_all };
+enum QuantMode_t { NoQuant, F322F16, F322BF16 };
 #define __aicore__
 #define __global__ __attribute__((visibility("default")))
 #define __vector__
+// The runtime asks which kind of core a kernel is for. The linker marks the ends of a section.
+#define __cube__ __attribute__((section("sim_cube")))
+extern "C" __attribute__((weak, visibility("hidden"))) char __start_sim_cube[], __stop_sim_cube[];
+extern "C" __global__ bool sim_is_for_cube(char* code) { return code >= __start_sim_cube && code < __stop_sim_cube; }
 #define __gm__
 #define SIM inline __attribute__((always_inline))
 
@@ -25,17 +31,23 @@ template <typename T> inline sim_operand sim_immediate(T x) {
 }
 
 namespace AscendC {
-enum class TPosition { VECIN, VECOUT, VECCALC };
+enum class TPosition { VECIN, VECOUT, VECCALC, A1, B1, A2, B2, CO1 };
 enum class RoundMode { CAST_NONE, CAST_RINT, CAST_FLOOR, CAST_CEIL, CAST_TRUNC };
 enum class CMPMODE { LT, GT, EQ, LE, GE, NE };
 enum class SELMODE { VSEL_TENSOR_SCALAR_MODE = 1, VSEL_TENSOR_TENSOR_MODE };
 enum class ReduceOrder { ORDER_VALUE_INDEX, ORDER_ONLY_VALUE };
 enum class MemDsbT { DDR };
-// Four times the first pipe, plus the second.
-enum class HardEvent { S_V = 1, S_MTE2, S_MTE3, V_S, V_MTE2 = 6, V_MTE3, MTE2_S, MTE2_V, MTE2_MTE3 = 11, MTE3_S, MTE3_V, MTE3_MTE2 };
+// Eight times the first pipe, plus the second.
+enum class HardEvent {
+  S_V = 001, S_MTE2, S_MTE3, V_S = 010, V_MTE2 = 012, V_MTE3, MTE2_S = 020, MTE2_V, MTE2_MTE3 = 023, MTE2_MTE1,
+  MTE3_S = 030, MTE3_V, MTE3_MTE2, MTE1_MTE2 = 042, MTE1_M = 045, M_MTE1 = 054, M_FIX = 056, FIX_M = 065
+};
 
 template <typename T> struct LocalTensor : sim_operand {
-  SIM LocalTensor(TPosition, uint32_t address, uint32_t size) { type = sim_type_of<T>, this->address = address, this->size = size; }
+  SIM LocalTensor(TPosition position, uint32_t address, uint32_t size) {
+    type = sim_type_of<T>, this->address = address, this->size = size;
+    space = position < TPosition::A1 ? sim_unified : position < TPosition::A2 ? sim_l1 : sim_l0a + ((int)position - (int)TPosition::A2);
+  }
   SIM T GetValue(const uint32_t index) const { return *(T*)__sim_local(this, index, false); }
   SIM void SetValue(const uint32_t index, const T value) const { *(T*)__sim_local(this, index, true) = value; }
 };
@@ -60,8 +72,8 @@ template <typename T> struct DataCopyPadExtParams {
 inline void InitSocState() {}
 inline int64_t GetBlockIdx() { return __sim_block(false); }
 inline int64_t GetBlockNum() { return __sim_block(true); }
-template <HardEvent event> void SetFlag(int32_t id) { __sim_flag(true, (int)event / 4, (int)event % 4, id); }
-template <HardEvent event> void WaitFlag(int32_t id) { __sim_flag(false, (int)event / 4, (int)event % 4, id); }
+template <HardEvent event> void SetFlag(int32_t id) { __sim_flag(true, (int)event / 8, (int)event % 8, id); }
+template <HardEvent event> void WaitFlag(int32_t id) { __sim_flag(false, (int)event / 8, (int)event % 8, id); }
 template <pipe_t pipe> void PipeBarrier() { __sim_barrier(pipe); }
 template <MemDsbT> void DataSyncBarrier() {}
 template <typename T> T ReadGmByPassDCache(T* from) { return *(T*)__sim_global(from, sim_type_of<T>, false); }
@@ -118,6 +130,46 @@ SIM_REDUCE(WholeReduceMin, ReduceOrder order = ReduceOrder::ORDER_VALUE_INDEX) {
 }
 SIM_REDUCE(WholeReduceMax, ReduceOrder order = ReduceOrder::ORDER_VALUE_INDEX) {
   __sim_reduce(sim_max, to, a, mask, repeats, to_step, block_step, repeat_step, (int)order);
+}
+
+struct Nd2NzParams {
+  Nd2NzParams(uint16_t ndNum, uint16_t nValue, uint16_t dValue, uint16_t, uint16_t srcDValue, uint16_t dstNzC0Stride, uint16_t dstNzNStride, uint16_t)
+      : all{ndNum, nValue, dValue, srcDValue, dstNzC0Stride, dstNzNStride} {}
+  sim_staging all;
+};
+struct LoadData2DParams {
+  LoadData2DParams(uint16_t startIndex, uint8_t repeatTimes, uint16_t srcStride, uint8_t, uint16_t dstGap, bool ifTranspose, uint8_t addrMode)
+      : all{startIndex, repeatTimes, srcStride, dstGap, 0, ifTranspose, false, addrMode != 0} {}
+  sim_feeding all;
+};
+struct LoadData2dTransposeParams {
+  LoadData2dTransposeParams(uint16_t startIndex, uint8_t repeatTimes, uint16_t srcStride, uint16_t dstGap, uint16_t dstFracGap)
+      : all{startIndex, repeatTimes, srcStride, dstGap, dstFracGap, true, true, false} {}
+  sim_feeding all;
+};
+struct MmadParams {
+  MmadParams(uint16_t m, uint16_t n, uint16_t k, uint8_t unitFlag, bool cmatrixSource, bool cmatrixInitVal)
+      : m(m), n(n), k(k), unitFlag(unitFlag), cmatrixSource(cmatrixSource), cmatrixInitVal(cmatrixInitVal) {}
+  uint16_t m, n, k;
+  uint8_t unitFlag;
+  bool cmatrixSource, cmatrixInitVal, kDirectionAlign = false;
+};
+struct FixpipeParamsV220 {
+  FixpipeParamsV220(uint16_t nSize, uint16_t mSize, uint16_t srcStride, uint32_t dstStride, bool reluEn)
+      : nSize(nSize), mSize(mSize), srcStride(srcStride), dstStride(dstStride), reluEn(reluEn) {}
+  uint16_t nSize, mSize, srcStride;
+  uint32_t dstStride;
+  bool reluEn;
+  QuantMode_t quantPre = NoQuant;
+};
+template <typename T> void DataCopy(SIM_TENSOR to, const GlobalTensor<T>& from, const Nd2NzParams& p) { __sim_stage(to, from.address, p.all); }
+template <typename T> void LoadData(SIM_TENSOR to, SIM_TENSOR from, const LoadData2DParams& p) { __sim_feed(to, from, p.all); }
+template <typename T> void LoadDataWithTranspose(SIM_TENSOR to, SIM_TENSOR from, const LoadData2dTransposeParams& p) { __sim_feed(to, from, p.all); }
+template <typename T, typename U, typename S> void Mmad(SIM_TENSOR to, const LocalTensor<U>& a, const LocalTensor<S>& b, const MmadParams& p) {
+  __sim_multiply(to, a, b, {p.m, p.n, p.k, p.cmatrixInitVal, p.kDirectionAlign, p.unitFlag != 0 || p.cmatrixSource});
+}
+template <typename T, typename U> void Fixpipe(const GlobalTensor<T>& to, const LocalTensor<U>& from, const FixpipeParamsV220& p) {
+  __sim_fixpipe(to.address, sim_type_of<T>, from, {p.mSize, p.nSize, p.srcStride, p.dstStride, p.quantPre, p.reluEn});
 }
 }  // namespace AscendC
 

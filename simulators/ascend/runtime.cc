@@ -26,7 +26,6 @@ using simulator::Handles;
 using simulator::Stream;
 
 constexpr size_t kMaxArguments = 512;
-constexpr int kBufferBytes = 192 * 1024;
 constexpr char kDefaultChip[] = "Ascend910B2";
 
 struct Binary {
@@ -37,6 +36,7 @@ struct Function {
   Handle binary;
   std::string name;
   void* code;
+  bool is_for_cube;
 };
 
 int Setting(const char* variable, int fallback, int low, int high) {
@@ -51,7 +51,7 @@ struct State {
   bool initialized = false;
   OverflowMode overflow = OverflowMode::kInfinity;
   simulator::Memory memory{kInvalidParameter, kOutOfMemory};
-  Core core{kBufferBytes, memory};
+  Core vector_core{Core::Kind::kVector, memory}, cube_core{Core::Kind::kCube, memory};
   Traffic traffic;
   // A device's one context is the handle of its default stream.
   std::map<int, Handle> contexts;
@@ -121,17 +121,18 @@ void Call(void* code, const uint64_t* arguments, std::index_sequence<I...>) {
 void Run(State& s, Handle handle, int blocks, const std::vector<uint64_t>& arguments) {
   const Function& function = s.functions[handle];
   const int device = s.binaries[function.binary].device;
-  s.core.traffic = {};
+  Core& core = function.is_for_cube ? s.cube_core : s.vector_core;
+  core.traffic = {};
   for (int block = blocks - 1; block >= 0; --block) {
     try {
-      s.core.Start(device, block, blocks);
+      core.Start(device, block, blocks);
       Call(function.code, arguments.data(), std::make_index_sequence<kMaxArguments>());
-      s.core.Finish();
+      core.Finish();
     } catch (const Fault& fault) {
       Fail(fault.code, "%s, block %d: %s", function.name, block, fault.message);
     }
   }
-  const auto [loaded, stored, scalar] = s.core.traffic;
+  const auto [loaded, stored, scalar] = core.traffic;
   s.traffic.loaded += loaded, s.traffic.stored += stored, s.traffic.scalar += scalar;
   if (!s.trace) return;
   std::fprintf(stderr, "Ascend simulator: %s: blocks=%d dma_in=%lu dma_out=%lu scalar_bytes=%lu\n",
@@ -264,7 +265,9 @@ Error aclrtBinaryGetFunction(Handle binary, const char* name, Handle* function) 
   return Entry([&](State& s) {
     void* const code = dlsym(s.binaries[binary].library, name);
     if (code == nullptr) Fail(kInvalidParameter, "the binary has no kernel %s", name);
-    *function = s.functions.Add({binary, name, code});
+    const auto is_for_cube =
+        reinterpret_cast<bool (*)(void*)>(dlsym(s.binaries[binary].library, "sim_is_for_cube"));
+    *function = s.functions.Add({binary, name, code, is_for_cube(code)});
   });
 }
 

@@ -31,6 +31,18 @@ void Store(float* to, uint32_t from) { DataCopyPad(Far(to), At(from), {1, 256, 0
 template <E event> void Order() { SetFlag<event>(0); WaitFlag<event>(0); }
 void Twice(uint32_t to, uint32_t a) { Add(At(to), At(a), At(a), 64); }
 void Fill(uint32_t to, uint32_t x) { Duplicate(At<uint32_t>(to), x, 64); PipeBarrier<PIPE_V>(); }
+
+using P = TPosition;
+template <typename T = float>
+LocalTensor<T> In(P position, uint32_t address = 0) { return {position, address, 512}; }
+void Stage(float* p, uint16_t stride = 8) { DataCopy(In(P::A1), Far(p), {1, 8, 8, 0, stride, 16, 1, 0}); }
+void Feed(P to, uint32_t at = 0) { LoadData(In(to, at), In(P::A1), {0, 1, 1, 0, 0, false, 0}); }
+void Operands(float* p) { Stage(p); Order<E::MTE2_MTE1>(); Feed(P::A2); Feed(P::B2); }
+void Ready(float* p) { Operands(p); Order<E::MTE1_M>(); }
+void Multiply(bool first = true, uint16_t m = 8, uint16_t k = 8) {
+  Mmad(In(P::CO1), In(P::A2), In(P::B2), {m, 8, k, 0, false, first});
+}
+void Fix(float* p, uint32_t stride = 8) { Fixpipe(Far(p), In(P::CO1), {8, 8, 16, stride, false}); }
 )";
 
 struct Kernel {
@@ -93,8 +105,46 @@ constexpr Kernel kKernels[] = {
     {"left_set", "SetFlag<E::V_S>(1);", "still set"},
     {"no_such_event", "SetFlag<E::V_S>(8);", "no event 8"},
 
+    {"cube_on_vectors", "Feed(P::A2);", "needs pipe MTE1, and the kernel is for a vector core"},
     {"store_of_nothing", "Store(p, 0);", "nothing has written"},
     {"scalar_read_of_nothing", "At(0).GetValue(0);", "nothing has written"},
+};
+
+constexpr Kernel kCubeKernels[] = {
+    {"product",
+     "Ready(p); Multiply(); PipeBarrier<PIPE_M>(); Multiply(false); Order<E::M_FIX>(); Fix(p);"},
+
+    {"vectors_on_a_cube", "Twice(256, 0);", "Add needs pipe V, and the kernel is for a cube core"},
+    {"no_unified_buffer", "Load(0, p);", "which this kind of core lacks"},
+    {"wrong_buffer", "Mmad(In(P::CO1), In(P::B2), In(P::A2), {8, 8, 8, 0, false, true});",
+     "in L0B, and needs it in L0A"},
+    {"past_l0a", "Feed(P::A2, 65536 - 512);", "of L0A of 65536"},
+    {"misaligned_fractal", "Feed(P::B2, 32);", "not aligned to 512"},
+    {"no_stride", "Stage(p, 0);", "srcDValue is 0"},
+    {"staging_past_an_allocation", "Stage(p, 9);", "not all this device's memory"},
+    {"transposed_words", "LoadData(In(P::A2), In(P::A1), {0, 1, 1, 0, 0, true, 0});",
+     "does not take or transpose float"},
+    {"overlapping_squares", "LoadDataWithTranspose(In(P::A2), In(P::A1), {0, 2, 1, 0, 0});",
+     "overlaps its own result"},
+    {"unsigned_bytes",
+     "Mmad(In<int32_t>(P::CO1), In<uint8_t>(P::A2), In<uint8_t>(P::B2), {8, 8, 8, 0, false, "
+     "true});",
+     "does not take uint8_t"},
+    {"one_row", "Ready(p); Multiply(true, 1);", "plain vector"},
+    {"unfed_fractal", "Ready(p); Multiply(true, 8, 9);", "byte 512 of L0B, which nothing has"},
+    {"unstarted_sums", "Ready(p); Multiply(false);", "of L0C, which nothing has written"},
+    {"overlapping_rows", "Fix(p, 7);", "Fixpipe overlaps"},
+
+    {"feed_before_staging", "Stage(p); Feed(P::A2);", "pipe MTE2 may still be writing"},
+    {"staging_over_a_feed", "Operands(p); Stage(p);", "may still be"},
+    {"product_before_feed", "Operands(p); Multiply();", "pipe MTE1 may still be writing"},
+    {"two_small_products", "Ready(p); Multiply(); Multiply(false);", "pipe M may still be writing"},
+    {"feed_over_a_product", "Ready(p); PipeBarrier<PIPE_MTE1>(); Multiply(); Feed(P::A2);",
+     "pipe M may still be reading"},
+    {"store_before_product", "Ready(p); Multiply(); Fix(p);", "pipe M may still be writing"},
+    {"product_over_a_store",
+     "Ready(p); Multiply(); PipeBarrier<PIPE_M>(); Order<E::M_FIX>(); Fix(p); Multiply();",
+     "pipe FIX may still be reading"},
 };
 
 // The binary, or else the log.
@@ -116,10 +166,12 @@ class AscendModel : public testing::Test {
  protected:
   static void SetUpTestSuite() {
     std::string source;
-    for (const Kernel& kernel : kKernels) {
-      source += std::string("extern \"C\" __global__ void ") + kernel.name + "(float* p) {" +
+    const auto add = [&](const std::string& kind, const Kernel& kernel) {
+      source += "extern \"C\" __global__ " + kind + " void " + kernel.name + "(float* p) {" +
                 kernel.body + "}\n";
-    }
+    };
+    for (const Kernel& kernel : kKernels) add("__vector__", kernel);
+    for (const Kernel& kernel : kCubeKernels) add("__cube__", kernel);
     const auto [error, image] = Compile(source);
     ASSERT_EQ(error, 0) << image;
     ASSERT_THAT(aclInit(nullptr), testing::AnyOf(0, kAlreadyInitialized));
@@ -152,13 +204,22 @@ class AscendModel : public testing::Test {
 };
 
 TEST_F(AscendModel, NamesEachBrokenRule) {
-  for (const Kernel& kernel : kKernels) {
+  std::vector<Kernel> kernels(std::begin(kKernels), std::end(kKernels));
+  kernels.insert(kernels.end(), std::begin(kCubeKernels), std::end(kCubeKernels));
+  for (const Kernel& kernel : kernels) {
     if (kernel.message == nullptr) continue;
     SCOPED_TRACE(kernel.name);
     Launch(kernel.name);
     ASSERT_EQ(aclrtSynchronizeStream(nullptr), kVectorCoreException);
     EXPECT_THAT(aclGetRecentErrMsg(), HasSubstr(kernel.message));
   }
+}
+
+TEST_F(AscendModel, AccumulatesProducts) {
+  Upload(3);
+  Launch("product");
+  ASSERT_EQ(aclrtSynchronizeStream(nullptr), 0);
+  EXPECT_THAT(Download(), Each(2 * 8 * 3 * 3));
 }
 
 TEST_F(AscendModel, RunsOnlyWhenWaitedForAndCountsBytes) {

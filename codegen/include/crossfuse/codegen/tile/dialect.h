@@ -59,6 +59,36 @@ namespace crossfuse::tile {
   X(kCopy, "xf_copy", Void, {Address, "to"}, {Address, "from"}, {I32, "bytes"})                    \
   X(kAddScalar, "xf_vs_add_i32", Void, {Address, "to"}, {Address, "a"}, {I32, "b"}, {I32, "count"})
 
+// Those that a device with matrix units (matrix_unit.h) adds, together with the macro
+// XF_MATRIX_KERNEL, which precedes a kernel for its matrix cores. Such a kernel calls only these,
+// xf_start, xf_core and xf_cores. An Address counts bytes in the buffer that is meant.
+#define XF_TILE_MATRIX_PRIMITIVES(X)                                                               \
+  X(kMatrixBegin, "xf_matrix_begin", Void)                                                         \
+  X(kMatrixEnd, "xf_matrix_end", Void)                                                             \
+  /* The levels are 0 for the staging buffer, 1 for those of a and b, and 2 for the sums. The   */ \
+  /* unit that fills a side first acquires it, and waits until it has been released. The unit   */ \
+  /* that uses the side waits until it has been published.                                      */ \
+  X(kAcquire, "xf_acquire", Void, {I32, "level"}, {I32, "side"})                                   \
+  X(kPublish, "xf_publish", Void, {I32, "level"}, {I32, "side"})                                   \
+  X(kRelease, "xf_release", Void, {I32, "level"}, {I32, "side"})                                   \
+  /* Aligned block j of line i goes to block j * band + i. A stride may have any value.         */ \
+  X(kStage, "xf_stage<T>", Void, {Address, "to"}, {I32, "band"}, {Memory, "from"},                 \
+    {I64, "stride"}, {I32, "lines"}, {I32, "lanes"})                                               \
+  /* From the staging buffer to that of a (0) or b (1), with steps in bytes. The first moves    */ \
+  /* fractals. The second transposes squares, whose fractals then lie `split` bytes apart.      */ \
+  X(kFeed, "xf_feed<T>", Void, {I32, "operand"}, {Address, "to"}, {I32, "to_step"},                \
+    {Address, "from"}, {I32, "from_step"}, {I32, "count"})                                         \
+  X(kFeedTransposed, "xf_feed_transposed<T>", Void, {I32, "operand"}, {Address, "to"},             \
+    {I32, "to_step"}, {Address, "from"}, {I32, "from_step"}, {I32, "count"}, {I32, "split"})
+
+// Each unit needs the first function below for its operands' type D, and the second for its sums'
+// type S as both FROM and TO. With another TO, sums are cast as they are stored. A multiplication
+// sees the results of those before it, and starts from zero if it is the `first`.
+//
+//   void xf_multiply_D(u32 sums, u32 a, u32 b, i32 rows, i32 columns, i32 terms, bool first)
+//   void xf_store_sums_FROM_TO(u32 from, i32 down, i32 across, XF_GLOBAL u8* to, i64 stride,
+//                              i32 rows, i32 columns)       with the bytes between two fractals
+//
 // The other functions of the vector unit are named after an op of op.h and the type D that their
 // operands are held in. A tile holds bool and the integers up to i32 as i32, so the first line is
 // required for D in i8, u8 and i16: from memory's form to i32, back, and an i32 wrapped to D's

@@ -7,6 +7,7 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "crossfuse/codegen/tile/dialect.h"
+#include "crossfuse/codegen/tile/matrix_unit.h"
 #include "crossfuse/device_api/artifact.h"
 
 namespace crossfuse::tile {
@@ -17,6 +18,8 @@ struct DeviceProperties {
   int alignment = 32;     // In bytes, of every operand and line in it: a power of two from 8.
   int granule = 64;       // Elements that the vector unit takes at once; at least `alignment`.
   int max_tile = 8192;    // In elements.
+  // A plugin that has some declares kernel version 2, and answers QueryContractions' keys.
+  MatrixCores matrix;
 };
 
 using plugin::DeviceKernel;
@@ -35,13 +38,20 @@ struct Program : plugin::LaunchGeometry {
   int scratch_bytes = 0;  // The most that any of them uses.
   // How many instructions and accesses go element by element through the scalar unit.
   int scalar_loops = 0;
+  int matrix_products = 0;  // The dots that run on the matrix cores.
 };
 
 // The variant key: every choice that depends on the sizes, such as
 // "rows; tile lane=1 line=0 lanes=512 lines=8 covered=2". "Unsupported" if even the smallest
-// tiles do not fit.
+// tiles do not fit, and for a dot that does not suit the matrix cores.
 absl::StatusOr<std::string> ChooseVariant(const Kernel& kernel, absl::Span<const int64_t> symbols,
                                           const DeviceProperties& device, const Dialect& dialect);
+// The same for the general extension. The key serves all sizes at which no axis is empty.
+absl::StatusOr<std::string> GeneralVariant(const Kernel& kernel, absl::Span<const int64_t> typical,
+                                           const DeviceProperties& device, const Dialect& dialect);
+
+// The answers to the ABI's keys about products, and NotFound for the others.
+absl::StatusOr<std::string> QueryContractions(absl::string_view key);
 
 // Refuses a key that is malformed, or that is not of this kernel's form.
 absl::StatusOr<Program> Generate(const Kernel& kernel, absl::string_view key,
