@@ -15,8 +15,13 @@ namespace {
 TEST(MatrixUnits, AreThoseOfAmdsCalculator) {
   const char* const architecture = std::getenv("CROSSFUSE_SIMULATE_HIP_ARCH");
   ASSERT_NE(architecture, nullptr);
-  const absl::Span<const simt::MatrixUnit> units = hip::MatrixUnits(architecture);
-  ASSERT_FALSE(units.empty());
+  const absl::Span<const simt::MatrixUnit> own = hip::MatrixUnits(architecture);
+  ASSERT_FALSE(own.empty());
+  std::vector<simt::MatrixUnit> units(own.begin(), own.end());
+  if (absl::string_view(architecture) == "gfx942") {
+#include "plugins/guide_unit.inc"
+    units.push_back(unit);
+  }
   std::string source =
       "typedef unsigned u32; typedef short i16; typedef int i32; typedef float f32; "
       "typedef double f64;\n#define GLOBAL\n#define LANE threadIdx.x\n";

@@ -103,6 +103,12 @@ def test_graphs_pass(page, cases, tmp_path):
     assert f"{cases} passed, 0 failed" in subprocess.check_output(command, text=True)
 
 
+def test_the_guides_matrix_unit_is_the_one_that_the_simulator_runs():
+    assert (ROOT / "tests/plugins/guide_unit.inc").read_text() in blocks(
+        "docs/guide/plugins.md", "c++"
+    )
+
+
 def links(page):
     """The file and the anchor of each link that stays in the repository."""
     targets = re.findall(r"\]\(([^)]*)\)", re.sub(r"`[^`]*`", "", prose(page)))
