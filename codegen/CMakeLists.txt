@@ -2,6 +2,7 @@ add_subdirectory(section)
 
 crossfuse_library(crossfuse_codegen
   SOURCES
+    blas_lt.cc
     c/code.cc
     c/ir.cc
     c/library.cc

@@ -6,7 +6,7 @@ if(NOT CudaHeaders_FOUND)
 endif()
 
 crossfuse_plugin(cuda
-  SOURCES compiler.cc context.cc cublas_lt.cc device.cc dialect.cc driver.cc executable.cc matmul.cc
+  SOURCES compiler.cc context.cc cublas_lt.cc device.cc dialect.cc driver.cc executable.cc
           matrix_units.cc plugin.cc replay.cc target.cc
   PRIVATE crossfuse_codegen CudaHeaders::headers absl::inlined_vector absl::strings ${CMAKE_DL_LIBS})
 crossfuse_identify_build(crossfuse_cuda device_api codegen)

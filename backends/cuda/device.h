@@ -9,7 +9,7 @@
 
 #include "context.h"
 #include "crossfuse/codegen/simt/plugin.h"
-#include "matmul.h"
+#include "cublas_lt.h"
 #include "replay.h"
 #include "streams.h"
 #include "target.h"
@@ -33,13 +33,14 @@ class CudaDevice final : public plugin::Device {
   plugin::Recorder* recorder() override { return &recorder_; }
   absl::StatusOr<std::unique_ptr<plugin::Executable>> LoadMatmul(
       const xf_matmul_args& args) override {
-    return library_.Load(args, target_.architecture);
+    XF_ASSIGN_OR_RETURN(const BlasLt* blas, GetCublasLt(target_.architecture));
+    return library_.Load(*blas, args);
   }
   absl::StatusOr<plugin::MappedMemory> AllocMapped(int64_t size) override;
 
  private:
   CudaDevice(const Driver& driver, CUdevice device)
-      : driver_(driver), context_(driver, device), streams_(context_), library_(context_) {}
+      : driver_(driver), context_(driver, device), streams_(context_) {}
   absl::Status ReadProperties(CUdevice device);
   absl::StatusOr<CUmodule> LoadModule(absl::string_view cubin);
   absl::Status AllowAllSharedMemory(CUfunction function) const;
@@ -47,7 +48,10 @@ class CudaDevice final : public plugin::Device {
   const Driver& driver_;
   PrimaryContext context_;
   CudaStreams streams_;
-  MatmulLibrary library_;
+  MatmulLibrary library_{[this](MatmulLibrary::Body body) {
+    const RelaxedContext scope(context_);
+    return scope.status().ok() ? body() : scope.status();
+  }};
   std::string name_;
   Target target_;
   int cache_bytes_ = 0;

@@ -6,6 +6,6 @@ if(NOT HipHeaders_FOUND)
 endif()
 
 crossfuse_plugin(hip
-  SOURCES compiler.cc device.cc dialect.cc driver.cc executable.cc matrix_units.cc plugin.cc
-          replay.cc
+  SOURCES compiler.cc device.cc dialect.cc driver.cc executable.cc hipblas_lt.cc matrix_units.cc
+          plugin.cc replay.cc
   PRIVATE crossfuse_codegen HipHeaders::headers absl::strings)

@@ -4,8 +4,10 @@
 #include <mutex>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "crossfuse/codegen/simt/plugin.h"
 #include "dialect.h"
+#include "hipblas_lt.h"
 #include "replay.h"
 #include "target.h"
 
@@ -95,6 +97,15 @@ class HipDevice final : public plugin::Device, plugin::Streams {
   plugin::Streams* streams() override { return this; }
   plugin::Recorder* recorder() override { return &recorder_; }
 
+  absl::StatusOr<std::unique_ptr<plugin::Executable>> LoadMatmul(
+      const xf_matmul_args& args) override {
+    if (absl::StartsWith(target_, "gfx90a") && static_cast<DType>(args.a.dtype) == DType::kF16) {
+      return absl::UnimplementedError("the library would flush subnormal f16 on this GPU");
+    }
+    XF_ASSIGN_OR_RETURN(const BlasLt* blas, GetHipblasLt(hip_));
+    return library_.Load(*blas, args);
+  }
+
   absl::StatusOr<plugin::MappedMemory> AllocMapped(int64_t size) override {
     const ScopedDevice scope(hip_, index_, /*relax_capture=*/true);
     XF_RETURN_IF_ERROR(scope.status());
@@ -172,6 +183,10 @@ class HipDevice final : public plugin::Device, plugin::Streams {
 
   Context context_ = {hip_, index_};
   HipRecorder recorder_{context_};
+  MatmulLibrary library_{[this](MatmulLibrary::Body body) {
+    const ScopedDevice scope(hip_, index_, /*relax_capture=*/true);
+    return scope.status().ok() ? body() : scope.status();
+  }};
   std::mutex mutex_;  // Guards the rest.
   std::vector<void*> mapped_;
   // Modules stay until the device closes, as a captured graph may outlive its executable.

@@ -58,6 +58,7 @@ absl::StatusOr<const Driver*> Driver::Open() {
   absl::StatusOr<VendorLibrary> library = VendorLibrary::Find(RocmFolders(), kLibraryNames);
   XF_RETURN_IF_ERROR(WithContext(library.status(), "no HIP runtime was loaded"));
   auto driver = std::make_unique<Driver>();
+  driver->folder_ = library->folder();
 #define XF_BIND(name) library->Bind(driver->name, #name);
   XF_HIP_FUNCTIONS(XF_BIND)
 #undef XF_BIND

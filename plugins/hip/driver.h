@@ -71,6 +71,7 @@ class Driver {
   void Try(hipError_t result) const { Check(result, "").IgnoreError(); }
 
   absl::StatusOr<Identity> Identify(int device) const;
+  const std::string& folder() const { return folder_; }
   bool IsAtLeast(int major, int minor) const {
     return version_ >= major * 10'000'000 + minor * 100'000;
   }
@@ -82,6 +83,7 @@ class Driver {
  private:
   static absl::StatusOr<const Driver*> Open();
 
+  std::string folder_;  // Of the library.
   int version_ = 0;
   hipError_t (*get_properties_)(void* properties, int device) = nullptr;
 };

@@ -22,7 +22,6 @@ class HipPlugin final : public simt::Plugin<Target> {
   explicit HipPlugin(const xf_host&) {}
 
   const char* name() const override { return "hip"; }
-  bool has_library() const override { return false; }
 
   absl::StatusOr<int> DeviceCount() override {
     XF_ASSIGN_OR_RETURN(const Driver* driver, Driver::Get());

@@ -64,7 +64,7 @@ endif()
 crossfuse_simulator(cublas
   FILES libcublasLt.so.13
   EXPORTS cublasLt*
-  SOURCES blas/cublas_lt.cc
+  SOURCES ../common/blas_lt.cc
   PRIVATE crossfuse_cuda_simulator CudaHeaders::headers)
 
 # What lets PyTorch put tensors on the simulated devices.

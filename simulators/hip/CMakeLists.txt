@@ -14,3 +14,9 @@ crossfuse_simulator(hip
   EXPORTS hip* amd_comgr_* __sim_* __tsan_*
   SOURCES compiler.cc machine.cc matrix.cc runtime.cc
   PRIVATE HipHeaders::headers ${CMAKE_DL_LIBS})
+
+crossfuse_simulator(hipblas
+  FILES libhipblaslt.so.0
+  EXPORTS hipblasLt*
+  SOURCES ../common/blas_lt.cc
+  PRIVATE crossfuse_hip_simulator HipHeaders::headers)

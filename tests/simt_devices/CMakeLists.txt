@@ -4,6 +4,8 @@ foreach(plugin IN ITEMS cuda hip)
     crossfuse_test(${plugin}_borrowing_test SIMULATE ${plugin}
       SOURCES borrowing_test.cc PRIVATE crossfuse_core)
     add_dependencies(${plugin}_borrowing_test crossfuse_${plugin} crossfuse_${plugin}_simulator)
+    string(REPLACE cuda cu prefix ${plugin})
+    add_dependencies(${plugin}_borrowing_test crossfuse_${prefix}blas_simulator)
   endif()
 endforeach()
 

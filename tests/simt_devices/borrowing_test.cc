@@ -29,7 +29,10 @@ struct Lender : Host {
     return tensor;
   }
 
+  void OnLaunch(const LaunchInfo& launch) override { launched.emplace_back(launch.name); }
+
   xf_stream stream = nullptr;
+  std::vector<std::string> launched;
   std::vector<void*> given;
 };
 
@@ -166,6 +169,25 @@ TEST(Pool, WaitsForABorrowedStreamBeforeItFreesEvenIfThatIsGone) {
   EXPECT_TRUE(absl::IsResourceExhausted(Gpu()->Allocate(int64_t{1} << 50).status()));
   EXPECT_EQ(Values(result.CopyTo(nullptr).value()),
             Values(RunReference(program->graph(), {inputs}).value()[0]));
+}
+
+TEST(Library, TakesALargeMatmulOnEachStreamUnlessItIsTurnedOff) {
+  const Graph graph = Parse(R"(
+      a = input bf16[2, 40, 33]
+      b = input bf16[2, 36, 32]
+      output matmul(slice(a, [0, 0, 1], [1, 1, 1], [2, 40, 32]), permute(b, [0, 2, 1])))");
+  const std::vector<Tensor> inputs = InputsOf(graph), placed = OnGpu(inputs);
+  for (const bool library : {true, false}) {
+    const auto program = Program::Create(graph, Gpu(), {.library = library}).value();
+    for (Lender hosts[2]; Lender & host : hosts) {
+      const auto outputs = program->Run({placed}, &host);
+      ASSERT_EQ(outputs.status(), absl::OkStatus());
+      ASSERT_EQ(Gpu()->Synchronize(host.stream), absl::OkStatus());
+      EXPECT_THAT(host.launched, testing::ElementsAre(library ? "matmul" : "dot"));
+      EXPECT_EQ(Values((*outputs)[0].CopyTo(nullptr).value()),
+                Values(RunReference(graph, {inputs}).value()[0]));
+    }
+  }
 }
 
 }  // namespace

@@ -1,39 +1,32 @@
-// A stand-in for NVIDIA's libcublasLt.so.13, which cannot start on the simulated driver. It has the
-// calls for a plain batched matmul, and holds its caller to the rules that NVIDIA documents.
+// A stand-in for cuBLASLt or hipBLASLt. Each of the two simulators compiles it with its own
+// blas/vendor.h. It has the calls for a plain batched matmul, and holds its caller to the rules
+// that the vendor documents.
 //
 // It waits for the stream, and reaches memory through the driver, which checks every access.
-#include <cuda.h>
-
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <cstdio>
 #include <cstring>
 #include <map>
+#include <optional>
 #include <vector>
 
+#include "blas/vendor.h"
 #include "crossfuse/simulator/half.h"
 
-namespace crossfuse::cudasim {
+namespace crossfuse::simulator::blas {
 namespace {
 
-using simulator::Bfloat;
-using simulator::Half;
-
-// NVIDIA's numbers.
-enum Status : int {
-  kSuccess = 0,
-  kNotInitialized = 1,
-  kInvalidValue = 7,
-  kExecutionFailed = 13,
-  kNotSupported = 15
-};
+// The numbers that the two share.
+using Status = int;
+constexpr Status kSuccess = 0;
 enum Type : int { kF32 = 0, kF64 = 1, kF16 = 2, kBF16 = 14 };
-constexpr int kComputeF32 = 68, kComputeF64 = 70, kComputeTF32 = 77;
-constexpr int kTransposeA = 3, kTransposeB = 4, kBatchCount = 5, kBatchStride = 6;
-constexpr int kMaxWorkspace = 1, kReductionSchemes = 3, kFirstAlignment = 5;
+constexpr int kMaxWorkspace = 1;
 constexpr uint64_t kWorkspaceBytes = 1024;
 
 Status Refuse(Status status, const char* reason) {
-  std::fprintf(stderr, "simulated cuBLASLt: %s\n", reason);
+  std::fprintf(stderr, "simulated %s: %s\n", kName, reason);
   return status;
 }
 
@@ -57,12 +50,15 @@ struct Attributes {
 };
 
 struct Library {
-  CUcontext context;
+  uintptr_t device;
+  std::optional<void*> stream;  // The first that it was used on.
 };
 
 struct Operation {
   int compute;
-  Attributes attributes = {{{kTransposeA, {4, 0}}, {kTransposeB, {4, 0}}}};
+  Attributes attributes = {{{kTransposeA, {4, kPlain}}, {kTransposeB, {4, kPlain}}}};
+
+  bool Transposes(int attribute) const { return attributes[attribute] == kTransposed; }
 };
 
 // Column-major.
@@ -72,16 +68,19 @@ struct Layout {
   Attributes attributes = {{{kBatchCount, {4, 1}}, {kBatchStride, {8, 0}}}};
 
   int width() const { return type == kF64 ? 8 : type == kF32 ? 4 : 2; }
-  CUdeviceptr Column(const void* base, int64_t batch, int64_t column) const {
-    return reinterpret_cast<CUdeviceptr>(base) +
+  uintptr_t Column(const void* base, int64_t batch, int64_t column) const {
+    return reinterpret_cast<uintptr_t>(base) +
            (batch * attributes[kBatchStride] + column * leading) * width();
   }
 };
 
 // An algorithm relies on the alignments that it was chosen for.
 struct Algorithm {
-  uint64_t alignments[4], workspace_size, unused[3];
+  uint16_t alignments[4];
+  uint64_t workspace_size;
+  char unused[kAlgorithmBytes - 16];
 };
+static_assert(sizeof(Algorithm) == kAlgorithmBytes);
 
 struct Heuristic {
   Algorithm algorithm;
@@ -113,11 +112,11 @@ void Narrow(Type type, double value, char* bytes) {
 
 // One matrix of a batch, dense and column-major, transposed if asked.
 bool Fetch(const void* base, const Layout& layout, int64_t batch, bool transpose, bool tf32,
-           std::vector<double>& matrix) {
+           void* stream, std::vector<double>& matrix) {
   matrix.resize(layout.rows * layout.columns);
   std::vector<char> bytes(layout.rows * layout.width());
   for (int64_t j = 0; j < layout.columns; ++j) {
-    if (cuMemcpyDtoH(bytes.data(), layout.Column(base, batch, j), bytes.size())) return false;
+    if (!Download(bytes.data(), layout.Column(base, batch, j), bytes.size(), stream)) return false;
     for (int64_t i = 0; i < layout.rows; ++i) {
       double value = Widen(layout.type, &bytes[i * layout.width()]);
       if (tf32) value = std::bit_cast<double>(std::bit_cast<uint64_t>(value) >> 42 << 42);
@@ -129,8 +128,13 @@ bool Fetch(const void* base, const Layout& layout, int64_t batch, bool transpose
 
 Status CheckShapes(const Operation& operation, const Layout& a, const Layout& b, const Layout& c,
                    const Layout& d) {
+  for (const int attribute : {kTransposeA, kTransposeB}) {
+    if (operation.attributes[attribute] != kPlain && !operation.Transposes(attribute)) {
+      return Refuse(kInvalidValue, "an operand is neither plain nor transposed");
+    }
+  }
   const auto shape = [&](const Layout& x, int transpose) {
-    return operation.attributes[transpose] ? std::pair(x.columns, x.rows)
+    return operation.Transposes(transpose) ? std::pair(x.columns, x.rows)
                                            : std::pair(x.rows, x.columns);
   };
   const auto [m, k] = shape(a, kTransposeA);
@@ -161,18 +165,13 @@ Status Destroy(T* object) {
 
 extern "C" {
 
-const char* cublasLtGetStatusString(int status) {
-  return status == kSuccess ? "success" : "the simulated library refused the call";
-}
-
-int cublasLtCreate(void** library) {
-  CUcontext context = nullptr;
-  if (cuCtxGetCurrent(&context) || !context) return Refuse(kNotInitialized, "there is no context");
-  *library = new Library{context};
+int XF_BLAS(Create)(void** library) {
+  if (CurrentDevice() == 0) return Refuse(kNotInitialized, "no device is current");
+  *library = new Library{CurrentDevice()};
   return kSuccess;
 }
 
-int cublasLtMatmulDescCreate(void** operation, int compute, int scale) {
+int XF_BLAS(MatmulDescCreate)(void** operation, int compute, int scale) {
   if (compute != kComputeF32 && compute != kComputeF64 && compute != kComputeTF32) {
     return Refuse(kNotSupported, "this compute type is not simulated");
   }
@@ -183,42 +182,46 @@ int cublasLtMatmulDescCreate(void** operation, int compute, int scale) {
   return kSuccess;
 }
 
-int cublasLtMatrixLayoutCreate(void** layout, int type, int64_t rows, int64_t columns,
-                               int64_t leading) {
+int XF_BLAS(MatrixLayoutCreate)(void** layout, int type, int64_t rows, int64_t columns,
+                                int64_t leading) {
   if (leading < rows) return Refuse(kInvalidValue, "a leading dimension is less than the rows");
   *layout = new Layout{static_cast<Type>(type), rows, columns, leading};
   return kSuccess;
 }
 
-int cublasLtMatmulPreferenceCreate(void** preference) {
-  auto* made = new Attributes{{{kMaxWorkspace, {8, 0}}, {kReductionSchemes, {4, 7}}}};
-  for (int i = 0; i < 4; ++i) made->entries[kFirstAlignment + i] = {4, 256};
+int XF_BLAS(MatmulPreferenceCreate)(void** preference) {
+  auto* made = new Attributes{{{kMaxWorkspace, {8, 0}}}};
+  if (kTakesAlignments) {
+    made->entries[kReductionSchemes] = {4, 7};
+    for (int i = 0; i < 4; ++i) made->entries[kFirstAlignment + i] = {4, 256};
+  }
   *preference = made;
   return kSuccess;
 }
 
-int cublasLtMatmulDescSetAttribute(void* operation, int attribute, const void* value, size_t size) {
+int XF_BLAS(MatmulDescSetAttribute)(void* operation, int attribute, const void* value,
+                                    size_t size) {
   return static_cast<Operation*>(operation)->attributes.Set(attribute, value, size);
 }
-int cublasLtMatrixLayoutSetAttribute(void* layout, int attribute, const void* value, size_t size) {
+int XF_BLAS(MatrixLayoutSetAttribute)(void* layout, int attribute, const void* value, size_t size) {
   return static_cast<Layout*>(layout)->attributes.Set(attribute, value, size);
 }
-int cublasLtMatmulPreferenceSetAttribute(void* preference, int attribute, const void* value,
-                                         size_t size) {
+int XF_BLAS(MatmulPreferenceSetAttribute)(void* preference, int attribute, const void* value,
+                                          size_t size) {
   return static_cast<Attributes*>(preference)->Set(attribute, value, size);
 }
 
-int cublasLtDestroy(void* library) { return Destroy(static_cast<Library*>(library)); }
-int cublasLtMatmulDescDestroy(void* operation) {
+int XF_BLAS(Destroy)(void* library) { return Destroy(static_cast<Library*>(library)); }
+int XF_BLAS(MatmulDescDestroy)(void* operation) {
   return Destroy(static_cast<Operation*>(operation));
 }
-int cublasLtMatrixLayoutDestroy(void* layout) { return Destroy(static_cast<Layout*>(layout)); }
-int cublasLtMatmulPreferenceDestroy(void* preference) {
+int XF_BLAS(MatrixLayoutDestroy)(void* layout) { return Destroy(static_cast<Layout*>(layout)); }
+int XF_BLAS(MatmulPreferenceDestroy)(void* preference) {
   return Destroy(static_cast<Attributes*>(preference));
 }
 
-int cublasLtMatmulAlgoGetHeuristic(void*, void* operation, void* a, void* b, void* c, void* d,
-                                   void* preference, int wanted, void* results, int* count) {
+int XF_BLAS(MatmulAlgoGetHeuristic)(void*, void* operation, void* a, void* b, void* c, void* d,
+                                    void* preference, int wanted, void* results, int* count) {
   if (wanted < 1) return Refuse(kInvalidValue, "no algorithm is asked for");
   const auto layout = [](void* x) -> const Layout& { return *static_cast<Layout*>(x); };
   if (const Status status = CheckShapes(*static_cast<Operation*>(operation), layout(a), layout(b),
@@ -227,26 +230,31 @@ int cublasLtMatmulAlgoGetHeuristic(void*, void* operation, void* a, void* b, voi
   }
   const Attributes& asked = *static_cast<Attributes*>(preference);
   Heuristic& found = *static_cast<Heuristic*>(results) = {};
-  for (int i = 0; i < 4; ++i) found.algorithm.alignments[i] = asked[kFirstAlignment + i];
+  for (int i = 0; i < 4; ++i) {
+    found.algorithm.alignments[i] = kTakesAlignments ? asked[kFirstAlignment + i] : 1;
+  }
   found.workspace_size = std::min<uint64_t>(asked[kMaxWorkspace], kWorkspaceBytes);
   found.algorithm.workspace_size = found.workspace_size;
   *count = 1;
   return kSuccess;
 }
 
-int cublasLtMatmul(void* library, void* description, const void* alpha, const void* a,
-                   void* a_layout, const void* b, void* b_layout, const void* beta, const void* c,
-                   void* c_layout, void* d, void* d_layout, const void* chosen, void* workspace,
-                   size_t workspace_size, CUstream stream) {
+int XF_BLAS(Matmul)(void* library, void* description, const void* alpha, const void* a,
+                    void* a_layout, const void* b, void* b_layout, const void* beta, const void* c,
+                    void* c_layout, void* d, void* d_layout, const void* chosen, void* workspace,
+                    size_t workspace_size, void* stream) {
   const Operation& operation = *static_cast<Operation*>(description);
   const Algorithm& algorithm = *static_cast<const Algorithm*>(chosen);
   const Layout* layouts[] = {static_cast<Layout*>(a_layout), static_cast<Layout*>(b_layout),
                              static_cast<Layout*>(c_layout), static_cast<Layout*>(d_layout)};
   const Layout& out = *layouts[3];
   const Type scale = operation.compute == kComputeF64 ? kF64 : kF32;
-  CUcontext context = nullptr;
-  if (cuCtxGetCurrent(&context) || context != static_cast<Library*>(library)->context) {
-    return Refuse(kExecutionFailed, "the handle's context is not current");
+  Library& handle = *static_cast<Library*>(library);
+  if (CurrentDevice() != handle.device) {
+    return Refuse(kExecutionFailed, "the handle's device is not current");
+  }
+  if (kOneStreamPerHandle && handle.stream.emplace(handle.stream.value_or(stream)) != stream) {
+    return Refuse(kExecutionFailed, "two streams share a handle");
   }
   if (const Status status = CheckShapes(operation, *layouts[0], *layouts[1], *layouts[2], out)) {
     return status;
@@ -261,21 +269,21 @@ int cublasLtMatmul(void* library, void* description, const void* alpha, const vo
       return Refuse(kNotSupported, "a matrix is less aligned than its algorithm was told");
     }
   }
-  const auto scratch = reinterpret_cast<CUdeviceptr>(workspace);
+  const auto scratch = reinterpret_cast<uintptr_t>(workspace);
   if (workspace_size < algorithm.workspace_size || scratch % 256 != 0) {
     return Refuse(kInvalidValue, "the workspace is too small, or not aligned to 256 bytes");
   }
-  if (workspace_size > 0 && cuMemsetD8Async(scratch, 0xff, workspace_size, stream)) {
+  const std::vector<char> poison(workspace_size, -1);
+  if (!poison.empty() && !Upload(scratch, poison.data(), poison.size(), stream)) {
     return kExecutionFailed;
   }
-  if (cuStreamSynchronize(stream)) return kExecutionFailed;
 
   const bool tf32 = operation.compute == kComputeTF32;
   std::vector<double> left, right;
   std::vector<char> column(out.rows * out.width());
   for (int64_t batch = 0; batch < out.attributes[kBatchCount]; ++batch) {
-    if (!Fetch(a, *layouts[0], batch, operation.attributes[kTransposeA], tf32, left) ||
-        !Fetch(b, *layouts[1], batch, operation.attributes[kTransposeB], tf32, right)) {
+    if (!Fetch(a, *layouts[0], batch, operation.Transposes(kTransposeA), tf32, stream, left) ||
+        !Fetch(b, *layouts[1], batch, operation.Transposes(kTransposeB), tf32, stream, right)) {
       return kExecutionFailed;
     }
     const int64_t k = std::ssize(left) / out.rows;
@@ -288,8 +296,7 @@ int cublasLtMatmul(void* library, void* description, const void* alpha, const vo
         }
         Narrow(out.type, sum, &column[i * out.width()]);
       }
-      if (cuMemcpyHtoDAsync(out.Column(d, batch, j), column.data(), column.size(), stream) ||
-          cuStreamSynchronize(stream)) {
+      if (!Upload(out.Column(d, batch, j), column.data(), column.size(), stream)) {
         return kExecutionFailed;
       }
     }
@@ -299,4 +306,4 @@ int cublasLtMatmul(void* library, void* description, const void* alpha, const vo
 
 }  // extern "C"
 
-}  // namespace crossfuse::cudasim
+}  // namespace crossfuse::simulator::blas
