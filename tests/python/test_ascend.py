@@ -64,3 +64,11 @@ def test_a_reshape_of_a_permuted_sum():
 
     args = torch.randn(1, 12, 4096, 8), torch.randn(1, 12, 4096, 8), torch.randn(4096, 1, 96)
     check(merged, args, elements=4 * 4096 * 96, rtol=0, atol=0)
+
+
+def test_an_offloaded_product_moves_each_matrix_once():
+    x, weight = (torch.randint(-3, 4, (n, 300)).bfloat16() for n in (50, 60))
+    before = traffic()
+    result = compiled(torch.nn.functional.linear, device="ascend:0")(x, weight)
+    assert torch.equal(result, torch.nn.functional.linear(x, weight))
+    assert traffic() == (before[0] + x.nbytes + weight.nbytes + result.nbytes, before[1])
