@@ -31,6 +31,7 @@ SUITES = {
     "saved_generation": "benchmarks/saved_generation.py",
     "workloads": "benchmarks/bench.py --cold",
     "varied": "benchmarks/bench.py benchmarks/varied.py",
+    "sorting": "benchmarks/bench.py benchmarks/sorting.py",
     "dynamic": "benchmarks/bench.py --dynamic --rounds 21",
     "models": "benchmarks/bench.py benchmarks/models.py --cold --rounds 21",
     "products": "benchmarks/products.py",

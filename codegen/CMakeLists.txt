@@ -33,6 +33,7 @@ crossfuse_library(crossfuse_codegen
     simt/kinds/looped_rows.cc
     simt/kinds/map.cc
     simt/kinds/registers.cc
+    simt/kinds/sort.cc
     simt/kinds/tiles.cc
     simt/kinds/transpose.cc
     simt/matrix/block_product.cc

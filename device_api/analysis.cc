@@ -27,10 +27,13 @@ bool IsStrided(const Expr& e) {
 
 absl::Status CheckSort(const Section& section) {
   const auto is_ranked = [&](const Store& store) {
-    return ScopeAxes(section, store) == (section.parallel_axes() | section.local_axes());
+    return ScopeAxes(section, store) == (section.parallel_axes() | section.local_axes()) &&
+           store.mode == Store::Mode::kAssign && !store.index.Contains(VarKind::kValue);
   };
   if (section.stages.size() > 1 || !std::ranges::all_of(section.stores, is_ranked)) {
-    return Invalid("a sort has no other stage beside it, and its stores run along its ranks");
+    return Invalid(
+        "a sort has no other stage beside it, and its stores run along its ranks and do not "
+        "scatter");
   }
   const Expr first = FirstRank(section);
   if (std::ranges::count(section.body, Instr::Kind::kResult, &Instr::kind) > 1 ||

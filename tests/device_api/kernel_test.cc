@@ -106,6 +106,50 @@ TEST(Kernel, VersionTwoKeepsItsBytes) {
   }
 }
 
+// The columns of ranks 2 to 6 in each row: parallel i, inner j, local r.
+Kernel Ranks() {
+  const Expr rows = Expr::Symbol(0, 1);
+  Section section{.extents = {rows, 100, 5}, .parallel = 1, .local = 1};
+  const Expr i = section.axis(0), j = section.axis(1), r = section.axis(2);
+  SectionBuilder b(section);
+  const int32_t column =
+      b.Reduce(Combiner::kSum, {b.Load(0, DType::kI32, i * 100 + j)}, Stage::Kind::kSort);
+  section.body[column].index = r + 2;
+  section.stores.push_back({.scope = Store::Scope::kAxes,
+                            .buffer = 1,
+                            .index = i * 5 + r,
+                            .value = column,
+                            .axes = (i + r).axes()});
+  return {.symbols = {rows},
+          .buffers = {{DType::kI32}, {DType::kI64, Access::kWrite}},
+          .sections = {section}};
+}
+
+TEST(Kernel, VersionThreeKeepsItsBytes) {
+  std::ifstream file(FROZEN_KERNELS "/v3/ranks.kernel", std::ios::binary);
+  const std::string frozen(std::istreambuf_iterator<char>(file), {});
+  EXPECT_EQ(Serialize(Ranks()), frozen);
+  const absl::StatusOr<Kernel> read = Deserialize(frozen);
+  ASSERT_TRUE(read.ok()) << read.status();
+  EXPECT_EQ(RequiredVersion(*read), 3);
+  EXPECT_THAT(ToString(*read), HasSubstr("result 0 of stage 0 at rank i2 + 2"));
+}
+
+TEST(Kernel, ASortIsAloneAndCountsItsRanks) {
+  const auto complaint = [](absl::FunctionRef<void(Section&)> change) {
+    Kernel kernel = Ranks();
+    change(kernel.sections[0]);
+    return Complaint(kernel);
+  };
+  EXPECT_THAT(complaint([](Section& s) { s.stages.push_back({.operands = {0}}); }),
+              HasSubstr("no other stage"));
+  EXPECT_THAT(complaint([](Section& s) { s.stores[0].axes = 7; }), HasSubstr("along its ranks"));
+  EXPECT_THAT(complaint([](Section& s) { s.body[1].index = s.axis(2) * 2; }),
+              HasSubstr("count along the local axes"));
+  EXPECT_THAT(complaint([](Section& s) { s.body[0].dtype = DType::kF32; }),
+              HasSubstr("a sort does not take f32"));
+}
+
 TEST(Kernel, VerifierKeepsLocalAxesWithinTheirStages) {
   const auto complaint = [](absl::FunctionRef<void(Section&)> change) {
     Kernel kernel = Attention();

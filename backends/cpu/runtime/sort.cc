@@ -26,29 +26,47 @@ struct SizedSort {
 
 int64_t InLines(int64_t bytes) { return (bytes + 63) / 64 * 64; }
 
-void SortRows(Run& run, const table::SortT& t, const SizedSort& s, char* memory, Task& task,
-              int64_t number) {
+// Each part of the team has a Task.
+void SortRows(Run& run, const table::SortT& t, const SizedSort& s, char* memory, int64_t number,
+              const Team& team, Task* const* tasks) {
   const Range rows = {number * s.block, std::min((number + 1) * s.block, s.rows)};
   const int64_t row_bytes = s.columns * (t.wide ? 8 : 4);
   const xf_pointer temporaries[] = {{memory, -rows.begin * row_bytes},
                                     {memory, s.ranked_at - rows.begin * s.count * 4}};
-  const auto& pieces = run.code.table.pieces;
-  RunPiece(run, *pieces[t.keys], s.keys, {Range(), rows, Range{0, s.columns}, Range()}, temporaries,
-           task, t.section, number);
+  const auto map = [&](uint32_t piece, const SizedPiece& sized, int64_t length) {
+    team.run(length, [&](int part, int64_t begin, int64_t end) {
+      RunPiece(run, *run.code.table.pieces[piece], sized,
+               {Range(), rows, Range{begin, end}, Range()}, temporaries, *tasks[part], t.section,
+               number * s.columns + begin);
+    });
+  };
+  map(t.keys, s.keys, s.columns);
   for (int64_t row = 0; row < rows.size(); ++row) {
-    const absl::Span<int32_t> ranked(
-        reinterpret_cast<int32_t*>(memory + s.ranked_at) + row * s.count, s.count);
-    char* const keys = memory + row * row_bytes;
-    if (t.wide) {
-      SortRow<int64_t>({reinterpret_cast<int64_t*>(keys), static_cast<size_t>(s.columns)}, s.first,
-                       ranked, memory + s.spare_at);
-    } else {
-      SortRow<int32_t>({reinterpret_cast<int32_t*>(keys), static_cast<size_t>(s.columns)}, s.first,
-                       ranked, memory + s.spare_at);
-    }
+    auto* const ranked = reinterpret_cast<int32_t*>(memory + s.ranked_at) + row * s.count;
+    const auto sort = [&]<typename Key>(const Key* keys) {
+      SortRow(absl::MakeConstSpan(keys + row * s.columns, s.columns), s.first,
+              absl::MakeSpan(ranked, s.count), memory + s.spare_at, team);
+    };
+    t.wide ? sort(reinterpret_cast<int64_t*>(memory)) : sort(reinterpret_cast<int32_t*>(memory));
   }
-  RunPiece(run, *pieces[t.epilogue], s.epilogue, {Range(), rows, Range{0, s.count}, Range()},
-           temporaries, task, t.section, number);
+  map(t.epilogue, s.epilogue, s.count);
+}
+
+// Long rows that are too few for the threads are taken one by one, by all.
+void SortTogether(Run& run, const table::SortT& t, const SizedSort& s, int threads) {
+  if (Task own; !run.Start(own)) return;  // So this thread at least can do every part.
+  std::vector<Task*> tasks(threads);
+  const auto share = [&](int64_t length, Team::Work work) {
+    ShareTasks(run, threads, threads, [&](Task& task, TaskSource next) {
+      while (const std::optional<int64_t> part = next()) {
+        tasks[*part] = &task;
+        work(static_cast<int>(*part), length * *part / threads, length * (*part + 1) / threads);
+      }
+    });
+  };
+  for (int64_t row = 0; row < s.rows; ++row) {
+    SortRows(run, t, s, run.workspace() + s.at, row, {threads, share}, tasks.data());
+  }
 }
 
 }  // namespace
@@ -82,13 +100,17 @@ void RunSorts(Run& run, int64_t place) {
     const SizedSort& s = *sized++;
     const bool is_small = s.rows * s.columns < run.code.table.threaded_work / kWorkPerKey;
     const int64_t threads = is_small ? 1 : run.host.thread_count();
+    if (s.slots > 0 && s.rows < threads) {
+      SortTogether(run, *t, s, static_cast<int>(threads));
+      continue;
+    }
     std::atomic<int64_t> started = 0;
     ShareTasks(
         run, (s.rows + s.block - 1) / s.block, s.slots > 0 ? std::min(threads, s.slots) : threads,
         [&](Task& task, TaskSource next) {
           char* const home = s.slots > 0 ? task.workspace + started++ * s.bytes : task.scratch;
           while (const std::optional<int64_t> number = next()) {
-            SortRows(run, *t, s, home + s.at, task, *number);
+            SortRows(run, *t, s, home + s.at, *number, Team::Alone(), std::array{&task}.data());
           }
         });
   }

@@ -8,6 +8,8 @@
 #include <numeric>
 #include <utility>
 
+#include "absl/container/fixed_array.h"
+
 namespace crossfuse::cpu {
 namespace {
 
@@ -33,49 +35,81 @@ void SortByCounting(const Key* keys, int32_t length, int64_t first, absl::Span<i
   std::copy_n(order + first, ranked.size(), ranked.begin());
 }
 
-// From the lowest digit up, over only as many bits as the keys' range has.
 template <typename Key>
-void SortByDigits(const Key* keys, int32_t length, int64_t first, absl::Span<int32_t> ranked,
-                  char* spare) {
-  using Unsigned = std::make_unsigned_t<Key>;
-  Key least = keys[0], most = keys[0];
-  for (int32_t i = 1; i < length; ++i) {
-    least = std::min(least, keys[i]);
-    most = std::max(most, keys[i]);
-  }
-  const auto distance = [&](Key key) -> Unsigned {
-    return static_cast<Unsigned>(key) - static_cast<Unsigned>(least);
-  };
-  const int bits = std::max<int>(std::bit_width(distance(most)), 1);
-  const int widest = std::min<int>(std::bit_width<uint32_t>(length) - 1, kMostDigitBits);
-  const int passes = (bits + widest - 1) / widest, digit = (bits + passes - 1) / passes;
-  const uint32_t mask = (1U << digit) - 1;
-  auto *from = reinterpret_cast<Entry<Key>*>(spare), *to = from + length;
-  int32_t starts[1 << kMostDigitBits], counts[1 << kMostDigitBits];
+void CountDigits(absl::Span<const Entry<Key>> entries, int shift, uint32_t mask, int32_t* counts) {
   std::fill_n(counts, mask + 1, 0);
-  for (int32_t i = 0; i < length; ++i) {
-    from[i] = {distance(keys[i]), i};
-    ++counts[from[i].key & mask];
-  }
-  for (int shift = 0; shift < bits; shift += digit, std::swap(from, to)) {
-    std::exclusive_scan(counts, counts + mask + 1, starts, 0);
-    std::fill_n(counts, mask + 1, 0);
-    for (int32_t i = 0; i < length; ++i) {
-      const Entry<Key> entry = from[i];
-      to[starts[(entry.key >> shift) & mask]++] = entry;
-      ++counts[(entry.key >> shift >> digit) & mask];
-    }
-  }
-  for (size_t i = 0; i < ranked.size(); ++i) ranked[i] = from[first + i].column;
+  for (const Entry<Key>& entry : entries) ++counts[(entry.key >> shift) & mask];
 }
 
 template <typename Key>
-void SortAll(const Key* keys, int64_t length, int64_t first, absl::Span<int32_t> ranked,
-             char* spare) {
-  if (length * sizeof(Key) <= kCountedBytes) {
-    SortByCounting(keys, static_cast<int32_t>(length), first, ranked);
+void Distribute(absl::Span<const Entry<Key>> entries, int shift, uint32_t mask, int32_t* places,
+                Entry<Key>* to) {
+  for (const Entry<Key> entry : entries) to[places[(entry.key >> shift) & mask]++] = entry;
+}
+
+// From the lowest digit up, over only as many bits as the keys' range has. Each part of the team
+// counts its own digits, and then writes its keys behind those of the parts before it.
+template <typename Key>
+void SortByDigits(absl::Span<const Key> keys, int64_t first, absl::Span<int32_t> ranked,
+                  char* spare, const Team& team) {
+  using Unsigned = std::make_unsigned_t<Key>;
+  struct Part {
+    Key least, most;
+    int32_t places[1 << kMostDigitBits];
+  };
+  const int64_t length = std::ssize(keys);
+  absl::FixedArray<Part, 1> parts(team.parts);
+  team.run(length, [&](int part, int64_t begin, int64_t end) {
+    Key least = keys[0], most = keys[0];
+    for (int64_t i = begin; i < end; ++i) {
+      least = std::min(least, keys[i]);
+      most = std::max(most, keys[i]);
+    }
+    parts[part].least = least;
+    parts[part].most = most;
+  });
+  Key least = keys[0], most = keys[0];
+  for (const Part& part : parts) {
+    least = std::min(least, part.least);
+    most = std::max(most, part.most);
+  }
+  const auto distance = [least](Key key) -> Unsigned {
+    return static_cast<Unsigned>(key) - static_cast<Unsigned>(least);
+  };
+  const int bits = std::max<int>(std::bit_width(distance(most)), 1);
+  const int widest = std::min<int>(std::bit_width<uint64_t>(length) - 1, kMostDigitBits);
+  const int passes = (bits + widest - 1) / widest, digit = (bits + passes - 1) / passes;
+  const uint32_t mask = (1U << digit) - 1;
+  auto *from = reinterpret_cast<Entry<Key>*>(spare), *to = from + length;
+  for (int shift = 0; shift < bits; shift += digit, std::swap(from, to)) {
+    team.run(length, [=, &parts](int part, int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end && shift == 0; ++i) {
+        from[i] = {distance(keys[i]), static_cast<int32_t>(i)};
+      }
+      CountDigits<Key>(absl::MakeConstSpan(from + begin, from + end), shift, mask,
+                       parts[part].places);
+    });
+    int32_t next = 0;
+    for (uint32_t value = 0; value <= mask; ++value) {
+      for (Part& part : parts) next += std::exchange(part.places[value], next);
+    }
+    team.run(length, [=, &parts](int part, int64_t begin, int64_t end) {
+      Distribute<Key>(absl::MakeConstSpan(from + begin, from + end), shift, mask,
+                      parts[part].places, to);
+    });
+  }
+  team.run(std::ssize(ranked), [&](int, int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) ranked[i] = from[first + i].column;
+  });
+}
+
+template <typename Key>
+void SortAll(absl::Span<const Key> keys, int64_t first, absl::Span<int32_t> ranked, char* spare,
+             const Team& team) {
+  if (keys.size() * sizeof(Key) <= kCountedBytes) {
+    SortByCounting(keys.data(), static_cast<int32_t>(keys.size()), first, ranked);
   } else {
-    SortByDigits(keys, static_cast<int32_t>(length), first, ranked, spare);
+    SortByDigits(keys, first, ranked, spare, team);
   }
 }
 
@@ -96,7 +130,7 @@ void SortFirst(absl::Span<const Key> keys, int64_t first, absl::Span<int32_t> ra
   const absl::Span<int32_t> order(columns + capacity, end);
   int64_t held = 2 * end;
   const auto prune = [&] {
-    SortAll(best, std::exchange(held, end), 0, order, spare);
+    SortAll<Key>(absl::MakeSpan(best, std::exchange(held, end)), 0, order, spare, Team::Alone());
     for (int32_t& kept : order) kept = columns[kept];
     for (int64_t i = 0; i < end; ++i) best[i] = keys[columns[i] = order[i]];
   };
@@ -126,21 +160,27 @@ void SortFirst(absl::Span<const Key> keys, int64_t first, absl::Span<int32_t> ra
 
 }  // namespace
 
+Team Team::Alone() {
+  static constexpr auto kWhole = [](int64_t length, Work work) { work(0, 0, length); };
+  return {1, kWhole};
+}
+
 int64_t SpareBytes(int64_t columns, int64_t end, int key_bytes) {
   const int64_t entry = 2 * int64_t{key_bytes}, capacity = Capacity(columns, end);
   return capacity > 0 ? capacity * (2 * entry + key_bytes + 8) : 2 * columns * entry;
 }
 
 template <typename Key>
-void SortRow(absl::Span<const Key> keys, int64_t first, absl::Span<int32_t> ranked, char* spare) {
+void SortRow(absl::Span<const Key> keys, int64_t first, absl::Span<int32_t> ranked, char* spare,
+             const Team& team) {
   if (Capacity(std::ssize(keys), first + std::ssize(ranked)) > 0) {
     SortFirst(keys, first, ranked, spare);
   } else {
-    SortAll(keys.data(), std::ssize(keys), first, ranked, spare);
+    SortAll(keys, first, ranked, spare, team);
   }
 }
 
-template void SortRow(absl::Span<const int32_t>, int64_t, absl::Span<int32_t>, char*);
-template void SortRow(absl::Span<const int64_t>, int64_t, absl::Span<int32_t>, char*);
+template void SortRow(absl::Span<const int32_t>, int64_t, absl::Span<int32_t>, char*, const Team&);
+template void SortRow(absl::Span<const int64_t>, int64_t, absl::Span<int32_t>, char*, const Team&);
 
 }  // namespace crossfuse::cpu

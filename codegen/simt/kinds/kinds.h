@@ -193,6 +193,23 @@ struct Split : Rows {
   void Emit(SectionEmitter& out) const;
 };
 
+// A section with a sort. Blocks sort runs of a row in shared memory. If the row has several, each
+// later device kernel merges eight into one, and keeps only as many ranks as are asked for:
+//
+//   y = x[best 50 of x]   becomes   runs[block] = the best 50 of the block's 2048 keys
+//                                   rank = the entries of all runs that go before runs[thread]
+//                                   if rank < 50: y[rank] = x[runs[thread]]
+struct Sort : Layout {
+  static constexpr absl::string_view kName = "sort";
+  static constexpr int kLongestRun = 2048;
+  int run = kLongestRun, merges = 0;
+
+  static Sort Choose(const Chooser& chooser, const Layout& layout);
+  void VisitFields(FieldVisitor visit);
+  bool Fits(const SectionFacts& facts) const;
+  void Emit(SectionEmitter& out) const;
+};
+
 // What the kinds for sections with dots derive from. No other kind takes such a section.
 struct Contraction : Layout {};
 
@@ -290,7 +307,7 @@ struct Unsupported : Contraction {
 
 // clang-format off
 using SectionSchedule = std::variant<
-    NoColumns, Map, PeeledMap, Transpose, Columns, Registers, Streamed, Shared, Split,
+    NoColumns, Map, PeeledMap, Transpose, Columns, Registers, Streamed, Shared, Split, Sort,
     Attention, Gemv, Tiles, Unsupported>;
 // clang-format on
 

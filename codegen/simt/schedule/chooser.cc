@@ -40,6 +40,7 @@ SectionSchedule Chooser::ChooseContraction() const {
 }
 
 SectionSchedule Chooser::Choose() const {
+  if (HasSort(section)) return Sort::Choose(*this, scalar_);
   if (facts.Contracts()) return ChooseContraction();
   const int64_t rows = Count(section.parallel_axes()), columns = Count(section.inner_axes());
   const bool column_stages = facts.Has(Stage::Kind::kColumn);

@@ -50,7 +50,7 @@ class SectionFacts {
   std::vector<int> Stores(Store::Scope scope) const;
   bool Has(Stage::Kind kind) const { return !Stages(kind).empty(); }
   // Whether it has dots, or the local axes that come with them.
-  bool Contracts() const { return section_.local > 0 || HasDot(section_); }
+  bool Contracts() const { return (section_.local > 0 && !HasSort(section_)) || HasDot(section_); }
   // Whether a row stage or a scan makes the threads of a row work together.
   bool CombinesAlongRows() const { return Has(Stage::Kind::kRow) || Has(Stage::Kind::kScan); }
   // Whether there are only element stores, so that rows and columns mean nothing.

@@ -81,8 +81,9 @@ absl::StatusOr<Schedule> ParseSchedule(absl::string_view key, const Kernel& kern
   for (const Section& section : kernel.sections) {
     const auto fits = [&](const auto& kind) {
       const SectionFacts facts(kernel, WithoutThinDots(section));
-      return std::derived_from<std::decay_t<decltype(kind)>, Contraction> == facts.Contracts() &&
-             kind.Fits(facts);
+      using Kind = std::decay_t<decltype(kind)>;
+      return std::derived_from<Kind, Contraction> == facts.Contracts() &&
+             std::same_as<Kind, Sort> == HasSort(section) && kind.Fits(facts);
     };
     valid = valid && reader.Read(schedule.sections.emplace_back()) &&
             std::visit(fits, schedule.sections.back());

@@ -44,6 +44,10 @@ std::map<std::string, bool> Features(const Kernel& kernel, const simt::Schedule&
         has["tiles with an unpacked weight"] |= s.direct;
         has["tiles in a cluster"] |= s.cluster;
       }
+      if constexpr (std::is_same_v<Kind, simt::Sort>) {
+        has["sort in a block"] |= s.merges == 0;
+        has["sort with a merge"] |= s.merges > 0;
+      }
       if constexpr (kInRegisters) has["rows and columns at once"] |= s.fuse_columns;
     };
     std::visit(note, schedule.sections[i]);

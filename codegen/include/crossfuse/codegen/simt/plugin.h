@@ -60,7 +60,7 @@ absl::StatusOr<std::string> QueryContractions(absl::string_view key,
 template <typename Target>
 class Plugin : public plugin::Plugin {
  public:
-  uint32_t kernel_version() const override { return 2; }
+  uint32_t kernel_version() const override { return 3; }
   absl::StatusOr<std::string> Query(absl::string_view key) const override {
     return QueryContractions(key);
   }

@@ -10,9 +10,9 @@ from crossfuse.pytorch.tensors import FLOATS, hint
 from crossfuse.pytorch.translate.context import Context, Size, translates
 from crossfuse.pytorch.translate.values import Tensor
 
-# A GPU's sort is expanded into other kernels. That saves launches where one merge does it, or where
-# a few first ranks are found by reductions. PyTorch's radix sort keeps the rest.
-_LONGEST_SINGLE_MERGE, _FEW_RANKS, _LONGEST_SWEPT_ROW = 256, 8, 4096
+# On a GPU, a generated sort saves launches where one block holds a row, or few ranks are merged.
+# PyTorch's radix sort keeps the rest.
+_LONGEST_ROW_IN_A_BLOCK, _FEW_RANKS = 2048, 256
 
 
 def _take(g: Graph, x: Value, positions: Value, axis: int) -> Value:
@@ -36,11 +36,11 @@ class _Rows:
         length = x.meta.numel() if dim is None or not x.rank else x.meta.shape[self.axis]
         self.length = cx.builder.sizes.one(length)
         self.value = cx.g.reshape(x.value, [self.length]) if dim is None else cx.at_least_1d(x)
-        self._gpu_length = 0 if x.meta.is_cpu else hint(length) or _LONGEST_SWEPT_ROW + 1
+        known = hint(length)
+        self._is_long = not x.meta.is_cpu and (known is None or known > _LONGEST_ROW_IN_A_BLOCK)
 
     def argsort(self, first: Expr, count: Expr, descending: bool = False) -> Value:
-        is_few = ((first + count).constant or _FEW_RANKS + 1) <= _FEW_RANKS and self.is_float
-        if self._gpu_length > (_LONGEST_SWEPT_ROW if is_few else _LONGEST_SINGLE_MERGE):
+        if self._is_long and (first + count).highest > _FEW_RANKS:
             raise BetterInLibrary("its rows are long")
         return self.g.argsort(self.value, self.axis, descending, first, count)
 
