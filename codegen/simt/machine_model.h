@@ -26,6 +26,8 @@ inline constexpr int kMaxScratchBytes = 8 * 1024;
 inline constexpr int kMinChunkSteps = 2;
 // A map with more accesses, such as a wide stencil, would spill if it issued them all at once.
 inline constexpr int kMaxEarlyAccesses = 48;
+// A compiler that sinks arithmetic past loads would undo that, so such a sum is pinned this often.
+inline constexpr int kTermsPerPin = 8;
 // A unit hides the latency of memory with so many threads, if each has several loads in flight.
 inline constexpr int kBusyThreads = kUnitThreads / 2;
 

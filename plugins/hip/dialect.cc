@@ -48,6 +48,9 @@ simt::Dialect HipDialect() {
   const f32 root = fmaf(-above, s, y) > 0 ? above : fmaf(-below, s, y) <= 0 ? below : s;
   return (a == 0) | (a == __builtin_inff()) ? a : tiny ? root * 0x1p-16f : root;)",
        {{kToBits, kF32}, {kFromBits, kF32}}},
+      // The compiler sinks a sum to the block that stores it, and keeps all its terms until then.
+      {{kPin, kF32}, R"(asm volatile("" : "+v"(x)); return x;)"},
+      {{kPin, kF64}, R"(asm volatile("" : "+v"(x)); return x;)"},
       {{kRoughReciprocal, kF32}, "return __builtin_amdgcn_rcpf(x);"},
       // To nearest, with ties away from zero. A NaN keeps a bit that the matrix unit sees.
       {{kRoundTF32}, R"(

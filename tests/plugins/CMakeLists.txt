@@ -54,6 +54,8 @@ if(TARGET crossfuse_hip)
   plugin_test(hip_compiles RUN compile_cases hip gfx90a 1/1 ${compiled})
   plugin_test(hip_reports_registers PRINTS "registers=[1-9].*spill_bytes=0.*wave_width=32"
     RUN ${crossfuse} compile ${example} --device hip --target gfx1030)
+  plugin_test(hip_stencil_needs_few_registers PRINTS "registers=(1?[0-9])?[0-9]\n *spill_bytes=0"
+    RUN ${crossfuse} compile "${CMAKE_CURRENT_SOURCE_DIR}/stencil.xf" --device hip --target gfx1030)
   plugin_test(hip_output_is_a_plain_code_object PRINTS "starts with .ELF" RUN sh -c
     "${crossfuse} compile ${example} --device hip --target gfx90a -o hip_output &&
      printf 'starts with ' && head -c 4 hip_output/launch_0.bin")

@@ -19,6 +19,15 @@ bool IsNeverZero(const Instr& instr) {
          (instr.kind == Instr::Kind::kIndex && instr.dtype == DType::kI64 && instr.index.min() > 0);
 }
 
+// Of a chain of multiply-adds, up to this one.
+int CountTerms(const Section& section, int32_t id) {
+  int terms = 0;
+  for (; section.body[id].kind == Instr::Kind::kOp && section.body[id].op == Op::kFma; ++terms) {
+    id = section.body[id].operands[2];
+  }
+  return terms;
+}
+
 }  // namespace
 
 Expr BodyEmitter::VectorCount(uint64_t axes, int lanes) const {
@@ -224,11 +233,16 @@ Lanes BodyEmitter::EmitOp(int32_t number, const Position& position) {
       WidthOf(instr.operands[1], position) >= 4) {
     return PhiloxInBlocks(code, operands[0][0], operands[1]);
   }
+  const c::Function pin = {Intrinsic::kPin, instr.dtype};
+  const bool pins = instr.op == Op::kFma && facts.accesses().size() > kMaxEarlyAccesses &&
+                    CountTerms(section, number) % kTermsPerPin == 0 &&
+                    code.resources.library.Has(pin);
   Lanes lanes;
   for (int lane = 0; lane < count; ++lane) {
     absl::InlinedVector<Value, 3> values;
     for (const Lanes& operand : operands) values.push_back(At(operand, lane));
-    lanes.push_back(code.Let(c::Apply(instr.op, last.dtype, instr.dtype, values)));
+    const Value result = c::Apply(instr.op, last.dtype, instr.dtype, values);
+    lanes.push_back(code.Let(pins ? c::Call(pin, {result}) : result));
   }
   return lanes;
 }

@@ -72,6 +72,8 @@ namespace crossfuse::c {
   X(kRoughReciprocal, "rough_reciprocal", kPortable, true, kFloats, T, {T, "x"})                  \
   /* As exp2, but a subnormal result may be 0. */                                                 \
   X(kRoughExp2, "rough_exp2", kOptional, true, kNone, kF32, {kF32, "x"})                          \
+  /* It gives x, which the compiler must have computed by then and not put off until its use. */  \
+  X(kPin, "pin", kOptional, false, kFloats, T, {T, "x"})                                          \
   X(kPhiloxBlock, "philox_block", kPortable, true, kNone, kU32x4, {kI64, "seed"},                 \
     {kI64, "position"})                                                                           \
   X(kWords2, "words2", kPortable, true, kNone, kU32x2, {kU32, "x"}, {kU32, "y"})                  \
