@@ -10,7 +10,6 @@
 #include <chrono>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/progress.h"
 #include "stable_api.h"
@@ -74,18 +73,22 @@ void Sources::Load() const {
 
 std::string Sources::NameOf(const LaunchInfo& launch, const LaunchOrigin& origin) const {
   constexpr size_t kMostWords = 8;
-  std::vector<absl::string_view> words;
+  using Word = std::pair<absl::string_view, int>;  // With the weight of its heaviest node.
+  std::vector<Word> words;
   for (int id : origin.nodes) {
     const auto after = std::ranges::upper_bound(*ops_, id, {}, &std::pair<int, std::string>::first);
-    if (after == ops_->begin() || Weight(graph_.node(id)) == 0) continue;
-    const std::string& op = std::prev(after)->second;
-    if (!op.empty() && std::ranges::count(words, op) == 0) words.push_back(op);
+    const int weight = Weight(graph_.node(id));
+    if (after == ops_->begin() || weight == 0 || std::prev(after)->second.empty()) continue;
+    const absl::string_view op = std::prev(after)->second;
+    const auto known = std::ranges::find(words, op, &Word::first);
+    Word& word = known == words.end() ? words.emplace_back(op, weight) : *known;
+    word.second = std::max(word.second, weight);
   }
-  if (words.size() > kMostWords) {
-    words.erase(words.begin() + kMostWords / 2, words.end() - kMostWords / 2 + 1);
-    words.insert(words.begin() + kMostWords / 2, "etc");
-  }
-  return absl::StrCat("crossfuse::fused_", words.empty() ? launch.name : absl::StrJoin(words, "_"));
+  const bool is_cut = words.size() > kMostWords;
+  while (words.size() > kMostWords) words.erase(std::ranges::min_element(words, {}, &Word::second));
+  std::string name = "crossfuse::fused";
+  for (const Word& word : words) absl::StrAppend(&name, "_", word.first);
+  return words.empty() ? absl::StrCat(name, "_", launch.name) : name + (is_cut ? "_etc" : "");
 }
 
 bool RunTracer::IsWanted() { return (timer || profiler.IsOn()) && !is_racing; }

@@ -138,3 +138,16 @@ def test_a_saved_model_takes_and_gives_tensors_on_the_device(tmp_path):
         model(values.to("cuda:1"))
     with pytest.raises(crossfuse.Error, match="input 0: it is not in host memory"):
         crossfuse.load(path, "cpu")(values.cuda())
+
+
+def test_explain_times_nothing_on_a_simulator_and_changes_no_result():
+    def fn(x, total):
+        total += (x.sin() @ x).tanh().sum()
+
+    x, total = torch.randn(40, 40), torch.zeros(())
+    report = crossfuse.explain(fn, x, total, options={"products": "library"})
+    assert [(k.launch.device, k.seconds) for k in report.kernels] == [("cuda:0", None)] * 2
+    assert [call.op for call in report.calls] == ["aten.mm.default"]
+    assert "simulated, so nothing is timed" in report.html()
+    x = x.cpu()
+    torch.testing.assert_close(total.cpu(), (x.sin() @ x).tanh().sum(), atol=1e-3, rtol=1e-3)

@@ -81,14 +81,16 @@ def test_names_and_places_survive_the_cache_of_traced_graphs(tmp_path, monkeypat
 
     def kernels():
         model.zero_grad()
-        return {(k.name, k.place) for k in crossfuse.explain(step, x).kernels}
+        report = crossfuse.explain(step, x)
+        assert [x.source.partition(":")[0] for x in report.graph_breaks] == ["test_explain.py"]
+        return {(k.name, k.backward, k.place) for k in report.kernels}
 
     with torch._functorch.config.patch(enable_autograd_cache=True):
         counters.clear()
         cold, warm = kernels(), kernels()
     assert counters["aot_autograd"]["autograd_cache_hit"] == 1
     assert cold == warm
-    assert any("backward" in name and place.module == "model.norm" for name, place in warm)
+    assert {backward for _, backward, place in warm if place.module == "model.up"} == {False, True}
 
 
 @pytest.mark.parametrize("breaks", [False, True])
@@ -105,6 +107,22 @@ def test_kernels_have_places_and_times_and_are_ranked(breaks):
     lost = [k.lost_seconds for k in report.kernels]
     assert lost == sorted(lost, reverse=True)
     assert [x.source for x in report.graph_breaks][:1] == [f"test_explain.py:{line + 1}"] * breaks
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_model_that_is_compiled_already_is_explained_and_stays_compiled(in_place):
+    model, x = Block().requires_grad_(False), torch.randn(4, 16)
+    if in_place:
+        model.compile(backend="crossfuse")
+    else:
+        model = torch.compile(model, backend="crossfuse")
+    model(x)
+    report = crossfuse.explain(model, x)
+    assert ("up" in {k.place.module for k in report.kernels}, report.uncompiled) == (True, [])
+    assert crossfuse.compare(model, x).agrees
+    with torch.compiler.set_stance("fail_on_recompile"), crossfuse.profile() as profile:
+        model(x)
+    assert len(profile.launches) == len(report.launches)
 
 
 def test_timing_changes_no_result_and_calls_the_function_once():
@@ -171,11 +189,13 @@ def test_explain_leaves_no_trace_on_later_compiling():
     assert [len(x.graph.find_nodes(op="placeholder")) for x in graphs] == [1]  # No dynamic size.
 
 
-def test_a_modules_name_stays_text_in_the_page():
+@pytest.mark.parametrize("way", ["called", "found"])
+def test_a_modules_name_stays_text_in_the_page(way):
     name = "<img src=x onerror='alert(1)'></table>&lt;\"é"
     model = nn.Sequential()
     model.add_module(name, nn.LayerNorm(4))
-    report, tags, texts = crossfuse.explain(model, torch.randn(2, 4)), set(), []
+    ways = {"called": model, "found": lambda x: getattr(model, name)(x)}
+    report, tags, texts = crossfuse.explain(ways[way], torch.randn(2, 4)), set(), []
 
     class Reader(html.parser.HTMLParser):
         def handle_starttag(self, tag, _):
@@ -185,7 +205,7 @@ def test_a_modules_name_stays_text_in_the_page():
             texts.append(data)
 
     Reader().feed(report.html())
-    assert name in texts
+    assert name in [text.removeprefix("model.") for text in texts]
     assert "td" in tags
     assert not tags & {"img", "script"}
     assert report._repr_html_() in report.html()

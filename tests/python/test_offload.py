@@ -137,3 +137,11 @@ def test_opencl_is_used_only_if_it_is_named():
     assert [launch.device for launch in report.launches] == ["cpu:0"]
     plugins = [device.id.partition(":")[0] for device in crossfuse.devices()]
     assert plugins.index("cpu") < plugins.index("opencl")
+
+
+@pytest.mark.full
+def test_explain_and_compare_take_an_offloaded_model():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)), torch.randn(4, 8)
+    report = crossfuse.explain(model, x, options={"device": DEVICE})
+    assert {(k.launch.device, k.roofline_share > 0) for k in report.kernels} == {(DEVICE, True)}
+    assert crossfuse.compare(model, x, options={"device": DEVICE}).agrees

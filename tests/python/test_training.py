@@ -88,7 +88,7 @@ def test_a_compiled_optimizer_follows_eager(foreach):
 
 
 @pytest.mark.parametrize(("foreach", "dtype"), [(False, torch.float32), (True, torch.bfloat16)])
-def test_sgd_under_a_scheduler_stops_recompiling_and_rounds_as_eager(foreach, dtype):
+def test_an_optimizer_under_a_scheduler_stops_recompiling_and_rounds_as_eager(foreach, dtype):
     weights = [torch.nn.Parameter(x) for x in torch.randn(1, 64).to(dtype).repeat(2, 1).clone()]
     optimizers = [torch.optim.SGD([x], 0.3, foreach=foreach) for x in weights]
     schedules = [torch.optim.lr_scheduler.CosineAnnealingLR(x, 9) for x in optimizers]

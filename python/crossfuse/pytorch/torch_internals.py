@@ -34,7 +34,7 @@ _NAMES = {
     "torch.Tensor": "_is_view",
     "torch._C": """DispatchKey _DisableAutocast _are_functorch_transforms_active _has_storage
         _current_autograd_node _current_graph_task_id _is_any_autocast_enabled
-        _get_deterministic_algorithms""",
+        _get_deterministic_algorithms _increment_version""",
     "torch._C._FunctionBase": "maybe_clear_saved_tensors",
     "torch._C._autograd": "_top_saved_tensors_default_hooks",
     "torch._C._dynamo.eval_frame": "set_eval_frame",
@@ -68,7 +68,7 @@ _NAMES = {
 PATHS = {x.lstrip("_"): f"{home}.{x}" for home, names in _NAMES.items() for x in names.split()}
 _FOR_SHORTCUTS = """DisableAutocast are_functorch_transforms_active is_any_autocast_enabled is_view
     maybe_clear_saved_tensors peek_interpreter_stack top_saved_tensors_default_hooks
-    get_deterministic_algorithms set_eval_frame skip_code""".split()
+    get_deterministic_algorithms increment_version set_eval_frame skip_code""".split()
 
 
 def __getattr__(name: str) -> Any:
@@ -298,8 +298,12 @@ _description = _note("desc")  # What an argument is, or for the output what each
 _side = _note("partitioner_tag")
 
 
-_PLUMBING = "getattr", "_modules", "_parameters", "_buffers"
-_PATH_PART = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^.,'"()\[\] ]+""")
+_PLUMBING = "_modules", "_parameters", "_buffers"
+_STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+# A key, an index, getattr's second argument, or an attribute, which may have any character.
+_PATH_PART = re.compile(
+    rf"\[({_STRING}|\d+)\]|, ({_STRING})\)|\.(.+?)(?=\.|\[['\"]|\[\d+\]|, ['\"]|$)"
+)
 
 
 def module_of(node: Node) -> tuple[str, str]:
@@ -320,12 +324,14 @@ def _innermost_module(node: Node) -> tuple[str, str]:
 @functools.lru_cache(1024)
 def path_of(source: str) -> str:
     """From Dynamo's account of a place, such as getattr(L['self'], 'a b').layers.0."""
-    parts = [x for x in _PATH_PART.findall(source) if x not in _PLUMBING]
-    with contextlib.suppress(SyntaxError, ValueError):
-        parts = [ast.literal_eval(x) if x[0] in "'\"" else x for x in parts]
-    if parts[:1] in (["L"], ["G"]):
-        parts = ["self", *parts[2:]] if parts[1:2] == ["fn"] else parts[1:]
-    return ".".join(parts)
+    parts = []
+    for key, name, attribute in _PATH_PART.findall(source):
+        with contextlib.suppress(SyntaxError, ValueError):
+            parts.append(attribute or str(ast.literal_eval(key or name)))
+    for wrapped in ["fn"], ["args", "0"]:  # The module, in the frame of a wrapper of `forward`.
+        if parts[: len(wrapped)] == wrapped and parts != ["args", "0"]:
+            parts = ["self", *parts[len(wrapped) :]]
+    return ".".join(x for x in parts if x not in _PLUMBING)
 
 
 def kept_notes(node: Node) -> dict[str, Any]:

@@ -35,6 +35,7 @@ class Kernel:
     name: str  # As in PyTorch's profiler.
     launch: Launch
     place: Place
+    backward: bool  # Whether autograd ran it.
     boundary: str  # Why it was not fused with the launch that feeds it, if one does.
     seconds: float | None = None
     roofline_seconds: float | None = None  # What it would take at the device's best rates.
@@ -140,7 +141,7 @@ class Explanation(Profile):
         groups = collections.defaultdict(list)
         for x in self.kernels:
             traffic = x.launch.bytes_read, x.launch.bytes_written, x.roofline_seconds
-            groups[x.name, x.place.source, x.launch.device, traffic].append(x)
+            groups[_short(x), x.place.source, x.launch.device, traffic].append(x)
         return sorted(groups.values(), key=lambda group: -sum(x.lost_seconds for x in group))
 
     def _problem_tables(self) -> list[Table]:
@@ -182,7 +183,7 @@ class Explanation(Profile):
                     Cell(duration(seconds)),
                     Cell(share, first.limit),
                     Cell(str(len(group))),
-                    Cell(_short(first.name), "\n".join(filter(None, (traffic, boundary)))),
+                    Cell(_short(first), "\n".join(filter(None, (traffic, boundary)))),
                     *first.place.cells([*others][1:]),
                 ]
             )
@@ -219,8 +220,8 @@ class Explanation(Profile):
         ]
 
 
-def _short(name: str) -> str:
-    return name.removeprefix("crossfuse::")
+def _short(kernel: Kernel) -> str:
+    return kernel.name.removeprefix("crossfuse::") + " (backward)" * kernel.backward
 
 
 def _totals(group: list[Kernel]) -> tuple[float | None, float | None, str]:
@@ -234,7 +235,7 @@ def _totals(group: list[Kernel]) -> tuple[float | None, float | None, str]:
 def _line(group: list[Kernel]) -> str:
     lost, seconds, share = _totals(group)
     figures = f"{duration(lost):>8} {duration(seconds):>8} {share:>8} {len(group):8}"
-    return f"  {figures}  {_short(group[0].name)}, {group[0].place}".removesuffix(", ")
+    return f"  {figures}  {_short(group[0])}, {group[0].place}".removesuffix(", ")
 
 
 def _first(lines: list[str], most: int = 15) -> list[str]:

@@ -65,12 +65,14 @@ def measure(
         finally:
             _native.set_timer(None)
     kernels = [_with_roofline(kernel, timed) for kernel, timed in times.kernels]
+    # Dynamo meets a break again in each caller that had inlined it, and may word it anew.
+    distinct = {(at, x.partition(":")[0]): GraphBreak(labels.place(*at), x) for at, x in breaks}
     return Explanation(
         **vars(seen),
         title=getattr(fn, "__qualname__", type(fn).__name__),
         kernels=sorted(kernels, key=lambda x: -x.lost_seconds),
         calls=sorted(times.calls, key=lambda x: -x.seconds),
-        graph_breaks=[*dict.fromkeys(GraphBreak(labels.place(*at), why) for at, why in breaks)],
+        graph_breaks=[*distinct.values()],
         uncompiled=[Uncompiled(place, dict(ops)) for place, ops in eager.ops.items()],
         devices=[*map(_describe, dict.fromkeys(x.device for x in seen.launches))],
     )
@@ -90,11 +92,14 @@ class _Times:
     ) -> None:
         """Each launch comes with its name, and with its nodes and their weights."""
         origins, running = origins or Origins(), self._modules.running()
+        backward = internals.current_graph_task_id() >= 0
         for timed, name, nodes in launches:
             ranked = [(origins.of(node), weight, node) for node, weight in nodes]
             heaviest = max(ranked, key=lambda x: (x[1] * bool(x[0].op), x[1:]), default=[Origin()])
             place = place_of(heaviest[0], running)
-            self.kernels.append((Kernel(name, timed.launch, place, timed.boundary), timed))
+            self.kernels.append(
+                (Kernel(name, timed.launch, place, backward, timed.boundary), timed)
+            )
         for node, op, fallback, seconds in calls:
             place = place_of(origins.of(node), running)
             self.calls.append(Call(op, place, seconds, fallback.reason if fallback else None))

@@ -34,7 +34,7 @@ def is_module_call(frame: FrameType) -> bool:
 def name_of_argument(node: torch.fx.Node) -> str:
     """Such as "layers.0.weight", for an argument of the graph that Dynamo is handing over."""
     source = getattr(getattr(node.meta.get("grapharg"), "source", None), "name", node.name)
-    return path_of(source() if callable(source) else source).removeprefix("self.")
+    return path_of(source() if callable(source) else source).removeprefix("self.") or node.name
 
 
 @contextlib.contextmanager
@@ -50,6 +50,8 @@ def compiled_apart(
     if not isolates:
         limits["recompile_limit"] = sys.maxsize
     settings = {"isolate_recompiles": True} if isolates else {}
+    if getattr(fn, "_compiled_call_impl", None):  # `Module.compile` has given it another backend.
+        fn = fn._call_impl  # type: ignore[attr-defined]
     compiled = torch.compile(fn, backend=backend, dynamic=dynamic or None, **settings)
     known = set(convert_frame.input_codes.seen_ids)
     sizes_seen, pgo._CODE_STATE = pgo._CODE_STATE, collections.defaultdict(pgo.CodeState)
@@ -58,8 +60,9 @@ def compiled_apart(
             yield compiled
     finally:
         pgo._CODE_STATE = sizes_seen
-        if isolates:
-            _forget(getattr(compiled, "forward", compiled)._isolate_recompiles_id, known)
+        function = getattr(compiled, "forward", compiled)
+        if isolates and (region := getattr(function, "_isolate_recompiles_id", -1)) >= 0:
+            _forget(region, known)
 
 
 def _forget(region: int, known: set[int]) -> None:

@@ -120,9 +120,15 @@ def admitting_any_gradients(
     The last result of `wrapped` is the anchor, which leads to their node.
     """
 
-    def admit(gradients: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        if internals.in_compiled_autograd():  # It traces the backward graph itself.
-            return None
+    def admit(gradients: tuple[Any, ...]) -> Any:
+        # Compiled autograd traces the backward graph itself.
+        return None if internals.in_compiled_autograd() else prepare(gradients)
+
+    # Dynamo is on if a compiled function has called `backward()`.
+    internals.skip_code(admit.__code__)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def prepare(gradients: tuple[Any, ...]) -> Any:
         internals.current_autograd_node().set_materialize_grads(False)
         if all(x is None or (has_storage(x) and not x.requires_grad) for x in gradients):
             return None

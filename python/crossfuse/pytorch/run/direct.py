@@ -6,6 +6,7 @@ as the launches. A shortcut does what little they would do for a graph with a pl
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -46,16 +47,23 @@ def _call(function: BoxedFunction, arguments: list[Any]) -> Any:
 def inference(function: BoxedFunction, signature: PlainSignature) -> Callable[..., Any]:
     """`function` as Dynamo would call it. Dynamo guards whether autocast is on."""
     mutated = signature.mutated
-    if isinstance(function, _native.Runner) and not (
-        mutated or internals.is_any_autocast_enabled()
-    ):
-        return function.call
+    if not isinstance(function, _native.Runner) or internals.is_any_autocast_enabled():
+        run: Callable[..., Any] = functools.partial(_call_unboxed, function)
+    else:
+        run = function.call
+    if not mutated:
+        return run
+    increment_version = internals.increment_version
 
     def call(*arguments: Any) -> Any:
-        torch.autograd.graph.increment_version([arguments[i] for i in mutated])
-        return _call(function, list(arguments))
+        increment_version(map(arguments.__getitem__, mutated))
+        return run(*arguments)
 
     return call
+
+
+def _call_unboxed(function: BoxedFunction, *arguments: Any) -> Any:
+    return _call(function, list(arguments))
 
 
 def training(

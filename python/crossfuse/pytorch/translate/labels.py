@@ -17,6 +17,7 @@ from crossfuse.pytorch.operators import name_of, packet_of
 from crossfuse.pytorch.torch_internals import module_of, original_op
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in .*(?:\n {4}(.*))?', re.MULTILINE)
+_ATTENTION = re.compile(r"scaled_dot_product_\w*attention(_for_cpu)?")
 PYTORCH = os.path.dirname(torch.__file__) + os.sep
 
 
@@ -58,7 +59,8 @@ def attach(graph: Graph, node: Node, message: str = "") -> None:
 
 def origin(node: Node) -> Origin:
     op = original_op(node) or node.target
-    name = getattr(packet_of(op) or op, "__name__", str(op)).strip("_").removeprefix("native_")
+    name = getattr(packet_of(op) or op, "__name__", str(op)).strip("_")
+    name = _ATTENTION.sub("attention", name.removeprefix("native_"))
     if not node.op.startswith("call") or getattr(op, "is_view", False) or name == "unsafe_view":
         name = ""
     return Origin(*(sys.intern(printable(x)) for x in (name, *module_of(node), *_source(node))))
