@@ -34,6 +34,7 @@ crossfuse_library(crossfuse_conformance
     fuzz/generator_convolutions.cc
     fuzz/generator_steps.cc
     fuzz/shrink.cc
+    models/composites.cc
     models/kernel_cases.cc
     models/models.cc
     run/abi.cc

@@ -7,6 +7,7 @@
 #include "crossfuse/conformance/fuzz.h"
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/lines.h"
+#include "models/composites.h"
 #include "run/case_files.h"
 
 namespace crossfuse::conformance {
@@ -20,6 +21,7 @@ absl::StatusOr<std::vector<Case>> BuiltInCases(Tier tier) {
       if (c.tier <= tier) cases.push_back(std::move(c));
     }
   }
+  for (Case& c : CompositeCases(tier)) cases.push_back(std::move(c));
   const int random_cases = tier == Tier::kQuick ? 20 : tier == Tier::kDefault ? 300 : 2000;
   for (int seed = 0; seed < random_cases; ++seed) {
     cases.push_back(RandomCase(seed, {.contractions = 0}));

@@ -5,13 +5,16 @@ crossfuse_core_part(graph
     graph.cc
     operations.cc
     ops/attention.cc
+    ops/complex.cc
     ops/convolution.cc
     ops/elementwise.cc
     ops/movement.cc
     ops/pooling.cc
     ops/random.cc
     ops/reductions.cc
+    ops/search.cc
     ops/sliding.cc
+    ops/special.cc
     text/lexer.cc
     text/literal.cc
     text/parser.cc

@@ -78,6 +78,18 @@ Value Apply(Graph& g, const std::string& name, nb::args arguments) {
   return ops::Apply(g, *op, operands);
 }
 
+using Parts = std::pair<Value, Value>;
+
+Parts ApplyComplex(Graph& g, const std::string& name, const std::vector<Parts>& pairs) {
+  const std::optional<Op> op = ParseOp(name);
+  if (!op) return {g.Fail(name, "there is no such op"), {}};
+  std::vector<ops::Complex> operands;
+  operands.reserve(pairs.size());
+  for (const auto& [real, imag] : pairs) operands.push_back({real, imag});
+  const auto [real, imag] = ops::ApplyComplex(g, *op, operands);
+  return {real, imag};
+}
+
 using DimPairs = std::pair<Dims, Dims>;  // Of a, and of b.
 
 Value Contract(Graph& g, Value a, Value b, DType dtype, DimPairs summed, DimPairs batch) {
@@ -138,7 +150,8 @@ void BindEnums(nb::module_& m) {
   for (DType value : kAllDTypes) dtype.value(std::string(Name(value)).c_str(), value);
   nb::enum_<ops::Float8>(m, "Float8")
       .value("e4m3fn", ops::Float8::kE4M3FN)
-      .value("e5m2", ops::Float8::kE5M2);
+      .value("e5m2", ops::Float8::kE5M2)
+      .value("e8m0fnu", ops::Float8::kE8M0FNU);
   nb::enum_<Reduction>(m, "Reduction")
       .value("sum", Reduction::kSum)
       .value("prod", Reduction::kProd)
@@ -226,6 +239,13 @@ void BindComposites(nb::module_& m, nb::class_<Graph>& graph) {
       .def("signbit", Raising(&ops::SignBit))
       .def("sign", Raising(&ops::Sign))
       .def("lerp", Raising(&ops::Lerp))
+      .def("next_after", Raising(&ops::NextAfter))
+      .def("gcd", Raising(&ops::Gcd))
+      .def("special", Raising(&ops::Special))
+      .def("polygamma", Raising(&ops::Polygamma))
+      .def("zeta", Raising(&ops::Zeta))
+      .def("apply_complex", Raising(&ApplyComplex))
+      .def("search_sorted", Raising(&ops::SearchSorted))
       .def("encode_float8", Raising(&ops::EncodeFloat8))
       .def("decode_float8", Raising(&ops::DecodeFloat8))
       .def("relu", Raising(&ops::Relu))

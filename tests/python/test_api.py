@@ -139,9 +139,9 @@ def test_profiles_nest_and_end():
 
 
 def test_explain():
-    report = str(crossfuse.explain(lambda x: x.exp().digamma(), torch.ones(4)))
+    report = str(crossfuse.explain(lambda x: x.exp().igamma(x), torch.ones(4)))
     assert f"on {TENSORS}:0: reads 16 bytes" in report
-    assert "aten.digamma.default: it has no translation" in report
+    assert "aten.igamma.default: it has no translation" in report
 
 
 def test_threads_share_a_compiled_function():

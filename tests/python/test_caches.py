@@ -89,12 +89,13 @@ def test_old_rows_are_saved_and_not_the_whole_cache():
     assert written(check(fn, step_arguments(), exact=True)) < 8 * ROW_BYTES
 
 
-def test_a_view_that_pytorch_holds_does_not_see_later_writes():
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.uint64], ids=str)
+def test_a_view_that_pytorch_holds_does_not_see_later_writes(dtype):
     def fn(cache, at, row):
         by_index(cache, 0, at, row)
-        held = torch.view_as_complex(cache.clone().unflatten(-1, (-1, 2)))
-        by_index(cache, 0, at + 1, held[0, :, :1].real.repeat(1, 1, 2))
-        return held, held.abs()
+        held = cache.clone().view(dtype)
+        by_index(cache, 0, at + 1, held[0, :, :1].view(cache.dtype) * 2)
+        return held, held.clone()
 
     check(fn, step_arguments(), strict=False)
 

@@ -99,6 +99,29 @@ MOVEMENT = """
     torch.eye(3, dtype=x.dtype); torch.eye(2, 0); torch.hann_window(5, dtype=x.dtype)
     torch.hann_window(1); torch.hann_window(6, False)
 """
+SELECTIONS = """
+    F.adaptive_avg_pool3d(x, (3, 4, 7)); F.adaptive_max_pool3d(x, (3, 2, 5))
+    F.adaptive_max_pool2d(x, (4, 5)); F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2)
+    F.max_unpool3d(*F.max_pool3d(x, 2, return_indices=True), 2); x.detach().histc(7, -1, 1.5)
+    x.detach().histc(70); torch.isin(i, i[0, 0]); torch.isin(x, x[0], invert=True); torch.isin(i, 2)
+    torch.isin(2, i); x.masked_scatter(y > 0, y); x.masked_scatter(y[..., :1] > 0, y)
+    x.masked_scatter(y != 0, v); x.index_reduce(2, i[0, 0], y, "amax", include_self=False)
+    x.detach().put(torch.arange(4) * -7, v.detach()); x.detach().put(i, y.detach()[:, 0], True)
+    aten.embedding_renorm(x.detach()[0, 0], i[0, 0], 2.0, 2.0); x.logcumsumexp(2)
+    torch.cdist(x, y[0], 1); torch.cdist(x, y); torch.cdist(x.view(-1, 6), y.view(-1, 6) + 1)
+    torch.kaiser_window(7); torch.kaiser_window(6, False); torch.kaiser_window(9, False, 3.5)
+    F.fold(x.view(2, 12, 12), (7, 4), (3, 2), (2, 1), (2, 0), (2, 1))
+    F.fold(x.view(24, 12), (1, 23), (1, 12)); F.fold(x.view(2, 16, 9), (13, 14), 4, stride=4)
+    aten.uniform(x.detach(), 2, 2); aten.normal_functional(x.detach(), 3, 0)
+    aten.exponential(x.detach(), math.inf)
+"""
+GRIDS = "\n".join(
+    f"F.grid_sample({operands}, {mode!r}, {padding!r}, {corners})"
+    for operands in ("x, y[..., :2]", "x[None], y[None, ..., :3]")
+    for mode in ("bilinear", "nearest", "bicubic")
+    for padding in ("zeros", "border", "reflection")
+    for corners in (False, True)
+)
 # A layer of width 6 with two heads. Z is x[0], and each W is a square weight with its bias.
 ENCODER_LAYERS = "\n".join(
     f"aten._transformer_encoder_layer_fwd(Z, 6, 2, Y[0, :3].flatten(0, 1), Y[1, 0, :3].flatten(), "
@@ -195,7 +218,7 @@ def compare_all(text, args, **settings):
             try:
                 results = [y for y in tree_leaves(fn(*args)) if y.requires_grad][:1]
                 torch.autograd.backward(results, [torch.randn_like(y) for y in results])
-            except (RuntimeError, IndexError):
+            except (RuntimeError, IndexError, ValueError):
                 pass
         comparison.problems[before:] = [f"{source}: {p}" for p in comparison.problems[before:]]
     if comparison.problems:
@@ -215,6 +238,9 @@ def resamplings(modes, factors):
 
 MODES = {"nearest": (1, 2, 3), "nearest-exact": (1, 2, 3), "linear": (1,), "bilinear": (2,)}
 RESAMPLING = resamplings(MODES | {"trilinear": (3,), "bicubic": (2,)}, [0.4, 1.1, 1.7, 2.05, 3])
+RESAMPLING += "\n" + resamplings(
+    dict.fromkeys(["bilinear", "bicubic", "lanczos"], (2,)), [0.4, 1.7, "0.7, align_corners=True"]
+).replace("mode=", "antialias=True, mode=")
 RANGES = "\n".join(
     f"torch.{op}({start}, {end}, {count}, dtype=x.dtype)"
     for op in ("linspace", "logspace")
@@ -225,7 +251,17 @@ RANGES = "\n".join(
 
 def test_every_decomposition_is_held_to_eager():
     everything = "\n".join(
-        [ELEMENTWISE, REDUCTIONS, NORMS, MOVEMENT, RESAMPLING, RANGES, ENCODER_LAYERS]
+        [
+            ELEMENTWISE,
+            REDUCTIONS,
+            NORMS,
+            MOVEMENT,
+            SELECTIONS,
+            GRIDS,
+            RESAMPLING,
+            RANGES,
+            ENCODER_LAYERS,
+        ]
     )
     seen = compare_all(everything, operands(torch.float32))
     names = {str(op) for op in decompositions(training=True).keys() - seen}
@@ -240,12 +276,15 @@ def test_elementwise_ops_at_thresholds_and_infinities(dtype):
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 def test_the_rest_in_each_type(dtype):
     compare_all(
-        "\n".join([REDUCTIONS, NORMS, MOVEMENT, RESAMPLING, ENCODER_LAYERS]), operands(dtype)
+        "\n".join([REDUCTIONS, NORMS, MOVEMENT, SELECTIONS, RESAMPLING, ENCODER_LAYERS]),
+        operands(dtype),
     )
 
 
 def test_reductions_and_movement_with_infinities():
-    compare_all(REDUCTIONS + MOVEMENT, operands(torch.float32, [0, 1, -1] * 9 + INFINITE))
+    compare_all(
+        REDUCTIONS + MOVEMENT + SELECTIONS, operands(torch.float32, [0, 1, -1] * 9 + INFINITE)
+    )
 
 
 @pytest.mark.parametrize("dtype", [*TOLERANCES, torch.int64, torch.uint8], ids=str)

@@ -36,8 +36,8 @@ def test_an_unknown_op_runs_between_kernels():
 
 
 def test_strict_names_the_op_and_the_reason():
-    with pytest.raises(Exception, match=r"aten\.digamma\.default: it has no translation"):
-        compiled(torch.digamma)(torch.rand(3))
+    with pytest.raises(Exception, match=r"aten\.igamma\.default: it has no translation"):
+        compiled(torch.igamma)(torch.rand(3), torch.rand(3))
 
 
 def test_custom_ops_run_in_order_and_get_the_traced_strides():
@@ -68,11 +68,11 @@ def test_a_custom_op_may_mutate():
 def test_unknown_types_stay_in_pytorch_while_the_rest_fuses():
     def fn(x, z):
         z.mul_(2)
-        return (torch.fft.fft(x.sin()) * z).abs() + 1, z.conj() + 1, x.to(torch.uint16).float()
+        return (x.exp().to(torch.uint16) * z).float() + 1
 
-    profile = check(fn, (torch.randn(8), torch.randn(8, dtype=torch.complex64)), strict=False)
+    profile = check(fn, (torch.randn(8), torch.arange(8).to(torch.uint16)), strict=False)
     assert len(profile.launches) == 2
-    assert any("complex64" in fallback.reason for fallback in profile.fallbacks)
+    assert any("uint16" in fallback.reason for fallback in profile.fallbacks)
 
 
 def test_a_lazily_negated_input_keeps_its_sign():
@@ -82,7 +82,7 @@ def test_a_lazily_negated_input_keeps_its_sign():
 
 def test_a_view_in_pytorch_of_a_mutated_input():
     def fn(x):
-        before = torch.view_as_complex(x) * 2
+        before = x.view(torch.uint32).clone()
         x.add_(1)
         return before
 

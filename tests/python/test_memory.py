@@ -123,7 +123,7 @@ def test_inputs_that_overlapped_when_traced_may_move():
     agree(scenario, strict=False)
 
 
-@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.complex64], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.complex64, torch.uint16], ids=str)
 def test_an_input_that_pytorch_updates_is_read_first(dtype):
     def fn(total, pending):
         read = pending.real if pending.is_complex() else pending.float()
@@ -133,7 +133,7 @@ def test_an_input_that_pytorch_updates_is_read_first(dtype):
         return doubled
 
     def scenario(wrap):
-        total, pending = torch.randn(16), torch.randn(16).to(dtype)
+        total, pending = torch.randn(16), (torch.rand(16) * 9).to(dtype)
         return wrap(fn)(total, pending), total, pending.to(torch.complex64)
 
     agree(scenario, strict=False)

@@ -66,14 +66,15 @@ def test_library_calls_run_no_python(through_python, dynamic):
 def test_each_type_of_argument_is_carried(through_python):
     def fn(x, index):
         return (
-            x.sort(dim=0, descending=True, stable=True),
-            torch.searchsorted(x[0].sort().values, x, side="right"),
-            x.histc(4).sum() * 0 + x.kthvalue(2, 1, keepdim=True).values,  # histc takes Scalars.
-            torch.logcumsumexp(x, 1).cumprod(0, dtype=torch.float64),
+            torch.linalg.qr(x, mode="r").R,
+            torch.linalg.svdvals(x),
+            torch.linalg.solve_triangular(x[:, :3], x, upper=True, unitriangular=True),
+            torch.special.hermite_polynomial_h(x, 2),  # It takes a Scalar.
+            x.to(torch.complex64).cumprod(0, dtype=torch.complex128),
             torch.fft.rfft(x, 6, norm="ortho").abs(),
             torch.tril_indices(3, 3, dtype=torch.int32, layout=torch.strided, device=x.device),
-            torch.cdist(x, x + 1, 3.0),
-            x.to(torch.complex64)[:, index].real,
+            torch.pdist(x, 3.0),
+            x.abs().to(torch.uint16)[:, index].float(),
         )
 
     args = torch.randn(3, 5), torch.tensor([4, 0])
@@ -83,7 +84,7 @@ def test_each_type_of_argument_is_carried(through_python):
     through_python.clear()
     torch.testing.assert_close(run(*args), fn(*args))
     assert len(first - set(through_python)) >= 8
-    assert aten.histc.default in through_python
+    assert aten.special_hermite_polynomial_h.n_scalar in through_python
 
 
 def test_training_through_the_library():

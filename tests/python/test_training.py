@@ -169,7 +169,7 @@ def test_checkpointing_replays_random_ops_from_a_seed(dynamic):
 
 def test_checkpointed_dropout_agrees_when_only_the_forward_falls_back():
     def fn(x, pairs):
-        before = torch.view_as_complex(pairs) * 2
+        before = pairs.view(torch.uint32).clone()
         pairs.add_(1)
         return checkpoint(lambda t: F.dropout(t, 0.5).square(), x, use_reentrant=False), before
 

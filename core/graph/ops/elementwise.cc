@@ -153,7 +153,42 @@ Value Lerp(Graph& g, Value from, Value to, Value weight) {
   return Convert(g, result, g.dtype(from));
 }
 
+Value NextAfter(Graph& g, Value x, Value goal) {
+  const DType dtype = g.dtype(x);
+  if (!IsFloat(dtype)) return g.Fail("next_after", "it takes only floats");
+  const int width = BitWidth(dtype);
+  const DType integer = width == 64 ? DType::kI64 : width == 32 ? DType::kI32 : DType::kI16;
+  Value outwards = Apply(g, Op::kXor, {Less(g, x, goal), SignBit(g, x)});
+  Value step = Where(g, outwards, Full(g, {}, 1, integer), -1);
+  Value moved = Add(g, g.Bitcast(x, integer), step);
+  Value sign = Apply(g, Op::kAnd, {g.Bitcast(goal, integer), Literal::Lowest(integer).AsInt()});
+  moved = g.Bitcast(Where(g, Equal(g, x, 0), Add(g, sign, 1), moved), dtype);
+  Value unordered = Apply(g, Op::kOr, {IsNan(g, x), IsNan(g, goal)});
+  return Where(g, unordered, std::nan(""), Where(g, Equal(g, x, goal), goal, moved));
+}
+
+Value Gcd(Graph& g, Value a, Value b) {
+  if (!IsInteger(g.dtype(a))) return g.Fail("gcd", "it takes only integers");
+  a = Apply(g, Op::kAbs, {a});
+  b = Apply(g, Op::kAbs, {b});
+  // Euclid's method with the nearest multiple, whose longest runs shrink by 1 + sqrt(2) a step.
+  for (int steps = BitWidth(g.dtype(a)) * 4 / 5 + 2; steps > 0; --steps) {
+    Value done = Equal(g, b, 0), divisor = Where(g, done, 1, b);
+    Value rest = Apply(g, Op::kAbs, {Apply(g, Op::kRem, {a, divisor})});
+    a = Where(g, done, a, b);
+    b = Apply(g, Op::kMin, {rest, Sub(g, divisor, rest)});
+  }
+  return a;
+}
+
 Value EncodeFloat8(Graph& g, Value x, Float8 format, bool saturate) {
+  if (format == Float8::kE8M0FNU) {
+    Value bits = g.Bitcast(Apply(g, Op::kAbs, {Convert(g, x, DType::kF32)}), DType::kI32);
+    // The smallest power is a subnormal f32, so the step above it is half as many bits.
+    Value tie = Where(g, Less(g, bits, 1 << 23), Full(g, {}, 1 << 21, DType::kI32), 1 << 22);
+    Value finite = Apply(g, Op::kMin, {bits, 0xff << 23});
+    return g.Cast(Apply(g, Op::kShr, {Add(g, finite, tie), 23}), DType::kU8);
+  }
   const auto [mantissa_bits, bias, largest] = LayoutOf(format);
   const int dropped = 23 - mantissa_bits;
   Value wide = Convert(g, x, DType::kF32), size = Apply(g, Op::kAbs, {wide});
@@ -176,6 +211,11 @@ Value EncodeFloat8(Graph& g, Value x, Float8 format, bool saturate) {
 Value DecodeFloat8(Graph& g, Value bits, Float8 format) {
   if (g.dtype(bits) != DType::kU8) {
     return g.Fail("decode_float8", absl::StrCat("takes u8, not ", g.Describe(bits)));
+  }
+  if (format == Float8::kE8M0FNU) {
+    Value power =
+        Apply(g, Op::kMax, {Apply(g, Op::kShl, {g.Cast(bits, DType::kI32), 23}), 1 << 22});
+    return Where(g, Equal(g, bits, 0xff), std::nan(""), g.Bitcast(power, DType::kF32));
   }
   // Put the fields where an f16 has them. Only the bias then differs.
   const Float8Layout layout = LayoutOf(format);

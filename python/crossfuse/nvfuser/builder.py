@@ -7,6 +7,8 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import torch
+
 from crossfuse._calls import Call
 from crossfuse._native import DType, Expr, Graph, Value
 from crossfuse._products import Chooser
@@ -34,6 +36,15 @@ class Term:
     sources: frozenset[int] = frozenset()  # The scalar inputs that a scalar is computed from.
     stride_order: Sequence[int] = ()  # Asked for, in case it becomes an output.
     permutes: tuple[Value, Sequence[int]] | None = None  # A library can read that value in place.
+    # A type that graphs lack. `value` then holds the real part, or the codes.
+    carried: torch.dtype | None = None
+    imag: Value | None = None
+    pairs: Value | None = None  # A complex input as it lies in memory.
+
+    @property
+    def memory(self) -> Value:
+        """Of an input."""
+        return self.pairs or self.value
 
 
 Operand = Term | float
@@ -52,6 +63,7 @@ class InexpressibleSizeError(UnsupportedError):
 class Input:
     dtype: DType
     shape: tuple[int, ...] | None  # None for a scalar. An extent of -1 is any.
+    carried: torch.dtype | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,6 +145,22 @@ class Builder:
         self.scalars.append(position)
         return self.g.scalar(dtype, "seed" if position == SEED else f"in{position}")
 
+    def input(self, declared: Input, shape: Sequence[Expr], name: str) -> Term:
+        g, carried = self.g, declared.carried
+        if not (carried and carried.is_complex):
+            return Term(g.input(declared.dtype, shape, name), is_input=True, carried=carried)
+        pairs = g.input(declared.dtype, [*shape, 2], name)
+        real, imag = (g.reshape(g.narrow(pairs, len(shape), i, 1, 1), shape) for i in (0, 1))
+        return Term(real, is_input=True, carried=carried, imag=imag, pairs=pairs)
+
+    def packed(self, term: Term) -> Value:
+        """Complex numbers gain a last dim of 2."""
+        if not term.imag:
+            return term.value
+        shape = self.g.shape(term.value)
+        parts = [self.g.reshape(x, [*shape, 1]) for x in (term.value, term.imag)]
+        return self.g.cat(parts, len(shape))
+
     def symbol(self, low: int, high: int = HIGHEST) -> Expr:
         self._symbols += 1
         return self.g.symbol(f"s{self._symbols}", low, high)
@@ -148,19 +176,20 @@ class Builder:
         """Adds the outputs. One that is an input, or was written to one, is that input itself."""
         for term in self.outputs:
             home = self.homes.get(term, term)
-            self.g.output(home.value if home.is_input else self._laid_out(term))
+            self.g.output(home.memory if home.is_input else self._laid_out(term))
 
     def _laid_out(self, term: Term) -> Value:
         shape = self.g.shape(term.value)
         pairs = list(zip(term.stride_order or range(len(shape))[::-1], shape, strict=True))
+        pairs += [(-1, Expr(2))] if term.imag else []
         strides = [product(n.max(1) for inner, n in pairs if inner < place) for place, _ in pairs]
-        return self.g.materialize(term.value, strides)
+        return self.g.materialize(self.packed(term), strides)
 
     def update(self, target: Operand, value: Value) -> None:
         if not isinstance(target, Term) or not target.is_input:
             raise InvalidArgumentError("only a tensor input can be written to")
-        self.g.update(target.value, self.g.cast(value, self.dtype(target)))
-        self.updated.add(target.value.id)
+        self.g.update(target.memory, self.g.cast(value, self.dtype(target)))
+        self.updated.add(target.memory.id)
 
     # Reading arguments.
 
@@ -169,7 +198,8 @@ class Builder:
         if isinstance(x, Term):
             return x
         if isinstance(x, complex):
-            raise UnsupportedError("Crossfuse has no complex numbers")
+            real, imag = (self.g.full([], part, DType.f64) for part in (x.real, x.imag))
+            return Term(real, is_tensor=False, carried=torch.complex128, imag=imag)
         own = next((d for kind, d in NUMBER_DTYPES.items() if isinstance(x, kind)), None)
         if own is None:
             raise InvalidArgumentError(f"{x!r} is not a tensor, a scalar or a number")

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from crossfuse.nvfuser.dtypes import as_graph_sees
 from crossfuse.nvfuser.programs import Built, Fusion
 
 
@@ -27,6 +28,8 @@ def case_text(fusion: Fusion, inputs: Sequence[Any]) -> str:
     b = (built := Built(fusion, fusion.extents(inputs), standalone=True)).builder
     lines = [str(b.g).rstrip()]
     for position, x in enumerate(inputs):
-        if (position in built.tensors or position in b.scalars) and (settings := _settings(x)):
+        if (position in built.tensors or position in b.scalars) and (
+            settings := _settings(as_graph_sees(x))
+        ):
             lines.append(f"#! input in{position} {' '.join(settings)}")
     return "\n".join(lines) + "\n"

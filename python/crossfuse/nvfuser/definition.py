@@ -11,16 +11,24 @@ from typing import Any
 import torch
 
 from crossfuse import _native
-from crossfuse._native import DType
+from crossfuse._native import DType, Expr
 from crossfuse.errors import InvalidArgumentError, UnsupportedError
+from crossfuse.nvfuser import printing
 from crossfuse.nvfuser.builder import SEED, Builder, Input, Operand, Step, Term
 from crossfuse.nvfuser.cases import case_text
-from crossfuse.nvfuser.dtypes import DataType, is_integer, native, torch_dtype_to_nvfuser_dtype
+from crossfuse.nvfuser.dtypes import (
+    DataType,
+    carried_type,
+    is_integer,
+    native,
+    torch_dtype_to_nvfuser_dtype,
+)
 from crossfuse.nvfuser.handles import Handle, Scalar, Tensor
 from crossfuse.nvfuser.ops import OPS
-from crossfuse.nvfuser.ops.views import with_stride_order
+from crossfuse.nvfuser.ops.carried import cast
 from crossfuse.nvfuser.programs import Fusion, Programs, draw_seed
 from crossfuse.pytorch.options import REFERENCE
+from crossfuse.pytorch.tensors import TORCH_DTYPES
 
 
 class MissingError(UnsupportedError, AttributeError):
@@ -36,7 +44,7 @@ class Operators:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in OPS:
             raise MissingError(f"Crossfuse has no fd.ops.{name}")
-        return functools.partial(self._record, f"fd.ops.{name}", OPS[name])
+        return functools.partial(self._record, name)
 
     def __dir__(self) -> list[str]:
         return sorted(OPS)
@@ -47,11 +55,27 @@ def _add_output(
 ) -> None:
     term = b.term(output)
     if alias_input is None:
-        b.outputs.append(with_stride_order(b, term, order) if order else term)
-    else:
-        b.update(alias_input, term.value)
-        if b.dtype(term) == b.dtype(alias_input):
-            b.homes[term] = alias_input
+        b.outputs.append(OPS["stride_order"](b, term, order) if order else term)
+        return
+    own, wanted = (x.carried or TORCH_DTYPES[b.dtype(x)] for x in (term, b.term(alias_input)))
+    converted = OPS["cast"](b, term, torch_dtype_to_nvfuser_dtype(wanted))
+    b.update(alias_input, b.packed(converted))
+    if own == wanted:
+        b.homes[term] = alias_input
+
+
+def _constant(b: Builder, value: Any, dtype: DataType) -> Term:
+    if dtype is DataType.Null:
+        return b.term(value)
+    if isinstance(value, complex) or carried_type(dtype):
+        return cast(b, value, dtype)
+    return b.term(value, native(dtype))
+
+
+def _complex_input(b: Builder, position: int, dtype: torch.dtype) -> Term:
+    """It is passed as two scalars."""
+    real, imag = (b.make_input(b, position + i).value for i in (0, 1))
+    return Term(real, is_tensor=False, carried=dtype, imag=imag)
 
 
 class FusionDefinition:
@@ -62,10 +86,19 @@ class FusionDefinition:
     """
 
     def __init__(self, *_: Any, **__: Any) -> None:
-        self.ops = Operators(self._record)
+        self.ops = Operators(self._record_op)
         self._sketch = Builder(self._sketch_input, sketch=True)
         self._fusion = Fusion(sizing=self._sketch.sizing)
         self._programs: Programs | None = None
+        self._statements: list[str] = []
+
+    def __repr__(self) -> str:
+        """A function that defines the same fusion."""
+        return printing.function(self._statements)
+
+    def repro_script_for(self, inputs: Sequence[Any] | None = None) -> str:
+        """A script that defines the fusion, and runs it on random inputs of these layouts."""
+        return printing.script(self._statements, inputs)
 
     def __enter__(self) -> FusionDefinition:
         return self
@@ -108,7 +141,9 @@ class FusionDefinition:
         shape = symbolic_sizes if shape is None else shape
         if shape is None or any(not isinstance(size, int) or size < -1 for size in shape):
             raise InvalidArgumentError(f"define_tensor: {shape} is not a list of extents and -1s")
-        tensor: Tensor = self._define_input(Input(native(dtype), tuple(shape)))
+        declared = Input(native(dtype), tuple(shape), carried_type(dtype))
+        tensor: Tensor = self._define_input(declared)
+        self._note(tensor, "fd.define_tensor", shape=shape, dtype=dtype)
         return tensor
 
     def from_pytorch(self, tensor: torch.Tensor, static_sizes: bool = False) -> Tensor:
@@ -116,17 +151,24 @@ class FusionDefinition:
         return self.define_tensor(sizes=tensor.shape, dtype=dtype, static_sizes=static_sizes)
 
     def define_scalar(
-        self, value: float | DataType | None = None, dtype: DataType = DataType.Null
+        self, value: complex | DataType | None = None, dtype: DataType = DataType.Null
     ) -> Scalar:
         """A constant, or without a value an input."""
         if isinstance(value, DataType):
             return self.define_scalar(None, value)
-        kind = None if dtype is DataType.Null else native(dtype)
-        scalar: Scalar = (
-            self._define_input(Input(kind or DType.f64, None))
-            if value is None
-            else self._record("define_scalar", Builder.term, value, kind)
-        )
+        scalar: Scalar
+        kind = DType.f64 if dtype is DataType.Null else native(dtype)
+        if value is not None:
+            scalar = self._record("define_scalar", _constant, value, dtype)
+        elif (carried := carried_type(dtype)) and carried.is_complex:
+            position = len(self._fusion.inputs)
+            self._fusion.inputs += [Input(kind, None)] * 2
+            scalar = self._record("an input", _complex_input, position, carried)
+        elif carried:
+            raise UnsupportedError(f"define_scalar: an input cannot be a {dtype}")
+        else:
+            scalar = self._define_input(Input(kind, None))
+        self._note(scalar, "fd.define_scalar", value, dtype=dtype)
         return scalar
 
     define_constant = define_scalar
@@ -157,6 +199,10 @@ class FusionDefinition:
             self.add_output(output, stride_order=alias_input)
         else:
             self._record("add_output", _add_output, output, alias_input, stride_order)
+            extras = {"alias_input": alias_input, "stride_order": stride_order or None}
+            self._note(
+                None, "fd.add_output", output, **{k: x for k, x in extras.items() if x is not None}
+            )
 
     def execute(
         self,
@@ -221,8 +267,16 @@ class FusionDefinition:
         if declared.shape is None:
             sources = frozenset([position] if is_integer(declared.dtype) else [])
             return Term(b.scalar(declared.dtype, position), is_tensor=False, sources=sources)
-        shape = [b.symbol(0) if size == -1 else size for size in declared.shape]
-        return Term(b.g.input(declared.dtype, shape, ""), is_input=True)
+        shape = [b.symbol(0) if size == -1 else Expr(size) for size in declared.shape]
+        return b.input(declared, shape, "")
+
+    def _note(self, results: Any, name: str, /, *args: Any, **kwargs: Any) -> None:
+        self._statements.append(printing.statement(results, name, args, kwargs))
+
+    def _record_op(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        made = self._record(f"fd.ops.{name}", OPS[name], *args, **kwargs)
+        self._note(made, f"fd.ops.{name}", *self._own(args), **kwargs)
+        return made
 
     def _own(self, argument: Any) -> Any:
         """A copy, since a script may go on to change its lists."""
@@ -248,13 +302,16 @@ class FusionDefinition:
 
 
 def _flattened(inputs: Sequence[Any]) -> list[Any]:
-    """A vector is as many scalar inputs as it has items."""
-    return [item for x in inputs for item in (x if isinstance(x, list | tuple) else (x,))]
+    """A vector is as many scalar inputs as it has items, and a complex number two."""
+    listed = ((x.real, x.imag) if isinstance(x, complex) else x for x in inputs)
+    return [item for x in listed for item in (x if isinstance(x, list | tuple) else (x,))]
 
 
 def _tolerance(want: torch.Tensor) -> dict[str, float]:
     """Half of the type's digits, of the largest element: a sum's error follows its terms."""
-    if not want.is_floating_point() or want.numel() == 0:
+    if not (want.is_floating_point() or want.is_complex()) or want.numel() == 0:
         return {}
+    if want.element_size() == 1:
+        return {"rtol": 0, "atol": 0}
     share = torch.finfo(want.dtype).eps ** 0.5
     return {"rtol": 0, "atol": share * want.nan_to_num(0, 0, 0).abs().max().item()}

@@ -5,11 +5,13 @@ from __future__ import annotations
 import enum
 import functools
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
 from crossfuse._native import DType
 from crossfuse.errors import InvalidArgumentError, UnsupportedError
+from crossfuse.pytorch import tensors
 from crossfuse.pytorch.tensors import DTYPES, FLOATS, TORCH_DTYPES
 
 
@@ -45,9 +47,37 @@ def torch_dtype_to_nvfuser_dtype(dtype: torch.dtype) -> DataType:
         raise UnsupportedError(f"no DataType stands for {dtype}") from None
 
 
+def python_scalar_to_nvfuser_dtype(number: complex) -> DataType:
+    kinds = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
+    if type(number) not in kinds:
+        raise InvalidArgumentError(f"{number!r} is not a Python number")
+    return DataType(kinds[type(number)])
+
+
+# UInt64 only holds the state of attention's random numbers.
+CARRIERS = tensors.CARRIERS | {torch.uint64: torch.int64}
+COMPLEX_OF = {DType.f32: torch.complex64, DType.f64: torch.complex128}
+
+
+def carried_type(dtype: DataType) -> torch.dtype | None:
+    """PyTorch's name for it, if a graph holds it as another type."""
+    found = getattr(torch, dtype.value, None) if isinstance(dtype, DataType) else None
+    return found if found in CARRIERS else None
+
+
+def as_graph_sees(x: Any) -> Any:
+    """An input, or its carrier if it has one."""
+    if tensors.is_carried(x):
+        return tensors.to_carrier(x)
+    return x.view(torch.int64) if tensors.is_strided(x) and x.dtype == torch.uint64 else x
+
+
 def native(dtype: DataType) -> DType:
+    """Of a carried type, that of its parts."""
     if not isinstance(dtype, DataType) or dtype is DataType.Null:
         raise InvalidArgumentError(f"{dtype} is not an element type such as DataType.Float")
+    if carried := carried_type(dtype):
+        return DTYPES[CARRIERS[carried]]
     found = DType.i64 if dtype is DataType.Index else DTYPES.get(getattr(torch, dtype.value, None))
     if found is None:
         raise UnsupportedError(f"Crossfuse has no {dtype}")

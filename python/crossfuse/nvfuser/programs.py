@@ -23,9 +23,17 @@ from crossfuse._native import DType, Expr
 from crossfuse._products import Chooser
 from crossfuse.errors import InvalidArgumentError, UnsupportedError
 from crossfuse.nvfuser.builder import SEED, Builder, InexpressibleSizeError, Input, Step, Term
+from crossfuse.nvfuser.dtypes import as_graph_sees
 from crossfuse.pytorch.graphs import Untranslatable
 from crossfuse.pytorch.run.target import DEVICE_TYPES, target_of
-from crossfuse.pytorch.tensors import FLOATS, HIGHEST, LOWEST, TORCH_DTYPES, obstacle
+from crossfuse.pytorch.tensors import (
+    FLOATS,
+    HIGHEST,
+    LOWEST,
+    TORCH_DTYPES,
+    from_carrier,
+    obstacle,
+)
 
 log = logging.getLogger("crossfuse")
 
@@ -67,12 +75,12 @@ def _mismatch(declared: Input, x: Any) -> str | None:
         return f"must be a Python number of type {declared.dtype.name}, not {type(x).__name__}"
     if not isinstance(x, torch.Tensor):
         return f"must be a tensor, not {type(x).__name__}"
-    if x.dtype != TORCH_DTYPES[declared.dtype]:
-        return f"must have the type {TORCH_DTYPES[declared.dtype]}, not {x.dtype}"
+    if x.dtype != (dtype := declared.carried or TORCH_DTYPES[declared.dtype]):
+        return f"must have the type {dtype}, not {x.dtype}"
     pairs = zip(declared.shape, x.shape, strict=False)
     if len(declared.shape) != x.dim() or any(want not in (-1, have) for want, have in pairs):
         return f"must have the shape {list(declared.shape)}, not {list(x.shape)}"
-    reason = obstacle(x)
+    reason = obstacle(as_graph_sees(x))
     return reason and f"cannot be read: {reason}"
 
 
@@ -132,12 +140,20 @@ class Built:
         if position in self._fusion.sizing:
             size = self._extent(b, extents[0], position)
             return Term(b.g.cast(b.g.size(size), declared.dtype), is_tensor=False, size=size)
+        if declared.carried and position in self._by_value:
+            raise UnsupportedError(f"input {position} must be on the others' device")
         if declared.shape is None or position in self._by_value:
             return Term(b.scalar(declared.dtype, position), is_tensor=declared.shape is not None)
         shape = [self._extent(b, extent, position, dim) for dim, extent in enumerate(extents)]
-        value = b.g.input(declared.dtype, shape, f"in{position}")
-        self.tensors[position] = value.id
-        return Term(value, is_input=True)
+        term = b.input(declared, shape, f"in{position}")
+        self.tensors[position] = term.memory.id
+        return term
+
+
+def _carriers(inputs: Sequence[Any], updated: Sequence[int]) -> list[Any]:
+    if any(inputs[i].is_conj() for i in updated):
+        raise UnsupportedError("an input that is written to is lazily conjugated")
+    return [*map(as_graph_sees, inputs)]
 
 
 def draw_seed(device: torch.device) -> torch.Tensor:
@@ -266,13 +282,18 @@ class Programs:
         runner = target.runner(b.g, built.wiring, built.outputs, deterministic=deterministic)
         is_random = b.seed is not None
         updated = [position for position, node in built.tensors.items() if node in b.updated]
+        takes_carriers = any(declared.carried for declared in self._fusion.inputs)
+        carried_outputs = [(i, term.carried) for i, term in enumerate(b.outputs) if term.carried]
 
         def run(
             inputs: Sequence[Any], seed: torch.Tensor | None, sizes: tuple[int, ...]
         ) -> list[torch.Tensor]:
             if is_random:
                 seed = draw_seed(home) if seed is None else seed.to(home)
-            outputs = list(runner.call(*inputs, seed, *sizes))
+            arguments = _carriers(inputs, updated) if takes_carriers else inputs
+            outputs = list(runner.call(*arguments, seed, *sizes))
+            for i, dtype in carried_outputs:
+                outputs[i] = from_carrier(outputs[i], dtype)
             if updated:  # Autograd must learn that tensors which it may have saved have changed.
                 torch.autograd.graph.increment_version([inputs[i] for i in updated])
             return outputs

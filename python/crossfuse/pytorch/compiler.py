@@ -10,6 +10,7 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.fx import GraphModule
@@ -19,10 +20,11 @@ from crossfuse._profile import Fallback
 from crossfuse.errors import MismatchError
 from crossfuse.pytorch import contests, control_flow
 from crossfuse.pytorch.freezing import copies
-from crossfuse.pytorch.graphs import BoxedFunction, Compiled, Untranslatable
+from crossfuse.pytorch.graphs import BoxedFunction, Compiled, Untranslatable, arguments_of
 from crossfuse.pytorch.options import Options
 from crossfuse.pytorch.run.entry import WHOLE_GRAPH, WholeGraph, refusal
 from crossfuse.pytorch.run.target import Target, find_target
+from crossfuse.pytorch.tensors import to_carrier
 from crossfuse.pytorch.translate import byte_offsets, counts, subgraphs
 from crossfuse.pytorch.translate.walk import translate
 
@@ -82,6 +84,7 @@ def _compile_whole(
         if options.check or target.device is None:  # The runner would record nothing.
             on_case(str(translated.graph))
     stays = inference and options.freezing and target.offload
+    count = len(arguments_of(module.graph))
     runner = target.runner(
         translated.graph,
         translated.wiring,
@@ -93,7 +96,7 @@ def _compile_whole(
         replay=options.replay,
         on_mismatch=functools.partial(_report, options, target) if options.check else None,
         donated=donated,
-        decline=whole.run,
+        decline=lambda reason, arguments: whole.run(reason, arguments[:count]),
         products=translated.products,
         keeps_arenas=inference and target.uses_heap,
         kept_copy=copies.finder(target.device.id) if stays and target.device else None,
@@ -101,7 +104,16 @@ def _compile_whole(
         on_case=on_case,
         whole=case_collector.get() is not None,
     )
-    return Compiled(module, runner, translated.fallbacks)
+    function = _with_carriers(runner, translated.carriers) if translated.carriers else runner
+    return Compiled(module, function, translated.fallbacks)
+
+
+def _with_carriers(function: BoxedFunction, places: list[int | None]) -> BoxedFunction:
+    def run(arguments: list[Any]) -> Any:
+        arguments += [None if i is None else to_carrier(arguments[i]) for i in places]
+        return function(arguments)
+
+    return run
 
 
 def _rival(options: Options, module: GraphModule, products: Preference) -> BoxedFunction:

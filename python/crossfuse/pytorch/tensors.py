@@ -33,8 +33,19 @@ TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 NUMBER_DTYPES = {bool: DType.bool, int: DType.i64, float: DType.f64}
 NARROW_FLOATS = frozenset({DType.f16, DType.bf16})
 FLOATS = NARROW_FLOATS | {DType.f32, DType.f64}
-# Kernels convert to and from these, and do nothing else with them.
-FLOAT8 = {torch.float8_e4m3fn: Float8.e4m3fn, torch.float8_e5m2: Float8.e5m2}
+# Kernels convert to and from these.
+FLOAT8 = {
+    torch.float8_e4m3fn: Float8.e4m3fn,
+    torch.float8_e5m2: Float8.e5m2,
+    torch.float8_e8m0fnu: Float8.e8m0fnu,
+}
+# A graph lacks these types, and sees their memory as another's.
+CARRIERS = {
+    torch.complex32: torch.float16,
+    torch.complex64: torch.float32,
+    torch.complex128: torch.float64,
+    **dict.fromkeys([*FLOAT8, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz], torch.uint8),
+}
 MAX_RANK = 16
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
 
@@ -65,6 +76,28 @@ def obstacle(meta: Any) -> str | None:
     if len(meta.shape) > MAX_RANK:
         return f"the tensor has more than {MAX_RANK} dims"
     return None
+
+
+def is_carried(x: Any) -> bool:
+    return is_strided(x) and x.dtype in CARRIERS and not x.is_neg()
+
+
+def to_carrier(x: torch.Tensor) -> torch.Tensor:
+    """The same memory, unless it is lazily conjugated. Complex numbers gain a last dim of 2."""
+    x = x.detach()
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x.view(torch.uint8)
+
+
+def from_carrier(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """It is no view to autograd, which would forbid writes, and misread a base of another type."""
+    return (torch.view_as_complex(x) if dtype.is_complex else x.view(dtype)).detach()
+
+
+def carrier_like(meta: torch.Tensor) -> torch.Tensor:
+    """The traced form of a tensor's carrier. One of an ordinary type is its own."""
+    if meta.dtype not in CARRIERS:
+        return meta
+    return to_carrier(meta.conj() if meta.is_conj() else meta)
 
 
 def storage_of(x: Any) -> int | None:

@@ -68,6 +68,8 @@ Value IsInf(Graph& g, Value x);
 Value SignBit(Graph& g, Value x);
 Value Sign(Graph& g, Value x);  // 0 for NaN.
 Value Lerp(Graph& g, Value from, Value to, Value weight);
+Value NextAfter(Graph& g, Value x, Value goal);  // The next value of x's own type.
+Value Gcd(Graph& g, Value a, Value b);           // Of integers' magnitudes.
 
 Value Relu(Graph& g, Value x);
 Value Sigmoid(Graph& g, Value x);
@@ -75,8 +77,29 @@ Value Silu(Graph& g, Value x);
 Value Gelu(Graph& g, Value x);
 Value GeluTanh(Graph& g, Value x);
 
-// Floats of 8 bits are held as u8. e4m3fn has no infinity.
-enum class Float8 { kE4M3FN, kE5M2 };
+// Special functions of floats. They are good to about ten roundings of the result, or near a zero
+// of the function, of its neighbourhood.
+
+// erfinv, erfcinv, erfcx, ndtri, log_ndtr, digamma, airy_ai, spherical_j0, and the Bessel functions
+// j0, j1, y0, y1, i0, i1, k0 and k1, of which the last four are scaled if an e follows.
+std::vector<absl::string_view> SpecialFunctions();
+Value Special(Graph& g, absl::string_view name, Value x);
+Value Polygamma(Graph& g, int order, Value x);
+Value Zeta(Graph& g, Value s, Value q);  // Hurwitz's.
+
+// Complex numbers, as two floats of one type and shape.
+
+struct Complex {
+  Value real, imag;
+};
+// add, sub, mul, div, neg, pow, the roots, exponentials and logarithms, and the trigonometric and
+// hyperbolic functions with their inverses. Of an operand that is not finite, a part of the result
+// may be NaN where C's has another value.
+Complex ApplyComplex(Graph& g, Op op, const std::vector<Complex>& operands);
+
+// Floats of 8 bits are held as u8. e4m3fn has no infinity. e8m0fnu has only powers of two and NaN,
+// never saturates, and rounds ties upwards.
+enum class Float8 { kE4M3FN, kE5M2, kE8M0FNU };
 // Rounds through f32, to nearest even. What is too large becomes the largest finite value if
 // `saturate` is set, and otherwise infinity, or NaN where there is none.
 Value EncodeFloat8(Graph& g, Value x, Float8 format, bool saturate);
@@ -151,6 +174,11 @@ Value ReplaceSlice(Graph& g, Value x, Value part, int dim, const Expr& start, in
 // They start `step` apart, and their elements are `dilation` apart.
 Value Windows(Graph& g, Value x, int dim, const Expr& count, int64_t size, int64_t step,
               int64_t dilation = 1);
+
+// For each element of x, the i64 number of elements of a sorted row that are less, or with
+// `after_equals` no greater. NaN comes last. The rows lie along the last dim of `sorted`, whose
+// other dims, if it has any, are x's too.
+Value SearchSorted(Graph& g, Value sorted, Value x, bool after_equals);
 
 // Convolution and pooling, over a tensor's last dims, which are its image.
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
-from crossfuse._native import DType, Reduction, Value
-from crossfuse.errors import InvalidArgumentError, UnsupportedError
-from crossfuse.nvfuser.builder import Builder, Operand, Term, op, product
+from crossfuse._native import DType, Expr, Reduction, Value
+from crossfuse.errors import InvalidArgumentError
+from crossfuse.nvfuser.builder import Builder, Operand, Size, Term, op, product
 from crossfuse.nvfuser.dtypes import is_integer
 
 
@@ -63,6 +64,21 @@ def take_along_axis(b: Builder, arg: Term, index: Term, dim: int) -> Term:
     return Term(g.gather(source, *_coordinates(b, at, axis)))
 
 
+@op("argsort")
+def argsort(b: Builder, arg: Term, dim: int, descending: bool = False, stable: bool = False) -> Term:
+    axis = b.dim(dim, len(b.shape(arg)))
+    return Term(b.g.argsort(arg.value, axis, descending, Expr(0), b.shape(arg)[axis]))
+
+
+@op("topk")
+def topk(
+    b: Builder, arg: Term, k: Size, dim: int = -1, largest: bool = True, sorted: bool = False
+) -> tuple[Term, Term]:
+    axis = b.dim(dim, len(b.shape(arg)))
+    positions = b.g.argsort(arg.value, axis, largest, Expr(0), b.size(k))
+    return Term(b.g.gather(arg.value, *_coordinates(b, positions, axis))), Term(positions)
+
+
 @op("scatter", arg1="arg")
 def scatter(b: Builder, arg: Term, index: Term, src: Operand, dim: int) -> Term:
     axis, shape = _shared_dim(b, arg, index, dim), b.shape(index)
@@ -93,7 +109,35 @@ def embedding(
     scale_grad_by_freq: Operand | None = None,
     sparse: Operand | None = None,
 ) -> Term:
-    """Of the options, only max_norm bears on a forward pass."""
-    if max_norm is not None:
-        raise UnsupportedError("max_norm is not supported")
-    return Term(b.g.gather(b.tensor(weight), [_positions(b, input)], [0]))
+    """Only max_norm bears on a forward pass. As in PyTorch, it shortens the weight's own rows."""
+    g, positions = b.g, _positions(b, input)
+    rows = g.gather(b.tensor(weight), [positions], [0])
+    if max_norm is None:
+        return Term(rows)
+    wide, shape = g.widen(rows), g.shape(rows)
+    norms = _norms(b, wide, 2.0 if norm_type is None else norm_type)
+    norms = g.broadcast(g.widen(g.cast(norms, g.dtype(rows))), shape, list(range(len(shape) - 1)))
+    limit = b.cast(max_norm, g.dtype(wide))
+    shortened = g.apply("mul", wide, g.apply("div", limit, g.apply("add", norms, 1e-7)))
+    rows = g.apply("select", g.apply("lt", limit, norms), g.cast(shortened, g.dtype(rows)), rows)
+    if weight.is_input and weight.value.id not in b.updated:
+        b.update(weight, g.scatter(weight.value, rows, [positions], [0], None))
+    return Term(rows)
+
+
+def _norms(b: Builder, rows: Value, order: Operand) -> Value:
+    g, last = b.g, [len(b.g.shape(rows)) - 1]
+    sizes, power = g.apply("abs", rows), b.cast(order, g.dtype(rows))
+    if b.term(order).number == 2:
+        return g.apply("sqrt", g.reduce(Reduction.sum, g.apply("mul", rows, rows), last))
+    total = g.reduce(Reduction.sum, g.apply("pow", sizes, power), last)
+    norms = g.apply("pow", total, g.apply("div", 1, power))
+    for special, reduction, terms in (
+        (0, Reduction.sum, g.sign(sizes)),
+        (math.inf, Reduction.max, sizes),
+        (-math.inf, Reduction.min, sizes),
+    ):
+        norms = g.apply(
+            "select", g.apply("eq", power, special), g.reduce(reduction, terms, last), norms
+        )
+    return norms

@@ -62,19 +62,6 @@ def _logical_right_shift(g: Graph, x: Value, count: Value) -> Value:
     return g.apply("and", g.apply("shr", x, count), g.apply("not", copies_of_sign))
 
 
-def _next_after(g: Graph, x: Value, goal: Value) -> Value:
-    dtype = g.dtype(x)
-    bits = DType.i64 if dtype == DType.f64 else DType.i32
-    outwards = g.apply("xor", g.apply("lt", x, goal), g.signbit(x))
-    step = g.apply("select", outwards, g.full([], 1, bits), -1)
-    moved = g.bitcast(g.apply("add", g.bitcast(x, bits), step), dtype)
-    least = g.apply("copysign", g.bitcast(g.full([], 1, bits), dtype), goal)
-    moved = g.apply("select", g.apply("eq", x, 0), least, moved)
-    moved = g.apply("select", g.apply("eq", x, goal), goal, moved)
-    unordered = g.apply("or", g.isnan(x), g.isnan(goal))
-    return g.apply("select", unordered, math.nan, moved)
-
-
 _TABLE: dict[Promotion, dict[str, Compute]] = {
     _kept: {
         **{name: _rounding(name) for name in ("ceil", "floor", "round", "trunc")},
@@ -84,6 +71,7 @@ _TABLE: dict[Promotion, dict[str, Compute]] = {
         "logical_right_shift": _logical_right_shift,
         "abs": lambda g, x: x if g.dtype(x) == DType.bool else g.apply("abs", x),
         "frac": lambda g, x: g.apply("sub", x, _rounding("trunc")(g, x)),
+        "gcd": Graph.gcd,
         "relu": Graph.relu,
         "silu": Graph.silu,
         "sign": Graph.sign,
@@ -119,7 +107,9 @@ _TABLE: dict[Promotion, dict[str, Compute]] = {
         "truediv": _primitive("div"),
         "reciprocal": lambda g, x: g.apply("div", 1, x),
         "sigmoid": Graph.sigmoid,
-        "nextafter": _next_after,
+        "nextafter": Graph.next_after,
+        "erfinv": lambda g, x: g.special("erfinv", x),
+        "erfcinv": lambda g, x: g.special("erfcinv", x),
     },
     _logical: {f"logical_{name}": _primitive(name) for name in ("and", "or", "not")},
 }

@@ -18,6 +18,7 @@ from crossfuse._products import Chooser
 from crossfuse.pytorch import torch_internals as internals
 from crossfuse.pytorch.graphs import Untranslatable, arguments_of, calls_of, traced, updated_within
 from crossfuse.pytorch.operators import aten, overloads
+from crossfuse.pytorch.tensors import is_carried, to_carrier
 from crossfuse.pytorch.translate import byte_offsets
 from crossfuse.pytorch.translate.sizes import Sizes
 from crossfuse.pytorch.translate.walk import translate_alone
@@ -26,11 +27,15 @@ from crossfuse.pytorch.translate.walk import translate_alone
 Weights = dict[Node, tuple[str, torch.Tensor]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Weight:
     name: str
     value: torch.Tensor
     is_updated: bool
+
+    def __post_init__(self) -> None:
+        if is_carried(self.value):
+            self.value = to_carrier(self.value)
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,13 @@ from typing import Any
 
 import torch
 
-from crossfuse.pytorch.operators import CPU_ATTENTION, PACKED_PRODUCTS, named_arguments, packet_of
+from crossfuse.pytorch.operators import (
+    CPU_ATTENTION,
+    PACKED_PRODUCTS,
+    named_arguments,
+    packet_of,
+    packets,
+)
 from crossfuse.pytorch.tensors import hint, is_strided
 from crossfuse.pytorch.torch_internals import (
     disable_current_modes,
@@ -27,6 +33,9 @@ from crossfuse.pytorch.torch_internals import (
 )
 
 INDEX_NAMES = ("index", "indices", "target")
+_ZEROS = (*INDEX_NAMES, "mask", "sorter")  # Other stand-ins are ones.
+# These would read outside the stand-ins, or refuse their elements.
+_UNPROBED = PACKED_PRODUCTS | CPU_ATTENTION | packets("_embedding_bag _embedding_bag_forward_only")
 _SMALL = 4  # The longest side of a stand-in that is shrunk.
 _MAX_ELEMENTS = 1 << 16
 # Integer arguments that are valid whatever the sizes, and those that can shrink along with them.
@@ -84,7 +93,7 @@ def _describe(
     op: Any, args: Any, kwargs: dict[str, Any], longest: int, clamp: Callable[[str], float]
 ) -> _Call | None:
     """`clamp` gives the largest number that an argument of that name may hold."""
-    if packet_of(op) in PACKED_PRODUCTS | CPU_ATTENTION:  # They would read outside the stand-ins.
+    if packet_of(op) in _UNPROBED:
         return None
 
     def stand_in(name: str, x: Any) -> Any:
@@ -95,7 +104,7 @@ def _describe(
         if isinstance(x, torch.Tensor):
             if not is_strided(x) or x.is_meta:
                 raise LookupError("it has no elements to stand for")
-            return _shrunk(x, longest, int(name not in INDEX_NAMES))
+            return _shrunk(x, longest, int(name not in _ZEROS))
         x = _traced(x)
         return min(x, clamp(name)) if type(x) is int else x
 

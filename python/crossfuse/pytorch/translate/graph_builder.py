@@ -12,7 +12,16 @@ from crossfuse._native import DType, Expr, Graph, Value, Wiring
 from crossfuse._torch_devices import Rounding
 from crossfuse.pytorch.graphs import Untranslatable, traced
 from crossfuse.pytorch.operators import SEED_DRAW
-from crossfuse.pytorch.tensors import HIGHEST, LOWEST, NUMBER_DTYPES, TORCH_DTYPES, hint, obstacle
+from crossfuse.pytorch.tensors import (
+    DTYPES,
+    HIGHEST,
+    LOWEST,
+    NUMBER_DTYPES,
+    TORCH_DTYPES,
+    hint,
+    is_carried,
+    obstacle,
+)
 from crossfuse.pytorch.translate.checks import Checks
 from crossfuse.pytorch.translate.sizes import Sizes
 from crossfuse.pytorch.translate.values import Buffers, Number, Tensor
@@ -28,11 +37,12 @@ class GraphBuilder:
         exported: bool = False,
     ) -> None:
         self.device, self.rounding, self.exported = device, rounding, exported
-        self.graph, wiring = Graph(), Wiring(len(arguments))
+        carried = [node for node in arguments if is_carried(traced(node))]
+        self.graph, wiring = Graph(), Wiring(len(arguments) + len(carried))
         self.sizes = Sizes(self.graph, wiring, [*map(traced, arguments)], exported)
         self.buffers = Buffers(self.graph, self.sizes)
         self.checks = Checks(self.graph)
-        self.python = WiringBuilder(wiring, self.buffers, arguments)
+        self.python = WiringBuilder(wiring, self.buffers, arguments, carried, exported)
         self._offsets: dict[Tensor, Expr] = {}
         self._seed: Value | None = None
         self._draws = 0
@@ -54,7 +64,7 @@ class GraphBuilder:
         if root not in self.python.inputs:
             return self.sizes.one(root.meta.storage_offset())
         if root not in self._offsets:
-            slot = self.python.slots[self.python.inputs[root]].index
+            slot = self.python.input_slot(self.python.inputs[root])
             self._offsets[root] = self.sizes.new_symbol(slot, torch.Tensor.storage_offset)
         return self._offsets[root]
 
@@ -75,10 +85,14 @@ class GraphBuilder:
                 number.value = self._scalar_call(torch.scalar_tensor, (number.node,), dtype)
         return number.value
 
-    def view_as_bytes(self, node: Node) -> Value:
-        """The codes of a float8 tensor that PyTorch holds."""
-        call = self.python.call(torch.ops.aten.view.dtype, (node, torch.uint8))
-        return call.result(self.graph, 0, DType.u8, *self.sizes.layout(traced(node)))
+    def fit(self, value: Value, meta: torch.Tensor) -> Value:
+        """In the traced type, and reshaped, or broadcast from rank 0, to the traced shape."""
+        g = self.graph
+        value = g.cast(value, DTYPES[meta.dtype])
+        have, want = g.shape(value), self.sizes.many(meta.shape)
+        if have == want:
+            return value
+        return g.reshape(value, want) if have else g.broadcast_to(value, want)
 
     def next_seed(self) -> Value:
         """A key for one random op. PyTorch's generator is drawn from once in each run."""

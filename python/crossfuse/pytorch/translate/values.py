@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -54,7 +55,25 @@ class Opaque:
     """Something that only PyTorch can work on."""
 
     reason: str
-    bytes: Tensor | None = None  # Of a float8 tensor that the graph computes: its codes, as u8.
+    can_be_carried: bool = False  # It is a call's finished result, of one of the carried types.
+
+
+@dataclass(eq=False)
+class Carried:
+    """A tensor of a type that the graph lacks. Only the translations of carried.py take it."""
+
+    meta: torch.Tensor
+    carrier: Tensor  # Its memory.
+    parts: list[Tensor]  # In its own shape: the real and the imaginary parts, or else the codes.
+    is_held: bool = False  # PyTorch has its object.
+
+    @property
+    def reason(self) -> str:
+        return f"it has no translation for {self.meta.dtype}"
+
+
+def carrier_of(x: Any) -> Any:
+    return x.carrier if isinstance(x, Carried) else x
 
 
 def is_in_graph(x: object) -> bool:

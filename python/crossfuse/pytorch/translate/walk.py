@@ -26,13 +26,28 @@ from crossfuse.pytorch.graphs import (
     traced,
 )
 from crossfuse.pytorch.operators import CHECK, KEEP, overloads, packet_of
-from crossfuse.pytorch.tensors import DTYPES, is_expanded, obstacle, storage_of
-from crossfuse.pytorch.torch_internals import OpOverload, formula, schema_of
-from crossfuse.pytorch.translate import labels, products, updates
+from crossfuse.pytorch.tensors import (
+    DTYPES,
+    carrier_like,
+    is_carried,
+    is_expanded,
+    obstacle,
+    storage_of,
+    to_carrier,
+)
+from crossfuse.pytorch.torch_internals import OpOverload, disable_current_modes, formula, schema_of
+from crossfuse.pytorch.translate import carried, labels, products, updates
 from crossfuse.pytorch.translate.context import BY_NAME, TRANSLATIONS, Context, shares_memory
 from crossfuse.pytorch.translate.graph_builder import GraphBuilder
-from crossfuse.pytorch.translate.ops import float8, numbers
-from crossfuse.pytorch.translate.values import Number, Opaque, Tensor, is_in_graph
+from crossfuse.pytorch.translate.ops import numbers
+from crossfuse.pytorch.translate.values import (
+    Carried,
+    Number,
+    Opaque,
+    Tensor,
+    carrier_of,
+    is_in_graph,
+)
 
 aten = torch.ops.aten
 
@@ -54,6 +69,8 @@ class Translated:
     fallbacks: list[Fallback]
     products: list[Product]
     origins: labels.Origins
+    # A run takes more arguments: the carrier of the one at each of these places, or else None.
+    carriers: list[int | None]
 
 
 def translate(
@@ -144,14 +161,21 @@ class _Walk:
         self._builder.checks.add_outputs()
         self._python.finish(set(self._updates))
         fallbacks = [call.fallback for call in self._python.calls if call.fallback]
-        return Translated(
-            self._g, self._python.wiring, outputs, fallbacks, [*self._products.values()], origins
-        )
+        python, read = self._python, set(self._python.inputs.values())
+        carriers = [
+            python.slots[x].index if x in read else None
+            for x in python.carriers
+            if x.op == "placeholder"
+        ]
+        chosen = [*self._products.values()]
+        return Translated(self._g, python.wiring, outputs, fallbacks, chosen, origins, carriers)
 
     def _is_translated(self, node: Node) -> bool:
         if node in self._products:
             return self._products[node].generated
         special = (aten.copy_.default, aten._local_scalar_dense.default, CHECK)
+        if carried.is_involved(node):
+            return node.target in carried.OPS or node.target in special
         return node.target in TRANSLATIONS or node.target in special
 
     def _node(self, node: Node) -> Any:
@@ -160,6 +184,11 @@ class _Walk:
         if node.op == "get_attr":
             content = operator.attrgetter(node.target)(self._module)
             self._python.slots[node] = SlotRef(self._python.wiring.add_constant(content))
+            if is_carried(content):
+                with disable_current_modes():
+                    carrier = to_carrier(content)
+                self._python.carriers[node] = self._python.wiring.add_constant(carrier)
+                return self._source(node, traced(node))
             return self._source(node, content)
         if node.target in _DROPPED:
             return None
@@ -178,8 +207,8 @@ class _Walk:
         try:
             if node.target is aten.copy_.default:
                 return self._update(node)
-            if float8.is_cast(node):
-                return float8.translate(Context(self._builder, node), self._values[node.args[0]])
+            if carried.is_involved(node):
+                return carried.translate(self._builder, node)
             return self._op(node)
         except BetterInLibrary:
             return self._leave_op(node, "", by_choice=True)
@@ -195,10 +224,18 @@ class _Walk:
         sees_all = self._python.mutated or self._builder.exported
         if not (sees_all or is_freed or any(map(self._is_translated, node.users))):
             return Opaque(obstacle(meta) or "")
+        is_written = storage_of(meta) in self._python.mutated
+        if is_carried(meta) and not (meta.is_conj() and is_written):
+            if reason := self._builder.obstacle(like := carrier_like(meta)):
+                return Opaque(reason)
+            return carried.unpack(self._builder, meta, self._input(node, like), is_held=True)
         if reason := self._builder.obstacle(meta, by_value=True):
             return Opaque(reason)
         if meta.device != self._builder.device:
             return Tensor(self._builder.scalar(node, DTYPES[meta.dtype]), meta, by_value=True)
+        return self._input(node, meta)
+
+    def _input(self, node: Node, meta: torch.Tensor) -> Tensor:
         value = self._g.input(DTYPES[meta.dtype], self._sizes.many(meta.shape), node.name)
         tensor = Tensor(value, meta, buffer=value)
         self._python.inputs[tensor] = node
@@ -206,7 +243,9 @@ class _Walk:
 
     def _output(self, node: Node) -> Any:
         for x in node.all_input_nodes:
-            if isinstance(self._values[x], Opaque) and getattr(x.target, "is_view", False):
+            value = self._values[x]
+            is_held = isinstance(value, Opaque) or getattr(value, "is_held", False)
+            if is_held and getattr(x.target, "is_view", False):
                 # AOTAutograd would make it again from its `_base`, and misread one of another type.
                 self._python.keep(x, self._python.call(aten.detach.default, (x,)))
         operands: list[Value] = []
@@ -265,7 +304,7 @@ class _Walk:
             if meta is None:  # A gradient that was not asked for.
                 results.append(None)
                 continue
-            result = Tensor(self._fit(value, meta), meta, by_value=meta.device != device)
+            result = Tensor(self._builder.fit(value, meta), meta, by_value=meta.device != device)
             if translation.view and not result.by_value:
                 result.base, result.awaits_update = args[0].root, args[0].awaits_update
                 self._builder.buffers.offset_in_root(result)
@@ -274,20 +313,13 @@ class _Walk:
             results.append(result)
         return results if several else results[0]
 
-    def _fit(self, value: Value, meta: torch.Tensor) -> Value:
-        value = self._g.cast(value, DTYPES[meta.dtype])
-        have, want = self._g.shape(value), self._sizes.many(meta.shape)
-        if have == want:
-            return value
-        return self._g.reshape(value, want) if have else self._g.broadcast_to(value, want)
-
     # The ops that PyTorch runs, and their results.
 
     def _leave_op(self, node: Node, reason: str, by_choice: bool = False) -> Any:
         if product := self._products.get(node):
             self._products[node] = replace(product, generated=False, reason=reason)
         is_seed = (node.target, node.args) == operators.SEED_DRAW
-        expected = packet_of(node.target) in operators.LIBRARY or is_seed or float8.is_view(node)
+        expected = packet_of(node.target) in operators.LIBRARY or is_seed or carried.is_view(node)
         expected = expected or by_choice or isinstance(node.target, Subprogram)
         call = self._python.call_node(
             node, None if expected or product else reason, self._is_pure(node)
@@ -320,10 +352,10 @@ class _Walk:
 
     def _result(self, node: Node, producer: Node, call: Call, index: int) -> Any:
         meta = traced(node)
-        if reason := self._builder.obstacle(meta):
-            return self._left_in_python(node, reason)
         if operators.is_pending_collective(producer.target):
-            return Opaque("a collective is still writing the tensor")
+            return self._left_in_python(node, "a collective is still writing the tensor")
+        if reason := self._builder.obstacle(meta):
+            return Opaque(reason, True) if is_carried(meta) else self._left_in_python(node, reason)
         private = index > 0 and packet_of(producer.target) in operators.PRIVATE_RESULTS
         if not node.users or (private and not any(map(self._is_translated, node.users))):
             return Opaque("")
@@ -335,21 +367,32 @@ class _Walk:
 
     # Updates of inputs.
 
-    def _update(self, node: Node) -> Tensor | Opaque:
-        target, source = (self._values[arg] for arg in node.args[:2])
-        if isinstance(target, Tensor):
-            target = target.root
+    def _update(self, node: Node) -> Tensor | Carried | Opaque:
+        given, source = (self._values[arg] for arg in node.args[:2])
+        target = carrier_of(given).root if isinstance(given, Tensor | Carried) else given
         if target not in self._python.inputs:
             return self._leave_update(node, target.reason if isinstance(target, Opaque) else None)
+        argument = self._python.inputs[target]
+        meta, context = traced(argument), Context(self._builder, node)
         if isinstance(source, Opaque):  # PyTorch converts it.
-            args = self._python.inputs[target], node.args[1]
-            call = self._python.call(aten.copy.default, args, reason=source.reason)
-            source = self._tensor_from(call, 0, target.meta)
-        value = Context(self._builder, node).operand(source, target.dtype)
-        value = self._updates[target] = self._fit(value, target.meta)
+            reason = None if source.can_be_carried else source.reason
+            call = self._python.call(aten.copy.default, (argument, node.args[1]), reason=reason)
+            if isinstance(given, Carried):
+                call.kept = SlotRef(self._python.wiring.add_slot())
+                call = self._python.call(to_carrier, (call.kept,))
+            value = self._tensor_from(call, 0, target.meta).value
+        elif carried.is_involved(node):
+            value = carrier_of(carried.converted(context, source, meta)).value
+        else:
+            value = context.operand(source, target.dtype)
+        value = self._updates[target] = self._builder.fit(value, target.meta)
         updated = Tensor(value, target.meta, target, target.buffer, awaits_update=True)
-        self._values[node.args[0]] = updated
-        return updated
+        result: Tensor | Carried = updated
+        if isinstance(given, Carried):
+            self._python.slots[node] = self._python.slots[argument]
+            result = carried.unpack(self._builder, meta, updated, is_held=True)
+        self._values[node.args[0]] = result
+        return result
 
     def _leave_update(self, node: Node, reason: str | None) -> Opaque:
         """PyTorch writes when the graph has ended, and so after every kernel that reads the input.

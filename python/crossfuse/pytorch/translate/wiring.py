@@ -19,10 +19,10 @@ from crossfuse._native import SlotRef, TensorRef, Value, Wiring
 from crossfuse._profile import Fallback
 from crossfuse.pytorch.graphs import Untranslatable, traced_tensors
 from crossfuse.pytorch.operators import LIBRARY, name_of, packet_of
-from crossfuse.pytorch.tensors import storage_of
+from crossfuse.pytorch.tensors import from_carrier, storage_of
 from crossfuse.pytorch.torch_internals import is_tangent, without_wrapper
 from crossfuse.pytorch.translate import stable_calls
-from crossfuse.pytorch.translate.values import Buffers, Number, Tensor
+from crossfuse.pytorch.translate.values import Buffers, Carried, Number, Tensor, carrier_of
 
 aten = torch.ops.aten
 # These parse their arguments faster than the operators do.
@@ -42,8 +42,17 @@ def _function(target: Any) -> Any:
 class WiringBuilder:
     """Fills in `wiring`. Pure Python arithmetic is called only if its object is needed."""
 
-    def __init__(self, wiring: Wiring, buffers: Buffers, arguments: list[Node]) -> None:
-        self.wiring, self._buffers = wiring, buffers
+    def __init__(
+        self,
+        wiring: Wiring,
+        buffers: Buffers,
+        arguments: list[Node],
+        carried: list[Node],
+        exported: bool,
+    ) -> None:
+        """A run takes the arguments, and then a carrier for each of those that are `carried`."""
+        self.wiring, self._buffers, self._exported = wiring, buffers, exported
+        self.carriers = {node: slot for slot, node in enumerate(carried, len(arguments))}
         self.values: dict[Node, Any] = {}  # What each node has become.
         self.inputs: dict[Tensor, Node] = {}  # The graph's.
         self.mutated: set[int | None] = set()  # The storages of the arguments that are updated.
@@ -56,7 +65,7 @@ class WiringBuilder:
     def call_node(self, node: Node, reason: str | None = None, pure: bool = False) -> Call:
         """Leaves the node to PyTorch. With a `reason`, that is a fallback."""
         if self.mutated & set(map(storage_of, traced_tensors(node))):
-            for held in map(self.values.__getitem__, node.all_input_nodes):
+            for held in (carrier_of(self.values[x]) for x in node.all_input_nodes):
                 if isinstance(held, Tensor) and held.root in self.inputs:
                     raise Untranslatable(f"{node.target} views an input that is mutated")
         self._call_of[node] = self.call(node.target, node.args, node.kwargs, reason, pure)
@@ -100,11 +109,28 @@ class WiringBuilder:
     def slot(self, node: Node) -> SlotRef:
         """Where the node's object will be. If nothing makes that yet, a call is added to."""
         if node not in self.slots:
-            if codes := getattr(self.values[node], "bytes", None):
-                self.keep(node, self.call(aten.view.dtype, (codes, codes.meta.dtype)))
-            else:
-                self.keep(node, self._call_of.get(node) or self.call_node(node))
+            self.keep(node, self._call_of.get(node) or self.call_node(node))
         return self.slots[node]
+
+    def input_slot(self, node: Node) -> int:
+        return self.carriers.get(node, self.slots[node].index)
+
+    def _object_of(self, node: Node, x: Carried, at_end: bool) -> SlotRef:
+        """The core cannot see who reads it, so what an update would change is copied for a call."""
+        carrier = x.carrier
+        may_change = not at_end and storage_of(x.meta) in self.mutated
+        if not may_change and (x.is_held or node in self.slots):
+            return self.slot(node)
+        if at_end and carrier.awaits_update:
+            raise Untranslatable(f"it returns a view of a {x.meta.dtype} input that it updates")
+        carrier = Tensor(carrier.value, carrier.meta) if may_change else carrier
+        call = self.call(from_carrier, (carrier, x.meta.dtype))
+        call.kept = SlotRef(self.wiring.add_slot())
+        if (at_end or self.written_back) and carrier.buffer:
+            self._viewed.append(carrier.buffer)
+        if not may_change:
+            self.slots[node] = call.kept
+        return call.kept
 
     def pattern(self, nodes: Any, operands: list[Value], *, at_end: bool = False) -> Any:
         """Replaces nodes by references, and adds the tensors that it refers to to `operands`."""
@@ -119,6 +145,9 @@ class WiringBuilder:
             if not isinstance(node, Node):
                 return operand(node) if isinstance(node, Tensor) else node
             value = self.values[node]
+            if isinstance(value, Carried):
+                is_result = at_end and self._exported
+                return operand(value.carrier) if is_result else self._object_of(node, value, at_end)
             if isinstance(value, list):
                 return [operand(x) for x in value]
             if isinstance(value, Tensor) and not value.by_value:
@@ -130,11 +159,12 @@ class WiringBuilder:
         return map_aggregate(nodes, replace)
 
     def finish(self, updated: set[Tensor]) -> None:
-        # As outputs they have memory of their own, which no later write to an input changes.
+        # As outputs they have memory of their own, which no later write to an input changes, and
+        # which no equal value shares.
         for buffer in self._viewed:
             self._buffers.graph.output(buffer)
         for x, node in self.inputs.items():
             strides = self._buffers.sizes.many(x.meta.stride()) if x.is_aliased else None
-            self.wiring.add_input(self.slots[node].index, strides, x in updated, is_tangent(node))
+            self.wiring.add_input(self.input_slot(node), strides, x in updated, is_tangent(node))
         for call in self.calls:
             call.add_to(self.wiring)

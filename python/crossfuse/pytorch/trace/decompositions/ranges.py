@@ -76,3 +76,13 @@ def hann_window(count: int, periodic: bool = True, **settings: Any) -> Any:
 
 def _with_dtype(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {"dtype": settings.get("dtype") or torch.get_default_dtype()}
+
+
+def kaiser_window(count: int, periodic: bool = True, beta: float = 12.0, **settings: Any) -> Any:
+    settings = _with_dtype(settings)
+    if count < 2:
+        return torch.ones(count, **settings)
+    half = (count if periodic else count - 1) / 2
+    places = (widen(torch.arange(count, **settings)) - half) / half
+    heights = (beta * (1 - places * places).abs().sqrt()).i0()
+    return (heights / heights.new_full((), beta).i0()).to(settings["dtype"])

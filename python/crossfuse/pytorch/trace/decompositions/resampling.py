@@ -16,12 +16,13 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
+from crossfuse.pytorch.tensors import widen
 from crossfuse.pytorch.torch_internals import (
-    decomposition_table,
     get_computation_dtype,
     suggest_memory_format,
     upsample_compute_output_size,
 )
+from crossfuse.pytorch.trace.decompositions import filters
 
 aten = torch.ops.aten
 Scales = Sequence[float | None]
@@ -111,12 +112,31 @@ def _linear(x: torch.Tensor, sizes: Sequence[int], align_corners: bool, scales: 
     return _laid_out(terms[0], x)
 
 
-def _cubic(x: torch.Tensor, sizes: Sequence[int], align_corners: bool, scales: Scales) -> Any:
-    if x.dtype not in (torch.float32, torch.float64) or not _is_regular(x, sizes):
+def _filtered(
+    resize: Callable[..., torch.Tensor],
+    x: torch.Tensor,
+    sizes: Sequence[int],
+    align_corners: bool,
+    scales: Scales,
+) -> Any:
+    if not x.is_floating_point() or not _is_regular(x, sizes):
         return NotImplemented
     if _has_shortcut(x, sizes, scales, range(1, 2)):
         return NotImplemented
-    return decomposition_table[aten.upsample_bicubic2d.default](x, sizes, align_corners, *scales)
+    result = widen(x)
+    passes = [*zip((2, 3), sizes, scales, strict=True)]
+    # The pass along the rows picks single elements, so it goes where the rows are fewer.
+    for dim, size, scale in passes if guard_or_false(sizes[0] < x.shape[2]) else passes[::-1]:
+        # With antialiasing, the CPU skips a dim that keeps its size.
+        if resize is filters.interpolated or not (
+            x.is_cpu and guard_or_false(size == x.shape[dim])
+        ):
+            result = resize(result, dim, size, align_corners, scale)
+    return _laid_out(result.clone(), x)
+
+
+def _antialiased(kind: filters.Filter) -> Callable[..., Any]:
+    return functools.partial(_filtered, functools.partial(filters.antialiased, kind))
 
 
 _MODES: dict[str, Callable[..., Any]] = {
@@ -125,8 +145,12 @@ _MODES: dict[str, Callable[..., Any]] = {
     "upsample_linear1d": _linear,
     "upsample_bilinear2d": _linear,
     "upsample_trilinear3d": _linear,
-    "upsample_bicubic2d": _cubic,
+    "upsample_bicubic2d": functools.partial(_filtered, filters.interpolated),
+    "_upsample_bilinear2d_aa": _antialiased(filters.TRIANGLE),
+    "_upsample_bicubic2d_aa": _antialiased(filters.CUBIC),
+    "_upsample_lanczos2d_aa": _antialiased(filters.LANCZOS),
 }
+_MODES = {name: resize for name, resize in _MODES.items() if hasattr(aten, name)}
 
 
 def _interpolate(name: str, x: torch.Tensor, output_size: Any, *rest: Any) -> torch.Tensor:

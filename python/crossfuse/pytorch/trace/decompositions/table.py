@@ -14,17 +14,20 @@ from typing import Any
 import torch
 
 from crossfuse.pytorch.operators import overloads
-from crossfuse.pytorch.tensors import DTYPES, obstacle, storage_of
+from crossfuse.pytorch.tensors import DTYPES, is_carried, obstacle, storage_of
 from crossfuse.pytorch.torch_internals import get_decompositions, tree_leaves, tree_map_only
 from crossfuse.pytorch.trace.decompositions import (
+    adaptive,
     draws,
     elementwise,
     foreach,
+    grids,
     losses,
     pooling,
     ranges,
     resampling,
     sampling,
+    selections,
     transformer,
 )
 from crossfuse.pytorch.trace.decompositions.batch_norm import with_cpu_statistics
@@ -48,6 +51,7 @@ _PYTORCHS = f"""
     aminmax count_nonzero count_nonzero.dim_IntList dist linalg_vector_norm logsumexp nansum
     norm.Scalar norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype norm.ScalarOpt_dtype renorm trace
     _safe_softmax _softmax_backward_data _log_softmax_backward_data addr linalg_cross
+    _euclidean_dist
 
     {_BATCH_NORMS} _batch_norm_no_update _native_batch_norm_legit_no_training batch_norm_backward
     native_batch_norm_backward cudnn_batch_norm cudnn_batch_norm_backward native_group_norm
@@ -57,7 +61,7 @@ _PYTORCHS = f"""
     binary_cross_entropy_backward binary_cross_entropy_with_logits huber_loss huber_loss_backward
     mse_loss_backward nll_loss_forward nll_loss2d_forward smooth_l1_loss
 
-    _adaptive_avg_pool2d adaptive_max_pool2d affine_grid_generator col2im im2col channel_shuffle
+    _adaptive_avg_pool2d affine_grid_generator im2col channel_shuffle
     pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d reflection_pad3d
     reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward replication_pad1d
     replication_pad2d replication_pad3d
@@ -73,6 +77,8 @@ _PYTORCHS = f"""
 # The partitioner recomputes only ops that it knows. Given these in pieces, it can save a row's
 # statistics in place of a whole result.
 _PYTORCHS_FOR_TRAINING = "_log_softmax native_layer_norm detach transpose.int"
+# Their pieces only move elements, and so take complex numbers and float8 too.
+_MOVING = "stack select_backward slice_backward diagonal_backward diag_embed"
 _RANGE = "{0} {0}.Scalar_Tensor {0}.Tensor_Scalar {0}.Tensor_Tensor"
 _OURS: dict[str, Callable[..., Any]] = {
     "addcmul": elementwise.addcmul,
@@ -82,6 +88,26 @@ _OURS: dict[str, Callable[..., Any]] = {
     "bernoulli bernoulli.p bernoulli.Tensor": draws.bernoulli,
     "multinomial": sampling.multinomial,
     "native_dropout": draws.dropout,
+    "uniform": draws.uniform,
+    "normal_functional": draws.normal,
+    "exponential": draws.exponential,
+    "_adaptive_avg_pool3d": adaptive.average,
+    "_adaptive_avg_pool2d_backward": functools.partial(adaptive.average_backward, 2),
+    "_adaptive_avg_pool3d_backward": functools.partial(adaptive.average_backward, 3),
+    "adaptive_max_pool2d adaptive_max_pool3d": adaptive.maximum,
+    "adaptive_max_pool2d_backward": functools.partial(adaptive.maximum_backward, 2),
+    "adaptive_max_pool3d_backward": functools.partial(adaptive.maximum_backward, 3),
+    "max_unpool2d max_unpool3d": adaptive.unpool,
+    "grid_sampler_2d grid_sampler_3d": grids.sample,
+    "col2im": grids.fold,
+    "histc": selections.histogram,
+    "isin.Tensor_Tensor isin.Tensor_Scalar isin.Scalar_Tensor": selections.is_in,
+    "masked_scatter": selections.masked_scatter,
+    "index_reduce": selections.index_reduce,
+    "put": selections.put,
+    "embedding_renorm": selections.renormalize_rows,
+    "_cdist_forward": selections.distances,
+    "logcumsumexp": selections.log_cumulative_sum,
     "binary_cross_entropy": losses.binary_cross_entropy,
     "mse_loss": losses.mse_loss,
     "multi_margin_loss": losses.multi_margin_loss,
@@ -92,6 +118,7 @@ _OURS: dict[str, Callable[..., Any]] = {
     "soft_margin_loss_backward": losses.soft_margin_loss_backward,
     "_transformer_encoder_layer_fwd": transformer.encoder_layer,
     "hann_window hann_window.periodic": ranges.hann_window,
+    "kaiser_window kaiser_window.periodic kaiser_window.beta": ranges.kaiser_window,
     _RANGE.format("linspace"): ranges.linspace,
     _RANGE.format("logspace"): ranges.logspace,
 }
@@ -106,10 +133,13 @@ def _unshared(result: Any, operands: Any) -> Any:
 def _or_whole(op: Any, decompose: Callable[..., Any]) -> Callable[..., Any]:
     """Keeps an op whole if its pieces would run in PyTorch anyway, or cannot take its arguments."""
 
+    moves = op in overloads(_MOVING)
+
     def guarded(*args: Any, **kwargs: Any) -> Any:
         for leaf in tree_leaves((args, kwargs)):
             foreign_type = isinstance(leaf, torch.dtype) and leaf not in DTYPES
-            if foreign_type or (isinstance(leaf, torch.Tensor) and obstacle(leaf)):
+            is_foreign = isinstance(leaf, torch.Tensor) and obstacle(leaf)
+            if foreign_type or (is_foreign and not (moves and is_carried(leaf))):
                 return NotImplemented
         try:
             result = decompose(*args, **kwargs)

@@ -3,6 +3,7 @@
 from crossfuse.pytorch.translate.context import TRANSLATIONS
 from crossfuse.pytorch.translate.ops import (  # noqa: F401
     attention,
+    bags,
     convolution,
     creation,
     grouped,
@@ -13,8 +14,10 @@ from crossfuse.pytorch.translate.ops import (  # noqa: F401
     quantized,
     random,
     reductions,
+    searching,
     selection,
     sorting,
+    special,
     views,
 )
 

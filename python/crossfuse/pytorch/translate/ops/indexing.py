@@ -53,7 +53,7 @@ def _checked(
     return result
 
 
-def _gather(cx: Context, x: Value, positions: list[Value], dims: list[int]) -> Value:
+def checked_gather(cx: Context, x: Value, positions: list[Value], dims: list[int]) -> Value:
     return _checked(cx, cx.g.gather(x, positions, dims), x, positions, dims)
 
 
@@ -83,13 +83,13 @@ def _from_front(cx: Context, position: Value, size: Expr) -> Value:
 
 @translates("embedding")
 def embedding(cx: Context, table: Tensor, indices: Tensor, *_: Any) -> Value:
-    return _gather(cx, table.value, [cx.cast(indices, DType.i64)], [0])
+    return checked_gather(cx, table.value, [cx.cast(indices, DType.i64)], [0])
 
 
 @translates("index_select")
 def index_select(cx: Context, x: Tensor, dim: Size, indices: Tensor) -> Value:
     axis = cx.dim(x, dim)
-    picked = _gather(cx, cx.at_least_1d(x), [cx.at_least_1d(indices, DType.i64)], [axis])
+    picked = checked_gather(cx, cx.at_least_1d(x), [cx.at_least_1d(indices, DType.i64)], [axis])
     return cx.g.permute(picked, _result_order(1, axis, max(x.rank, 1)))
 
 
@@ -147,7 +147,7 @@ def gather(cx: Context, x: Tensor, dim: Size, indices: Tensor, **_: Any) -> Valu
     if _is_empty(cx, indices):
         return cx.g.full([], 0, x.dtype)
     coordinates = _coordinates(cx, x, dim, indices)
-    return _gather(cx, cx.at_least_1d(x), coordinates, list(range(len(coordinates))))
+    return checked_gather(cx, cx.at_least_1d(x), coordinates, list(range(len(coordinates))))
 
 
 @translates("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two")
@@ -220,7 +220,7 @@ class _Bracket:
 @translates("index.Tensor _unsafe_index.Tensor")
 def index(cx: Context, x: Tensor, indices: Indices) -> Value:
     bracket = _Bracket(cx, x, indices)
-    return cx.g.permute(_gather(cx, x.value, bracket.positions, bracket.dims), bracket.order)
+    return cx.g.permute(checked_gather(cx, x.value, bracket.positions, bracket.dims), bracket.order)
 
 
 @translates("index_put _unsafe_index_put")

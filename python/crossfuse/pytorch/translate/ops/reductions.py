@@ -110,6 +110,22 @@ translates("cumsum")(_scan(Reduction.sum))
 translates("cumprod")(_scan(Reduction.prod))
 
 
+def _running_extreme(reduction: Reduction) -> Callable[..., tuple[Value, Value]]:
+    def scan(cx: Context, x: Tensor, dim: Size) -> tuple[Value, Value]:
+        """Of equal elements, and of NaNs, eager names the last."""
+        g, axis, value = cx.g, cx.dim(x, dim), cx.at_least_1d(x)
+        extremes = g.scan(reduction, value, axis)
+        leads = g.apply("or", g.apply("eq", value, extremes), g.isnan(value))
+        positions = g.apply("select", leads, g.iota(g.shape(value), axis), 0)
+        return extremes, g.scan(Reduction.max, positions, axis)
+
+    return scan
+
+
+translates("cummax")(_running_extreme(Reduction.max))
+translates("cummin")(_running_extreme(Reduction.min))
+
+
 @translates("_softmax")
 def softmax(cx: Context, x: Tensor, dim: Size, half_to_float: bool) -> Value:
     return cx.g.softmax(cx.at_least_1d(x, cx.dtype), cx.dim(x, dim))

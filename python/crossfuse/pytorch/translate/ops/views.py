@@ -78,7 +78,7 @@ def slice_of(
 def select(cx: Context, x: Tensor, dim: Size, index: Size) -> Value | Tensor:
     g, axis = cx.g, cx.dim(x, dim)
     size = g.shape(x.value)[axis]
-    if not isinstance(index, Number) or index.size is not None or _memory_shows(cx.node):
+    if not isinstance(index, Number) or index.size is not None or memory_shows(cx.node):
         return g.narrow(x.value, axis, _from_front(cx.size(index), size), 1, 1)
     # The position depends on data, so the result is a copy. Nothing can tell.
     given = cx.cast(index, DType.i64)
@@ -139,19 +139,19 @@ _ADDRESSING = overloads(
 )
 
 
-def _memory_shows(node: torch.fx.Node) -> bool:
+def memory_shows(node: torch.fx.Node) -> bool:
     """Whether the node, or a view of it, is returned or addressed by position in its storage."""
     return any(
         user.op == "output"
         or user.target in _ADDRESSING
-        or (shares_memory(user.target) and _memory_shows(user))
+        or (shares_memory(user.target) and memory_shows(user))
         for user in node.users
     )
 
 
 @translates("view.dtype")
 def view_as_type(cx: Context, x: Tensor, _: Any) -> Value:
-    if _memory_shows(cx.node):
+    if memory_shows(cx.node):
         raise Untranslatable("memory is shared between two types")
     return x.value if x.dtype == cx.dtype else cx.g.bitcast(x.value, cx.dtype)
 
