@@ -15,6 +15,7 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 
 # Contraction would make the reference interpreter round differently from host to host.
+add_compile_options(-ffunction-sections -fdata-sections) # So that the linker drops what is unused.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare
                     -ffp-contract=off)
 

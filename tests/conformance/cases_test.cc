@@ -284,7 +284,7 @@ TEST(FuzzTest, CasesAreValidAndMostlyPinnedDown) {
   uint32_t kinds = 0;
   int64_t elements = 0, unconstrained = 0;
   for (uint64_t seed = 0; seed < 1500; ++seed) {
-    const Case generated = RandomCase(seed, {.max_elements = 500});
+    const Case generated = RandomCase(seed, {.max_elements = 500, .sorts = 5});
     ASSERT_TRUE(generated.graph.status().ok()) << seed << ": " << generated.graph.status();
     const std::string text = PrintCase(generated);
     const Case c = ParseCases(text, "").value()[0];

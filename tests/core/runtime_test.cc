@@ -73,7 +73,7 @@ TEST(Runtime, GivesAPluginNoKernelOfALaterVersion) {
   kernel.sections[0].stages[0].combiner = static_cast<Combiner>(200);
   const absl::Status status = RunPlan(plan, 2).status();
   EXPECT_TRUE(absl::IsUnimplemented(status));
-  EXPECT_THAT(status.message(), HasSubstr("cpu:0 reads version 2 of the kernel format"));
+  EXPECT_THAT(status.message(), HasSubstr("cpu:0 reads version 3 of the kernel format"));
 }
 
 TEST(Plan, Prints) {

@@ -163,7 +163,8 @@ def test_strict_and_freezing_hold_after_a_hit():
             torch.testing.assert_close(compiled(layer, freezing=True)(x), layer(x))
 
     def refused():
-        y = compiled(lambda x: x.lgamma())(leaf(4))
+        rows = torch.tensor([[0, 2]])
+        y = compiled(lambda x: F.embedding_bag(rows, x, scale_grad_by_freq=True))(leaf(4, 3))
         with pytest.raises(crossfuse.errors.UnsupportedError, match="strict is set"):
             y.sum().backward()
 

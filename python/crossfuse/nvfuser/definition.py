@@ -156,10 +156,9 @@ class FusionDefinition:
         """A constant, or without a value an input."""
         if isinstance(value, DataType):
             return self.define_scalar(None, value)
-        scalar: Scalar
         kind = DType.f64 if dtype is DataType.Null else native(dtype)
         if value is not None:
-            scalar = self._record("define_scalar", _constant, value, dtype)
+            scalar: Scalar = self._record("define_scalar", _constant, value, dtype)
         elif (carried := carried_type(dtype)) and carried.is_complex:
             position = len(self._fusion.inputs)
             self._fusion.inputs += [Input(kind, None)] * 2

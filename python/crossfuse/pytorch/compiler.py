@@ -104,8 +104,7 @@ def _compile_whole(
         on_case=on_case,
         whole=case_collector.get() is not None,
     )
-    function = _with_carriers(runner, translated.carriers) if translated.carriers else runner
-    return Compiled(module, function, translated.fallbacks)
+    return Compiled(module, _with_carriers(runner, translated.carriers), translated.fallbacks)
 
 
 def _with_carriers(function: BoxedFunction, places: list[int | None]) -> BoxedFunction:
@@ -113,7 +112,7 @@ def _with_carriers(function: BoxedFunction, places: list[int | None]) -> BoxedFu
         arguments += [None if i is None else to_carrier(arguments[i]) for i in places]
         return function(arguments)
 
-    return run
+    return run if places else function
 
 
 def _rival(options: Options, module: GraphModule, products: Preference) -> BoxedFunction:

@@ -42,6 +42,14 @@ def test_unary_ops():
     check({"x": SPECIAL}, table + "silu(x) | F.silu(x)\nsegment_set(set(x)) | x")
 
 
+def test_inverse_error_functions():
+    table = """
+        erfinv(x) | torch.erfinv(x)
+        erfcinv(x) | torch.erfinv(1 - x)
+    """
+    check({"x": SPECIAL}, table)
+
+
 def test_binary_ops_on_every_pair_of_special_values():
     names = """add atan2 div eq fmod ge gt le logical_and logical_or lt maximum minimum mul ne pow
         remainder sub""".split()
@@ -65,6 +73,7 @@ def test_integer_ops():
         (i << abs(j)) >> 1 | (i << j.abs()) >> 1
         logical_right_shift(i, abs(j) - 1) | (i.long() % 2**32 >> (j.abs() - 1)).int()
         round(i) | i
+        gcd(i, j) | torch.gcd(i, j)
         clamp(i, -2, 2**40) | i.clamp(min=-2)
         add(i > 0, j > 0) | (i > 0) + (j > 0)
     """
@@ -171,8 +180,82 @@ def test_indexing():
         scatter(x, slice(j, [0, 0], [5, 1]), 9.0, 1) | x.scatter(1, j[:, :1], 9.0)
         index_put_accumulate(x, i, index_select(x, i, 0)) | x.index_add(0, i, x[i])
         embedding_fwd(j, x) | x[j]
+        argsort(x, 0, True) | x.argsort(0, True)
+        topk(x, 2, -1, False)[0] | x.topk(2, largest=False).values
+        topk(x, 3, 0)[1] | x.topk(3, 0).indices
     """
     check(inputs, table)
+
+
+@pytest.mark.parametrize("order", [2.0, 1.0, math.inf])
+def test_embedding_with_max_norm_shortens_the_rows_that_it_reads(order):
+    rows, weight = torch.tensor([[4, 0], [4, 2]]), torch.randn(6, 5) * torch.rand(6, 1) * 2
+    with FusionDefinition() as fd:
+        handles = map(fd.from_pytorch, (rows, weight))
+        fd.add_output(fd.ops.embedding_fwd(*handles, None, 0.9, order))
+    shortened = weight.clone()
+    want = F.embedding(rows, shortened, max_norm=0.9, norm_type=order)
+    torch.testing.assert_close(
+        [*fd.execute([rows, weight], device=DEVICE), weight], [want, shortened]
+    )
+
+
+def test_complex_numbers():
+    inputs = {
+        "z": torch.randn(3, 4, dtype=torch.cfloat),
+        "w": torch.randn(4, dtype=torch.cfloat).conj(),
+        "x": torch.randn(4),
+    }
+    table = """
+        z * w + x | z * w + x
+        exp(z) / (w - 2j) | z.exp() / (w - 2j)
+        abs(z) + imag(w) * real(z) | z.abs() + w.imag * z.real
+        sum(permute(z, [1, 0]), 1) | z.sum(0)
+        where(x > 0, w, x) | torch.where(x > 0, w, x)
+        pad(cat([z, z], 0), [1, 0], 1j) | torch.cat([torch.full((6, 1), 1j), z.repeat(2, 1)], 1)
+        cast(x, ComplexDouble) | x.cdouble()
+        z == w | z == w
+    """
+    check(inputs, table)
+
+
+def test_float8():
+    inputs = {"x": torch.randn(4, 6) * 20, "q": torch.randn(4, 6).to(torch.float8_e5m2)}
+    table = """
+        cast(x, Float8_e4m3fn) | x.to(torch.float8_e4m3fn)
+        q * x | q.float() * x
+        permute(q, [1, 0]) | q.T
+    """
+    check(inputs, table, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_and_its_gradients(causal):
+    inputs = [torch.randn(2, 3, 9, 8) for _ in range(4)]
+    with FusionDefinition() as fd:
+        grad, *operands = map(fd.from_pytorch, inputs)
+        result, sums, *state = fd.ops.sdpfa_fwd(*operands, is_causal=causal)
+        gradients = fd.ops.sdpfa_bwd(grad, *operands, result, sums, None, causal, *state)
+        for x in (result, *gradients):
+            fd.add_output(x)
+    got = fd.execute(inputs, device=DEVICE)
+    leaves = [x.requires_grad_() for x in inputs[1:]]
+    want = F.scaled_dot_product_attention(*leaves, is_causal=causal)
+    torch.testing.assert_close(got, [want, *torch.autograd.grad(want, leaves, inputs[0])])
+
+
+def test_attention_drops_the_same_weights_in_its_backward():
+    """With the identity as values, the output is the weights, and their gradient its transpose."""
+    eye = torch.eye(32).expand(2, 32, 32)
+    inputs = [eye, torch.randn(2, 32, 32), torch.randn(2, 32, 32), eye]
+    with FusionDefinition() as fd:
+        grad, *operands = map(fd.from_pytorch, inputs)
+        result, sums, *state = fd.ops.sdpfa_fwd(*operands, dropout_p=0.25)
+        fd.add_output(result)
+        fd.add_output(fd.ops.sdpfa_bwd(grad, *operands, result, sums, 0.25, None, *state)[2])
+    weights, of_values = fd.execute(inputs, device=DEVICE)
+    assert (weights == 0).float().mean().item() == pytest.approx(0.25, abs=0.05)
+    torch.testing.assert_close(of_values, weights.mT)
 
 
 @pytest.mark.parametrize("preference", ["generated", "library"])

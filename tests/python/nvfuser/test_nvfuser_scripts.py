@@ -184,9 +184,9 @@ def test_a_computed_size_of_one_broadcasts():
 @pytest.mark.parametrize(
     ("mistake", "error", "message"),
     [
-        (lambda fd, x: fd.ops.topk(x, 2), UnsupportedError, "no fd.ops.topk"),
+        (lambda fd, x: fd.ops.scaled_mm(x, x), UnsupportedError, "no fd.ops.scaled_mm"),
         (lambda fd, x: fd.sched, UnsupportedError, "no FusionDefinition.sched"),
-        (lambda fd, x: fd.ops.cast(x, DataType.ComplexFloat), UnsupportedError, "ComplexFloat"),
+        (lambda fd, x: fd.ops.erf(x * 1j), UnsupportedError, "fd.ops.erf: .*complex numbers"),
         (lambda fd, x: fd.ops.sum(x, [2]), InvalidArgumentError, "fd.ops.sum: .* no dim 2"),
         (lambda fd, x: fd.ops.sum(x, along=0), InvalidArgumentError, "fd.ops.sum: .*along"),
         (lambda fd, x: fd.ops.add(x), InvalidArgumentError, "fd.ops.add"),
@@ -257,3 +257,16 @@ def test_a_saved_case_passes_the_conformance_runner(tmp_path):
     command = [PREFIX / "bin" / "crossfuse", "conformance", path, "--device", "cpu:0"]
     run = subprocess.run(command, capture_output=True, text=True)
     assert (run.returncode, "1 passed" in run.stdout) == (0, True), run.stdout + run.stderr
+
+
+def test_a_printed_script_defines_the_same_fusion():
+    with FusionDefinition() as fd:
+        x, rows = fd.define_tensor([-1, 4]), fd.define_tensor([-1], dtype=DataType.Int)
+        best, places = fd.ops.topk(fd.ops.index_select(x, rows, 0), 2)
+        masked = fd.ops.where(places > 0, best * fd.define_scalar(DataType.Double), -torch.inf)
+        fd.add_output(fd.ops.reshape(masked, [x.size(1) - 2, -1]), stride_order=[0, 1])
+    inputs = [torch.randn(4, 6).T, torch.tensor([5, 0, 2]), 0.5]
+    scope = {}
+    exec(fd.repro_script_for(inputs), scope)
+    assert scope["inputs"][0].stride() == inputs[0].stride()
+    torch.testing.assert_close(scope["outputs"], fd.execute(scope["inputs"]), check_stride=True)

@@ -115,8 +115,8 @@ struct Stage {
     // keys the earlier one first. The result is the column, row-major within the inner axes, that
     // has a given rank, as an i64. That rank is a size plus the row-major position along the local
     // axes, and a row has a column for it. A row has fewer than 2^31 columns. The section has no
-    // other stage, and no store that runs along an inner axis. Only the ranks that are asked for
-    // need be found:
+    // other stage, no scatter, and no store that runs along an inner axis. Only the ranks that are
+    // asked for need be found:
     //
     //   parallel i0 < s0, inner i1 < 128000, local i2 < 50
     //   v0 = load b0[i0*128000 + i1]

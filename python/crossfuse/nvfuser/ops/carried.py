@@ -205,7 +205,7 @@ def _dispatch(name: str, b: Builder, *args: Any, **kwargs: Any) -> Any:
     operands = _flat([*args, *kwargs.values()])
     if not any(map(_type_of, operands)):
         return _PLAIN[name](b, *args, **kwargs)
-    given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+    given: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
     if name == "cast":
         return cast(b, *args, **kwargs)
     if name in _MOVES or name in _SUMS:

@@ -65,7 +65,9 @@ def take_along_axis(b: Builder, arg: Term, index: Term, dim: int) -> Term:
 
 
 @op("argsort")
-def argsort(b: Builder, arg: Term, dim: int, descending: bool = False, stable: bool = False) -> Term:
+def argsort(
+    b: Builder, arg: Term, dim: int, descending: bool = False, stable: bool = False
+) -> Term:
     axis = b.dim(dim, len(b.shape(arg)))
     return Term(b.g.argsort(arg.value, axis, descending, Expr(0), b.shape(arg)[axis]))
 

@@ -119,7 +119,7 @@ class _Cutter:
         elif isinstance(traced(node), torch.Tensor):
             for size in map(internals.formula, traced(node).shape):
                 if len(size.free_symbols) == 1 and size.is_polynomial():
-                    self._dims.setdefault(*size.free_symbols, node)
+                    self._dims.setdefault(next(iter(size.free_symbols)), node)
 
     def run(self, conditions: list[sympy.Basic] | None) -> Routine:
         """An entry point has `conditions` on its inputs' sizes, and its first graph takes all."""
@@ -140,7 +140,7 @@ class _Cutter:
 
     def _is_repeatable(self, node: Node) -> bool:
         if node.op != "call_function" or node in self._values:
-            return node.op == "get_attr"
+            return bool(node.op == "get_attr")
         if isinstance(traced(node), _NUMBERS):
             return True
         base = node.args[0] if shares_memory(node.target) else None

@@ -10,7 +10,7 @@
 
 namespace crossfuse::tile {
 
-enum class Order : uint8_t { kRowMajor, kColumnMajor };
+enum class Order { kRowMajor, kColumnMajor };
 
 // How a matrix lies in one of the unit's buffers. It is padded to whole squares of a fractal's
 // longer side, and cut into fractals, each of which is contiguous.

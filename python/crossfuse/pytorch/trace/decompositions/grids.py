@@ -82,7 +82,9 @@ def sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool
     for corner in itertools.product(*lines):
         pixel, inside, weight = (
             functools.reduce(join, values)
-            for join, values in zip((torch.add, operator.and_, torch.mul), zip(*corner, strict=True), strict=True)
+            for join, values in zip(
+                (torch.add, operator.and_, torch.mul), zip(*corner, strict=True), strict=True
+            )
         )
         index = [batch.view(-1, 1, 1, 1), channel.view(-1, 1, 1), torch.where(inside, pixel, 0)]
         terms.append(torch.where(inside, aten._unsafe_index(planes, index), 0) * weight)

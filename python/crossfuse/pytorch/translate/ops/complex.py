@@ -32,6 +32,8 @@ def _computes(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 def _pair(cx: Context, z: Complex, dtype: DType | None = None) -> Pair:
     """As in eager, a real operand gets an imaginary part of zero."""
+    real: Operand
+    imag: Operand
     if isinstance(z, Carried):
         if len(z.parts) != 2:
             raise Untranslatable(z.reason)

@@ -38,7 +38,7 @@ def grouped_product(
     """`offs` has the end of each group. Rows after the last give zeros."""
     if offs is None or bias is not None or (x.rank, weights.rank) != (2, 3):
         raise Untranslatable("it is no product of rows with a stack of matrices")
-    g, (rows, _), (groups, _, columns) = cx.g, cx.g.shape(x.value), cx.g.shape(weights.value)
+    g, rows, (groups, columns) = cx.g, cx.g.shape(x.value)[0], cx.g.shape(weights.value)[::2]
     if not groups.constant or x.dtype != weights.dtype:
         raise Untranslatable("the number of groups varies, or the operands' types differ")
     block = _block_rows(hint(x.meta.shape[0]) or 0, groups.constant)
