@@ -120,6 +120,15 @@ transformer(
     first_k_dense_replace=1,
 )
 transformer("Mamba2ForCausalLM", text, num_heads=4, n_groups=1, state_size=8, chunk_size=4)
+transformer(
+    "Qwen3NextForCausalLM",
+    text,
+    linear_key_head_dim=8,
+    linear_value_head_dim=8,
+    linear_num_key_heads=2,
+    linear_num_value_heads=2,
+    shared_expert_intermediate_size=16,
+)
 transformer("T5Model BartModel M2M100Model", translation)
 transformer("BeitModel Dinov2Model", image)
 transformer("ViTModel", lambda: image(48) | {"interpolate_pos_encoding": True})
@@ -179,11 +188,14 @@ transformer(
 
 
 def vision(name: str, side: int = 32, **settings: Any) -> None:
+    """A registered model, or a class whose registered models all fix their sizes."""
+
     def make() -> Made:
         import timm
 
-        model = timm.create_model(name, num_classes=10, **settings)
-        return model, {"x": torch.randn(2, 3, side, side)}
+        registered = functools.partial(timm.create_model, name)
+        kind = registered if timm.is_model(name) else getattr(timm.models, name)
+        return kind(num_classes=10, **settings), {"x": torch.randn(2, 3, side, side)}
 
     ARCHITECTURES[f"timm/{name}"] = make
 
@@ -194,9 +206,9 @@ vision("eva02_tiny_patch14_224", **_VIT)
 vision("cait_xxs24_224", depth_token_only=1, **_VIT)
 vision("xcit_nano_12_p8_224", cls_attn_layers=1, **_VIT)
 vision("convit_tiny", local_up_to_layer=1, **_VIT | {"depth": 2, "embed_dim": 16})
-vision("gmlp_ti16_224", img_size=32, patch_size=8, embed_dim=32, num_blocks=1)
+vision("MlpMixer", img_size=32, patch_size=8, embed_dim=32, num_blocks=1)
 vision(
-    "volo_d1_224",
+    "VOLO",
     64,
     img_size=64,
     layers=(1, 1),
@@ -204,9 +216,9 @@ vision(
     num_heads=(2, 2),
     stem_hidden_dim=8,
 )
-vision("poolformer_s12", depths=(1, 1), dims=(8, 16))
+vision("MetaFormer", depths=(1, 1), dims=(8, 16))
 vision("convnext_atto", depths=(1, 1, 1, 1), dims=(8, 8, 16, 16))
-vision("focalnet_tiny_srf", depths=(1, 1), embed_dim=8)
+vision("FocalNet", depths=(1, 1), embed_dim=8)
 vision(
     "pvt_v2_b2_li",
     depths=(1, 1),
@@ -330,6 +342,6 @@ def build(name: str) -> Made:
     model, arguments = ARCHITECTURES[name]()
     with torch.no_grad():
         for parameter in model.parameters():
-            if parameter.abs().max() < 1e-4:
+            if (parameter.abs() < 1e-4).all():
                 parameter.normal_(0, 0.1)
     return model.eval(), arguments

@@ -1,6 +1,6 @@
 """Checks that architectures from transformers, timm and diffusers run whole in Crossfuse.
 
-    python benchmarks/census.py [--record FILE] [--survey] [PATTERN...]
+    python benchmarks/census.py [--record FILE] [PATTERN...]
 
 Each must compile for inference with no fallback, and give eager's results. It is then saved, and
 run in a process without PyTorch. The exit status is 1 if one does not compile or is wrong, or if
@@ -8,7 +8,6 @@ fewer than five in six can be saved.
 """
 
 import argparse
-import collections
 import json
 import os
 import pickle
@@ -19,16 +18,12 @@ import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from architectures import ARCHITECTURES, Arguments, build
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import crossfuse
-from crossfuse.pytorch.operators import LIBRARY, packet_of
-from crossfuse.pytorch.trace.watch import is_compiled
 
 TOLERANCE = 2e-4  # Of a result's largest element.
 WITHOUT_PYTORCH = """
@@ -52,19 +47,6 @@ class Flat(torch.nn.Module):
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         results = self.model(**dict(zip(self.names, tensors, strict=True)), **self.settings)
         return [y for y in tree_leaves(results) if isinstance(y, torch.Tensor)]
-
-
-class Survey(TorchDispatchMode):
-    """Counts the ops of an eager run that have neither a translation nor a decomposition."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.unknown: collections.Counter[str] = collections.Counter()
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not is_compiled(op) and packet_of(op) not in LIBRARY:
-            self.unknown[str(op)] += 1
-        return op(*args, **(kwargs or {}))
 
 
 def compare(results: list[torch.Tensor], expected: list[torch.Tensor]) -> None:
@@ -105,14 +87,10 @@ def outcome(check: Callable[[], None]) -> str:
     return "ok"
 
 
-def examine(name: str, device: str, survey: bool) -> dict[str, str]:
+def examine(name: str, device: str) -> dict[str, str]:
     module, arguments = build(name)
     model = Flat(module, arguments)
     inputs = [arguments[name] for name in model.names]
-    if survey:
-        with Survey() as seen:
-            model(*inputs)
-        return {"unknown ops": " ".join(seen.unknown) or "none"}
     expected = model(*inputs)
     return {
         "compiled": outcome(lambda: compare(run_compiled(model, inputs, device), expected)),
@@ -127,7 +105,6 @@ def main() -> int:
     parser.add_argument("patterns", nargs="*", help="run the names in which one of these is found")
     parser.add_argument("--device", default="cpu:0")
     parser.add_argument("--record", type=Path, help="keep outcomes here, and skip what has passed")
-    parser.add_argument("--survey", action="store_true", help="only list eager's unknown ops")
     args = parser.parse_args()
     names = [name for name in ARCHITECTURES if re.search("|".join(args.patterns), name, re.I)]
     if not names:
@@ -138,17 +115,15 @@ def main() -> int:
     torch.set_grad_enabled(False)
     record = json.loads(args.record.read_text()) if args.record and args.record.exists() else {}
     for name in names:
-        if not args.survey and record.get(name) == {"compiled": "ok", "saved": "ok"}:
+        if record.get(name) == {"compiled": "ok", "saved": "ok"}:
             continue
         try:
-            record[name] = examine(name, args.device, args.survey)
+            record[name] = examine(name, args.device)
         except Exception as error:
             record[name] = {"eager": f"{type(error).__name__}: {error}"[:400]}
         print(f"{name:50}", *(f"{step}: {x}" for step, x in record[name].items()), flush=True)
-        if args.record and not args.survey:
+        if args.record:
             args.record.write_text(json.dumps(record, indent=1) + "\n")
-    if args.survey:
-        return int(any("eager" in record[name] for name in names))
     compiled, saved = (
         sum(record[name].get(step) == "ok" for name in names) for step in ("compiled", "saved")
     )

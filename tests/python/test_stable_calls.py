@@ -68,7 +68,7 @@ def test_each_type_of_argument_is_carried(through_python):
         return (
             torch.linalg.qr(x, mode="r").R,
             torch.linalg.svdvals(x),
-            torch.linalg.solve_triangular(x[:, :3], x, upper=True, unitriangular=True),
+            torch.cholesky_solve(x, x[:, :3], upper=True),
             torch.special.hermite_polynomial_h(x, 2),  # It takes a Scalar.
             x.to(torch.complex64).cumprod(0, dtype=torch.complex128),
             torch.fft.rfft(x, 6, norm="ortho").abs(),

@@ -62,12 +62,8 @@ def _translated_families() -> frozenset[str]:
 
 @functools.cache
 def _compiled_families() -> frozenset[str]:
+    """The others run eager's kernels, which raise their own errors."""
     return _translated_families() | frozenset(map(_family, decompositions(training=True)))
-
-
-def is_compiled(op: Any) -> bool:
-    """Whether some form of it is. The others run eager's kernels, which raise their own errors."""
-    return _family(op) in _compiled_families()
 
 
 def _signature(x: Any) -> Hashable:
@@ -161,7 +157,7 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         elif current_graph_task_id() == -1:  # A backward's ops pass the forward's checks.
             if _checks_data(op, args, made[0]):
                 KEEP(made[0])
-            if is_compiled(op) and not self.objection:
+            if _family(op) in _compiled_families() and not self.objection:
                 return _laid_out(result, made, self._probe(op, args, kwargs, made))
         elif op is aten.sub.Tensor and any(x.dtype == torch.bool for x in tensors):
             # Some derivatives subtract their op's operands, which the op itself had promoted.

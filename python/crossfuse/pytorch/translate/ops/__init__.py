@@ -18,6 +18,7 @@ from crossfuse.pytorch.translate.ops import (  # noqa: F401
     selection,
     sorting,
     special,
+    triangular,
     views,
 )
 
