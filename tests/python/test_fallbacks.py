@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from harness import check, compiled
 
 seen = []
@@ -100,3 +101,9 @@ def test_an_unknown_op_in_a_branch_falls_back_alone():
 def test_a_device_with_no_plugin():
     y = compiled(lambda x: x.sin() + 1, strict=False)(torch.empty(3, device="meta"))
     assert y.is_meta
+
+
+@pytest.mark.cpu
+def test_a_pool_that_eager_sums_in_16_bits_keeps_eagers_roundings():
+    x = torch.randn(2, 9, 9, 9).bfloat16()
+    check(lambda x: F.adaptive_avg_pool3d(x, 2), (x,), exact=True, strict=False)

@@ -47,7 +47,8 @@ def _laid_out(result: Tensor, x: Tensor) -> Tensor:
 
 
 def average(x: Tensor, counts: Sequence[int]) -> Any:
-    if not _is_regular(x, counts):
+    """On the CPU, eager rounds a 16-bit sum after each term."""
+    if not _is_regular(x, counts) or (x.is_cpu and x.element_size() == 2):
         return NotImplemented
     sums = widen(x)
     for dim, count in enumerate(counts, x.dim() - len(counts)):
