@@ -54,6 +54,18 @@ def test_arithmetic(device, dtype):
     check_each(table, (z, w, w.real.clone()), device=device, rtol=tolerance, atol=tolerance / 9)
 
 
+@pytest.mark.cpu
+def test_functions_overflow_only_where_eager_does_and_keep_its_infinities():
+    names = "sqrt exp log sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh sigmoid"
+    sizes = torch.tensor([0, 1e-30, 1e-5, 0.5, 2.5, 89, 100, 1e20, 3e38, torch.inf, torch.nan])
+    z = torch.view_as_complex(torch.cartesian_prod(*[torch.cat([sizes, -sizes])] * 2))
+
+    def fn(z):
+        return {name: torch.view_as_real(getattr(z, name)()) for name in names.split()}
+
+    check(fn, (z,), rtol=2e-5, atol=2e-6)
+
+
 @pytest.mark.parametrize("dtype", [torch.complex64, E4M3], ids=str)
 def test_movement_keeps_bits_strides_and_sharing(dtype):
     table = expressions(

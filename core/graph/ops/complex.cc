@@ -1,5 +1,6 @@
 // Complex arithmetic on pairs of reals. The inverse functions are Kahan's, from "Branch Cuts for
 // Complex Elementary Functions", in which the sign of a zero picks the side of a cut.
+// Infinities and NaNs follow annex G of the C standard.
 #include <numbers>
 
 #include "absl/strings/str_cat.h"
@@ -31,22 +32,47 @@ Pair operator/(Pair a, Pair b) {
   return {If(is_zero, a.x * kInfinity, x * scale), If(is_zero, a.y * kInfinity, y * scale)};
 }
 
-// A product in which a factor of zero wins over one that has overflowed.
+Pair Choose(Term condition, Pair a, Pair b) {
+  return {If(condition, a.x, b.x), If(condition, a.y, b.y)};
+}
+
+Term WithSign(Term size, Term sign) { return Call(Op::kCopysign, size, sign); }
+Term IsInfinite(Term x) { return Is(Abs(x), kInfinity); }
+// Beside such a number 1 is nothing in any type, and its square may overflow.
+Term IsHuge(Pair z) { return (1e18 < Abs(z.x)) | (1e18 < Abs(z.y)); }
+
+// A product in which a factor of zero wins over an infinity or a NaN.
 Term Scale(Term size, Term factor) {
-  return If(Is(factor, 0), Call(Op::kCopysign, size.Constant(1), size), size) * factor;
+  return If(Is(factor, 0), WithSign(size.Constant(1), size), size) * factor;
+}
+
+// The same for a size that grows as share * exp(|x|). It may overflow where the product does not.
+Term Grow(Term size, Term factor, Term x, double share) {
+  const Term root = Exp(Abs(x) * 0.25);
+  Term late = factor * WithSign(x.Constant(share), size);
+  for (int i = 0; i < 4; ++i) late = Scale(root, late);
+  return If(IsInfinite(size), late, Scale(size, factor));
+}
+
+// An infinity stays one when it is turned by an angle that has no cosine.
+Term Turned(Term x, Term angle, Term real) {
+  return If(IsInfinite(x), If(Abs(angle) < kInfinity, real, kInfinity), real);
 }
 
 Pair Sqrt(Pair z) {
-  const Term larger = Sqrt(Abs(z.x) * 0.5 + Call(Op::kHypot, z.x * 0.5, z.y * 0.5));
-  const Term smaller = If(Is(larger, 0), 0, Abs(z.y) / larger * 0.5);
-  const Term is_left = z.x < 0, is_infinite = Is(Abs(z.y), kInfinity);
-  return {If(is_infinite, kInfinity, If(is_left, smaller, larger)),
-          If(is_infinite, z.y, Call(Op::kCopysign, If(is_left, larger, smaller), z.y))};
+  // Neither the sum overflows, nor does a subnormal number lose a bit.
+  const Term is_huge = IsHuge(z), before = If(is_huge, z.x.Constant(0.125), 8);
+  const Term sum = Abs(z.x) * before + Call(Op::kHypot, z.x * before, z.y * before);
+  const Term larger = Sqrt(sum) * If(is_huge, z.x.Constant(2), 0.25);
+  const Term smaller = If(Is(larger, 0), 0, Abs(z.y) / larger * 0.5), is_left = z.x < 0;
+  return Choose(IsInfinite(z.y), {Abs(z.y), z.y},
+                {If(is_left, smaller, larger), WithSign(If(is_left, larger, smaller), z.y)});
 }
 
 Pair Exp(Pair z) {
   const Term size = Exp(z.x), vanishes = Is(z.x, -kInfinity);
-  return {If(vanishes, 0, size * Cos(z.y)), If(vanishes, 0, Scale(size, Sin(z.y)))};
+  return {If(vanishes, 0, Turned(z.x, z.y, Grow(size, Cos(z.y), z.x, 1))),
+          If(vanishes, 0, Grow(size, Sin(z.y), z.x, 1))};
 }
 
 Pair Expm1(Pair z) {
@@ -54,7 +80,11 @@ Pair Expm1(Pair z) {
   return {Call(Op::kExpm1, z.x) * Cos(z.y) - 2 * half * half, Exp(z.x) * Sin(z.y)};
 }
 
-Pair Log(Pair z) { return {Log(Call(Op::kHypot, z.x, z.y)), Call(Op::kAtan2, z.y, z.x)}; }
+Pair Log(Pair z) {
+  const Term is_huge = IsHuge(z), scale = If(is_huge, z.x.Constant(0.5), 1);
+  const Term log = Log(Call(Op::kHypot, z.x * scale, z.y * scale));
+  return {If(is_huge, log + std::numbers::ln2, log), Call(Op::kAtan2, z.y, z.x)};
+}
 
 Pair Log1p(Pair z) {
   const Pair plain = Log(z + 1);
@@ -64,36 +94,54 @@ Pair Log1p(Pair z) {
 
 Pair Pow(Pair z, Pair exponent) { return Exp(exponent * Log(z)); }
 
-Pair Sinh(Pair z) {
-  return {Scale(Cos(z.y), Call(Op::kSinh, z.x)), Scale(Call(Op::kCosh, z.x), Sin(z.y))};
+// Either factor may be the zero that wins.
+Term TimesSinh(Term factor, Term x) {
+  const Term sinh = Call(Op::kSinh, x);
+  return If(Is(x, 0), Scale(factor, sinh), Grow(sinh, factor, x, 0.5));
 }
+Term TimesCosh(Term factor, Term x) { return Grow(Call(Op::kCosh, x), factor, x, 0.5); }
 
-Pair Cosh(Pair z) {
-  return {Call(Op::kCosh, z.x) * Cos(z.y), Scale(Call(Op::kSinh, z.x), Sin(z.y))};
-}
+Pair Sinh(Pair z) { return {Turned(z.x, z.y, TimesSinh(Cos(z.y), z.x)), TimesCosh(Sin(z.y), z.x)}; }
+Pair Cosh(Pair z) { return {Turned(z.x, z.y, TimesCosh(Cos(z.y), z.x)), TimesSinh(Sin(z.y), z.x)}; }
 
 Pair Tanh(Pair z) {
   const Term x = Call(Op::kMin, Call(Op::kMax, z.x, -22), 22), sinh = Call(Op::kSinh, x);
   const Term tan = Call(Op::kTan, z.y), scaled = (1 + tan * tan) * sinh, bottom = 1 + scaled * sinh;
-  return {scaled * Call(Op::kCosh, x) / bottom, tan / bottom};
+  const Term real = scaled * Call(Op::kCosh, x) / bottom, zero = z.x.Constant(0);
+  return Choose(IsInfinite(z.x), {WithSign(z.x.Constant(1), z.x), WithSign(zero, tan)},
+                {If(Is(z.x, 0), z.x, real), If(Is(z.y, 0), z.y, tan / bottom)});
 }
 
 Pair Asin(Pair z) {
   const Pair a = Sqrt(-z + 1), b = Sqrt(z + 1);
-  return {Call(Op::kAtan2, z.x, a.x * b.x - a.y * b.y), Call(Op::kAsinh, a.x * b.y - a.y * b.x)};
-}
-
-Pair Acos(Pair z) {
-  const Pair a = Sqrt(-z + 1), b = Sqrt(z + 1);
-  return {2 * Call(Op::kAtan2, a.x, b.x), Call(Op::kAsinh, b.x * a.y - b.y * a.x)};
+  const Term real = If(Is(z.x, 0), z.x, Call(Op::kAtan2, z.x, a.x * b.x - a.y * b.y));
+  return Choose(IsHuge(z),
+                {Call(Op::kAtan2, z.x, Abs(z.y)), WithSign(Log(z).x + std::numbers::ln2, z.y)},
+                {real, Call(Op::kAsinh, a.x * b.y - a.y * b.x)});
 }
 
 Pair Acosh(Pair z) {
   const Pair a = Sqrt(z + -1), b = Sqrt(z + 1);
-  return {Call(Op::kAsinh, a.x * b.x + a.y * b.y), 2 * Call(Op::kAtan2, a.y, b.x)};
+  const Term right_angle = WithSign(z.x.Constant(std::numbers::pi / 2), If(Is(z.y, z.y), z.y, 1));
+  return Choose(IsHuge(z), Log(z) + std::numbers::ln2,
+                {Call(Op::kAsinh, a.x * b.x + a.y * b.y),
+                 If(Is(z.x, 0), right_angle, 2 * Call(Op::kAtan2, a.y, b.x))});
 }
 
-Pair Atanh(Pair z) { return (Log1p(z) - Log1p(-z)) * 0.5; }
+Pair Acos(Pair z) {
+  const Pair turned = Acosh(z);
+  return {Abs(turned.y), -WithSign(turned.x, z.y)};
+}
+
+Pair Atanh(Pair z) {
+  const Pair near = (Log1p(z) - Log1p(-z)) * 0.5;
+  const Term half = Call(Op::kHypot, z.x * 0.5, z.y * 0.5);
+  const Term fading =
+      If(IsInfinite(half), WithSign(z.x.Constant(0), z.x), z.x / half / half * 0.25);
+  const Term right_angle = WithSign(z.x.Constant(std::numbers::pi / 2), z.y);
+  return Choose(IsHuge(z), {fading, If(Is(z.y, z.y) & Is(half, half), right_angle, kNan)},
+                {If(Is(z.x, 0), z.x, near.x), near.y});
+}
 
 std::optional<Pair> Compute(Op op, Pair z, Pair w) {
   switch (op) {
@@ -112,7 +160,7 @@ std::optional<Pair> Compute(Op op, Pair z, Pair w) {
     case Op::kLog2: return Log(z) * std::numbers::log2e;
     case Op::kLog10: return Log(z) * std::numbers::log10e;
     case Op::kLog1p: return Log1p(z);
-    case Op::kSin: return OverI(Sinh(TimesI(z)));
+    case Op::kSin: return TimesI(Sinh(OverI(z)));
     case Op::kCos: return Cosh(TimesI(z));
     case Op::kTan: return OverI(Tanh(TimesI(z)));
     case Op::kSinh: return Sinh(z);
