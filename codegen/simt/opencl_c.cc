@@ -64,6 +64,7 @@ Rows Basics() {
       {{Op::kCos, kF64}, TurnedSine("if (!(fabs(a) < 1e9)) return cos(a);", 1)},
       // PoCL's loses subnormal numbers.
       {{Op::kLog1p, kF32}, "return fabs(a) < 0x1p-25f ? a : log1p(a);"},
+      {{Op::kLog1p, kF64}, "return fabs(a) < 0x1p-54 ? a : log1p(a);"},
       // Intel's reaches 1 when the true value is still 4 ULP short of it.
       {{Op::kErf, kF32}, "return fabs(a) > 2 ? copysign(1 - erfc(fabs(a)), a) : erf(a);"},
 

@@ -1,19 +1,13 @@
 #include <limits>
-#include <numeric>
 
 #include "compiler/ir/builder.h"
 #include "compiler/passes/passes.h"
+#include "graph/dims.h"
 
 namespace crossfuse {
 namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
-Dims FirstDims(int count) {
-  Dims dims(count);
-  std::iota(dims.begin(), dims.end(), 0);
-  return dims;
-}
 
 Value FullLike(DagBuilder& b, Value x, double number) {
   const DType dtype = b[x].dtype;

@@ -1,10 +1,10 @@
 #include <algorithm>
-#include <numeric>
 
 #include "compiler/fusion/chains.h"
 #include "compiler/ir/builder.h"
 #include "compiler/ir/views.h"
 #include "compiler/passes/passes.h"
+#include "graph/dims.h"
 
 namespace crossfuse {
 namespace {
@@ -33,12 +33,6 @@ Shape Join(std::initializer_list<Shape> parts) {
   return all;
 }
 
-Dims Range(size_t first, size_t count) {
-  Dims dims(count);
-  std::iota(dims.begin(), dims.end(), static_cast<int>(first));
-  return dims;
-}
-
 // Whether the device's kernels do it as a stage of their own. Where no element is used twice, or
 // the sum or each matrix is tiny, a sum of products is as fast and fuses with more.
 bool IsLeftToKernel(const Dag& dag, const DagNode& node, const PlanOptions& options) {
@@ -63,8 +57,9 @@ Value SumProducts(DagBuilder& b, const DagNode& node) {
   const Roles roles = RolesOf(b.dag(), node);
   const Shape all = Join({node.shape, roles.k});
   const auto spread = [&](Value x, const Shape& own, size_t first_own) {
-    Dims dims = Range(0, roles.batch.size());
-    for (const Dims& more : {Range(first_own, own.size()), Range(node.rank(), roles.k.size())}) {
+    Dims dims = DimRange(0, roles.batch.size());
+    for (const Dims& more :
+         {DimRange(first_own, own.size()), DimRange(node.rank(), roles.k.size())}) {
       dims.insert(dims.end(), more.begin(), more.end());
     }
     // The operands may spell one size in two ways.
@@ -75,7 +70,7 @@ Value SumProducts(DagBuilder& b, const DagNode& node) {
       b.Apply(Op::kMul, {spread(node.operands[0], roles.m, roles.batch.size()),
                          spread(node.operands[1], roles.n, roles.batch.size() + roles.m.size())});
   if (roles.k.empty()) return terms;
-  return b.Unary(ir::Reduce{Reduction::kSum, Range(node.rank(), roles.k.size())}, terms,
+  return b.Unary(ir::Reduce{Reduction::kSum, DimRange(node.rank(), roles.k.size())}, terms,
                  node.shape);
 }
 
@@ -188,7 +183,7 @@ Value AsMatrices(DagBuilder& b, Value x) {
 Value CallLibrary(DagBuilder& b, const DagNode& node) {
   const auto [batch, m, n, k] = RolesOf(b.dag(), node);
   const Expr rows = Product(m), columns = Product(n), terms = Product(k);
-  Dims swapped = Range(0, batch.size() + 2);
+  Dims swapped = DimRange(0, batch.size() + 2);
   std::swap(swapped[batch.size()], swapped.back());
   const Value left = b.Unary(ir::Reshape{}, node.operands[0], Join({batch, {rows, terms}}));
   Value right = b.Unary(ir::Reshape{}, node.operands[1], Join({batch, {columns, terms}}));

@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <bit>
 #include <limits>
-#include <numeric>
 
 #include "compiler/ir/builder.h"
 #include "compiler/passes/passes.h"
+#include "graph/dims.h"
 
 namespace crossfuse {
 namespace {
@@ -18,12 +18,6 @@ constexpr int64_t kLongestRow = INT32_MAX;
 
 int64_t Largest(DType dtype) {
   return std::numeric_limits<int64_t>::max() >> (64 - BitWidth(dtype));
-}
-
-Dims FirstDims(int count) {
-  Dims dims(count);
-  std::iota(dims.begin(), dims.end(), 0);
-  return dims;
 }
 
 Shape WithLast(Shape shape, const Expr& size) {

@@ -1,9 +1,9 @@
 #include <algorithm>
-#include <numeric>
 
 #include "compiler/fusion/chains.h"
 #include "compiler/ir/builder.h"
 #include "compiler/passes/passes.h"
+#include "graph/dims.h"
 
 namespace crossfuse {
 namespace {
@@ -11,12 +11,6 @@ namespace {
 // Each row of scores gets a copy of a tiny table, and each matrix one that is much the smaller.
 constexpr double kLargestTableOfRow = 512, kSmallerTable = 16;
 constexpr int kDeepestSearch = 128;
-
-Dims Range(int first, int count) {
-  Dims dims(count);
-  std::iota(dims.begin(), dims.end(), first);
-  return dims;
-}
 
 bool IsZero(const Dag& dag, Value x) {
   while (dag[x].is_view()) x = dag[x].operands[0];
@@ -44,7 +38,7 @@ class Splitter {
     for (int d = 0, given = 2, own = index_rank; d < scatter_.rank(); ++d) {
       whole.positions.push_back(
           Contains(dims, d)
-              ? b_.Unary(ir::Broadcast{Range(0, index_rank)}, scatter_.operands[given++], shape)
+              ? b_.Unary(ir::Broadcast{DimRange(0, index_rank)}, scatter_.operands[given++], shape)
               : b_.Append({ir::Iota{own++}, DType::kI64, shape}));
     }
     if (!Collect(std::move(whole), 0)) return std::nullopt;
@@ -78,7 +72,7 @@ class Splitter {
     }
     if (const auto* sum = node.as<ir::Reduce>();
         sum && sum->reduction == Reduction::kSum && is_wide) {
-      Dims kept = Range(0, b_[x].rank());
+      Dims kept = DimRange(0, b_[x].rank());
       std::erase_if(kept, [&](int d) { return Contains(sum->dims, d); });
       return Collect(Through(term, ir::Broadcast{kept}, x), depth + 1);
     }
@@ -130,11 +124,11 @@ class Splitter {
       operands.push_back(b_.Append({ir::Iota{d}, DType::kI64, shape}));
     operands.insert(operands.end(), term.positions.begin(), term.positions.end());
     const Value sums =
-        b_.Append({ir::Scatter{Range(0, static_cast<int>(tables.size())), Reduction::kSum},
+        b_.Append({ir::Scatter{DimRange(0, static_cast<int>(tables.size())), Reduction::kSum},
                    scatter_.dtype, tables, std::move(operands)});
     if (batch == 0) return sums;
-    return b_.Apply(Op::kAdd, {table, b_.Unary(ir::Reduce{Reduction::kSum, Range(0, batch)}, sums,
-                                               scatter_.shape)});
+    return b_.Apply(Op::kAdd, {table, b_.Unary(ir::Reduce{Reduction::kSum, DimRange(0, batch)},
+                                               sums, scatter_.shape)});
   }
 
   DagBuilder& b_;

@@ -4,21 +4,15 @@
 // kernels for attention stores none of it, and the gradients compute it again from the operands.
 #include <cmath>
 #include <limits>
-#include <numeric>
 
 #include "absl/strings/str_cat.h"
 #include "crossfuse/ops.h"
+#include "graph/dims.h"
 
 namespace crossfuse::ops {
 namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
-Dims FirstDims(int count) {
-  Dims dims(count);
-  std::iota(dims.begin(), dims.end(), 0);
-  return dims;
-}
 
 bool Check(Graph& g, Value query, Value key, Value value) {
   const auto fail = [&](absl::string_view problem) {

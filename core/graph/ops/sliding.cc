@@ -1,9 +1,9 @@
 #include "graph/ops/sliding.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "absl/strings/str_cat.h"
+#include "graph/dims.h"
 
 namespace crossfuse::ops {
 
@@ -82,12 +82,6 @@ Value SlideOver(Graph& g, Value x, Operand fill, const std::vector<Slide>& slide
     x = g.Window(x, dim++, counts[i], slides[i].size, slides[i].stride, slides[i].dilation);
   }
   return x;
-}
-
-Dims DimRange(size_t first, size_t count) {
-  Dims dims(count);
-  std::iota(dims.begin(), dims.end(), static_cast<int>(first));
-  return dims;
 }
 
 }  // namespace crossfuse::ops

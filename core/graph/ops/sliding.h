@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "crossfuse/ops.h"
+#include "graph/dims.h"
 
 namespace crossfuse::ops {
 
@@ -33,8 +34,5 @@ Value PadImage(Graph& g, Value x, Operand fill, const Shape& before, const Shape
 // The windows of x, padded with `fill`. The image's dims count them, and their own dims come last.
 Value SlideOver(Graph& g, Value x, Operand fill, const std::vector<Slide>& slides,
                 const Shape& counts);
-
-// So many consecutive dims.
-Dims DimRange(size_t first, size_t count);
 
 }  // namespace crossfuse::ops

@@ -87,7 +87,7 @@ Term BesselI(Term x) {
 
 template <int kOrder, bool kScaled>
 Term BesselK(Term x) {
-  const Term square = x * x, log = Log(x * 0.5);
+  const Term square = x * x, log = If(x < 1, Log(x) - std::numbers::ln2, Log(x * 0.5));
   const Term near = kOrder ? Sum(kK1Near, square) / x + log * x * Sum(kI1OfSquare, square)
                            : Sum(kK0Near, square) - log * Sum(kI0OfSquare, square);
   const Term far = Sum(kOrder ? kK1Far : kK0Far, 1 / x) / Sqrt(x);
