@@ -23,17 +23,16 @@ using Clock = std::chrono::steady_clock;
 // case what it waits for needs its core.
 constexpr std::chrono::microseconds kMoment(50), kTeamSpin(2000);
 
-void WaitWhileEqual(const std::atomic<uint32_t>& word, uint32_t value, Clock::duration spin) {
-  if (word.load(std::memory_order_acquire) != value) return;
+// False if the time is up first.
+bool SpinUntil(absl::FunctionRef<bool()> ready, Clock::duration spin) {
+  if (ready()) return true;
   const auto start = Clock::now();
-  while (word.load(std::memory_order_acquire) == value) {
+  while (!ready()) {
     const Clock::duration waited = Clock::now() - start;
-    if (waited > spin) {
-      word.wait(value, std::memory_order_acquire);
-    } else if (waited > kMoment) {
-      std::this_thread::yield();
-    }
+    if (waited > spin) return false;
+    if (waited > kMoment) std::this_thread::yield();
   }
+  return true;
 }
 
 // Runs one loop at a time. A caller that finds it busy does its loop alone.
@@ -41,6 +40,10 @@ void WaitWhileEqual(const std::atomic<uint32_t>& word, uint32_t value, Clock::du
 // Each thread starts on a share of its own, so that successive kernels find their data in the same
 // core's cache. It claims that share piece by piece, and then takes what is left of the others'. A
 // thread that is slow, or asleep, therefore holds up no more than the piece that it has begun.
+//
+// A cache line takes over 100 ns to pass between the dies of a processor, and a loop may last only
+// some microseconds. So a helper finds all that it needs in the one line that it waits on, and
+// answers through one other.
 class Pool {
  public:
   Pool(int threads, Clock::duration spin) : shares_(threads), spin_(spin) {}
@@ -55,71 +58,90 @@ class Pool {
     }
   }
 
-  // A helper announces itself before it looks at the loop, and Run closes the loop before it counts
-  // them. So none reads a loop that has ended.
   void Serve(size_t own) {
-    for (uint32_t seen = 0; !dismissed_;) {
-      WaitWhileEqual(round_, seen, spin_);
-      seen = round_;
-      ++helpers_;
-      if (open_) Work(own);
-      if (--helpers_ == 0) helpers_.notify_one();
+    const auto called = [&] { return shares_[own].unclaimed > 0 || dismissed_; };
+    while (!dismissed_) {
+      if (!SpinUntil(called, spin_)) {
+        const uint32_t seen = alarm_;
+        if (!called()) alarm_.wait(seen);
+      }
+      for (size_t i = 0; i < shares_.size(); ++i) {
+        const uint32_t pieces = Work(shares_[(own + i) % shares_.size()]);
+        if (pieces == 0) continue;
+        helped_ += pieces;
+        helped_.notify_one();
+      }
     }
   }
 
   // Makes each Serve return.
   void Dismiss() {
     dismissed_ = true;
-    ++round_;
-    round_.notify_all();
+    WakeHelpers();
   }
 
   void Run(int64_t count, Body body, void* context) {
     if (busy_.test_and_set(std::memory_order_acquire)) return body(0, count, context);
     const int64_t threads = std::ssize(shares_);
-    auto start = [&](int64_t i) { return count / threads * i + std::min(i, count % threads); };
-    for (int64_t i = 0; i < threads; ++i) {
-      shares_[i].next.store(start(i), std::memory_order_relaxed);
-      shares_[i].end = start(i + 1);
+    const auto start = [&](int64_t i) {
+      return count / threads * i + std::min(i, count % threads);
+    };
+    const int64_t piece = std::max<int64_t>(count / threads / kPiecesInShare, 1);
+    for (int64_t i = 0; i < std::min(threads, count); ++i) {
+      const int64_t begin = start(i), end = start(i + 1), pieces = (end - begin - 1) / piece + 1;
+      shares_[i].range = {body, context, begin, end, piece, pieces};
+      shares_[i].unclaimed.store(pieces, std::memory_order_release);
+      owed_ += pieces;
     }
-    piece_ = std::max<int64_t>(count / threads / kPiecesInShare, 1);
-    body_ = body;
-    context_ = context;
-    open_ = true;
-    ++round_;  // More than a release, so that the look for sleepers cannot come before it.
-    round_.notify_all();
-    Work(0);
-    open_ = false;
-    while (const uint32_t left = helpers_) WaitWhileEqual(helpers_, left, spin_);
+    WakeHelpers();
+    for (Share& share : shares_) owed_ -= Work(share);
+    if (!SpinUntil([&] { return helped_ == owed_; }, spin_)) {
+      for (uint32_t seen = helped_; seen != owed_; seen = helped_) helped_.wait(seen);
+    }
     busy_.clear(std::memory_order_release);
   }
 
  private:
   static constexpr int64_t kPiecesInShare = 8;
 
+  struct Range {
+    Body body;
+    void* context;
+    int64_t begin, end, piece, pieces;
+  };
+  // Only a thread that has claimed a piece reads the range, and the loop cannot end until that
+  // piece is counted. So a late thread finds nothing, or else rightly joins the next loop.
   struct alignas(64) Share {
-    std::atomic<int64_t> next;
-    int64_t end = 0;
+    std::atomic<int64_t> unclaimed = 0;
+    Range range = {};
   };
 
-  void Work(size_t own) {
-    for (size_t i = 0; i < shares_.size(); ++i) {
-      auto& [next, end] = shares_[(own + i) % shares_.size()];
-      while (next.load(std::memory_order_relaxed) < end) {
-        const int64_t begin = next.fetch_add(piece_, std::memory_order_relaxed);
-        if (begin < end) body_(begin, std::min(begin + piece_, end), context_);
-      }
+  // Gives the number of pieces that it ran.
+  static uint32_t Work(Share& share) {
+    uint32_t ran = 0;
+    for (; share.unclaimed.load(std::memory_order_relaxed) > 0; ++ran) {
+      const int64_t left = share.unclaimed.fetch_sub(1, std::memory_order_acquire);
+      if (left <= 0) break;
+      const Range& range = share.range;
+      const int64_t begin = range.begin + (range.pieces - left) * range.piece;
+      range.body(begin, std::min(begin + range.piece, range.end), range.context);
     }
+    return ran;
+  }
+
+  void WakeHelpers() {
+    ++alarm_;  // More than a release, so that the look for sleepers cannot come before it.
+    alarm_.notify_all();
   }
 
   std::vector<Share> shares_;
   const Clock::duration spin_;
-  std::atomic_flag busy_;
-  std::atomic<bool> open_ = false, dismissed_ = false;
-  std::atomic<uint32_t> round_ = 0, helpers_ = 0;
-  int64_t piece_ = 1;
-  Body body_ = nullptr;
-  void* context_ = nullptr;
+  std::atomic<bool> dismissed_ = false;
+  // This line is the caller's, unless a helper goes to sleep.
+  alignas(64) std::atomic_flag busy_;
+  std::atomic<uint32_t> alarm_ = 0;
+  uint32_t owed_ = 0;  // The pieces of all loops so far that the callers did not run.
+  alignas(64) std::atomic<uint32_t> helped_ = 0;  // Those that helpers have ended.
 };
 
 std::atomic<decltype(xf_host::thread_count)> lent_thread_count = nullptr;
