@@ -21,6 +21,14 @@ bool IsLong(const BoundLaunch& launch) {
   return launch.info.bytes_read + launch.info.bytes_written > kLongLaunchBytes;
 }
 
+template <typename T>
+void Prefetch(absl::Span<const T> items) {
+  const auto* bytes = reinterpret_cast<const char*>(items.data());
+  for (size_t i = 0; i < items.size() * sizeof(T); i += kFullAlignment) {
+    __builtin_prefetch(bytes + i, /*write=*/0, /*locality=*/2);
+  }
+}
+
 // A failed check has a better name than its kernel's.
 absl::Status Named(const BoundLaunch& launch, const absl::Status& status) {
   return status.ok() || absl::IsOutOfRange(status) ? status : InKernel(status, launch.info.name);
@@ -162,6 +170,7 @@ class Run {
       for (; status.ok() && LaunchAt(next_); ++next_) {
         LaunchOperands operands;
         if (!memory_.FindOperands(*LaunchAt(next_), scalars_, operands)) return;
+        PrefetchLaunchesAfter(next_);
         status = Launch(*LaunchAt(next_), LaunchAt(next_)->usual, operands);
       }
     };
@@ -175,6 +184,16 @@ class Run {
     for (const Step* step = second; step != next_; ++step)
       host_.OnLaunch(LaunchAt(step)->usual.info);
     return status;
+  }
+
+  // A model's weights push its launches out of the cache, and the other threads would be idle while
+  // this one waited for them.
+  void PrefetchLaunchesAfter(const Step* step) const {
+    const BoundLaunch* next = LaunchAt(step + 1);
+    if (!next) return;
+    Prefetch(absl::MakeSpan(next->buffers));
+    Prefetch(absl::MakeSpan(next->usual.record));
+    if (const BoundLaunch* later = LaunchAt(step + 2)) Prefetch(absl::MakeSpan(later, 1));
   }
 
   const BoundLaunch* LaunchAt(const Step* step) const {

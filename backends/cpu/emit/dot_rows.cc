@@ -135,6 +135,13 @@ class DotRowsEmitter {
   // Unless the weights stream, the next row is fetched. Where a cache line takes only a few
   // instructions, the processor runs far enough ahead by itself.
   void Prefetch(const Rows& rows) {
+    const auto later_row = [&](int distance) {
+      for (const Point& row : rows) {
+        Value* later = ir_.CreateAdd(row.position(row_axis_), ir_.getInt64(distance));
+        for (Value* address : Streams(row.At(row_axis_, later))) ir_.Prefetch(address, 1);
+      }
+    };
+    if (schedule_.rows_ahead > 0) return later_row(schedule_.rows_ahead);
     const auto stream = [&] {
       for (const Point& row : rows) {
         for (Value* address : Streams(row)) {
@@ -144,11 +151,7 @@ class DotRowsEmitter {
       }
     };
     ir_.IfStreaming(frame_.Field(offsetof(Task, run_input_bytes)), stream, [&] {
-      if (work_.size() == 1 && section_.stages.size() <= 2) return;
-      for (const Point& row : rows) {
-        Value* next = ir_.CreateAdd(row.position(row_axis_), ir_.getInt64(1));
-        for (Value* address : Streams(row.At(row_axis_, next))) ir_.Prefetch(address, 1);
-      }
+      if (work_.size() > 1 || section_.stages.size() > 2) later_row(1);
     });
   }
 

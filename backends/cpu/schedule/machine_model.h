@@ -132,6 +132,7 @@ inline constexpr int64_t kSplitProducts = 1 << 19, kPartDepth = 1024, kFewestPar
 
 // Attention.
 inline constexpr int kQueriesInTask = 64, kKeysOfFewQueries = 512;
+inline constexpr int kKeysAhead = 4;  // How far each stream of keys is prefetched for few queries.
 inline constexpr int kDeepestScore = 512, kFewestKeysInPart = 256;
 // So many keys are summed in registers. Their weights and values stay in the first-level cache.
 inline constexpr int kSummedKeys = 64, kSummedKeysOfFewQueries = 32;

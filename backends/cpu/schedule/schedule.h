@@ -48,6 +48,7 @@ struct Schedule {
   // a ranged one even along its inner axes, and the dot form takes so many rows together.
   bool piece = false, ranged = false;
   int rows = 1;
+  int rows_ahead = 0;  // If it is positive, the dot form always prefetches so far.
 
   void VisitFields(FieldVisitor visit) {
     visit("order", &order);

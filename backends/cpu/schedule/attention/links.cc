@@ -10,9 +10,11 @@ namespace {
 class LinkDecomposer : DotDecomposer {
  public:
   LinkDecomposer(ChainBuilder& c, const Contraction& product, const ContractionSchedule& s)
-      : DotDecomposer(c.machine, c.kernel, product, s, RoundUp(kChunkRows, s.rows), c.out),
+      : DotDecomposer(c.machine, c.kernel, product, s,
+                      RoundUp(s.dot_form ? kKeysOfFewQueries : kChunkRows, s.rows), c.out),
         chain_(c) {
     tiles_ = c.TileBuffers();
+    cold_ = c.schedule.few;
   }
 
   table::Link Run(int tile, bool queries_are_m) {

@@ -300,7 +300,8 @@ int DotDecomposer::AddDotRows(int i) {
                     .lanes = std::max(line, register_lanes),
                     .tail_lanes = register_lanes,
                     .piece = true,
-                    .rows = s_.rows};
+                    .rows = s_.rows,
+                    .rows_ahead = cold_ ? kKeysAhead : 0};
   std::iota(schedule.order.begin(), schedule.order.end(), 0);
   out_.parts.push_back({Wrap(section, dtype, dtype, Access::kRead), 0, schedule});
   return out_.AddPiece(out_.parts.size() - 1, {piece.batch, piece.lines, {}, piece.k},
@@ -314,7 +315,7 @@ bool DotDecomposer::NeedsPrefetch(const DotRoles& dot) const {
   const Expr elements = roles_.Count(roles_.batch) * roles_.Count(dot.k) * n_;
   return dot.b.load->ref < std::ssize(kernel_.buffers) &&
          dot.b.strides->step.max() < kPageBytes / bytes &&
-         elements.max() > machine_.stream_bytes / bytes;
+         (cold_ || elements.max() > machine_.stream_bytes / bytes);
 }
 
 std::string DotDecomposer::AddMicrokernel(int i, const table::DotT& out) {

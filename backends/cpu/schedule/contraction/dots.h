@@ -40,6 +40,9 @@ class DotDecomposer {
   Decomposition& out_;
   std::vector<Buffer> tiles_;  // The temporaries that follow the sums.
   bool ranged_rows_ = false;   // A task may have any number of rows.
+  // The large operand is read once, and seldom found in the cache however small it is. A decoder's
+  // keys and values are such, since all its weights go by between two of their uses.
+  bool cold_ = false;
 
  private:
   std::unique_ptr<table::DotT> DescribeDot(int i, const table::ContractionT& t);
