@@ -53,6 +53,7 @@ crossfuse_library(crossfuse_codegen
     simt/schedule/chooser.cc
     simt/schedule/facts.cc
     simt/schedule/key.cc
+    simt/schedule/leaner.cc
     simt/schedule/neighbours.cc
     simt/schedule/uses.cc
     simt/schedule/vectorize.cc

@@ -5,6 +5,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "crossfuse/device_api/analysis.h"
 #include "simt/kinds/kinds.h"
 
 namespace crossfuse::simt {
@@ -13,6 +14,13 @@ namespace {
 template <typename T>
 void Append(std::string& record, const T& value) {
   record.append(reinterpret_cast<const char*>(&value), sizeof(value));
+}
+
+int64_t SpillBytes(const plugin::Compiled& compiled) {
+  for (const auto& [name, value] : compiled.report) {
+    if (name == "spill_bytes") return value;
+  }
+  return 0;
 }
 
 }  // namespace
@@ -54,6 +62,28 @@ absl::StatusOr<std::string> QueryContractions(absl::string_view key,
   if (key == "scores") return absl::StrCat(has_units ? INT64_MAX : 0);
   if (key == "dequantized" && has_units) return absl::StrCat(kDequantizedRows);
   return absl::StrCat(key == "i8" ? 0 : Gemv::kMaxTokens);
+}
+
+absl::StatusOr<plugin::Compiled> CompileWithoutSpills(
+    const Kernel& kernel, absl::string_view variant,
+    absl::FunctionRef<absl::StatusOr<plugin::Compiled>(absl::string_view variant)> compile) {
+  constexpr int kMostRetries = 12;
+  XF_ASSIGN_OR_RETURN(plugin::Compiled asked, compile(variant));
+  int64_t least = SpillBytes(asked);
+  if (least == 0 || std::ranges::none_of(kernel.sections, HasDot)) return asked;
+  XF_ASSIGN_OR_RETURN(std::vector<std::string> keys, LeanerVariants(kernel, variant));
+  for (size_t next = 0, retries = 0; next < keys.size() && retries < kMostRetries;) {
+    const std::string key = keys[next++];
+    absl::StatusOr<plugin::Compiled> leaner = compile(key);
+    if (!leaner.ok()) continue;
+    ++retries;
+    if (SpillBytes(*leaner) == 0) return leaner;
+    if (SpillBytes(*leaner) >= least) continue;
+    least = SpillBytes(*leaner);
+    XF_ASSIGN_OR_RETURN(keys, LeanerVariants(kernel, key));
+    next = 0;
+  }
+  return asked;
 }
 
 absl::Status TakeFault(uint32_t* words) {

@@ -4,8 +4,8 @@
 //   compile_cases PLUGIN TARGET I/N PATTERN...
 //
 // The pattern --contractions stands for the kernels that have a dot, in any case. Of all those
-// kernels it takes every Nth, from the Ith. It fails if one does not compile, unless the target
-// lacks f64 and the case uses it.
+// kernels it takes every Nth, from the Ith. It fails if one with a dot spills, or if one does not
+// compile, unless the target lacks f64 and the case uses it.
 #include <algorithm>
 #include <cstdio>
 #include <set>
@@ -52,6 +52,7 @@ absl::StatusOr<Tally> CompileCases(const Plugin& plugin, const std::string& targ
           ++tally.compiled;
           if (absl::StrContains(built->report, "spill_bytes=0\n")) continue;
           ++tally.spilling;
+          tally.failed += std::ranges::any_of(launch.kernel.sections, HasDot);
           std::printf("spills: %s (%s)\n", c.name.c_str(), variant.c_str());
         } else if (absl::IsUnimplemented(built.status()) &&
                    absl::StrContains(built.status().message(), "has no f64") &&

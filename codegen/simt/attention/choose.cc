@@ -181,6 +181,7 @@ void Attention::VisitFields(FieldVisitor visit) {
   visit("stages", &stages, {1, 2});
   visit("parts", &parts, PowersOfTwo(1, kMaxParts));
   visit("skip", &skip);
+  visit("pin", &pin);
 }
 
 bool Attention::Fits(const SectionFacts& facts) const {

@@ -78,6 +78,12 @@ class AttentionEmitter : public AttentionBlock {
     code.Do(c::Call({Intrinsic::kAwaitCopies}, {0}));
   }
 
+  void Pin(const Lanes& sums) const {
+    const c::Function pin = {Intrinsic::kPin, chain.dtype};
+    if (!schedule.pin || !code.resources.library.Has(pin)) return;
+    for (const Value& sum : sums) code.Assign(sum, c::Call(pin, {sum}));
+  }
+
   // With two stages, the next keys are on their way while these are multiplied.
   void LoopOverKeys(bool with_values,
                     absl::FunctionRef<void(const Value& tile, const Value& stage)> step) {
@@ -149,6 +155,7 @@ class AttentionEmitter : public AttentionBlock {
         product.Multiply(code, std::move(queries),
                          tiles_[2 * i + 1].Read({Base(2 * i + 1, stage), {0, term}}, shares.keys),
                          scores);
+        Pin(scores);
       }
       for (Value& x : scores) x = code.Let(x);
       scores_[dot] = std::move(scores);
@@ -353,6 +360,7 @@ class AttentionEmitter : public AttentionBlock {
               code, a,
               values.Read({Base(operand, stage), {chunk * schedule.chunk(), key}}, shares.values),
               sums_[i][chunk]);
+          Pin(sums_[i][chunk]);
         }
       }
     }

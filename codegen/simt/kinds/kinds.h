@@ -45,6 +45,8 @@ struct Layout {
 
   int RepeatsOf(int access) const { return repeats.empty() ? 1 : repeats[access]; }
   bool peeled() const { return peel >= 0; }
+  // Cuts vectors, and the accesses that serve them, down to so many lanes.
+  void LimitLanes(int most);
   void VisitFields(FieldVisitor visit);
   bool Fits(const SectionFacts& facts) const;
 };
@@ -289,6 +291,7 @@ struct Attention : Contraction {
   int stages = 1;  // The tiles of keys that are in shared memory at once.
   int parts = 1;   // The blocks that share a row's keys. A later device kernel merges their sums.
   bool skip = false;  // An earlier device kernel finds the tiles that a mask removes.
+  bool pin = false;   // The compiler must finish each step of a product before it starts the next.
 
   int chunk() const { return features % (2 * kStep) == 0 ? 2 * kStep : kStep; }  // Of features.
   bool IsTransposed(int operand) const { return std::ranges::count(transposed, operand) != 0; }

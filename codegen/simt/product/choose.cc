@@ -14,11 +14,6 @@ namespace {
 using enum Direction;
 using Route = Tiling::Route;
 
-void LimitLanes(Layout& layout, int lanes) {
-  layout.lanes = std::min(layout.lanes, lanes);
-  for (int& width : layout.widths) width = std::min(width, layout.lanes);
-}
-
 // What is loaded for each element, leaving out what many share, such as scales.
 double ElementBytes(const Operand& operand) {
   const Section& section = operand.section;
@@ -74,7 +69,7 @@ class TileChooser {
       Layout layout = Vectorize(operand.section, down, across);
       // A copy moves one access, so a narrower vector is better than one in several pieces.
       if (operand.IsLoad() && operand.LoadWidth(layout) * ByteSize(operand.dtype()) >= 4) {
-        LimitLanes(layout, operand.LoadWidth(layout));
+        layout.LimitLanes(operand.LoadWidth(layout));
       }
       wide |= layout.wide_indices;
       base_.operand_down.push_back(down >= 0 && layout.axis == down);
@@ -170,12 +165,12 @@ class TileChooser {
 
   void SetLayouts(Tiles& s) const {
     const bool down = !product_.m.empty() && s.axis == product_.m.back();
-    LimitLanes(s, down ? s.m : s.n);
+    s.LimitLanes(down ? s.m : s.n);
     for (int i = 0; i < layouts_.size(); ++i) {
       const Operand& operand = product_.operands[i];
       Layout layout = layouts_[i];
       const int lines = operand.is_b ? s.n : s.m;
-      LimitLanes(layout, s.operand_down[i] != 0 ? lines : std::max(s.depth / operand.period(), 1));
+      layout.LimitLanes(s.operand_down[i] != 0 ? lines : std::max(s.depth / operand.period(), 1));
       s.operand_lanes.push_back(layout.lanes);
       s.operand_widths.insert(s.operand_widths.end(), layout.widths.begin(), layout.widths.end());
     }

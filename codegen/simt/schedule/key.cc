@@ -42,6 +42,14 @@ void Rows::VisitFields(FieldVisitor visit) {
   visit("online", &online_softmax);
 }
 
+void Layout::LimitLanes(int most) {
+  lanes = std::min(lanes, most);
+  for (int i = 0; i < std::ssize(widths); ++i) {
+    widths[i] = std::min(widths[i], std::max(most / RepeatsOf(i), 1));
+    if (widths[i] == 1 && !repeats.empty()) repeats[i] = 1;
+  }
+}
+
 bool Layout::Fits(const SectionFacts& facts) const {
   const int rank = facts.section().rank();
   bool fits = (axis >= 0 || rank == 0) && axis < rank && widths.size() == facts.accesses().size();

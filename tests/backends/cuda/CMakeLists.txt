@@ -31,7 +31,7 @@ if(TARGET crossfuse_cuda_simulator)
   crossfuse_test(cuda_program_test SIMULATE cuda
     SOURCES program_test.cc replay_test.cc ../../simt_devices/replay_test.cc tuning_test.cc
     SEES core
-    PRIVATE crossfuse_core crossfuse_cuda_simulator CudaHeaders::headers)
+    PRIVATE crossfuse_codegen crossfuse_core crossfuse_cuda_simulator CudaHeaders::headers)
   target_compile_definitions(cuda_program_test PRIVATE GPU="cuda:0")
   set_property(TEST cuda_program_test APPEND PROPERTY ENVIRONMENT CROSSFUSE_SIMULATE_CUDA_DEVICES=2)
   add_dependencies(cuda_program_test crossfuse_cuda crossfuse_cublas_simulator)

@@ -1,9 +1,11 @@
 // Autotuning on the simulated GPU. Its times mean nothing, so whatever wins must be right.
 #include <cstdlib>
+#include <map>
 #include <set>
 
 #include "absl/strings/str_split.h"
 #include "core/graphs.h"
+#include "crossfuse/codegen/simt/plugin.h"
 #include "crossfuse/internal/planning.h"
 #include "runtime/abi_call.h"
 
@@ -38,44 +40,81 @@ class Directed {
   }
 };
 
+// The parameters are a kind of schedule, and a graph of one kernel that gets it.
 class Neighbours : public testing::TestWithParam<std::pair<const char*, const char*>> {
+ protected:
+  void SetUp() override {
+    const auto launches = PlanLaunches(graph_, {inputs_}, {}, &plugin_, Gpu()->target()).value();
+    ASSERT_EQ(launches.size(), 1);
+    launch_ = launches[0];
+    bytes_ = Serialize(launch_.kernel);
+    origin_ = plugin_.Select(Gpu()->target(), bytes_, launch_.symbols, launch_.alignments).value();
+    ASSERT_THAT(origin_, HasSubstr(GetParam().first));
+  }
   void TearDown() override { Directed::forced.clear(); }
+
+  // Checks the results of those that compile, and counts them.
+  int RunAll(const std::set<std::string>& keys) const {
+    EXPECT_FALSE(keys.contains(origin_));
+    int ran = 0;
+    for (const std::string& key : keys) {
+      SCOPED_TRACE(key);
+      Directed::forced = key;
+      const auto program =
+          Program::Create(graph_, Directed::Get(), {.offload = true, .library = false});
+      if (!(*program)->Run({inputs_}).ok() &&
+          !plugin_.Compile(Gpu()->target(), bytes_, key, false).ok()) {
+        continue;
+      }
+      ExpectSameAsReference(**program, inputs_);
+      ++ran;
+    }
+    return ran;
+  }
+
+  const Graph graph_ = Parse(GetParam().second);
+  const std::vector<Tensor> inputs_ = InputsOf(graph_);
+  const Plugin& plugin_ = Gpu()->plugin();
+  PlannedLaunch launch_;
+  std::string bytes_, origin_;
 };
 
 TEST_P(Neighbours, ThatCompileAreRight) {
-  const auto [kind, text] = GetParam();
-  const Graph graph = Parse(text);
-  const std::vector<Tensor> inputs = InputsOf(graph);
-  const Plugin& plugin = Gpu()->plugin();
-  const auto launches = PlanLaunches(graph, {inputs}, {}, &plugin, Gpu()->target()).value();
-  ASSERT_EQ(launches.size(), 1);
-  const auto& [info, kernel, symbols, alignments, nodes, boundary] = launches[0];
-  const std::string bytes = Serialize(kernel);
-  const std::string origin = plugin.Select(Gpu()->target(), bytes, symbols, alignments).value();
-  ASSERT_THAT(origin, HasSubstr(kind));
-
   std::set<std::string> keys;
   const xf_sink sink{&keys, [](void* set, const void* data, size_t size) {
                        static_cast<decltype(keys)*>(set)->emplace(static_cast<const char*>(data),
                                                                   size);
                      }};
-  const xf_select_args args{sizeof(args), Gpu()->target().c_str(), Bytes(bytes), symbols.data(),
-                            alignments.data()};
-  const auto* tuning = FindExtension<xf_tuning_extension>(plugin.table(), XF_EXTENSION_TUNING);
-  ASSERT_EQ(tuning->neighbours(&args, Bytes(origin), &sink, nullptr), XF_OK);
-  EXPECT_FALSE(keys.contains(origin));
-  int right = 0;
-  for (const std::string& key : keys) {
-    SCOPED_TRACE(key);
-    Directed::forced = key;
-    const auto program =
-        Program::Create(graph, Directed::Get(), {.offload = true, .library = false});
-    if (!(*program)->Run({inputs}).ok() && !plugin.Compile(Gpu()->target(), bytes, key, false).ok())
-      continue;
-    ExpectSameAsReference(**program, inputs);
-    ++right;
-  }
-  EXPECT_GE(right, 2);
+  const xf_select_args args{sizeof(args), Gpu()->target().c_str(), Bytes(bytes_),
+                            launch_.symbols.data(), launch_.alignments.data()};
+  const auto* tuning = FindExtension<xf_tuning_extension>(plugin_.table(), XF_EXTENSION_TUNING);
+  ASSERT_EQ(tuning->neighbours(&args, Bytes(origin_), &sink, nullptr), XF_OK);
+  EXPECT_GE(RunAll(keys), 2);
+}
+
+TEST_P(Neighbours, WithFewerRegistersAreRight) {
+  const std::vector<std::string> keys = simt::LeanerVariants(launch_.kernel, origin_).value();
+  EXPECT_GE(RunAll({keys.begin(), keys.end()}), 1);
+}
+
+TEST_P(Neighbours, ReplaceAVariantOnlyIfTheyEndItsSpills) {
+  const auto leaner = [&](const std::string& key) {
+    return simt::LeanerVariants(launch_.kernel, key).value();
+  };
+  // The compiler is a table of spills, and its binary is the key.
+  const auto compiled = [&](const std::map<std::string, int64_t>& spills) {
+    const auto compile = [&](absl::string_view variant) -> absl::StatusOr<plugin::Compiled> {
+      const auto known = spills.find(std::string(variant));
+      if (known == spills.end()) return absl::UnimplementedError("refused");
+      return plugin::Compiled{.artifact = known->first, .report = {{"spill_bytes", known->second}}};
+    };
+    return simt::CompileWithoutSpills(launch_.kernel, origin_, compile).value().artifact;
+  };
+  const std::string first = leaner(origin_).at(0), second = leaner(first).back();
+  EXPECT_EQ(compiled({{origin_, 0}, {first, 0}}), origin_);
+  EXPECT_EQ(compiled({{origin_, 64}, {first, 0}}), first);
+  EXPECT_EQ(compiled({{origin_, 64}, {first, 8}, {second, 0}}), second);
+  EXPECT_EQ(compiled({{origin_, 64}, {first, 8}, {second, 4}}), origin_);
 }
 
 INSTANTIATE_TEST_SUITE_P(Products, Neighbours,

@@ -11,6 +11,7 @@
 
 #include "absl/container/fixed_array.h"
 #include "absl/container/inlined_vector.h"
+#include "absl/functional/function_ref.h"
 #include "crossfuse/codegen/simt/program.h"
 #include "crossfuse/device_api/plugin.h"
 #include "crossfuse/device_api/status.h"
@@ -55,6 +56,13 @@ class FaultWords {
 // give them from its own Query, with its properties.
 absl::StatusOr<std::string> QueryContractions(absl::string_view key,
                                               const DeviceProperties& device = {});
+
+// Only the vendor's compiler knows how many registers a schedule takes. While its report has
+// `spill_bytes` for a kernel with a contraction, this tries leaner variants, a bounded number of
+// times. It gives the first that does not spill, or else the variant that was asked for.
+absl::StatusOr<plugin::Compiled> CompileWithoutSpills(
+    const Kernel& kernel, absl::string_view variant,
+    absl::FunctionRef<absl::StatusOr<plugin::Compiled>(absl::string_view variant)> compile);
 
 // `Target` has a member `properties`, the DeviceProperties.
 template <typename Target>
@@ -102,12 +110,16 @@ class Plugin : public plugin::Plugin {
   absl::StatusOr<plugin::Compiled> Compile(absl::string_view target, const Kernel& kernel,
                                            absl::string_view variant, bool) final {
     XF_ASSIGN_OR_RETURN(const Target parsed, Parse(target));
-    XF_ASSIGN_OR_RETURN(Program program,
-                        Generate(kernel, variant, parsed.properties, MakeDialect(parsed)));
-    XF_ASSIGN_OR_RETURN(plugin::Compiled compiled, Build(parsed, kernel, program));
-    compiled.artifact = plugin::WriteArtifact({program.geometry, std::move(compiled.artifact)});
-    compiled.source = std::move(program.source);
-    return compiled;
+    return CompileWithoutSpills(
+        kernel, variant, [&](absl::string_view key) -> absl::StatusOr<plugin::Compiled> {
+          XF_ASSIGN_OR_RETURN(Program program,
+                              Generate(kernel, key, parsed.properties, MakeDialect(parsed)));
+          XF_ASSIGN_OR_RETURN(plugin::Compiled compiled, Build(parsed, kernel, program));
+          compiled.artifact =
+              plugin::WriteArtifact({program.geometry, std::move(compiled.artifact)});
+          compiled.source = std::move(program.source);
+          return compiled;
+        });
   }
 
  private:

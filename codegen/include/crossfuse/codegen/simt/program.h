@@ -54,6 +54,9 @@ std::vector<std::string> CandidateVariants(const Kernel& kernel, absl::Span<cons
 // Generate may refuse some of them.
 absl::StatusOr<std::vector<std::string>> NeighbourVariants(const Kernel& kernel,
                                                            absl::string_view variant);
+// The same for those that should need fewer registers, with the likeliest to stay fast first.
+absl::StatusOr<std::vector<std::string>> LeanerVariants(const Kernel& kernel,
+                                                        absl::string_view variant);
 
 // Before a key, this asks for device kernels that may be started while the one before them runs.
 // They begin with the dialect's `chain`. Their pointers are not marked as having no alias, since a
