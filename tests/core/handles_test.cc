@@ -84,7 +84,8 @@ class Numbered {
 
   static inline const xf_plugin* cpu_ = nullptr;
   static inline bool declares_ = false;
-  static inline std::map<void*, void*> buffers_;
+  // It is never destroyed, like the devices whose pools still hold these buffers at the exit.
+  static inline std::map<void*, void*>& buffers_ = *new std::map<void*, void*>;
   static inline std::map<xf_executable*, size_t> buffer_counts_;
 };
 

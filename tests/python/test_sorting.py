@@ -55,6 +55,18 @@ def test_long_rows(shape):
     check_each(expressions("x", "x.sort(); x.topk(50); x.median(1); x.long().sort(0)"), (x,))
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_the_first_ranks_of_long_rows_with_ties_and_extremes(dtype):
+    limits = torch.iinfo(dtype)
+    x = torch.randint(-2, 3, (4, 3000), dtype=dtype)
+    x[1] = limits.max
+    x[2, ::100], x[2, 1::200] = limits.min, limits.max
+    x[3] = torch.arange(3000) // 7
+    table = expressions("x", "x.topk(50)[0] + 0; x.topk(50, largest=False)[0] + 0")
+    check_each(table, (x,), exact=True)
+
+
 def test_a_router_is_two_kernels():
     def route(logits):
         shares, experts = logits.softmax(-1).topk(2)

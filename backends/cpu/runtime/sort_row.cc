@@ -119,25 +119,56 @@ int64_t Capacity(int64_t columns, int64_t end) {
   return columns >= 4 * capacity ? capacity : 0;
 }
 
+// Keeps the `count` least of the keys, with their columns and in their order, and gives the
+// greatest of those. It bisects the keys' range, since counting takes vectors and no branch.
+template <typename Key>
+Key KeepLeast(absl::Span<Key> keys, int32_t* columns, int64_t count) {
+  const auto count_up_to = [&](Key bound) {
+    int32_t above = 0;
+    for (Key key : keys) above += key > bound;
+    return std::ssize(keys) - above;
+  };
+  Key low = keys[0], high = keys[0];
+  for (Key key : keys) {
+    low = std::min(low, key);
+    high = std::max(high, key);
+  }
+  int64_t below = 0;  // The keys that are less than `low`.
+  while (low < high && below < count) {
+    const Key middle = std::midpoint(low, high);
+    if (const int64_t within = count_up_to(middle); within > count) {
+      high = middle;
+    } else {
+      low = middle + 1;
+      below = within;
+    }
+  }
+  int64_t kept = 0, ties = count - below;
+  for (size_t i = 0; i < keys.size(); ++i) {
+    const Key key = keys[i];
+    keys[kept] = key;
+    columns[kept] = columns[i];
+    kept += (key < low) | ((key == low) & (ties > 0));
+    ties -= key == low;
+  }
+  return *std::max_element(keys.begin(), keys.begin() + count);
+}
+
 // Collects the keys that are less than the last of the best so far. Whenever there are twice as
 // many as are wanted, the better half stays. Equal keys are always in the order of their columns.
 template <typename Key>
 void SortFirst(absl::Span<const Key> keys, int64_t first, absl::Span<int32_t> ranked, char* spare) {
   const int64_t length = std::ssize(keys), end = first + std::ssize(ranked);
   const int64_t capacity = Capacity(length, end);
-  Key* const best = reinterpret_cast<Key*>(spare + 2 * capacity * sizeof(Entry<Key>));
+  Key* const best = reinterpret_cast<Key*>(spare + 2 * end * sizeof(Entry<Key>));
   auto* const columns = reinterpret_cast<int32_t*>(best + capacity);
-  const absl::Span<int32_t> order(columns + capacity, end);
   int64_t held = 2 * end;
   const auto prune = [&] {
-    SortAll<Key>(absl::MakeSpan(best, std::exchange(held, end)), 0, order, spare, Team::Alone());
-    for (int32_t& kept : order) kept = columns[kept];
-    for (int64_t i = 0; i < end; ++i) best[i] = keys[columns[i] = order[i]];
+    return KeepLeast(absl::MakeSpan(best, std::exchange(held, end)), columns, end);
   };
   std::copy_n(keys.begin(), held, best);
   std::iota(columns, columns + held, 0);
-  prune();
-  Key threshold = best[end - 1];
+  Key threshold = prune();
   for (int64_t start = 2 * end; start < length; start += kGroup) {
     const Key* const group = keys.data() + start;
     if (start + kGroup <= length) {
@@ -150,12 +181,11 @@ void SortFirst(absl::Span<const Key> keys, int64_t first, absl::Span<int32_t> ra
       columns[held] = static_cast<int32_t>(start + i);
       held += group[i] < threshold;
     }
-    if (held < 2 * end) continue;
-    prune();
-    threshold = best[end - 1];
+    if (held >= 2 * end) threshold = prune();
   }
   prune();
-  std::copy_n(order.begin() + first, ranked.size(), ranked.begin());
+  SortAll<Key>(absl::MakeSpan(best, end), first, ranked, spare, Team::Alone());
+  for (int32_t& kept : ranked) kept = columns[kept];
 }
 
 }  // namespace
@@ -167,7 +197,7 @@ Team Team::Alone() {
 
 int64_t SpareBytes(int64_t columns, int64_t end, int key_bytes) {
   const int64_t entry = 2 * int64_t{key_bytes}, capacity = Capacity(columns, end);
-  return capacity > 0 ? capacity * (2 * entry + key_bytes + 8) : 2 * columns * entry;
+  return capacity > 0 ? 2 * end * entry + capacity * (key_bytes + 4) : 2 * columns * entry;
 }
 
 template <typename Key>

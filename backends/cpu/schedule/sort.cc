@@ -11,7 +11,7 @@ namespace crossfuse::cpu {
 namespace {
 
 // The most rows and columns in one call of a piece, which may have to transpose what it loads.
-constexpr PieceTile kTile = {.m = 64, .n = 512};
+constexpr PieceTile kTile = {.m = 64, .n = 2048};
 
 // Adds a map over the rows and the `others` axes, whose body `fill` writes. That is given the
 // row-major position.
