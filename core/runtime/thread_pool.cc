@@ -21,15 +21,15 @@ using Clock = std::chrono::steady_clock;
 
 // Kernels come in bursts, so a waiter spins before it sleeps. After a moment it also yields, in
 // case what it waits for needs its core.
-constexpr std::chrono::microseconds kMoment(50), kTeamSpin(2000);
+constexpr std::chrono::microseconds kMoment(50), kSpin(2000);
 
 // False if the time is up first.
-bool SpinUntil(absl::FunctionRef<bool()> ready, Clock::duration spin) {
+bool SpinUntil(absl::FunctionRef<bool()> ready) {
   if (ready()) return true;
   const auto start = Clock::now();
   while (!ready()) {
     const Clock::duration waited = Clock::now() - start;
-    if (waited > spin) return false;
+    if (waited > kSpin) return false;
     if (waited > kMoment) std::this_thread::yield();
   }
   return true;
@@ -46,7 +46,7 @@ bool SpinUntil(absl::FunctionRef<bool()> ready, Clock::duration spin) {
 // answers through one other.
 class Pool {
  public:
-  Pool(int threads, Clock::duration spin) : shares_(threads), spin_(spin) {}
+  explicit Pool(int threads) : shares_(threads) {}
 
   int size() const { return static_cast<int>(shares_.size()); }
 
@@ -61,7 +61,7 @@ class Pool {
   void Serve(size_t own) {
     const auto called = [&] { return shares_[own].unclaimed > 0 || dismissed_; };
     while (!dismissed_) {
-      if (!SpinUntil(called, spin_)) {
+      if (!SpinUntil(called)) {
         const uint32_t seen = alarm_;
         if (!called()) alarm_.wait(seen);
       }
@@ -95,7 +95,7 @@ class Pool {
     }
     WakeHelpers();
     for (Share& share : shares_) owed_ -= Work(share);
-    if (!SpinUntil([&] { return helped_ == owed_; }, spin_)) {
+    if (!SpinUntil([&] { return helped_ == owed_; })) {
       for (uint32_t seen = helped_; seen != owed_; seen = helped_) helped_.wait(seen);
     }
     busy_.clear(std::memory_order_release);
@@ -135,7 +135,6 @@ class Pool {
   }
 
   std::vector<Share> shares_;
-  const Clock::duration spin_;
   std::atomic<bool> dismissed_ = false;
   // This line is the caller's, unless a helper goes to sleep.
   alignas(64) std::atomic_flag busy_;
@@ -157,7 +156,7 @@ Pool* OwnPool() {
       own_pool = nullptr;
       pool_claimed.clear();
     });
-    auto* const pool = new Pool(AvailableCores(), kMoment);
+    auto* const pool = new Pool(AvailableCores());
     pool->StartThreads();
     own_pool = pool;
   }
@@ -178,7 +177,7 @@ struct Gathering {
       return self.pool.Dismiss();
     }
     // A framework's loop need not give its caller a part.
-    const auto until = Clock::now() + kTeamSpin;
+    const auto until = Clock::now() + kSpin;
     while (!self.begun) {
       if (Clock::now() > until) return;
       std::this_thread::yield();
@@ -198,7 +197,7 @@ void WithTeam(absl::FunctionRef<void()> work) {
   const auto lent = lent_parallel_for.load();
   const int threads = ThreadCount();
   if (!lent || threads < 2 || team) return work();
-  Gathering gathering{{threads, kTeamSpin}, work};
+  Gathering gathering{Pool(threads), work};
   lent(threads, Gathering::Attend, &gathering);
   if (!gathering.begun) work();
 }

@@ -38,6 +38,11 @@ class DotRowsEmitter {
 
  private:
   using Rows = std::vector<Point>;
+  // How many elements ahead a load is prefetched, before and after one position along k.
+  struct Lead {
+    const Instr* load;
+    Value *turn, *before, *after;
+  };
 
   // Each row of the tile works through a share of its own, so that memory is read in a few long
   // streams. Rows beyond the end repeat the last one, and are not stored.
@@ -117,8 +122,9 @@ class DotRowsEmitter {
     const Lanes whole{axis, schedule_.tail_lanes};
     Value* rest = ir_.CreateSub(
         end, ir_.CreateURem(ir_.CreateSub(end, begin), ir_.getInt64(schedule_.lanes)));
+    const std::vector<Lead> leads = Leads(rows[0], whole, begin, end);
     ir_.For(begin, rest, schedule_.lanes, [&](Value* position) {
-      Prefetch(At(rows, whole, position));
+      Prefetch(At(rows, whole, position), leads);
       for (int lane = 0; lane < schedule_.lanes; lane += whole.count) {
         Step(At(rows, whole, ir_.CreateAdd(position, ir_.getInt64(lane))));
       }
@@ -132,42 +138,70 @@ class DotRowsEmitter {
     });
   }
 
+  // The loads of a row that run along k.
+  std::vector<const Instr*> Streams(const Point& row) const {
+    std::vector<const Instr*> loads;
+    for (int32_t id : work_) {
+      const Instr& load = section_.body[id];
+      if (load.kind == Instr::Kind::kLoad && !load.index.Contains(VarKind::kValue) &&
+          (load.index.axes() >> row_axis_ & 1) && row.Stride(load.index) == Expr(1)) {
+        loads.push_back(&load);
+      }
+    }
+    return loads;
+  }
+
+  Value* Address(const Point& row, const Instr& load, Value* further) {
+    return ir_.CreateGEP(ir_.MemoryType(load.dtype), frame_.Buffer(load.ref),
+                         ir_.CreateAdd(row.EvaluateFirst(load.index), further));
+  }
+
+  Point Later(const Point& row, int rows) {
+    return row.At(row_axis_, ir_.CreateAdd(row.position(row_axis_), ir_.getInt64(rows)));
+  }
+
+  // A stream leaves a row at the end of the block of k, and goes on at its start in the next row.
+  std::vector<Lead> Leads(const Point& row, const Lanes& lanes, Value* begin, Value* end) {
+    const int bytes =
+        ir_.target().needs_deep_prefetch() ? kDeepPrefetchBytes : kStreamingPrefetchBytes;
+    std::vector<Lead> leads;
+    for (const Instr* load : Streams(row.At(lanes, begin))) {
+      Value* distance = ir_.getInt64(bytes / ByteSize(load->dtype));
+      Value* gap = ir_.getInt64(0);
+      if (lanes.axis == section_.parallel) {
+        gap = ir_.CreateSub(Later(row, 1).At(lanes, begin).EvaluateFirst(load->index),
+                            row.At(lanes, end).EvaluateFirst(load->index));
+      }
+      Value* within_row =
+          ir_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, distance, ir_.CreateSub(end, begin));
+      distance = ir_.CreateSelect(ir_.CreateIsNull(gap), distance, within_row);
+      leads.push_back({load, ir_.CreateSub(end, distance), distance, ir_.CreateAdd(distance, gap)});
+    }
+    return leads;
+  }
+
   // Unless the weights stream, the next row is fetched. Where a cache line takes only a few
   // instructions, the processor runs far enough ahead by itself.
-  void Prefetch(const Rows& rows) {
+  void Prefetch(const Rows& rows, absl::Span<const Lead> leads) {
     const auto later_row = [&](int distance) {
       for (const Point& row : rows) {
-        Value* later = ir_.CreateAdd(row.position(row_axis_), ir_.getInt64(distance));
-        for (Value* address : Streams(row.At(row_axis_, later))) ir_.Prefetch(address, 1);
+        for (const Lead& lead : leads) {
+          ir_.Prefetch(Address(Later(row, distance), *lead.load, ir_.getInt64(0)), 1);
+        }
       }
     };
     if (schedule_.rows_ahead > 0) return later_row(schedule_.rows_ahead);
+    const int level = ir_.target().needs_deep_prefetch() ? 1 : Ir::kNonTemporal;
     const auto stream = [&] {
-      for (const Point& row : rows) {
-        for (Value* address : Streams(row)) {
-          ir_.Prefetch(ir_.CreateConstGEP1_64(ir_.getInt8Ty(), address, kStreamingPrefetchBytes),
-                       Ir::kNonTemporal);
-        }
+      for (const Lead& lead : leads) {
+        Value* turned = ir_.CreateICmpSGE(rows[0].position(schedule_.axis()), lead.turn);
+        Value* distance = ir_.CreateSelect(turned, lead.after, lead.before);
+        for (const Point& row : rows) ir_.Prefetch(Address(row, *lead.load, distance), level);
       }
     };
     ir_.IfStreaming(frame_.Field(offsetof(Task, run_input_bytes)), stream, [&] {
       if (work_.size() > 1 || section_.stages.size() > 2) later_row(1);
     });
-  }
-
-  // The addresses of the row's loads that run along k.
-  std::vector<Value*> Streams(const Point& row) {
-    std::vector<Value*> addresses;
-    for (int32_t id : work_) {
-      const Instr& load = section_.body[id];
-      if (load.kind != Instr::Kind::kLoad || load.index.Contains(VarKind::kValue) ||
-          !(load.index.axes() >> row_axis_ & 1) || row.Stride(load.index) != Expr(1)) {
-        continue;
-      }
-      addresses.push_back(ir_.CreateGEP(ir_.MemoryType(load.dtype), frame_.Buffer(load.ref),
-                                        row.EvaluateFirst(load.index)));
-    }
-    return addresses;
   }
 
   Value* Operand(Point& point, int32_t id) {

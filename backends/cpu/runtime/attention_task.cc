@@ -13,6 +13,9 @@
 namespace crossfuse::cpu {
 namespace {
 
+// Where no other block shares it, the look at fewer masked keys takes longer than their terms.
+constexpr int64_t kFewestCheckedKeys = 64;
+
 int64_t RoundUp(int64_t keys) { return (keys + kKeyUnit - 1) / kKeyUnit * kKeyUnit; }
 
 }  // namespace
@@ -105,6 +108,7 @@ Range AttentionWorker::FindKeys(Range keys) {
   if (live.size() == 0) live = {keys.begin, keys.begin + kKeyUnit};
   if (live.size() == keys.size()) return keys;
   if (s_.blocks == 1) {
+    if (keys.size() - live.size() < kFewestCheckedKeys) return keys;
     return IsModerate({keys.begin, live.begin}) && IsModerate({live.end, keys.end}) ? live : keys;
   }
   if (std::exchange(checked_batch_, batch_) != batch_) moderate_ = IsModerate({0, s_.keys});

@@ -75,13 +75,7 @@ void RunTiles(Run& run, const Job& job, int64_t first, int64_t last, Task& task)
   if (routine.streams) FenceStreamingStores();
 }
 
-struct PhaseRun {
-  Run& run;
-  absl::Span<const Job> jobs;
-};
-
-void RunTasks(int64_t begin, int64_t end, void* context) {
-  const auto& [run, jobs] = *static_cast<PhaseRun*>(context);
+void RunTasks(Run& run, absl::Span<const Job> jobs, int64_t begin, int64_t end) {
   Task task;
   if (!run.Start(task)) return;
   for (const Job* job = jobs.begin(); job != jobs.end();) {
@@ -201,14 +195,12 @@ class CpuExecutable final : public plugin::Executable {
     RunAttention(run, footer.attention_at, footer.contractions_at);
     RunSorts(run, footer.sorts_at);
     absl::Span<const Job> jobs(run.At<Job>(footer.jobs_at), footer.jobs);
-    for (PhaseRun phase{run}; !jobs.empty(); jobs.remove_prefix(phase.jobs.size())) {
-      phase.jobs = jobs.first(std::ranges::count(jobs, jobs[0].phase, &Job::phase));
-      const int64_t tasks = phase.jobs.back().end_task;
-      if (jobs[0].threaded && tasks > 1) {
-        host_.parallel_for(tasks, RunTasks, &phase);
-      } else {
-        RunTasks(0, tasks, &phase);
-      }
+    while (!jobs.empty()) {
+      const auto phase = jobs.first(std::ranges::count(jobs, jobs[0].phase, &Job::phase));
+      const auto run_tasks = [&](int64_t begin, int64_t end) { RunTasks(run, phase, begin, end); };
+      const int64_t tasks = phase.back().end_task;
+      phase[0].threaded ? run.ParallelFor(tasks, run_tasks) : run_tasks(0, tasks);
+      jobs.remove_prefix(phase.size());
     }
     if (run.lacks_scratch()) {
       return absl::ResourceExhaustedError(

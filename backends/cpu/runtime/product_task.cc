@@ -15,6 +15,8 @@
 namespace crossfuse::cpu {
 namespace {
 
+constexpr int64_t kStreamStartBytes = 1024, kShortestStreamBytes = 4096;
+
 // The offsets of a range of positions along some axes, each of which is an extent and a stride.
 void ListOffsets(const int64_t* axes, size_t count, Range range, int64_t* offsets) {
   if (range.size() <= 0) return;
@@ -68,6 +70,7 @@ class ProductTask {
         const auto [first, end] = link_ ? link_->k : Range{start, std::min(start + d.part, d.k)};
         for (int64_t from = first; from == first || from < end; from += d.block) {
           const Range k = {from, std::min(from + d.block, end)};
+          if (!link_) StartStreams(i, k);
           Block block = FindB(i, columns, k, (from - first) / d.block);
           if (!t_.dots[i]->a->steps.empty()) block.a_steps = ListSteps(i, k);
           block.accumulate = from > first || (link_ && link_->accumulate);
@@ -129,6 +132,23 @@ class ProductTask {
     const xf_pointer sums = temporaries_[kFirstSums + i];
     return static_cast<char*>(sums.base) +
            (sums.offset + (row * s_.sums_m + column * s_.sums_n) * s_.sum_bytes);
+  }
+
+  // The dot form reads a as one stream for each row of its tile. Their first lines can be on their
+  // way from memory while b is packed.
+  void StartStreams(int i, Range k) const {
+    const table::DotT& dot = *t_.dots[i];
+    if (dot.piece < 0 || dot.a->buffer < 0 || tile_.n.size() > t_.columns) return;
+    const Source& a = dots_[i].a;
+    const int64_t rows = std::min<int64_t>(tile_.m.size(), t_.chunk);
+    if (rows * a.line < t_.rows * kShortestStreamBytes) return;
+    const int64_t apart = (rows + t_.rows - 1) / t_.rows * a.line;
+    const char* const first = Locate(*dot.a, a, tile_.m.begin, k.begin);
+    for (int64_t byte = 0; byte < kStreamStartBytes; byte += kCacheLineBytes) {
+      for (int64_t row = 0; row < t_.rows; ++row) {
+        __builtin_prefetch(first + row * apart + byte, /*write=*/0, /*locality=*/2);
+      }
+    }
   }
 
   void PackB(int i, char* panels, Range n, Range k) {

@@ -7,6 +7,9 @@
 namespace crossfuse::cpu {
 namespace {
 
+// About the size of a launch's frames on the calling thread's stack.
+constexpr int kFrameBytes = 2048;
+
 // The calling thread's memory for tiles and rows, which is kept so that it stays in the cache.
 char* Scratch(int64_t bytes) {
   thread_local std::unique_ptr<char, decltype(&std::free)> memory(nullptr, &std::free);
@@ -19,6 +22,19 @@ char* Scratch(int64_t bytes) {
 }
 
 }  // namespace
+
+// What a task needs lies in the frames above this one, each of which points into the next. A helper
+// asks for them all at once, and so waits once for the caller's cache, and not once for each.
+void Run::ParallelFor(int64_t count, absl::FunctionRef<void(int64_t, int64_t)> body) const {
+  if (count == 1) return body(0, 1);
+  const auto call = [](int64_t begin, int64_t end, void* context) {
+    for (int byte = 0; begin > 0 && byte < kFrameBytes; byte += kCacheLineBytes) {
+      __builtin_prefetch(static_cast<const char*>(context) + byte);
+    }
+    (*static_cast<decltype(body)*>(context))(begin, end);
+  };
+  host.parallel_for(count, call, &body);
+}
 
 bool Run::Start(Task& task) {
 #if defined(__aarch64__)

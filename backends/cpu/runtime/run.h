@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
+#include "absl/functional/function_ref.h"
 #include "crossfuse/xf_plugin.h"
 #include "runtime/launch_table.h"
 #include "runtime/task.h"
@@ -51,6 +52,8 @@ class Run {
     return static_cast<char*>(args.workspace.base) + args.workspace.offset;
   }
 
+  // Covers [0, count) with ranges, on the host's threads.
+  void ParallelFor(int64_t count, absl::FunctionRef<void(int64_t begin, int64_t end)> body) const;
   // Fills in what is the same for all of this thread's tiles. False if there is no memory.
   bool Start(Task& task);
   // Buffers that are not the kernel's are the temporaries.

@@ -7,35 +7,48 @@
 
 namespace crossfuse::cpu {
 
+// Each count that a thread reads may have to come from another core's cache. So the first bite of
+// a share is its owner's without asking, and nobody asks about a share that is known to be gone.
 void ShareTasks(Run& run, int64_t tasks, int64_t threads,
                 absl::FunctionRef<void(Task&, TaskSource)> work) {
   struct alignas(64) Share {
-    std::atomic<int64_t> taken = 0;
+    std::atomic<int64_t> bites = 1;
+    bool abandoned = false;  // Its owner has no scratch memory.
   };
   threads = std::min(threads, tasks);
   if (threads == 0) return;
   absl::FixedArray<Share, 8> shares(threads);
   const int64_t bite = std::max<int64_t>(tasks / (4 * kTasksPerThread * threads), 1);
-  auto thread = [&](int64_t own) {
+  const auto border = [&](int64_t share) { return tasks * share / threads; };
+  const auto thread = [&](int64_t own) {
     Task task;
-    if (!run.Start(task)) return;
+    if (!run.Start(task)) {
+      shares[own].abandoned = true;
+      return;
+    }
     int64_t emptied = 0, next = 0, end = 0;
+    const auto take = [&](int64_t share, int64_t number) {
+      next = border(share) + number * bite;
+      end = std::min(next + bite, border(share + 1));
+      emptied += end == border(share + 1);
+    };
+    take(own, 0);
     work(task, [&]() -> std::optional<int64_t> {
       while (next >= end) {
         if (emptied == threads) return std::nullopt;
         const int64_t share = (own + emptied) % threads;
-        next = tasks * share / threads + shares[share].taken.fetch_add(bite);
-        end = std::min(next + bite, tasks * (share + 1) / threads);
-        emptied += next >= end;
+        take(share, border(share + 1) - border(share) <= bite ? 1 : shares[share].bites++);
       }
       return next++;
     });
   };
-  if (threads == 1) return thread(0);
-  run.host.parallel_for(
-      threads,
-      [](int64_t own, int64_t, void* context) { (*static_cast<decltype(thread)*>(context))(own); },
-      &thread);
+  run.ParallelFor(threads, [&](int64_t begin, int64_t end) {
+    for (int64_t own = begin; own < end; ++own) thread(own);
+  });
+  // The launch will fail, but until then its later steps trust the earlier ones.
+  for (int64_t own = 0; run.lacks_scratch() && own < threads; ++own) {
+    if (shares[own].abandoned) thread(own);
+  }
 }
 
 }  // namespace crossfuse::cpu

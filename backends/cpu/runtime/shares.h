@@ -15,7 +15,7 @@ inline constexpr int64_t kTasksPerThread = 8;
 // Gives the thread's next task, if any is left.
 using TaskSource = absl::FunctionRef<std::optional<int64_t>()>;
 
-// Calls `work` once on each thread, with that thread's own Task.
+// Calls `work` once for each of the threads, with a Task of its own.
 void ShareTasks(Run& run, int64_t tasks, int64_t threads,
                 absl::FunctionRef<void(Task&, TaskSource)> work);
 

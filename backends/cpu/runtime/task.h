@@ -11,6 +11,7 @@ inline constexpr int64_t kNoCheck = INT64_MAX;
 // The scheduler may give a section an axis for each role that it lacks.
 inline constexpr int kMostAxes = kMaxAxes + 3;
 
+inline constexpr int kCacheLineBytes = 64;
 // How far ahead a long stream through a weight is prefetched.
 inline constexpr int kStreamingPrefetchBytes = 384;
 

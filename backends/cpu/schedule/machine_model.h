@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstdint>
 
+#include "runtime/task.h"
 #include "schedule/target.h"
 
 namespace crossfuse::cpu {
@@ -42,6 +43,8 @@ struct MachineModel {
   int crowded_rows = target.l1_bytes / kPageBytes > 8 ? 8 : 4;
   // A streamed b is not even packed for so few rows. Its lines crowd the sets too.
   int most_rows_in_place = crowded_rows < 8 ? 24 : 64;
+  // Each row of the dot form's tile is a stream. With deep prefetches, fewer are faster.
+  int most_dot_streams = target.needs_deep_prefetch() ? 4 : 8;
   int accumulators = target.registers() * 3 / 4;
   int full_tile = target.registers() <= 16 ? 8 : accumulators;  // So many sums hide their loads.
   // For each vector of b in a step. A larger tile has the time to wait for it.
@@ -52,7 +55,6 @@ struct MachineModel {
 };
 
 // Memory.
-inline constexpr int kCacheLineBytes = 64;
 inline constexpr int64_t kPrefetchElements = 512;  // How far ahead prefetches aim.
 // The processor's own prefetcher needs runs of about this many elements.
 inline constexpr int64_t kLongRun = 128;
@@ -108,6 +110,10 @@ inline constexpr int kMostTileRows = 8;          // Each row is a stream through
 // The epilogue takes a chunk of rows at once. Its size is a multiple of the usual tiles and
 // vectors.
 inline constexpr int kChunkRows = 96, kDotChunkRows = 480, kChunksInTask = 10;
+// The dot form's streams break off at each chunk, so short rows go in larger ones: up to so many
+// times the usual, to reach so many elements.
+inline constexpr int kMostDotChunks = 4, kDotChunkElements = 1 << 20;
+inline constexpr int kDeepPrefetchBytes = 3072;
 inline constexpr int kStripElements = 4096, kDotStripRows = 12;  // Of a, between calls.
 // A block of b is as deep as it can be at the narrow width, up to so many steps.
 inline constexpr int kNarrowBlock = 128, kDeepestBlock = 1024;
@@ -132,7 +138,7 @@ inline constexpr int64_t kSplitProducts = 1 << 19, kPartDepth = 1024, kFewestPar
 
 // Attention.
 inline constexpr int kQueriesInTask = 64, kKeysOfFewQueries = 512;
-inline constexpr int kKeysAhead = 4;  // How far each stream of keys is prefetched for few queries.
+inline constexpr int kKeysAhead = 8;  // How far each stream of keys is prefetched for few queries.
 inline constexpr int kDeepestScore = 512, kFewestKeysInPart = 256;
 // So many keys are summed in registers. Their weights and values stay in the first-level cache.
 inline constexpr int kSummedKeys = 64, kSummedKeysOfFewQueries = 32;

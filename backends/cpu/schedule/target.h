@@ -35,6 +35,9 @@ struct Target {
   // Whether a non-temporal prefetch keeps a line out of the last-level cache at no cost in speed.
   // On other processors it also stops the prefetchers of the second level.
   bool has_streaming_prefetch() const { return cpu.starts_with("znver"); }
+  // Whether a core reads memory at full speed only with some hundred cache lines on their way.
+  // Non-temporal prefetches from so far ahead would push each other out before their use.
+  bool needs_deep_prefetch() const { return cpu == "znver5"; }
   // Whether one instruction loads or stores some lanes of a vector of such elements.
   bool has_masked_access(int element_bytes) const {
     return isa == Isa::kAvx512 || (isa == Isa::kAvx2 && element_bytes >= 4);

@@ -99,8 +99,11 @@ class Chooser {
     const int most = machine_.accumulators / 3;
     const int columns = static_cast<int>(std::ceil(n_ / std::ceil(n_ / most)));
     // Each row has its own copy of the code that computes a, and a register for the result.
-    const int rows = std::min(machine_.accumulators / columns,
-                              machine_.accumulators / (c_.roles.dots[0].a.work > 2 ? 6 : 3));
+    int rows = std::min(machine_.accumulators / columns,
+                        machine_.accumulators / (c_.roles.dots[0].a.work > 2 ? 6 : 3));
+    if (m_ * k_ > static_cast<double>(machine_.target.l1_bytes)) {
+      rows = std::min(rows, machine_.most_dot_streams);
+    }
     return {{.rows = rows, .columns = columns}};
   }
 

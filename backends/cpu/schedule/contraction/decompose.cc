@@ -15,7 +15,10 @@ namespace crossfuse::cpu {
 namespace {
 
 int ChunkRows(const Contraction& c, const ContractionSchedule& s) {
-  return RoundUp(s.dot_form && !(s.fused && c.reduces) ? kDotChunkRows : kChunkRows, s.rows);
+  if (!s.dot_form || (s.fused && c.reduces)) return RoundUp(kChunkRows, s.rows);
+  const int usual = kDotChunkRows * s.depth * s.columns;
+  const int times = std::min((kDotChunkElements + usual - 1) / usual, kMostDotChunks);
+  return RoundUp(times * kDotChunkRows, s.rows);
 }
 
 bool IsTransposed(const Section& section, const Axes& m) {
