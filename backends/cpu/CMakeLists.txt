@@ -57,7 +57,8 @@ llvm_map_components_to_libnames(llvm_libraries scalaropts transformutils ${back_
 crossfuse_plugin(cpu
   SOURCES emit/access.cc emit/facts.cc emit/frame.cc emit/ir.cc emit/loops.cc emit/math_functions.cc
           emit/ops.cc emit/phases.cc emit/point.cc emit/prefetch.cc emit/reduction.cc
-          emit/dot_rows.cc emit/microkernel.cc emit/multiply.cc
+          emit/dot_across.cc emit/dot_operands.cc emit/dot_rows.cc emit/nibble_table.cc
+          emit/microkernel.cc emit/multiply.cc
           jit/compiler.cc jit/old_glibc.cc
   PRIVATE crossfuse_cpu_device ${llvm_libraries})
 target_include_directories(crossfuse_cpu SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})

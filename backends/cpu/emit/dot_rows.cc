@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "emit/access.h"
+#include "emit/dot_operands.h"
 #include "emit/loops.h"
 #include "emit/multiply.h"
 #include "emit/ops.h"
@@ -18,22 +19,19 @@ class DotRowsEmitter {
         ir_(frame.ir()),
         section_(frame.section()),
         schedule_(frame.nest().schedule),
-        a_(section_.stages[0].operands[0]),
-        work_(Slice(section_, {a_})),
-        multiply_(ChooseMultiply(ir_.target(), section_.body[a_].dtype,
-                                 section_.body[section_.stages[0].operands[1]].dtype, true)),
+        operands_(frame),
         row_axis_(section_.parallel - 1) {}
 
   void Emit(const Point& start) {
-    ScalarLoops(
-        start, absl::MakeConstSpan(schedule_.order).first(row_axis_), work_, [&](Point& outer) {
-          Value* begin = outer.Begin(row_axis_);
-          Value* count = ir_.CreateSub(outer.End(row_axis_), begin);
-          Value* share =
-              ir_.CreateUDiv(ir_.RoundUp(count, schedule_.rows), ir_.getInt64(schedule_.rows));
-          ir_.For(begin, ir_.CreateAdd(begin, share), 1,
-                  [&](Value* first) { RegisterTile(outer, first, share); });
-        });
+    ScalarLoops(start, absl::MakeConstSpan(schedule_.order).first(row_axis_), operands_.work(),
+                [&](Point& outer) {
+                  Value* begin = outer.Begin(row_axis_);
+                  Value* count = ir_.CreateSub(outer.End(row_axis_), begin);
+                  Value* share = ir_.CreateUDiv(ir_.RoundUp(count, schedule_.rows),
+                                                ir_.getInt64(schedule_.rows));
+                  ir_.For(begin, ir_.CreateAdd(begin, share), 1,
+                          [&](Value* first) { RegisterTile(outer, first, share); });
+                });
   }
 
  private:
@@ -56,8 +54,8 @@ class DotRowsEmitter {
       rows.push_back(
           outer.At(row_axis_, ir_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, row(i), last)));
     }
-    Type* type =
-        Ir::Vector(ir_.RegisterType(multiply_.sum), schedule_.tail_lanes / multiply_.group);
+    Type* type = Ir::Vector(ir_.RegisterType(operands_.multiply().sum),
+                            schedule_.tail_lanes / operands_.multiply().group);
     sums_.resize(rows.size() * section_.stages.size());
     for (llvm::AllocaInst*& sum : sums_) sum = ir_.Variable(llvm::Constant::getNullValue(type));
     Loops(rows, section_.parallel);
@@ -86,7 +84,7 @@ class DotRowsEmitter {
         high[i] = low[i] + size / 2;
       }
       for (size_t i = 0; i < vectors.size(); i += 2) {
-        vectors[i / 2] = EmitOp(ir_, Op::kAdd, multiply_.sum, multiply_.sum,
+        vectors[i / 2] = EmitOp(ir_, Op::kAdd, operands_.multiply().sum, operands_.multiply().sum,
                                 {ir_.CreateShuffleVector(vectors[i], vectors[i + 1], low),
                                  ir_.CreateShuffleVector(vectors[i], vectors[i + 1], high)});
       }
@@ -104,7 +102,7 @@ class DotRowsEmitter {
   }
 
   void Loops(Rows rows, int axis) {
-    for (Point& row : rows) row.Hoist(work_);
+    for (Point& row : rows) row.Hoist(operands_.work());
     Value* begin = rows[0].Begin(axis);
     Value* end = rows[0].End(axis);
     if (axis == schedule_.axis()) return Steps(rows, axis, begin, end);
@@ -138,24 +136,6 @@ class DotRowsEmitter {
     });
   }
 
-  // The loads of a row that run along k.
-  std::vector<const Instr*> Streams(const Point& row) const {
-    std::vector<const Instr*> loads;
-    for (int32_t id : work_) {
-      const Instr& load = section_.body[id];
-      if (load.kind == Instr::Kind::kLoad && !load.index.Contains(VarKind::kValue) &&
-          (load.index.axes() >> row_axis_ & 1) && row.Stride(load.index) == Expr(1)) {
-        loads.push_back(&load);
-      }
-    }
-    return loads;
-  }
-
-  Value* Address(const Point& row, const Instr& load, Value* further) {
-    return ir_.CreateGEP(ir_.MemoryType(load.dtype), frame_.Buffer(load.ref),
-                         ir_.CreateAdd(row.EvaluateFirst(load.index), further));
-  }
-
   Point Later(const Point& row, int rows) {
     return row.At(row_axis_, ir_.CreateAdd(row.position(row_axis_), ir_.getInt64(rows)));
   }
@@ -165,7 +145,7 @@ class DotRowsEmitter {
     const int bytes =
         ir_.target().needs_deep_prefetch() ? kDeepPrefetchBytes : kStreamingPrefetchBytes;
     std::vector<Lead> leads;
-    for (const Instr* load : Streams(row.At(lanes, begin))) {
+    for (const Instr* load : operands_.Streams(row.At(lanes, begin), row_axis_)) {
       Value* distance = ir_.getInt64(bytes / ByteSize(load->dtype));
       Value* gap = ir_.getInt64(0);
       if (lanes.axis == section_.parallel) {
@@ -186,7 +166,7 @@ class DotRowsEmitter {
     const auto later_row = [&](int distance) {
       for (const Point& row : rows) {
         for (const Lead& lead : leads) {
-          ir_.Prefetch(Address(Later(row, distance), *lead.load, ir_.getInt64(0)), 1);
+          ir_.Prefetch(operands_.Address(Later(row, distance), *lead.load, ir_.getInt64(0)), 1);
         }
       }
     };
@@ -196,32 +176,24 @@ class DotRowsEmitter {
       for (const Lead& lead : leads) {
         Value* turned = ir_.CreateICmpSGE(rows[0].position(schedule_.axis()), lead.turn);
         Value* distance = ir_.CreateSelect(turned, lead.after, lead.before);
-        for (const Point& row : rows) ir_.Prefetch(Address(row, *lead.load, distance), level);
+        for (const Point& row : rows)
+          ir_.Prefetch(operands_.Address(row, *lead.load, distance), level);
       }
     };
     ir_.IfStreaming(frame_.Field(offsetof(Task, run_input_bytes)), stream, [&] {
-      if (work_.size() > 1 || section_.stages.size() > 2) later_row(1);
+      if (operands_.work().size() > 1 || section_.stages.size() > 2) later_row(1);
     });
-  }
-
-  Value* Operand(Point& point, int32_t id) {
-    point.Compute({id});
-    Value* x =
-        ir_.Splat(EmitOp(ir_, Op::kCast, section_.body[id].dtype, multiply_.a, {point.Get(id)}),
-                  point.lanes().count);
-    Value* mask = point.lanes().mask;
-    return mask ? ir_.CreateSelect(mask, x, llvm::Constant::getNullValue(x->getType())) : x;
   }
 
   void Step(Rows rows) {
     std::vector<Value*> as;
-    for (Point& row : rows) as.push_back(Operand(row, a_));
+    for (Point& row : rows) as.push_back(operands_.A(row));
     const size_t columns = section_.stages.size();
     for (size_t column = 0; column < columns; ++column) {
-      Value* b = Operand(rows[0], section_.stages[column].operands[1]);
+      Value* b = operands_.B(rows[0], column);
       for (size_t i = 0; i < rows.size(); ++i) {
         llvm::AllocaInst* sum = sums_[i * columns + column];
-        ir_.CreateStore(EmitMultiply(ir_, multiply_, ir_.Get(sum), as[i], b), sum);
+        ir_.CreateStore(EmitMultiply(ir_, operands_.multiply(), ir_.Get(sum), as[i], b), sum);
       }
     }
   }
@@ -230,9 +202,7 @@ class DotRowsEmitter {
   Ir& ir_;
   const Section& section_;
   const Schedule& schedule_;
-  const int32_t a_;
-  const std::vector<int32_t> work_;  // What computes a.
-  const Multiply multiply_;
+  const DotOperands operands_;
   const int row_axis_;
   std::vector<llvm::AllocaInst*> sums_;  // For each row and stage.
 };

@@ -41,6 +41,26 @@ bool FitsBf16(const Instr& instr, const std::vector<Facts>& facts) {
          std::ranges::all_of(instr.operands, [&](int32_t i) { return facts[i].fits_bf16; });
 }
 
+std::optional<int> WholeLimit(const Instr& instr, const std::vector<Facts>& facts) {
+  constexpr int kLargest = 1 << 14;  // No wider type rounds or wraps a number of this size.
+  if (ByteSize(instr.dtype) == 1) return instr.dtype == DType::kI8 ? 128 : 255;
+  double limit = 0;
+  if (instr.kind == Instr::Kind::kConstant) {
+    limit = std::abs(instr.literal.AsDouble());
+  } else if (instr.kind == Instr::Kind::kOp &&
+             (instr.op == Op::kCast || instr.op == Op::kAdd || instr.op == Op::kSub)) {
+    for (int32_t operand : instr.operands)
+      limit += facts[operand].whole_limit.value_or(kLargest + 1);
+  } else {
+    return std::nullopt;
+  }
+  const int exact = instr.dtype == DType::kBF16  ? 256
+                    : instr.dtype == DType::kF16 ? 2048
+                                                 : kLargest;
+  if (limit <= exact && limit == std::floor(limit)) return static_cast<int>(limit);
+  return std::nullopt;
+}
+
 bool FitsI32(const Instr& instr) {
   constexpr int64_t kLimit = std::numeric_limits<int32_t>::max();
   return instr.kind == Instr::Kind::kIndex && instr.dtype == DType::kI64 &&
@@ -58,9 +78,11 @@ bool HasInlineMath(const Target& target, Op op, DType dtype) {
 std::vector<Facts> FindFacts(const Section& section, const Target& target) {
   std::vector<Facts> facts;
   for (const Instr& instr : section.body) {
+    const std::optional<int> whole_limit = WholeLimit(instr, facts);
     facts.push_back({HasShortNans(section, target, instr, facts),
                      instr.tag == kNotPositive || SubtractedMaximum(section, instr),
-                     FitsBf16(instr, facts), FitsI32(instr)});
+                     FitsBf16(instr, facts) || (whole_limit && *whole_limit <= 256), FitsI32(instr),
+                     whole_limit});
   }
   return facts;
 }

@@ -1,6 +1,7 @@
 // What is known of a value from how it was computed, and makes an op on it cheaper.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "crossfuse/device_api/kernel.h"
@@ -18,6 +19,10 @@ struct Facts {
   bool fits_bf16 = false;
   // It is an i64 strictly within the range of i32, whose lanes are half as wide.
   bool fits_i32 = false;
+  // It is a whole number of at most this magnitude, as a quantized weight is before it is scaled.
+  std::optional<int> whole_limit;
+
+  bool fits_f16() const { return whole_limit && *whole_limit <= 2048; }
 };
 
 // Whether the op is emitted without a call. Such code returns a NaN operand's own payload.

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "emit/access.h"
+#include "emit/dot_across.h"
 #include "emit/dot_rows.h"
 #include "emit/loops.h"
 #include "emit/prefetch.h"
@@ -106,7 +107,7 @@ class PhaseEmitter {
   }
 
   // The row stages, or the column stages, of the sweeps [first, end).
-  std::vector<int> StagesOf(int first, int end, std::vector<int> Sweep::* kind) const {
+  std::vector<int> StagesOf(int first, int end, std::vector<int> Sweep::*kind) const {
     std::vector<int> stages;
     for (int i = first; i < end; ++i) llvm::append_range(stages, nest_.sweeps[i].*kind);
     return stages;
@@ -421,7 +422,7 @@ void EmitPhases(llvm::Module& module, const Target& target, const LoopNest& nest
   for (int i = 0; i < nest.phases.size(); ++i) {
     Frame frame(ir, nest, nest.phases[i], PhaseName(routine, i));
     if (nest.schedule.kind == Schedule::Kind::kDots) {
-      EmitDotRows(frame);
+      nest.schedule.axis() < nest.section->parallel ? EmitDotAcross(frame) : EmitDotRows(frame);
     } else {
       PhaseEmitter(frame, nest.phases[i]).Emit();
     }

@@ -164,6 +164,7 @@ Value* Point::Emit(int32_t index) {
       if (std::optional<std::vector<Value*>> narrow = NarrowOperands(instr)) {
         return EmitOp(ir, instr.op, DType::kI32, instr.dtype, *std::move(narrow));
       }
+      if (Value* same = BeforeRoundTrip(instr)) return same;
       std::vector<Value*> operands;
       for (int32_t operand : instr.operands) operands.push_back(values_[operand]);
       const int32_t last = instr.operands.back();
@@ -174,6 +175,19 @@ Value* Point::Emit(int32_t index) {
                     std::move(operands), frame_->facts(last));
     }
   }
+}
+
+// The f32 that this instruction gets back from an f16 unchanged, if that is known and at hand.
+Value* Point::BeforeRoundTrip(const Instr& instr) const {
+  const std::vector<Instr>& body = frame_->section().body;
+  const auto is_cast = [](const Instr& x, DType to) {
+    return x.kind == Instr::Kind::kOp && x.op == Op::kCast && x.dtype == to;
+  };
+  if (!is_cast(instr, DType::kF32) || !is_cast(body[instr.operands[0]], DType::kF16))
+    return nullptr;
+  const int32_t source = body[instr.operands[0]].operands[0];
+  return body[source].dtype == DType::kF32 && frame_->facts(source).fits_f16() ? values_[source]
+                                                                               : nullptr;
 }
 
 bool Point::IsPhiloxRun(const Instr& instr) const {

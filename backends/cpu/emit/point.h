@@ -69,6 +69,7 @@ class Point {
   Value* Emit(int32_t index);
   bool IsChoice(const Instr& instr) const;
   Value* EmitChoice(const Instr& select);
+  Value* BeforeRoundTrip(const Instr& instr) const;
   bool IsPhiloxRun(const Instr& instr) const;
   std::optional<std::vector<Value*>> NarrowOperands(const Instr& instr) const;
   Value* EmitExpr(const Expr& e, bool all_lanes) const;

@@ -57,8 +57,8 @@ void AttentionWorker::Call(int piece, Range keys) {
 void AttentionWorker::Multiply(const table::Link& link, Range keys, bool sums, bool first) {
   const SizedProduct& product = products_[link.contraction()];
   ProductTile tile{.contraction = static_cast<int>(link.contraction()), .batch = batch_};
-  tile.m = link.queries_are_m() ? queries_ : sums ? Range{0, product.m} : keys;
-  tile.n = link.queries_are_m() ? Range{0, product.n} : queries_;
+  tile.m = sums ? Range{0, product.m} : keys;
+  tile.n = queries_;
   RunLink(run_, product, tile,
           {.k = sums ? keys : Range{0, run_.At<SizedDot>(product.dots_at)->k},
            .temporaries = temporaries_,

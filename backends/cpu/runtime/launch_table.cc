@@ -10,7 +10,7 @@
 namespace crossfuse::cpu {
 namespace {
 
-constexpr uint32_t kVersion = 3;
+constexpr uint32_t kVersion = 4;
 
 int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 std::vector<uint8_t> Bytes(const std::string& text) { return {text.begin(), text.end()}; }
@@ -181,7 +181,7 @@ absl::StatusOr<LaunchTable> ReadLaunchTable(const void* bytes, const Kernel& ker
   if (!table::VerifySizePrefixedLaunchTableBuffer(verifier)) return malformed();
   LaunchTable table;
   table::GetSizePrefixedLaunchTable(start)->UnPackTo(&table);
-  if (table.version > kVersion) {
+  if (table.version != kVersion) {
     return absl::UnimplementedError(absl::StrCat("the artifact has version ", table.version,
                                                  ", and this reader knows ", kVersion));
   }

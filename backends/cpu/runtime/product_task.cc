@@ -140,6 +140,7 @@ class ProductTask {
     const table::DotT& dot = *t_.dots[i];
     if (dot.piece < 0 || dot.a->buffer < 0 || tile_.n.size() > t_.columns) return;
     const Source& a = dots_[i].a;
+    if (a.step > a.line) return;
     const int64_t rows = std::min<int64_t>(tile_.m.size(), t_.chunk);
     if (rows * a.line < t_.rows * kShortestStreamBytes) return;
     const int64_t apart = (rows + t_.rows - 1) / t_.rows * a.line;

@@ -114,6 +114,9 @@ inline constexpr int kChunkRows = 96, kDotChunkRows = 480, kChunksInTask = 10;
 // times the usual, to reach so many elements.
 inline constexpr int kMostDotChunks = 4, kDotChunkElements = 1 << 20;
 inline constexpr int kDeepPrefetchBytes = 3072;
+// With lanes across the rows, the sums of a chunk stay in the first-level cache, and steps along k
+// of up to so many bytes count as one stream.
+inline constexpr int kSumsAcross = 4096, kLongestNearStep = 512, kMostVectorsAcross = 8;
 inline constexpr int kStripElements = 4096, kDotStripRows = 12;  // Of a, between calls.
 // A block of b is as deep as it can be at the narrow width, up to so many steps.
 inline constexpr int kNarrowBlock = 128, kDeepestBlock = 1024;
@@ -141,7 +144,7 @@ inline constexpr int kQueriesInTask = 64, kKeysOfFewQueries = 512;
 inline constexpr int kKeysAhead = 8;  // How far each stream of keys is prefetched for few queries.
 inline constexpr int kDeepestScore = 512, kFewestKeysInPart = 256;
 // So many keys are summed in registers. Their weights and values stay in the first-level cache.
-inline constexpr int kSummedKeys = 64, kSummedKeysOfFewQueries = 32;
+inline constexpr int kSummedKeys = 64;
 inline constexpr int kLeastSkippedKeys =
     64;  // With fewer, a look at the mask is not worth its time.
 

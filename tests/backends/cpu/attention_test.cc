@@ -28,6 +28,7 @@ struct Form {
   bool written_out = false;
   bool symbolic = false;
   DType dtype = kF32;
+  bool values_transposed = false;
 };
 
 Builder Attention(const std::vector<int64_t>& extents, const Form& form = {}) {
@@ -36,7 +37,9 @@ Builder Attention(const std::vector<int64_t>& extents, const Form& form = {}) {
   SectionBuilder b = k.builder();
   const int32_t queries = k.Load(form.dtype, k.Dense({kHead, kGroup, kQuery, kDepth}));
   const int32_t keys = k.Load(form.dtype, k.Dense({kHead, kKey, kDepth}));
-  const int32_t values = k.Load(form.dtype, k.Dense({kHead, kKey, kFeature}));
+  const int32_t values =
+      k.Load(form.dtype, form.values_transposed ? k.Dense({kHead, kFeature, kKey})
+                                                : k.Dense({kHead, kKey, kFeature}));
   int32_t score = b.Dot(queries, keys, AxisBit(kDepth));
   score = b.Apply(Op::kMul, {score, b.ConstantLike(score, 0.03125)});
   const Expr gap = k.axis(kQuery) + 3 - k.axis(kKey);
@@ -100,6 +103,8 @@ TEST(AttentionTest, FewQueriesRunAlongTheKeys) {
   CheckBest(
       Attention({1, 1, 3, 90, 9, 37}, {Mask::kAdded, /*written_out=*/true, /*symbolic=*/true}),
       "^attention few queries=4");
+  CheckBest(Attention({1, 2, 1, 70, 9, 150}, {.dtype = kBF16}), "^attention few");
+  CheckBest(Attention({2, 2, 1, 600, 9, 21}, {.values_transposed = true}), "^attention few");
 }
 
 TEST(AttentionTest, EveryTypeOnEveryInstructionSet) {

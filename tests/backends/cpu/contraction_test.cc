@@ -51,6 +51,15 @@ Builder Product(const std::vector<int64_t>& extents, const Form& form = {}) {
 // With caches this small, a few thousand elements already take several blocks.
 std::string Tiny(const std::string& target = TestTarget()) { return target + ":2K,64K,256K"; }
 
+std::vector<std::string> RunnableTargets() {
+  std::vector<std::string> targets = {TestTarget()};
+  if (absl::StartsWith(TestTarget(), "x86_64")) targets.emplace_back("x86_64:x86-64:");
+  if (absl::StrContains(TestTarget(), "+avx2")) {
+    targets.emplace_back("x86_64:znver3:+avx2,+f16c,+fma");
+  }
+  return targets;
+}
+
 void CheckBest(const Builder& k, const std::string& pattern, const std::string& target = Tiny()) {
   const std::string variant = Select(k.kernel, k.symbols, target).value();
   EXPECT_THAT(variant, ContainsRegex(pattern));
@@ -73,17 +82,14 @@ TEST(ContractionTest, TheMethodFollowsTheRows) {
   EXPECT_THAT(variant(16), ContainsRegex("^product swap .* fold=4"));
   EXPECT_THAT(variant(256), ContainsRegex("^product swap rows=6 columns=64 depth"));
   EXPECT_THAT(variant(8192), ContainsRegex("^product rows=6 columns=64 depth"));
-  EXPECT_THAT(variant(4, /*across=*/true), ContainsRegex("^product rows=4 columns=64 depth=16 "));
+  EXPECT_THAT(variant(4, /*across=*/true), HasSubstr("product dots across swap rows=64 columns=4"));
+  EXPECT_THAT(variant(24, /*across=*/true), ContainsRegex("^product rows=6 columns=64 depth=32 "));
 }
 
 TEST(ContractionTest, EveryPairOfTypesOnEveryInstructionSet) {
-  std::vector<std::string> targets = {TestTarget()};
-  if (absl::StartsWith(TestTarget(), "x86_64")) targets.emplace_back("x86_64:x86-64:");
-  if (absl::StrContains(TestTarget(), "+avx2"))
-    targets.emplace_back("x86_64:znver3:+avx2,+f16c,+fma");
   const std::pair<DType, DType> pairs[] = {{kF16, kF16}, {kBF16, kBF16}, {kF64, kF64}, {kI8, kI8},
                                            {kU8, kI8},   {kI8, kU8},     {kU8, kU8}};
-  for (const std::string& target : targets) {
+  for (const std::string& target : RunnableTargets()) {
     for (int turn = 0; const auto& [a, b] : pairs) {
       const bool across = turn++ % 2 == 0;
       CheckBest(Product({1, 35, 37, 67}, {a, b, across, across}), "^product", Tiny(target));
@@ -226,6 +232,64 @@ TEST(ContractionTest, FewColumnsSpreadATilesRowsAndCutLongSums) {
   CheckBest(Product({2, 24, 77, 1100}, {.symbolic = true}), "^product swap .* spread",
             TestTarget() + ":32K,1024K,1024K");
 }
+
+TEST(ContractionTest, FewRowsRunAcrossAWeightThatLiesByColumns) {
+  for (const std::string& target : RunnableTargets()) {
+    // Short lines are one stream, and long ones several. Both end in part of a vector.
+    CheckBest(Product({2, 1, 83, 45}, {kBF16, kBF16, false, true}), "dots across", Tiny(target));
+    CheckBest(Product({1, 3, 1531, 37}, {kF16, kF16, false, true, /*symbolic=*/true, true}),
+              "dots across", Tiny(target));
+  }
+  CheckBest(Product({1, 2, 150, 4100}, {kF16, kF16, false, true}), "dots across .* split");
+  CheckBest(Product({1, 11, 300, 20}, {kF16, kF16, false, true}), "dots across");
+}
+
+// Two weights share a byte, and a group of steps has a scale that rounds them. The extents are the
+// rows, three axes of columns, the groups, and two axes within a group.
+Builder Int4Product(const std::vector<int64_t>& extents, int half, const std::vector<int>& bytes,
+                    const std::vector<int>& scales) {
+  Builder k(extents, 4);
+  k.section().local = 3;
+  SectionBuilder b = k.builder();
+  const int32_t shift = k.Cast(b.Index(k.axis(half) * 4), kU8);
+  const int32_t moved = k.Apply(Op::kShr, {k.Load(kU8, k.Dense(bytes)), shift});
+  const int32_t code = k.Cast(k.Apply(Op::kAnd, {moved, k.Constant(kU8, 15)}), kF32);
+  const int32_t scale = k.Apply(Op::kMul, {k.Load(kF32, k.Dense(scales)), k.Constant(kF32, 37)});
+  const int32_t weight = k.Apply(Op::kMul, {k.Apply(Op::kSub, {code, k.Constant(kF32, 8)}), scale});
+  const int32_t x = k.Load(kBF16, k.Dense({0, 4, 5, 6}));
+  k.Write(b.Dot(x, k.Cast(weight, kBF16), k.section().local_axes()), k.Dense({0, 1, 2, 3}));
+  return k;
+}
+
+TEST(ContractionTest, Int4WeightsAreUnpackedInRegistersInEachLayout) {
+  const std::pair<Builder, const char*> layouts[] = {
+      // A byte holds two columns that are half a block apart, or neighbours, or else two steps.
+      {Int4Product({2, 31, 2, 32, 3, 2, 16}, 2, {1, 4, 5, 6, 3}, {4, 1, 2, 3}), "dots across"},
+      {Int4Product({1, 9, 2, 24, 3, 2, 16}, 2, {1, 4, 5, 6, 3}, {4, 1, 2, 3}), "dots across"},
+      {Int4Product({3, 9, 16, 2, 3, 2, 16}, 3, {1, 4, 5, 6, 2}, {4, 1, 2, 3}), "dots across"},
+      {Int4Product({1, 3, 2, 7, 3, 70, 2}, 6, {1, 2, 3, 4, 5}, {1, 2, 3, 4}), "dots swap"}};
+  for (const auto& [k, pattern] : layouts) {
+    for (const std::string& target : RunnableTargets()) CheckBest(k, pattern, Tiny(target));
+    const std::string source =
+        Source(k.kernel, Select(k.kernel, {}, "avx512").value(), "avx512").value();
+    EXPECT_THAT(source, HasSubstr("permvar.sf.512"));
+  }
+}
+
+TEST(ContractionTest, WholeNumbersAreRoundedOnlyIfTheyCanBeTooLong) {
+  for (const auto& [dtype, exact] : {std::pair{kBF16, 256}, {kF16, 2048}}) {
+    for (int largest : {exact, exact + 8}) {
+      Builder k = Grid({1, 1, 9, 40}, 3);
+      // Bytes near 255 are among the data.
+      const int32_t byte = k.Cast(k.Cast(k.Load(kI8, k.Dense({kN, kK})), kU8), kF32);
+      const int32_t weight = k.Apply(Op::kAdd, {byte, k.Constant(kF32, largest - 255)});
+      k.Write(k.builder().Dot(k.Load(dtype, k.axis(kK)), k.Cast(weight, dtype), AxisBit(kK)),
+              k.axis(kN));
+      CheckBest(k, "dots");
+    }
+  }
+}
+
 TEST(ContractionTest, APackedWeightIsReadInPlaceByTilesOfAnyWidth) {
   for (int64_t rows : {1, 23, 430}) {
     Builder k = Grid({rows, 7, 16, 150}, 3, /*symbolic=*/false);
@@ -248,6 +312,8 @@ TEST(ContractionTest, KeysAreChecked) {
   const std::string key = Select(k.kernel, {}).value(), pieces = key.substr(key.find(';'));
   for (const char* bad :
        {"product rows=4 columns=7 depth=64 width=7 fused", "product columns=16 width=16 fused",
+        "product dots across rows=3 depth=64 width=1",
+        "product across rows=16 columns=16 depth=64 width=16",
         "product dots fold=2 depth=64 width=1",
         "product columns=16 depth=64 width=16 fused split"}) {
     EXPECT_THAT(Source(k.kernel, bad + pieces).status().message(), HasSubstr("is not a variant"));

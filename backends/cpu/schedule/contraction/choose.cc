@@ -41,12 +41,13 @@ class Chooser {
       s.dot_form = c_.dot_form;
       s.swap = form_.swap;
       s.fold = form_.fold;
-      if (m_ <= 4 * s.rows) s.rows = static_cast<int>(std::ceil(m_ / std::ceil(m_ / s.rows)));
+      if (m_ <= 4 * s.rows && !s.across)
+        s.rows = static_cast<int>(std::ceil(m_ / std::ceil(m_ / s.rows)));
       ChooseBlocks(s);
       // Where k is much the longest, parts also spare the threads from packing the same b.
       const double tiles = batch_ * std::ceil(m_ / 4 / s.rows) * std::ceil(n_ / s.columns);
       // They also leave the lines of a streamed b whole.
-      const double longer = StreamsB() ? kFewTasks / 4 : kFewTasks;
+      const double longer = StreamsB() || s.across ? kFewTasks / 4 : kFewTasks;
       const bool few = tiles < kFewTasks || (batch_ < kFewTasks && k_ >= longer * std::max(m_, n_));
       s.split = few && k_ >= 2 * kPartDepth && m_ * n_ * k_ >= kSplitProducts;
       s.fused = c_.can_fuse && !s.split && (!c_.scatters || HasLargeSums());
@@ -104,7 +105,18 @@ class Chooser {
     if (m_ * k_ > static_cast<double>(machine_.target.l1_bytes)) {
       rows = std::min(rows, machine_.most_dot_streams);
     }
-    return {{.rows = rows, .columns = columns}};
+    std::vector<ContractionSchedule> tiles = {{.rows = rows, .columns = columns}};
+    const Operand& a = c_.roles.dots[0].a;
+    if (c_.CanRunAcross() && a.along_some_lines && !a.panels && m_ >= c_.lanes) {
+      // A vector of a that takes work may also keep a scale and an offset in registers.
+      const int fitting = machine_.accumulators / (columns + (a.work > 2 ? 2 : 0));
+      const int most_vectors = std::min(kMostVectorsAcross / (a.work > 2 ? 2 : 1),
+                                        static_cast<int>(std::min(m_ / c_.lanes, 64.0)));
+      const auto vectors = std::bit_floor<unsigned>(std::clamp(fitting, 1, most_vectors));
+      tiles.push_back(
+          {.across = true, .rows = static_cast<int>(vectors) * c_.lanes, .columns = columns});
+    }
+    return tiles;
   }
 
   // Whether the operand is too large for the cache, and each step along k is another run of it.
@@ -209,7 +221,14 @@ class Chooser {
     const double k = Size(dot.k), blocks = std::ceil(k / s.depth);
     const double steps = std::ceil(k / c_.multiplies[i].group), tiles = std::ceil(m_ / s.rows);
     double cycles = 0;
-    if (c_.dot_form) {
+    if (s.across) {
+      const double vectors = 1.0 * s.rows / c_.lanes;
+      const double step = StepCycles(vectors, s.columns) + vectors * kOpCycles * dot.a.work / 2;
+      const double panels = std::ceil(n_ / s.columns);
+      cycles = panels * m_ / s.rows * k * step * kDotFormPenalty + (panels - 1) * kPieceCycles;
+      // As the outer form waits for a b that it reads in place.
+      if (dot.a.load) cycles += MemoryCycles(m_ * k * ByteSize(dot.a.load->dtype)) / 2;
+    } else if (c_.dot_form) {
       const double line = Size(dot.k.empty() ? Axes() : Axes{dot.k.back()});
       const double vectors = k / line * std::ceil(line / c_.multiplies[i].group / c_.lanes);
       const double loads = dot.a.along_k || !dot.a.load ? 0 : kGatherCycles * c_.lanes;

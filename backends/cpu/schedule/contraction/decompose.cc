@@ -16,6 +16,7 @@ namespace {
 
 int ChunkRows(const Contraction& c, const ContractionSchedule& s) {
   if (!s.dot_form || (s.fused && c.reduces)) return RoundUp(kChunkRows, s.rows);
+  if (s.across) return RoundUp(kSumsAcross / s.columns, s.rows);
   const int usual = kDotChunkRows * s.depth * s.columns;
   const int times = std::min((kDotChunkElements + usual - 1) / usual, kMostDotChunks);
   return RoundUp(times * kDotChunkRows, s.rows);

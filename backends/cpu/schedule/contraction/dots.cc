@@ -292,20 +292,58 @@ int DotDecomposer::AddDotRows(int i) {
                               .mode = Store::Mode::kCombine});
   }
   piece.MergeAxesOfRoles();
-  // A step takes a cache line of each row.
-  const int register_lanes = c_.lanes * c_.multiplies[i].group;
-  const int line = kCacheLineBytes / ByteSize(dot.a.load ? dot.a.load->dtype : sum);
   Schedule schedule{.kind = Schedule::Kind::kDots,
                     .order = std::vector<int>(section.rank()),
-                    .lanes = std::max(line, register_lanes),
-                    .tail_lanes = register_lanes,
-                    .piece = true,
-                    .rows = s_.rows,
-                    .rows_ahead = cold_ ? kKeysAhead : 0};
+                    .tail_lanes = c_.lanes * c_.multiplies[i].group,
+                    .piece = true};
   std::iota(schedule.order.begin(), schedule.order.end(), 0);
+  int depth = s_.depth;
+  if (s_.across) {
+    depth = LayAcross(piece, a, schedule);
+  } else {
+    // A step takes a cache line of each row.
+    const int line = kCacheLineBytes / ByteSize(dot.a.load ? dot.a.load->dtype : sum);
+    schedule.lanes = std::max(line, schedule.tail_lanes);
+    schedule.rows = s_.rows;
+    schedule.rows_ahead = cold_ ? kKeysAhead : 0;
+  }
   out_.parts.push_back({Wrap(section, dtype, dtype, Access::kRead), 0, schedule});
   return out_.AddPiece(out_.parts.size() - 1, {piece.batch, piece.lines, {}, piece.k},
-                       {chunk_, 1, s_.depth});
+                       {chunk_, 1, depth});
+}
+
+// Lanes go along the axis that is contiguous in memory. Gives the most of k for one call.
+int DotDecomposer::LayAcross(const OperandPiece& piece, int32_t a, Schedule& schedule) const {
+  const Section& section = piece.section;
+  const Instr* load = MainLoad(section, AnalyzeDependence(section), a);
+  const auto stride = [&](int axis) { return load ? StrideOf(load->index, axis) : std::nullopt; };
+  const auto move_last = [&](int axis) {
+    std::erase(schedule.order, axis);
+    schedule.order.push_back(axis);
+  };
+  const auto dense = std::ranges::find(piece.lines, Expr(1), stride);
+  const int axis = dense == piece.lines.end() ? piece.lines.back() : *dense;
+  // Two weights in a byte.
+  const auto twin = std::ranges::find_if(piece.lines, [&](int other) {
+    return other != axis && section.extents[other] == 2 && stride(other) == Expr(0);
+  });
+  schedule.rows = twin != piece.lines.end() && s_.rows % (2 * c_.lanes) == 0 ? 2 : 1;
+  if (schedule.rows == 2) move_last(*twin);
+  move_last(axis);
+  const int64_t length = std::max<int64_t>(section.extents[axis].max() / c_.lanes, 1);
+  schedule.lanes =
+      c_.lanes * static_cast<int>(std::min<int64_t>(s_.rows / schedule.rows / c_.lanes, length));
+
+  // Where the steps along k lie close together, a tile follows them as one stream. Otherwise each
+  // is a stream, so a few at a time go by all the rows, while the next few are prefetched.
+  const std::optional<Expr> step = stride(piece.k.back());
+  const int bytes = load ? ByteSize(load->dtype) : 1;
+  if (step && step->is_constant() && step->min() > 0 && step->min() <= kLongestNearStep / bytes) {
+    schedule.rows_ahead = static_cast<int>(kDeepPrefetchBytes / bytes / step->constant());
+    return s_.depth;
+  }
+  schedule.rows_ahead = kFewestStreams;
+  return kFewestStreams;
 }
 
 // Whether a b that is read in place comes from memory in lines that share pages. The processor's
@@ -315,7 +353,7 @@ bool DotDecomposer::NeedsPrefetch(const DotRoles& dot) const {
   const Expr elements = roles_.Count(roles_.batch) * roles_.Count(dot.k) * n_;
   return dot.b.load->ref < std::ssize(kernel_.buffers) &&
          dot.b.strides->step.max() < kPageBytes / bytes &&
-         (cold_ || elements.max() > machine_.stream_bytes / bytes);
+         elements.max() > machine_.stream_bytes / bytes;
 }
 
 std::string DotDecomposer::AddMicrokernel(int i, const table::DotT& out) {
@@ -362,7 +400,7 @@ std::unique_ptr<table::DotT> DotDecomposer::DescribeDot(int i, const table::Cont
   auto out = std::make_unique<table::DotT>();
   out->k = out_.Add(roles_.Count(dot.k));
   out->group = c_.multiplies[i].group;
-  out->strip = s_.dot_form ? RoundUp(kDotStripRows, s_.rows) : chunk_;
+  out->strip = s_.dot_form && !s_.across ? RoundUp(kDotStripRows, s_.rows) : chunk_;
   out->rows_ahead = s_.rows;
   out->a = DescribeSource(dot.a);
   out->b = c_.ReadsPanels(i) ? Describe(dot.b.load->ref, DType::kF32, *dot.b.panels)

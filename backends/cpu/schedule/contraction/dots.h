@@ -54,6 +54,7 @@ class DotDecomposer {
   void PackA(int i, table::DotT& out);
   void PackB(int i, table::DotT& out);
   int AddDotRows(int i);
+  int LayAcross(const OperandPiece& piece, int32_t a, Schedule& schedule) const;
   bool NeedsPrefetch(const DotRoles& dot) const;
   std::string AddMicrokernel(int i, const table::DotT& out);
 };

@@ -63,20 +63,6 @@ std::optional<Strides> FindPanels(const Roles& roles, const Expr& index, const A
   return strides;
 }
 
-// The load of an operand that varies along the most axes, if it has any.
-const Instr* MainLoad(const Section& section, absl::Span<const Dependence> dependence,
-                      int32_t value) {
-  const Instr* load = nullptr;
-  int most = -1;
-  for (int32_t id : Slice(section, {value})) {
-    const int count = std::popcount(dependence[id].axes);
-    if (section.body[id].kind != Instr::Kind::kLoad || count <= most) continue;
-    most = count;
-    load = &section.body[id];
-  }
-  return load;
-}
-
 void Describe(const Roles& roles, absl::Span<const Dependence> dependence, const Axes& lines,
               const Axes& k, Operand& operand) {
   const Section& section = *roles.section;
@@ -99,6 +85,8 @@ void Describe(const Roles& roles, absl::Span<const Dependence> dependence, const
   }
   operand.along_k = !k.empty() && StrideOf(index, k.back()) == Expr(1);
   operand.along_lines = !lines.empty() && StrideOf(index, lines.back()) == Expr(1);
+  operand.along_some_lines =
+      std::ranges::any_of(lines, [&](int axis) { return StrideOf(index, axis) == Expr(1); });
 }
 
 // The order in which the summed axes are one run of a load, if there is one.
@@ -168,6 +156,19 @@ absl::Status CheckIsProduct(const Section& section) {
                : absl::UnimplementedError(
                      "it has no schedule for local axes but those of plain matrix products of one "
                      "type");
+}
+
+const Instr* MainLoad(const Section& section, absl::Span<const Dependence> dependence,
+                      int32_t value) {
+  const Instr* load = nullptr;
+  int most = -1;
+  for (int32_t id : Slice(section, {value})) {
+    const int count = std::popcount(dependence[id].axes);
+    if (section.body[id].kind != Instr::Kind::kLoad || count <= most) continue;
+    most = count;
+    load = &section.body[id];
+  }
+  return load;
 }
 
 void DescribeOperands(Roles& roles) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "crossfuse/device_api/analysis.h"
 #include "crossfuse/device_api/kernel.h"
 #include "schedule/machine_model.h"
 
@@ -38,6 +39,8 @@ struct Operand {
   // In place of `strides`, if the operand is just that load, with no guard.
   std::optional<NestedStrides> nested;
   bool along_k = false, along_lines = false;  // The load is contiguous that way.
+
+  bool along_some_lines = false;  // Or along an axis of its lines that need not be the last.
 
   // It is just that load, of an f32 weight that lies as [lines / kPanelColumns, k, kPanelColumns].
   // These strides hold from one panel to the next.
@@ -75,6 +78,10 @@ absl::Status CheckIsProduct(const Section& section);
 
 // With `swap`, a is the second operand of the first dot.
 Roles AssignRoles(const Section& section, bool swap);
+
+// The load of an operand that varies along the most axes, if it has any.
+const Instr* MainLoad(const Section& section, absl::Span<const Dependence> dependence,
+                      int32_t value);
 
 // Fills in what is known of each dot's operands, once the axes have their roles.
 void DescribeOperands(Roles& roles);

@@ -73,7 +73,10 @@ bool Contraction::CanFold() const {
 }
 
 bool Contraction::IsLegal(const ContractionSchedule& s) const {
-  return (s.fold == 1 || CanFold()) && s.depth > 0 && s.depth % 4 == 0 && s.width > 0 &&
+  const bool has_tile =
+      s.across ? CanRunAcross() && s.rows % lanes == 0 && s.rows <= kMostVectorsAcross * lanes
+               : s.rows <= 16;
+  return has_tile && (s.fold == 1 || CanFold()) && s.depth > 0 && s.depth % 4 == 0 && s.width > 0 &&
          s.width % s.columns == 0 &&
          (dot_form ? s.columns <= 16 : s.columns % vector_columns == 0) && (!s.fused || can_fuse) &&
          !(s.fused && s.split) && FitsPanels(s.columns);

@@ -13,9 +13,9 @@ namespace crossfuse::cpu {
 struct ContractionSchedule {
   static constexpr absl::string_view kName = "product";
 
-  // The dot form has its lanes along k, and computes a in registers as it goes. In the other, the
-  // outer form, lanes run along n and a's elements are broadcast.
-  bool dot_form = false;
+  // The dot form computes a in registers as it goes, with its lanes along k, or `across` the rows.
+  // In the other, the outer form, lanes run along n and a's elements are broadcast.
+  bool dot_form = false, across = false;
   bool swap = false;  // As in AssignRoles.
   // The tile of sums that is held in registers.
   int rows = 1, columns = 1;
@@ -38,8 +38,9 @@ struct ContractionSchedule {
 
   void VisitFields(FieldVisitor visit) {
     visit("dots", &dot_form);
+    visit("across", &across);
     visit("swap", &swap);
-    visit("rows", &rows, {.min = 1, .max = 16});
+    visit("rows", &rows, {.min = 1, .max = 128});
     visit("columns", &columns, {.min = 1, .max = 128});
     visit("fold", &fold, PowersOfTwo(1, 4));
     visit("depth", &depth, {.min = 4, .max = 1 << 14});
@@ -71,6 +72,7 @@ struct Contraction {
   // Whether it writes the sums to the output, so that nothing is left for an epilogue.
   bool IsDirect(const ContractionSchedule& s) const { return s.fused && !dot_form && roles.output; }
   bool CanFold() const;
+  bool CanRunAcross() const { return dot_form && multiplies[0].group == 1; }
   bool IsLegal(const ContractionSchedule& schedule) const;
 
   Roles roles;
