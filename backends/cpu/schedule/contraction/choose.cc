@@ -108,15 +108,21 @@ class Chooser {
     std::vector<ContractionSchedule> tiles = {{.rows = rows, .columns = columns}};
     const Operand& a = c_.roles.dots[0].a;
     if (c_.CanRunAcross() && a.along_some_lines && !a.panels && m_ >= c_.lanes) {
-      // A vector of a that takes work may also keep a scale and an offset in registers.
-      const int fitting = machine_.accumulators / (columns + (a.work > 2 ? 2 : 0));
-      const int most_vectors = std::min(kMostVectorsAcross / (a.work > 2 ? 2 : 1),
-                                        static_cast<int>(std::min(m_ / c_.lanes, 64.0)));
-      const auto vectors = std::bit_floor<unsigned>(std::clamp(fitting, 1, most_vectors));
       tiles.push_back(
-          {.across = true, .rows = static_cast<int>(vectors) * c_.lanes, .columns = columns});
+          {.across = true, .rows = VectorsAcross(columns) * c_.lanes, .columns = columns});
     }
     return tiles;
+  }
+
+  int VectorsAcross(int columns) const {
+    // A vector of a that takes work may also keep a scale and an offset in registers.
+    const bool computed = c_.roles.dots[0].a.work > 2;
+    const int fitting = machine_.accumulators / (columns + (computed ? 2 : 0));
+    const double most =
+        std::bit_floor<unsigned>(std::clamp(fitting, 1, kMostVectorsAcross / (computed ? 2 : 1)));
+    // A few tiles share the rows evenly.
+    const double all = std::floor(m_ / c_.lanes);
+    return static_cast<int>(all < 4 * most ? all / std::ceil(all / most) : most);
   }
 
   // Whether the operand is too large for the cache, and each step along k is another run of it.
@@ -222,10 +228,14 @@ class Chooser {
     const double steps = std::ceil(k / c_.multiplies[i].group), tiles = std::ceil(m_ / s.rows);
     double cycles = 0;
     if (s.across) {
-      const double vectors = 1.0 * s.rows / c_.lanes;
-      const double step = StepCycles(vectors, s.columns) + vectors * kOpCycles * dot.a.work / 2;
+      const auto tile = [&](double vectors) {
+        return StepCycles(vectors, s.columns) + vectors * kOpCycles * dot.a.work / 2;
+      };
+      // The rows that are left over go one vector at a time.
+      const double step = std::floor(m_ / s.rows) * tile(1.0 * s.rows / c_.lanes) +
+                          std::ceil(std::fmod(m_, s.rows) / c_.lanes) * tile(1);
       const double panels = std::ceil(n_ / s.columns);
-      cycles = panels * m_ / s.rows * k * step * kDotFormPenalty + (panels - 1) * kPieceCycles;
+      cycles = panels * k * step * kDotFormPenalty + (panels - 1) * kPieceCycles;
       // As the outer form waits for a b that it reads in place.
       if (dot.a.load) cycles += MemoryCycles(m_ * k * ByteSize(dot.a.load->dtype)) / 2;
     } else if (c_.dot_form) {
