@@ -47,6 +47,13 @@ simt::Dialect CudaDialect(int architecture) {
        R"(f32 r; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x)); return r;)"},
       {{kRoughExp2}, R"(f32 r; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x)); return r;)"},
       {{kPrefetch}, R"(asm volatile("prefetch.global.L2 [%0];" :: "l"(p));)"},
+      // NVRTC splits a uint4 into words, and in a long block of code it fails to join them again.
+      {{kLoadShared4}, R"(
+  u32x4 v;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+      : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+      : "r"((u32)__cvta_generic_to_shared(p)) : "memory");
+  return v;)"},
       // As with any device assertion, the driver prints the message when the host next waits.
       {{kAbort}, R"(
   __threadfence_system();

@@ -167,9 +167,12 @@ Lanes SharedTile::ReadTiles(const View& view, const Distribution& rows, int regi
 }
 
 Value SharedTile::ReadVector(const View& view, const Value& address, int width) const {
-  if (!view.peer.has_value()) return code_.Let(PackedAt(address, dtype_, width));
   using enum Intrinsic;
   const int words = width * ByteSize(dtype_) / kWordBytes;
+  if (!view.peer.has_value()) {
+    const bool whole = words == 4 && code_.resources.library.Has({kLoadShared4});
+    return code_.Let(whole ? c::Call({kLoadShared4}, {address}) : PackedAt(address, dtype_, width));
+  }
   const Value packed = code_.Let(
       words == 1 ? c::Call({kClusterRead}, {c::Reinterpret(c::kU32, address), view.peer})
                  : c::Call({words == 4 ? kClusterRead4 : kClusterRead2}, {address, view.peer}));

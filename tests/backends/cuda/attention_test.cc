@@ -5,6 +5,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "crossfuse/conformance/arguments.h"
 #include "crossfuse/conformance/suite.h"
 #include "crossfuse/internal/planning.h"
@@ -157,6 +158,21 @@ TEST(Attention, GradientsOfWideHeadsShareTheFeaturesAmongBlocks) {
   EXPECT_THAT(Variants(Parse(kBackward, {{"@D", "256"}}), "sm_90", true),
               testing::UnorderedElementsAre(AllOf(Is("attention"), HasSubstr("slices=2")),
                                             AllOf(Is("attention"), Not(HasSubstr("slices")))));
+}
+
+// Left to itself, the compiler read them word by word, and so with bank conflicts.
+TEST(Attention, LongLoopsOfFmasReadTheirTilesInVectors) {
+  const Case c = Parse(kWrittenOut, {{"@Q", "2048"}, {"bf16", "f32"}});
+  const auto arguments = conformance::LayOutArguments(c, c.rounds[0]).value();
+  const PlannedLaunch launch = PlanLaunches(c.graph, arguments.View(), {}, &Cuda(), "").value()[0];
+  const std::string kernel = Serialize(launch.kernel);
+  const auto variant = Cuda().Select("sm_90", kernel, launch.symbols, launch.alignments);
+  const std::string cubin =
+      Cuda().Compile("sm_90", kernel, variant.value(), false).value().artifact;
+  const auto count = [&](absl::string_view instruction) {
+    return std::vector<absl::string_view>(absl::StrSplit(cubin, instruction)).size() - 1;
+  };
+  EXPECT_GT(count("ld.shared.v4"), 10 * count("ld.shared.f32"));
 }
 
 TEST(Gemv, ANormTwoProductsAndAGateAreOneKernelThatDoesNotSpill) {
