@@ -237,8 +237,11 @@ class Chooser {
       const bool helps = axis == s.axis()
                              ? extents_[axis] * ByteSize(access.dtype) <= kCacheLineBytes
                              : extents_[axis] >= width_;
-      if (helps && access.bytes() > most && (!unrolled_ || axis != s.axis()) &&
-          StrideOf(access.index, axis) == Expr(1) && IsPacked(packed, access)) {
+      // A piece may also read the members of a group in turn.
+      const bool runs = StrideOf(access.index, axis) == Expr(1) ||
+                        (s.piece && access.strides[axis] <= kLongestShuffledStride);
+      if (helps && runs && access.bytes() > most && (!unrolled_ || axis != s.axis()) &&
+          IsPacked(packed, access)) {
         s = packed;
         most = access.bytes();
       }

@@ -235,7 +235,9 @@ class Chooser {
       const double step = std::floor(m_ / s.rows) * tile(1.0 * s.rows / c_.lanes) +
                           std::ceil(std::fmod(m_, s.rows) / c_.lanes) * tile(1);
       const double panels = std::ceil(n_ / s.columns);
-      cycles = panels * k * step * kDotFormPenalty + (panels - 1) * kPieceCycles;
+      // Each panel clears its sums, and then adds to them.
+      const double sums = kCopyCycles * (1 + blocks) * s.columns * m_ / c_.lanes;
+      cycles = panels * (k * step * kDotFormPenalty + sums) + (panels - 1) * kPieceCycles;
       // As the outer form waits for a b that it reads in place.
       if (dot.a.load) cycles += MemoryCycles(m_ * k * ByteSize(dot.a.load->dtype)) / 2;
     } else if (c_.dot_form) {

@@ -125,6 +125,23 @@ int32_t PackGroup(OperandPiece& piece, int32_t value, const Multiply& multiply) 
   return word;
 }
 
+// Whether b's buffer, if it is read as i32, has each group as one element.
+bool LiesInWords(const Roles& roles, const DotRoles& dot, const Multiply& multiply) {
+  const Operand& b = dot.b;
+  const auto is_whole = [&](const Expr& e) { return e.divisor() % multiply.group == 0; };
+  return b.is_load && b.load->dtype == multiply.b && b.strides->step == 1 &&
+         is_whole(roles.Count(dot.k)) && is_whole(b.strides->offset) && is_whole(b.strides->line) &&
+         std::ranges::all_of(b.strides->batch, is_whole);
+}
+
+int32_t LoadWords(OperandPiece& piece, const Operand& b, int group) {
+  Expr first = b.strides->offset + b.strides->line * piece.Line();
+  for (size_t i = 0; i < b.strides->batch.size(); ++i) {
+    first = first + b.strides->batch[i] * piece.section.axis(piece.batch[i]);
+  }
+  return SectionBuilder(piece.section).Load(b.load->ref, DType::kI32, FloorDiv(first, group) + piece.Step());
+}
+
 }  // namespace
 
 DotDecomposer::DotDecomposer(const MachineModel& machine, const Kernel& kernel, Contraction c,
@@ -247,11 +264,13 @@ void DotDecomposer::PackB(int i, table::DotT& out) {
   const Multiply& multiply = c_.multiplies[i];
   const int group = s_.dot_form ? 1 : multiply.group;
   OperandPiece piece(roles_, roles_.n, dot.k, group);
-  // A group whose members are neighbours already is moved as it is.
-  const bool moves = group > 1 && (dot.b.along_k || multiply.fold > 1);
+  // The members of a fold each have a lane, and those of any other group share one.
+  const bool moves = group > 1 && multiply.fold > 1;
   const Expr member = moves ? piece.AddMembers() : 0;
-  int32_t value = group > 1 && !moves ? PackGroup(piece, dot.b.value, multiply)
-                                      : piece.Copy(dot.b.value, PackedTypeOfB(i), member);
+  const bool as_words = group > 1 && !moves && LiesInWords(roles_, dot, multiply);
+  int32_t value = as_words              ? LoadWords(piece, dot.b, group)
+                  : group > 1 && !moves ? PackGroup(piece, dot.b.value, multiply)
+                                        : piece.Copy(dot.b.value, PackedTypeOfB(i), member);
   if (SectionBuilder b(piece.section); multiply.biased) {
     const DType bits = b.TypeOf(value);
     value = b.Apply(Op::kXor, {value, b.Constant(Literal::FromInt(bits, 0x80808080))});
@@ -262,6 +281,7 @@ void DotDecomposer::PackB(int i, table::DotT& out) {
   const size_t part =
       AddPacking(piece, kPackedB, value, piece.Line() * line + piece.Step() * step + member,
                  s_.dot_form ? kMostLanes : c_.lanes);
+  if (as_words) out_.parts[part].kernel.buffers[dot.b.load->ref].dtype = DType::kI32;
   // Either way, the tile reads a few long runs.
   const PieceTile tile = s_.dot_form     ? PieceTile{1, s_.columns, s_.depth}
                          : dot.b.along_k ? PieceTile{1, s_.columns, kTransposedDepth}
