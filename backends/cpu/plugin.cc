@@ -100,6 +100,10 @@ class CpuPlugin final : public plugin::Plugin {
     if (key == XF_QUERY_HOST_MEMORY) return "1";
     if (key == XF_QUERY_MAX_ARGUMENTS) return "256";
     if (key == XF_QUERY_CONTRACTION_PANEL) return absl::StrCat(kPanelColumns);
+    if (absl::ConsumePrefix(&key, XF_QUERY_CONTRACTION_PAIRS)) {
+      XF_ASSIGN_OR_RETURN(const Target target, ParseTarget(key));
+      return target.has_bf16_dot ? "1" : "0";
+    }
     return absl::NotFoundError(key);
   }
 

@@ -85,8 +85,9 @@ class Planner {
     const auto refuse = [&](const std::shared_ptr<const Plan>& plan) {
       return FindRefused(plan, group, refused);
     };
-    XF_ASSIGN_OR_RETURN(const std::shared_ptr<const CompiledPlan> made,
-                        PlanAround(graph_, first, CapabilitiesFor(saved, plugin_), {}, refuse));
+    XF_ASSIGN_OR_RETURN(
+        const std::shared_ptr<const CompiledPlan> made,
+        PlanAround(graph_, first, CapabilitiesFor(saved, plugin_, target_), {}, refuse));
     saved.refused.assign(refused.begin(), refused.end());
     absl::flat_hash_set<std::tuple<std::string, std::string, Alignments, bool>> listed;
     for (const auto& [call, inputs] : group.calls) {

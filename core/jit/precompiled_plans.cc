@@ -92,8 +92,9 @@ std::vector<Tensor> InputsAt(const Graph& graph, absl::Span<const int64_t> sizes
   return inputs;
 }
 
-Capabilities CapabilitiesFor(const PrecompiledPlan& plan, const Plugin& plugin) {
-  Capabilities can = plugin.capabilities();
+Capabilities CapabilitiesFor(const PrecompiledPlan& plan, const Plugin& plugin,
+                             const std::string& target) {
+  Capabilities can = plugin.capabilities(target);
   can.library_matmul = plan.library;
   return can;
 }
@@ -138,8 +139,9 @@ absl::StatusOr<std::shared_ptr<const CompiledPlan>> PrecompiledPlans::Make(
   };
   XF_ASSIGN_OR_RETURN(
       std::shared_ptr<const CompiledPlan> made,
-      PlanAround(graph_, entry.made_for, CapabilitiesFor(*entry.saved, device_.plugin()), options_,
-                 refuse));
+      PlanAround(graph_, entry.made_for,
+                 CapabilitiesFor(*entry.saved, device_.plugin(), options_.precompiled->target),
+                 options_, refuse));
   const std::lock_guard lock(mutex_);
   return entry.made = std::move(made);
 }

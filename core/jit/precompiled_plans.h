@@ -16,7 +16,8 @@ namespace crossfuse {
 std::vector<Tensor> InputsAt(const Graph& graph, absl::Span<const int64_t> sizes,
                              absl::Span<const Tensor> fixed);
 // What is known of the devices when such a plan is made.
-Capabilities CapabilitiesFor(const PrecompiledPlan& plan, const Plugin& plugin);
+Capabilities CapabilitiesFor(const PrecompiledPlan& plan, const Plugin& plugin,
+                             const std::string& target);
 // Whether general variants are valid for it.
 bool HasNoEmptyAxis(const BoundLaunch& launch);
 

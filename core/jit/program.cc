@@ -207,7 +207,7 @@ absl::StatusOr<std::vector<PlannedLaunch>> PlanLaunches(const Graph& graph,
                                                         const std::string& target) {
   XF_ASSIGN_OR_RETURN(const std::vector<int64_t> symbols, BindSymbols(graph, arguments));
   const Specialization call = SignatureClassifier(graph).Classify(symbols, arguments.inputs);
-  const Capabilities device = plugin ? plugin->capabilities() : Capabilities();
+  const Capabilities device = plugin ? plugin->capabilities(target) : Capabilities();
   std::unique_ptr<BoundPlan> bound;
   const auto refuse =
       [&](const std::shared_ptr<const Plan>& plan) -> absl::StatusOr<std::vector<int>> {

@@ -5,7 +5,8 @@
 
 namespace crossfuse {
 
-Capabilities AskCapabilities(const xf_plugin& plugin, xf_device* device) {
+Capabilities AskCapabilities(const xf_plugin& plugin, xf_device* device,
+                             const std::string& target) {
   const auto ask = [&](xf_device* of, const std::string& key) -> std::optional<int64_t> {
     if (!of && plugin.kernel_version < 2) return std::nullopt;
     std::string value;
@@ -27,6 +28,7 @@ Capabilities AskCapabilities(const xf_plugin& plugin, xf_device* device) {
   can.dequantized_rows = rows("dequantized").value_or(0);
   can.scores_rows = rows("scores").value_or(0);
   can.contraction_pads = ask(nullptr, XF_QUERY_CONTRACTION_PADS).value_or(0) != 0;
+  can.contraction_pairs = !target.empty() && ask(nullptr, XF_QUERY_CONTRACTION_PAIRS + target) == 1;
   can.contraction_stages = ask(nullptr, XF_QUERY_CONTRACTION_STAGES) != 0;
   can.contraction_norm_rows = ask(nullptr, XF_QUERY_CONTRACTION_NORM_ROWS).value_or(0);
   can.contraction_panel = ask(nullptr, XF_QUERY_CONTRACTION_PANEL).value_or(0);

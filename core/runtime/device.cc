@@ -31,7 +31,7 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Open(Plugin& plugin, int index) 
   std::unique_ptr<Device> device(new Device(plugin, handle, index));
   XF_ASSIGN_OR_RETURN(device->name_, device->Query(XF_QUERY_NAME));
   XF_ASSIGN_OR_RETURN(device->target_, device->Query(XF_QUERY_TARGET));
-  device->capabilities_ = AskCapabilities(plugin.table(), handle);
+  device->capabilities_ = AskCapabilities(plugin.table(), handle, device->target_);
   device->capabilities_.library_matmul = plugin.has_library();
   if (device->Query(XF_QUERY_HANDLES).value_or("") == "1") device->pool_->DeclareHandles();
   return device;

@@ -51,7 +51,9 @@ absl::StatusOr<std::vector<Device*>> Plugin::Devices() {
   return devices;
 }
 
-Capabilities Plugin::capabilities() const { return AskCapabilities(table_, nullptr); }
+Capabilities Plugin::capabilities(const std::string& target) const {
+  return AskCapabilities(table_, nullptr, target);
+}
 
 bool Plugin::has_library() const {
   return FindExtension<xf_library_extension>(table_, XF_EXTENSION_LIBRARY) != nullptr;

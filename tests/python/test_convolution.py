@@ -59,6 +59,20 @@ def test_every_form_rounds_as_eager_does(dtype, layout):
     assert all_generated(check_each(expressions("x, w, b", PLAIN), args, **EXACT))
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_many_channels_of_bfloat16_are_multiplied_in_pairs_where_the_processor_can(layout):
+    forms = """
+        F.conv2d(x, w, b, 1, 1)
+        F.conv2d(x.relu(), w[:, :18], b, (2, 1), (0, 2), (1, 2), 2)
+        F.conv2d(x[:, 1:18], w[:, :17], b)
+        F.conv1d(x[:, 3:21].flatten(2), w[:, 1:19, 0], b, 3, 4)
+    """
+    shapes = (2, 36, 11, 13), (10, 36, 3, 3)
+    x, w = (whole(*shape, dtype=torch.bfloat16).to(memory_format=layout) for shape in shapes)
+    args = x, w, whole(10, dtype=torch.bfloat16)
+    assert all_generated(check_each(expressions("x, w, b", forms), args, **EXACT))
+
+
 def test_every_transposed_form():
     args = whole(2, 12, 5, 7), whole(12, 24, 3, 3), whole(24)
     assert all_generated(check_each(expressions("x, w, b", TRANSPOSED), args, **EXACT))

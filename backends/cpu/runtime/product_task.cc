@@ -207,7 +207,9 @@ class ProductTask {
   // The lists of a's offsets take the place of its packed strip.
   const int64_t* ListSteps(int i, Range k) const {
     auto* const steps = reinterpret_cast<int64_t*>(task_.scratch + s_.a_at);
-    ListOffsets(run_.At(dots_[i].a.steps_at), t_.dots[i]->a->steps.size(), k, steps);
+    const int64_t group = t_.dots[i]->group;
+    ListOffsets(run_.At(dots_[i].a.steps_at), t_.dots[i]->a->steps.size(),
+                {k.begin / group, k.end / group}, steps);
     return steps;
   }
 

@@ -80,6 +80,7 @@ Dag SplitReductions(const Dag& dag);
 // A convolution reads each element once for each tap of its window. So its input is padded, widened
 // and computed beforehand, into a copy that the kernel then reads without guards. A stencil does
 // too little with an element to pay for that. Its small weight is copied instead, channels last.
+// For a device that multiplies pairs of bf16, such an input stays narrow and has its channels last.
 //
 //   contract (window (pad %x)) %w   =>   contract (window (materialize (cast (pad %x)))) (cast %w)
 Dag StageWindows(const Dag& dag, const PlanOptions& options);

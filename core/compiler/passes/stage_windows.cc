@@ -11,6 +11,8 @@ namespace {
 
 // Pixels that lie a multiple of so many bytes apart would crowd into a few sets of a cache.
 constexpr int64_t kCrowdingBytes = 512, kCacheLineBytes = 64;
+// Pairs of channels need a transposed image, and for so many pixels they pay for such a weight too.
+constexpr int64_t kFewestPairedChannels = 16, kFewestPixelsForCopy = 64;
 
 // Leaves a gap after each line of such a length.
 std::vector<Expr> SpreadLines(std::vector<Expr> strides, const Shape& shape, DType dtype) {
@@ -54,6 +56,54 @@ Value WithChannelsLast(DagBuilder& b, Value weight, int channel_dims) {
   return CopyOf(b, weight, strides);
 }
 
+// Row-major, except that this dim is innermost.
+std::vector<Expr> StridesWithLast(Shape shape, int dim) {
+  const Expr count = std::exchange(shape[dim], 1);
+  std::vector<Expr> strides = RowMajorStrides(shape);
+  for (Expr& stride : strides) stride = stride * count;
+  strides[dim] = 1;
+  return strides;
+}
+
+// The dim of the views' source along which this dim of x takes single steps, if there is one.
+std::optional<int> SourceDim(const Dag& dag, Value x, int dim) {
+  Index first(dag[x].rank(), 0), second = first;
+  second[dim] = 1;
+  for (; dag[x].is_view(); x = dag[x].operands[0]) {
+    first = OperandIndex(dag, dag[x], first);
+    second = OperandIndex(dag, dag[x], second);
+  }
+  const auto [a, b] = std::ranges::mismatch(first, second);
+  if (a == first.end() || *b != *a + 1) return std::nullopt;
+  return static_cast<int>(a - first.begin());
+}
+
+// How a convolution in bf16 multiplies two channels at a time, which both operands then have last.
+struct Pairing {
+  int image_dim, weight_dim;
+  bool copies_weight;
+};
+
+std::optional<Pairing> FindPairing(const Dag& dag, const DagNode& node, Layouts& layouts) {
+  const Value x = node.operands[0], weight = node.operands[1];
+  const auto [batch, summed] = *node.as<ir::Contract>();
+  if (dag[x].dtype != DType::kBF16 || dag[weight].dtype != DType::kBF16 || summed == 0) {
+    return std::nullopt;
+  }
+  const int dim = dag[x].rank() - summed, weight_dim = dag[weight].rank() - summed;
+  const Expr& channels = dag[x].shape[dim];
+  if (channels.min() < kFewestPairedChannels || channels.divisor() % 2 != 0 ||
+      channels * FindWindows(dag, x).taps != dag.ReducedCount(node)) {
+    return std::nullopt;
+  }
+  const std::optional<int> image_dim = SourceDim(dag, x, dim);
+  const bool copies =
+      layouts.Choose(dag.Unary(ir::Snapshot{}, weight, dag[weight].shape, -1))[weight_dim] != 1;
+  const Expr pixels = Product(absl::MakeConstSpan(dag[x].shape).subspan(batch, dim - batch));
+  if (!image_dim || (copies && dag.Hint(pixels) < kFewestPixelsForCopy)) return std::nullopt;
+  return Pairing{*image_dim, weight_dim, copies};
+}
+
 }  // namespace
 
 Dag StageWindows(const Dag& dag, const PlanOptions& options) {
@@ -61,7 +111,7 @@ Dag StageWindows(const Dag& dag, const PlanOptions& options) {
     return dag;
   }
   Layouts layouts(dag);
-  std::map<int, Value> copies;
+  std::map<std::pair<int, int>, Value> copies;  // By source, and by the dim of its pairs or -1.
   return Rewrite(dag, [&](DagBuilder& b, DagNode node, int id) -> std::optional<Value> {
     if (!node.is<ir::Contract>()) return std::nullopt;
     if (IsStencil(dag, dag[id])) {
@@ -73,19 +123,27 @@ Dag StageWindows(const Dag& dag, const PlanOptions& options) {
     for (int side : {0, 1}) {
       const Windows windows = FindWindows(dag, dag[id].operands[side]);
       const DagNode& source = dag[windows.source];
-      const DType wide = ComputeType(source.dtype);
       const bool pads = windows.any && source.is<ir::Pad>();
-      if (!(windows.overlap || pads) || (source.is_buffer() && source.dtype == wide)) continue;
-      Value& x = node.operands[side];
-      const auto [copy, fresh] = copies.try_emplace(windows.source.id);
+      if (!windows.overlap && !pads) continue;
+      const std::optional<Pairing> pairs = side == 0 && options.device.contraction_pairs
+                                               ? FindPairing(dag, dag[id], layouts)
+                                               : std::nullopt;
+      const DType dtype = pairs ? source.dtype : ComputeType(source.dtype);
+      if (!pairs && source.is_buffer() && source.dtype == dtype) continue;
+      Value &x = node.operands[side], &other = node.operands[1 - side];
+      const auto [copy, fresh] =
+          copies.try_emplace({windows.source.id, pairs ? pairs->image_dim : -1});
       if (fresh) {
         const std::vector<Expr> dense =
-            layouts.Choose(dag.Unary(ir::Snapshot{}, windows.source, source.shape, -1));
-        copy->second = CopyOf(b, b.Cast(FindWindows(b.dag(), x).source, wide),
-                              SpreadLines(dense, source.shape, wide));
+            pairs ? StridesWithLast(source.shape, pairs->image_dim)
+                  : layouts.Choose(dag.Unary(ir::Snapshot{}, windows.source, source.shape, -1));
+        copy->second = CopyOf(b, b.Cast(FindWindows(b.dag(), x).source, dtype),
+                              SpreadLines(dense, source.shape, dtype));
       }
       x = Replay(b, x, copy->second);
-      node.operands[1 - side] = b.Cast(node.operands[1 - side], wide);
+      other = pairs && pairs->copies_weight
+                  ? CopyOf(b, other, StridesWithLast(b[other].shape, pairs->weight_dim))
+                  : b.Cast(other, dtype);
       return b.Append(std::move(node));
     }
     return std::nullopt;

@@ -113,6 +113,9 @@ typedef struct xf_host {
  * saved model, it is asked host_memory, max_arguments and contraction_rows in that way too. */
 /* "1" if a convolution should pad its input as it loads, and not read a padded, widened copy. */
 #define XF_QUERY_CONTRACTION_PADS "contraction_pads"
+/* A prefix, which a target follows. "1" if that multiplies pairs of bf16 faster than it does f32,
+ * so that such a copy should stay in bf16, and have its channels last. */
+#define XF_QUERY_CONTRACTION_PAIRS "contraction_pairs:"
 /* "0" if a plain product should share its section with no row stage, column stage or scan. */
 #define XF_QUERY_CONTRACTION_STAGES "contraction_stages"
 /* Up to how many rows a product should also compute the norm of its operand, in dots of its own. */

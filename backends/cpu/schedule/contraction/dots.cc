@@ -139,7 +139,8 @@ int32_t LoadWords(OperandPiece& piece, const Operand& b, int group) {
   for (size_t i = 0; i < b.strides->batch.size(); ++i) {
     first = first + b.strides->batch[i] * piece.section.axis(piece.batch[i]);
   }
-  return SectionBuilder(piece.section).Load(b.load->ref, DType::kI32, FloorDiv(first, group) + piece.Step());
+  return SectionBuilder(piece.section)
+      .Load(b.load->ref, DType::kI32, FloorDiv(first, group) + piece.Step());
 }
 
 }  // namespace
@@ -213,20 +214,21 @@ std::unique_ptr<table::OperandT> DotDecomposer::DescribeSource(const Operand& op
                          : std::make_unique<table::OperandT>();
 }
 
-std::unique_ptr<table::OperandT> DotDecomposer::DescribeNested(const DotRoles& dot) {
+std::unique_ptr<table::OperandT> DotDecomposer::DescribeNested(const DotRoles& dot, int group) {
   const NestedStrides& nested = *dot.a.nested;
   const DType dtype = dot.a.load->dtype;
   std::unique_ptr<table::OperandT> out = Describe(dot.a.load->ref, dtype, nested.base);
-  const auto list = [&](const Axes& axes, const std::vector<Expr>& strides) {
+  const auto list = [&](const Axes& axes, const std::vector<Expr>& strides, int last_unit) {
     std::vector<table::Stride> listed = {{out_.Add(1), out_.Add(0)}};
     for (size_t i = 0; i < axes.size(); ++i) {
-      listed.emplace_back(out_.Add(section_.extents[axes[i]]),
-                          out_.Add(strides[i] * ByteSize(dtype)));
+      const int unit = i + 1 == axes.size() ? last_unit : 1;
+      listed.emplace_back(out_.Add(FloorDiv(section_.extents[axes[i]], unit)),
+                          out_.Add(strides[i] * unit * ByteSize(dtype)));
     }
     return listed;
   };
-  out->lines = list(roles_.m, nested.lines);
-  out->steps = list(dot.k, nested.steps);
+  out->lines = list(roles_.m, nested.lines, 1);
+  out->steps = list(dot.k, nested.steps, group);
   return out;
 }
 
@@ -426,7 +428,8 @@ std::unique_ptr<table::DotT> DotDecomposer::DescribeDot(int i, const table::Cont
   out->b = c_.ReadsPanels(i) ? Describe(dot.b.load->ref, DType::kF32, *dot.b.panels)
                              : DescribeSource(dot.b);
   if (!s_.dot_form && (s_.pack_a || !c_.CanReadA(i))) PackA(i, *out);
-  if (!s_.dot_form && out->a->pack < 0 && dot.a.nested) out->a = DescribeNested(dot);
+  if (!s_.dot_form && out->a->pack < 0 && dot.a.nested)
+    out->a = DescribeNested(dot, c_.multiplies[i].group);
   if (s_.spread && !s_.dot_form && out->a->pack < 0 && dot.a.strides && dot.a.along_k) {
     out->spread = kDeepestBlock;
   }

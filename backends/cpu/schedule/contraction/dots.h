@@ -47,7 +47,7 @@ class DotDecomposer {
  private:
   std::unique_ptr<table::DotT> DescribeDot(int i, const table::ContractionT& t);
   std::unique_ptr<table::OperandT> DescribeSource(const Operand& operand);
-  std::unique_ptr<table::OperandT> DescribeNested(const DotRoles& dot);
+  std::unique_ptr<table::OperandT> DescribeNested(const DotRoles& dot, int group);
   size_t AddPacking(OperandPiece& piece, int slot, int32_t value, const Expr& index, int lanes);
   int LinePitch(DType dtype) const;
   DType PackedTypeOfB(int i) const;

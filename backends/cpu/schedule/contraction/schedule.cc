@@ -46,7 +46,11 @@ Contraction::Contraction(const Target& target, const Kernel& kernel, const Secti
 bool Contraction::CanReadA(int dot) const {
   const Operand& a = roles.dots[dot].a;
   const Multiply& multiply = multiplies[dot];
-  if (a.nested) return a.load->dtype == multiply.a && multiply.group == 1;
+  if (a.nested && multiply.group > 1) {
+    return a.load->dtype == multiply.a && multiply.fold == 1 && a.along_k &&
+           roles.section->extents[roles.dots[dot].k.back()].divisor() % multiply.group == 0;
+  }
+  if (a.nested) return a.load->dtype == multiply.a;
   return a.is_load && a.load->dtype == multiply.a &&
          (multiply.group == 1 ||
           (a.along_k && roles.Count(roles.dots[dot].k).divisor() % multiply.group == 0));

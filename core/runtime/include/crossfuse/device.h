@@ -40,7 +40,8 @@ class Plugin {
   absl::StatusOr<std::vector<Device*>> Devices();
 
   // These need no device, only a target such as Device::target() gives.
-  Capabilities capabilities() const;  // Those that all of its devices have.
+  // Those that all of its devices have, or all that have this target.
+  Capabilities capabilities(const std::string& target = "") const;
   absl::StatusOr<std::string> Fingerprint() const;
   absl::StatusOr<std::string> Select(const std::string& target, absl::string_view kernel,
                                      absl::Span<const int64_t> symbols,

@@ -22,6 +22,7 @@ struct Capabilities {
   std::map<DType, int64_t> contraction_rows;
   int64_t dequantized_rows = 0, scores_rows = 0;
   bool contraction_pads = false;      // XF_QUERY_CONTRACTION_PADS
+  bool contraction_pairs = false;     // XF_QUERY_CONTRACTION_PAIRS
   bool contraction_stages = true;     // XF_QUERY_CONTRACTION_STAGES
   int64_t contraction_norm_rows = 0;  // XF_QUERY_CONTRACTION_NORM_ROWS
   int64_t contraction_panel = 0;      // XF_QUERY_CONTRACTION_PANEL
