@@ -107,7 +107,7 @@ class PhaseEmitter {
   }
 
   // The row stages, or the column stages, of the sweeps [first, end).
-  std::vector<int> StagesOf(int first, int end, std::vector<int> Sweep::*kind) const {
+  std::vector<int> StagesOf(int first, int end, std::vector<int> Sweep::* kind) const {
     std::vector<int> stages;
     for (int i = first; i < end; ++i) llvm::append_range(stages, nest_.sweeps[i].*kind);
     return stages;

@@ -362,7 +362,7 @@ int DotDecomposer::LayAcross(const OperandPiece& piece, int32_t a, Schedule& sch
   const int bytes = load ? ByteSize(load->dtype) : 1;
   if (step && step->is_constant() && step->min() > 0 && step->min() <= kLongestNearStep / bytes) {
     schedule.rows_ahead = static_cast<int>(kDeepPrefetchBytes / bytes / step->constant());
-    return s_.depth;
+    return std::min(s_.depth, kDeepestBlock);  // One accumulator adds them all.
   }
   schedule.rows_ahead = kFewestStreams;
   return kFewestStreams;

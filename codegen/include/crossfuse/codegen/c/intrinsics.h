@@ -43,7 +43,7 @@ namespace crossfuse::c {
     {ReadOnly(Global(kU8)), "from"}, {kBool, "wanted"})                                           \
   X(kCommitCopies, "commit_copies", kOptional, false, kNone, kVoid)                               \
   X(kAwaitCopies, "await_copies", kOptional, false, kNone, kVoid, {kI32, "pending"})              \
-  /* One access of 16 bytes, for a compiler that may cut a plain one into words. */                \
+  /* One access of 16 bytes, for a compiler that may cut a plain one into words. */               \
   X(kLoadShared4, "load_shared4", kOptional, false, kNone, kU32x4, {Shared(kU8), "p"})            \
   /* 32 lanes load two or four tiles of 8 x 8 u16s. Lane 8t + r gives row r of tile t, and */     \
   /* lane 4r + w gets word w of row r of each tile, or of its transpose.                   */     \
