@@ -18,6 +18,7 @@ import math
 import os
 import re
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -217,7 +218,11 @@ def describe_machine(device: str) -> dict[str, str]:
         name, details = torch.cuda.get_device_name(), f"CUDA {torch.version.cuda}"
     else:
         model = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[:1]
-        name = ", ".join([*model, f"{torch.get_num_threads()} threads"])
+        # A virtual machine's model may not tell its generation. Another process asks, so that
+        # this one's first call is still its first use of Crossfuse.
+        ask = "from crossfuse._devices import find_device; print(find_device('cpu').target)"
+        generation = subprocess.check_output([sys.executable, "-c", ask], text=True).split(":")[1]
+        name = " ".join([*model, f"({generation}), {torch.get_num_threads()} threads"])
         details = torch.backends.cpu.get_cpu_capability()
     return {"name": name, "details": f"{details} and {software}"}
 

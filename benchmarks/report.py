@@ -24,7 +24,7 @@ HEADLINE = re.compile(r"(?s)(?<=<!-- benchmarks/report.py writes this\. -->\n).*
 
 SUITES = {
     "whole_models": "benchmarks/peers.py --dtypes float32",
-    "bfloat16": "benchmarks/peers.py --dtypes bfloat16 --peers eager,inductor --rounds 3",
+    "bfloat16": "benchmarks/peers.py --dtypes bfloat16 --peers eager,inductor,frozen",
     "layers": "benchmarks/peers.py benchmarks/layers.py --dtypes float32",
     "generation": "benchmarks/generation.py",
     "saved": "benchmarks/peers.py --backend saved --dtypes float32",
