@@ -5,7 +5,6 @@
 #include "emit/access.h"
 #include "emit/dot_operands.h"
 #include "emit/loops.h"
-#include "emit/multiply.h"
 #include "schedule/machine_model.h"
 
 namespace crossfuse::cpu {
@@ -80,27 +79,16 @@ class DotAcrossEmitter {
   }
 
   void Loops(Vectors vectors, int axis) {
-    if (axis == section_.rank()) return Step(std::move(vectors));
+    if (axis == section_.rank()) {
+      Prefetch(vectors[0], static_cast<int>(vectors.size()) / schedule_.rows);
+      return operands_.Step(std::move(vectors), sums_);
+    }
     for (Point& vector : vectors) vector.Hoist(operands_.work());
     ir_.For(vectors[0].Begin(axis), vectors[0].End(axis), 1, [&](Value* k) {
       Vectors inner;
       for (const Point& vector : vectors) inner.push_back(vector.At(axis, k));
       Loops(std::move(inner), axis + 1);
     });
-  }
-
-  void Step(Vectors vectors) {
-    Prefetch(vectors[0], static_cast<int>(vectors.size()) / schedule_.rows);
-    std::vector<Value*> as;
-    for (Point& vector : vectors) as.push_back(operands_.A(vector));
-    const size_t columns = section_.stages.size();
-    for (size_t column = 0; column < columns; ++column) {
-      Value* b = operands_.B(vectors[0], column);
-      for (size_t i = 0; i < vectors.size(); ++i) {
-        llvm::AllocaInst* sum = sums_[i * columns + column];
-        ir_.CreateStore(EmitMultiply(ir_, operands_.multiply(), ir_.Get(sum), as[i], b), sum);
-      }
-    }
   }
 
   void Prefetch(const Point& first, int count) {

@@ -1,5 +1,6 @@
 #include "emit/dot_operands.h"
 
+#include "emit/multiply.h"
 #include "emit/ops.h"
 
 namespace crossfuse::cpu {
@@ -14,13 +15,20 @@ DotOperands::DotOperands(Frame& frame)
                                section_.body[section_.stages[0].operands[1]].dtype, true)),
       table_(FindNibbleTable(frame, a_)) {}
 
-Value* DotOperands::A(Point& point) const {
-  if (table_) LookUp(*table_, point);
-  return Converted(point, a_);
-}
-
-Value* DotOperands::B(Point& point, size_t stage) const {
-  return Converted(point, section_.stages[stage].operands[1]);
+void DotOperands::Step(std::vector<Point> points, absl::Span<llvm::AllocaInst* const> sums) const {
+  std::vector<Value*> as;
+  for (Point& point : points) {
+    if (table_) LookUp(*table_, point);
+    as.push_back(Converted(point, a_));
+  }
+  const size_t columns = section_.stages.size();
+  for (size_t column = 0; column < columns; ++column) {
+    Value* b = Converted(points[0], section_.stages[column].operands[1]);
+    for (size_t i = 0; i < points.size(); ++i) {
+      llvm::AllocaInst* sum = sums[i * columns + column];
+      ir_.CreateStore(EmitMultiply(ir_, multiply_, ir_.Get(sum), as[i], b), sum);
+    }
+  }
 }
 
 Value* DotOperands::Converted(Point& point, int32_t id) const {

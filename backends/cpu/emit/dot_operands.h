@@ -19,9 +19,9 @@ class DotOperands {
   // What computes a.
   const std::vector<int32_t>& work() const { return work_; }
 
-  // Each is a vector of the type that is multiplied, and zero in the lanes that are masked.
-  Value* A(Point& point) const;
-  Value* B(Point& point, size_t stage) const;
+  // Multiplies a at each point by each stage's b, which the points share. `sums` has a variable for
+  // each point and stage.
+  void Step(std::vector<Point> points, absl::Span<llvm::AllocaInst* const> sums) const;
 
   // The loads of a that are contiguous along the point's lanes, and vary along this other axis.
   std::vector<const Instr*> Streams(const Point& point, int axis) const;
@@ -29,6 +29,7 @@ class DotOperands {
   Value* Address(const Point& point, const Instr& load, Value* further) const;
 
  private:
+  // A vector of the type that is multiplied, with zeros in the lanes that are masked.
   Value* Converted(Point& point, int32_t id) const;
 
   Frame& frame_;

@@ -5,7 +5,6 @@
 #include "emit/access.h"
 #include "emit/dot_operands.h"
 #include "emit/loops.h"
-#include "emit/multiply.h"
 #include "emit/ops.h"
 #include "schedule/machine_model.h"
 
@@ -124,7 +123,7 @@ class DotRowsEmitter {
     ir_.For(begin, rest, schedule_.lanes, [&](Value* position) {
       Prefetch(At(rows, whole, position), leads);
       for (int lane = 0; lane < schedule_.lanes; lane += whole.count) {
-        Step(At(rows, whole, ir_.CreateAdd(position, ir_.getInt64(lane))));
+        operands_.Step(At(rows, whole, ir_.CreateAdd(position, ir_.getInt64(lane))), sums_);
       }
     });
     ir_.For(rest, end, whole.count, [&](Value* position) {
@@ -132,7 +131,7 @@ class DotRowsEmitter {
       Value* left = ir_.CreateTrunc(ir_.CreateSub(end, position), ir_.getInt32Ty());
       some.mask = ir_.CreateICmpSLT(ir_.Lanewise(ir_.getInt32Ty(), some.Offsets()),
                                     ir_.Splat(left, some.count));
-      Step(At(rows, some, position));
+      operands_.Step(At(rows, some, position), sums_);
     });
   }
 
@@ -183,19 +182,6 @@ class DotRowsEmitter {
     ir_.IfStreaming(frame_.Field(offsetof(Task, run_input_bytes)), stream, [&] {
       if (operands_.work().size() > 1 || section_.stages.size() > 2) later_row(1);
     });
-  }
-
-  void Step(Rows rows) {
-    std::vector<Value*> as;
-    for (Point& row : rows) as.push_back(operands_.A(row));
-    const size_t columns = section_.stages.size();
-    for (size_t column = 0; column < columns; ++column) {
-      Value* b = operands_.B(rows[0], column);
-      for (size_t i = 0; i < rows.size(); ++i) {
-        llvm::AllocaInst* sum = sums_[i * columns + column];
-        ir_.CreateStore(EmitMultiply(ir_, operands_.multiply(), ir_.Get(sum), as[i], b), sum);
-      }
-    }
   }
 
   Frame& frame_;
