@@ -1,5 +1,6 @@
 #include "emit/dot_rows.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "emit/access.h"
@@ -141,11 +142,14 @@ class DotRowsEmitter {
 
   // A stream leaves a row at the end of the block of k, and goes on at its start in the next row.
   std::vector<Lead> Leads(const Point& row, const Lanes& lanes, Value* begin, Value* end) {
-    const int bytes =
-        ir_.target().needs_deep_prefetch() ? kDeepPrefetchBytes : kStreamingPrefetchBytes;
     std::vector<Lead> leads;
     for (const Instr* load : operands_.Streams(row.At(lanes, begin), row_axis_)) {
-      Value* distance = ir_.getInt64(bytes / ByteSize(load->dtype));
+      // The fewer products a byte has, the further the processor runs ahead of a stream by itself.
+      const int width = ByteSize(load->dtype), columns = static_cast<int>(section_.stages.size());
+      const int bytes = ir_.target().needs_deep_prefetch()
+                            ? kDeepPrefetchBytes / std::clamp(width / columns, 1, 4)
+                            : kStreamingPrefetchBytes;
+      Value* distance = ir_.getInt64(bytes / width);
       Value* gap = ir_.getInt64(0);
       if (lanes.axis == section_.parallel) {
         gap = ir_.CreateSub(Later(row, 1).At(lanes, begin).EvaluateFirst(load->index),
