@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from crossfuse import _native
-from crossfuse._devices import find_device
+from crossfuse._devices import find_device, find_device_to_load
 from crossfuse.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -73,10 +73,6 @@ class Model:
         return ModelState(self._model.new_state(), self.entries)
 
 
-def _device(device: str | _native.Device) -> _native.Device:
-    return find_device(device) if isinstance(device, str) else device
-
-
 def load(
     path: str | os.PathLike[str],
     device: str | _native.Device = "cpu",
@@ -85,7 +81,8 @@ def load(
     check_weights: bool = True,
 ) -> Model:
     """Maps a saved model. Its kernels are machine code, which `use_kernels=False` ignores."""
-    return Model(_native.Model(os.fspath(path), _device(device), use_kernels, check_weights))
+    found = find_device_to_load(device) if isinstance(device, str) else device
+    return Model(_native.Model(os.fspath(path), found, use_kernels, check_weights))
 
 
 def save(
@@ -98,6 +95,6 @@ def save(
     from crossfuse.pytorch.export.contents import gather
 
     named = [devices] if isinstance(devices, str | _native.Device) else devices
-    targets = [_device(device) for device in named]
+    targets = [find_device(device) if isinstance(device, str) else device for device in named]
     contents = gather(program if isinstance(program, Mapping) else {"forward": program})
     _native.save_model(os.fspath(path), *contents, targets, find_device("cpu"))

@@ -78,6 +78,16 @@ def test_packages_declare_plugins(tmp_path):
     assert str(tmp_path / "crossfuse_vendor.so") in result.stdout
     assert "skipping the plugin b" in result.stderr
 
+    result = python(
+        f"import sys; sys.path.append({str(tmp_path)!r}); import crossfuse\n"
+        "for device in 'cpu', 'vendor':\n"
+        "    try: crossfuse.load('absent.xfm', device)\n"
+        "    except Exception as error: print('vendor' in sys.modules, error)"
+    )
+    own, vendors = result.stdout.splitlines()
+    assert own.startswith("False") and "absent.xfm" in own
+    assert vendors.startswith("True") and "crossfuse_vendor.so" in vendors
+
 
 @pytest.mark.parametrize(
     ("options", "message"),
