@@ -25,7 +25,7 @@ crossfuse_library(crossfuse_cpu_runtime
   SOURCES runtime/attention.cc runtime/attention_task.cc runtime/shares.cc
           runtime/contraction.cc runtime/executable.cc runtime/launch_table.cc runtime/pieces.cc
           runtime/linker.cc runtime/product_task.cc runtime/relocations.cc runtime/run.cc
-          runtime/sort.cc runtime/sort_row.cc
+          runtime/recording.cc runtime/sort.cc runtime/sort_row.cc runtime/team.cc
           "${CMAKE_CURRENT_BINARY_DIR}/launch_table_generated.h"
   PUBLIC crossfuse_device_api flatbuffers::flatbuffers ${CMAKE_DL_LIBS})
 target_include_directories(crossfuse_cpu_runtime SYSTEM PUBLIC "${CMAKE_CURRENT_BINARY_DIR}")

@@ -10,6 +10,7 @@
 #include "crossfuse/device_api/status.h"
 #include "host.h"
 #include "runtime/linker.h"
+#include "runtime/recording.h"
 #include "schedule/variant.h"
 
 extern "C" const char* PluginBuild();  // From cmake/BuildId.cmake.
@@ -19,7 +20,7 @@ namespace {
 
 class CpuDevice final : public plugin::Device {
  public:
-  explicit CpuDevice(const xf_host& host) : host_(host) {}
+  explicit CpuDevice(const xf_host& host) : host_(host), recorder_(MakeRecorder(host)) {}
 
   absl::StatusOr<std::string> Query(absl::string_view key) override {
     if (key == XF_QUERY_NAME) return HostName();
@@ -59,10 +60,11 @@ class CpuDevice final : public plugin::Device {
     XF_ASSIGN_OR_RETURN(const void* bytes, library->Find(kLaunchTableSymbol));
     XF_ASSIGN_OR_RETURN(LaunchTable table, ReadLaunchTable(bytes, kernel));
     XF_RETURN_IF_ERROR(WithContext(CheckRunsHere(table.target), "the artifact's target"));
-    return LoadExecutable(host_, kernel, std::move(library), std::move(table));
+    return Executable::Load(host_, kernel, std::move(library), std::move(table));
   }
 
   absl::Status Synchronize(xf_stream) override { return absl::OkStatus(); }
+  plugin::Recorder* recorder() override { return recorder_.get(); }
 
  private:
   // A library that has a matrix unit to multiply with wins once memory no longer bounds the
@@ -83,6 +85,7 @@ class CpuDevice final : public plugin::Device {
   }
 
   const xf_host& host_;
+  const std::unique_ptr<plugin::Recorder> recorder_;
 };
 
 class CpuPlugin final : public plugin::Plugin {

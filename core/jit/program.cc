@@ -18,12 +18,13 @@
 namespace crossfuse {
 namespace {
 
-// All that a bound plan depends on: types, sizes, strides and symbols.
+// All that a bound plan depends on: types, sizes, strides and symbols. The last `own` inputs never
+// differ in those.
 using CallKey = absl::InlinedVector<int64_t, 64>;
 
-CallKey KeyOf(const Arguments& arguments) {
+CallKey KeyOf(const Arguments& arguments, size_t own) {
   CallKey key = {std::ssize(arguments.inputs), std::ssize(arguments.scalars)};
-  for (const Tensor& input : arguments.inputs) {
+  for (const Tensor& input : arguments.inputs.subspan(0, arguments.inputs.size() - own)) {
     key.push_back(static_cast<int64_t>(input.dtype) | input.sizes.size() << 8 |
                   input.strides.size() << 32);
     for (int64_t size : input.sizes) key.push_back(size);
@@ -69,7 +70,9 @@ class Program::Impl {
   Device& device() const { return device_; }
 
   absl::StatusOr<std::vector<Tensor>> Run(const Arguments& arguments, Host& host) {
-    const CallKey key = KeyOf(arguments);
+    // A saved model's weights and state, which no caller can reach or change.
+    const size_t own = options_.precompiled ? options_.precompiled->fixed.size() : 0;
+    const CallKey key = KeyOf(arguments, own);
     std::shared_ptr<const Ready> ready = bound_plans_.Find(key);
     if (!ready) {
       XF_ASSIGN_OR_RETURN(ready, Prepare(key, arguments, host));
@@ -77,7 +80,7 @@ class Program::Impl {
     if (Tracer* tracer = host.tracer(); tracer && tracer->timings()) {
       return RunTimed(*ready, arguments, host, *tracer->timings());
     }
-    auto outputs = Execute(*ready->bound, arguments.inputs, arguments.scalars, host);
+    auto outputs = Execute(*ready->bound, arguments.inputs, arguments.scalars, host, own);
     if (ready->is_tuning && outputs.ok()) Settle(key, *ready, arguments, host);
     return outputs;
   }

@@ -20,7 +20,7 @@ crossfuse_core_part(model
     packing.cc
     reader.cc
     rewrite.cc
-    routines.cc
+    routines.cc state_memory.cc
     targets.cc
     verifier.cc
     writer.cc

@@ -13,6 +13,7 @@
 #include "model/host_copy.h"
 #include "model/packing.h"
 #include "model/routines.h"
+#include "model/state_memory.h"
 #include "runtime/executables.h"
 
 namespace crossfuse {
@@ -89,16 +90,6 @@ absl::Status PlaceWeights(std::vector<SavedTensor>& tensors, Device* device) {
   return absl::OkStatus();
 }
 
-// State that starts as zeros has no memory yet.
-absl::StatusOr<Tensor> CopyOf(const Tensor& tensor, Device* home) {
-  if (tensor.base) return tensor.CopyTo(home);
-  XF_ASSIGN_OR_RETURN(const Tensor zeros,
-                      Tensor::Empty(tensor.dtype, tensor.sizes, tensor.strides));
-  std::memset(zeros.data(), 0, zeros.span_bytes());
-  return home ? zeros.CopyTo(home) : zeros;
-}
-
-// Keeps its arenas from one run to the next, since fresh memory would fault in every page.
 class StateHost : public Host {
  public:
   StateHost(std::vector<Tensor>& arenas, std::vector<LaunchInfo>* launches)
@@ -210,10 +201,11 @@ absl::StatusOr<std::unique_ptr<ModelState>> ModelState::Copy() const {
 absl::Status ModelState::Take(absl::Span<const Tensor> values) {
   const Model::Impl& model = *model_->impl_;
   std::vector<Tensor> tensors(values.begin(), values.end());
+  std::vector<Tensor*> state;
   for (size_t i = 0; i < tensors.size(); ++i) {
-    if (!model.tensors[i].is_state) continue;
-    XF_ASSIGN_OR_RETURN(tensors[i], CopyOf(values[i], model.home()));
+    if (model.tensors[i].is_state) state.push_back(&tensors[i]);
   }
+  XF_RETURN_IF_ERROR(CopyState(state, model.home()));
   tensors_ = std::move(tensors);
   inputs_.clear();
   for (size_t i = 0; i < model.entries.size(); ++i) {

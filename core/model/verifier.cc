@@ -34,6 +34,9 @@ absl::Status VerifyEntry(const ModelContents& model, const SavedEntry& entry) {
     if (place < 0 || !model.tensors[entry.tensors[place]].is_state) {
       return Invalid("it updates ", input.name, ", which is not state");
     }
+    if (std::ranges::count(entry.tensors, entry.tensors[place]) > 1) {
+      return Invalid("it updates ", input.name, ", which it takes twice");
+    }
   }
   for (Value output : graph.outputs()) {
     while (graph.node(output).kind == NodeKind::kAlias) output = graph.node(output).operands[0];

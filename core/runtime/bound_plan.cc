@@ -152,7 +152,7 @@ bool BoundPlan::Fits(int slot, const Tensor& tensor) const {
 absl::Status BoundPlan::Load(Device& device, Preparer prepare, std::vector<int>* refused,
                              bool as_graphs) {
   const bool can_replay = Replay::IsOffered(device);
-  as_graphs &= can_replay;
+  as_graphs &= can_replay && !device.host_memory();
   XF_ASSIGN_OR_RETURN(const bool maps_records, device.faults().MapsRecords());
   device_ = &device;
   prepare_ = std::move(prepare);
@@ -208,16 +208,16 @@ void BoundPlan::PlaceOperands() {
 }
 
 absl::StatusOr<std::shared_ptr<const PreparedLaunch>> BoundPlan::Realign(
-    int index, const Alignments& alignments) const {
+    const BoundLaunch& launch, const Alignments& alignments) const {
   constexpr size_t kMaxKept = 32;
   const std::lock_guard lock(mutex_);
-  auto& kept = realigned_[index];
+  auto& kept = realigned_[&launch - launches_.data()];
   for (const auto& prepared : kept) {
     if (prepared->alignments == alignments) return prepared;
   }
-  const LaunchRequest request{&launches_[index], alignments};
+  const LaunchRequest request{&launch, alignments};
   absl::StatusOr<PreparedLaunch> prepared = std::move(prepare_(*device_, {&request, 1})[0]);
-  XF_RETURN_IF_ERROR(InKernel(prepared.status(), launches_[index].info.name));
+  XF_RETURN_IF_ERROR(InKernel(prepared.status(), launch.info.name));
   if (kept.size() == kMaxKept) kept.erase(kept.begin());
   return kept.emplace_back(std::make_shared<PreparedLaunch>(*std::move(prepared)));
 }

@@ -43,7 +43,7 @@ class BoundPlan {
   int check_count() const { return check_count_; }      // Of all launches.
 
   // The same launch, for alignments other than its usual ones. It may have to compile.
-  absl::StatusOr<std::shared_ptr<const PreparedLaunch>> Realign(int index,
+  absl::StatusOr<std::shared_ptr<const PreparedLaunch>> Realign(const BoundLaunch& launch,
                                                                 const Alignments& alignments) const;
 
  private:

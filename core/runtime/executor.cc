@@ -5,29 +5,12 @@
 
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/overlap.h"
-#include "runtime/fork_guard.h"
 #include "runtime/replay.h"
 #include "runtime/run_memory.h"
 #include "runtime/run_stream.h"
-#include "runtime/thread_pool.h"
 
 namespace crossfuse {
 namespace {
-
-// Below this, letting other threads in would cost more than the launch.
-constexpr int64_t kLongLaunchBytes = 1 << 18;
-
-bool IsLong(const BoundLaunch& launch) {
-  return launch.info.bytes_read + launch.info.bytes_written > kLongLaunchBytes;
-}
-
-template <typename T>
-void Prefetch(absl::Span<const T> items) {
-  const auto* bytes = reinterpret_cast<const char*>(items.data());
-  for (size_t i = 0; i < items.size() * sizeof(T); i += kFullAlignment) {
-    __builtin_prefetch(bytes + i, /*write=*/0, /*locality=*/2);
-  }
-}
 
 // A failed check has a better name than its kernel's.
 absl::Status Named(const BoundLaunch& launch, const absl::Status& status) {
@@ -101,9 +84,8 @@ class Run {
   absl::Status Do(step::Launch step) {
     const BoundLaunch& launch = bound_.launch(step.index);
     if (Replay* replay = tracer_ ? nullptr : launch.replay.get()) {
-      const absl::StatusOr<bool> replayed = replay->Run(memory_, stream_, scalars_);
+      const absl::StatusOr<bool> replayed = replay->Run(memory_, stream_, scalars_, updating_);
       if (replayed.value_or(true)) {
-        updating_ |= replay->updates_inputs();
         next_ += replay->size() - 1;
         return replayed.status();
       }
@@ -112,25 +94,17 @@ class Run {
     std::shared_ptr<const PreparedLaunch> realigned;
     LaunchOperands operands;
     if (!memory_.FindOperands(launch, scalars_, operands)) {
-      Alignments alignments;
       for (size_t i = 0; i < launch.buffers.size(); ++i) {
         const int slot = launch.launch->buffers[i];
-        if (bound_.layout(slot).numel() == 0) {
-          XF_ASSIGN_OR_RETURN(operands.buffers[i], memory_.StandInFor(slot));
-        }
-        alignments.push_back(
-            AlignmentOf(operands.buffers[i], bound_.layout(slot).dtype, &stream_.device()));
+        if (bound_.layout(slot).numel() > 0) continue;
+        XF_ASSIGN_OR_RETURN(operands.buffers[i], memory_.StandInFor(slot));
       }
-      if (alignments != prepared->alignments) {
-        const Blocking blocking(host_);
-        const ForkGuard guard;
-        XF_ASSIGN_OR_RETURN(realigned, bound_.Realign(step.index, alignments));
-        prepared = realigned.get();
-      }
+      XF_ASSIGN_OR_RETURN(realigned, memory_.Realign(launch, operands));
+      if (realigned) prepared = realigned.get();
       XF_RETURN_IF_ERROR(Named(launch, Choose(launch, prepared, operands)));
     }
     host_.OnLaunch(prepared->info);
-    if (!stream_.device().host_memory() || !IsLong(launch))
+    if (!stream_.device().host_memory() || !launch.is_long())
       return Launch(launch, *prepared, operands);
     return LaunchWithThoseAfter(launch, *prepared, operands);
   }
@@ -161,39 +135,23 @@ class Run {
   }
 
   // Between launches on the host's processor, taking its lock back could mean waiting for its other
-  // threads, and letting its team of threads go would cost two barriers.
+  // threads.
   absl::Status LaunchWithThoseAfter(const BoundLaunch& first, const PreparedLaunch& prepared,
                                     LaunchOperands& given) {
     absl::Status status;
-    const auto all = [&] {
-      status = Launch(first, prepared, given);
-      for (; status.ok() && LaunchAt(next_); ++next_) {
-        LaunchOperands operands;
-        if (!memory_.FindOperands(*LaunchAt(next_), scalars_, operands)) return;
-        PrefetchLaunchesAfter(next_);
-        status = Launch(*LaunchAt(next_), LaunchAt(next_)->usual, operands);
-      }
-    };
     const Step* const second = next_;
-    const Step* other_long = second;
-    while (LaunchAt(other_long) && !IsLong(*LaunchAt(other_long))) ++other_long;
     {
       const Blocking blocking(host_);
-      LaunchAt(other_long) ? WithTeam(all) : all();
+      status = Launch(first, prepared, given);
+      for (; status.ok() && LaunchAt(next_) && !LaunchAt(next_)->replay; ++next_) {
+        LaunchOperands operands;
+        if (!memory_.FindOperands(*LaunchAt(next_), scalars_, operands)) break;
+        status = Launch(*LaunchAt(next_), LaunchAt(next_)->usual, operands);
+      }
     }
     for (const Step* step = second; step != next_; ++step)
       host_.OnLaunch(LaunchAt(step)->usual.info);
     return status;
-  }
-
-  // A model's weights push its launches out of the cache, and the other threads would be idle while
-  // this one waited for them.
-  void PrefetchLaunchesAfter(const Step* step) const {
-    const BoundLaunch* next = LaunchAt(step + 1);
-    if (!next) return;
-    Prefetch(absl::MakeSpan(next->buffers));
-    Prefetch(absl::MakeSpan(next->usual.record));
-    if (const BoundLaunch* later = LaunchAt(step + 2)) Prefetch(absl::MakeSpan(later, 1));
   }
 
   const BoundLaunch* LaunchAt(const Step* step) const {
@@ -237,8 +195,9 @@ class Run {
 }  // namespace
 
 absl::StatusOr<std::vector<Tensor>> Execute(const BoundPlan& bound, absl::Span<const Tensor> inputs,
-                                            absl::Span<const Literal> scalars, Host& host) {
-  XF_RETURN_IF_ERROR(CheckAddresses(bound, inputs));
+                                            absl::Span<const Literal> scalars, Host& host,
+                                            size_t trusted) {
+  XF_RETURN_IF_ERROR(CheckAddresses(bound, inputs.first(inputs.size() - trusted)));
   return Run(bound, inputs, scalars, host).All();
 }
 

@@ -84,6 +84,9 @@ struct Operand {
 };
 
 struct BoundLaunch {
+  // On the host's processor, letting other threads in would cost more than a shorter one takes.
+  bool is_long() const { return info.bytes_read + info.bytes_written > 1 << 18; }
+
   const Launch* launch = nullptr;
   std::vector<int64_t> symbols;  // A generated kernel's.
   std::vector<Tensor> matrices;  // The layouts of a library's operands.

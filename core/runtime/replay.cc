@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 #include <map>
+#include <optional>
 
 #include "crossfuse/device_api/status.h"
 #include "runtime/abi_call.h"
@@ -23,8 +24,19 @@ const xf_replay_extension* ExtensionOf(const Device& device) {
 
 // A launch whose faults are only flagged has to run alone. One that is being tuned may change.
 bool CanBeRecorded(const BoundLaunch& launch) {
-  return launch.launch->kernel() && (launch.checks.empty() || launch.fatal_records.base) &&
-         !launch.has_empty_buffer && !launch.usual.choice;
+  return launch.launch->kernel() && !launch.has_empty_buffer && !launch.usual.choice &&
+         (launch.checks.empty() || launch.fatal_records.base ||
+          launch.usual.info.device->host_memory());
+}
+
+// On the host's processor, a recording saves gathering the threads anew for each long launch.
+bool IsWorthRecording(absl::Span<const BoundLaunch* const> stretch) {
+  if (!stretch.empty() && stretch[0]->usual.info.device->host_memory()) {
+    return std::ranges::count_if(stretch, &BoundLaunch::is_long) > 1;
+  }
+  int kernels = 0;
+  for (const BoundLaunch* launch : stretch) kernels += launch->usual.info.device_kernels;
+  return kernels >= kFewestKernels;
 }
 
 }  // namespace
@@ -37,21 +49,19 @@ struct Replay::Context {
 
 bool Replay::IsOffered(const Device& device) {
   const xf_replay_extension* extension = ExtensionOf(device);
-  return extension && !device.host_memory() &&
-         CallAbi(device.id(), extension->check, device.handle()).ok();
+  return extension && CallAbi(device.id(), extension->check, device.handle()).ok();
 }
 
 void Replay::Attach(absl::Span<const Step> steps, absl::Span<BoundLaunch> launches,
                     xf_replay_mode mode) {
   for (size_t first = 0, end = 0; first < steps.size(); first = std::max(end, first + 1)) {
     std::vector<const BoundLaunch*> stretch;
-    int kernels = 0;
     for (end = first; end < steps.size(); ++end) {
       const auto* step = std::get_if<step::Launch>(&steps[end]);
       if (!step || !CanBeRecorded(launches[step->index])) break;
-      kernels += stretch.emplace_back(&launches[step->index])->usual.info.device_kernels;
+      stretch.push_back(&launches[step->index]);
     }
-    if (kernels < kFewestKernels) continue;
+    if (!IsWorthRecording(stretch)) continue;
     launches[std::get<step::Launch>(steps[first]).index].replay =
         std::make_shared<Replay>(std::move(stretch), mode);
   }
@@ -76,15 +86,27 @@ Replay::Replay(std::vector<const BoundLaunch*> launches, xf_replay_mode mode)
     if (launch.workspace.place >= 0) use(kPlace, launch.workspace.place, kFullAlignment);
     for (int scalar : launch.scalars) use(kScalar, scalar);
     if (!launch.checks.empty()) use(kChecks, 0);
-    updates_inputs_ |= launch.updates;
+    if (launch.updates) first_update_ = std::min(first_update_, position);
     info_.device_kernels += launch.usual.info.device_kernels;
     info_.bytes_read += launch.info.bytes_read;
     info_.bytes_written += launch.info.bytes_written;
   }
 }
 
+// Whether the launches that use a place would run the recorded kernels at its present alignment.
+bool Replay::KeepsKernels(const Context& run, const Variable& place) const {
+  return std::ranges::all_of(place.users, [&](int position) {
+    const BoundLaunch& launch = *launches_[position];
+    LaunchOperands operands;
+    run.memory.FindOperands(launch, run.scalars, operands);
+    const auto realigned = run.memory.Realign(launch, operands);
+    return realigned.ok() && (!*realigned || (*realigned)->executable == launch.usual.executable);
+  });
+}
+
 // False if some memory is not aligned as the recorded variants need.
 absl::StatusOr<bool> Replay::Read(const Context& run, Values& values) const {
+  values.reserve(variables_.size());
   for (const Variable& variable : variables_) {
     xf_pointer address = {};
     switch (variable.kind) {
@@ -92,7 +114,9 @@ absl::StatusOr<bool> Replay::Read(const Context& run, Values& values) const {
         values.emplace_back(run.scalars[variable.index].bits, 0);
         continue;
       case Variable::Kind::kPlace:
-        if (run.memory.place(variable.index).alignment != variable.alignment) return false;
+        if (run.memory.place(variable.index).alignment != variable.alignment &&
+            !KeepsKernels(run, variable))
+          return false;
         address = run.memory.place(variable.index).address;
         break;
       case Variable::Kind::kChecks: {
@@ -187,12 +211,13 @@ absl::Status Replay::Provide(const Context& run, const Values& values) {
 }
 
 absl::StatusOr<bool> Replay::Run(RunMemory& memory, RunStream& stream,
-                                 absl::Span<const Literal> scalars) {
+                                 absl::Span<const Literal> scalars, bool& updating) {
   // A thread that waited here could hold a lock of the host's which the one that records needs.
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  // Sizes that come only once are not worth a recording.
-  if (!lock || refused_ || !std::exchange(has_run_, true)) return false;
+  if (!lock || refused_) return false;
   Device& device = stream.device();
+  // Sizes that come only once are not worth a driver's recording.
+  if (!std::exchange(has_run_, true) && !device.host_memory()) return false;
   if (mode_ == XF_REPLAY_GRAPH && stream.borrowed()) {
     XF_ASSIGN_OR_RETURN(const bool capturing, device.IsCapturing(stream.handle()));
     if (capturing) return false;
@@ -211,10 +236,17 @@ absl::StatusOr<bool> Replay::Run(RunMemory& memory, RunStream& stream,
   }
   stream.Expect(launches_);
   int32_t failed = -1;
+  std::optional<Blocking> blocking;
+  if (device.host_memory()) blocking.emplace(stream.host());
   const absl::Status status = CallAbi(device.id(), extension_.launch, device.handle(),
                                       recordings_[0].handle.get(), stream.handle(), &failed);
+  const bool is_known = !status.ok() && failed >= 0 && failed < size();
+  updating |= first_update_ <= (is_known ? failed : size());
   if (status.ok()) return true;
-  return failed < 0 || failed >= size() ? status : InKernel(status, launches_[failed]->info.name);
+  if (!is_known) return status;
+  return device.host_memory() && absl::IsOutOfRange(status)
+             ? stream.Explain(*launches_[failed], status)
+             : InKernel(status, launches_[failed]->info.name);
 }
 
 }  // namespace crossfuse

@@ -29,9 +29,10 @@ class Replay {
   Replay(std::vector<const BoundLaunch*> launches, xf_replay_mode mode);
 
   int size() const { return static_cast<int>(launches_.size()); }
-  bool updates_inputs() const { return updates_inputs_; }
-  // False if it has done nothing, and the run must make the launches one by one.
-  absl::StatusOr<bool> Run(RunMemory& memory, RunStream& stream, absl::Span<const Literal> scalars);
+  // False if it has done nothing, and the run must make the launches one by one. It sets
+  // `updating` if a launch that writes to an input may have begun.
+  absl::StatusOr<bool> Run(RunMemory& memory, RunStream& stream, absl::Span<const Literal> scalars,
+                           bool& updating);
 
  private:
   // Something that may differ between runs, and the positions of the launches that take it.
@@ -50,6 +51,7 @@ class Replay {
   };
   struct Context;
 
+  bool KeepsKernels(const Context& run, const Variable& place) const;
   absl::StatusOr<bool> Read(const Context& run, Values& values) const;
   absl::Status Gather(const Context& run, int position, LaunchOperands& operands) const;
   int CountChanges(const Recording& recording, const Values& values) const;
@@ -61,8 +63,8 @@ class Replay {
   const xf_replay_extension& extension_;
   const xf_replay_mode mode_;
   std::vector<Variable> variables_;
-  bool updates_inputs_ = false;
-  LaunchInfo info_;  // Of the whole, as a graph.
+  int first_update_ = INT32_MAX;  // The position of the first launch that writes to an input.
+  LaunchInfo info_;               // Of the whole, as a graph.
 
   std::mutex mutex_;  // Guards the rest.
   bool has_run_ = false, refused_ = false;

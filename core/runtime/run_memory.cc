@@ -5,6 +5,7 @@
 
 #include "crossfuse/device_api/status.h"
 #include "crossfuse/internal/overlap.h"
+#include "runtime/fork_guard.h"
 
 namespace crossfuse {
 namespace {
@@ -164,6 +165,19 @@ bool RunMemory::FindOperands(const BoundLaunch& launch, absl::Span<const Literal
   operands.stream = stream_.handle();
   operands.run_input_bytes = bound_.input_bytes();
   return usual;
+}
+
+absl::StatusOr<std::shared_ptr<const PreparedLaunch>> RunMemory::Realign(
+    const BoundLaunch& launch, const LaunchOperands& operands) const {
+  Alignments alignments;
+  for (size_t i = 0; i < launch.buffers.size(); ++i) {
+    const DType dtype = bound_.layout(launch.launch->buffers[i]).dtype;
+    alignments.push_back(AlignmentOf(operands.buffers[i], dtype, &device_));
+  }
+  if (alignments == launch.usual.alignments) return nullptr;
+  const Blocking blocking(host_);
+  const ForkGuard guard;
+  return bound_.Realign(launch, alignments);
 }
 
 absl::StatusOr<xf_pointer> RunMemory::StandInFor(int slot) {

@@ -41,6 +41,9 @@ class RunMemory {
   // Fills in all that needs no help from the host. False if the usual variant cannot take that.
   bool FindOperands(const BoundLaunch& launch, absl::Span<const Literal> scalars,
                     LaunchOperands& operands) const;
+  // The launch for operands that are aligned otherwise than usual, or else null.
+  absl::StatusOr<std::shared_ptr<const PreparedLaunch>> Realign(
+      const BoundLaunch& launch, const LaunchOperands& operands) const;
   // Memory for a slot that has no elements.
   absl::StatusOr<xf_pointer> StandInFor(int slot);
   // Memory that only kernels touch.

@@ -76,9 +76,12 @@ absl::Status RunStream::Start(const BoundLaunch& launch, const PreparedLaunch& p
     const Blocking blocking(host_);
     status = prepared.RunAlone(operands);
   }
-  if (!absl::IsOutOfRange(status)) return status;
+  return absl::IsOutOfRange(status) ? Explain(launch, status) : status;
+}
+
+absl::Status RunStream::Explain(const BoundLaunch& launch, const absl::Status& flagged) const {
   XF_RETURN_IF_ERROR(FailedCheck({&launch}));
-  return Suspects(launch, status);
+  return Suspects(launch, flagged);
 }
 
 absl::Status RunStream::Wait() {

@@ -48,6 +48,8 @@ class RunStream {
     in_flight_ = !device_.host_memory() && !borrowed_;
     if (in_flight_) unawaited_.insert(unawaited_.end(), launches.begin(), launches.end());
   }
+  // The error for a fault that the plugin flagged in this launch, which has ended.
+  absl::Status Explain(const BoundLaunch& launch, const absl::Status& flagged) const;
   // Waits for the launch even on a borrowed stream, so that a failed check is only an error.
   absl::Status LaunchAndWait(const BoundLaunch& launch, const PreparedLaunch& prepared,
                              LaunchOperands operands);

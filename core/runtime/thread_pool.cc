@@ -10,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "crossfuse/device.h"
 
 namespace crossfuse {
@@ -59,8 +60,8 @@ class Pool {
   }
 
   void Serve(size_t own) {
-    const auto called = [&] { return shares_[own].unclaimed > 0 || dismissed_; };
-    while (!dismissed_) {
+    const auto called = [&] { return shares_[own].unclaimed > 0; };
+    while (true) {
       if (!SpinUntil(called)) {
         const uint32_t seen = alarm_;
         if (!called()) alarm_.wait(seen);
@@ -72,12 +73,6 @@ class Pool {
         helped_.notify_one();
       }
     }
-  }
-
-  // Makes each Serve return.
-  void Dismiss() {
-    dismissed_ = true;
-    WakeHelpers();
   }
 
   void Run(int64_t count, Body body, void* context) {
@@ -135,7 +130,6 @@ class Pool {
   }
 
   std::vector<Share> shares_;
-  std::atomic<bool> dismissed_ = false;
   // This line is the caller's, unless a helper goes to sleep.
   alignas(64) std::atomic_flag busy_;
   std::atomic<uint32_t> alarm_ = 0;
@@ -163,44 +157,7 @@ Pool* OwnPool() {
   return own_pool;
 }
 
-thread_local Pool* team = nullptr;  // Of the thread that leads it.
-
-// One loop of the lent threads, in which the caller's does the work and the others serve it.
-struct Gathering {
-  static void Attend(int64_t own, int64_t /*end*/, void* context) {
-    Gathering& self = *static_cast<Gathering*>(context);
-    if (std::this_thread::get_id() == self.leader) {
-      if (self.begun.exchange(true)) return;
-      team = &self.pool;
-      self.work();
-      team = nullptr;
-      return self.pool.Dismiss();
-    }
-    // A framework's loop need not give its caller a part.
-    const auto until = Clock::now() + kSpin;
-    while (!self.begun) {
-      if (Clock::now() > until) return;
-      std::this_thread::yield();
-    }
-    self.pool.Serve(own);
-  }
-
-  Pool pool;
-  absl::FunctionRef<void()> work;
-  std::thread::id leader = std::this_thread::get_id();
-  std::atomic<bool> begun = false;
-};
-
 }  // namespace
-
-void WithTeam(absl::FunctionRef<void()> work) {
-  const auto lent = lent_parallel_for.load();
-  const int threads = ThreadCount();
-  if (!lent || threads < 2 || team) return work();
-  Gathering gathering{Pool(threads), work};
-  lent(threads, Gathering::Attend, &gathering);
-  if (!gathering.begun) work();
-}
 
 int32_t AvailableCores() {
   static const int32_t kCores = [] {
@@ -212,14 +169,12 @@ int32_t AvailableCores() {
 }
 
 int32_t ThreadCount() {
-  if (team) return team->size();
   const auto lent = lent_thread_count.load();
   return lent ? lent() : AvailableCores();
 }
 
 void ParallelFor(int64_t count, Body body, void* context) {
   if (count <= 0) return;
-  if (team) return count > 1 ? team->Run(count, body, context) : body(0, count, context);
   if (const auto lent = lent_parallel_for.load()) return lent(count, body, context);
   Pool* pool = count > 1 && AvailableCores() > 1 ? OwnPool() : nullptr;
   return pool ? pool->Run(count, body, context) : body(0, count, context);

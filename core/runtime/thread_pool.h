@@ -4,17 +4,11 @@
 
 #include <cstdint>
 
-#include "absl/functional/function_ref.h"
-
 namespace crossfuse {
 
 int32_t ThreadCount();
 void ParallelFor(int64_t count, void (*body)(int64_t begin, int64_t end, void* context),
                  void* context);
-
-// Runs `work` on this thread, and keeps a framework's threads at hand for its loops. Those then
-// start and end without the framework's barriers, and wait for no thread that has not joined in.
-void WithTeam(absl::FunctionRef<void()> work);
 
 // How many cores the process may run on.
 int32_t AvailableCores();

@@ -1,31 +1,21 @@
 #include "spare_arenas.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <utility>
 #include <vector>
+
+#include "crossfuse/internal/huge_pages.h"
 
 namespace crossfuse::python {
 namespace {
 
 constexpr int64_t kMostSpareBytes = 256 << 20;
-constexpr uintptr_t kHugePageBytes = 2 << 20;
 
 // By size. They are never destroyed, since Python may have ended by then.
 std::vector<Tensor>& spares = *new std::vector<Tensor>;
 
 int64_t SizeOf(const Tensor& arena) { return arena.sizes[0]; }
 bool IsIdle(const Tensor& arena) { return arena.owner.use_count() == 1; }
-
-// They take fewer faults to fill, and fewer entries of the TLB.
-void AskForHugePages(const Tensor& arena) {
-  char* const start = static_cast<char*>(arena.data());
-  const uintptr_t skipped = -reinterpret_cast<uintptr_t>(start) % kHugePageBytes;
-  if (SizeOf(arena) < skipped + kHugePageBytes) return;
-  madvise(start + skipped, (SizeOf(arena) - skipped) / kHugePageBytes * kHugePageBytes,
-          MADV_HUGEPAGE);
-}
 
 }  // namespace
 

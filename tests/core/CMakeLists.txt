@@ -14,7 +14,7 @@ if(TARGET crossfuse_cpu)
   add_dependencies(runtime_test crossfuse_cpu)
   crossfuse_test(core_test
     SOURCES checks_test.cc device_test.cc disk_cache_test.cc fusion_test.cc graph_test.cc
-            handles_test.cc model_test.cc plugin_loader_test.cc program_test.cc
+            handles_test.cc model_test.cc plugin_loader_test.cc program_test.cc stretch_test.cc
     PRIVATE crossfuse_c crossfuse_core
     SEES core)
   set_source_files_properties(model_test.cc PROPERTIES

@@ -127,6 +127,14 @@ TEST(ModelTest, AGraphMayUpdateOnlyState) {
   EXPECT_THAT(Verify(model).message(), HasSubstr("with another type or shape"));
 }
 
+TEST(ModelTest, AGraphMayNotTakeTwiceWhatItUpdates) {
+  ModelContents model = ReadModel(kFrozen, true).value();
+  SavedEntry& add = *std::ranges::find(model.entries, "add", &SavedEntry::name);
+  const auto is_state = [&](uint32_t number) { return model.tensors[number].is_state; };
+  std::ranges::fill(add.tensors, uint32_t{*std::ranges::find_if(add.tensors, is_state)});
+  EXPECT_THAT(Verify(model).message(), HasSubstr("which it takes twice"));
+}
+
 TEST(ModelTest, SizesFromAFileMustBeOnesThatACallCouldHave) {
   const ModelContents frozen = ReadModel(kFrozen, /*check_weights=*/true).value();
   const auto problem = [&](absl::FunctionRef<void(ModelContents&)> change) {

@@ -143,39 +143,5 @@ TEST(ThreadPool, RunsEachTaskOnceWhenLoopsComeFastAndFromTwoCallers) {
   caller();
 }
 
-// Lends threads as frameworks do: with the caller among them, without it, or none at all.
-template <int kFirstOfCaller, int kCountOfCaller>
-void LentLoop(int64_t count, void (*body)(int64_t, int64_t, void*), void* context) {
-  std::vector<std::jthread> threads;
-  for (int64_t i = 0; i < count; ++i) {
-    const bool is_callers = i >= kFirstOfCaller && i - kFirstOfCaller < kCountOfCaller;
-    if (!is_callers) threads.emplace_back(body, i, i + 1, context);
-  }
-  for (int64_t i = kFirstOfCaller; i < kFirstOfCaller + kCountOfCaller; ++i)
-    body(i, i + 1, context);
-}
-
-TEST(ThreadPool, ATeamRunsEachTaskOnceHoweverItsThreadsAreLent) {
-  for (const auto loop : {LentLoop<0, 1>, LentLoop<2, 1>, LentLoop<0, 0>, LentLoop<0, 3>}) {
-    SetThreadPool([] { return 3; }, loop);
-    int works = 0;
-    std::vector<int> hits(7);
-    WithTeam([&, caller = std::this_thread::get_id()] {
-      works += std::this_thread::get_id() == caller;
-      for (int round = 0; round < 100; ++round) {
-        ParallelFor(
-            std::ssize(hits),
-            [](int64_t begin, int64_t end, void* context) {
-              for (int64_t i = begin; i < end; ++i) ++static_cast<int*>(context)[i];
-            },
-            hits.data());
-      }
-    });
-    SetThreadPool(nullptr, nullptr);
-    EXPECT_EQ(works, 1);
-    EXPECT_THAT(hits, testing::Each(100));
-  }
-}
-
 }  // namespace
 }  // namespace crossfuse

@@ -13,5 +13,7 @@ int64_t PrepareAttention(const LaunchTable& table, absl::Span<const int64_t> sym
                          std::vector<int64_t>& record, PreparedContractions& products);
 
 void RunAttention(Run& run, int64_t place, int64_t products_place);
+// What the run's member would read first in that.
+Streams FirstAttentionStreams(Run& run, int64_t place, int64_t products_place);
 
 }  // namespace crossfuse::cpu

@@ -20,6 +20,13 @@ int64_t RoundUp(int64_t keys) { return (keys + kKeyUnit - 1) / kKeyUnit * kKeyUn
 
 }  // namespace
 
+Range SizedAttention::KeysOf(int64_t part) const {
+  const auto border = [&](int64_t i) {
+    return i == parts ? keys : keys / parts * i / kKeyUnit * kKeyUnit;
+  };
+  return {border(part), border(part + 1)};
+}
+
 AttentionWorker::AttentionWorker(Run& run, const table::AttentionT& table,
                                  const SizedAttention& sized, const SizedProduct* products,
                                  Task& task)
@@ -49,7 +56,7 @@ void AttentionWorker::Place(char* segment, char* total, int64_t first_key) {
 }
 
 void AttentionWorker::Call(int piece, Range keys) {
-  RunPiece(run_, *run_.code.table.pieces[piece], run_.At<SizedPiece>(s_.pieces_at)[piece],
+  RunPiece(run_, piece, run_.At<SizedPiece>(s_.pieces_at)[piece],
            {Range{batch_, batch_ + 1}, queries_, keys, Range{}}, temporaries_.data(), task_,
            t_.section, number_);
 }
@@ -117,11 +124,8 @@ Range AttentionWorker::FindKeys(Range keys) {
 
 void AttentionWorker::Attend(int64_t part, char* state) {
   char* const later = task_.scratch + s_.states_at + s_.state_bytes;
-  const auto border = [&](int64_t i) {
-    return i == s_.parts ? s_.keys : s_.keys / s_.parts * i / kKeyUnit * kKeyUnit;
-  };
   Place(state, state, 0);
-  const Range keys = FindKeys({border(part), border(part + 1)});
+  const Range keys = FindKeys(s_.KeysOf(part));
   // Segments of about equal length. With no keys, there is still one.
   const int64_t count = std::max<int64_t>((keys.size() + s_.segment - 1) / s_.segment, 1);
   const int64_t length = RoundUp((keys.size() + count - 1) / count);

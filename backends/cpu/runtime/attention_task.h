@@ -13,11 +13,14 @@ struct SizedTile {
 };
 
 struct SizedAttention {
+  Range KeysOf(int64_t part) const;
+
   int64_t batch, queries, keys, blocks, segment, parts, sharing;
   int64_t tiles_at, pieces_at;
   // A state is the tiles whose home is a segment. The scratch memory has room for two, and the
   // workspace for one from each part of each task.
   int64_t state_bytes, states_at, parts_at;
+  int64_t threaded;
 };
 
 class AttentionWorker {

@@ -27,6 +27,12 @@ Range Nth(int64_t number, int64_t size, int64_t end) {
   return {number * size, std::min(number * size + size, end)};
 }
 
+bool IsThreaded(const LaunchTable& table, absl::Span<const SizedProduct> all) {
+  int64_t work = 0;
+  for (const SizedProduct& s : all) work += s.work;
+  return work >= table.threaded_work;
+}
+
 class Preparer {
  public:
   Preparer(const LaunchTable& table, absl::Span<const int64_t> symbols,
@@ -44,7 +50,8 @@ class Preparer {
       all.push_back(Size(*contraction));
       all.back().pieces_at = out_.pieces_at;
     }
-    out_.scratch_bytes = std::max(out_.scratch_bytes, array_bytes_);
+    out_.needs.scratch_bytes = std::max(out_.needs.scratch_bytes, array_bytes_);
+    if (IsThreaded(table_, all)) out_.needs.threads = Threads::kShared;
     out_.place = Append(record_, all);
     return std::move(out_);
   }
@@ -106,7 +113,7 @@ class Preparer {
     std::vector<SizedDot> dots;
     for (const auto& dot : t.dots) dots.push_back(Size(t, *dot, s.parts));
     // The links of a chain take turns, and each keeps its packed b.
-    int64_t scratch = std::max(array_bytes_, t.link ? out_.scratch_bytes : 0), a_bytes = 0;
+    int64_t scratch = std::max(array_bytes_, t.link ? out_.needs.scratch_bytes : 0), a_bytes = 0;
     PlaceB(t, s, dots, scratch);
     double work = 0;
     std::vector<int64_t>& temporaries = out_.temporaries.emplace_back(kFirstSums);
@@ -126,7 +133,7 @@ class Preparer {
     s.work = static_cast<int64_t>(std::min(work, 0x1p50));
     s.a_at = Reserve(scratch, a_bytes);
     s.dots_at = Append(record_, dots);
-    out_.scratch_bytes = std::max(out_.scratch_bytes, scratch);
+    out_.needs.scratch_bytes = std::max(out_.needs.scratch_bytes, scratch);
     return s;
   }
 
@@ -222,6 +229,56 @@ Cut CutTiles(const table::ContractionT& t, const SizedProduct& s, int64_t thread
   return s.keeps_b && finer > 1 ? MakeCut(t, s, best.m_tasks * finer, best.n_tasks, bands) : best;
 }
 
+// What threads take of a launch's products. Tasks of different products differ in size, so each
+// thread's share has a like part of each:
+//
+//   q0 q1 q2 q3 k0 k1 v0 v1     become, for two threads,     q0 q1 k0 v0  q2 q3 k1 v1
+class Turns {
+ public:
+  Turns(const Run& run, int64_t place)
+      : all(run.At<SizedProduct>(place), run.code.table.contractions.size()),
+        threads(IsThreaded(run.code.table, all) ? run.thread_count() : 1),
+        shares_(threads) {
+    for (size_t i = 0; i < all.size(); ++i) {
+      const int64_t turns =
+          cuts_.emplace_back(CutTiles(*run.code.table.contractions[i], all[i], threads)).turns();
+      count_ += turns;
+      shares_ = std::gcd(shares_, turns);
+    }
+  }
+
+  int64_t count() const { return count_; }
+
+  // A product, and the numbers of its tasks.
+  std::pair<int, Range> Tasks(int64_t turn) const {
+    const int64_t share = turn / (count_ / shares_);
+    int i = 0;
+    turn %= count_ / shares_;
+    while (turn >= cuts_[i].turns() / shares_) turn -= cuts_[i++].turns() / shares_;
+    turn += share * (cuts_[i].turns() / shares_);
+    return {i, {turn * cuts_[i].together, (turn + 1) * cuts_[i].together}};
+  }
+
+  ProductTile Tile(int i, int64_t number) const {
+    const Cut& cut = cuts_[i];
+    const SizedProduct& s = all[i];
+    // A small matrix takes little longer than the divisions below.
+    if (cut.tasks == s.batch) return {i, number, 0, {0, s.m}, {0, s.n}};
+    const int64_t in_band = cut.m_tasks / cut.bands, line = number / in_band;
+    const int64_t band = line / cut.n_tasks, matrix = band / cut.bands;
+    return {i, matrix % s.batch, matrix / s.batch,
+            Nth(band % cut.bands * in_band + number % in_band, cut.rows, s.m),
+            Nth(line % cut.n_tasks, cut.columns, s.n)};
+  }
+
+  const absl::Span<const SizedProduct> all;
+  const int64_t threads;
+
+ private:
+  absl::InlinedVector<Cut, 4> cuts_;
+  int64_t count_ = 0, shares_;
+};
+
 template <typename T>
 void AddParts(char* sums, int64_t parts, int64_t part_size, Range range) {
   T* const total = reinterpret_cast<T*>(sums);
@@ -255,43 +312,29 @@ PreparedContractions PrepareContractions(const LaunchTable& table,
 }
 
 void RunContractions(Run& run, int64_t place) {
-  const auto& contractions = run.code.table.contractions;
-  const absl::Span<const SizedProduct> all(run.At<SizedProduct>(place), contractions.size());
-  int64_t work = 0, tasks = 0;
-  for (const SizedProduct& s : all) work += s.work;
-  const int64_t threads = work < run.code.table.threaded_work ? 1 : run.host.thread_count();
-  absl::InlinedVector<Cut, 4> cuts;
-  for (size_t i = 0; i < all.size(); ++i) {
-    tasks += cuts.emplace_back(CutTiles(*contractions[i], all[i], threads)).turns();
-  }
-  const auto run_task = [&](int i, int64_t number, Task& task, ProductTile& last) {
-    const Cut& cut = cuts[i];
-    const SizedProduct& s = all[i];
-    if (cut.tasks == s.batch) {  // A small matrix takes little longer than the divisions below.
-      const ProductTile tile{i, number, 0, {0, s.m}, {0, s.n}};
-      return RunProductTask(run, s, tile, std::exchange(last, tile), number, task);
-    }
-    const int64_t in_band = cut.m_tasks / cut.bands, line = number / in_band;
-    const int64_t band = line / cut.n_tasks, matrix = band / cut.bands;
-    const ProductTile tile{i, matrix % s.batch, matrix / s.batch,
-                           Nth(band % cut.bands * in_band + number % in_band, cut.rows, s.m),
-                           Nth(line % cut.n_tasks, cut.columns, s.n)};
-    RunProductTask(run, s, tile, std::exchange(last, tile), number, task);
-  };
-  ShareTasks(run, tasks, threads, [&](Task& task, TaskSource next) {
+  const Turns turns(run, place);
+  ShareTasks(run, turns.count(), turns.threads, [&](Task& task, TaskSource next) {
     ProductTile last;
-    while (const std::optional<int64_t> taken = next()) {
-      int i = 0;
-      int64_t turn = *taken;
-      while (turn >= cuts[i].turns()) turn -= cuts[i++].turns();
-      for (int64_t j = 0; j < cuts[i].together; ++j) {
-        run_task(i, turn * cuts[i].together + j, task, last);
+    while (const std::optional<int64_t> turn = next()) {
+      const auto [i, numbers] = turns.Tasks(*turn);
+      for (int64_t number = numbers.begin; number < numbers.end; ++number) {
+        const ProductTile tile = turns.Tile(i, number);
+        RunProductTask(run, turns.all[i], tile, std::exchange(last, tile), number, task);
       }
     }
   });
-  for (size_t i = 0; i < all.size(); ++i) {
-    if (all[i].parts > 1) AddParts(run, *contractions[i], all[i], threads);
+  for (size_t i = 0; i < turns.all.size(); ++i) {
+    if (turns.all[i].parts > 1)
+      AddParts(run, *run.code.table.contractions[i], turns.all[i], turns.threads);
   }
+}
+
+Streams FirstProductStreams(Run& run, int64_t place) {
+  const Turns turns(run, place);
+  const Range own = run.member->OwnShare(turns.count());
+  if (turns.threads == 1 || own.size() == 0) return {};
+  const auto [i, numbers] = turns.Tasks(own.begin);
+  return FirstStreams(run, turns.all[i], turns.Tile(i, numbers.begin));
 }
 
 }  // namespace crossfuse::cpu

@@ -7,7 +7,7 @@ namespace {
 
 using Body = absl::FunctionRef<void()>;
 
-void ForEachBox(absl::Span<const uint32_t> axes, const int64_t* extents, Range range, Task& task,
+void ForEachBox(absl::Span<const uint8_t> axes, const int64_t* extents, Range range, Task& task,
                 Body body) {
   const uint32_t axis = axes[0];
   if (axes.size() == 1) {
@@ -28,25 +28,49 @@ void ForEachBox(absl::Span<const uint32_t> axes, const int64_t* extents, Range r
   }
 }
 
-void ForEachTile(const table::PieceT& piece, const int64_t* extents, const Ranges& ranges, int role,
-                 Task& task, Body body) {
-  for (; role < kRoles; ++role) {  // Most roles need no loop.
-    const table::RoleT& own = *piece.roles[role];
-    if (own.axes.empty()) continue;
-    if (own.axes.size() > 1 || ranges[role].size() <= 0 || ranges[role].size() > own.tile) break;
-    task.begin[own.axes[0]] = ranges[role].begin;
-    task.end[own.axes[0]] = ranges[role].end;
+// Sets the task's box along the roles from this one on that need no loop, which most do not. Gives
+// the first that does.
+int SetPlainRoles(const LinkedPiece& piece, const Ranges& ranges, int role, Task& task) {
+  for (; role < kRoles; ++role) {
+    const LinkedPiece::Role& own = piece.roles[role];
+    if (own.count == 0) continue;
+    const int64_t size = ranges[role].size();
+    if (own.count > 1 || (own.tile != kWholeRange && (size <= 0 || size > own.tile))) break;
+    task.begin[piece.axes[own.first]] = ranges[role].begin;
+    task.end[piece.axes[own.first]] = ranges[role].end;
   }
+  return role;
+}
+
+void ForEachTile(const LinkedPiece& piece, const int64_t* extents, const Ranges& ranges, int role,
+                 Task& task, Body body) {
+  role = SetPlainRoles(piece, ranges, role, task);
   if (role == kRoles) return body();
-  const table::RoleT& own = *piece.roles[role];
+  const LinkedPiece::Role& own = piece.roles[role];
+  const absl::Span<const uint8_t> axes(&piece.axes[own.first], own.count);
   const auto rest = [&] { ForEachTile(piece, extents, ranges, role + 1, task, body); };
-  if (own.tile == kWholeRange) return ForEachBox(own.axes, extents, ranges[role], task, rest);
+  if (own.tile == kWholeRange) return ForEachBox(axes, extents, ranges[role], task, rest);
   for (int64_t at = ranges[role].begin; at < ranges[role].end; at += own.tile) {
-    ForEachBox(own.axes, extents, {at, std::min(at + own.tile, ranges[role].end)}, task, rest);
+    ForEachBox(axes, extents, {at, std::min(at + own.tile, ranges[role].end)}, task, rest);
   }
 }
 
 }  // namespace
+
+LinkedPiece LinkPiece(const Code& code, const table::PieceT& piece) {
+  const table::CallT& call = *code.table.calls[piece.call];
+  LinkedPiece linked{.function = code.phases[call.routine][0],
+                     .k_unit = piece.k_unit,
+                     .rank = static_cast<uint32_t>(code.table.routines[call.routine]->axes.size()),
+                     .buffers = {call.buffers.begin(), call.buffers.end()}};
+  for (int i = 0; i < kRoles; ++i) {
+    const table::RoleT& role = *piece.roles[i];
+    linked.roles[i] = {role.tile, static_cast<uint8_t>(linked.axes.size()),
+                       static_cast<uint8_t>(role.axes.size())};
+    linked.axes.insert(linked.axes.end(), role.axes.begin(), role.axes.end());
+  }
+  return linked;
+}
 
 SizedPiece PreparePiece(const LaunchTable& table, const table::PieceT& piece,
                         absl::Span<const int64_t> symbols, std::vector<int64_t>& record,
@@ -74,21 +98,22 @@ SizedPiece PreparePiece(const LaunchTable& table, const table::PieceT& piece,
   return sized;
 }
 
-void RunPiece(Run& run, const table::PieceT& piece, const SizedPiece& sized, Ranges ranges,
+void RunPiece(Run& run, int64_t number, const SizedPiece& sized, Ranges ranges,
               const xf_pointer* temporaries, Task& task, int64_t section, int64_t tile) {
-  const table::CallT& call = *run.code.table.calls[piece.call];
-  const std::vector<PhaseFunction>& phases = run.code.phases[call.routine];
-  const Run::Pointers buffers = run.Buffers(call, temporaries);
+  const LinkedPiece& piece = run.code.pieces[number];
+  const Run::Pointers buffers = run.Buffers(piece.buffers, temporaries);
   const int64_t* extents = run.At(sized.extents_at);
   task.buffers = buffers.data();
   task.array_offsets = run.At(sized.offsets_at);
-  for (size_t axis = 0; axis < run.code.table.routines[call.routine]->axes.size(); ++axis) {
+  for (size_t axis = 0; axis < piece.rank; ++axis) {
     task.begin[axis] = 0;
     task.end[axis] = extents[axis];
   }
-  Range& k = ranges[kRoleK];
-  k = {k.begin / piece.k_unit, (k.end + piece.k_unit - 1) / piece.k_unit};
-  ForEachTile(piece, extents, ranges, 0, task, [&] { run.Call(phases[0], task, section, tile); });
+  if (Range& k = ranges[kRoleK]; piece.k_unit > 1) {
+    k = {k.begin / piece.k_unit, (k.end + piece.k_unit - 1) / piece.k_unit};
+  }
+  ForEachTile(piece, extents, ranges, 0, task,
+              [&] { run.Call(piece.function, task, section, tile); });
 }
 
 }  // namespace crossfuse::cpu

@@ -10,15 +10,14 @@
 
 namespace crossfuse::cpu {
 
-struct Range {
-  int64_t begin = 0, end = 1;
-  int64_t size() const { return end - begin; }
-};
 using Ranges = std::array<Range, kRoles>;
 
 struct SizedPiece {
   int64_t extents_at, offsets_at;
 };
+
+// `code` has its phases already.
+LinkedPiece LinkPiece(const Code& code, const table::PieceT& piece);
 
 // Adds the lists of a piece to the record, and raises `scratch_bytes` to what its arrays need.
 SizedPiece PreparePiece(const LaunchTable& table, const table::PieceT& piece,
@@ -26,7 +25,7 @@ SizedPiece PreparePiece(const LaunchTable& table, const table::PieceT& piece,
                         int64_t& scratch_bytes);
 
 // `section` and `tile` are as in Run::Call.
-void RunPiece(Run& run, const table::PieceT& piece, const SizedPiece& sized, Ranges ranges,
+void RunPiece(Run& run, int64_t number, const SizedPiece& sized, Ranges ranges,
               const xf_pointer* temporaries, Task& task, int64_t section, int64_t tile);
 
 }  // namespace crossfuse::cpu

@@ -15,7 +15,7 @@
 namespace crossfuse::cpu {
 namespace {
 
-constexpr int64_t kStreamStartBytes = 1024, kShortestStreamBytes = 4096;
+constexpr int64_t kShortestStreamBytes = 4096;
 
 // The offsets of a range of positions along some axes, each of which is an extent and a stride.
 void ListOffsets(const int64_t* axes, size_t count, Range range, int64_t* offsets) {
@@ -70,7 +70,8 @@ class ProductTask {
         const auto [first, end] = link_ ? link_->k : Range{start, std::min(start + d.part, d.k)};
         for (int64_t from = first; from == first || from < end; from += d.block) {
           const Range k = {from, std::min(from + d.block, end)};
-          if (!link_) StartStreams(i, k);
+          // Their first lines can be on their way from memory while b is packed.
+          StreamsOfA(i, k.begin).Fetch();
           Block block = FindB(i, columns, k, (from - first) / d.block);
           if (!t_.dots[i]->a->steps.empty()) block.a_steps = ListSteps(i, k);
           block.accumulate = from > first || (link_ && link_->accumulate);
@@ -89,9 +90,20 @@ class ProductTask {
     }
   }
 
+  // The dot form reads a as one stream for each row of its tile.
+  Streams StreamsOfA(int i, int64_t k) const {
+    const table::DotT& dot = *t_.dots[i];
+    const Source& a = dots_[i].a;
+    if (dot.piece < 0 || dot.a->buffer < 0 || tile_.n.size() > t_.columns || a.step > a.line)
+      return {};
+    const int64_t rows = std::min<int64_t>(tile_.m.size(), t_.chunk);
+    if (rows * a.line < t_.rows * kShortestStreamBytes) return {};
+    return {Locate(*dot.a, a, tile_.m.begin, k), t_.rows, (rows + t_.rows - 1) / t_.rows * a.line};
+  }
+
  private:
   void Call(int piece, Range m, Range n, Range k) {
-    RunPiece(run_, *run_.code.table.pieces[piece], run_.At<SizedPiece>(s_.pieces_at)[piece],
+    RunPiece(run_, piece, run_.At<SizedPiece>(s_.pieces_at)[piece],
              {Range{tile_.batch, tile_.batch + 1}, m, n, k}, temporaries_.data(), task_, t_.section,
              number_);
   }
@@ -132,24 +144,6 @@ class ProductTask {
     const xf_pointer sums = temporaries_[kFirstSums + i];
     return static_cast<char*>(sums.base) +
            (sums.offset + (row * s_.sums_m + column * s_.sums_n) * s_.sum_bytes);
-  }
-
-  // The dot form reads a as one stream for each row of its tile. Their first lines can be on their
-  // way from memory while b is packed.
-  void StartStreams(int i, Range k) const {
-    const table::DotT& dot = *t_.dots[i];
-    if (dot.piece < 0 || dot.a->buffer < 0 || tile_.n.size() > t_.columns) return;
-    const Source& a = dots_[i].a;
-    if (a.step > a.line) return;
-    const int64_t rows = std::min<int64_t>(tile_.m.size(), t_.chunk);
-    if (rows * a.line < t_.rows * kShortestStreamBytes) return;
-    const int64_t apart = (rows + t_.rows - 1) / t_.rows * a.line;
-    const char* const first = Locate(*dot.a, a, tile_.m.begin, k.begin);
-    for (int64_t byte = 0; byte < kStreamStartBytes; byte += kCacheLineBytes) {
-      for (int64_t row = 0; row < t_.rows; ++row) {
-        __builtin_prefetch(first + row * apart + byte, /*write=*/0, /*locality=*/2);
-      }
-    }
   }
 
   void PackB(int i, char* panels, Range n, Range k) {
@@ -331,6 +325,13 @@ void RunProductTask(Run& run, const SizedProduct& sized, const ProductTile& tile
                      last.batch == tile.batch && last.part == tile.part &&
                      last.n.begin == tile.n.begin;
   ProductTask(run, sized, tile, has_b, number, task).Multiply();
+}
+
+Streams FirstStreams(Run& run, const SizedProduct& sized, const ProductTile& tile) {
+  Task unused;
+  const SizedDot& d = *run.At<SizedDot>(sized.dots_at);
+  return ProductTask(run, sized, tile, false, 0, unused)
+      .StreamsOfA(0, std::min(tile.part * d.part, d.k));
 }
 
 void RunLink(Run& run, const SizedProduct& sized, const ProductTile& tile, const Link& link,

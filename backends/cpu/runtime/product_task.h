@@ -3,6 +3,7 @@
 
 #include "runtime/pieces.h"
 #include "runtime/run.h"
+#include "runtime/streams.h"
 
 namespace crossfuse::cpu {
 
@@ -42,6 +43,9 @@ struct ProductTile {
 // `last` is the tile that this thread ran before, and `number` is as in Run::Call.
 void RunProductTask(Run& run, const SizedProduct& sized, const ProductTile& tile,
                     const ProductTile& last, int64_t number, Task& task);
+
+// What that task reads first, where it is known.
+Streams FirstStreams(Run& run, const SizedProduct& sized, const ProductTile& tile);
 
 // What a product of one dot needs where it is a link of a chain.
 struct Link {

@@ -25,7 +25,7 @@ char* Scratch(int64_t bytes) {
 
 // What a task needs lies in the frames above this one, each of which points into the next. A helper
 // asks for them all at once, and so waits once for the caller's cache, and not once for each.
-void Run::ParallelFor(int64_t count, absl::FunctionRef<void(int64_t, int64_t)> body) const {
+void ParallelFor(const xf_host& host, int64_t count, RangeBody body) {
   if (count == 1) return body(0, 1);
   const auto call = [](int64_t begin, int64_t end, void* context) {
     for (int byte = 0; begin > 0 && byte < kFrameBytes; byte += kCacheLineBytes) {
@@ -34,6 +34,31 @@ void Run::ParallelFor(int64_t count, absl::FunctionRef<void(int64_t, int64_t)> b
     (*static_cast<decltype(body)*>(context))(begin, end);
   };
   host.parallel_for(count, call, &body);
+}
+
+bool ReserveScratch(int64_t bytes) { return bytes == 0 || Scratch(bytes); }
+
+bool Outcome::IsLast(int64_t tally, int64_t count) {
+  std::atomic<int64_t>& ended = tallies_[tally].ended;
+  if (ended.fetch_add(1, std::memory_order_acq_rel) + 1 < count) return false;
+  ended.store(0, std::memory_order_relaxed);
+  return true;
+}
+
+void Outcome::Fail(int32_t launch, const Failure& failure) {
+  const std::lock_guard lock(mutex_);
+  failed_launch_.store(launch, std::memory_order_relaxed);
+  if (std::pair(failure.check, failure.tile) < std::pair(failure_.check, failure_.tile)) {
+    failure_ = failure;
+  }
+}
+
+void Run::Cover(int64_t count, bool threaded, RangeBody body) const {
+  if (!member) return threaded ? ParallelFor(host, count, body) : body(0, count);
+  if (!threaded || count == 1) return member->Alone([&] { body(0, count); });
+  member->Share(count, [&](Member::Bites next) {
+    while (const std::optional<Range> bite = next()) body(bite->begin, bite->end);
+  });
 }
 
 bool Run::Start(Task& task) {
@@ -52,9 +77,10 @@ bool Run::Start(Task& task) {
   return false;
 }
 
-Run::Pointers Run::Buffers(const table::CallT& call, const xf_pointer* temporaries) const {
-  Pointers pointers;
-  for (uint32_t buffer : call.buffers) pointers.push_back(Buffer(buffer, temporaries));
+Run::Pointers Run::Buffers(absl::Span<const uint32_t> numbers,
+                           const xf_pointer* temporaries) const {
+  Pointers pointers(numbers.size());
+  for (size_t i = 0; i < numbers.size(); ++i) pointers[i] = Buffer(numbers[i], temporaries);
   return pointers;
 }
 
@@ -62,10 +88,7 @@ void Run::Call(PhaseFunction function, Task& task, int64_t section, int64_t tile
   function(&task);
   if (task.failed == kNoCheck) return;
   const int64_t check = code.first_checks[section] + std::exchange(task.failed, kNoCheck);
-  const std::lock_guard lock(mutex_);
-  if (std::pair(check, tile) < std::pair(failure_.check, failure_.tile)) {
-    failure_ = {check, tile, task.value, task.size};
-  }
+  outcome.Fail(position_, {check, tile, task.value, task.size});
 }
 
 }  // namespace crossfuse::cpu

@@ -26,18 +26,21 @@ struct SizedSort {
 
 int64_t InLines(int64_t bytes) { return (bytes + 63) / 64 * 64; }
 
-// Each part of the team has a Task.
+bool IsThreaded(const LaunchTable& table, const SizedSort& s) {
+  return s.rows * s.columns >= table.threaded_work / kWorkPerKey;
+}
+
+// Each part of the split has a Task.
 void SortRows(Run& run, const table::SortT& t, const SizedSort& s, char* memory, int64_t number,
-              const Team& team, Task* const* tasks) {
+              const Split& split, Task* const* tasks) {
   const Range rows = {number * s.block, std::min((number + 1) * s.block, s.rows)};
   const int64_t row_bytes = s.columns * (t.wide ? 8 : 4);
   const xf_pointer temporaries[] = {{memory, -rows.begin * row_bytes},
                                     {memory, s.ranked_at - rows.begin * s.count * 4}};
   const auto map = [&](uint32_t piece, const SizedPiece& sized, int64_t length) {
-    team.run(length, [&](int part, int64_t begin, int64_t end) {
-      RunPiece(run, *run.code.table.pieces[piece], sized,
-               {Range(), rows, Range{begin, end}, Range()}, temporaries, *tasks[part], t.section,
-               number * s.columns + begin);
+    split.run(length, [&](int part, int64_t begin, int64_t end) {
+      RunPiece(run, piece, sized, {Range(), rows, Range{begin, end}, Range()}, temporaries,
+               *tasks[part], t.section, number * s.columns + begin);
     });
   };
   map(t.keys, s.keys, s.columns);
@@ -45,7 +48,7 @@ void SortRows(Run& run, const table::SortT& t, const SizedSort& s, char* memory,
     auto* const ranked = reinterpret_cast<int32_t*>(memory + s.ranked_at) + row * s.count;
     const auto sort = [&]<typename Key>(const Key* keys) {
       SortRow(absl::MakeConstSpan(keys + row * s.columns, s.columns), s.first,
-              absl::MakeSpan(ranked, s.count), memory + s.spare_at, team);
+              absl::MakeSpan(ranked, s.count), memory + s.spare_at, split);
     };
     t.wide ? sort(reinterpret_cast<int64_t*>(memory)) : sort(reinterpret_cast<int32_t*>(memory));
   }
@@ -56,7 +59,7 @@ void SortRows(Run& run, const table::SortT& t, const SizedSort& s, char* memory,
 void SortTogether(Run& run, const table::SortT& t, const SizedSort& s, int threads) {
   if (Task own; !run.Start(own)) return;  // So this thread at least can do every part.
   std::vector<Task*> tasks(threads);
-  const auto share = [&](int64_t length, Team::Work work) {
+  const auto share = [&](int64_t length, Split::Work work) {
     ShareTasks(run, threads, threads, [&](Task& task, TaskSource next) {
       while (const std::optional<int64_t> part = next()) {
         tasks[*part] = &task;
@@ -86,9 +89,15 @@ int64_t PrepareSorts(const LaunchTable& table, absl::Span<const int64_t> symbols
     s.keys = PreparePiece(table, *table.pieces[t->keys], symbols, record, s.at);
     s.epilogue = PreparePiece(table, *table.pieces[t->epilogue], symbols, record, s.at);
     if (s.bytes > kMostScratchBytes) s.slots = std::clamp<int64_t>(s.rows, 1, kMostLongRows);
-    products.scratch_bytes = std::max(products.scratch_bytes, s.at + (s.slots > 0 ? 0 : s.bytes));
+    products.needs.scratch_bytes =
+        std::max(products.needs.scratch_bytes, s.at + (s.slots > 0 ? 0 : s.bytes));
     if (s.slots > 0) s.at = InLines(products.workspace_bytes);
     if (s.slots > 0) products.workspace_bytes = s.at + s.slots * s.bytes;
+    // Where rows take turns in the workspace, their threads are counted too.
+    if (IsThreaded(table, s)) {
+      products.needs.threads =
+          std::max(products.needs.threads, s.slots > 0 ? Threads::kLed : Threads::kShared);
+    }
     all.push_back(s);
   }
   return Append(record, all);
@@ -98,8 +107,7 @@ void RunSorts(Run& run, int64_t place) {
   const SizedSort* sized = run.At<SizedSort>(place);
   for (const auto& t : run.code.table.sorts) {
     const SizedSort& s = *sized++;
-    const bool is_small = s.rows * s.columns < run.code.table.threaded_work / kWorkPerKey;
-    const int64_t threads = is_small ? 1 : run.host.thread_count();
+    const int64_t threads = IsThreaded(run.code.table, s) ? run.thread_count() : 1;
     if (s.slots > 0 && s.rows < threads) {
       SortTogether(run, *t, s, static_cast<int>(threads));
       continue;
@@ -110,7 +118,7 @@ void RunSorts(Run& run, int64_t place) {
         [&](Task& task, TaskSource next) {
           char* const home = s.slots > 0 ? task.workspace + started++ * s.bytes : task.scratch;
           while (const std::optional<int64_t> number = next()) {
-            SortRows(run, *t, s, home + s.at, *number, Team::Alone(), std::array{&task}.data());
+            SortRows(run, *t, s, home + s.at, *number, Split::Alone(), std::array{&task}.data());
           }
         });
   }

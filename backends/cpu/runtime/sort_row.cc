@@ -47,19 +47,19 @@ void Distribute(absl::Span<const Entry<Key>> entries, int shift, uint32_t mask, 
   for (const Entry<Key> entry : entries) to[places[(entry.key >> shift) & mask]++] = entry;
 }
 
-// From the lowest digit up, over only as many bits as the keys' range has. Each part of the team
+// From the lowest digit up, over only as many bits as the keys' range has. Each part of the split
 // counts its own digits, and then writes its keys behind those of the parts before it.
 template <typename Key>
 void SortByDigits(absl::Span<const Key> keys, int64_t first, absl::Span<int32_t> ranked,
-                  char* spare, const Team& team) {
+                  char* spare, const Split& split) {
   using Unsigned = std::make_unsigned_t<Key>;
   struct Part {
     Key least, most;
     int32_t places[1 << kMostDigitBits];
   };
   const int64_t length = std::ssize(keys);
-  absl::FixedArray<Part, 1> parts(team.parts);
-  team.run(length, [&](int part, int64_t begin, int64_t end) {
+  absl::FixedArray<Part, 1> parts(split.parts);
+  split.run(length, [&](int part, int64_t begin, int64_t end) {
     Key least = keys[0], most = keys[0];
     for (int64_t i = begin; i < end; ++i) {
       least = std::min(least, keys[i]);
@@ -82,7 +82,7 @@ void SortByDigits(absl::Span<const Key> keys, int64_t first, absl::Span<int32_t>
   const uint32_t mask = (1U << digit) - 1;
   auto *from = reinterpret_cast<Entry<Key>*>(spare), *to = from + length;
   for (int shift = 0; shift < bits; shift += digit, std::swap(from, to)) {
-    team.run(length, [=, &parts](int part, int64_t begin, int64_t end) {
+    split.run(length, [=, &parts](int part, int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end && shift == 0; ++i) {
         from[i] = {distance(keys[i]), static_cast<int32_t>(i)};
       }
@@ -93,23 +93,23 @@ void SortByDigits(absl::Span<const Key> keys, int64_t first, absl::Span<int32_t>
     for (uint32_t value = 0; value <= mask; ++value) {
       for (Part& part : parts) next += std::exchange(part.places[value], next);
     }
-    team.run(length, [=, &parts](int part, int64_t begin, int64_t end) {
+    split.run(length, [=, &parts](int part, int64_t begin, int64_t end) {
       Distribute<Key>(absl::MakeConstSpan(from + begin, from + end), shift, mask,
                       parts[part].places, to);
     });
   }
-  team.run(std::ssize(ranked), [&](int, int64_t begin, int64_t end) {
+  split.run(std::ssize(ranked), [&](int, int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) ranked[i] = from[first + i].column;
   });
 }
 
 template <typename Key>
 void SortAll(absl::Span<const Key> keys, int64_t first, absl::Span<int32_t> ranked, char* spare,
-             const Team& team) {
+             const Split& split) {
   if (keys.size() * sizeof(Key) <= kCountedBytes) {
     SortByCounting(keys.data(), static_cast<int32_t>(keys.size()), first, ranked);
   } else {
-    SortByDigits(keys, first, ranked, spare, team);
+    SortByDigits(keys, first, ranked, spare, split);
   }
 }
 
@@ -184,13 +184,13 @@ void SortFirst(absl::Span<const Key> keys, int64_t first, absl::Span<int32_t> ra
     if (held >= 2 * end) threshold = prune();
   }
   prune();
-  SortAll<Key>(absl::MakeSpan(best, end), first, ranked, spare, Team::Alone());
+  SortAll<Key>(absl::MakeSpan(best, end), first, ranked, spare, Split::Alone());
   for (int32_t& kept : ranked) kept = columns[kept];
 }
 
 }  // namespace
 
-Team Team::Alone() {
+Split Split::Alone() {
   static constexpr auto kWhole = [](int64_t length, Work work) { work(0, 0, length); };
   return {1, kWhole};
 }
@@ -202,15 +202,15 @@ int64_t SpareBytes(int64_t columns, int64_t end, int key_bytes) {
 
 template <typename Key>
 void SortRow(absl::Span<const Key> keys, int64_t first, absl::Span<int32_t> ranked, char* spare,
-             const Team& team) {
+             const Split& split) {
   if (Capacity(std::ssize(keys), first + std::ssize(ranked)) > 0) {
     SortFirst(keys, first, ranked, spare);
   } else {
-    SortAll(keys, first, ranked, spare, team);
+    SortAll(keys, first, ranked, spare, split);
   }
 }
 
-template void SortRow(absl::Span<const int32_t>, int64_t, absl::Span<int32_t>, char*, const Team&);
-template void SortRow(absl::Span<const int64_t>, int64_t, absl::Span<int32_t>, char*, const Team&);
+template void SortRow(absl::Span<const int32_t>, int64_t, absl::Span<int32_t>, char*, const Split&);
+template void SortRow(absl::Span<const int64_t>, int64_t, absl::Span<int32_t>, char*, const Split&);
 
 }  // namespace crossfuse::cpu

@@ -9,9 +9,9 @@
 namespace crossfuse::cpu {
 
 // Threads that share one row. `run` calls its argument for each part of a range, and waits for all.
-struct Team {
+struct Split {
   using Work = absl::FunctionRef<void(int part, int64_t begin, int64_t end)>;
-  static Team Alone();
+  static Split Alone();
 
   int parts;
   absl::FunctionRef<void(int64_t length, Work)> run;
@@ -23,6 +23,6 @@ int64_t SpareBytes(int64_t columns, int64_t end, int key_bytes);
 // Fills `ranked` with the columns that have the ranks from `first` on. Key is int32_t or int64_t.
 template <typename Key>
 void SortRow(absl::Span<const Key> keys, int64_t first, absl::Span<int32_t> ranked, char* spare,
-             const Team& team);
+             const Split& split);
 
 }  // namespace crossfuse::cpu

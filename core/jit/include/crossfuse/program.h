@@ -37,8 +37,8 @@ struct CompileOptions {
   // The positions of inputs that the caller seldom has a further use for. A large result may be
   // written over one of them: see Host::IsUnshared.
   std::vector<int> donated;
-  // From the second run at the same sizes, consecutive launches start as one, on a device that has
-  // the replay extension. CROSSFUSE_REPLAY=1 sets this for every program.
+  // Consecutive launches are replayed as the device's own kind of graph, if it has one.
+  // CROSSFUSE_REPLAY=1 sets this for every program.
   bool replay = false;
   // Large matrix products may go to the vendor's library, if the device has one.
   bool library = true;
