@@ -20,7 +20,10 @@ class DotRowsEmitter {
         section_(frame.section()),
         schedule_(frame.nest().schedule),
         operands_(frame),
-        row_axis_(section_.parallel - 1) {}
+        row_axis_(section_.parallel - 1),
+        chains_(std::clamp<int>(
+            ir_.target().registers() / 4 / schedule_.rows / std::ssize(section_.stages), 1,
+            schedule_.lanes / schedule_.tail_lanes)) {}
 
   void Emit(const Point& start) {
     ScalarLoops(start, absl::MakeConstSpan(schedule_.order).first(row_axis_), operands_.work(),
@@ -36,10 +39,10 @@ class DotRowsEmitter {
 
  private:
   using Rows = std::vector<Point>;
-  // How many elements ahead a load is prefetched, before and after one position along k.
+  // How many elements further on a load is prefetched.
   struct Lead {
     const Instr* load;
-    Value *turn, *before, *after;
+    Value* distance;
   };
 
   // Each row of the tile works through a share of its own, so that memory is read in a few long
@@ -56,12 +59,18 @@ class DotRowsEmitter {
     }
     Type* type = Ir::Vector(ir_.RegisterType(operands_.multiply().sum),
                             schedule_.tail_lanes / operands_.multiply().group);
-    sums_.resize(rows.size() * section_.stages.size());
-    for (llvm::AllocaInst*& sum : sums_) sum = ir_.Variable(llvm::Constant::getNullValue(type));
+    for (std::vector<llvm::AllocaInst*>& chain : chains_) {
+      chain.resize(rows.size() * section_.stages.size());
+      for (llvm::AllocaInst*& sum : chain) sum = ir_.Variable(llvm::Constant::getNullValue(type));
+    }
     Loops(rows, section_.parallel);
 
-    std::vector<Value*> totals;
-    for (llvm::AllocaInst* sum : sums_) totals.push_back(ir_.Get(sum));
+    std::vector<Value*> totals(chains_[0].size());
+    for (const std::vector<llvm::AllocaInst*>& chain : chains_) {
+      for (size_t i = 0; i < totals.size(); ++i) {
+        totals[i] = totals[i] ? Add(totals[i], ir_.Get(chain[i])) : ir_.Get(chain[i]);
+      }
+    }
     totals = FoldEach(std::move(totals));
     std::vector<int> stores(section_.stores.size());
     std::iota(stores.begin(), stores.end(), 0);
@@ -71,6 +80,10 @@ class DotRowsEmitter {
         EmitStores(rows[i], stores);
       });
     }
+  }
+
+  Value* Add(Value* x, Value* y) {
+    return EmitOp(ir_, Op::kAdd, operands_.multiply().sum, operands_.multiply().sum, {x, y});
   }
 
   // The sum of each vector's lanes. Two vectors at a time fold into one, which halves the shuffles.
@@ -84,9 +97,8 @@ class DotRowsEmitter {
         high[i] = low[i] + size / 2;
       }
       for (size_t i = 0; i < vectors.size(); i += 2) {
-        vectors[i / 2] = EmitOp(ir_, Op::kAdd, operands_.multiply().sum, operands_.multiply().sum,
-                                {ir_.CreateShuffleVector(vectors[i], vectors[i + 1], low),
-                                 ir_.CreateShuffleVector(vectors[i], vectors[i + 1], high)});
+        vectors[i / 2] = Add(ir_.CreateShuffleVector(vectors[i], vectors[i + 1], low),
+                             ir_.CreateShuffleVector(vectors[i], vectors[i + 1], high));
       }
       vectors.resize(vectors.size() / 2);
     }
@@ -120,19 +132,35 @@ class DotRowsEmitter {
     const Lanes whole{axis, schedule_.tail_lanes};
     Value* rest = ir_.CreateSub(
         end, ir_.CreateURem(ir_.CreateSub(end, begin), ir_.getInt64(schedule_.lanes)));
-    const std::vector<Lead> leads = Leads(rows[0], whole, begin, end);
-    ir_.For(begin, rest, schedule_.lanes, [&](Value* position) {
-      Prefetch(At(rows, whole, position), leads);
-      for (int lane = 0; lane < schedule_.lanes; lane += whole.count) {
-        operands_.Step(At(rows, whole, ir_.CreateAdd(position, ir_.getInt64(lane))), sums_);
+    const std::vector<const Instr*> loads = operands_.Streams(rows[0].At(whole, begin), row_axis_);
+    const auto next_rows = [&](int count) {
+      std::vector<Lead> leads;
+      for (const Instr* load : loads) {
+        leads.push_back({load, Between(*load, rows[0].At(whole, begin),
+                                       Later(rows[0], count).At(whole, begin))});
       }
-    });
+      return leads;
+    };
+    // Where a cache line takes only a few instructions, the processor runs far enough ahead by
+    // itself, unless the line has to come from memory.
+    const bool busy = operands_.work().size() > 1 || section_.stages.size() > 2;
+    const auto cached = [&] {
+      const int ahead = std::max<int>(schedule_.rows_ahead, busy);
+      WholeSteps(rows, begin, rest, ahead > 0 ? next_rows(ahead) : std::vector<Lead>(), 1);
+    };
+    if (schedule_.rows_ahead > 0 || loads.empty()) {
+      cached();
+    } else {
+      ir_.IfStreaming(
+          frame_.Field(offsetof(Task, run_input_bytes)),
+          [&] { StreamedSteps(rows, begin, rest, end, loads); }, cached);
+    }
     ir_.For(rest, end, whole.count, [&](Value* position) {
       Lanes some = whole;
       Value* left = ir_.CreateTrunc(ir_.CreateSub(end, position), ir_.getInt32Ty());
       some.mask = ir_.CreateICmpSLT(ir_.Lanewise(ir_.getInt32Ty(), some.Offsets()),
                                     ir_.Splat(left, some.count));
-      operands_.Step(At(rows, some, position), sums_);
+      operands_.Step(At(rows, some, position), chains_[0]);
     });
   }
 
@@ -140,52 +168,58 @@ class DotRowsEmitter {
     return row.At(row_axis_, ir_.CreateAdd(row.position(row_axis_), ir_.getInt64(rows)));
   }
 
-  // A stream leaves a row at the end of the block of k, and goes on at its start in the next row.
-  std::vector<Lead> Leads(const Point& row, const Lanes& lanes, Value* begin, Value* end) {
-    std::vector<Lead> leads;
-    for (const Instr* load : operands_.Streams(row.At(lanes, begin), row_axis_)) {
-      // The fewer products a byte has, the further the processor runs ahead of a stream by itself.
-      const int width = ByteSize(load->dtype), columns = static_cast<int>(section_.stages.size());
-      const int bytes = ir_.target().needs_deep_prefetch()
-                            ? kDeepPrefetchBytes / std::clamp(width / columns, 1, 4)
-                            : kStreamingPrefetchBytes;
-      Value* distance = ir_.getInt64(bytes / width);
-      Value* gap = ir_.getInt64(0);
-      if (lanes.axis == section_.parallel) {
-        gap = ir_.CreateSub(Later(row, 1).At(lanes, begin).EvaluateFirst(load->index),
-                            row.At(lanes, end).EvaluateFirst(load->index));
-      }
-      Value* within_row =
-          ir_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, distance, ir_.CreateSub(end, begin));
-      distance = ir_.CreateSelect(ir_.CreateIsNull(gap), distance, within_row);
-      leads.push_back({load, ir_.CreateSub(end, distance), distance, ir_.CreateAdd(distance, gap)});
-    }
-    return leads;
+  Value* Between(const Instr& load, const Point& from, const Point& to) {
+    return ir_.CreateSub(to.EvaluateFirst(load.index), from.EvaluateFirst(load.index));
   }
 
-  // Unless the weights stream, the next row is fetched. Where a cache line takes only a few
-  // instructions, the processor runs far enough ahead by itself.
-  void Prefetch(const Rows& rows, absl::Span<const Lead> leads) {
-    const auto later_row = [&](int distance) {
-      for (const Point& row : rows) {
+  // This loop decides nothing, and is fastest where each distance is a constant.
+  void WholeSteps(const Rows& rows, Value* begin, Value* end, absl::Span<const Lead> leads,
+                  int level) {
+    const Lanes whole{schedule_.axis(), schedule_.tail_lanes};
+    ir_.For(begin, end, schedule_.lanes, [&](Value* position) {
+      for (const Point& row : At(rows, whole, position)) {
         for (const Lead& lead : leads) {
-          ir_.Prefetch(operands_.Address(Later(row, distance), *lead.load, ir_.getInt64(0)), 1);
+          ir_.Prefetch(operands_.Address(row, *lead.load, lead.distance), level);
         }
       }
-    };
-    if (schedule_.rows_ahead > 0) return later_row(schedule_.rows_ahead);
-    const int level = ir_.target().needs_deep_prefetch() ? 1 : Ir::kNonTemporal;
-    const auto stream = [&] {
-      for (const Lead& lead : leads) {
-        Value* turned = ir_.CreateICmpSGE(rows[0].position(schedule_.axis()), lead.turn);
-        Value* distance = ir_.CreateSelect(turned, lead.after, lead.before);
-        for (const Point& row : rows)
-          ir_.Prefetch(operands_.Address(row, *lead.load, distance), level);
+      for (int lane = 0; lane < schedule_.lanes; lane += whole.count) {
+        operands_.Step(At(rows, whole, ir_.CreateAdd(position, ir_.getInt64(lane))),
+                       chains_[lane / whole.count % chains_.size()]);
       }
-    };
-    ir_.IfStreaming(frame_.Field(offsetof(Task, run_input_bytes)), stream, [&] {
-      if (operands_.work().size() > 1 || section_.stages.size() > 2) later_row(1);
     });
+  }
+
+  // A stream leaves a row at the end of the block of k, and goes on at its start in the next row.
+  // If there is a gap between the two, the last steps are a second leg that prefetches beyond it.
+  void StreamedSteps(const Rows& rows, Value* begin, Value* rest, Value* end,
+                     absl::Span<const Instr* const> loads) {
+    const Lanes whole{schedule_.axis(), schedule_.tail_lanes};
+    std::vector<Value*> gaps;
+    Value* turns = ir_.getFalse();
+    int width = 1;
+    for (const Instr* load : loads) {
+      width = std::max(width, ByteSize(load->dtype));
+      gaps.push_back(whole.axis != section_.parallel ? ir_.getInt64(0)
+                                                     : Between(*load, rows[0].At(whole, end),
+                                                               Later(rows[0], 1).At(whole, begin)));
+      turns = ir_.CreateOr(ir_.CreateIsNotNull(gaps.back()), turns);
+    }
+    const bool deep = ir_.target().needs_deep_prefetch();
+    const int bytes =
+        deep ? kBytesOnTheirWay / std::max(schedule_.rows, 2) : kStreamingPrefetchBytes;
+    Value* far = ir_.getInt64(llvm::alignTo(bytes / width, schedule_.lanes));
+    Value* last_leg = ir_.CreateSelect(
+        turns, ir_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, far, ir_.CreateSub(rest, begin)),
+        ir_.getInt64(0));
+    std::vector<Lead> before, after;
+    for (size_t i = 0; i < loads.size(); ++i) {
+      before.push_back({loads[i], far});
+      after.push_back({loads[i], ir_.CreateAdd(last_leg, gaps[i])});
+    }
+    const int level = deep ? 1 : Ir::kNonTemporal;
+    Value* turn = ir_.CreateSub(rest, last_leg);
+    WholeSteps(rows, begin, turn, before, level);
+    WholeSteps(rows, turn, rest, after, level);
   }
 
   Frame& frame_;
@@ -194,7 +228,9 @@ class DotRowsEmitter {
   const Schedule& schedule_;
   const DotOperands operands_;
   const int row_axis_;
-  std::vector<llvm::AllocaInst*> sums_;  // For each row and stage.
+  // Each has a sum for each row and stage. A small tile would wait for its own results, so the
+  // vectors of a step take turns among several.
+  std::vector<std::vector<llvm::AllocaInst*>> chains_;
 };
 
 }  // namespace

@@ -43,8 +43,10 @@ struct MachineModel {
   int crowded_rows = target.l1_bytes / kPageBytes > 8 ? 8 : 4;
   // A streamed b is not even packed for so few rows. Its lines crowd the sets too.
   int most_rows_in_place = crowded_rows < 8 ? 24 : 64;
-  // Each row of the dot form's tile is a stream. With deep prefetches, fewer are faster.
+  // Each row of the dot form's tile is a stream. With deep prefetches, fewer are faster, and
+  // fewest where there is one column and little work on a.
   int most_dot_streams = target.needs_deep_prefetch() ? 4 : 8;
+  int most_light_dot_streams = target.needs_deep_prefetch() ? 2 : 8;
   int accumulators = target.registers() * 3 / 4;
   int full_tile = target.registers() <= 16 ? 8 : accumulators;  // So many sums hide their loads.
   // For each vector of b in a step. A larger tile has the time to wait for it.
@@ -113,7 +115,8 @@ inline constexpr int kChunkRows = 96, kDotChunkRows = 480, kChunksInTask = 10;
 // The dot form's streams break off at each chunk, so short rows go in larger ones: up to so many
 // times the usual, to reach so many elements.
 inline constexpr int kMostDotChunks = 4, kDotChunkElements = 1 << 20;
-inline constexpr int kDeepPrefetchBytes = 3072;
+// How far deep prefetches run ahead: in all of a tile's streams together, and across the rows.
+inline constexpr int kBytesOnTheirWay = 12 << 10, kDeepPrefetchBytes = 3 << 10;
 // With lanes across the rows, the sums of a chunk stay in the first-level cache, and steps along k
 // of up to so many bytes count as one stream.
 inline constexpr int kSumsAcross = 4096, kLongestNearStep = 512, kMostVectorsAcross = 8;

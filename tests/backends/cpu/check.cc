@@ -19,7 +19,9 @@ void CheckVariants(const Builder& b, const std::vector<std::string>& variants, d
     ASSERT_TRUE(runner.ok()) << runner.status();
     for (bool guard_end : {true, false}) {
       const std::vector<Memory> buffers = MakeBuffers(b.kernel, b.symbols, guard_end);
-      ASSERT_EQ(runner->Run(buffers), absl::OkStatus());
+      // A run that reads more than the caches hold takes loops of its own.
+      ASSERT_EQ(runner->Run(buffers, /*threads=*/3, guard_end ? 0 : int64_t{1} << 40),
+                absl::OkStatus());
       for (size_t i = 0; i < buffers.size(); ++i) {
         const int64_t at = FirstDifference(buffers[i], want[i], tolerance);
         ASSERT_EQ(at, -1) << "buffer " << i << " has " << buffers[i].Get(at) << ", not "

@@ -233,6 +233,17 @@ TEST(ContractionTest, FewColumnsSpreadATilesRowsAndCutLongSums) {
             TestTarget() + ":32K,1024K,1024K");
 }
 
+TEST(ContractionTest, StreamsOfRowsGoOnPastTheEndOfABlock) {
+  if (!absl::StrContains(TestTarget(), "+avx2")) GTEST_SKIP();
+  for (const std::string processor : {"znver3", "znver5"}) {
+    const std::string target = "x86_64:" + processor + ":+avx2,+f16c,+fma:32K,512K,1024K";
+    // One block, and then blocks that are longer and shorter than the distance of a prefetch.
+    CheckBest(Product({1, 1, 37, 1003}, {kBF16, kBF16}), "^product dots swap", target);
+    CheckBest(Product({1, 1, 75, 9001}, {.symbolic = true}), "^product dots swap", target);
+    CheckBest(Product({1, 4, 67, 1301}, {kF16, kF16}), "^product dots swap", target);
+  }
+}
+
 TEST(ContractionTest, FewRowsRunAcrossAWeightThatLiesByColumns) {
   for (const std::string& target : RunnableTargets()) {
     // Short lines are one stream, and long ones several. Both end in part of a vector.

@@ -219,15 +219,17 @@ absl::StatusOr<Runner> Runner::Create(const Kernel& kernel, const std::vector<in
   return runner;
 }
 
-absl::Status Runner::Run(const std::vector<Memory>& buffers, int threads) const {
+absl::Status Runner::Run(const std::vector<Memory>& buffers, int threads,
+                         int64_t run_input_bytes) const {
   thread_count = threads;
   parallel_call_count = 0;
   std::vector<xf_pointer> pointers;
   for (const Memory& buffer : buffers) pointers.push_back({buffer.data<char>(), 0});
   const Memory workspace(DType::kU8, workspace_size_);
   std::memset(workspace.data<char>(), 0xff, workspace_size_);
-  const xf_launch_args args{
+  xf_launch_args args{
       sizeof(args), Bytes(record_), pointers.data(), nullptr, {workspace.data<char>(), 0}};
+  args.run_input_bytes = run_input_bytes;
   Text error;
   return error.Status(
       TheCpu().table->launch(TheCpu().device, executable_.get(), &args, &error.sink));

@@ -78,7 +78,8 @@ class Runner {
   static absl::StatusOr<Runner> Create(const Kernel& kernel, const std::vector<int64_t>& symbols,
                                        const std::string& target = "", std::string variant = "");
   // The tiles are dealt to this many pretended threads, which run last first.
-  absl::Status Run(const std::vector<Memory>& buffers, int threads = 3) const;
+  absl::Status Run(const std::vector<Memory>& buffers, int threads = 3,
+                   int64_t run_input_bytes = 0) const;
 
   // How often the last run asked for threads.
   static int parallel_calls();

@@ -97,16 +97,17 @@ class Chooser {
   }
 
   std::vector<ContractionSchedule> DotTiles() const {
+    const Operand& a = c_.roles.dots[0].a;
     const int most = machine_.accumulators / 3;
     const int columns = static_cast<int>(std::ceil(n_ / std::ceil(n_ / most)));
     // Each row has its own copy of the code that computes a, and a register for the result.
-    int rows = std::min(machine_.accumulators / columns,
-                        machine_.accumulators / (c_.roles.dots[0].a.work > 2 ? 6 : 3));
+    int rows =
+        std::min(machine_.accumulators / columns, machine_.accumulators / (a.work > 2 ? 6 : 3));
     if (m_ * k_ > static_cast<double>(machine_.target.l1_bytes)) {
-      rows = std::min(rows, machine_.most_dot_streams);
+      const bool light = columns == 1 && a.work <= 2;
+      rows = std::min(rows, light ? machine_.most_light_dot_streams : machine_.most_dot_streams);
     }
     std::vector<ContractionSchedule> tiles = {{.rows = rows, .columns = columns}};
-    const Operand& a = c_.roles.dots[0].a;
     if (c_.CanRunAcross() && a.along_some_lines && !a.panels && m_ >= c_.lanes) {
       tiles.push_back(
           {.across = true, .rows = VectorsAcross(columns) * c_.lanes, .columns = columns});
