@@ -95,6 +95,7 @@ def pages():
         "kernels": kernels,
         "speedups": speedups,
         "geomean": statistics.geometric_mean,
+        "median": statistics.median,
         "fixed": lambda x, digits=2: f"{x:.{digits}f}",
     }
     data = {"cpu": load("cpu"), "gpu": load("gpu"), "commands": SUITES}

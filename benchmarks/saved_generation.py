@@ -4,6 +4,7 @@
 A C program runs it on the small run time of build/dev, with a prompt of 256 tokens. The plain
 read sums as many bytes as a token's products have weights, in the faster of eager and Crossfuse.
 generation.py says how llama.cpp is run. Rates are a second's, each the best of its rounds.
+A virtual machine's memory changes speed between rounds, so each round's own ratio is kept too.
 """
 
 from __future__ import annotations
@@ -70,8 +71,10 @@ def measure(weights: str, rounds: int, program: Path, path: Path) -> dict[str, A
         peak = peak_bytes(child.pid)
     if tokens[:8] != want.tolist():
         sys.exit(f"the saved model generates {tokens[:8]}, and eager {want.tolist()}")
+    ratios = sorted(plain / decode for plain, _, decode in laps[1:])
     plain, prompt, decode = map(min, zip(*laps, strict=True))
     row = {"prompt": PROMPT / prompt, "decode": 1 / decode, "of_plain_read": plain / decode}
+    row |= {"of_plain_read_by_round": ratios, "plain_bytes_a_second": read / plain}
     row |= {"file_bytes": path.stat().st_size, "peak_of_file_and_cache": peak / held}
     return row | ({"llama.cpp": llama_cpp(weights, rounds)} if shutil.which("llama-bench") else {})
 
@@ -79,7 +82,7 @@ def measure(weights: str, rounds: int, program: Path, path: Path) -> dict[str, A
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--weights", default="float32,bfloat16,int8")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--json", type=Path, help="also write every figure here")
     parser.add_argument("--commit", help="the commit that is measured, for the JSON to record")
     args = parser.parse_args()

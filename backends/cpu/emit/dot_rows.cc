@@ -39,10 +39,11 @@ class DotRowsEmitter {
 
  private:
   using Rows = std::vector<Point>;
-  // How many elements further on a load is prefetched.
+  // How much further on a load is prefetched.
   struct Lead {
     const Instr* load;
-    Value* distance;
+    Value* elements;
+    int rows = 0;
   };
 
   // Each row of the tile works through a share of its own, so that memory is read in a few long
@@ -133,20 +134,16 @@ class DotRowsEmitter {
     Value* rest = ir_.CreateSub(
         end, ir_.CreateURem(ir_.CreateSub(end, begin), ir_.getInt64(schedule_.lanes)));
     const std::vector<const Instr*> loads = operands_.Streams(rows[0].At(whole, begin), row_axis_);
-    const auto next_rows = [&](int count) {
-      std::vector<Lead> leads;
-      for (const Instr* load : loads) {
-        leads.push_back({load, Between(*load, rows[0].At(whole, begin),
-                                       Later(rows[0], count).At(whole, begin))});
-      }
-      return leads;
-    };
     // Where a cache line takes only a few instructions, the processor runs far enough ahead by
     // itself, unless the line has to come from memory.
     const bool busy = operands_.work().size() > 1 || section_.stages.size() > 2;
     const auto cached = [&] {
       const int ahead = std::max<int>(schedule_.rows_ahead, busy);
-      WholeSteps(rows, begin, rest, ahead > 0 ? next_rows(ahead) : std::vector<Lead>(), 1);
+      std::vector<Lead> leads;
+      for (const Instr* load : loads) {
+        if (ahead > 0) leads.push_back({load, ir_.getInt64(0), ahead});
+      }
+      WholeSteps(rows, begin, rest, leads, 1);
     };
     if (schedule_.rows_ahead > 0 || loads.empty()) {
       cached();
@@ -165,11 +162,8 @@ class DotRowsEmitter {
   }
 
   Point Later(const Point& row, int rows) {
+    if (rows == 0) return row;
     return row.At(row_axis_, ir_.CreateAdd(row.position(row_axis_), ir_.getInt64(rows)));
-  }
-
-  Value* Between(const Instr& load, const Point& from, const Point& to) {
-    return ir_.CreateSub(to.EvaluateFirst(load.index), from.EvaluateFirst(load.index));
   }
 
   // This loop decides nothing, and is fastest where each distance is a constant.
@@ -179,7 +173,7 @@ class DotRowsEmitter {
     ir_.For(begin, end, schedule_.lanes, [&](Value* position) {
       for (const Point& row : At(rows, whole, position)) {
         for (const Lead& lead : leads) {
-          ir_.Prefetch(operands_.Address(row, *lead.load, lead.distance), level);
+          ir_.Prefetch(operands_.Address(Later(row, lead.rows), *lead.load, lead.elements), level);
         }
       }
       for (int lane = 0; lane < schedule_.lanes; lane += whole.count) {
@@ -199,9 +193,11 @@ class DotRowsEmitter {
     int width = 1;
     for (const Instr* load : loads) {
       width = std::max(width, ByteSize(load->dtype));
-      gaps.push_back(whole.axis != section_.parallel ? ir_.getInt64(0)
-                                                     : Between(*load, rows[0].At(whole, end),
-                                                               Later(rows[0], 1).At(whole, begin)));
+      gaps.push_back(
+          whole.axis != section_.parallel
+              ? ir_.getInt64(0)
+              : ir_.CreateSub(Later(rows[0], 1).At(whole, begin).EvaluateFirst(load->index),
+                              rows[0].At(whole, end).EvaluateFirst(load->index)));
       turns = ir_.CreateOr(ir_.CreateIsNotNull(gaps.back()), turns);
     }
     const bool deep = ir_.target().needs_deep_prefetch();

@@ -44,7 +44,7 @@ struct MachineModel {
   // A streamed b is not even packed for so few rows. Its lines crowd the sets too.
   int most_rows_in_place = crowded_rows < 8 ? 24 : 64;
   // Each row of the dot form's tile is a stream. With deep prefetches, fewer are faster, and
-  // fewest where there is one column and little work on a.
+  // fewest where they never break off, and there is one column and little work on a.
   int most_dot_streams = target.needs_deep_prefetch() ? 4 : 8;
   int most_light_dot_streams = target.needs_deep_prefetch() ? 2 : 8;
   int accumulators = target.registers() * 3 / 4;

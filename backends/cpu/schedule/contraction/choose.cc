@@ -96,6 +96,11 @@ class Chooser {
     return tiles;
   }
 
+  double DeepestDot(int columns) const {
+    const int64_t fitting = machine_.dot_panel_bytes / ByteSize(c_.multiplies[0].b) / columns;
+    return std::min<double>(std::bit_floor<uint64_t>(fitting), kLongestDot);
+  }
+
   std::vector<ContractionSchedule> DotTiles() const {
     const Operand& a = c_.roles.dots[0].a;
     const int most = machine_.accumulators / 3;
@@ -104,7 +109,7 @@ class Chooser {
     int rows =
         std::min(machine_.accumulators / columns, machine_.accumulators / (a.work > 2 ? 6 : 3));
     if (m_ * k_ > static_cast<double>(machine_.target.l1_bytes)) {
-      const bool light = columns == 1 && a.work <= 2;
+      const bool light = columns == 1 && a.work <= 2 && k_ <= DeepestDot(1);
       rows = std::min(rows, light ? machine_.most_light_dot_streams : machine_.most_dot_streams);
     }
     std::vector<ContractionSchedule> tiles = {{.rows = rows, .columns = columns}};
@@ -142,8 +147,7 @@ class Chooser {
     const int bytes = ByteSize(c_.multiplies[0].b), group = c_.multiplies[0].group;
     double depth = 0, block_bytes = static_cast<double>(machine_.packed_block_bytes);
     if (c_.dot_form) {
-      depth = std::min<double>(
-          std::bit_floor<uint64_t>(machine_.dot_panel_bytes / bytes / s.columns), kLongestDot);
+      depth = DeepestDot(s.columns);
     } else if (StreamsB()) {
       // Memory bounds it, so a few lines of b are read at a time, each in one long run. More rows
       // need more lines, so that their sums are not loaded and stored too often.
