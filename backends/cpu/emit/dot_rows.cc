@@ -177,6 +177,7 @@ class DotRowsEmitter {
         }
       }
       for (int lane = 0; lane < schedule_.lanes; lane += whole.count) {
+        ir_.KeepLoadsBelow();
         operands_.Step(At(rows, whole, ir_.CreateAdd(position, ir_.getInt64(lane))),
                        chains_[lane / whole.count % chains_.size()]);
       }
