@@ -201,9 +201,7 @@ class DotRowsEmitter {
                               rows[0].At(whole, end).EvaluateFirst(load->index)));
       turns = ir_.CreateOr(ir_.CreateIsNotNull(gaps.back()), turns);
     }
-    const bool deep = ir_.target().needs_deep_prefetch();
-    const int bytes =
-        deep ? kBytesOnTheirWay / std::max(schedule_.rows, 2) : kStreamingPrefetchBytes;
+    const int bytes = StreamLeadBytes(ir_.target(), schedule_.rows);
     Value* far = ir_.getInt64(llvm::alignTo(bytes / width, schedule_.lanes));
     Value* last_leg = ir_.CreateSelect(
         turns, ir_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, far, ir_.CreateSub(rest, begin)),
@@ -213,7 +211,7 @@ class DotRowsEmitter {
       before.push_back({loads[i], far});
       after.push_back({loads[i], ir_.CreateAdd(last_leg, gaps[i])});
     }
-    const int level = deep ? 1 : Ir::kNonTemporal;
+    const int level = ir_.target().needs_deep_prefetch() ? 1 : Ir::kNonTemporal;
     Value* turn = ir_.CreateSub(rest, last_leg);
     WholeSteps(rows, begin, turn, before, level);
     WholeSteps(rows, turn, rest, after, level);

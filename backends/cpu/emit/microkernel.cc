@@ -6,6 +6,7 @@
 #include "llvm/Analysis/VectorUtils.h"
 #include "llvm/IR/InlineAsm.h"
 #include "runtime/task.h"
+#include "schedule/machine_model.h"
 
 namespace crossfuse::cpu {
 namespace {
@@ -243,6 +244,8 @@ class MicrokernelEmitter {
       for (int i = 0; i < height; i += turns) ir_.Prefetch(Move(address, i, line), level);
     };
     if (!kernel_.streams) return prefetch(2);
+    address = ir_.CreatePtrAdd(address, ir_.getInt64(StreamLeadBytes(ir_.target(), height)));
+    if (ir_.target().needs_deep_prefetch()) return prefetch(1);
     ir_.IfStreaming(
         Number(offsetof(Block, run_input_bytes)), [&] { prefetch(Ir::kNonTemporal); },
         [&] { prefetch(1); });

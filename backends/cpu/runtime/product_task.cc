@@ -294,7 +294,7 @@ class ProductTask {
       tile.run_input_bytes = task_.run_input_bytes;
       for (int64_t left = whole.steps;; tile.accumulate = 1) {
         tile.steps = std::min(left, most_steps);
-        tile.ahead = tile.a + kStreamingPrefetchBytes;
+        tile.ahead = tile.a;
         microkernel(&tile);
         if ((left -= tile.steps) == 0) return;
         tile.a += tile.steps * tile.a_step;

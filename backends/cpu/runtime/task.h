@@ -12,8 +12,6 @@ inline constexpr int64_t kNoCheck = INT64_MAX;
 inline constexpr int kMostAxes = kMaxAxes + 3;
 
 inline constexpr int kCacheLineBytes = 64;
-// How far ahead a long stream through a weight is prefetched.
-inline constexpr int kStreamingPrefetchBytes = 384;
 
 // One tile of one phase. The emitter relies on every field having 8 bytes.
 struct Task {

@@ -58,6 +58,10 @@ struct MachineModel {
 
 // Memory.
 inline constexpr int64_t kPrefetchElements = 512;  // How far ahead prefetches aim.
+// The same for each of a product's streams of weights. Deep prefetches share one allowance.
+inline int StreamLeadBytes(const Target& target, int streams) {
+  return target.needs_deep_prefetch() ? (12 << 10) / std::max(streams, 2) : 384;
+}
 // The processor's own prefetcher needs runs of about this many elements.
 inline constexpr int64_t kLongRun = 128;
 // Non-temporal stores are very slow where they fill only part of a cache line, or share one with an
@@ -115,8 +119,7 @@ inline constexpr int kChunkRows = 96, kDotChunkRows = 480, kChunksInTask = 10;
 // The dot form's streams break off at each chunk, so short rows go in larger ones: up to so many
 // times the usual, to reach so many elements.
 inline constexpr int kMostDotChunks = 4, kDotChunkElements = 1 << 20;
-// How far deep prefetches run ahead: in all of a tile's streams together, and across the rows.
-inline constexpr int kBytesOnTheirWay = 12 << 10, kDeepPrefetchBytes = 3 << 10;
+inline constexpr int kBytesAheadAcross = 3 << 10;  // For prefetches, with lanes across the rows.
 // With lanes across the rows, the sums of a chunk stay in the first-level cache, and steps along k
 // of up to so many bytes count as one stream.
 inline constexpr int kSumsAcross = 4096, kLongestNearStep = 512, kMostVectorsAcross = 8;

@@ -361,7 +361,7 @@ int DotDecomposer::LayAcross(const OperandPiece& piece, int32_t a, Schedule& sch
   const std::optional<Expr> step = stride(piece.k.back());
   const int bytes = load ? ByteSize(load->dtype) : 1;
   if (step && step->is_constant() && step->min() > 0 && step->min() <= kLongestNearStep / bytes) {
-    schedule.rows_ahead = static_cast<int>(kDeepPrefetchBytes / bytes / step->constant());
+    schedule.rows_ahead = static_cast<int>(kBytesAheadAcross / bytes / step->constant());
     return std::min(s_.depth, kDeepestBlock);  // One accumulator adds them all.
   }
   schedule.rows_ahead = kFewestStreams;
