@@ -214,7 +214,7 @@ class DotRowsEmitter {
     const int level = ir_.target().needs_deep_prefetch() ? 1 : Ir::kNonTemporal;
     Value* turn = ir_.CreateSub(rest, last_leg);
     WholeSteps(rows, begin, turn, before, level);
-    WholeSteps(rows, turn, rest, after, level);
+    if (whole.axis == section_.parallel) WholeSteps(rows, turn, rest, after, level);
   }
 
   Frame& frame_;

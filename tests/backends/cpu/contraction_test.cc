@@ -278,6 +278,7 @@ TEST(ContractionTest, Int4WeightsAreUnpackedInRegistersInEachLayout) {
       {Int4Product({2, 31, 2, 32, 3, 2, 16}, 2, {1, 4, 5, 6, 3}, {4, 1, 2, 3}), "dots across"},
       {Int4Product({1, 9, 2, 24, 3, 2, 16}, 2, {1, 4, 5, 6, 3}, {4, 1, 2, 3}), "dots across"},
       {Int4Product({3, 9, 16, 2, 3, 2, 16}, 3, {1, 4, 5, 6, 2}, {4, 1, 2, 3}), "dots across"},
+      {Int4Product({1, 3, 2, 7, 3, 40, 2}, 6, {1, 2, 3, 4, 5}, {1, 2, 3, 4}), "dots swap"},
       {Int4Product({1, 3, 2, 7, 3, 70, 2}, 6, {1, 2, 3, 4, 5}, {1, 2, 3, 4}), "dots swap"}};
   for (const auto& [k, pattern] : layouts) {
     for (const std::string& target : RunnableTargets()) CheckBest(k, pattern, Tiny(target));

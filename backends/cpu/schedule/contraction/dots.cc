@@ -1,6 +1,7 @@
 #include "schedule/contraction/dots.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "crossfuse/device_api/analysis.h"
@@ -323,9 +324,10 @@ int DotDecomposer::AddDotRows(int i) {
   if (s_.across) {
     depth = LayAcross(piece, a, schedule);
   } else {
-    // A step takes a cache line of each row.
+    // A step takes a cache line of each row, or what there is of one in a group of weights.
     const int line = kCacheLineBytes / ByteSize(dot.a.load ? dot.a.load->dtype : sum);
-    schedule.lanes = std::max(line, schedule.tail_lanes);
+    const uint64_t length = std::clamp<int64_t>(section.extents.back().max(), 0, line);
+    schedule.lanes = std::max<int>(std::bit_floor(length), schedule.tail_lanes);
     schedule.rows = s_.rows;
     schedule.rows_ahead = cold_ ? kKeysAhead : 0;
   }
