@@ -225,7 +225,7 @@ class LoopEmitter {
     std::set<int32_t> in_output;
     for (int i : step.stores) {
       const Store& store = section_.stores[i];
-      const Layout layout = b_.LayoutOf(ScopeAxes(section_, store.scope));
+      const Layout layout = b_.LayoutOf(ScopeAxes(section_, store));
       stores.try_emplace(i, b_, DescribeStore(section_, b_.dependence, i), layout);
       if (stores.at(i).StoresDirectly() && LayoutOf(store.value).axes() == layout.axes()) {
         in_output.insert(store.value);

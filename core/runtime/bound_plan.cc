@@ -55,7 +55,7 @@ bool StoresNothing(const Section& section, absl::Span<const int64_t> symbols) {
     empty_axes |= uint64_t{Evaluate(section.extents[i], symbols) == 0} << i;
   }
   return std::ranges::all_of(section.stores, [&](const Store& store) {
-    return (ScopeAxes(section, store.scope) & empty_axes) != 0;
+    return (ScopeAxes(section, store) & empty_axes) != 0;
   });
 }
 

@@ -299,7 +299,7 @@ class Chooser {
     for (const Store& store : section_.stores) {
       if (!IsScatter(store)) continue;
       const bool alone = std::ranges::count(section_.stores, store.buffer, &Store::buffer) == 1;
-      axes &= (alone ? CollisionFreeAxes(store, symbols_) : 0) | ~ScopeAxes(section_, store.scope);
+      axes &= (alone ? CollisionFreeAxes(store, symbols_) : 0) | ~ScopeAxes(section_, store);
     }
     std::vector<int> list;
     for (int axis = 0; axis < section_.rank(); ++axis) {

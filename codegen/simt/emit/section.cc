@@ -7,7 +7,7 @@ void SectionEmitter::Emit(const SectionSchedule& schedule) {
   const Registers* registers = std::get_if<Registers>(&schedule);
   for (int i = 0; i < section.stores.size(); ++i) {
     if (!facts.MustDefer(i, registers != nullptr && registers->fuse_columns)) continue;
-    const Expr count = facts.Count(ScopeAxes(section, section.stores[i].scope));
+    const Expr count = facts.Count(ScopeAxes(section, section.stores[i]));
     arrays_.deferred[i] = {
         resources_.Allocate(layout_.wide_indices ? DType::kI64 : DType::kI32, count),
         resources_.Allocate(section.body[section.stores[i].value].dtype, count)};
@@ -42,7 +42,7 @@ void SectionEmitter::AddMap(Store::Scope scope, const Map& map) {
   if (stores.empty()) return;
   AddPart([&](BodyEmitter& body) {
     Part& code = body.code;
-    const uint64_t axes = ScopeAxes(body.section, scope);
+    const uint64_t axes = ScopeAxes(body.section, body.section.stores[stores[0]]);
     const int lanes = layout_.peeled() ? 1 : layout_.lanes;
     const int per_block = code.threads * map.unroll;
     const Expr count = body.VectorCount(axes, lanes);

@@ -60,8 +60,7 @@ void BodyEmitter::EmitStore(int number, const Position& position) {
     } else {
       const auto& [targets, waiting] = arrays.deferred.at(number);
       const Value target = code.AsSigned(Index(store.index, position, lane));
-      const Value entry =
-          Index(LinearPosition(section, ScopeAxes(section, store.scope)), position, lane);
+      const Value entry = Index(LinearPosition(section, ScopeAxes(section, store)), position, lane);
       code.If(position.valid(), [&] {
         code.Assign(c::Load(targets + entry), c::Select(allowed, target, -1));
         code.Assign(c::Load(waiting + entry), value);
@@ -74,7 +73,7 @@ void BodyEmitter::EmitCommit(int number) {
   const Store& store = section.stores[number];
   const DType dtype = section.body[store.value].dtype;
   const auto& [targets, values] = arrays.deferred.at(number);
-  const Expr count = facts.Count(ScopeAxes(section, store.scope));
+  const Expr count = facts.Count(ScopeAxes(section, store));
   const auto target_of = [&](const Value& entry) {
     const Value exists = entry < code.Uniform(count);
     return code.Let(c::Cast(c::kI64, c::Select(exists, c::Load(targets + entry), -1)));

@@ -62,7 +62,7 @@ class SectionFacts {
     return IsPointwise() && other >= 0 && other < section_.rank() && other != axis;
   }
 
-  uint64_t all_axes() const { return ScopeAxes(section_, Store::Scope::kElement); }
+  uint64_t all_axes() const { return section_.grid_axes(); }
   Expr Count(uint64_t axes) const { return CountPositions(section_, axes); }
 
   std::vector<Sweep> Sweeps(SweepOptions options = {.column_stages = false}) const {

@@ -15,14 +15,11 @@ inline constexpr uint64_t kAllAxes = ~uint64_t{0};
 // Axis -1 stands for no axis.
 inline uint64_t AxisBit(int axis) { return axis < 0 ? 0 : uint64_t{1} << axis; }
 
-// The axes along which a store of this scope is repeated.
-inline uint64_t ScopeAxes(const Section& section, Store::Scope scope) {
-  return (scope == Store::Scope::kColumn ? 0 : section.parallel_axes()) |
-         (scope == Store::Scope::kRow ? 0 : section.inner_axes());
-}
-
+// The axes along which a store is repeated.
 inline uint64_t ScopeAxes(const Section& section, const Store& store) {
-  return store.scope == Store::Scope::kAxes ? store.axes : ScopeAxes(section, store.scope);
+  if (store.scope == Store::Scope::kAxes) return store.axes;
+  return (store.scope == Store::Scope::kColumn ? 0 : section.parallel_axes()) |
+         (store.scope == Store::Scope::kRow ? 0 : section.inner_axes());
 }
 
 // In ascending order.
