@@ -109,7 +109,8 @@ class OpenClDevice final : public plugin::Device {
 
   absl::StatusOr<std::string> Query(absl::string_view key) override {
     if (key == XF_QUERY_NAME) {
-      return StrCat(cl_.TextInfo(id_, CL_DEVICE_NAME), " (", cl_.PlatformName(id_), ")");
+      return StrCat(cl_.TextInfo(id_, CL_DEVICE_NAME), " (",
+                    cl_.PlatformInfo(id_, CL_PLATFORM_NAME), ")");
     }
     if (key == XF_QUERY_TARGET) return target_.ToString();
     if (key == XF_QUERY_HOST_MEMORY) return "0";

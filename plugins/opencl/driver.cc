@@ -97,9 +97,9 @@ std::string Driver::TextInfo(cl_device_id device, cl_device_info key) const {
   return Text(std::bind_front(clGetDeviceInfo, device, key));
 }
 
-std::string Driver::PlatformName(cl_device_id device) const {
-  return Text(std::bind_front(clGetPlatformInfo, Info<cl_platform_id>(device, CL_DEVICE_PLATFORM),
-                              CL_PLATFORM_NAME));
+std::string Driver::PlatformInfo(cl_device_id device, cl_platform_info key) const {
+  return Text(
+      std::bind_front(clGetPlatformInfo, Info<cl_platform_id>(device, CL_DEVICE_PLATFORM), key));
 }
 
 absl::Status Error(cl_int result, absl::string_view action) {

@@ -75,7 +75,7 @@ struct Driver {
     return clGetDeviceInfo(device, key, sizeof(T), &value, nullptr) == CL_SUCCESS ? value : T{};
   }
   std::string TextInfo(cl_device_id device, cl_device_info key) const;
-  std::string PlatformName(cl_device_id device) const;
+  std::string PlatformInfo(cl_device_id device, cl_platform_info key) const;
 
   std::vector<cl_device_id> devices;  // GPUs, then accelerators, and then processors.
   bool has_later_functions = true;

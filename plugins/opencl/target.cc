@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <charconv>
+#include <climits>
 #include <functional>
 
 #include "absl/strings/match.h"
@@ -30,17 +32,29 @@ constexpr Feature kFeatures[] = {{"f16", &Target::f16},
 // What drivers were seen to get wrong on processors, and the changes that avoid it.
 constexpr struct {
   absl::string_view platform, changes;
+  int before_llvm = INT_MAX;  // It is only for platforms whose version names an earlier one.
 } kWorkarounds[] = {
     // 3.1 and 7.1 miscompile barriers under a condition that a whole group shares.
     {"Portable Computing Language", "+separate_barriers"},
+    // LLVM 15 gathers neighbouring comparisons in a vector of bools, and after a barrier loads
+    // the wrong one of them. 19 does not.
+    {"Portable Computing Language", "+unoptimized", 19},
     // Between two branches on one condition it copies a shuffle into both arms, where that loses
     // the other arm's lanes. Its optimizer also gets a scan with emulated shuffles wrong.
     {"Intel(R) OpenCL", "-intel_shuffles-khr_shuffles+unoptimized"},
     // 21.10 crashes if two threads build at once, and cannot interpret all that its optimizer
-    // makes:
-    // it lacks llvm.abs and llvm.bitreverse, and widens a vector of bools to 255.
+    // makes: it lacks llvm.abs and llvm.bitreverse, and widens a vector of bools to 255.
     {"Oclgrind", "+one_caller+unoptimized"},
 };
+
+// The 15 of "OpenCL 3.0 PoCL 3.1, LLVM 15.0.6, SLEEF", or else 0.
+int LlvmVersion(absl::string_view platform_version) {
+  const std::pair<absl::string_view, absl::string_view> parts =
+      absl::StrSplit(platform_version, "LLVM ");
+  int major = 0;
+  std::from_chars(parts.second.begin(), parts.second.end(), major);
+  return major;
+}
 
 // `changes` is such as "+f64-svm", perhaps with commas between them.
 absl::Status Change(absl::string_view changes, Target& target) {
@@ -167,9 +181,11 @@ absl::StatusOr<Target> Target::Of(const Driver& cl, cl_device_id id) {
   Target target = possible;
   target.separate_barriers = target.one_caller = target.unoptimized = false;
   const bool is_processor = device.Get<cl_device_type>(CL_DEVICE_TYPE) & CL_DEVICE_TYPE_CPU;
-  for (const auto& [platform, changes] : kWorkarounds) {
-    if (is_processor && cl.PlatformName(id) == platform)
+  const int llvm = LlvmVersion(cl.PlatformInfo(id, CL_PLATFORM_VERSION));
+  for (const auto& [platform, changes, before_llvm] : kWorkarounds) {
+    if (is_processor && cl.PlatformInfo(id, CL_PLATFORM_NAME) == platform && llvm < before_llvm) {
       XF_RETURN_IF_ERROR(Change(changes, target));
+    }
   }
   XF_RETURN_IF_ERROR(WithContext(Change(Environment("CROSSFUSE_OPENCL_FEATURES"), target),
                                  "CROSSFUSE_OPENCL_FEATURES"));
